@@ -149,6 +149,21 @@ def _pair(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Know
     return None if number is None else b.op(k.ScaleOp, other, constant) if number else constant
 
 
+def _idempotent(op: type[Op]) -> Callable[..., Value | None]:
+    def rule(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+        source = producer(x)
+        return x if isinstance(source, op) and source.inputs[1] is y else None
+
+    return rule
+
+
+def _unsplit(op: type[k.ElementwiseOp]) -> Callable[..., Value | None]:
+    def rule(b: "Builder", type: Attribute, x: Value, y: Value, share: Value, *known: Known) -> Value | None:
+        return b.op(op, x, y) if known[2] == 1 or None not in known[:2] else None
+
+    return rule
+
+
 def _all_ones(type: Attribute) -> Number:
     return fit(-1, type)
 
@@ -208,6 +223,10 @@ _IDENTITIES: dict[type[Op], Callable[..., Value | None]] = {
     k.DivOp: _div,
     k.ScaleOp: _scale,
     k.PairOp: _pair,
+    k.MinOp: _idempotent(k.MinOp),
+    k.MaxOp: _idempotent(k.MaxOp),
+    k.SplitMinOp: _unsplit(k.MinOp),
+    k.SplitMaxOp: _unsplit(k.MaxOp),
     k.AndOp: _and,
     k.OrOp: _or,
     k.XorOp: _right_zero,

@@ -12,11 +12,11 @@ from typing import Any
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, string_attr
 from kerngrad.frontend import arrays, constructors, operators
-from kerngrad.frontend.emitter import ir_type
+from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.expressions import named_type, truth
 from kerngrad.frontend.operators import arithmetic_type, elementwise, on_floats, select
 from kerngrad.frontend.places import spread
-from kerngrad.frontend.promotion import as_float, assemble, cast, common_type, convert, operate
+from kerngrad.frontend.promotion import as_float, assemble, cast, common_type, convert, emit, operate
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.templates import choose
 from kerngrad.frontend.terms import (
@@ -33,7 +33,7 @@ from kerngrad.frontend.terms import (
 )
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import types
-from kerngrad.language.types import StructType, TensorType
+from kerngrad.language.types import ScalarType, StructType, TensorType
 
 Rule = Callable[..., Term]
 RULES: dict[object, Rule] = {}
@@ -117,15 +117,27 @@ def _sign(s: Scope, x: Term) -> Term:
     return elementwise(b, "sign()", apply, x)
 
 
+def _split(b: Emitter, op: type[k.ElementwiseOp], dtype: ScalarType, x: Term, y: Term) -> Scalar:
+    """The minimum or the maximum of two floats, with half of a tie for each."""
+    operands = [emit(b, number, dtype) for number in (x, y, 0.5)]
+    if None not in map(k.constant_value, operands):
+        return Scalar(dtype, b.op(op, *operands[:2]))
+    # It is not shared with an equal op, since `ties.py` may yet give one of the two a winner.
+    splitting = k.SplitMinOp if op is k.MinOp else k.SplitMaxOp
+    made = splitting.create(operands=operands, result_types=[operands[0].type], location=b.location)
+    return Scalar(dtype, b.insert(made).output)
+
+
 def _extreme(python: Callable[..., Any], op: type[k.ElementwiseOp], s: Scope, *operands: Term) -> Term:
-    b = s.b
+    """Of two operands, a tie is split. Any other number of them is a reduction, which has one winner."""
+    b, is_pair = s.b, len(operands) == 2
 
     def apply(x: Term, y: Term) -> Term:
         if is_literal(x) and is_literal(y):
             return select(b, python(x, y) is x, x, y)
         if (dtype := common_type(b, (x, y))).kind == "b":
             return operate(b, k.AndOp if python is min else k.OrOp, dtype, x, y)
-        return operate(b, op, dtype, x, y)
+        return _split(b, op, dtype, x, y) if is_pair and dtype.kind == "f" else operate(b, op, dtype, x, y)
 
     operands = constructors.components(s, operands) if len(operands) == 1 else operands
     if not operands:

@@ -335,7 +335,7 @@ def sign(x: Any) -> Any:
 
 @componentwise
 def min(a: Any, *others: Any) -> Any:
-    """The least of the arguments, or of the components of a lone argument. A tie goes to the first."""
+    """The least of the arguments, or of the components of a lone one. In a tie of two, each gets half."""
     if not others:
         return builtins.min(np.ravel(a))
     return functools.reduce(lambda x, y: np.where(y < x, y, x), others, a)
@@ -343,7 +343,7 @@ def min(a: Any, *others: Any) -> Any:
 
 @componentwise
 def max(a: Any, *others: Any) -> Any:
-    """The greatest of the arguments, or of the components of a lone argument. A tie goes to the first."""
+    """The greatest of the arguments, or of the components of a lone one. In a tie of two, each gets half."""
     if not others:
         return builtins.max(np.ravel(a))
     return functools.reduce(lambda x, y: np.where(y > x, y, x), others, a)

@@ -147,8 +147,8 @@ PIECEWISE = [
         *[(2, -3), (-2, -3)],
         special={(2, -0.0): linear(-1, 0), (0, 1): linear(1, 0)},
     ),
-    row("kg.min min", min, (1, 2), (2, 1), special={(1, 1): linear(1, 0), (INF, 1): linear(0, 1)}),
-    row("kg.max max", max, (1, 2), (2, 1), special={(1, 1): linear(1, 0), (1, NAN): linear(1, 0)}),
+    row("kg.min min", min, (1, 2), (2, 1), special={(1, 1): linear(0.5, 0.5), (INF, 1): linear(0, 1)}),
+    row("kg.max max", max, (1, 2), (2, 1), special={(1, 1): linear(0.5, 0.5), (1, NAN): linear(1, 0)}),
     row("kg.max max", max, [1, 3, 2], special={(1, 2, 2): linear(0, 1, 0)}),
     row(
         "kg.clamp",

@@ -212,6 +212,28 @@ class MaxOp(BinaryOp):
     KINDS: ClassVar[str] = "fiu"
 
 
+class SplitOp(ElementwiseOp):
+    """A minimum or a maximum whose derivative is split at a tie: `lhs` gets `share`, and `rhs` the rest."""
+
+    lhs = operand_def()
+    rhs = operand_def()
+    share = operand_def()
+
+
+@irdl_op_definition
+class SplitMinOp(SplitOp):
+    """It has the value of `kernel.min`, and with a share of 1 its derivative too."""
+
+    name = "kernel.split_min"
+
+
+@irdl_op_definition
+class SplitMaxOp(SplitOp):
+    """It has the value of `kernel.max`, and with a share of 1 its derivative too."""
+
+    name = "kernel.split_max"
+
+
 @irdl_op_definition
 class DetachOp(UnaryOp):
     """The operand, without its derivative."""

@@ -15,7 +15,7 @@ def frac(x: Reals) -> Any:
 @builtin
 def clamp(x: Numbers, low: Numbers, high: Numbers) -> Any:
     """x, kept between two bounds. At a bound the derivative goes to x."""
-    return min(max(x, low), high)
+    return min(max(x, low, low), high, high)  # With three arguments, a tie goes to the first.
 
 
 @builtin

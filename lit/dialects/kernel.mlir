@@ -29,6 +29,8 @@ builtin.module {
     %copysign = kernel.copysign %x, %y : f32
     %min = kernel.min %x, %y : f32
     %max = kernel.max %x, %y : f32
+    %split_min = kernel.split_min %x, %y, %x : f32
+    %split_max = kernel.split_max %x, %y, %x : f32
     %recorded = kernel.recorded %x, %y : f32
     %atan2 = kernel.atan2 %x, %y : f32
     %pow = kernel.pow %x, %y : f32

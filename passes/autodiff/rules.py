@@ -7,6 +7,7 @@ the very same term on the result's cotangent.
 """
 
 import math
+import operator
 from collections.abc import Callable
 
 from kerngrad.dialects import kernel as k
@@ -66,6 +67,15 @@ def _quotient(r: Expr, x: Expr, y: Expr) -> Expr:
     return ((x - r) / y).apply(k.RoundOp)
 
 
+def _split(beats: Callable[[Expr, Expr], Expr]) -> tuple[Term, ...]:
+    """The row of a minimum or a maximum that splits its derivative at a tie."""
+    return (
+        lambda d, r, x, y, share: d.when(~beats(y, x)) * where(x.eq(y), share, 1.0),
+        lambda d, r, x, y, share: d.when(beats(y, x) | x.eq(y)) * where(x.eq(y), 1.0 - share, 1.0),
+        None,
+    )
+
+
 _LN2, _LN10 = math.log(2.0), math.log(10.0)
 
 RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
@@ -83,6 +93,8 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.CopysignOp: (lambda d, r, x, y: d * (_sign(x) * _sign(y)), None),
     k.MinOp: (lambda d, r, x, y: d.when(~(y < x)), lambda d, r, x, y: d.when(y < x)),
     k.MaxOp: (lambda d, r, x, y: d.when(~(y > x)), lambda d, r, x, y: d.when(y > x)),
+    k.SplitMinOp: _split(operator.lt),
+    k.SplitMaxOp: _split(operator.gt),
     k.SelectOp: (None, lambda d, r, c, x, y: d.when(c), lambda d, r, c, x, y: d.when(~c)),
     k.ConvertOp: (lambda d, r, x: d,),
     k.RecordedOp: (lambda d, r, x, y: d, None),

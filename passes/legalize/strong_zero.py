@@ -15,8 +15,8 @@ class ExpandStrongZero(ThreadPass):
     """Expand each product of a derivative and a slope so that a zero derivative stays zero.
 
     The guard is left out where the slope is known to be finite. It goes on the slope, so that the
-    product can still fuse with the sum that it feeds. `detach` and custom rules have done their work,
-    and go too.
+    product can still fuse with the sum that it feeds. `detach`, custom rules and the shares of ties have
+    done their work, and go too.
 
         %p = kernel.scale %d, %s    ->    %z = kernel.eq %d, %zero
                                           %t = kernel.select %z, %zero, %s
@@ -54,6 +54,8 @@ class ExpandStrongZero(ThreadPass):
             k.PairOp: formula(lambda x, y: scale(where(y.eq(0.0), 0.0, x), y)),
             k.AddOp: formula(add),
             k.SubOp: formula(subtract),
+            k.SplitMinOp: formula(lambda x, y, share: x.apply(k.MinOp, y)),
+            k.SplitMaxOp: formula(lambda x, y, share: x.apply(k.MaxOp, y)),
             k.DetachOp: formula(lambda x: x),
             k.RecordedOp: formula(lambda x, logged: logged),
             k.SealOp: lambda b, op: op.inputs,
