@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from kerngrad.runtime import isolation
 from kerngrad.runtime.device import Device
 from kerngrad.tables import table
 
@@ -116,6 +117,7 @@ class _Open(threading.local):
 
 
 _open = _Open()
+isolation.inherited.append(_open)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,9 @@ from kerngrad.language.reports import Site
 from kerngrad.runtime.footprints import Region
 from kerngrad.runtime.memory import View
 
+SCALAR_WORDS = {"f32": "f4x", "f64": "d", "u64": "Q", "bool": "?7x"}
+"""How `struct` packs a scalar argument into its 8-byte word, where that is not as "q"."""
+
 
 class Target(NamedTuple):
     """What to compile for. Its repr is part of cache keys."""
@@ -42,6 +45,10 @@ class Code(NamedTuple):
     """Whether all threads add to one element."""
     banded: bool
     """Whether threads of nearby rows must not run at the same time. See the pass `assume`."""
+    stack: int = 0
+    """The bytes of its locals."""
+    collides: bool = False
+    """Whether it adds to f32 elements with atomics, even if it has all of its scratch copies."""
 
 
 class Witness(Protocol):

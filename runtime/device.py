@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.language.errors import DeviceError
+from kerngrad.runtime.fenv import in_default_environment
 from kerngrad.runtime.memory import Buffer, View, dense_strides
 
 if TYPE_CHECKING:
@@ -109,8 +110,11 @@ class Device(abc.ABC):
 
 def convert(data: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Host data cast as a kernel would cast it. Returns `data` itself if it has that type already."""
-    if data.dtype == dtype:
-        return data
+    return data if data.dtype == dtype else _cast(data, dtype)
+
+
+@in_default_environment
+def _cast(data: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         if data.dtype.kind != "f" or dtype.kind not in "iu":
             return data.astype(dtype)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, ops
+from kerngrad.dialects.base import Op, ops, walk
+from kerngrad.dialects.types import f32
 
 _GUESSED_TRIPS = 32
 """For a loop whose count is not a constant. Guessing high costs less than guessing low."""
@@ -25,6 +26,16 @@ def frequencies(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
 
 def instructions(func: k.FuncOp) -> int:
     return sum(times * getattr(op, "COST", len(op.inputs)) for op, times in frequencies(func.block))
+
+
+def collides(func: k.FuncOp) -> bool:
+    """Whether a kernel whose sums are planned adds to f32 elements with atomics, whatever copies it gets."""
+    return any(
+        op.values[0].type is f32 and (op.plan is None or op.plan.data == "atomic")
+        if type(op) is k.AccumulateOp
+        else type(op) is k.AtomicOp and op.kind.data == "add" and op.output.type is f32
+        for op in walk(func.block)
+    )
 
 
 def additions(func: k.FuncOp) -> list[int]:

@@ -13,6 +13,8 @@ from kerngrad.runtime.code import Code, Executable, Target
 from kerngrad.runtime.cpu import blocks, jit, pool
 from kerngrad.runtime.cpu.blocks import address_of
 from kerngrad.runtime.device import Device, convert
+from kerngrad.runtime.fenv import in_default_environment
+from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import Buffer, View, foreign_view
 
 _LARGE = 1 << 15
@@ -77,6 +79,7 @@ class CpuDevice(Device):
             raise ValueError(f"KERNGRAD_LANES must be a power of two up to 64, not {lanes!r}")
         return Target("cpu", " ".join(jit.host()), int(lanes))
 
+    @isolated
     def load(self, code: Code) -> Executable:
         with jit.lock:  # so that no fork finds the import half done
             from kerngrad.runtime.cpu.executable import CpuExecutable
@@ -119,6 +122,7 @@ class CpuDevice(Device):
         else:
             self.write(dst, theirs.device.peek(src))
 
+    @in_default_environment
     def add(self, dst: View, src: View) -> None:
         target, terms = self.export(dst), src.buffer.device.peek(src)
         with np.errstate(all="ignore"):

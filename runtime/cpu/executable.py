@@ -26,6 +26,10 @@ _MOST_CHUNKS = 1 << 16
 _WORTH_A_MERGER = 16_000
 """The terms from which all workers merge their scratch copies."""
 _CACHE_LINE = 64
+_SPILLED_PER_BYTE = 16
+"""The most stack that a byte of code can spill to: a register of 64 bytes takes an instruction of four."""
+_CALLEES_STACK = 64 << 10
+"""For what a kernel calls: the pool, libm, and Python to report."""
 
 _pack_header = struct.Struct("<4qQ3q").pack
 _pack_scratch = struct.Struct("<2Q").pack
@@ -63,6 +67,7 @@ class CpuExecutable(Executable):
         self._library = jit.load(code.image, "kernel")
         self._function = self._library.address("kernel")
         self._reporter = functools.partial(_report, code.sites)
+        self._stack = code.stack + _SPILLED_PER_BYTE * len(code.image) + _CALLEES_STACK
 
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
         threads = math.prod(dim)
@@ -76,7 +81,7 @@ class CpuExecutable(Executable):
 
         @functools.cache
         def launchers(workers: int) -> list[Callable[..., int]]:
-            return [pool.launcher(self._function, workers, header, self) for header in headers]
+            return [pool.launcher(self._function, workers, header, self, self._stack) for header in headers]
 
         if self.code.scratch:
             return _Scratch(self.code, views, threads, useful, launchers, parts).run

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerngrad.runtime import cache
+from kerngrad.runtime.isolation import isolated
 
 if TYPE_CHECKING:
     from llvmlite.binding import LLJIT, ResourceTracker, TargetMachine
@@ -47,6 +48,7 @@ class Library:
 
 
 @functools.cache
+@isolated
 def host() -> HostCpu:
     """The CPU that this process runs on."""
     with lock:

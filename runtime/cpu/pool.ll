@@ -10,6 +10,8 @@
 ;
 ; A thread has the same share of each job, and every other job runs backward. So each core starts a launch
 ; on the memory that it touched last, which is still in its cache.
+;
+; A caller with too little stack left for its job starts a thread to take its place, and waits for that.
 
 ; What the participants of a job share. It lies on the caller's stack.
 ;   0     nonzero once Python has raised, so that all should stop
@@ -26,6 +28,9 @@
 ;   8, 9  the share that it is taking from, and how many shares it has not yet found empty
 %Seat = type { ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, i64, i64 }
 
+; The arguments of @run for a thread that takes the caller's place, then its result, and 1 once it has that.
+%Errand = type { ptr, ptr, ptr, i64, i64, i64 }
+
 ; How many chunks have been taken of one worker's share. Cores fetch cache lines in pairs.
 %Cursor = type [16 x i64]
 
@@ -41,6 +46,9 @@
 @main.thread = internal global i64 0
 @pool_limit = global i64 0  ; what @ask.limit last gave, or 0
 @ask.limit = internal global ptr null
+@ask.floor = internal global ptr null
+@floor.key = internal global i64 0  ; of each thread's copy of what @ask.floor gave
+@no.thread = internal constant [64 x i8] c"this thread's stack is too small, and no other could be started\00"
 @descriptor.name = internal global ptr null
 @descriptor.text = internal constant [11 x i8] c"descriptor\00"
 @report.format = internal constant [3 x i8] c"LK\00"
@@ -54,6 +62,10 @@ declare i32 @pthread_attr_init(ptr)
 declare i32 @pthread_attr_setstacksize(ptr, i64)
 declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(i64, ptr)
+declare i32 @pthread_key_create(ptr, ptr)
+declare i64 @pthread_getspecific(i64)
+declare i32 @pthread_setspecific(i64, i64)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -73,6 +85,8 @@ declare i32 @PyErr_CheckSignals()
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 declare void @PyErr_Restore(ptr, ptr, ptr)
 declare void @PyErr_Clear()
+declare void @PyErr_SetString(ptr, ptr)
+@PyExc_MemoryError = external global ptr
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyCFunction_NewEx(ptr, ptr, ptr)
 declare ptr @PyBytes_AsString(ptr)
@@ -108,8 +122,12 @@ define void @pool_reset(i64 %main.thread) nounwind {
 @submit.method = internal global { ptr, ptr, i32, ptr } { ptr @submit.name, ptr @submit, i32 8, ptr null }  ; METH_O
 @launch.method = internal global { ptr, ptr, i32, ptr } { ptr @submit.name, ptr @launch, i32 128, ptr null }  ; METH_FASTCALL
 
-; Gives @submit. %ask.limit is a Python function for the most threads that a launch may use.
-define ptr @pool_submitter(ptr %ask.limit) nounwind {
+; Gives @submit. It takes two Python functions: for the most threads that a launch may use, and for the lowest
+; address of the calling thread's stack.
+define ptr @pool_submitter(ptr %ask.limit, ptr %ask.floor) nounwind {
+  call i32 @pthread_key_create(ptr @floor.key, ptr null)
+  call void @Py_IncRef(ptr %ask.floor)
+  store ptr %ask.floor, ptr @ask.floor
   call void @Py_IncRef(ptr %ask.limit)
   store ptr %ask.limit, ptr @ask.limit
   %name = call ptr @PyUnicode_InternFromString(ptr @descriptor.text)
@@ -184,7 +202,7 @@ fail:
   ret ptr null
 }
 
-; It takes one bytes object: the job's function, its workers and then its arguments.
+; It takes one bytes object: the job's function, its workers, the stack that it needs, and then its arguments.
 define internal ptr @submit(ptr %module, ptr %bytes) nounwind {
   %result = call ptr @submit.within(ptr %bytes, i64 1024)
   ret ptr %result
@@ -199,10 +217,43 @@ entry:
   %wanted.at = getelementptr i64, ptr %job, i64 1
   %wanted = load i64, ptr %wanted.at
   %workers = call i64 @llvm.smin.i64(i64 %wanted, i64 %limit)
-  %arguments = getelementptr i64, ptr %job, i64 2
+  %needed.at = getelementptr i64, ptr %job, i64 2
+  %needed = load i64, ptr %needed.at
+  %arguments = getelementptr i64, ptr %job, i64 3
+  %floor = call i64 @stack.floor()
+  %unknown = icmp eq i64 %floor, 0
+  br i1 %unknown, label %fail, label %measure
+
+measure:
+  %top = ptrtoint ptr %state to i64
+  %room = sub i64 %top, %floor
+  %fits = icmp sge i64 %room, %needed
   %thread = call ptr @PyEval_SaveThread()
-  %result = call i64 @run(ptr %function, ptr %arguments, ptr %state, i64 %workers)
+  br i1 %fits, label %here, label %elsewhere
+
+here:
+  %ours = call i64 @run(ptr %function, ptr %arguments, ptr %state, i64 %workers)
+  br label %back
+
+elsewhere:
+  %theirs = call i64 @run.elsewhere(ptr %function, ptr %arguments, ptr %state, i64 %workers)
+  br label %back
+
+back:
+  %result = phi i64 [ %ours, %here ], [ %theirs, %elsewhere ]
   call void @PyEval_RestoreThread(ptr %thread)
+  %ran = icmp ne i64 %result, 0
+  br i1 %ran, label %finished, label %refuse
+
+refuse:
+  %error = load ptr, ptr @PyExc_MemoryError
+  call void @PyErr_SetString(ptr %error, ptr @no.thread)
+  br label %fail
+
+fail:
+  ret ptr null
+
+finished:
   %raised = call i1 @must.stop(ptr %state)
   br i1 %raised, label %raise, label %done
 
@@ -218,6 +269,69 @@ raise:
 done:
   %number = call ptr @PyLong_FromLongLong(i64 %result)
   ret ptr %number
+}
+
+; The lowest address of this thread's stack, or 0 if Python has raised. Each thread asks only once.
+define internal i64 @stack.floor() nounwind {
+entry:
+  %key = load i64, ptr @floor.key
+  %known = call i64 @pthread_getspecific(i64 %key)
+  %unknown = icmp eq i64 %known, 0
+  br i1 %unknown, label %ask, label %done
+
+ask:
+  %asker = load ptr, ptr @ask.floor
+  %answer = call ptr @PyObject_CallNoArgs(ptr %asker)
+  %refused = icmp eq ptr %answer, null
+  br i1 %refused, label %done, label %note
+
+note:
+  %told = call i64 @PyLong_AsLongLong(ptr %answer)
+  call void @Py_DecRef(ptr %answer)
+  call i32 @pthread_setspecific(i64 %key, i64 %told)
+  ret i64 %told
+
+done:
+  ret i64 %known
+}
+
+; As @run, in a new thread. The result is 0 if the system refuses one.
+define internal i64 @run.elsewhere(ptr %function, ptr %arguments, ptr %state, i64 %workers) nounwind {
+entry:
+  %errand = alloca %Errand
+  %0 = insertvalue %Errand zeroinitializer, ptr %function, 0
+  %1 = insertvalue %Errand %0, ptr %arguments, 1
+  %2 = insertvalue %Errand %1, ptr %state, 2
+  %3 = insertvalue %Errand %2, i64 %workers, 3
+  store %Errand %3, ptr %errand
+  %thread = call i64 @spawn(ptr @run.errand, ptr %errand)
+  %refused = icmp eq i64 %thread, 0
+  br i1 %refused, label %fail, label %wait
+
+wait:
+  %finished.at = getelementptr %Errand, ptr %errand, i64 0, i32 5
+  call void @await(ptr %state, ptr %finished.at, i64 1)
+  call i32 @pthread_join(i64 %thread, ptr null)
+  %result.at = getelementptr %Errand, ptr %errand, i64 0, i32 4
+  %result = load i64, ptr %result.at
+  ret i64 %result
+
+fail:
+  ret i64 0
+}
+
+define internal ptr @run.errand(ptr %errand) nounwind {
+  %fields = load %Errand, ptr %errand
+  %function = extractvalue %Errand %fields, 0
+  %arguments = extractvalue %Errand %fields, 1
+  %state = extractvalue %Errand %fields, 2
+  %workers = extractvalue %Errand %fields, 3
+  %result = call i64 @run(ptr %function, ptr %arguments, ptr %state, i64 %workers)
+  %result.at = getelementptr %Errand, ptr %errand, i64 0, i32 4
+  store i64 %result, ptr %result.at
+  %finished.at = getelementptr %Errand, ptr %errand, i64 0, i32 5
+  store atomic i64 1, ptr %finished.at release, align 8
+  ret ptr null
 }
 
 ; The next of %count chunks, or -1. Each worker has a share of them, and then helps with the others' shares.
@@ -268,7 +382,8 @@ finished:
   ret i64 -1
 }
 
-; Run a job as one of its participants, starting with the share %home.
+; Run a job as one of its participants, starting with the share %home, in the default floating-point
+; environment.
 define internal i32 @participate(ptr %function, ptr %arguments, ptr %state, ptr %cursors, i64 %direction,
                                  i64 %home, i64 %worker, i64 %workers) nounwind {
   %seat = alloca %Seat
@@ -286,8 +401,10 @@ define internal i32 @participate(ptr %function, ptr %arguments, ptr %state, ptr 
   %9 = insertvalue %Seat %8, i64 %home, 8
   %10 = insertvalue %Seat %9, i64 %workers, 9
   store %Seat %10, ptr %seat
+  %environment = call i64 @enter.environment()
   %status = call i32 %function(ptr %arguments, ptr %seat, i64 %worker, i64 %workers)
   call void @settle(ptr %ledger)
+  call void @leave.environment(i64 %environment)
   ret i32 %status
 }
 
@@ -477,7 +594,7 @@ together:
 
   %last = atomicrmw xchg ptr @door, i64 %closed seq_cst
   %helpers = sub i64 %open, %last
-  call void @await(ptr %state, i64 %helpers)
+  call void @await(ptr %state, ptr @left, i64 %helpers)
   %their.status = load atomic i32, ptr @failed monotonic, align 4
   store atomic i32 0, ptr @busy release, align 4
   %any.status = or i32 %status, %their.status
@@ -488,11 +605,23 @@ together:
   ret i64 %result
 }
 
+; Start a thread with a stack of 16 MiB, whatever the process's limit is. Gives it, or 0 if it was refused.
+define internal i64 @spawn(ptr %routine, ptr %argument) nounwind {
+  %attributes = alloca [128 x i8], align 16
+  %thread.at = alloca i64
+  call i32 @pthread_attr_init(ptr %attributes)
+  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 16777216)
+  %error = call i32 @pthread_create(ptr %thread.at, ptr %attributes, ptr %routine, ptr %argument)
+  call i32 @pthread_attr_destroy(ptr %attributes)
+  %created = icmp eq i32 %error, 0
+  %thread = load i64, ptr %thread.at
+  %result = select i1 %created, i64 %thread, i64 0
+  ret i64 %result
+}
+
 ; Start helpers until there are %wanted. If the system refuses one, the job runs on fewer.
 define internal void @start(i64 %wanted) nounwind {
 entry:
-  %attributes = alloca [128 x i8], align 16
-  %thread = alloca ptr
   br label %test
 
 test:
@@ -501,13 +630,10 @@ test:
   br i1 %enough, label %done, label %create
 
 create:
-  call i32 @pthread_attr_init(ptr %attributes)
-  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 16777216)
   %more = add i64 %started, 1
   %number = inttoptr i64 %more to ptr
-  %error = call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @helper, ptr %number)
-  call i32 @pthread_attr_destroy(ptr %attributes)
-  %created = icmp eq i32 %error, 0
+  %thread = call i64 @spawn(ptr @helper, ptr %number)
+  %created = icmp ne i64 %thread, 0
   br i1 %created, label %count, label %done
 
 count:
@@ -548,14 +674,14 @@ done:
   ret void
 }
 
-; Wait until %helpers have left the job. They are on their last chunks, so this is usually brief.
-define internal void @await(ptr %state, i64 %helpers) nounwind {
+; Wait until %counter shows that %helpers have left the job, which is usually soon.
+define internal void @await(ptr %state, ptr %counter, i64 %helpers) nounwind {
 entry:
   br label %test
 
 test:
   %turns = phi i64 [ 0, %entry ], [ %next, %yield ], [ %turns, %nap ]
-  %left = load atomic i64, ptr @left acquire, align 8
+  %left = load atomic i64, ptr %counter acquire, align 8
   %all = icmp eq i64 %left, %helpers
   br i1 %all, label %done, label %wait
 

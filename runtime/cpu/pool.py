@@ -1,7 +1,8 @@
 """The thread pool that spreads a launch over the cores. The pool itself is native code, in `pool.ll`.
 
 A job is a native function `i32 (ptr arguments, ptr seat, i64 worker, i64 workers)`. Each participant calls
-it once, and a nonzero result means failure. The seat starts with the addresses of three functions:
+it once, in the default floating-point environment, and a nonzero result means failure. The seat starts with
+the addresses of three functions:
 
 - `i64 take(ptr seat, i64 count)` gives the next of the job's `count` chunks, or -1 when none is left.
 - `i32 report(ptr seat, ptr reporter, i64 site, i64 words)` reaches Python. What that then raises, be it from
@@ -22,7 +23,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kerngrad.language.types import ScalarType
+from kerngrad.runtime import stacks
 from kerngrad.runtime.cpu import jit
+from kerngrad.runtime.isolation import isolated
 
 MAX_THREADS = 1024
 
@@ -39,7 +42,7 @@ class _Native(NamedTuple):
 
 
 _native: _Native | None = None
-_job = struct.Struct("=Qq").pack
+_job = struct.Struct("=Qqq").pack
 _chosen_threads: int | None = None
 _pack_move_arguments = struct.Struct("=QQq").pack
 _pack_merge_arguments = struct.Struct("=QqQqq").pack
@@ -52,7 +55,7 @@ def run(function: int, arguments: bytes, workers: int) -> int:
     from 1. While another Python thread has the pool, the caller works alone. `arguments` reaches the
     job 8-byte aligned. Returns the number of participants, negated if any of them failed.
     """
-    return (_native or _load()).submit(_job(function, workers) + arguments)
+    return (_native or _load()).submit(_job(function, workers, 0) + arguments)
 
 
 def move(target: int, source: int | None, nbytes: int) -> None:
@@ -139,34 +142,41 @@ def _source(name: str) -> str:
         return file.read()
 
 
-def _load_for_good(source: str, *symbols: str) -> jit.Library:
+def _load_for_good(text: str, *symbols: str) -> jit.Library:
     """Load a library and leak it: helpers may be running in it until the very end of the process."""
-    library = jit.load_source(source, *symbols)
+    library = jit.load_source(text, *symbols)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
 
-def launcher(function: int, workers: int, header: bytes, owner: object) -> Callable[..., int]:
+def launcher(function: int, workers: int, header: bytes, owner: object, stack: int = 0) -> Callable[..., int]:
     """A native `Call` that does as `run`, on the header, the views' descriptors and the scalars.
 
-    It uses no more than `num_threads()`, and keeps `owner` alive.
+    It uses no more than `num_threads()`, and keeps `owner` alive. If the calling thread has less than
+    `stack` bytes of its stack left, a new thread works in its place.
     """
-    return (_native or _load()).launcher(_job(function, workers) + header, owner)
+    return (_native or _load()).launcher(_job(function, workers, stack) + header, owner)
 
 
+def source(triple: str) -> str:
+    """The LLVM text of the pool, for a kind of processor."""
+    environment = "fenv_x86_64.ll" if triple.startswith("x86_64") else "fenv_aarch64.ll"
+    return "".join(map(_source, [environment, "ledger.ll", "pool.ll"]))
+
+
+@isolated
 def _load() -> _Native:
     global _native
     with jit.lock:
         if _native is None:
             names = "reset", "submitter", "launcher", "move", "limit"
-            source = _source("ledger.ll") + _source("pool.ll")
-            library = _load_for_good(source, *(f"pool_{name}" for name in names))
+            library = _load_for_good(source(jit.host().triple), *(f"pool_{name}" for name in names))
             at, python = {name: library.address(f"pool_{name}") for name in names}, ctypes.py_object
             reset = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(at["reset"])
             reset(threading.main_thread().ident)
             os.register_at_fork(after_in_child=lambda: reset(threading.get_ident()))
             _native = _Native(
-                ctypes.PYFUNCTYPE(python, python)(at["submitter"])(num_threads),
+                ctypes.PYFUNCTYPE(python, python, python)(at["submitter"])(num_threads, _stack_floor),
                 ctypes.PYFUNCTYPE(python, python, python)(at["launcher"]),
                 at["move"],
                 ctypes.c_int64.from_address(at["limit"]),
@@ -174,11 +184,16 @@ def _load() -> _Native:
     return _native
 
 
+def _stack_floor() -> int:
+    return stacks.bounds()[0]
+
+
 @functools.cache
+@isolated
 def _merge_job(bits: int) -> int:
     name, widen, narrow = ("float", "fpext", "fptrunc") if bits == 32 else ("double", "bitcast", "bitcast")
-    source = string.Template(_source("merge.ll")).substitute(float=name, widen=widen, narrow=narrow)
-    return _load_for_good(source, "merge").address("merge")
+    text = string.Template(_source("merge.ll")).substitute(float=name, widen=widen, narrow=narrow)
+    return _load_for_good(text, "merge").address("merge")
 
 
 # A child is often given cores of its own.

@@ -21,6 +21,7 @@ from kerngrad.runtime.cuda.queue import Queue
 from kerngrad.runtime.cuda.status import Status
 from kerngrad.runtime.cuda.strided import Strided, is_dense
 from kerngrad.runtime.device import Device, convert, cuda_name
+from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import Buffer, View
 
 
@@ -57,6 +58,7 @@ class CudaDevice(Device):
         """The oldest architecture, whose PTX serves all. The driver compiles it for the GPU at hand."""
         return Target("cuda", "sm_75")
 
+    @isolated
     def load(self, code: Code) -> Executable:
         return CudaExecutable(code, self)
 

@@ -1,0 +1,18 @@
+"""The stack memory that a lowered kernel declares."""
+
+from typing import cast
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
+
+from kerngrad.dialects.types import info
+
+
+def frame_bytes(module: ModuleOp) -> int:
+    """Those of the allocas in a module of the LLVM dialect. What LLVM spills is not known yet."""
+    total = 0
+    for op in module.walk():
+        if type(op) is llvm.AllocaOp:
+            count = cast(IntegerAttr, cast(llvm.ConstantOp, op.size.owner).value).value.data
+            total += count * info(op.elem_type).size * max(info(op.elem_type).lanes, 1)
+    return total
