@@ -7,7 +7,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
-from kerngrad.frontend import sequences
+from kerngrad.frontend import sequences, ties
 from kerngrad.frontend.branches import branch, unless_exited
 from kerngrad.frontend.expressions import condition
 from kerngrad.frontend.intrinsics import RULES
@@ -101,6 +101,7 @@ def _in_batches(s: Scope, node: ast.For, items: Batched) -> None:
 
 def _unroll(s: Scope, node: ast.For, items: Sequence[Term]) -> None:
     outer, s.unrolling = s.unrolling, s.unrolling or start(node)
+    states, previous = [dict(s.variables)], s.b.block.last_op
     for item in items:
         if s.defined is None:
             break
@@ -113,6 +114,8 @@ def _unroll(s: Scope, node: ast.For, items: Sequence[Term]) -> None:
             s.variables[SKIPPING] = s.variables[STOPPING]
 
         unless_exited(s, trip, start(node))
+        states.append(dict(s.variables))
+    ties.settle_unrolled(s.b, states, previous)
     s.unrolling = outer
 
 
@@ -153,6 +156,7 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
         carried |= fresh
         b.yield_([emit(b, go, types.bool_), *(v for n, t in carried.items() for v in _spill(s, n, t))])
 
+    ties.settle_loop(b, block)
     results = iter(b.loop_op(count.value, initial, block))
     s.variables = kept | {name: fill(template, results) for name, template in carried.items()}
     s.variables.pop(own, None)

@@ -149,11 +149,15 @@ def power(b: Emitter, x: Term, y: Term, floats: bool = False) -> Term:
         dtype = as_float(b, dtype)
     base = cast(b, x, dtype)
     if exponent is not None and abs(exponent) <= _MAX_MULTIPLIED_POWER and exponent % 1 == 0:
-        product = cast(b, 1, dtype)
-        for bit in f"{abs(int(exponent)):b}":
-            product = operate(b, k.MulOp, dtype, product, product)
-            product = operate(b, k.MulOp, dtype, product, base) if bit == "1" else product
-        return operate(b, k.DivOp, dtype, 1, product) if exponent < 0 else product
+        product = _multiplied(b, base, abs(int(exponent)))
+        if exponent >= 0:
+            return product
+        value = operate(b, k.DivOp, dtype, 1, product)
+        if exponent == -1 or known(value) is not None:
+            return value
+        # That rounds best, but its derivative would pass through the square of the product, and out of range.
+        in_range = _multiplied(b, operate(b, k.DivOp, dtype, 1, base), -int(exponent))
+        return operate(b, k.RecordedOp, dtype, in_range, value)
     if exponent == 0.5:
         # Unlike a square root, a power is positive at -0 and at minus infinity.
         lowest = operate(b, k.EqOp, dtype, base, -math.inf)
@@ -162,6 +166,15 @@ def power(b: Emitter, x: Term, y: Term, floats: bool = False) -> Term:
     if dtype.kind == "f":
         return operate(b, k.PowOp, dtype, base, y)
     return Scalar(dtype, _integer_power(b, base.value, emit(b, y, dtype), dtype))
+
+
+def _multiplied(b: Emitter, base: Scalar, exponent: int) -> Scalar:
+    """A power by repeated squaring."""
+    product = cast(b, 1, base.dtype)
+    for bit in f"{exponent:b}":
+        product = operate(b, k.MulOp, base.dtype, product, product)
+        product = operate(b, k.MulOp, base.dtype, product, base) if bit == "1" else product
+    return product
 
 
 def _integer_power(b: Emitter, base: Value, exponent: Value, dtype: ScalarType) -> Value:

@@ -1,0 +1,183 @@
+"""Gives a running minimum or maximum one winner at a tie.
+
+`min(a, b)` and `max(a, b)` give each operand half, so that a smooth function that is spelt with them has
+its true slope. For a value that a loop updates in no other way, halves would favour the later candidates, so
+there the first operand gets all, as in a reduction. An unrolled loop leaves no trace in the IR, which is why
+the frontend settles this, whenever it has finished a loop.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import cast
+
+from xdsl.ir import Block, BlockArgument, Operation, OpResult
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
+from kerngrad.dialects.folding import fit
+from kerngrad.dialects.types import is_float
+from kerngrad.frontend.emitter import Emitter
+from kerngrad.frontend.templates import parts_of
+from kerngrad.frontend.terms import Scalar, Tensor, Term, is_literal
+
+Update = tuple[Value | float, Value | float]
+"""What a value is before a trip and after it. A float stands for a constant of any type."""
+
+
+def settle_loop(b: Emitter, body: Block) -> None:
+    """Give one winner to each running minimum or maximum of a loop whose body is not attached to it yet."""
+    for update in zip(body.args[1:], k.yielded(body)[1:], strict=True):
+        _settle(b, [update])
+    for indices, history in _element_updates(ops(body)):
+        # An element that a counter picks is updated once, as by `a[k] = max(a[k], 0.0)`.
+        if not any(_is_counter(value, body) for value in _closure(indices, _operands)):
+            _settle(b, history)
+
+
+def settle_unrolled(b: Emitter, states: Sequence[Mapping[str, Term]], previous: Operation | None) -> None:
+    """The same for a loop that has been unrolled after the op `previous`.
+
+    `states` are the variables before its first trip, and after each trip.
+    """
+    emitted, op = [], b.block.last_op
+    while op is not None and op is not previous:
+        emitted.append(cast(Op, op))
+        op = op.prev_op
+    for _, history in _element_updates(emitted[::-1]):
+        if len(history) > 1:
+            _settle(b, history)
+    updates: dict[Hashable, list[Update]] = defaultdict(list)
+    for before, after in pairwise(states):
+        for name, term in after.items():
+            for place, update in _changes((name,), before.get(name), term):
+                updates[place].append(update)
+    for history in updates.values():
+        _settle(b, history)
+
+
+def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list[Update]]]:
+    """The indices of each scalar that is loaded and then stored, in an array that has no other writes."""
+    loaded: dict[tuple[Value, ...], Op] = {}
+    updates: dict[tuple[tuple[Value, ...], int], list[Update]] = defaultdict(list)
+    summed = set()
+    for outer in body:
+        for op in (outer, *(inner for region in outer.regions for inner in walk(region.block))):
+            if not isinstance(op, k.AccessOp):
+                continue
+            cell = (op.array, *op.indices)
+            if type(op) is k.LoadOp:
+                loaded[cell] = op
+            elif type(op) is not k.StoreOp:
+                summed.add(op.array)
+            elif cell in loaded:
+                for position, update in enumerate(zip(loaded[cell].outputs, op.values, strict=True)):
+                    updates[cell, position].append(update)
+    return ((cell[1:], history) for (cell, _), history in updates.items() if cell[0] not in summed)
+
+
+def _operands(value: Value) -> Sequence[Value]:
+    op = producer(value)
+    return op.inputs if isinstance(op, k.ElementwiseOp) else ()
+
+
+def _is_counter(value: Value, body: Block) -> bool:
+    """Whether it is the counter or a carried value of this loop, or of one inside it."""
+    return isinstance(value, BlockArgument) and body.is_ancestor(value.block)
+
+
+def _changes(place: tuple[Hashable, ...], old: Term, new: Term) -> Iterator[tuple[Hashable, Update]]:
+    """The numbers that differ between two values of one variable."""
+    if old is new:
+        return
+    if all(is_literal(x) or type(x) is Scalar for x in (old, new)):
+        yield place, (_key(old), _key(new))
+        return
+    before, after = (x.items if type(x) is Tensor else parts_of(x) or () for x in (old, new))
+    for position, pair in enumerate(zip(before, after, strict=False)):
+        yield from _changes((*place, position), *pair)
+
+
+def _key(number: Term) -> Value | float:
+    if type(number) is not Scalar:
+        return cast(float, number)
+    constant = k.constant_value(number.value)
+    return number.value if constant is None else constant
+
+
+def _settle(b: Emitter, history: Sequence[Update]) -> None:
+    """Look at all that a loop does to one value."""
+    chains = [_Chain(old, new) for old, new in history]
+    extremes = [op for chain in chains for op in chain.extremes]
+    # A constant has no identity: in `y[k] = max(x[k], 0.0)`, that zero is not the one that y[k] held.
+    if not any(chain.extremes and not isinstance(chain.old, int | float) for chain in chains):
+        return
+    if len({type(op) in (k.MinOp, k.SplitMinOp) for op in extremes}) == 1 and all(
+        c.is_pure() for c in chains
+    ):
+        for op in extremes:
+            if isinstance(op, k.SplitOp):
+                op.operands[2] = b.constant(1.0, op.output.type)
+
+
+class _Chain:
+    """The ops by which one trip may keep a value: minima, maxima, conversions and the ends of branches."""
+
+    def __init__(self, old: Value | float, new: Value | float) -> None:
+        self.old, self._new = old, new
+        self._users: dict[Value, list[Value]] = defaultdict(list)
+        """The edges of the search backward from `new`, reversed."""
+        reached = _closure([] if isinstance(new, int | float) else [new], self._candidates)
+        self._kept = _closure(filter(self._is_old, reached), self._users.__getitem__)
+        ops = [producer(value) for value in self._kept if not self._is_old(value)]
+        self.extremes = [op for op in ops if isinstance(op, k.MinOp | k.MaxOp | k.SplitOp)]
+
+    def _is_old(self, value: Value) -> bool:
+        if isinstance(self.old, int | float):
+            return k.constant_value(value) in (self.old, fit(self.old, value.type))
+        return value is self.old
+
+    def _candidates(self, value: Value) -> Sequence[Value]:
+        """The values of which this is one."""
+        op, found = producer(value), self._merged(value)
+        if not is_float(value.type) or self._is_old(value):
+            return ()
+        if isinstance(op, k.MinOp | k.MaxOp | k.SplitOp | k.ConvertOp):
+            found = [*filter(self._is_old, op.inputs[:2])] or op.inputs[:2]
+        for candidate in found:
+            self._users[candidate].append(value)
+        return found
+
+    def _merged(self, value: Value) -> Sequence[Value]:
+        """The values that meet in this one where paths join."""
+        if isinstance(value, BlockArgument):
+            op, slot = value.block.parent_op(), value.index - 1
+        else:
+            op, slot = producer(value), cast(OpResult, value).index
+        if type(op) is k.LoopOp and slot >= 0:
+            return op.inputs[1 + slot], k.yielded(op.block)[1 + slot]
+        if type(op) is k.IfOp:
+            return [k.yielded(block)[slot] for block in op.blocks]
+        return op.inputs[1:] if type(op) is k.SelectOp else ()
+
+    def is_pure(self) -> bool:
+        """Whether each path that does not keep the value replaces it by one that is not computed from it."""
+        if isinstance(self.old, int | float) or isinstance(self._new, int | float):
+            return True
+        ends = [self._new, *(x for value in self._kept - {self.old} for x in self._merged(value))]
+        return self.old not in _closure([x for x in ends if x not in self._kept], self._sources)
+
+    def _sources(self, value: Value) -> list[Value]:
+        op = producer(value)
+        operands = op.inputs if isinstance(op, k.ElementwiseOp | k.CustomOp) else self._merged(value)
+        return [operand for operand in operands if is_float(operand.type)]
+
+
+def _closure(starts: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    reached = set(starts)
+    pending = list(reached)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - reached
+        reached |= fresh
+        pending += fresh
+    return reached
