@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad import hostdata, indexing, layouts
+from kerngrad import conversions, hostdata, indexing, layouts
 from kerngrad.expressions.operators import Operators
 from kerngrad.language import types, values
 from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, TensorType
@@ -20,6 +20,7 @@ from kerngrad.runtime import recording
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import Device, get_device
 from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import blocks
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -129,6 +130,8 @@ class Array(Operators, Generic[Element]):
             if view.buffer.requires_grad and not wanted and recording.thread.recorder is not None:
                 recording.thread.recorder.cut(view.buffer)
             view.buffer.requires_grad = bool(wanted) and view.buffer.scalar.kind == "f"
+            if view.buffer.requires_grad and view.buffer.foreign:
+                blocks.add_shared_parameter(view.buffer)
 
     @property
     def grad(self) -> Array | Any:  # With None in its type, each use would need a test to pass a checker.
@@ -154,6 +157,10 @@ class Array(Operators, Generic[Element]):
         recorder, views = recording.thread.recorder, []
         for view in self.views:
             buffer = view.buffer
+            if hasattr(recorder, "dual"):
+                recorder.monitor.check(view)
+            elif cause := recording.thread.lost_duals.get(buffer):
+                raise cause.error()
             dual = recorder.dual(buffer) if hasattr(recorder, "dual") else buffer.dual
             views.append(
                 view.on(dual) if dual else buffer.device.dense(buffer.scalar, view.shape, view.rank, True)
@@ -244,6 +251,7 @@ class Array(Operators, Generic[Element]):
         As in a kernel, integers convert to floats and widths convert, but truncation needs `astype`.
         """
         if isinstance(data, Array):
+            check_fit(data, self.dtype)
             self._copy_from(data, cast=False)
         elif hostdata.holds_arrays(data):
             self._copy_from(stack(data, self.dtype, self.views[0].buffer.device), cast=False)
@@ -256,7 +264,7 @@ class Array(Operators, Generic[Element]):
             check_writable(self.views[0])
             return recording.write(self.views[0], hostdata.split(value, self.dtype, cast=False)[0])
         if not isinstance(value, int | float | values.StructValue):
-            shape = value.views[0].shape if isinstance(value, Array) else hostdata.as_numpy(value).shape
+            shape = value.views[0].shape if isinstance(value, Array) else hostdata.shape_of(value)
             if len(shape) > len(self.dtype.leaves[0].shape):
                 raise ValueError(f"fill takes one {self.dtype}, not data of shape {shape}; use assign")
         self.assign(value)
@@ -308,12 +316,10 @@ class Array(Operators, Generic[Element]):
         return storage.load_array, (storage.FORMAT, storage.describe_array(self))
 
     def __copy__(self) -> Array:
-        """As `copy()`, except that the copy of an array with `requires_grad` is a parameter of its own."""
-        if not self.requires_grad:
-            return self.copy()
-        layout, device = layouts.chosen(None, self.views), self.views[0].buffer.device
-        result = from_host(self.numpy(), self.dtype, device, layout)
-        result.requires_grad = True
+        """As `copy()`, except that the copy of an array with `requires_grad` has that too."""
+        result = self.copy()
+        if self.requires_grad:
+            result.requires_grad = True
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Array:
@@ -348,7 +354,9 @@ class Array(Operators, Generic[Element]):
         return self.item()
 
     def __float__(self) -> float:
-        return float(self._number())
+        number = self._number()
+        conversions.check(self, "float(), math or a `%f` format")
+        return float(number)
 
     def __int__(self) -> int:
         return int(self._number())
@@ -367,7 +375,7 @@ class Array(Operators, Generic[Element]):
         return format(self._number(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:
-        details = [np.array2string(np.asarray(self), separator=", ", prefix="Array("), f"dtype={self.dtype}"]
+        details = [np.array2string(self._peek(), separator=", ", prefix="Array("), f"dtype={self.dtype}"]
         if 0 in self.shape and len(self.shape) > 1:
             details.append(f"shape={self.shape}")
         if self.device != CPU.name:
@@ -384,16 +392,34 @@ class Array(Operators, Generic[Element]):
         is_struct = isinstance(self.dtype, StructType)
         if copy is False and (is_struct or view.buffer.device is not CPU):
             raise ValueError(f"NumPy cannot see an array of {self.dtype} on {self.device} without a copy")
-        data = self.numpy() if is_struct else view.buffer.device.peek(view)
-        data.flags.writeable = False
+        conversions.check_array(self, dtype)
+        data = self._peek()
+        if view.buffer.device is CPU and not (is_struct or copy):
+            if copy is None and conversions.is_made_constant(self):
+                data = data.copy()  # which, unlike a second array on its memory, the block may go on to use
+                data.flags.writeable = False
+            else:
+                blocks.expose(view.buffer)
         return np.array(data, dtype, copy=copy)
+
+    def _peek(self) -> NDArray[Any]:
+        """The values, read-only, and not copied if that can be avoided."""
+        view = self.views[0]
+        data = self.numpy() if isinstance(self.dtype, StructType) else view.buffer.device.peek(view)
+        data.flags.writeable = False
+        return data
 
     def __dlpack__(self, **options: Any) -> Any:
         if isinstance(self.dtype, StructType):
             raise BufferError(
                 f"DLPack has no structs; export each field of the array of {self.dtype} instead"
             )
+        conversions.check(self, "DLPack")
         (view,) = self.views
+        # PyTorch aborts the process on a negative stride. NumPy takes one, and alone passes these two Nones.
+        is_for_numpy = options.get("dl_device", 0) is None and options.get("copy", 0) is None
+        if not (is_for_numpy and view.buffer.device is CPU):
+            view = _forward(view, bool(options.get("copy")))
         if not options.get("copy"):
             recording.share(view.buffer)
         return view.buffer.device.export(view).__dlpack__(**options)
@@ -406,6 +432,7 @@ class Array(Operators, Generic[Element]):
         view = self.views[0]
         if view.buffer.device is CPU or isinstance(self.dtype, StructType):
             raise AttributeError
+        conversions.check(self, "`__cuda_array_interface__`")
         recording.share(view.buffer)
         return dict(view.buffer.device.export(view).__cuda_array_interface__)
 
@@ -472,6 +499,7 @@ def stack(rows: Any, dtype: DType, device: Device) -> Array:
 
 def _stack(rows: Any, dtype: DType, device: Device) -> Array:
     if isinstance(rows, Array):
+        check_fit(rows, dtype)
         return rows._components() if isinstance(rows.dtype, TensorType) else rows
     if not hostdata.holds_arrays(rows):
         return from_host(rows, dtype, device)
@@ -492,6 +520,7 @@ def share(
     `dtype` gives the form of an element (which trailing axes to fold, which fields to take), and the
     data gives its scalar type. The caller judges whether the two agree.
     """
+    values.refuse_masked(data)
     parts = [data]
     if isinstance(dtype, StructType):
         parts = [hostdata.field(data, leaf, dtype) for leaf in dtype.leaves]
@@ -528,6 +557,17 @@ def _pin_like(dtype: StructType, scalars: list[ScalarType]) -> StructType:
     )
 
 
+def _forward(view: View, may_copy: bool) -> View:
+    """The same values with no negative stride."""
+    if min(view.strides, default=0) >= 0:
+        return view
+    if not view.nbytes or all(n == 1 for n, step in zip(view.shape, view.strides, strict=True) if step < 0):
+        return View(view.buffer, view.offset, view.shape, tuple(map(abs, view.strides)), view.rank)
+    if not may_copy:
+        raise BufferError("a reversed view has a negative stride, which not all can take; export its copy()")
+    return view.buffer.device.dense_copy(view)
+
+
 def _picks_an_axis(index: tuple[Any, ...]) -> bool:
     return any(item is not None and item is not ... for item in index)
 
@@ -537,6 +577,16 @@ def check_writable(view: View) -> None:
         raise ValueError("the array shares read-only memory; write to a copy() of it")
     if view.layout.overlapping:
         raise ValueError("the array's own elements overlap (as with a stride of 0); write to a copy() of it")
+
+
+def check_fit(source: Array, target: DType) -> None:
+    """Refuse to narrow integers that do not fit. It reads the array only if they might not."""
+    if source.dtype is target or isinstance(source.dtype, StructType) != isinstance(target, StructType):
+        return
+    for view, leaf in zip(source.views, target.leaves, strict=False):
+        own, scalar = view.buffer.scalar, leaf.scalar
+        if own.kind in "iu" and scalar.kind in "iu" and not all(map(scalar.holds, own.limits)):
+            hostdata.check_range(view.buffer.device.peek(view), scalar)
 
 
 def _check_convertible(source: DType, target: DType, cast: bool) -> None:

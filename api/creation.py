@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from kerngrad import hostdata, layouts
-from kerngrad.array import Array, allocate, converted, from_host, share, stack
+from kerngrad import conversions, hostdata, layouts
+from kerngrad.array import Array, allocate, check_fit, converted, from_host, share, stack
 from kerngrad.indexing import as_shape, check_extents
 from kerngrad.language import types
 from kerngrad.language.errors import DeviceError
 from kerngrad.language.types import DType, ScalarType
+from kerngrad.runtime import recording
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import get_device
 from kerngrad.runtime.memory import View
@@ -39,6 +40,8 @@ def array(
     if not isinstance(data, Array | np.ndarray) and _is_on_a_gpu(data):
         data = asarray(data)
     if isinstance(data, Array):
+        if dtype is not None:
+            check_fit(data, _element_type(dtype))
         result = converted(
             data, data.dtype if dtype is None else dtype, get_device(device or data.device), layout
         )
@@ -76,7 +79,7 @@ def asarray(x: Any, dtype: Any = None, requires_grad: bool = False, layout: str 
             return _shared(lent.data, dtype, requires_grad, lent.wrap)
         if not _has_memory(x):
             return array(x, dtype, requires_grad=requires_grad)
-    return _shared(np.asarray(x), dtype, requires_grad, CPU.wrap)
+    return _shared(hostdata.as_numpy(x), dtype, requires_grad, CPU.wrap)
 
 
 def _shared(
@@ -84,6 +87,8 @@ def _shared(
 ) -> Array:
     wanted = None if dtype is None else _element_type(dtype)
     result = share(data, wanted, wrap)
+    if (recorder := recording.thread.recorder) is not None and len(result.views) == 1 and not requires_grad:
+        result = Array(result.dtype, (recorder.monitor.holder(result.views[0]),))
     if wanted is not None and result.dtype is not wanted:
         raise TypeError(
             f"the data holds {result.dtype}, so it cannot be shared as {wanted}; "
@@ -223,15 +228,24 @@ def arange(
     requires_grad: bool = False,
     layout: str | None = None,
 ) -> Array:
-    """Evenly spaced values, as from `range`. By default i32 if the arguments are integers, and else f32."""
+    """Evenly spaced values, as from `range`. By default i32 if the arguments are integers, and else f32.
+
+    It is differentiable by `start` and `step`, which may be arrays of one element.
+    """
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if step == 0:
         raise ValueError("the step of arange must not be zero")
     try:
         steps = range(*map(operator.index, bounds))  # type: ignore[arg-type]
     except TypeError:
-        data = np.arange(*map(float, bounds))
-        return array(data, types.as_scalar(float if dtype is None else dtype), device, requires_grad, layout)
+        scalar = types.as_scalar(float if dtype is None else dtype)
+        with recording.paused():
+            data: Any = np.arange(*map(float, bounds))
+        if scalar.kind == "f" and conversions.holds_live(bounds):
+            first, _, stride = (array(each, types.f64, device).reshape(()) for each in bounds)
+            # NumPy's rounding of the step, so that a block changes no value.
+            data = first + np.arange(float(len(data))) * ((first + stride) - first)
+        return array(data, scalar, device, requires_grad, layout)
     scalar = types.as_scalar(int if dtype is None else dtype)
     check_extents((len(steps),))
     if scalar.kind == "f":
@@ -242,10 +256,10 @@ def arange(
         if not scalar.holds(end):
             raise ValueError(f"{end} does not fit in {scalar}; choose a wider dtype")
     # Arithmetic modulo 2**64 is right for every width and sign.
-    first, stride = np.uint64(steps.start % 2**64), np.uint64(steps.step % 2**64)
-    return array(
-        first + stride * np.arange(len(steps), dtype=np.uint64), scalar, device, requires_grad, layout
+    data = np.uint64(steps.start % 2**64) + np.uint64(steps.step % 2**64) * np.arange(
+        len(steps), dtype=np.uint64
     )
+    return array(data.astype(scalar.numpy), scalar, device, requires_grad, layout)
 
 
 def linspace(
@@ -259,12 +273,20 @@ def linspace(
     *,
     endpoint: bool = True,
 ) -> Array:
-    """`num` evenly spaced values from `start` to `stop`, computed in f64 and then converted."""
-    ends = np.asarray(start, np.float64), np.asarray(stop, np.float64)
-    (count,) = as_shape(operator.index(num))
-    return array(
-        np.linspace(*ends, count, endpoint=endpoint), _element_type(dtype), device, requires_grad, layout
-    )
+    """`num` evenly spaced values from `start` to `stop`, computed in f64. Differentiable."""
+    (count,), element = as_shape(operator.index(num)), _element_type(dtype)
+    data: Any
+    if element.leaves[0].scalar.kind == "f" and conversions.holds_live([start, stop]):
+        first, last = (array(end, types.f64, device)._components() for end in (start, stop))
+        step = (last - first) / max(count - endpoint, 1)
+        data = np.arange(float(count)).reshape((count,) + (1,) * step.ndim) * step + first
+        if endpoint and count > 1:
+            data[-1] = last
+    else:
+        with recording.paused():
+            ends = hostdata.as_numpy(start, types.f64.numpy), hostdata.as_numpy(stop, types.f64.numpy)
+        data = np.linspace(*ends, count, endpoint=endpoint)
+    return array(data, element, device, requires_grad, layouts.chosen(layout))
 
 
 def _element_type(dtype: Any, data: Any = 0.0) -> DType:
@@ -284,7 +306,7 @@ def _flagged(result: Array, requires_grad: bool) -> Array:
 def _like(x: Any, dtype: Any, device: str | None) -> tuple[tuple[int, ...], Any, str | None]:
     if isinstance(x, Array):
         return x.shape, x.dtype if dtype is None else dtype, device or x.device
-    return hostdata.as_numpy(x).shape, _element_type(dtype, x), device
+    return hostdata.shape_of(x), _element_type(dtype, x), device
 
 
 def _layout_like(x: Any, layout: str | None) -> str:

@@ -17,6 +17,7 @@ from kerngrad.language.errors import GradientError
 from kerngrad.language.types import StructType
 from kerngrad.runtime import history, recording
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import blocks
 from kerngrad.structures import describe, float_views
 from kerngrad.tangents import Tangents
 
@@ -36,11 +37,9 @@ class _Expiry:
 
     def save(self, view: View, finer: object) -> None:
         buffer = view.buffer
-        if buffer.dual is None:
-            return
         if view.is_whole():
             _forget(buffer)
-        else:
+        elif buffer.dual is not None:
             with recording.paused():
                 recording.write(view.on(buffer.dual), np.zeros((), np.float32))
 
@@ -53,6 +52,7 @@ _expiry = _Expiry()
 
 def _forget(buffer: Buffer) -> None:
     buffer.dual = None
+    recording.thread.lost_duals.pop(buffer, None)
     history.unsubscribe(buffer, _expiry)
 
 
@@ -104,21 +104,30 @@ class FwdMode:
                 if self._clear_gradients:
                     buffer.dual = None
         self._tangents = Tangents(inherits=not self._clear_gradients)
+        if not self._clear_gradients:
+            self._tangents.monitor.lost.update(recording.thread.lost_duals)
+        recording.thread.lost_duals.clear()
         sow(self._tangents, self._parameters, self._seeds)
+        blocks.enter(self._tangents)
         recording.thread.recorder, self._parameters, self._seeds = self._tangents, [], []
         return self
 
     def __exit__(self, *_: object) -> None:
         assert self._tangents is not None
-        recording.thread.recorder, duals, self._tangents = None, self._tangents.duals, None
+        recording.thread.recorder, tangents, self._tangents = None, self._tangents, None
+        blocks.leave(tangents)
         with history.lock:
-            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(duals)
+            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(tangents.duals)
             _published.buffers.clear()
             for buffer, dual in kept.items():
                 if dual is not None:
                     buffer.dual = dual
                     history.subscribe(buffer, _expiry)
                     _published.buffers.add(buffer)
+            for buffer, cause in dict(tangents.monitor.lost).items():
+                if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
+                    recording.thread.lost_duals[buffer] = cause
+                    history.subscribe(buffer, _expiry)
 
 
 def sow(tangents: Tangents, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:

@@ -43,9 +43,11 @@ class HashGrid:
     def cell_size(self, size: float) -> None:
         if not hasattr(size, "__float__"):
             raise TypeError(f"cell_size must be a number, not a {type(size).__name__}")
-        if not 0 < float(size) < math.inf:
-            raise ValueError(f"cell_size must be positive and finite, not {float(size)}")
-        self._cell_size = float(size)
+        with recording.paused():  # No result depends on it.
+            size = float(size)
+        if not 0 < size < math.inf:
+            raise ValueError(f"cell_size must be positive and finite, not {size}")
+        self._cell_size = size
 
     @property
     def order(self) -> Array:

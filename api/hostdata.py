@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from kerngrad.language import types, values
 from kerngrad.language.types import ArrayBase, DType, Leaf, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
+from kerngrad.runtime import recording
 from kerngrad.runtime.device import convert
 
 _PYTHON_INTEGERS = frozenset({bool, int, range})
 _PYTHON_NUMBERS = _PYTHON_INTEGERS | {float}
 _TYPED = (StructValue, TensorValue, ArrayBase)
 _MAX_NESTING = 40
+_WAYS_TO_FIT = "choose a wider dtype, or cast the data with astype"
 
 
 def survey(data: Any) -> dict[type, Any]:
@@ -99,13 +101,29 @@ def _joined_dtype(items: list[Any]) -> DType:
 
 
 def as_numpy(data: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
-    """`np.asarray`, with a clearer word on ragged lists."""
+    """`np.asarray`, which refuses masked arrays and has a clearer word on ragged lists."""
+    for item in survey(data).values():
+        values.refuse_masked(item)
     try:
         return np.asarray(data, dtype)
     except ValueError as error:
         if "inhomogeneous" in str(error):
             raise ValueError("the data is ragged: its rows do not all have the same length") from None
         raise
+
+
+def shape_of(data: Any) -> tuple[int, ...]:
+    """That of host data, in which there may be live arrays."""
+    with recording.paused():
+        return as_numpy(data).shape
+
+
+def check_range(data: NDArray[Any], scalar: ScalarType) -> None:
+    """Refuse numbers that, without their fractions, are not values of an integer type."""
+    if data.size and not np.can_cast(data.dtype, scalar.numpy):
+        for extreme in (data.min(), data.max()):
+            if not np.isfinite(extreme) or not scalar.holds(int(extreme)):
+                raise ValueError(f"{extreme} does not fit in {scalar}; {_WAYS_TO_FIT}")
 
 
 def split(data: Any, dtype: DType, cast: bool) -> list[NDArray[Any]]:
@@ -117,6 +135,7 @@ def split(data: Any, dtype: DType, cast: bool) -> list[NDArray[Any]]:
         return [_number(data, data == 0 and str(data), dtype.leaves[0].scalar.name, cast)]
     if not isinstance(dtype, StructType):
         return [_numbers(data, dtype.leaves[0].scalar, cast)]
+    values.refuse_masked(data)
     if isinstance(data, int | float | np.number | np.bool_):
         parts: list[Any] = [data] * len(dtype.leaves)
     elif isinstance(data, np.ndarray | np.void) and data.dtype.names is not None:
@@ -153,6 +172,8 @@ def _numbers(data: Any, scalar: ScalarType, cast: bool) -> NDArray[Any]:
             f"{array[result != array][0]} does not convert to {scalar} by itself; "
             f"cast the data, as kg.array(data, dtype=kg.{scalar}) does"
         )
+    if scalar.kind in "iu":
+        check_range(array, scalar)
     return result
 
 

@@ -95,7 +95,8 @@ def _as_index(item: Any) -> int:
             pass
     raise TypeError(
         f"an array is indexed by integers, slices, ... and None, not by a {type(item).__name__}, since "
-        "indexing always gives a view. To pick out elements, index numpy() or write a kernel."
+        "indexing always gives a view. To read elements by an array of indices use kg.gather(a, index), "
+        "and to write them kg.scatter(a, values, index). To choose by a mask, use kg.where(mask, a, b)."
     )
 
 

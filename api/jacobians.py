@@ -15,17 +15,23 @@ from kerngrad import plots
 from kerngrad.journal import Journal
 from kerngrad.language import types
 from kerngrad.language.errors import GradientError
+from kerngrad.nesting import nested_call
 from kerngrad.plots import Jacobians
 from kerngrad.problems import Problem, Side
 from kerngrad.progress import Progress
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Cause
 from kerngrad.sandbox import Sandbox
 from kerngrad.structures import arrays_in
 from kerngrad.transforms import Pullback, Pushforward
 
 _STEPS = {types.f32: 2.0**-8, types.f64: 2.0**-20}
 """Near the cube root of the precision, where the errors of rounding and of truncation balance."""
+_EVALUATED_IN_A_SANDBOX = Cause(
+    "kg.jacobian or kg.gradcheck wrote this array, and the open block has not recorded that",
+    "Launch the kernel in the block itself, or take kg.detach(...) of the array for a constant.",
+)
 
 
 class Trials:
@@ -97,7 +103,7 @@ class Trials:
                     outputs = self._evaluate()
                 for o, side in outputs.items():
                     if (i, o) in result:
-                        result[i, o][:, column] = side.read(push.tangents.of)
+                        result[i, o][:, column] = side.read(push.tangent)
         return result
 
     def reverse(self, inspect: Callable[[Journal], None] | None = None) -> Jacobians:
@@ -169,8 +175,12 @@ def _one(like: Buffer) -> View:
 def trials_of(problem: Problem, perturbs: bool = False, wide: bool = False) -> Iterator[Trials]:
     """Inputs are perturbed in copies, since they may be read-only or in use by other threads."""
     sandbox = Sandbox(problem.private() if perturbs else (), wide)
-    with sandbox.open():
-        yield (trials := Trials(problem, sandbox))
+    with nested_call(_EVALUATED_IN_A_SANDBOX) as call:
+        with sandbox.open():
+            yield (trials := Trials(problem, sandbox))
+        # A function that was shown copies of live arrays has left no trace in `reached`.
+        if call.reached or any(recording.is_live(view.buffer) for view in _views(problem.inputs)):
+            call.lost = {view.buffer for view in sandbox.kept() if view.buffer.scalar.kind == "f"}
     for output, result in trials.borrowed:
         if output.flags.writeable:
             output[...] = result

@@ -18,6 +18,7 @@ from kerngrad.runtime.code import Witness
 from kerngrad.runtime.device import Device
 from kerngrad.runtime.history import History, Past, Undo
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Monitor
 from kerngrad.steps import Backward, HostWrite, Launched, Passive, Step, Watch
 
 
@@ -26,6 +27,7 @@ class Journal:
 
     def __init__(self, flags: bool = True) -> None:
         self._flags = flags
+        self.monitor = Monitor()
         self.entries: list[Step | Undo] = []
         self.history = History(self.entries.append)
         self.varied: set[Buffer] = set()
@@ -72,9 +74,13 @@ class Journal:
         self.parameters[buffer] = self.watch(buffer.whole())
 
     def carries(self, buffer: Buffer) -> bool:
-        return buffer in self.varied
+        return buffer in self.varied or buffer in self.monitor.lost
+
+    def is_live(self, buffer: Buffer) -> bool:
+        return self.carries(buffer) or (self._flags and buffer.requires_grad and buffer not in self._used)
 
     def cut(self, buffer: Buffer) -> None:
+        self.monitor.lost.pop(buffer, None)
         self.parameters.pop(buffer, None)
         self._used.discard(buffer)
         if buffer in self.varied:
@@ -89,6 +95,7 @@ class Journal:
         self._append(step)
 
     def watch(self, view: View) -> Watch:
+        self.monitor.expect(view.buffer)
         step = Watch(view, self._vary([view.buffer]))
         self._append(step)
         self.watches.append(step)
@@ -123,7 +130,7 @@ class Journal:
                 self.varied.remove(buffer)
 
     def copy(self, dst: View, src: View) -> None:
-        if not self.use(src.buffer) or not carries_over(dst, src):
+        if not self.use(src.buffer) or not recording.carries_over(dst, src):
             self._constants(dst)
             return
         self.use(dst.buffer)
@@ -192,6 +199,8 @@ class Journal:
 
     def plan(self, seeded: Sequence[View]) -> None:
         """Find the steps between a watched array and a seed, and make each ready to be reversed."""
+        for view in seeded:
+            self.monitor.check(view)
         needed = {view.buffer for view in seeded}
         demands: dict[Program, dict[Demand, int]] = defaultdict(lambda: defaultdict(int))
         for step in reversed([*self.steps()]):
@@ -226,12 +235,6 @@ def run_step(step: Launched, witness: Witness, quiet: bool = False) -> int:
     variant = "recording", launch.plan.aliasing, flow.active, flow.distinct, quiet
     step.extras = logs.run_logged(launch, launch.program.variant(launch.device, *variant), witness)
     return logs.nbytes(flow.extras, step.extras)
-
-
-def carries_over(dst: View, src: View) -> bool:
-    """Whether a copy keeps a derivative: between floats, or between integers that hold the bits of one."""
-    kinds = dst.buffer.scalar.kind, src.buffer.scalar.kind
-    return kinds.count("f") != 1 and kinds[0] != "b" and not recording.is_constant(src.buffer)
 
 
 def refuse_numpy_outputs(launch: Launch, receivers: Sequence[int]) -> None:

@@ -11,12 +11,11 @@ from kerngrad.array import Array, check_writable
 from kerngrad.controls import zero_grad
 from kerngrad.creation import zeros_like
 from kerngrad.expressions.launching import launch
-from kerngrad.expressions.operands import overlap
 from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
 from kerngrad.layouts import as_scalars
 from kerngrad.runtime import recording
-from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.memory import Buffer, View, overlap
 from kerngrad.structures import arrays_in, describe, float_views
 
 __all__ = ["SGD", "Adam"]

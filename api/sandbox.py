@@ -96,6 +96,10 @@ class Sandbox:
         ]
         self._last_draws = seeding.save()
 
+    def kept(self) -> list[View]:
+        """Those of them that the block has changed."""
+        return [view for view, _ in self._kept]
+
     # As a listener
 
     def save(self, view: View, finer: object = None) -> None:

@@ -5,23 +5,34 @@ Format 1 is a dict:
     dtype           the element type
     values, grad    for each leaf of that type, by its path of field names, a NumPy array. `grad` may be None
     device, layout, requires_grad
+    block           only for an array that was live, a name for the open block. A reader may ignore it
 """
 
+import uuid
 import warnings
+import weakref
 from typing import Any
 
 from numpy.typing import NDArray
 
-from kerngrad import layouts
+from kerngrad import conversions, layouts
 from kerngrad.array import Array
 from kerngrad.creation import empty
 from kerngrad.language.errors import DeviceError
 from kerngrad.runtime import recording
 from kerngrad.runtime.device import get_device
+from kerngrad.runtime.monitor import Cause, Monitor, blocks
+from kerngrad.structures import float_views
 
 FORMAT = 1
 
 Leaves = dict[tuple[str, ...], NDArray[Any]]
+
+_PICKLED = Cause(
+    "this array was pickled while it carried a derivative, and a pickle holds only values",
+    "Copy it with copy() or copy.deepcopy, or take kg.detach(...) of it for a constant.",
+)
+_block_names: weakref.WeakKeyDictionary[Monitor, str] = weakref.WeakKeyDictionary()
 
 
 def describe_array(array: Array) -> dict[str, Any]:
@@ -33,7 +44,11 @@ def describe_array(array: Array) -> dict[str, Any]:
         "device": array.device,
         "layout": layouts.chosen(None, array.views),
         "requires_grad": array.requires_grad,
-    }
+    } | ({"block": _name_of_block()} if conversions.is_live(array) else {})
+
+
+def _name_of_block() -> str:
+    return _block_names.setdefault(recording.thread.recorder.monitor, uuid.uuid4().hex)
 
 
 def load_array(version: int, stored: dict[str, Any]) -> Array:
@@ -60,6 +75,10 @@ def load_array(version: int, stored: dict[str, Any]) -> Array:
         view.buffer.device.write(view, values[leaf.path])
         if stored["grad"] is not None:
             view.buffer.device.write(view.on(recording.gradient(view.buffer)), stored["grad"][leaf.path])
+    for monitor in (each.monitor for each in blocks.open if "block" in stored):
+        if _block_names.get(monitor) == stored["block"]:
+            for view in float_views(array):
+                monitor.lose(view.buffer, _PICKLED)
     return array
 
 

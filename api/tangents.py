@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.journal import Journal, carries_over, refuse_numpy_outputs
+from kerngrad.journal import Journal, refuse_numpy_outputs
 from kerngrad.language import types
 from kerngrad.launch import Launch
 from kerngrad.logs import owner_table
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
+from kerngrad.runtime.monitor import Monitor
 from kerngrad.summaries import Tangent
 
 _ZERO = np.zeros((), np.float32)
@@ -34,6 +35,7 @@ class Tangents:
 
     def __init__(self, inner: Journal | None = None, inherits: bool = False) -> None:
         self.inner = inner
+        self.monitor = Monitor()
         self.duals: weakref.WeakKeyDictionary[Buffer, Buffer | None] = weakref.WeakKeyDictionary()
         """None for a buffer of integers that may hold the bits of floats with tangents."""
         self._inherits = inherits
@@ -41,16 +43,21 @@ class Tangents:
         """The parameters that nothing has read yet, each with its seed."""
 
     def carries(self, buffer: Buffer) -> bool:
+        return self._has_dual(buffer) or buffer in self.monitor.lost
+
+    is_live = carries
+
+    def _has_dual(self, buffer: Buffer) -> bool:
         if self._inherits and buffer.dual is not None and buffer not in self.duals:
             self.duals[buffer] = buffer.dual
         return buffer in self.duals
 
     def dual(self, buffer: Buffer) -> Buffer | None:
-        return self.duals[buffer] if self.carries(buffer) else None
+        return self.duals[buffer] if self._has_dual(buffer) else None
 
     def of(self, view: View) -> View:
         """The tangent of a view of floats, which is allocated if it has none."""
-        if not self.carries(view.buffer):
+        if not self._has_dual(view.buffer):
             self.duals[view.buffer] = view.buffer.zeros()
         dual = self.duals[view.buffer]
         assert dual is not None
@@ -58,12 +65,14 @@ class Tangents:
 
     def seed(self, view: View, seed: View) -> None:
         """Gives a parameter its tangent. Nothing may write to `seed` afterwards."""
+        self.monitor.expect(view.buffer)
         self._unused.setdefault(view.buffer, []).append((view, seed))
         with recording.recorded_by(self.inner):
             recording.copy(self.of(view), seed)
 
     def cut(self, buffer: Buffer) -> None:
-        if self.carries(buffer):
+        self.monitor.lost.pop(buffer, None)
+        if self._has_dual(buffer):
             del self.duals[buffer]
             buffer.dual = None if self._inherits else buffer.dual
 
@@ -79,7 +88,7 @@ class Tangents:
         if view.buffer.scalar.kind != "f":
             if view.is_whole():
                 self.cut(view.buffer)
-        elif self.carries(view.buffer):
+        elif self._has_dual(view.buffer):
             with recording.recorded_by(self.inner):
                 recording.write(self.of(view), _ZERO)
                 for parameter, seed in self._unused.get(view.buffer, ()):
@@ -90,7 +99,7 @@ class Tangents:
         if self.inner:
             self.inner.copy(dst, src)
         self._unused.pop(src.buffer, None)
-        if not (self.carries(src.buffer) and carries_over(dst, src)):
+        if not (self._has_dual(src.buffer) and recording.carries_over(dst, src)):
             self._constants(dst)
         elif dst.buffer.scalar.kind != "f":
             self.duals[dst.buffer] = None
@@ -101,7 +110,7 @@ class Tangents:
 
     def launch(self, launch: Launch) -> None:
         views = launch.views
-        active = tuple([n for n, view in enumerate(views) if self.carries(view.buffer)])
+        active = tuple([n for n, view in enumerate(views) if self._has_dual(view.buffer)])
         for view in views if self._unused else ():
             self._unused.pop(view.buffer, None)
         if not active:

@@ -17,11 +17,18 @@ from kerngrad.creation import zeros_like
 from kerngrad.fwdmode import seeds_for
 from kerngrad.journal import Journal
 from kerngrad.language.types import ScalarType
+from kerngrad.nesting import nested_call
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import Cause
 from kerngrad.steps import Backward
 from kerngrad.structures import arrays_in, describe, float_views
 from kerngrad.tangents import Tangents
+
+_SECOND_ORDER = Cause(
+    "kg.hvp computed this array from one that carries a derivative, which the block has not seen",
+    "Take kg.detach(...) of it for a constant, or use kg.grad in a kernel, which every mode differentiates.",
+)
 
 
 class Pullback:
@@ -35,7 +42,7 @@ class Pullback:
             self.journal.use(buffer)  # or data from the host would set its value, and not overwrite it
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return recording.recorded_by(self.journal)
+        return recording.block(self.journal)
 
     def __call__(self, seeds: Sequence[tuple[Array, Array]], retain: bool = True) -> list[Array]:
         """The gradient of each input, given outputs and a seed of the same form for each."""
@@ -70,18 +77,24 @@ class Pushforward:
         """A view with no seed is active all the same, so that the same code serves other seeds."""
         self.tangents = Tangents(inner)
         for view, seed in seeds:
+            self.tangents.monitor.expect(view.buffer)
             tangent = self.tangents.of(view)
             if seed is not None:
                 with recording.recorded_by(inner):
                     recording.copy(tangent, seed)
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return recording.recorded_by(self.tangents)
+        return recording.block(self.tangents)
 
     def __call__(self, output: Array) -> Array:
         """The tangent of an array, as a view."""
         with self.recording():
             return output.dual
+
+    def tangent(self, view: View) -> View:
+        """That of a view of floats, once the block has ended."""
+        self.tangents.monitor.check(view)
+        return self.tangents.of(view)
 
 
 @contextlib.contextmanager
@@ -121,7 +134,7 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
             (v, [a for a in arrays_in(x) if float_views(a)]) for v, x in zip(vectors, inputs, strict=True)
         ]
         vectors = [each for v, found in pairs if found for each in (arrays_in(v) if len(found) > 1 else [v])]
-    with recording.hidden(), restoring(inputs):
+    with nested_call(_SECOND_ORDER) as call, recording.hidden(), restoring(inputs):
         pullback = Pullback(parameters)
         seeds = [view for seed in seeds_for(parameters, vectors, "vectors") for view in float_views(seed)]
         views = [view for array in parameters for view in float_views(array)]
@@ -136,4 +149,8 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
         one = zeros_like(loss)
         one.fill(1)
         # The gradient of the slope along `vectors` is the product, since a Hessian is symmetric.
-        return pullback([(push(loss), one)], retain=False)
+        products = pullback([(push(loss), one)], retain=False)
+        call.lost = set(call.reached) - {view.buffer for array in arrays_in(inputs) for view in array.views}
+        if loss.views[0].buffer in call.reached:
+            call.lost.update(view.buffer for product in products for view in float_views(product))
+        return products

@@ -27,15 +27,26 @@ def storage(scalar: ScalarType) -> np.dtype[Any]:
     return types.f64.numpy if scalar is types.unpinned else scalar.numpy
 
 
+def refuse_masked(data: object) -> None:
+    """A conversion would drop the mask, and take what lies under it for data."""
+    # NumPy imports the module on first use, and until then there are no such arrays.
+    if isinstance(data, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(
+            "a masked array would lose its mask; pass data.filled(value) or data.compressed() instead"
+        )
+
+
 def _require_constant(data: object, depth: int = 3) -> None:
     """NumPy would read an array in `data` as plain numbers. No value takes lists nested past `depth`."""
+    refuse_masked(data)
     if isinstance(data, list | tuple):
         for part in data if depth else ():
             _require_constant(part, depth - 1)
     elif isinstance(data, types.ArrayBase) and data._carries_a_derivative():
         raise GradientError(
             "a value on the host cannot hold the derivative of this array, which would be lost",
-            hint="Join arrays with kg.array([...]), or call item() or numpy() for a constant.",
+            hint="Join arrays with kg.array([...]), or pass the array itself to the kernel. "
+            "For a constant, call .item() or .numpy(), or take kg.detach(...).",
         )
 
 

@@ -6,7 +6,11 @@ import functools
 import math
 import struct
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kerngrad.language.layout import Layout
 from kerngrad.language.types import SCALARS, ScalarType
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
 MAX_EXTENT = 2**31 - 1
 """The longest axis: kernels see extents and thread indices as i32."""
 
+_OVERLAP_EFFORT: Any = 10_000  # NumPy's stubs allow only 0 and -1
 _pack_address = struct.Struct("<Q").pack
 
 
@@ -198,6 +203,28 @@ class View:
 
     def __repr__(self) -> str:
         return f"<View of shape {self.shape}, strides {self.strides}, at {self.offset} in {self.buffer}>"
+
+
+def overlap(a: View, b: View) -> bool:
+    """Whether two views may share a byte. Those that only interleave, as `v.x` and `v.y`, do not."""
+    first, second = a.buffer.address, b.buffer.address
+    if a.buffer.device is not b.buffer.device:
+        return False
+    if max(first + a.start, second + b.start) >= min(first + a.stop, second + b.stop):
+        return False
+    return a.same_elements(b) or np.may_share_memory(_outline(a), _outline(b), max_work=_OVERLAP_EFFORT)
+
+
+def _outline(view: View) -> NDArray[Any]:
+    """A NumPy array with the view's addresses, which must not be read: they may be a GPU's."""
+    interface = {
+        "version": 3,
+        "typestr": view.buffer.scalar.numpy.str,
+        "shape": view.shape,
+        "strides": view.strides,
+        "data": (view.buffer.address + view.offset, True),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def foreign_view(

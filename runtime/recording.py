@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,16 +12,14 @@ from numpy.typing import NDArray
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import history
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Access, Cause, Derivatives, blocks
 
 
-class Recorder(Protocol):
+class Recorder(Derivatives, Protocol):
     """Is told of each new array, and of each host write before it happens."""
 
-    def carries(self, buffer: Buffer) -> bool:
-        """Whether a buffer's contents have a derivative."""
-
     def cut(self, buffer: Buffer) -> None:
-        """Make them constants."""
+        """Make a buffer's contents constants."""
 
     def born(self, view: View) -> None: ...
 
@@ -33,6 +32,10 @@ class _Thread(threading.local):
     recorder: Any = None
     """The `Recorder` of the tape that this thread has entered."""
     no_grad = False
+
+    def __init__(self) -> None:
+        self.lost_duals: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()
+        """What this thread's last block of forward mode had lost when it ended."""
 
 
 thread = _Thread()
@@ -48,9 +51,16 @@ def recorded_by(recorder: Recorder | None, no_grad: bool | None = None) -> Itera
         thread.recorder, thread.no_grad = before
 
 
+@contextlib.contextmanager
+def block(recorder: Recorder) -> Iterator[None]:
+    """`recorded_by`, for all that a recorder will record, so that its monitor watches meanwhile."""
+    with blocks.entered(recorder), recorded_by(recorder):
+        yield
+
+
 def paused() -> contextlib.AbstractContextManager[None]:
-    """Hide what is done inside from the thread's open tape."""
-    return recorded_by(None)
+    """Hide work that has no derivative from the thread's open tape."""
+    return recorded_by(None, no_grad=True)
 
 
 def hidden() -> contextlib.AbstractContextManager[None]:
@@ -71,8 +81,42 @@ def is_constant(buffer: Buffer) -> bool:
     return thread.no_grad or buffer.suspended
 
 
+def is_live(buffer: Buffer) -> bool:
+    """Whether what is read from a buffer now has a derivative in the thread's open block."""
+    recorder = thread.recorder
+    return recorder is not None and not is_constant(buffer) and recorder.is_live(buffer)
+
+
+@contextlib.contextmanager
+def monitored(access: Access) -> Iterator[None]:
+    """Tell the open blocks of an access by this thread, which the `with` statement makes."""
+    ours = thread.recorder, getattr(thread.recorder, "inner", None)
+    recording = [each for each in blocks.open if each in ours]
+    for each in recording:
+        each.monitor.before(each, access)
+    for each in blocks.open:
+        if each not in ours:
+            each.monitor.missed(each, access)
+    yield
+    for each in recording:
+        each.monitor.after(each, access)
+
+
+def check_use(views: Sequence[View]) -> None:
+    """Refuse a use of the views, by other means than a launch or a copy, that would lose a derivative."""
+    with monitored(Access([view for view in views if not is_constant(view.buffer)], (), lambda _: ())):
+        pass
+
+
 def write(view: View, data: NDArray[Any]) -> None:
     """Store constants, broadcast to the view's shape."""
+    if blocks.open and blocks.are_concerned(view.buffer.foreign):
+        with monitored(Access((), (view,), lambda _: (), view.is_whole())):
+            return _write(view, data)
+    _write(view, data)
+
+
+def _write(view: View, data: NDArray[Any]) -> None:
     if thread.recorder is not None:
         thread.recorder.write(view, data)
     if view.buffer.tapes:
@@ -82,6 +126,20 @@ def write(view: View, data: NDArray[Any]) -> None:
 
 def copy(dst: View, src: View) -> None:
     """Store `src`, converted and broadcast. Derivatives flow through."""
+    if blocks.open and blocks.are_concerned(dst.buffer.foreign or src.buffer.foreign):
+        reads = (src,) if carries_over(dst, src) else ()
+        with monitored(Access(reads, (dst,), lambda _: (dst.buffer,), dst.is_whole())):
+            return _copy(dst, src)
+    _copy(dst, src)
+
+
+def carries_over(dst: View, src: View) -> bool:
+    """Whether a copy keeps a derivative: between floats, or between integers that hold the bits of one."""
+    kinds = dst.buffer.scalar.kind, src.buffer.scalar.kind
+    return kinds.count("f") != 1 and kinds[0] != "b" and not is_constant(src.buffer)
+
+
+def _copy(dst: View, src: View) -> None:
     if thread.recorder is not None:
         thread.recorder.copy(dst, src)
     if dst.buffer.tapes:
@@ -93,6 +151,11 @@ def share(buffer: Buffer) -> None:
     """Note that others are about to be given write access to the buffer."""
     history.before_losing_track(buffer)
     buffer.foreign = True
+    if buffer.requires_grad:
+        blocks.add_shared_parameter(buffer)
+    for each in blocks.open:
+        if each.carries(buffer):
+            each.monitor.expect(buffer)
 
 
 def gradient(buffer: Buffer) -> Buffer:

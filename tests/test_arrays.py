@@ -315,7 +315,8 @@ def test_casts_truncate_and_saturate(source, dtype):
     low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
     expected = [0 if np.isnan(x) else int(min(max(x, low), high)) for x in data.tolist()]
     assert kg.array(data).astype(dtype).numpy().tolist() == expected
-    assert kg.array(data[-2], dtype=dtype).item() == low
+    with pytest.raises(ValueError, match="does not fit"):  # Only a cast saturates.
+        kg.array(data[-2], dtype=dtype)
 
 
 def test_astype_of_vectors_and_structs():

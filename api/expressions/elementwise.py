@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kerngrad import hostdata
-from kerngrad.array import Array, allocate, check_writable
+from kerngrad.array import Array, allocate, check_fit, check_writable
 from kerngrad.creation import array
 from kerngrad.expressions import reductions
 from kerngrad.expressions.broadcasting import check_stretches
@@ -70,6 +70,11 @@ def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
         return left
     if isinstance(right, Array) and right.shape != left.shape:
         check_stretches(right.shape, left.shape)
+    if symbol in ("+", "-", "*", "|", "^"):  # Such an operand goes into the array, as a divisor does not.
+        if isinstance(right, Array):
+            check_fit(right, left.dtype)
+        elif isinstance(right, np.integer) and left.views[0].buffer.scalar.kind in "iu":
+            hostdata.check_range(np.asarray(right), left.views[0].buffer.scalar)
     # Written as the user wrote it, since `+=` keeps what `no_grad` must not cut.
     code = "{left} = " + _POWER if _is_power(symbol, left, right) else f"{{left}} {symbol}= {{right}}"
     launch(name, code, {"left": left, "right": apart_from(left, right, in_step=True)})

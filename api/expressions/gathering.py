@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kerngrad import hostdata
-from kerngrad.array import Array, allocate, check_writable
+from kerngrad.array import Array, allocate, check_fit, check_writable
 from kerngrad.expressions.broadcasting import check_stretches
 from kerngrad.expressions.launching import Along, Whole, additions, launch, subscript
 from kerngrad.expressions.operands import apart_from, constant, device_of
@@ -60,6 +60,7 @@ def _write(name: str, target: Array, values: Any, index: Any) -> None:
         values.assign(data)
     check_stretches(values.shape, shape)
     _check_structs(values, target)
+    check_fit(values, target.dtype)
     code = "PICKED = {values}" if name == "scatter" else additions("PICKED", "{values}", target.dtype)
     operands = {"values": apart_from(target, values)}
     _launch(name, code, "target", target, apart_from(target, index), operands, shape)

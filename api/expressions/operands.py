@@ -1,7 +1,6 @@
 """What may stand in an expression, and how it gets to the kernel."""
 
 from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,12 @@ from kerngrad import hostdata
 from kerngrad.array import Array, borrow, from_host, share
 from kerngrad.language import types
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
-from kerngrad.language.values import StructValue, TensorValue
+from kerngrad.language.values import StructValue, TensorValue, refuse_masked
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import Device, get_device
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import overlap
 
 OPERANDS = (Array, int, float, np.ndarray, np.number, np.bool_, TensorValue, StructValue)
-_OVERLAP_EFFORT: Any = 10_000  # NumPy's stubs allow only 0 and -1
 
 
 def device_of(values: Iterable[Any]) -> Device:
@@ -37,7 +35,7 @@ def device_of(values: Iterable[Any]) -> Device:
 
 def constant(data: NDArray[Any], dtype: DType | None, device: Device) -> Array:
     """NumPy data as an array that is only read. `dtype` gives the form of an element, as in `share`."""
-    data = np.asarray(data)
+    data = hostdata.as_numpy(data)
     return borrow(data, dtype) if device is CPU else from_host(data, share(data, dtype).dtype, device)
 
 
@@ -54,6 +52,7 @@ def lined_up(values: list[Any], device: Device) -> list[Any]:
 
 
 def _folded(data: NDArray[Any], like: DType | None, device: Device) -> Any:
+    refuse_masked(data)
     if isinstance(like, StructType) and data.dtype.names:
         return constant(data, like.generic, device)
     if not data.ndim:
@@ -107,25 +106,3 @@ def apart_from(target: Array, value: Any, in_step: bool = False) -> Any:
                 if overlap(ours, theirs) and not (in_step and ours.same_elements(theirs)):
                     return value.copy()
     return value
-
-
-def overlap(a: View, b: View) -> bool:
-    """Whether two views may share a byte. Those that only interleave, as `v.x` and `v.y`, do not."""
-    first, second = a.buffer.address, b.buffer.address
-    if a.buffer.device is not b.buffer.device:
-        return False
-    if max(first + a.start, second + b.start) >= min(first + a.stop, second + b.stop):
-        return False
-    return a.same_elements(b) or np.may_share_memory(_outline(a), _outline(b), max_work=_OVERLAP_EFFORT)
-
-
-def _outline(view: View) -> NDArray[Any]:
-    """A NumPy array with the view's addresses, which must not be read: they may be a GPU's."""
-    interface = {
-        "version": 3,
-        "typestr": view.buffer.scalar.numpy.str,
-        "shape": view.shape,
-        "strides": view.strides,
-        "data": (view.buffer.address + view.offset, True),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -6,12 +6,12 @@ The modules that do the work need `Array` themselves, so each is imported when i
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kerngrad.language.errors import GradientError
+from kerngrad import conversions
 from kerngrad.language.types import ArrayBase
 from kerngrad.runtime import recording
 
@@ -89,22 +89,19 @@ class Operators(ArrayBase):
         return _elementwise().call_builtin(function, args, kwargs, self.views[0].buffer.device)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """`data * array` is an expression. Any other use of NumPy reads the array as a constant."""
+        """`data * array` is an expression. Any other use of a ufunc converts the array."""
         is_operator = method == "__call__" and ufunc in _BY_UFUNC
         if is_operator and not options and isinstance(inputs[0], np.ndarray | np.generic):
             return _elementwise().binary(*_BY_UFUNC[ufunc], *inputs)
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(array, ArrayBase) for array in written):
             return NotImplemented
-        in_place = is_operator and written and written[0] is inputs[0]
-        if in_place and recording.thread.recorder is not None and self._carries_a_derivative():
-            raise GradientError(
-                f"`{_BY_UFUNC[ufunc][1]}=` writes a value that carries a derivative into a NumPy array, "
-                "where the derivative would be lost",
-                hint="Make the left side a kg.Array, or call numpy() on the right.",
-            )
-        options = {name: _readable(value) for name, value in options.items()}
-        return getattr(ufunc, method)(*map(_readable, inputs), **options)
+        return conversions.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        return conversions.call_function(function, types, args, kwargs)
 
     def _carries_a_derivative(self) -> bool:
         recorder, buffers = recording.thread.recorder, [view.buffer for view in self.views]
@@ -114,7 +111,3 @@ class Operators(ArrayBase):
             and (buffer.requires_grad or (recorder is not None and recorder.carries(buffer)))
             for buffer in buffers
         )
-
-
-def _readable(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, ArrayBase) else value

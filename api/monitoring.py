@@ -1,0 +1,29 @@
+"""Shows a launch to the monitors of the open blocks (`runtime/monitor.py`)."""
+
+from __future__ import annotations
+
+from kerngrad.launch import Launch
+from kerngrad.runtime import recording
+from kerngrad.runtime.footprints import Regions
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Access
+
+
+def run_monitored(launch: Launch) -> None:
+    """Make a launch, on the thread's recorder if it has one."""
+    plan, recorder = launch.plan, recording.thread.recorder
+
+    def receivers(sources: set[Buffer]) -> list[Buffer]:
+        active = tuple([n for n, view in enumerate(launch.views) if view.buffer in sources])
+        flow = launch.program.summary("flow", plan.aliasing, active, launch.distinct())
+        return [launch.views[n].buffer for n in flow.receivers]
+
+    reads = [view for view in _touched(launch, plan.reads) if not recording.is_constant(view.buffer)]
+    with recording.monitored(Access(reads, _touched(launch, plan.writes), receivers)):
+        launch.run() if recorder is None else recorder.launch(launch)
+
+
+def _touched(launch: Launch, accesses: Regions) -> list[View]:
+    """Shared memory is compared and copied, so of that it gives only the part that the launch can reach."""
+    views = launch.views
+    return [launch.region(accesses, n) if views[n].buffer.foreign else views[n] for n in accesses.arrays]

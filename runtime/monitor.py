@@ -1,0 +1,319 @@
+"""Finds the derivatives that a block of `Tape` or `FwdMode` would lose to what it does not record.
+
+A recorder sees the launches and host writes of one thread, and tells arrays apart by their buffers. That
+misses another thread's work, another library's writes to shared memory, and a second buffer on the same
+memory. The block's `Monitor` marks each buffer whose derivative is then unknown as *lost*. That is no error
+until the block reads the buffer, so threads that merely log, or that run tapes of their own, are not refused.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, MutableSet, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from kerngrad.language.errors import GradientError
+from kerngrad.runtime.memory import Buffer, View, overlap
+
+
+class Cause(NamedTuple):
+    """Why a buffer is lost, as the message and the hint of the error."""
+
+    message: str
+    hint: str
+
+    def error(self) -> GradientError:
+        return GradientError(self.message, hint=self.hint)
+
+
+COMPUTED_BY_A_THREAD = Cause(
+    "another thread computed this array from one that carries a derivative, and a block records only "
+    "its own thread",
+    "Compute it in the thread that entered the block, or take kg.detach(...) of it for a constant.",
+)
+WRITTEN_BY_A_THREAD = Cause(
+    "another thread wrote to this array while it carried a derivative, and a block records only its own "
+    "thread",
+    "Write it in the thread that entered the block, or take kg.detach(...) of it for a constant.",
+)
+WRITTEN_BY_A_LIBRARY = Cause(
+    "this array's memory was written through NumPy, DLPack or another array while it carried a derivative",
+    "Inside the block, write to the kg.Array itself, as in `a[0] = 0.0` or `a.fill(0)`.",
+)
+ALIASED = Cause(
+    "two arrays in this block share memory and one carries a derivative, which the other would lose",
+    "Wrap the memory once, and use that kg.Array and its views. For a constant, take kg.detach(...) of it.",
+)
+
+
+class Derivatives(Protocol):
+    """What a monitor asks of the recorder that it belongs to."""
+
+    monitor: Monitor
+
+    def carries(self, buffer: Buffer) -> bool:
+        """Whether a derivative has reached the buffer in this block."""
+
+    def is_live(self, buffer: Buffer) -> bool:
+        """Whether it has, or the buffer is a parameter that the block has yet to use."""
+
+
+class Access(NamedTuple):
+    """A launch or a host write, as a monitor sees it."""
+
+    reads: Sequence[View]
+    """Those through which a derivative would pass."""
+    writes: Sequence[View]
+    receivers: Callable[[set[Buffer]], Sequence[Buffer]]
+    """The written buffers that depend on some of the read ones."""
+    replaces: bool = False
+    """Whether it is known to overwrite all of the buffers that it writes."""
+
+
+class Monitor:
+    """Watches one block. Its methods take the recorder, since a reference to that would make a cycle."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.lost: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()
+        self.nested: MutableSet[Buffer] | None = None
+        """While its thread is in a call such as `kg.hvp`, what that would lose if it put nothing back."""
+        self._expected: dict[Buffer, Buffer] = {}
+        """For each live buffer of shared memory, a copy of what the block last saw there."""
+        self._shared = _AddressIndex()
+        """The same buffers."""
+        self._written: set[Buffer] = set()
+        """Those of them that the block has written."""
+
+    def lose(self, buffer: Buffer, cause: Cause) -> None:
+        """Refuse, with this cause, any use of the buffer's contents in the block."""
+        self.lost.setdefault(buffer, cause)
+        blocks.update()
+
+    def check(self, view: View) -> None:
+        """Raise if the view's derivative has been lost."""
+        self._compare(view)
+        if (cause := self.lost.get(view.buffer)) is not None:
+            raise cause.error()
+
+    # What the block records
+
+    def before(self, recorder: Derivatives, access: Access) -> None:
+        for view in access.reads:
+            self.check(view)
+            if view.buffer.foreign:
+                for other in self._live_aliases(recorder, view):
+                    if recorder.carries(other):
+                        raise ALIASED.error()
+                    self.lose(other, ALIASED)  # a parameter, which the block may never use
+        for view in access.writes:
+            if access.replaces:
+                self.lost.pop(view.buffer, None)
+            else:
+                self._compare(view)
+
+    def after(self, recorder: Derivatives, access: Access) -> None:
+        for view in access.writes:
+            buffer = view.buffer
+            if not buffer.foreign:
+                continue
+            if buffer in self._expected:
+                buffer.device.copy(view.on(self._expected[buffer]), view)
+            elif recorder.carries(buffer):
+                self.expect(buffer)
+            if buffer in self._expected:
+                self._written.add(buffer)
+            for other in filter(recorder.carries, self._live_aliases(recorder, view)):
+                self.lose(other, ALIASED)
+
+    def expect(self, buffer: Buffer) -> None:
+        """Remember what a live buffer holds, if others can write it. A framework waits for what it lends."""
+        is_lent = buffer.views is not None
+        if buffer.foreign and buffer.nbytes and not is_lent and buffer not in self._expected:
+            copy = buffer.device.allocate(buffer.scalar, buffer.nbytes, False)
+            buffer.device.copy_bytes(copy, 0, buffer, 0, buffer.nbytes)
+            self._expected[buffer] = copy
+            self._shared.add(buffer)
+
+    def _compare(self, view: View) -> None:
+        if (copy := self._expected.get(view.buffer)) is not None and not _holds(view, copy):
+            self.lose(view.buffer, WRITTEN_BY_A_LIBRARY)
+
+    def _live_aliases(self, recorder: Derivatives, view: View) -> list[Buffer]:
+        """The other buffers under a view that are live."""
+        others = {*self._shared.around(view), *blocks.exposed_under(view)}
+        if view.buffer not in self._expected:  # If it is, a parameter finds it when that is used.
+            others.update(blocks.shared_parameters())
+        others.discard(view.buffer)
+        return [other for other in others if recorder.is_live(other) and overlap(view, other.whole())]
+
+    def holder(self, view: View) -> View:
+        """A view of new shared memory, on the buffer through which the block has written it, if any."""
+        ours = view.buffer
+        for theirs in self._shared.around(view):
+            shift, whole = ours.address - theirs.address, theirs.whole()
+            alike = (theirs.device, theirs.scalar, theirs.writable) == (
+                ours.device,
+                ours.scalar,
+                ours.writable,
+            )
+            if theirs not in self._written or theirs.requires_grad or not alike or view.layout.overlapping:
+                continue
+            is_solid = whole.nbytes == theirs.nbytes and shift % ours.scalar.numpy.itemsize == 0
+            if whole.same_elements(view) or (is_solid and 0 <= shift <= theirs.nbytes - ours.nbytes):
+                return View(theirs, view.offset + shift, view.shape, view.strides, view.rank)
+        return view
+
+    # What it does not
+
+    def missed(self, recorder: Derivatives, access: Access) -> None:
+        """Note an access that the recorder does not see, and which is about to happen."""
+        written = {view.buffer for view in access.writes}
+        if self.thread == threading.get_ident():
+            if (nested := self.nested) is not None:
+                sources = {v.buffer for v in access.reads if v.buffer in nested or recorder.is_live(v.buffer)}
+                for buffer in (*filter(recorder.carries, written), *(sources and access.receivers(sources))):
+                    nested.add(buffer)
+            return
+        # A parameter that the block has yet to use may be updated from its own value.
+        sources = {
+            buffer
+            for buffer in (view.buffer for view in access.reads)
+            if (recorder.carries(buffer) if buffer in written else recorder.is_live(buffer))
+        }
+        if access.replaces:
+            for buffer in written:
+                self.lost.pop(buffer, None)
+        for buffer in written:
+            if recorder.carries(buffer):
+                self.lose(buffer, WRITTEN_BY_A_THREAD)
+        for buffer in access.receivers(sources) if sources else ():
+            self.lose(buffer, COMPUTED_BY_A_THREAD)
+
+    def finish(self) -> None:
+        """The block ends, and with it the need to watch. What is lost stays so, for seeds and duals."""
+        try:
+            for buffer in list(self._expected):
+                self._compare(buffer.whole())
+        finally:
+            self._expected, self._shared, self._written = {}, _AddressIndex(), set()
+
+
+def _holds(view: View, copy: Buffer) -> bool:
+    """Whether the elements of a view have the bits that they have in a copy of its buffer."""
+    buffer, device, nbytes = view.buffer, view.buffer.device, view.stop - view.start
+    if not nbytes:
+        return True
+    if view.nbytes == nbytes:
+        part = Buffer(device, copy.scalar, copy.address + view.start, nbytes, copy.owner)
+        return device.holds_bytes(buffer, view.start, part)
+    # What lies between its elements is not its own.
+    now, before = (device.peek(view.on(each.as_integers())) for each in (buffer, copy))
+    return np.array_equal(now, before)
+
+
+class _AddressIndex:
+    """Buffers, sorted by where they lay when they were added."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._buffers: list[Buffer] = []
+        self._longest = 0
+
+    def add(self, buffer: Buffer) -> None:
+        position = bisect.bisect(self._starts, buffer.address)
+        self._starts.insert(position, buffer.address)
+        self._buffers.insert(position, buffer)
+        self._longest = max(self._longest, buffer.nbytes)
+
+    def around(self, view: View) -> list[Buffer]:
+        """At least those that overlap a view."""
+        address = view.buffer.address
+        first = bisect.bisect_right(self._starts, address + view.start - self._longest)
+        return self._buffers[first : bisect.bisect_left(self._starts, address + view.stop)]
+
+
+class Blocks:
+    """The open blocks of all threads.
+
+    Attributes:
+        open: their recorders.
+        alert: False if there is one at most and it has lost nothing. Its thread's accesses to memory that
+            is not shared then concern no monitor, which keeps the usual launch quick.
+    """
+
+    def __init__(self) -> None:
+        self.open: tuple[Derivatives, ...] = ()
+        self.alert = False
+        self._lock = threading.RLock()
+        self._parameters: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._exposed: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    def enter(self, recorder: Derivatives) -> None:
+        with self._lock:
+            self.open += (recorder,)
+            self.update()
+
+    def leave(self, recorder: Derivatives) -> None:
+        try:
+            recorder.monitor.finish()
+        finally:
+            with self._lock:
+                self.open = tuple([each for each in self.open if each is not recorder])
+                self.update()
+
+    @contextlib.contextmanager
+    def entered(self, recorder: Derivatives) -> Iterator[None]:
+        self.enter(recorder)
+        try:
+            yield
+        finally:
+            self.leave(recorder)
+
+    def update(self) -> None:
+        with self._lock:
+            self.alert = len(self.open) > 1 or any(
+                each.monitor.lost or each.monitor.nested is not None for each in self.open
+            )
+
+    def are_concerned(self, shared: bool) -> bool:
+        """Whether a monitor must hear of an access by this thread, which may be to `shared` memory."""
+        for recorder in self.open:
+            return shared or self.alert or recorder.monitor.thread != threading.get_ident()
+        return False
+
+    def after_fork(self) -> None:
+        """Only the thread that forked lives on."""
+        self._lock = threading.RLock()
+        self.open = tuple([each for each in self.open if each.monitor.thread == threading.get_ident()])
+        self.update()
+
+    # Buffers that may be live though no monitor has met them
+
+    def add_shared_parameter(self, buffer: Buffer) -> None:
+        with self._lock:
+            self._parameters.add(buffer)
+
+    def shared_parameters(self) -> list[Buffer]:
+        with self._lock:
+            return list(self._parameters) if self._parameters else []
+
+    def expose(self, buffer: Buffer) -> None:
+        """Note that NumPy has been given a read-only view of a buffer in host memory."""
+        self._exposed[id(buffer.owner)] = buffer
+
+    def exposed_under(self, view: View) -> list[Buffer]:
+        """The buffer that a view is on, if it came by way of such a NumPy view."""
+        base = getattr(getattr(view.buffer.owner, "source", None), "base", None)
+        buffer = None if base is None else self._exposed.get(id(base))
+        return [] if buffer is None else [buffer]
+
+
+blocks = Blocks()
+os.register_at_fork(after_in_child=blocks.after_fork)
