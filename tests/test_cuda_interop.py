@@ -134,12 +134,37 @@ def test_dlpack_in_passes_our_stream_and_holds_the_tensor(library):
     library.fill(3, source.__cuda_array_interface__["data"][0])
     shared = kg.from_dlpack(Producer(source[::-2]))
     memory = weakref.ref(source.views[0].buffer)
-    double[2](shared)
-    assert (shared.device, source.numpy().tolist()) == ("cuda", [3, 6, 3, 6])
+    assert (shared.device, (2 * shared).numpy().tolist()) == ("cuda", [6, 6])
     del source
     assert memory() is not None
     del shared
     assert memory() is None
+
+
+def test_read_only_memory_stays_read_only_by_every_route(library):
+    class Unversioned:  # It has no flag to say that the memory may be written.
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            return source.__dlpack__(stream=stream)
+
+    class Described:
+        __cuda_array_interface__ = property(lambda _: frozen.__cuda_array_interface__)
+
+    class Versioned(Unversioned):
+        def __dlpack__(self, **options):
+            return frozen.__dlpack__(**options)
+
+    source = kg.ones(4)
+    frozen = kg.asarray(Unversioned())
+    for shared in (frozen, kg.asarray(Described()), kg.asarray(Versioned())):
+        for write in (double[4], lambda x: x.fill(0.0)):
+            with pytest.raises(ValueError, match="read-only"):
+                write(shared)
+        assert shared.numpy().tolist() == [1] * 4
+    with pytest.raises(BufferError):
+        frozen.__dlpack__()
 
 
 def test_dlpack_copies_on_request():

@@ -82,7 +82,7 @@ class Export:
         self._lend()
         interface = {**self._interface(), "stream": int(self._device.queue.stream), "version": 3}
         if 0 in self._view.shape:
-            interface["data"] = (0, False)
+            interface["data"] = (0, interface["data"][1])
         return interface
 
     def __dlpack__(
@@ -138,29 +138,26 @@ def from_dlpack(tensor: Any, ordinal: int) -> Import:
             capsule = tensor.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # It predates DLPack 1.0.
             capsule = tensor.__dlpack__(stream=stream)
-    field, versioned = _device_field(capsule), _capsule_name(capsule) != b"dltensor"
+    field = _device_field(capsule)
     actual, field[:] = field[:], [DLPACK_CPU, 0]
-    try:
+    try:  # NumPy decides whether it may be written, as on the CPU. An unversioned capsule may not.
         data = np.from_dlpack(cast(Any, _Capsule(capsule))).view(Phantom)
     finally:
         field[:] = [*actual]
-    if not versioned:  # It cannot say whether it may be written. NumPy assumes not, and GPU libraries so.
-        interface = data.__array_interface__
-        data = _Described({**interface, "data": (interface["data"][0], False)}, data).phantom()
     return Import(device, data, data, None)
 
 
 def from_interface(array: Any) -> Import:
     interface = dict(array.__cuda_array_interface__)
-    stream, (address, _) = interface.pop("stream", None), interface["data"]
+    stream, (address, read_only) = interface.pop("stream", None), interface["data"]
     if interface.pop("mask", None) is not None:
         raise TypeError("a masked array cannot be shared; fill in its masked elements first")
     if stream == 0:
         raise ValueError("__cuda_array_interface__ forbids stream 0, which is ambiguous")
     if 0 in interface["shape"]:
-        return Import(
-            _device_of(None), np.empty(interface["shape"], interface["typestr"]).view(Phantom), None, None
-        )
+        empty = np.empty(interface["shape"], interface["typestr"]).view(Phantom)
+        empty.flags.writeable = not read_only
+        return Import(_device_of(None), empty, None, None)
     return Import(_device_of(address), _Described(interface, None).phantom(), array, stream)
 
 
