@@ -4,8 +4,10 @@ import contextlib
 import operator
 import os
 import struct
+import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple, SupportsIndex
 
 
@@ -17,16 +19,44 @@ class State(NamedTuple):
 
 
 _WORDS = struct.Struct("<QQ")
+_FORKED_WITHOUT_EXEC = 0x40
+"""Linux's PF_FORKNOEXEC, among the flags of a process."""
+
+
+def _is_child() -> bool:
+    """Whether `multiprocessing` or a bare fork started this process, before it imported kerngrad."""
+    # While a spawned child imports the main module, it is only marked as `_inheriting`.
+    if (process := sys.modules.get("multiprocessing.process")) and (
+        process.parent_process() or getattr(process.current_process(), "_inheriting", False)
+    ):
+        return True
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return False
+    return bool(flags & _FORKED_WITHOUT_EXEC)
+
+
+def _from_entropy() -> State:
+    """The start of a child's stream. Workers that drew their parent's numbers would all draw the same."""
+    return State(int.from_bytes(os.urandom(8)), 0)
 
 
 class _Thread(threading.local):
-    states = [State(0, 0)]  # noqa: RUF012
+    states = [_from_entropy() if _is_child() else State(0, 0)]  # noqa: RUF012
     """A list of the one present state, which threads share unless they are `apart`."""
 
 
 _thread = _Thread()
 _lock = threading.Lock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _after_fork() -> None:
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _Thread.states[0] = _thread.states[0] = _from_entropy()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def seed(n: SupportsIndex) -> None:
