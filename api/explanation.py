@@ -1,13 +1,12 @@
 """`kernel.explain`: what the compiler did with a kernel, line by line."""
 
-import linecache
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.compiler import cpu_options, outline_of, specialize, tidied
 from kerngrad.dialects import kernel as k
-from kerngrad.language import types
+from kerngrad.language import sources, types
 from kerngrad.lowering import pipelines
 from kerngrad.lowering.remarks import remarks
 from kerngrad.runtime.code import Target
@@ -35,6 +34,6 @@ def explain(
             lines.setdefault((frame.filename, frame.lineno), {}).setdefault(subject, {})[what] = None
     text = []
     for (filename, lineno), subjects in sorted(lines.items()):
-        text.append(f"{filename}:{lineno}: {linecache.getline(filename, lineno).strip()}")
+        text.append(f"{filename}:{lineno}: {sources.line(filename, lineno).strip()}")
         text += [f"    {subject}: {', '.join(methods)}" for subject, methods in subjects.items()]
     return "\n".join(text)

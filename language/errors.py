@@ -1,11 +1,14 @@
 """The exceptions that kerngrad raises, and how they show the user's source."""
 
-import linecache
+import sys
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerngrad.language import sources
+
+_LIBRARIES = {"kerngrad", "numpy", "scipy", "torch", "jax", "contextlib", "functools", "None"}
+"""Code that kerngrad generates has no module name."""
 
 
 class Frame(NamedTuple):
@@ -21,12 +24,22 @@ class Frame(NamedTuple):
         text = f"  {sources.label(self.filename)}, line {self.lineno}"
         if self.function:
             text += f", in {self.function}"
-        line = linecache.getline(self.filename, self.lineno).rstrip()
+        line = sources.line(self.filename, self.lineno).rstrip()
         if code := line.lstrip():
             before = code[: max(self.column - 1 - (len(line) - len(code)), 0)]
             padding = "".join(c if c == "\t" else " " * _width(c) for c in before)
             text += f"\n    {code}\n    {padding}^"
         return text
+
+
+def calling_frame() -> Frame:
+    """The innermost line that is running outside kerngrad and the frameworks that call it."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    line = frame.f_lineno or frame.f_code.co_firstlineno
+    text = sources.line(frame.f_code.co_filename, line)
+    return Frame(frame.f_code.co_filename, line, len(text) - len(text.lstrip()) + 1, frame.f_code.co_name)
 
 
 def _width(character: str) -> int:

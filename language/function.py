@@ -9,9 +9,9 @@ import inspect
 import itertools
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 from kerngrad.language import annotations as annotation_text
 from kerngrad.language import sources, types
@@ -35,7 +35,14 @@ Annotation = types.DType | types.ArrayOf | Category | tuple["Annotation", ...] |
 
 
 class Function:
-    """A function that kernels can call. On the host it runs as plain Python."""
+    """A function that kernels can call. On the host it runs as plain Python, unless it has rules to keep."""
+
+    on_host: ClassVar[Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]]
+    """Runs a call that Python makes of a function with rules. That may take a launch, so the API sets it."""
+    checks_text: ClassVar[bool] = True
+    """Whether its text is compared with its code, in case the file has been edited."""
+    is_edited = False
+    """Whether the text that its code came from is lost, since the file was edited before it could be read."""
 
     def __init__(self, python: Callable[..., Any]) -> None:
         if not isinstance(python, FunctionType):
@@ -43,8 +50,7 @@ class Function:
         functools.update_wrapper(self, python, ("__module__", "__name__", "__qualname__", "__doc__"), ())
         self.python: FunctionType = python
         self.name = python.__name__
-        # Taken now, so that the text matches the code however the file is edited later.
-        self.code, self.lines = sources.find(python)
+        self.code, self.lines, self.is_edited = sources.find(python, self.checks_text)
         self._names = annotation_text.local_names(python.__annotations__.values(), python.__globals__)
         self.rules: dict[str, Function] = {}
         """Its custom derivative rules, by kind: "jvp" or "vjp"."""
@@ -76,6 +82,11 @@ class Function:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return Function.on_host(self, args, kwargs) if self.rules else self.interpret(args, kwargs)
+
+    def interpret(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the body as Python, on copies of the vectors and structs that it is given."""
+
         def passed(value: Any) -> Any:
             if isinstance(value, TensorValue) or (isinstance(value, StructValue) and not value._dtype.bundle):
                 return copy.deepcopy(value)
@@ -133,6 +144,12 @@ class Function:
 
     def text(self) -> list[str]:
         """The lines of the definition, found without parsing the file."""
+        if self.is_edited:
+            raise CompileError(
+                f"the source of `{self.name}` has changed since Python loaded it",
+                [self.frame],
+                "kerngrad compiles a function from its text. Reload the module, or restart Python.",
+            )
         first = self.code.co_firstlineno
         last = max([first, *(end for _, end, _, _ in self.code.co_positions() if end)])
         text = self.lines[first - 1 : last]
@@ -149,6 +166,8 @@ class LibraryFunction(Function):
     It is inlined like any other function, but errors point at the user's call. An `assert` in it is
     a requirement on the types of the arguments, and is checked at compile time.
     """
+
+    checks_text = False
 
     def __repr__(self) -> str:
         return f"<built-in kg.{self.name}>"
@@ -173,10 +192,9 @@ def load_function(python: FunctionType, lines: list[str]) -> Function:
     if isinstance(found := wrapper_of(python), Function):
         return found
     function, module = Function(python), sys.modules.get(python.__module__)
-    if python.__globals__ is not getattr(module, "__dict__", None):
-        if not function.lines:  # for errors to show
-            sources.remember(function.code.co_filename, lines)
-        function.lines = lines
+    if lines and python.__globals__ is not getattr(module, "__dict__", None):
+        sources.remember(function.code.co_filename, lines)  # for errors to show
+        function.lines, function.is_edited = lines, False
     return function
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from kerngrad.language.function import Annotation, Function, LibraryFunction, func
 from kerngrad.language.intrinsics import Intrinsic
@@ -21,13 +21,11 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 class Gradient(Function):
     """What `kg.grad` gives. It has the parameters and the source of its `function`, and rules of its own."""
 
-    on_host: ClassVar[Callable[[Gradient, Sequence[Any], Mapping[str, Any]], Any]]
-    """Runs a call that Python makes. That takes a launch, so the API supplies it."""
-
     def __init__(self, function: Function, argnums: Argnums) -> None:
         self.function = function
         self.argnums = argnums
         self.python, self.code, self.lines = function.python, function.code, function.lines
+        self.is_edited = function.is_edited
         self.name = self.__name__ = f"grad({function.name})"
         self.rules = {}
 

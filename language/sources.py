@@ -1,27 +1,129 @@
-"""Where the text of a function is kept: in a file, in a notebook's cell, or by the prompt."""
+"""Where the text of a function is kept: in a file, in a notebook's cell, or by the prompt.
 
+Python keeps a function's code but not its text, and a file may be edited while the program runs. So each
+text that has served a function is kept, and a text serves only the functions whose code it compiles to.
+"""
+
+from __future__ import annotations
+
+import contextlib
 import linecache
+import os
 import sys
+import tokenize
+import weakref
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+
+from kerngrad.language.bytecode import Compiled
 
 
-def find(function: FunctionType) -> tuple[CodeType, list[str]]:
-    """Its code, under a file name that errors can show, and all the lines of that file or none."""
+class Found(NamedTuple):
+    """The source of a function."""
+
+    code: CodeType
+    """Its code, under a file name that errors can show."""
+    lines: list[str]
+    """All the lines of that file, or none."""
+    is_edited: bool
+    """Whether there are none because the file no longer holds the function as Python loaded it."""
+
+
+class _Version(NamedTuple):
+    """One text of a file."""
+
+    text: Compiled
+    spec: object
+    """The `__spec__` of the module that used it last. Each import and each reload has its own."""
+
+
+_versions: dict[str, list[_Version]] = {}
+"""By file name, with the one that was used last at the front."""
+_found: dict[int, list[str]] = {}
+"""By the id of a live code object, since equal code may come from other files."""
+
+
+def find(function: FunctionType, check: bool = True) -> Found:
+    """The text that a function was compiled from. Without `check`, any text of its file is taken for it."""
     code = function.__code__
-    if (shell := _ipython()) and code.co_filename == "<timed exec>":
+    if code.co_filename == "<timed exec>" and (shell := _ipython()):
         # IPython does not keep a cell under %%time, but it is the one that is running.
         cell = shell.history_manager.input_hist_raw[-1].lstrip().partition("\n")[2]
         name = shell.compile.cache(shell.transform_cell(cell), shell.execution_count - 1)
         code = code.replace(co_filename=name)
-    linecache.checkcache(code.co_filename)
-    lines = linecache.getlines(code.co_filename, function.__globals__)
-    # Since 3.13.3, Python files what is typed at its prompt by the code instead.
-    return code, lines or getattr(linecache, "_getlines_from_code", lambda _: [])(code)
+    if id(code) in _found:
+        return Found(code, _found[id(code)], False)
+    found = _search(code, function.__globals__, check)
+    if found.lines:
+        _found[id(code)] = found.lines
+        weakref.finalize(code, _found.pop, id(code), None).atexit = False
+    return found
+
+
+def _search(code: CodeType, scope: dict[str, Any], check: bool) -> Found:
+    filename, spec, loader = code.co_filename, scope.get("__spec__"), scope.get("__loader__")
+    # Only Python's own loader is known to compile a file as it stands. pytest's rewrites each `assert`.
+    exact = type(loader) is SourceFileLoader or (loader is None and os.path.isfile(filename))
+
+    def suits(text: Compiled) -> bool:
+        return not check or text.has(code) or (not exact and text.resembles(code))
+
+    def chosen(text: Compiled) -> Found:
+        _keep(filename, text, spec)
+        return Found(code, text.lines, False)
+
+    if lines := _registered(filename):
+        return chosen(Compiled(lines))
+    known = _versions.get(filename, [])
+    for version in known:
+        if version.spec is spec and suits(version.text):
+            return chosen(version.text)
+    if (present := _read(filename)) and suits(text := Compiled(present)):
+        return chosen(text)
+    for version in known:  # The function is from before a reload.
+        if suits(version.text):
+            return chosen(version.text)
+    if present is not None:
+        return Found(code, [], True)
+    # A loader may have the text. Since 3.13.3, Python files what is typed at its prompt by the code.
+    linecache.checkcache(filename)
+    lines = linecache.getlines(filename, scope)
+    return Found(code, lines or getattr(linecache, "_getlines_from_code", lambda _: [])(code), False)
+
+
+def _registered(filename: str) -> list[str]:
+    """The lines that a notebook or the like has put in `linecache`. Those have no time of change."""
+    entry: Any = linecache.cache.get(filename, ())
+    return entry[2] if len(entry) == 4 and entry[1] is None else []
+
+
+def _read(filename: str) -> list[str] | None:
+    """What a file holds now, or None if there is no such file."""
+    try:
+        with contextlib.suppress(SyntaxError, UnicodeError), tokenize.open(filename) as file:
+            return [line if line.endswith("\n") else line + "\n" for line in file]
+    except OSError:
+        return None
+    return []
+
+
+def _keep(filename: str, text: Compiled, spec: object) -> None:
+    others = [version for version in _versions.get(filename, ()) if version.text.lines != text.lines]
+    _versions[filename] = [_Version(text, spec), *others]
 
 
 def remember(filename: str, lines: list[str]) -> None:
-    linecache.cache[filename] = 0, None, lines, filename
+    """Keep the text of a file that came from another process."""
+    _keep(filename, Compiled(lines), None)
+
+
+def line(filename: str, number: int) -> str:
+    """A line of the text that functions were last compiled from, whatever the file holds now."""
+    if filename not in _versions or _registered(filename):
+        return linecache.getline(filename, number)
+    lines = _versions[filename][0].text.lines
+    return lines[number - 1] if 0 < number <= len(lines) else ""
 
 
 def label(filename: str) -> str:

@@ -198,8 +198,12 @@ def test_python_may_call_it():
     assert_close([*dv, *dpair], [0.04, 0.08, 0, 0.05], 1e-15)
     slope = kg.grad(Spring.energy)(Spring(2.0, 3, kg.vec2(0, 3)), kg.vec2(1, 1))
     assert (slope.stiffness, *slope.anchor) == (15, -12, 24)
+
+    def first(a: kg.Array[float]):
+        return a[0]
+
     with pytest.raises(kg.CompileError, match="by an array") as raised:
-        kg.grad(kg.sin)(doubles(3))  # <- from Python
+        kg.grad(first)(doubles(3))  # <- from Python
     assert (raised.value.filename, raised.value.lineno) == (__file__, marked_line("from Python"))
     with pytest.raises(TypeError, match="call it from one"):
         kg.grad(lambda x, *, y: x * y)(1.0, y=2.0)

@@ -21,7 +21,7 @@ from kerngrad.array import Array
 from kerngrad.creation import array, asarray, zeros
 from kerngrad.frameworks import calls
 from kerngrad.frameworks.calls import Call
-from kerngrad.frameworks.rehearsal import rehearse
+from kerngrad.frameworks.rehearsal import rehearsing
 from kerngrad.language.errors import Error, GradientError
 from kerngrad.runtime import recording
 from kerngrad.runtime.cpu.device import CPU
@@ -90,8 +90,8 @@ class _Primal(_Stage):
 
     def _rehearsed(self, inputs: Values) -> Values:
         try:
-            with self.drawing():
-                outputs = rehearse(self.call, lambda: [zeros(each.shape, each.dtype) for each in inputs])
+            with self.drawing(), rehearsing():
+                outputs = [y.views[0] for y in self.call([zeros(x.shape, x.dtype) for x in inputs])]
         except Exception as error:
             if not isinstance(error, Error | TypeError):
                 error.add_note(

@@ -1,11 +1,10 @@
 """Finds the shapes of what a function returns without running its kernels, which made-up data could hang."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable
 
 import numpy as np
 
-from kerngrad.array import Array
-from kerngrad.frameworks.calls import Flat
 from kerngrad.launch import Launch
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import Buffer, View
@@ -17,7 +16,8 @@ MOST_LAUNCHES = 1_000_000
 class _Skipping:
     """A recorder that launches nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, born: Callable[[View], None]) -> None:
+        self._born = born
         self._launches = 0
 
     def launch(self, launch: Launch) -> None:
@@ -26,6 +26,7 @@ class _Skipping:
             raise RuntimeError(f"it has not returned after {MOST_LAUNCHES:,} launches")
 
     def born(self, view: View) -> None:
+        self._born(view)
         view.buffer.device.write(view, np.zeros((), view.buffer.scalar.numpy))
 
     def carries(self, buffer: Buffer) -> bool:
@@ -37,6 +38,6 @@ class _Skipping:
     cut = write = copy = _ignore
 
 
-def rehearse(flat: Flat, inputs: Callable[[], Sequence[Array]]) -> list[View]:
-    with recording.recorded_by(_Skipping(), no_grad=False):
-        return [output.views[0] for output in flat(inputs())]
+def rehearsing(born: Callable[[View], None] = lambda _: None) -> contextlib.AbstractContextManager[None]:
+    """Skip the block's launches. `born` is told of each array that it makes, which holds zeros."""
+    return recording.recorded_by(_Skipping(born), no_grad=False)
