@@ -17,10 +17,17 @@ from kerngrad.language.reads import Mode, Step
 from kerngrad.launch import Launch
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import blocks
 
 NAMES = {**reads.HELPERS, "borrow": borrow}
 """What the text of a step may use."""
-_RUNTIME = {"Launch": Launch, "builtins": vars(builtins), "profiling": profiling, "thread": recording.thread}
+_RUNTIME = {
+    "Launch": Launch,
+    "blocks": blocks,
+    "builtins": vars(builtins),
+    "profiling": profiling,
+    "thread": recording.thread,
+}
 _VALUE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])v\[(\d+)\]""")
 """Finds each `v[n]`, and the strings in which that is mere text."""
 _FEW = 4
@@ -67,9 +74,9 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
         f"if setting is None or {special} or profiling.running: return views, scalars",
         "if setting.race and setting.race.of(views, scalars): return views, scalars",
         "if (recorder := thread.recorder) is None:",
-        f"    if {needed}'primal' not in setting.calls: return views, scalars",
+        f"    if blocks.open or {needed}'primal' not in setting.calls: return views, scalars",
         "    setting.calls['primal'](views, scalars, None)",
-        "elif thread.no_grad: return views, scalars",
+        "elif thread.no_grad or blocks.alert: return views, scalars",
         "else: recorder.launch(Launch(program, setting, views, scalars))",
         "return ()",
     ]

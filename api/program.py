@@ -15,12 +15,15 @@ from kerngrad import profiling
 from kerngrad.guards import inspector
 from kerngrad.language.errors import CompileError
 from kerngrad.launch import Launch, Plan, Setting
+from kerngrad.monitoring import run_monitored
 from kerngrad.runtime import cache, recording
 from kerngrad.runtime.code import Executable, Target
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import Device, get_device
+from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import blocks
 from kerngrad.runtime.premises import Premises, Variant
 from kerngrad.seeding import next_key
 from kerngrad.summaries import Aliasing, Interface, Lowered, Positions
@@ -36,7 +39,10 @@ _MOST_SETTINGS = 1024
 
 @contextlib.contextmanager
 def compiling(kernel: str, what: str) -> Iterator[None]:
-    """Take the compiler's lock, and pause the garbage collector, which would walk the IR over and over."""
+    """Take the compiler's lock, and pause the garbage collector, which would walk the IR over and over.
+
+    Use it in an `isolated` function.
+    """
     with profiling.span(kernel, "compile", what), jit.lock:
         was_enabled = gc.isenabled()
         try:
@@ -76,6 +82,7 @@ class Program:
         return None if stored is None else cls(key, *pickle.loads(stored))
 
     @classmethod
+    @isolated
     def create(cls, key: str, name: str, module: ModuleOp, about: Any) -> Program:
         with compiling(name, "verification"):
             from kerngrad.compiler import Compiler
@@ -95,7 +102,7 @@ class Program:
         check_races: bool,
         detached: bool = False,
     ) -> None:
-        """Run the kernel, on the tape if there is one. Each scalar is in the low bytes of an 8-byte word.
+        """Run the kernel, on the tape if there is one. Each scalar is an 8-byte word: see `SCALAR_WORDS`.
 
         `guards.shortcut` does the same for the usual case.
         """
@@ -125,7 +132,9 @@ class Program:
             check(launch)
         if profiling.running:
             with profiling.span(launch.name, "forward", f"dim {dim}", setting.device):
-                recorder.launch(launch) if recorder is not None else launch.run()
+                run_monitored(launch)
+        elif blocks.open and blocks.are_concerned(not plain):
+            run_monitored(launch)
         elif recorder is not None:
             recorder.launch(launch)
         else:
@@ -191,14 +200,17 @@ class Program:
         """The program that `Compiler.<name>(*arguments)` makes, given the name and then the arguments."""
         if recipe not in self._summaries:
             key = cache.key(self._key, self._text, repr(recipe))
-            if (program := Program.load(key)) is None:
-                with compiling(self.interface.name, recipe[0]):
-                    module, about = getattr(self._get_compiler(), recipe[0])(*recipe[1:])
-                program = Program.create(key, self.interface.name, module, about)
-            self._summaries[recipe] = program
+            self._summaries[recipe] = Program.load(key) or self._derive(key, *recipe)
         found: Program = self._summaries[recipe]
         return found
 
+    @isolated
+    def _derive(self, key: str, name: str, *arguments: Any) -> Program:
+        with compiling(self.interface.name, name):
+            module, about = getattr(self._get_compiler(), name)(*arguments)
+        return Program.create(key, self.interface.name, module, about)
+
+    @isolated
     def _cached(self, name: str, *arguments: Any) -> Any:
         key = cache.key(self._key, self._text, repr((name, arguments)))
         what = arguments[0][0] if name == "code" else name
@@ -220,6 +232,7 @@ class Program:
 
     # Inspection
 
+    @isolated
     def lower(self, views: Sequence[View], mode: str, target: str) -> Lowered:
         from kerngrad.compiler import show
 
@@ -227,6 +240,7 @@ class Program:
             lowered = show(*self._inspected(views, mode, target, ()))
         return lowered._replace(mlir=self._text) if mode == "primal" else lowered
 
+    @isolated
     def explain(
         self, dim: tuple[int, ...], views: Sequence[View], scalars: bytes, mode: str, target: str
     ) -> str:

@@ -23,6 +23,8 @@ from kerngrad.language.reads import Reader, Step, Trace
 from kerngrad.language.types import ScalarType, host
 from kerngrad.program import Program, compiling
 from kerngrad.runtime import cache
+from kerngrad.runtime.code import SCALAR_WORDS
+from kerngrad.runtime.isolation import in_calling_thread, isolated
 from kerngrad.runtime.memory import View
 from kerngrad.sparse.launching import SparseProgram
 
@@ -33,7 +35,6 @@ _FEW = 3
 """Up to so many tuples, adding them is quicker than unpacking them."""
 _TRACES_ON_DISK = 128
 """How many of a signature's latest compilations a new process can find."""
-_WORDS = {"f32": "f4x", "f64": "d", "u64": "Q", "bool": "?7x"}
 
 
 class Options(NamedTuple):
@@ -50,12 +51,13 @@ def _reader(text: str) -> Reader:
     return function
 
 
+@isolated
 def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled, list[Step]]:
     """Run the frontend on a kernel's function and arguments. What it reads is appended to `values`."""
     with compiling(values[0].name, "import"):  # The frontend may run the user's code, so it takes no lock.
         from kerngrad.frontend.compile import compile_kernel
 
-    trace = Trace(values, _reader)
+    trace = Trace(values, lambda text: in_calling_thread(_reader(text)))
     with profiling.span(values[0].name, "compile", "frontend"):
         return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.steps
 
@@ -82,7 +84,7 @@ class Specialization:
         joined = " + ".join(views) if 0 < len(views) <= _FEW else f"({''.join(f'*{v}, ' for v in views)})"
         self._arguments = joined, ", ".join(scalars)
         self._steps = steps
-        self._words = struct.Struct("<" + "".join(_WORDS.get(name, "q") for name in self._types))
+        self._words = struct.Struct("<" + "".join(SCALAR_WORDS.get(name, "q") for name in self._types))
 
     def sparse(self) -> SparseProgram:
         """The program, for a launch whose `dim` is a sparse grid."""
