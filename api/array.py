@@ -392,7 +392,8 @@ class Array(Operators, Generic[Element]):
         is_struct = isinstance(self.dtype, StructType)
         if copy is False and (is_struct or view.buffer.device is not CPU):
             raise ValueError(f"NumPy cannot see an array of {self.dtype} on {self.device} without a copy")
-        conversions.check_array(self, dtype)
+        if dtype is None or np.dtype(dtype).kind not in "biu":
+            conversions.check(self, "NumPy")
         data = self._peek()
         if view.buffer.device is CPU and not (is_struct or copy):
             if copy is None and conversions.is_made_constant(self):

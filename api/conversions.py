@@ -95,20 +95,14 @@ def _refusal(what: str, name: str = "", way: str = "") -> GradientError:
 
 
 def check(array: Any, what: str) -> None:
-    """Refuse to hand a live array to `what`."""
-    if is_live(array):
-        raise _refusal(what)
-
-
-def check_array(array: Any, dtype: Any) -> None:
-    """Likewise for `__array__`, which is told no more of its caller than the stack shows."""
-    if (dtype is not None and np.dtype(dtype).kind in "biu") or not is_live(array):
+    """Refuse to hand a live array to `what`, from a method that knows no more of its caller than that."""
+    if not is_live(array):
         return
     module, name = _outermost_library_call(sys._getframe(2))
     if module.startswith("numpy.testing") or name in _TESTS:
         return
     if not module or name.startswith("_"):
-        raise _refusal("SciPy" if module.startswith("scipy") else "NumPy")
+        raise _refusal("SciPy" if module.startswith("scipy") else what)
     raise _refusal(f"{module.partition('.')[0]}'s {name}()", name)
 
 
