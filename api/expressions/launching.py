@@ -21,14 +21,15 @@ from kerngrad.expressions.broadcasting import Arrangement, Axes, Form, Strides, 
 from kerngrad.indexing import Shape
 from kerngrad.kernel import MAX_RANK, Kernel, kernel
 from kerngrad.language import intrinsics, types
-from kerngrad.language.errors import CompileError, DeviceError
+from kerngrad.language.errors import CompileError, DeviceError, Error
 from kerngrad.language.function import LibraryFunction
 from kerngrad.language.reads import structs_in
 from kerngrad.language.types import DType, StructType
+from kerngrad.runtime import recording
+from kerngrad.runtime.callsites import GENERATED, CallSite
+from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import Device
 from kerngrad.runtime.memory import View, dense_strides
-
-_FILENAME = "<array expression>"
 
 
 class Along:
@@ -134,10 +135,25 @@ def launch(
         if divided := any(extent != 1 for extent in dim[:-MAX_RANK]):
             arguments.append(tuple(map(np.int32, dim)))
         dim = grid(dim, MAX_RANK)
+    run = _kernel(name, code, tuple(operands), arrangement.axes, rank, divided, checked)[dim]
     try:
-        _kernel(name, code, tuple(operands), arrangement.axes, rank, divided, checked)[dim](*arguments)
+        if recording.thread.recorder is None and _on_the_cpu(arguments):
+            run(*arguments)
+        else:  # An error may come later, from the adjoint or from a GPU.
+            with CallSite():
+                run(*arguments)
     except CompileError as error:
         raise _explained(error, name) from None
+    except Error as error:
+        CallSite().blame(error)
+        raise
+
+
+def _on_the_cpu(arguments: Sequence[Any]) -> bool:
+    for value in arguments:
+        if isinstance(value, Array):
+            return value.views[0].buffer.device is CPU
+    return False
 
 
 def _through(array: Array, shape: Shape, strides: Strides) -> Array:
@@ -162,7 +178,7 @@ def _kernel(
     body = "\n".join([*_indices(rank, divided), code.format(**elements, indices=subscript(range(rank)))])
     text = f"def {name}({', '.join(names + ('extents',) * divided)}):\n{textwrap.indent(body, '    ')}\n"
     defined: dict[str, Any] = {}
-    exec(compile(text, _FILENAME, "exec"), {"tid": intrinsics.tid, "__name__": __name__}, defined)
+    exec(compile(text, GENERATED, "exec"), {"tid": intrinsics.tid, "__name__": __name__}, defined)
     # As a part of the library, it looks up no global at each launch, and errors show none of its lines.
     function = LibraryFunction(defined[name])
     function.lines = text.splitlines(keepends=True)
@@ -188,7 +204,7 @@ def _indices(rank: int, divided: bool) -> list[str]:
 def _explained(error: CompileError, name: str) -> BaseException:
     """Our own code fails to compile only if it does not suit the types of the operands."""
     message = error.message.removeprefix(f"in {name}(): ")
-    if frames := [frame for frame in error.frames if frame.filename != _FILENAME]:
+    if frames := [frame for frame in error.frames if frame.filename != GENERATED]:
         return CompileError(message, frames, error.hint)
     if isinstance(error.__cause__, MemoryError | DeviceError | TypeError):  # from `Results`
         return error.__cause__

@@ -11,6 +11,8 @@ import numpy as np
 from kerngrad.language import gpu
 from kerngrad.language.errors import KernelError
 from kerngrad.language.reports import LogFull, Site
+from kerngrad.runtime import callsites
+from kerngrad.runtime.callsites import CallSite
 from kerngrad.runtime.code import Witness
 from kerngrad.runtime.cuda.driver import cu
 from kerngrad.runtime.cuda.queue import Queue
@@ -25,19 +27,20 @@ class Status:
         self._queue = queue
         self._block = queue.allocate(8 * gpu.STATUS_WORDS)
         self.address = self._block.address
-        self._tokens: dict[tuple[int, int], int] = {}
-        self._launches: list[tuple[Sequence[Site], weakref.ref[Witness] | None]] = []
+        self._tokens: dict[tuple[object, ...], int] = {}
+        self._launches: list[tuple[Sequence[Site], weakref.ref[Witness] | None, CallSite | None]] = []
         self._clear()
 
     def token(self, sites: Sequence[Site], witness: Witness | None) -> int:
         """A number for a launch. Those of the same code on the same tape share one."""
-        token = self._tokens.get((id(sites), id(witness)))
+        caller = callsites.thread.site
+        token = self._tokens.get(key := (id(sites), id(witness), caller and caller.key))
         if token is not None and self._witness(token) is witness:
             return token
         if len(self._launches) == gpu.TOKENS:
             self.collect()
-        token = self._tokens[id(sites), id(witness)] = len(self._launches)
-        self._launches.append((sites, None if witness is None else weakref.ref(witness)))
+        token = self._tokens[key] = len(self._launches)
+        self._launches.append((sites, None if witness is None else weakref.ref(witness), caller))
         return token
 
     def _witness(self, token: int) -> Witness | None:
@@ -68,14 +71,20 @@ class Status:
     def _failure(self) -> Exception:
         """The first failure. Each tape on which a launch failed is told, since any may be differentiated."""
         first, number, *values = self._read(gpu.FAILURE, gpu.MAX_RECORD_WORDS)
-        site = self._launches[first][0][number]
+        sites, _, caller = self._launches[first]
+        site = sites[number]
+
+        def exception() -> Exception:
+            error = site.exception(values)
+            if caller is not None:
+                caller.blame(error)
+            return error
+
         for token in np.flatnonzero(self._read(gpu.FAILED_TOKENS, len(self._launches))).tolist():
             if site.error != "log" and (witness := self._witness(token)) is not None:
                 unreported = KernelError("a thread failed on the GPU, while an earlier failure was pending")
-                witness.failure = witness.failure or (
-                    site.exception(values) if token == first else unreported
-                )
-        return site.exception(values)
+                witness.failure = witness.failure or (exception() if token == first else unreported)
+        return exception()
 
     def _printed(self, counters: list[int]) -> str:
         words, position, parts = self._read(gpu.PRINTS, counters[gpu.PRINT_WRITTEN]), 0, []
