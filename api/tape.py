@@ -16,6 +16,7 @@ from kerngrad.language.errors import GradientError
 from kerngrad.language.types import ScalarType
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import blocks
 from kerngrad.steps import Backward, is_finite
 from kerngrad.structures import describe, float_views
 
@@ -46,6 +47,8 @@ class Tape:
         self._checkpoint = checkpoint
         self._clear_gradients = clear_gradients
         self._journal: Journal | None = None
+        self._open: list[Journal] = []
+        """The journal while the block lasts, which a `backward` inside it does not cut short."""
         self._watched: list[View] = []
         """What `zero` clears. It outlives the journal."""
 
@@ -56,11 +59,14 @@ class Tape:
         if self._loss is not None:
             self._loss.fill(0)
         self._journal = recording.thread.recorder = CheckpointedJournal() if self._checkpoint else Journal()
+        self._open.append(self._journal)
+        blocks.enter(self._journal)
         self._watched = []
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         recording.thread.recorder = None
+        blocks.leave(self._open.pop())
         if self._loss is not None:
             try:
                 if kind is None:
@@ -137,6 +143,8 @@ class Tape:
     ) -> None:
         journal = self._recording()
         journal.check_success()
+        for view, _ in seeds:
+            journal.monitor.check(view)
         seeds = [(view, seed) for view, seed in seeds if journal.use(view.buffer)]
         if not seeds:
             hint = "Set requires_grad=True on the inputs, and launch the kernels inside the tape's block."
