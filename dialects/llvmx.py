@@ -155,4 +155,15 @@ class CmpXchgOp(AtomicOp):
         self.verify_values("i")
 
 
+@irdl_op_definition
+class FenceOp(Op):
+    """Its ordering is `acq_rel`."""
+
+    name = "llvmx.fence"
+    syncscope = opt_attr_def(StringAttr)
+
+    def verify_(self) -> None:
+        require(self.syncscope is None or self.syncscope.data == "device", 'the only scope is "device"')
+
+
 LLVMX = Dialect("llvmx", defined_ops("llvmx"))

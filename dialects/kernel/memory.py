@@ -89,6 +89,14 @@ class IndexedOp(Op):
         return cls.parse_tail(parser, operands, index_count=integer_attr(len(indices)))
 
 
+RELAXED, ORDERED = "relaxed", "ordered"
+"""Unit attributes that `order-atomics` puts on accesses, and that stay if one is replaced by a cheaper kind.
+
+The first is on an atomic whose element other threads may load, and on those loads. The second is on the
+atomics and loads by which threads synchronize, each of which has a `kernel.fence` beside it.
+"""
+
+
 class AccessOp(IndexedOp):
     """An op that touches an array's memory. It does not check its indices: `kernel.check` does."""
 
@@ -181,6 +189,20 @@ class AtomicOp(AccessOp):
         self.verify_indices()
         self.verify_block(self.outputs, "the result")
         verify_atomic(self.kind.data, self.values, self.output)
+
+
+@irdl_op_definition
+class FenceOp(Op):
+    """No access moves across it, as seen by a thread that synchronizes with this one through atomics."""
+
+    name = "kernel.fence"
+
+
+@irdl_op_definition
+class PauseOp(Op):
+    """Says that the thread is waiting for another, which must get the chance to run."""
+
+    name = "kernel.pause"
 
 
 @irdl_op_definition

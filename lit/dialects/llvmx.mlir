@@ -22,6 +22,8 @@ llvm.func @all(%p: !llvm.ptr, %x: f32, %n: i32) {
   %old = llvmx.atomicrmw %p, %x {operation = "fadd", syncscope = "device"} : f32
   // CHECK: %seen = llvmx.cmpxchg %p, %n, %frozen : i32
   %seen = llvmx.cmpxchg %p, %n, %frozen : i32
+  // CHECK: llvmx.fence {syncscope = "device"}
+  llvmx.fence {syncscope = "device"}
   llvm.return
 }
 

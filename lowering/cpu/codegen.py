@@ -16,6 +16,7 @@ _VECTOR = "masked.load masked.store" + "".join(
 _CALLEES = loading.INTRINSICS.union(
     (name + suffix for name in _LIBM.split() for suffix in ("", "f")),
     (f"llvm.{name}" for name in _VECTOR.split()),
+    ["sched_yield"],
 )
 
 

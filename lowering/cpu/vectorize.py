@@ -23,7 +23,7 @@ from kerngrad.lowering.cpu.rows import RowCache, plan_rows
 from kerngrad.lowering.cpu.width import MOST_STACK, choose_width, stack_bytes
 from kerngrad.passes.analysis.uniformity import varying
 
-_SHARED = (k.ConstantOp, k.DimOp, k.LaunchDimOp, k.ScratchOp, machine.WorkerOp)
+_SHARED = (k.ConstantOp, k.DimOp, k.LaunchDimOp, k.ScratchOp, k.FenceOp, k.PauseOp, machine.WorkerOp)
 _WITHOUT_RULES = (*_SHARED, k.ElementwiseOp, k.IfOp, k.LoopOp, k.YieldOp)
 
 
@@ -34,7 +34,8 @@ class Vectorize(KernelPass):
     It takes what `lower-accesses` gives. Values that all lanes share stay scalar, as do the branches
     and loops that depend only on those. Where lanes diverge, a mask says which are running. A loop
     that `plan-compaction` has marked closes its gaps instead, as `regrouping.py` tells. Threads
-    that walk along rows of their own reach those through a cache: see `rows.py`.
+    that walk along rows of their own reach those through a cache: see `rows.py`. A kernel whose threads
+    wait for one another stays as it is.
 
         %i = kernel.thread_id                 %i = kernel.thread_id         // of the first lane
         %a = kernel.address %x[%i]      ->    %a = kernel.address %x[%i]
@@ -69,7 +70,8 @@ class Vectorize(KernelPass):
             )
         while width * stack > MOST_STACK:
             width //= 2
-        if width == 1:
+        # Lanes run in lockstep, so one that waits would hold up the one that it waits for.
+        if width == 1 or k.PauseOp in map(type, walk(func.block)):
             return
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis)
@@ -96,7 +98,8 @@ class Vectorizer(Lanes):
 
     def whole_body(self, func: k.FuncOp) -> None:
         """Copy it, with a cache for each row that is worth one."""
-        plans = plan_rows(func, self.varying)
+        fenced = k.FenceOp in map(type, walk(func.block))  # A cache would hold stores back past it.
+        plans = {} if fenced else plan_rows(func, self.varying)
         caches = {row: RowCache(self, row, plan, func.arrays.index(row.array)) for row, plan in plans.items()}
         self.cached = {site.op: caches[row] for row, plan in plans.items() for site in plan.sites}
         for op in ops(func.block)[:-1]:

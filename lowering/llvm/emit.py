@@ -259,8 +259,9 @@ def _access(e: _Emitter, op: llvm.LoadOp | llvm.StoreOp, *operands: Value) -> st
     return f"{head} {e.typed(*operands)}{_align(op)}"
 
 
-def _ordering(op: llvmx.AtomicOp) -> str:
-    return f'syncscope("{op.syncscope.data}") monotonic' if op.syncscope else "monotonic"
+def _ordering(op: llvmx.AtomicOp | llvmx.FenceOp) -> str:
+    ordering = "acq_rel" if type(op) is llvmx.FenceOp else "monotonic"
+    return f'syncscope("{op.syncscope.data}") {ordering}' if op.syncscope else ordering
 
 
 def _compare_exchange(e: _Emitter, op: llvmx.CmpXchgOp, *operands: Value) -> str:
@@ -311,6 +312,7 @@ _FORMATS: dict[type[Operation], Callable[..., str]] = {
     llvm.StoreOp: _access,
     llvmx.AtomicRMWOp: lambda e, op, *xs: f"atomicrmw {op.operation.data} {e.typed(*xs)} {_ordering(op)}",
     llvmx.CmpXchgOp: _compare_exchange,
+    llvmx.FenceOp: lambda e, op: f"fence {_ordering(op)}",
     llvm.CallIntrinsicOp: lambda e, op, *xs: _call(e, op, e.symbol(op.intrin.data), xs),
     llvm.CallOp: _call_function,
     llvm.BrOp: lambda e, op, *xs: f"br label %{e.labels[op.successor]}",

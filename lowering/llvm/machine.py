@@ -47,10 +47,18 @@ _ATOMIC_OPERATIONS = {
 """LLVM's name for an atomic operation on each kind of number, where that is not ours."""
 
 
+def _scope(b: LLVMBuilder) -> dict[str, Attribute]:
+    """By default a GPU would also keep an atomic coherent with the host and other GPUs."""
+    return {"syncscope": string_attr("device")} if b.gpu else {}
+
+
+def _fence(b: LLVMBuilder, op: Op) -> None:
+    b.add(llvmx.FenceOp, [], [], attributes=_scope(b))
+
+
 def _atomic(b: LLVMBuilder, op: Op, address: Value, *values: Value) -> list[Value]:
     kind, type = op.string("kind"), values[0].type
-    # By default a GPU would also keep the atomic coherent with the host and other GPUs.
-    attributes = {"syncscope": string_attr("device")} if b.gpu else {}
+    attributes = _scope(b)
     if kind == "cas":
         bits = like(type, "i")
         operands = [b.pointer(address), *(b.bit_cast(value, bits) for value in values)]
@@ -93,6 +101,7 @@ def _callback(b: LLVMBuilder, op: Op, address: Value, *arguments: Value) -> list
 
 RULES: dict[type[Op], Rule] = {
     k.ConstantOp: lambda b, op: [b.constant(op.number.data, signless(op.output.type))],
+    k.FenceOp: _fence,
     k.LocalOp: _local,
     k.GetOp: _get,
     k.SetOp: lambda b, op, local, slot, value: b.store(b.offset(local, value.type, slot), value),

@@ -132,8 +132,12 @@ class Accesses:
         return False
 
     def clobbered(self) -> set[Op]:
-        """The loads that may see what their own thread wrote earlier in the launch."""
+        """The loads that may see what was written earlier in the launch.
+
+        The writer is their own thread, unless it used an atomic or a fence lies between.
+        """
         found: set[Op] = set()
+        shared = self._shared_loads()
 
         def writes(block: Block) -> list[k.AccessOp]:
             return [op for op in walk(block) if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp]
@@ -145,7 +149,8 @@ class Accesses:
 
             for op in ops(block):
                 if type(op) is k.LoadOp:
-                    if not all(self.never_meet(op, w, False) for w in earlier.get(self.group[op.array], ())):
+                    own = earlier.get(self.group[op.array], ())
+                    if not all(self.never_meet(op, w, False) for w in own) or op in shared:
                         found.add(op)
                 elif isinstance(op, k.AccessOp):
                     note([op])
@@ -159,6 +164,16 @@ class Accesses:
                         note(inner)
 
         visit(self.func.block, {})
+        return found
+
+    def _shared_loads(self) -> set[Op]:
+        """The loads that may see another thread's write without a race."""
+        fenced, found = k.FenceOp in map(type, walk(self.func.block)), set[Op]()
+        for group, members in self.by_group.items():
+            loads = self.of_kind(group, k.LoadOp)
+            found.update(op for op in loads if k.RELAXED in op.attributes)
+            if fenced and len(loads) < len(members) and not self.are_owned(members):
+                found.update(loads)
         return found
 
 

@@ -10,7 +10,9 @@ from kerngrad.dialects.base import Effect, Op, Value, producer, walk
 from kerngrad.passes.analysis.graph import controls, merges
 
 
-def live(func: k.FuncOp, values_only: bool = False, roots: Iterable[Value] | None = None) -> set[Op | Value]:
+def live(
+    func: k.FuncOp, values_only: bool = False, roots: Iterable[Op | Value] | None = None
+) -> set[Op | Value]:
     """The ops and values that must stay.
 
     It marks from the effects backward, so a value that only feeds itself around a loop is dead,

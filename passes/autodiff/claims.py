@@ -13,6 +13,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
 from kerngrad.dialects.types import array_type, is_float, like
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.ordering import handed_over
 
 _SETTLED = "settled"
 """The attribute of a write that this pass has dealt with."""
@@ -20,14 +21,14 @@ _SETTLED = "settled"
 
 def contested(activity: Activity) -> list[k.AccessOp]:
     """The stores and the overwriting atomics for which it matters, and is not known, who wins."""
-    accesses, found = activity.accesses, []
+    accesses, found, ordered = activity.accesses, [], handed_over(activity.accesses)
     for group, members in accesses.by_group.items():
         if not members or not is_float(k.layout(members[0].array).element):
             continue
         stores = accesses.of_kind(group, k.StoreOp)
-        if any(value in activity.varied for op in stores for value in op.values) and not accesses.are_owned(
-            stores
-        ):
+        varied = any(value in activity.varied for op in stores for value in op.values)
+        # Of stores that atomics order, the last must win.
+        if varied and not accesses.are_owned(stores) and ordered.isdisjoint(stores):
             found += stores
         if activity.is_varied(members[0].array):
             found += [op for op in accesses.of_kind(group, k.AtomicOp) if op.string("kind") != "add"]
@@ -117,13 +118,15 @@ class ClaimStores(ThreadPass):
 
 
 def loads_after(activity: Activity, writes: Sequence[k.AccessOp]) -> list[k.AccessOp]:
-    """The loads that may see what an atomic among `writes` has left in their own thread."""
+    """The loads that may pass on the derivative of what an atomic among `writes` has left."""
     accesses, atomics = activity.accesses, [op for op in writes if type(op) is k.AtomicOp]
     loads = [op for group in accesses.by_group for op in accesses.of_kind(group, k.LoadOp)]
     return [
         op
         for op in loads
-        if op in activity.clobbered and not all(accesses.never_meet(op, other, False) for other in atomics)
+        if op in activity.clobbered
+        and any(map(activity.is_active, op.outputs))
+        and not all(accesses.never_meet(op, other, False) for other in atomics)
     ]
 
 

@@ -1,6 +1,6 @@
 """The general clean-up that runs between other passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -43,6 +43,8 @@ class _Simplifier(Rebuilder):
         super().__init__(fresh_body(func), {})
         self.live = live(func)
         self.group = func.alias_groups()
+        writes = (op for op in walk(func.block) if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp)
+        self.written = {self.group[op.array] for op in writes}
         self.memory: dict[int, dict[Cell, Value]] = {}
         """For each alias group, the scalars whose contents are known here."""
         self.checked: set[Value] = set()
@@ -79,6 +81,8 @@ class _Simplifier(Rebuilder):
             if condition in self.checked or k.constant_value(condition) == 1:
                 return ()
             self.checked.add(condition)
+        if type(op) is k.FenceOp:
+            self.forget_writes([op])
         return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
 
     def access(self, op: k.AccessOp) -> Sequence[Value]:
@@ -95,15 +99,19 @@ class _Simplifier(Rebuilder):
         if type(op) is k.StoreOp and len(known) < _MOST_CELLS:
             known.update(zip(cells, values, strict=True))
         if type(op) is k.AtomicOp and op.kind.data == "add" and op.output not in self.live:
-            self.b.accumulate(array, indices, values)
-            return ()
+            marks = {name: each for name, each in op.attributes.items() if name != "kind"}
+            return self.b.make(k.AccumulateOp, [array, *indices, *values], (), marks)
         return super().op(op)
 
-    def forget_writes(self, op: Op) -> None:
-        for region in op.regions:
-            for inner in walk(region.block):
-                if isinstance(inner, k.AccessOp) and type(inner) is not k.LoadOp:
-                    self.memory.pop(self.group[inner.array], None)
+    def forget_writes(self, inside: Iterable[Op]) -> None:
+        """Forget what some ops may write. After a fence, that includes what other threads may have."""
+        for op in inside:
+            if type(op) is k.FenceOp:
+                self.memory = {
+                    group: cells for group, cells in self.memory.items() if group not in self.written
+                }
+            elif isinstance(op, k.AccessOp) and type(op) is not k.LoadOp:
+                self.memory.pop(self.group[op.array], None)
 
     def cost(self, op: Op) -> float:
         """What it costs to run `op` where it would not have run: infinity if that is not allowed."""
@@ -134,7 +142,7 @@ class _Simplifier(Rebuilder):
             new = [b.select(condition, x, y) for x, y in pairs]
         else:
             new = b.if_(condition, lambda: self.scoped(then, chosen), lambda: self.scoped(otherwise, other))
-            self.forget_writes(op)
+            self.forget_writes([*walk(then), *walk(otherwise)])
         self.values.update(zip(results, new, strict=True))
 
     def loop(self, op: k.LoopOp) -> None:
@@ -157,7 +165,7 @@ class _Simplifier(Rebuilder):
             return self.scoped(op.block, [go, *(following[slot] for slot in kept)])
 
         if runs:
-            self.forget_writes(op)
+            self.forget_writes(walk(op.block))
             results = self.b.loop(count, self.new([op.inputs[1 + slot] for slot in kept]), body)
             self.values.update(zip([op.outputs[slot] for slot in kept], results, strict=True))
 

@@ -1,0 +1,154 @@
+"""How a kernel's threads synchronize: which atomics order other accesses, and which loops wait.
+
+An *acquire* is an access that shows a thread what others' atomics have left: an atomic whose result is
+used, or a load of an array that atomics write. A *release* is an atomic or a `+=` that an acquire may see.
+What a thread does before a release happens before what another does after an acquire that sees it.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, walk
+from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.graph import Graph, controls
+
+
+def enclosing(op: Op) -> Iterator[Op]:
+    """The ifs and loops around an op, from the inside out."""
+    while type(parent := op.parent_op()) in (k.IfOp, k.LoopOp):
+        assert isinstance(parent, Op)
+        yield (op := parent)
+
+
+def is_read(op: k.AccessOp) -> bool:
+    return any(value.first_use for value in op.outputs)
+
+
+class Ordering:
+    """The dependences between a kernel's acquires, its releases and its other accesses."""
+
+    def __init__(self, accesses: Accesses, synchronizing: Sequence[k.AccessOp]) -> None:
+        self.accesses = accesses
+        self.acquires = [op for op in synchronizing if is_read(op)]
+        self.releases = [op for op in synchronizing if type(op) is not k.LoadOp]
+        self._position = {op: n for n, op in enumerate(walk(accesses.func.block))}
+        self._loops = {op: {p for p in enclosing(op) if type(p) is k.LoopOp} for op in self._position}
+        self._data, self._control = Graph(), Graph()
+        """From a value to those computed from it. The second also follows branches and loop exits."""
+        for op in self._position:
+            for graph in (self._data, self._control):
+                if op.regions:
+                    graph.link_merges(op)
+                else:
+                    graph.link(op.inputs, op.outputs)
+            if op.regions:
+                self._control.link(controls(op), [op, *op.outputs])
+            self._control.link([op.parent_op()], [op, *op.outputs] if isinstance(op, k.AccessOp) else [op])
+        self.waits = self._find_waits()
+        """The loops that may go on until another thread acts, each with the acquires that it polls."""
+
+    def may_precede(self, first: Op, second: Op) -> bool:
+        """Whether a thread may run one op and later the other, perhaps in a later trip of a loop."""
+        in_a_loop = not self._loops[first].isdisjoint(self._loops[second])
+        return in_a_loop or self._position[first] < self._position[second]
+
+    def _find_waits(self) -> dict[k.LoopOp, list[k.AccessOp]]:
+        found: dict[k.LoopOp, list[k.AccessOp]] = {}
+        for op in self.acquires:
+            steered = self._control.downstream(op.outputs)
+            for loop in enclosing(op):
+                if type(loop) is k.LoopOp and k.yielded(loop.block)[0] in steered:
+                    if not self._is_lock_free(op, loop):
+                        found.setdefault(loop, []).append(op)
+                    break
+        return found
+
+    def _is_lock_free(self, op: k.AccessOp, loop: k.LoopOp) -> bool:
+        """Whether each trip tries something new, as a retry, a probe or a work queue does.
+
+        The array must also have no write that could be what unlocks it, which is one without a result.
+        """
+        inside = [value for each in self.acquires if loop in self._loops[each] for value in each.outputs]
+        changing = self._data.downstream([*loop.block.args, *inside])
+        kind = op.string("kind") if type(op) is k.AtomicOp else "load"
+        advances = not changing.isdisjoint([*op.indices, *op.values[: kind == "cas"]]) or (
+            kind == "add" and k.constant_value(op.values[0]) != 0
+        )
+        rivals = (each for each in self.releases if not self.accesses.never_meet(op, each, True))
+        return advances and all(map(is_read, rivals))
+
+    def _pairs(self) -> Iterator[tuple[k.AccessOp, k.AccessOp, list[k.AccessOp]]]:
+        """Accesses whose order matters, if a release follows the first and an acquire precedes the second.
+
+        With each pair come the releases that may follow its first.
+        """
+        accesses = self.accesses
+        for members in accesses.by_group.values():
+            if all(type(op) is k.LoadOp for op in members) or accesses.are_owned(members):
+                continue
+            acquired = [op for op in members if any(self.may_precede(each, op) for each in self.acquires)]
+            for first in members if acquired else ():
+                releases = [each for each in self.releases if self.may_precede(first, each)]
+                for second in acquired if releases else ():
+                    kinds = {type(first), type(second)}
+                    if kinds == {k.LoadOp} or kinds <= {k.AccumulateOp, k.AtomicOp}:
+                        continue
+                    # Stores may collide, and their order is promised only by an explicit unlock.
+                    if kinds == {k.StoreOp} and all(map(is_read, releases)):
+                        continue
+                    if kinds == {k.LoadOp, k.AtomicOp} and all(op.array is first.array for op in releases):
+                        continue  # as in a retry loop, which has no other data to pass on
+                    if not accesses.never_meet(first, second, True):
+                        yield first, second, releases
+
+    def orders_anything(self) -> bool:
+        """Whether the kernel may rely on its atomics to order other accesses. It errs toward yes."""
+        return bool(self.waits) or next(self._pairs(), None) is not None
+
+    def handed_over(self) -> set[k.AccessOp]:
+        """The accesses through which one thread passes data to another, as under a lock.
+
+        Those to a slot that an atomic has given to one thread for good are not among them.
+        """
+        results = [value for op in self.acquires for value in op.outputs]
+        guarded, derived = self._control.downstream(results), self._data.downstream(results)
+        waited = [op for polled in self.waits.values() for op in polled]
+        pairs = list(self._pairs())
+        allotted = self._data.downstream([*results, *(value for _, op, _ in pairs for value in op.outputs)])
+        varying = {index for op in self.acquires for index in op.indices} - self.accesses.invariant
+
+        def is_claimed(op: k.AccessOp) -> bool:
+            return any(index in derived or index in varying for index in op.indices)
+
+        found: set[k.AccessOp] = set()
+        for first, second, releases in pairs:
+            depends = second in guarded or not derived.isdisjoint(second.indices)
+            if not (depends or any(self.may_precede(each, second) for each in waited)):
+                continue
+            if type(first) is type(second) is k.StoreOp and not allotted.isdisjoint(second.indices):
+                continue
+            unlocks = [each for each in releases if not is_read(each)]
+            meet = (not self.accesses.never_meet(x, y, True) for x, y in product(unlocks, self.acquires))
+            if any(meet) or not (is_claimed(first) and is_claimed(second)):
+                found |= {first, second}
+        return found
+
+
+def synchronizing(accesses: Accesses) -> list[k.AccessOp]:
+    """The acquires and releases of a kernel as the frontend gives it."""
+    found: list[k.AccessOp] = []
+    for group, members in accesses.by_group.items():
+        atomics = accesses.of_kind(group, k.AtomicOp)
+        if atomics and not accesses.are_owned(members):
+            loads = accesses.of_kind(group, k.LoadOp)
+            loads = [op for op in loads if not all(accesses.never_meet(op, each, True) for each in atomics)]
+            if any(map(is_read, atomics + loads)):
+                found += atomics + loads + accesses.of_kind(group, k.AccumulateOp)
+    return found
+
+
+def handed_over(accesses: Accesses) -> set[k.AccessOp]:
+    """`Ordering.handed_over`, for a kernel that `order-atomics` has marked."""
+    marked = [op for members in accesses.by_group.values() for op in members if k.ORDERED in op.attributes]
+    return Ordering(accesses, marked).handed_over() if marked else set()

@@ -1,0 +1,87 @@
+"""Fences and pauses, for threads that synchronize through atomics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import UnitAttr
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value, integer_attr, string_attr, walk
+from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.rewriting import Rule, ThreadPass, rewrite
+from kerngrad.dialects.types import is_float
+from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.ordering import Ordering, is_read, synchronizing
+
+_TRIPS_PER_PAUSE = 16
+
+
+@dataclass(frozen=True)
+class OrderAtomics(ThreadPass):
+    """Make the atomics that may guard other data order it, and the loops that wait let other threads run.
+
+    A release gets a fence before it, and an acquire one after it (see `analysis/ordering.py`). A load that
+    a loop polls becomes an atomic, so that it is made anew in each trip. In a kernel that neither waits
+    nor passes data between threads, as with a retry loop or a counter, atomics stay unordered.
+
+        kernel.loop %n < %unbounded {             kernel.loop %n < %unbounded {
+                                                    kernel.fence
+          %old = kernel.atomic %lock[] ...          %old = kernel.atomic %lock[] ... {ordered}
+                                            ->      kernel.fence
+                                                    kernel.if %taken_for_16_trips { kernel.pause }
+          kernel.yield %taken                       kernel.yield %taken
+        }                                         }
+    """
+
+    name = "order-atomics"
+
+    def run(self, func: k.FuncOp) -> None:
+        # One that is `checked` was made from a kernel that has had this pass, and its other atomics are ours.
+        if func.checked or k.AtomicOp not in map(type, walk(func.block)):
+            return
+        accesses = Accesses(func)
+        if not (found := synchronizing(accesses)):
+            return
+        loaded = {accesses.group[op.array] for op in found if type(op) is k.LoadOp}
+        for op in found:
+            if accesses.group[op.array] in loaded and type(op) is not k.AccumulateOp:
+                op.attributes[k.RELAXED] = UnitAttr()
+        ordering = Ordering(accesses, found)
+        if not ordering.orders_anything():
+            return
+        for op in found:
+            op.attributes[k.ORDERED] = UnitAttr()
+        polled = {op for each in ordering.waits.values() for op in each if type(op) is k.LoadOp}
+        loops = {loop.block.last_op for loop in ordering.waits}
+
+        def fence(b: Builder, op: k.AccessOp) -> Sequence[Value] | None:
+            if k.ORDERED not in op.attributes:
+                return None
+            if type(op) is not k.LoadOp:
+                b.make(k.FenceOp)
+            results = _read_atomically(b, op) if op in polled else None
+            if is_read(op):
+                b.anchor = op.next_op
+                b.make(k.FenceOp)
+            return results
+
+        def pause(b: Builder, end: Op) -> None:
+            if end in loops:
+                assert end.parent is not None
+                due = (Expr(b, end.parent.args[0]) & _TRIPS_PER_PAUSE - 1).eq(_TRIPS_PER_PAUSE - 1)
+                b.if_((due & Expr(b, end.inputs[0])).value, lambda: b.make(k.PauseOp))
+
+        rules: dict[type[Op], Rule] = dict.fromkeys([k.LoadOp, k.AccumulateOp, k.AtomicOp], fence)
+        rewrite(func, {**rules, k.YieldOp: pause})
+
+
+def _read_atomically(b: Builder, op: k.AccessOp) -> list[Value] | None:
+    """An atomic `or` with zero. A float would lose its derivative, so there the fence has to do."""
+    if is_float(element := op.outputs[0].type):
+        return None
+    zero, results = b.constant(0, element), list[Value]()
+    for indices in b.components(op.array, op.indices):
+        attributes = {**op.attributes, "kind": string_attr("or"), "index_count": integer_attr(len(indices))}
+        results += b.make(k.AtomicOp, [op.array, *indices, zero], [element], attributes)
+    return results
