@@ -16,6 +16,7 @@ from kerngrad import profiling
 from kerngrad.deposits import covers
 from kerngrad.launch import Launch
 from kerngrad.routes import Demand, Route, blaming
+from kerngrad.runtime import callsites
 from kerngrad.runtime.history import History, Past, Undo
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.summaries import Flow, Positions
@@ -181,7 +182,7 @@ class HostWrite(Step):
 class Launched(Step):
     """`launch` says whose derivatives these are, and `actual`, which a replay changes, where values lie."""
 
-    __slots__ = ("actual", "demand", "extras", "launch", "route")
+    __slots__ = ("actual", "demand", "extras", "launch", "route", "site")
 
     demand: Demand
     fresh: tuple[Buffer, ...]
@@ -191,6 +192,7 @@ class Launched(Step):
         self.route = route
         self.fresh = fresh
         self.extras: Sequence[View] = ()
+        self.site = callsites.thread.site
 
     @property
     def flow(self) -> Flow:
@@ -199,6 +201,7 @@ class Launched(Step):
     def on(self, actual: Launch) -> Launched:
         step = Launched(self.launch, self.route, self.fresh)
         step.actual, step.extras, step.demand, step.planned = actual, self.extras, self.demand, True
+        step.site = self.site
         return step
 
     def views(self) -> Sequence[View]:
@@ -230,6 +233,9 @@ class Launched(Step):
         return bool(demand.sources)
 
     def reverse(self, backward: Backward) -> None:
+        if self.site is not None and callsites.thread.site is not self.site:
+            with self.site:
+                return self.reverse(backward)
         launch, past = self.launch, backward.past
         adjoint = blaming(launch.program, self.demand) if backward.blames else self.demand.adjoint
         assert adjoint is not None
