@@ -75,10 +75,10 @@ class Footprints:
         self, value: Value, op: str, operands: Iterable[Value] = (), literal: Sequence[int] = ()
     ) -> None:
         if info(value.type).kind in "iub":
-            node = Node(op, scalar_name(value.type), tuple(map(self._node, operands)), tuple(literal))
+            node = Node(op, scalar_name(value.type), tuple(map(self.node, operands)), tuple(literal))
             self._of[value] = self._add(node)
 
-    def _node(self, value: Value) -> int:
+    def node(self, value: Value) -> int:
         if value not in self._of:
             self._define(value, "unknown")
         return self._of[value]
@@ -89,16 +89,16 @@ class Footprints:
     def _visit(self, block: Block, place: _Place) -> None:
         for op in ops(block):
             if isinstance(op, k.AccessOp):
-                indices, array = tuple(map(self._node, op.indices)), self._positions[op.array]
+                indices, array = tuple(map(self.node, op.indices)), self._positions[op.array]
                 self.touches[op] = Touch(array, kind_of(op), indices, *place[:2], frames(op.location))
             elif type(op) is k.IfOp:
                 self._branch(op, place)
             elif type(op) is k.LoopOp:
                 self._loop(op, place)
             elif type(op) is k.CheckOp:
-                self.checks.append(self._narrow(self._node(op.condition), place.narrowed))
+                self.checks.append(self._narrow(self.node(op.condition), place.narrowed))
                 # One that depends on data is taken to pass, since otherwise the launch fails anyway.
-                if self.exact[passes := self._node(op.condition)]:
+                if self.exact[passes := self.node(op.condition)]:
                     place = place._replace(certain=self._logic("and", place.certain, passes))
             elif type(op) is k.CustomOp:
                 self._rules(op)
@@ -110,7 +110,7 @@ class Footprints:
         never = self._add(Node("constant", "bool", literal=(0,)))
         for rule in filter(None, map(op.rule, k.RULE_KINDS)):
             for load, array in op.loads(rule).items():
-                indices, position = tuple(map(self._node, load.indices)), self._positions[array]
+                indices, position = tuple(map(self.node, load.indices)), self._positions[array]
                 self.touches[load] = Touch(position, "load", indices, never, (), frames(load.location))
 
     def _compute(self, op: Op) -> None:
@@ -125,7 +125,7 @@ class Footprints:
             self._define(op.output, op.name.removeprefix("kernel."), op.inputs)
 
     def _branch(self, op: k.IfOp, place: _Place) -> None:
-        condition = self._node(op.condition)
+        condition = self.node(op.condition)
         for block, holds in zip(op.blocks, (True, False), strict=True):
             taken = condition if holds else self._logic("not", condition)
             pins, narrowed = list(place.pins), dict(place.narrowed)
@@ -150,7 +150,7 @@ class Footprints:
             if type(op) is k.NotOp or type(op) is (k.AndOp if holds else k.OrOp):
                 pending += [(operand, holds != (type(op) is k.NotOp)) for operand in op.inputs]
             elif (relations := _NARROWING.get((type(op), holds))) and info(op.inputs[0].type).kind in "iu":
-                left, right = map(self._node, op.inputs)
+                left, right = map(self.node, op.inputs)
                 found += [(relations[0], left, right), (relations[1], right, left)]
         return [fact for fact in found if self.nodes[fact[1]].op not in ("constant", "argument", "extent")]
 
@@ -164,10 +164,10 @@ class Footprints:
     def _loop(self, op: k.LoopOp, place: _Place) -> None:
         counter = op.block.args[0]
         self._define(counter, "counter", [op.count])
-        runs = self._logic("in_range", self._node(counter), self._node(op.count))
+        runs = self._logic("in_range", self.node(counter), self.node(op.count))
         if k.constant_value(k.yielded(op.block)[0]) != 1:  # Only its first trip is certain.
             zero = self._add(Node("constant", scalar_name(counter.type), literal=(0,)))
-            runs = self._logic("and", runs, self._logic("eq", self._node(counter), zero))
+            runs = self._logic("and", runs, self._logic("eq", self.node(counter), zero))
         self._visit(op.block, place._replace(certain=self._logic("and", place.certain, runs)))
 
     def is_certain(self, op: k.AccessOp) -> bool:
