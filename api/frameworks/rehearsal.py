@@ -8,6 +8,7 @@ import numpy as np
 from kerngrad.launch import Launch
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Monitor
 
 MOST_LAUNCHES = 1_000_000
 """A loop on the host may be waiting for a result that never comes."""
@@ -16,7 +17,11 @@ MOST_LAUNCHES = 1_000_000
 class _Skipping:
     """A recorder that launches nothing."""
 
+    skips_launches = True
+    """Made-up data must not stand in for a kernel's first launch, which is checked for races."""
+
     def __init__(self, born: Callable[[View], None]) -> None:
+        self.monitor = Monitor()
         self._born = born
         self._launches = 0
 
@@ -31,6 +36,8 @@ class _Skipping:
 
     def carries(self, buffer: Buffer) -> bool:
         return False
+
+    is_live = carries
 
     def _ignore(self, *args: object, **kwargs: object) -> None:
         pass
