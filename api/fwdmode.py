@@ -38,8 +38,12 @@ class _Expiry:
     def save(self, view: View, finer: object) -> None:
         buffer = view.buffer
         if view.is_whole():
+            recording.thread.lost_duals.pop(buffer, None)
+        if buffer.dual is None:
+            return
+        if view.is_whole():
             _forget(buffer)
-        elif buffer.dual is not None:
+        else:
             with recording.paused():
                 recording.write(view.on(buffer.dual), np.zeros((), np.float32))
 
@@ -52,7 +56,6 @@ _expiry = _Expiry()
 
 def _forget(buffer: Buffer) -> None:
     buffer.dual = None
-    recording.thread.lost_duals.pop(buffer, None)
     history.unsubscribe(buffer, _expiry)
 
 
@@ -128,6 +131,7 @@ class FwdMode:
                 if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
                     recording.thread.lost_duals[buffer] = cause
                     history.subscribe(buffer, _expiry)
+                    _published.buffers.add(buffer)
 
 
 def sow(tangents: Tangents, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:

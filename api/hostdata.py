@@ -24,7 +24,7 @@ _WAYS_TO_FIT = "choose a wider dtype, or cast the data with astype"
 
 
 def survey(data: Any) -> dict[type, Any]:
-    """One example of each class of item in nested lists and tuples."""
+    """One example of each class of item in nested lists and tuples, of which none may be masked."""
     if not isinstance(data, list | tuple):
         return {type(data): data}
     examples: dict[type, Any] = {}
@@ -32,6 +32,8 @@ def survey(data: Any) -> dict[type, Any]:
     for _ in range(_MAX_NESTING):
         found = dict(zip(map(type, level), level, strict=True))
         items = {cls: item for cls, item in found.items() if not issubclass(cls, list | tuple)}
+        for item in items.values():
+            values.refuse_masked(item)
         examples |= items
         if len(items) == len(found):
             return examples
@@ -102,8 +104,7 @@ def _joined_dtype(items: list[Any]) -> DType:
 
 def as_numpy(data: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
     """`np.asarray`, which refuses masked arrays and has a clearer word on ragged lists."""
-    for item in survey(data).values():
-        values.refuse_masked(item)
+    values.refuse_masked(data)
     try:
         return np.asarray(data, dtype)
     except ValueError as error:
@@ -155,6 +156,8 @@ def _number(number: float, zero: object, scalar: str, cast: bool) -> NDArray[Any
 
 def _numbers(data: Any, scalar: ScalarType, cast: bool) -> NDArray[Any]:
     classes = survey(data).keys()
+    if isinstance(data, np.ndarray):
+        recording.check_host_data(data)
     try:
         if scalar.kind in "iu" and classes <= _PYTHON_INTEGERS:
             return as_numpy(data, scalar.numpy)

@@ -67,6 +67,7 @@ class Pullback:
         backward = Backward()
         self.journal.start(backward, seeds)
         self.journal.reverse(backward, retain)
+        self.journal.found([view for view, _ in seeds], [*backward.gradients.values()], retain)
         return lambda view: view.on(backward.gradient(view.buffer))
 
 
@@ -151,6 +152,4 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
         # The gradient of the slope along `vectors` is the product, since a Hessian is symmetric.
         products = pullback([(push(loss), one)], retain=False)
         call.lost = set(call.reached) - {view.buffer for array in arrays_in(inputs) for view in array.views}
-        if loss.views[0].buffer in call.reached:
-            call.lost.update(view.buffer for product in products for view in float_views(product))
         return products

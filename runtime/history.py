@@ -199,6 +199,19 @@ class Listener(Protocol):
     def save_all(self, buffer: Buffer) -> None: ...
 
 
+class UpdateListener:
+    """Is told if the next write to a buffer builds on what that holds, and of no later one."""
+
+    def before_update(self, buffer: Buffer) -> None:
+        raise NotImplementedError
+
+    def save(self, view: View, finer: Finer | None) -> None:
+        unsubscribe(view.buffer, self)
+
+    def save_all(self, buffer: Buffer) -> None:
+        """What others will write cannot be known."""
+
+
 def subscribe(buffer: Buffer, listener: Listener) -> None:
     unsubscribe(buffer, listener)
     buffer.tapes = [*(buffer.tapes or ()), weakref.ref(listener)]
@@ -234,6 +247,13 @@ def before_write(view: View, finer: Finer | None = None) -> None:
     with lock:
         for history in _tapes(view.buffer):
             history.save(view, finer)
+
+
+def before_update(buffer: Buffer) -> None:
+    """A launch calls this before `before_write` if it also reads the buffer, as `+=` does."""
+    for listener in _tapes(buffer):
+        if isinstance(listener, UpdateListener):
+            listener.before_update(buffer)
 
 
 def before_losing_track(buffer: Buffer) -> None:

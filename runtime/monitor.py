@@ -14,11 +14,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, MutableSet, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kerngrad.language.errors import GradientError
+from kerngrad.language.types import as_scalar
+from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View, overlap
 
 
@@ -123,14 +126,18 @@ class Monitor:
             buffer = view.buffer
             if not buffer.foreign:
                 continue
-            if buffer in self._expected:
-                buffer.device.copy(view.on(self._expected[buffer]), view)
-            elif recorder.carries(buffer):
+            self.accept(view)
+            if recorder.carries(buffer):
                 self.expect(buffer)
             if buffer in self._expected:
                 self._written.add(buffer)
             for other in filter(recorder.carries, self._live_aliases(recorder, view)):
                 self.lose(other, ALIASED)
+
+    def accept(self, view: View) -> None:
+        """Expect what the block's own thread has just written to a view."""
+        if (copy := self._expected.get(view.buffer)) is not None:
+            view.buffer.device.copy(view.on(copy), view)
 
     def expect(self, buffer: Buffer) -> None:
         """Remember what a live buffer holds, if others can write it. A framework waits for what it lends."""
@@ -170,12 +177,22 @@ class Monitor:
                 return View(theirs, view.offset + shift, view.shape, view.strides, view.rank)
         return view
 
+    def check_host_data(self, recorder: Derivatives, data: NDArray[Any]) -> None:
+        """Refuse to copy NumPy data as a constant if the block has put a derivative in its memory."""
+        if self._written and data.dtype in (np.float32, np.float64):
+            view = CPU.wrap(data, as_scalar(data.dtype), data.ndim)
+            for other in self._shared.around(view):
+                if other in self._written and recorder.carries(other) and overlap(view, other.whole()):
+                    raise ALIASED.error()
+
     # What it does not
 
     def missed(self, recorder: Derivatives, access: Access) -> None:
         """Note an access that the recorder does not see, and which is about to happen."""
         written = {view.buffer for view in access.writes}
         if self.thread == threading.get_ident():
+            for view in access.writes:
+                self._compare(view)
             if (nested := self.nested) is not None:
                 sources = {v.buffer for v in access.reads if v.buffer in nested or recorder.is_live(v.buffer)}
                 for buffer in (*filter(recorder.carries, written), *(sources and access.receivers(sources))):

@@ -100,6 +100,16 @@ def monitored(access: Access) -> Iterator[None]:
     yield
     for each in recording:
         each.monitor.after(each, access)
+    for each in blocks.open:
+        if each not in ours and each.monitor.thread == threading.get_ident():  # as in an optimizer's step
+            for view in access.writes:
+                each.monitor.accept(view)
+
+
+def check_host_data(data: NDArray[Any]) -> None:
+    """Refuse to take NumPy data for a constant if it is the memory of a live array."""
+    if (recorder := thread.recorder) is not None and not thread.no_grad:
+        recorder.monitor.check_host_data(recorder, data)
 
 
 def check_use(views: Sequence[View]) -> None:

@@ -574,7 +574,7 @@ def test_a_bad_index(action, message):
     with pytest.raises(kg.BoundsError) as raised:
         action()
         kg.synchronize()
-    assert raised.value.message == message and ".py" not in str(raised.value)
+    assert raised.value.message == message and [f.filename for f in raised.value.frames] == [__file__]
 
 
 # Errors

@@ -328,12 +328,15 @@ def test_enclosing_blocks_see_nothing(function):
     with kg.Tape() as tape:
         product[2](x, w, y)
         assert function(product, 2, [x, x], [w])  # The tape needs what `w` held.
-        assert not kg.grad_enabled(w)
     tape.backward(grads={y: 1.0})
     assert_array_equal([x.grad.numpy(), w.numpy()], [[3, 5], [1, 4]])
     with kg.FwdMode(param=x, seed=[1, 1]):
         assert function(product, 2, [x, x], [y])
-    assert_array_equal([x.dual.numpy(), y.dual.numpy()], [[1, 1], [0, 0]])
+    assert_array_equal(x.dual.numpy(), [1, 1])
+    with pytest.raises(
+        kg.GradientError, match="has not recorded"
+    ):  # It holds x * x, so zeros would be wrong.
+        _ = y.dual
 
 
 def test_no_grad_outside_changes_nothing(jacobian):

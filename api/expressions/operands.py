@@ -11,6 +11,7 @@ from kerngrad.array import Array, borrow, from_host, share
 from kerngrad.language import types
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue, refuse_masked
+from kerngrad.runtime import recording
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import Device, get_device
 from kerngrad.runtime.memory import overlap
@@ -57,6 +58,7 @@ def _folded(data: NDArray[Any], like: DType | None, device: Device) -> Any:
         return constant(data, like.generic, device)
     if not data.ndim:
         hostdata.scalar_of(data.dtype)
+        recording.check_host_data(data)
         return data[()]
     if isinstance(like, TensorType):
         axes = len(like.shape)
