@@ -129,6 +129,8 @@ class Array(Operators, Generic[Element]):
         for view in self.base_views:
             if view.buffer.requires_grad and not wanted and recording.thread.recorder is not None:
                 recording.thread.recorder.cut(view.buffer)
+            if wanted and not view.buffer.requires_grad and recording.thread.enclosure is not None:
+                recording.thread.enclosure.own_parameter(view.buffer)
             view.buffer.requires_grad = bool(wanted) and view.buffer.scalar.kind == "f"
             if view.buffer.requires_grad and view.buffer.foreign:
                 blocks.add_shared_parameter(view.buffer)
@@ -459,6 +461,8 @@ def _allocate(shape: tuple[int, ...], dtype: DType, device: Device, zero: bool, 
     result = Array(dtype, tuple(views if layout == AOS else map(layouts.as_soa, views)))
     for view in views:
         view.buffer.user = weakref.ref(result)
+        if blocks.alert and recording.thread.enclosure is not None:
+            recording.thread.enclosure.own(view.buffer)
     return result
 
 

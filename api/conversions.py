@@ -16,6 +16,7 @@ import numpy as np
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import ArrayBase, SparseBase
 from kerngrad.runtime import recording
+from kerngrad.runtime.monitor import blocks
 
 _ONLY_SHAPES = frozenset({"empty_like", "zeros_like", "ones_like"})
 """NumPy's functions that give floats, but read no values."""
@@ -139,7 +140,7 @@ def call_function(
         return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
 
     name = function.__name__
-    if recording.thread.recorder is None or not holds_live([*args, *kwargs.values()]):
+    if not blocks.open or not holds_live([*args, *kwargs.values()]):
         return default(*args, **kwargs)
     if name in _WRITERS or _has_floats(kwargs.get("out")):
         raise _refusal(f"`{name}`", name)

@@ -19,7 +19,7 @@ def run_monitored(launch: Launch) -> None:
         return [launch.views[n].buffer for n in flow.receivers]
 
     reads = [view for view in _touched(launch, plan.reads) if not recording.is_constant(view.buffer)]
-    with recording.monitored(Access(reads, _touched(launch, plan.writes), receivers)):
+    with recording.monitored(Access(reads, _touched(launch, plan.writes), receivers, launch=launch)):
         launch.run() if recorder is None else recorder.launch(launch)
 
 

@@ -77,6 +77,10 @@ class Access(NamedTuple):
     """The written buffers that depend on some of the read ones."""
     replaces: bool = False
     """Whether it is known to overwrite all of the buffers that it writes."""
+    launch: Any = None
+    """The `Launch`, if it is one."""
+    source: Any = None
+    """For a host write, the view or the NumPy data that it stores."""
 
 
 class Monitor:

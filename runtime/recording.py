@@ -32,6 +32,8 @@ class _Thread(threading.local):
     recorder: Any = None
     """The `Recorder` of the tape that this thread has entered."""
     no_grad = False
+    enclosure: Any = None
+    """The `Enclosure` of the `CustomOp`, `torch_op` or `jax_op` that this thread is running."""
 
     def __init__(self) -> None:
         self.lost_duals: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()
@@ -83,7 +85,9 @@ def is_constant(buffer: Buffer) -> bool:
 
 def is_live(buffer: Buffer) -> bool:
     """Whether what is read from a buffer now has a derivative in the thread's open block."""
-    recorder = thread.recorder
+    recorder, enclosure = thread.recorder, thread.enclosure
+    if enclosure is not None and not is_constant(buffer) and enclosure.withholds(buffer):
+        return True
     return recorder is not None and not is_constant(buffer) and recorder.is_live(buffer)
 
 
@@ -121,7 +125,7 @@ def check_use(views: Sequence[View]) -> None:
 def write(view: View, data: NDArray[Any]) -> None:
     """Store constants, broadcast to the view's shape."""
     if blocks.open and blocks.are_concerned(view.buffer.foreign):
-        with monitored(Access((), (view,), lambda _: (), view.is_whole())):
+        with monitored(Access((), (view,), lambda _: (), view.is_whole(), source=data)):
             return _write(view, data)
     _write(view, data)
 
@@ -138,7 +142,7 @@ def copy(dst: View, src: View) -> None:
     """Store `src`, converted and broadcast. Derivatives flow through."""
     if blocks.open and blocks.are_concerned(dst.buffer.foreign or src.buffer.foreign):
         reads = (src,) if carries_over(dst, src) else ()
-        with monitored(Access(reads, (dst,), lambda _: (dst.buffer,), dst.is_whole())):
+        with monitored(Access(reads, (dst,), lambda _: (dst.buffer,), dst.is_whole(), source=src)):
             return _copy(dst, src)
     _copy(dst, src)
 
