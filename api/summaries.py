@@ -50,6 +50,8 @@ class Survey(NamedTuple):
     sums: Positions
     """The arrays of floats that several threads may add to."""
     prints: bool
+    certain_stores: Indexing
+    """With their conditions, those to each array of which no data decides what is overwritten."""
 
 
 class Flow(NamedTuple):

@@ -47,8 +47,10 @@ def survey(func: k.FuncOp) -> Survey:
     for op, times in frequencies(func.block):
         if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp:
             traffic[position[op.array]] = traffic.get(position[op.array], 0) + times * len(op.values)
+    writes = [op for op in footprints.touches if type(op) is not k.LoadOp]
+    uncertain = {op.array for op in writes if type(op) is not k.StoreOp or not footprints.is_certain(op)}
     return Survey(
-        writes=footprints.of(op for op in footprints.touches if type(op) is not k.LoadOp),
+        writes=footprints.of(writes),
         reads=footprints.of(op for op in footprints.touches if type(op) is not k.StoreOp),
         stores=footprints.of(doubtful),
         suspects=footprints.of(filter(footprints.is_certain, suspects(accesses)), guarded=True),
@@ -57,6 +59,7 @@ def survey(func: k.FuncOp) -> Survey:
         repeatable=repeatable,
         sums=tuple(sorted(sums)),
         prints=any(type(op) is k.PrintOp for op in walk(func.block)),
+        certain_stores=footprints.of((op for op in writes if op.array not in uncertain), guarded=True),
     )
 
 
