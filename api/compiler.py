@@ -18,6 +18,7 @@ from kerngrad.language.layout import Layout
 from kerngrad.lowering import arrays, pipelines, reports
 from kerngrad.lowering.cpu import codegen, features
 from kerngrad.lowering.llvm.emit import emit
+from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
@@ -248,16 +249,15 @@ def _to_llvm(module: ModuleOp, target: Target, premises: Premises) -> tuple[str,
     """The LLVM text of a tidied module, and all of the code but its image."""
     func = _func(module)
     specialize(module, premises)
-    additions, instructions = cost.additions(func), cost.instructions(func)
+    additions, instructions, collides = cost.additions(func), cost.instructions(func), cost.collides(func)
     plans = {op.string("plan") for op in walk(func.block) if "plan" in op.attributes}
     if target.kind == "cpu":
         pipelines.run(f"cpu{{{cpu_options(target, premises)}}}", module)
     else:
         pipelines.run("cuda", module)
     scratch = [(n, None if n in premises.copied else additions[n]) for n in arrays.scratch_arrays(module)]
-    return emit(module), Code(
-        b"", reports.sites(module), scratch, instructions, "uniform" in plans, "banded" in plans
-    )
+    sites, sums, banded = reports.sites(module), "uniform" in plans, "banded" in plans
+    return emit(module), Code(b"", sites, scratch, instructions, sums, banded, frame_bytes(module), collides)
 
 
 def cpu_options(target: Target, premises: Premises) -> str:
