@@ -8,12 +8,15 @@ Neither touches the user's gradients, so a failure on the way leaves those as th
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from kerngrad import profiling
 from kerngrad.deposits import covers
+from kerngrad.language import types
+from kerngrad.language.sums import MOST_ROUNDINGS
 from kerngrad.launch import Launch
 from kerngrad.routes import Demand, Route, blaming
 from kerngrad.runtime import callsites
@@ -23,6 +26,8 @@ from kerngrad.summaries import Flow, Positions
 
 _SPARE_BYTES = 4 << 20
 """Shadows that have ended are kept for later steps, up to this total. That is quicker than allocating."""
+_LAUNCH_COST, _WIDENING_COST = 4096, 16
+"""In the time of a thread. The second is that of a scalar, times how much longer the launches should take."""
 _ZERO = np.zeros((), np.float32)
 
 
@@ -39,13 +44,19 @@ class Backward:
         self.failure: BaseException | None = None
         self._ended: dict[tuple[object, int], list[View]] = {}
         self._spare_bytes = 0
+        self._additions: dict[Buffer, int] = {}
+        """How many steps have added to each shadow, since it was last read or widened."""
+        self._due: list[Buffer] = []
+        self._totals: dict[Buffer, View] = {}
+        """In f64, the part of a shadow's cotangents that has been taken out of it."""
 
     def gradient(self, buffer: Buffer) -> Buffer:
         if buffer not in self.gradients:
             self.gradients[buffer] = buffer.zeros()
         return self.gradients[buffer]
 
-    def shadow(self, view: View) -> View:
+    def shadow(self, view: View, only_added_to: bool = False) -> View:
+        """The cotangents of a view. If they are `only_added_to`, then some of them may be elsewhere."""
         buffer = view.buffer
         if (shadow := self.shadows.get(buffer)) is None:
             if ended := self._ended.get((buffer.device, buffer.nbytes)):
@@ -57,9 +68,35 @@ class Backward:
             else:
                 shadow = view.on(buffer.zeros())
             self.shadows[buffer] = shadow
+        elif only_added_to:
+            count = self._additions[buffer] = self._additions.get(buffer, 0) + 1
+            if not count % MOST_ROUNDINGS:
+                self._due.append(buffer)
+        elif buffer in self._additions and (total := self._forget(buffer)):
+            buffer.device.add(shadow.buffer.whole(), total)
         if shadow.geometry is not view.geometry or shadow.offset != view.offset:
             shadow = self.shadows[buffer] = view.on(shadow.buffer)
         return shadow
+
+    def _forget(self, buffer: Buffer) -> View | None:
+        del self._additions[buffer]
+        return self._totals.pop(buffer, None)
+
+    def _widen(self, threads: int) -> None:
+        """Move f32 shadows that many steps have added to into f64 totals, before they ignore their terms.
+
+        One that is large beside its launches waits longer, since few of those can reach each element.
+        """
+        for buffer in self._due:
+            effort = self._additions.get(buffer, 0) * (threads + _LAUNCH_COST)
+            if buffer.scalar is types.f32 and 0 < _WIDENING_COST * (buffer.nbytes // 4) <= effort:
+                shadow, device = self.shadows[buffer].buffer.whole(), buffer.device
+                if buffer not in self._totals:
+                    self._totals[buffer] = device.dense(types.f64, shadow.shape, zero=True)
+                device.add(self._totals[buffer], shadow)
+                device.write(shadow, _ZERO)
+                self._additions[buffer] = 0
+        self._due.clear()
 
     def reverse(self, entries: list[Step | Undo], past: Past) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
@@ -71,7 +108,11 @@ class Backward:
                 continue
             if entry.planned:
                 entry.reverse(self)
+                if self._due:
+                    self._widen(math.prod(entry.launch.dim) if type(entry) is Launched else 0)
             for buffer in entry.fresh:
+                if buffer in self._additions:
+                    self._forget(buffer)
                 shadow = self.shadows.pop(buffer, None)
                 if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
                     self._spare_bytes = spare
@@ -140,7 +181,8 @@ class Watch(Step):
         if buffer not in backward.shadows:
             return
         if self.fresh and buffer not in backward.gradients and covers(self.view):
-            backward.gradients[buffer] = backward.shadows.pop(buffer).buffer
+            backward.gradients[buffer] = backward.shadow(self.view).buffer
+            del backward.shadows[buffer]
         else:
             buffer.device.add(self.view.on(backward.gradient(buffer)), backward.shadow(self.view))
 
@@ -174,7 +216,7 @@ class HostWrite(Step):
             cotangent = target.buffer.device.dense_copy(shadow)
             target.buffer.device.write(shadow, _ZERO)
         if source is not None:
-            source.buffer.device.add(backward.shadow(source), cotangent)
+            source.buffer.device.add(backward.shadow(source, True), cotangent)
         if cotangent is shadow and not self.fresh:
             target.buffer.device.write(shadow, _ZERO)
 
@@ -243,8 +285,9 @@ class Launched(Step):
         if past.snapshots or past.clones:
             for position in self.route.flow.reads.arrays:
                 views[position] = past.view(views[position])
+        writes = launch.program.writes
         for position in adjoint.shadowed:
-            views.append(backward.shadow(launch.views[position]))
+            views.append(backward.shadow(launch.views[position], position not in writes))
         call = adjoint.call or adjoint.variant.bind(launch.dim, views, launch.scalars)
         if not self.extras:  # Each log has a size of its own.
             adjoint.call = call

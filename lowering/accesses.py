@@ -21,7 +21,7 @@ class LowerAccesses(ThreadPass):
 
     A block moves as one record if it is contiguous, and otherwise scalar by scalar. Booleans are bytes.
     Additions to neighbouring elements become one record too. With `ledger`, which is for the CPU, an f32
-    accumulation that needs an atomic becomes a `machine.contribute`.
+    accumulation that needs an atomic becomes a `machine.contribute`, if its term may be held back.
 
         %v = kernel.load %x[%i] : f32    ->    %a = kernel.address %x[%i] : i64
                                                %v = machine.load %a : f32
@@ -32,15 +32,15 @@ class LowerAccesses(ThreadPass):
     ledger: bool = False
 
     def run(self, func: k.FuncOp) -> None:
-        group = func.alias_groups()
-        # An atomic may come after its thread's `+=` on a shared element, and must then see that term.
-        watched = {group[op.array] for op in walk(func.block) if type(op) is k.AtomicOp}
+        ordered = any(type(op) is k.AtomicOp for op in walk(func.block))
         joined = {op: run for run in runs(func) if len(run) > 1 for op in run}
         waiting: dict[Op, tuple[Sequence[Value], Sequence[Value]]] = {}
 
         def accumulate(b: Builder, op: k.AccumulateOp) -> tuple[()]:
             if op not in joined:
-                return _accumulate(b, op, func, self.ledger and group[op.array] not in watched)
+                # After an atomic, any thread may look at the element, and must then see every term.
+                may_wait = not ordered or op.string("plan") == "scattered"
+                return _accumulate(b, op, func, self.ledger and may_wait)
             waiting[op] = op.indices, op.values
             if all(each in waiting for each in joined[op]):
                 address = _address(b, op.array, waiting[joined[op][0]][0])

@@ -9,8 +9,11 @@ from kerngrad.language.reports import Site
 from kerngrad.runtime.footprints import Region
 from kerngrad.runtime.memory import View
 
-SCALAR_WORDS = {"f32": "f4x", "f64": "d", "u64": "Q", "bool": "?7x"}
-"""How `struct` packs a scalar argument into its 8-byte word, where that is not as "q"."""
+SCALAR_WORDS = {"f32": "d", "f64": "d", "u64": "Q", "bool": "?7x"}
+"""How `struct` packs a scalar argument into its 8-byte word, where that is not as "q".
+
+An f32 goes as an f64, and the kernel rounds it, since `struct` would do that in the caller's rounding mode.
+"""
 
 
 class Target(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from kerngrad.language.indexing import Indexing, Touch, pruned
+from kerngrad.language.sums import MOST_ROUNDINGS
 from kerngrad.runtime.answers import Dim, Evaluator, Known
 from kerngrad.runtime.code import Call, Executable, ExtraArray, Witness
 from kerngrad.runtime.cpu import pool
@@ -48,12 +49,14 @@ class Outline(NamedTuple):
     """What is known of a variant of a kernel before it is compiled to machine code."""
 
     questions: Indexing
-    """Touches of four kinds:
+    """Touches of these kinds:
 
-        check   the condition of a check, whose number is in `array`
-        update  a `+=` that may turn out to be owned or banded
-        part    the leading indices of a `+=`, which all threads share
-        other   the same indices of a load, store or atomic that may or may not meet those
+        check     the condition of a check, whose number is in `array`
+        update    a `+=` that may turn out to be owned or banded
+        loops     the same if it is of f32, with the counters of the loops around it in `pins`
+        revisits  the same with only those loops that may round an element again, if it is owned
+        part      the leading indices of a `+=`, which all threads share
+        other     the same indices of a load, store or atomic that may or may not meet those
     """
     extras: Sequence[ExtraArray]
     traffic: Mapping[int, int]
@@ -74,6 +77,7 @@ class Judge(Evaluator[tuple[Premises, int]]):
         self._checks, self._updates, self._parts, self._others = (
             _by_array(self.touches, kind) for kind in ("check", "update", "part", "other")
         )
+        self._loops, self._revisits = (_by_array(self.touches, kind) for kind in ("loops", "revisits"))
 
     def answer(self, known: Known) -> tuple[Premises, int]:
         values, views = forms(self.nodes, known), known.views
@@ -101,8 +105,11 @@ class Judge(Evaluator[tuple[Premises, int]]):
         owned, reaches = [], {}
         for array, touches in self._updates.items():
             if are_distinct(touches, values, known.views[array], known.dim):
-                owned.append(array)
-            elif (reach := _band(touches, values, known.dim)) is not None:
+                if _are_few(self._revisits.get(array, ()), values, ()):
+                    owned.append(array)
+            elif (reach := _band(touches, values, known.dim)) is not None and _are_few(
+                self._loops.get(array, ()), values, known.dim
+            ):
                 reaches[array] = int(reach)
         return tuple(owned), reaches
 
@@ -125,6 +132,26 @@ def is_worth_copies(view: View, nbytes: int, terms: int, workers: int) -> bool:
 
 def _are_apart(first: Box, second: Box) -> bool:
     return any(high < start or end < low for (low, high), (start, end) in zip(first, second, strict=False))
+
+
+def _are_few(touches: Sequence[Touch], values: Sequence[Form], dim: Dim) -> bool:
+    """Whether each touch reaches an element few enough times for f32, in its loops and the threads of `dim`.
+
+    Of the variables in an index, each has only as many values at one element as the smaller steps can make up
+    for. So `k` has one value in `8 * k + j` if `j` is less than 8, and `i` has as many in `i + j` as `j` has.
+    """
+    for touch in touches:
+        counters = [variable for _, node in touch.pins for variable in values[node].terms]
+        choices = {name: last + 1 for name, last in counters} | dict(enumerate(dim))
+        for index in (values[node] for node in touch.indices):
+            reach = index.high - index.low
+            for step, name, last in sorted((abs(w), name, last) for (name, last), w in index.terms.items()):
+                if name in choices:
+                    choices[name] = min(choices[name], reach // step + 1)
+                reach += step * last
+        if math.prod(choices.values()) > MOST_ROUNDINGS:
+            return False
+    return True
 
 
 def _band(touches: Sequence[Touch], values: Sequence[Form], dim: Dim) -> int | None:

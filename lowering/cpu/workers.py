@@ -12,12 +12,25 @@ from kerngrad.dialects.base import Effect, Op, Value, ops, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import KernelPass, Rule, hoist, rewrite, set_body, sweep
-from kerngrad.dialects.types import SCALARS, i1, i32, i64, info, is_float, like, local_type, with_lanes
+from kerngrad.dialects.types import (
+    SCALARS,
+    f32,
+    f64,
+    i1,
+    i32,
+    i64,
+    info,
+    is_float,
+    like,
+    local_type,
+    with_lanes,
+)
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
 _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
+_PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
 _TAKE, _REPORT, _CONTRIBUTE, _LEDGER = range(4)
 """The words of a seat. See `runtime/cpu/pool.py`."""
 
@@ -30,7 +43,8 @@ class MapToWorkers(KernelPass):
     dimensions, a reporter for the host, the most chunks that pay, a number of rows and a round,
     then the kernel's arguments. If the rows are not 0, a chunk spans at least so many along the first axis,
     and the worker takes only the even chunks in round 0 and the odd ones in round 1. It keeps each
-    `machine.sum` in a wide register until it is done, and returns 1 after a check has failed.
+    `machine.sum` in a wide register until it is done, and returns 1 after a check has failed. An f32
+    argument comes as an f64, and atomic additions of f32 go through the worker's ledger.
 
         kernel.func @f(%x: i64) {     kernel.func @f(%arguments, %seat, %worker, %workers) {
           ...                    ->     kernel.loop {
@@ -73,7 +87,7 @@ class _Worker:
     def word(self, position: int, like_this: Value | None = None) -> Expr:
         b, type = self.b, like_this.type if like_this else i64
         address = Expr(b, b.entry.args[0]) + 8 * position
-        (stored,) = b.make(machine.LoadOp, [address.value], [SCALARS["u8"] if type is i1 else type])
+        (stored,) = b.make(machine.LoadOp, [address.value], [_PASSED_AS.get(type, type)])
         return Expr(b, stored).convert(type)
 
     def build(self) -> None:
@@ -87,6 +101,7 @@ class _Worker:
         dims = [dim.convert(i32).value for dim in self.launch_dims]
         known |= {op.output: dims[op.integer("axis")] for op in walk(func.block) if type(op) is k.LaunchDimOp}
         sums = {op: self.total_for(op, known) for op in walk(func.block) if type(op) is machine.SumOp}
+        atomics = {op for op in walk(func.block) if type(op) is machine.AtomicOp}
         room = max((len(reported(op)) for op in self.sites), default=0)
         (self.report_words,) = b.make(k.LocalOp, (), [local_type(i64, max(room, 1))])
         self.chunks(body)
@@ -103,7 +118,8 @@ class _Worker:
             machine.BatchOp: lambda b, op: [self.covered],
             machine.WorkerOp: lambda b, op: [b.entry.args[2]],
             machine.SumOp: lambda b, op: _add(b, sums[op], op.value),
-            machine.ContributeOp: _contribute,
+            machine.ContributeOp: lambda b, op: _contribute(b, op.inputs)[:0],
+            machine.AtomicOp: lambda b, op: _atomic(b, op) if op in atomics else None,
         }
         rewrite(func, rules)
         sweep(func)
@@ -208,8 +224,15 @@ def _call_pool(b: Builder, word: int, arguments: Sequence[Value], type: Attribut
     return Expr(b, b.make(machine.CallbackOp, [_from_seat(b, word), b.entry.args[1], *arguments], [type])[0])
 
 
-def _contribute(b: Builder, op: machine.ContributeOp) -> Sequence[Value]:
-    return b.make(machine.CallbackOp, [_from_seat(b, _CONTRIBUTE), _from_seat(b, _LEDGER), *op.inputs])
+def _contribute(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:
+    return b.make(machine.CallbackOp, [_from_seat(b, _CONTRIBUTE), _from_seat(b, _LEDGER), *operands], [f32])
+
+
+def _atomic(b: Builder, op: machine.AtomicOp) -> Sequence[Value] | None:
+    """The ledger holds back no term as long as all come under the number of one thread."""
+    if op.kind.data != "add" or op.output.type is not f32:
+        return None
+    return _contribute(b, [*op.inputs, b.constant(0, i64)])
 
 
 def give_up(b: Builder) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from kerngrad.language.errors import DeviceError
-from kerngrad.lowering.cuda import intrinsics, libdevice
+from kerngrad.lowering.cuda import additions, intrinsics, libdevice
 from kerngrad.lowering.llvm import loading
 
 ARCHITECTURES = {
@@ -19,7 +19,7 @@ ARCHITECTURES = {
 }
 """The oldest version of PTX that serves each GPU. Before 8.1, a kernel's arguments had to fit in 4 KB."""
 
-_CALLEES = loading.INTRINSICS | intrinsics.CALLEES | libdevice.CALLEES
+_CALLEES = loading.INTRINSICS | intrinsics.CALLEES | libdevice.CALLEES | additions.CALLEES
 
 
 def check_architecture(architecture: str) -> None:
@@ -34,7 +34,9 @@ def emit_ptx(llvm_text: str, architecture: str) -> str:
     machine = _machine(architecture)
     with loading.load(llvm_text, machine, _CALLEES, "a GPU") as module:
         if libdevice.CALLEES.intersection(loading.declared(module)):
-            _link_libdevice(module)
+            _link(module, _load_libdevice())
+        if additions.CALLEES.intersection(loading.declared(module)):
+            _link(module, llvm.parse_assembly(additions.source()))
         loading.optimize(module, machine, level=3)
         return str(machine.emit_assembly(module))
 
@@ -49,9 +51,8 @@ def _machine(architecture: str) -> llvm.TargetMachine:
     )
 
 
-def _link_libdevice(module: llvm.ModuleRef) -> None:
+def _link(module: llvm.ModuleRef, library: llvm.ModuleRef) -> None:
     """Link only the functions that are used, and let LLVM drop those too once it has inlined them."""
-    library = _load_libdevice()
     library.triple, library.data_layout = module.triple, module.data_layout
     for function in library.functions:
         if not function.is_declaration and function.linkage == llvm.Linkage.external:

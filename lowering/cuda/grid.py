@@ -13,13 +13,13 @@ from kerngrad.dialects.base import Effect, Op, Value, integer_attr, producer, st
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, set_body, sweep
-from kerngrad.dialects.types import i32, i64, info, u64
+from kerngrad.dialects.types import f32, f64, i32, i64, info, u64
 from kerngrad.language import gpu
-from kerngrad.lowering.cuda import intrinsics, status
+from kerngrad.lowering.cuda import additions, intrinsics, status
 from kerngrad.lowering.cuda.sums import Sums, Target
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
-_HEADER = {"dim_a": i32, "dim_b": i32, "dim_c": i32, "dim_d": i32, "status": i64, "token": i64}
+_HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "residuals": i64}
 _CPU_ONLY = (machine.ExitOp, machine.AbandonOp, machine.CallbackOp, machine.AddressOfOp)
 
 
@@ -29,7 +29,8 @@ class MapToGrid(KernelPass):
 
     It takes what `lower-arrays` gives, and gives an entry point as `language/gpu.py` describes. Neighbours
     along the launch's last axis are neighbours in a warp, so their accesses coalesce. Sums stay in
-    registers until the loop ends. Checks and prints write to the status block.
+    registers until the loop ends. Checks and prints write to the status block. Additions of f32 are
+    made as `additions.py` tells.
 
                                       kernel.loop %trip < %unbounded (%index = %first) {
         %i = kernel.thread_id           kernel.if %in_launch {
@@ -77,14 +78,17 @@ class _Entry(Rebuilder):
     sums: Sums
 
     def __init__(self, func: k.FuncOp) -> None:
-        block = Block(arg_types=[*_HEADER.values(), *func.block.arg_types])
+        block = Block(arg_types=[*_HEADER.values(), *(f64 if t is f32 else t for t in func.block.arg_types)])
         for argument, name in zip(
             block.args, [*_HEADER, *(a.name_hint for a in func.block.args)], strict=True
         ):
             argument.name_hint = name
         b = Builder(block, func.location)
-        super().__init__(b, dict(zip(func.block.args, block.args[gpu.HEADER_WORDS :], strict=True)))
-        *dims, self.status, self.token = (Expr(b, word) for word in block.args[: gpu.HEADER_WORDS])
+        words = zip(func.block.args, block.args[gpu.HEADER_WORDS :], strict=True)
+        super().__init__(b, {old: b.convert(new, f32) if old.type is f32 else new for old, new in words})
+        *dims, self.status, self.token, self.residuals = (
+            Expr(b, word) for word in block.args[: gpu.HEADER_WORDS]
+        )
         self.func, self.dims, self.sites = func, dims[: func.integer("rank")], number_sites(func)
         self.thread_ids: list[Value] = []
 
@@ -104,7 +108,7 @@ class _Entry(Rebuilder):
 
     def build(self, sums: Sequence[machine.SumOp]) -> None:
         b = self.b
-        self.sums = Sums(b, [self.target(op) for op in sums])
+        self.sums = Sums(b, [self.target(op) for op in sums], self.residuals)
         thread, block, blocks = intrinsics.position(b)
         first = block.convert(u64) * gpu.BLOCK_THREADS + thread.convert(u64)
         stride = blocks.convert(u64) * gpu.BLOCK_THREADS
@@ -149,9 +153,16 @@ class _Entry(Rebuilder):
                 return [b.constant(0, i64)]
             case machine.SumOp():
                 self.sums.add(self.target(op), operands[1])
-            case machine.AddToOp():
+            case machine.AddToOp():  # If these are f32, then few meet at one element.
                 for n, value in enumerate(operands[1:]):
-                    intrinsics.atomic("add", Expr(b, operands[0]) + n * info(value.type).size, Expr(b, value))
+                    address = Expr(b, operands[0]) + n * info(value.type).size
+                    additions.add_unseen(address, Expr(b, value), None)
+            case machine.AtomicOp() if op.kind.data == "add" and op.output.type is f32:
+                address, term = (Expr(b, operand) for operand in operands)
+                if op.output.first_use is None:
+                    additions.add_unseen(address, term, self.residuals)
+                    return [term.value]
+                return [additions.add(address, term, self.residuals).value]
             case k.CheckOp():
                 b.if_(b.op(k.NotOp, operands[0]), lambda: self.fail(op, operands[1:]))
             case k.PrintOp():

@@ -14,7 +14,8 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import f64, i32, i64, is_float, local_type
 from kerngrad.language.gpu import BLOCK_THREADS
-from kerngrad.lowering.cuda.intrinsics import WARP_THREADS, atomic, barrier, exchange
+from kerngrad.lowering.cuda import additions
+from kerngrad.lowering.cuda.intrinsics import WARP_THREADS, barrier, exchange
 
 _WARPS = BLOCK_THREADS // WARP_THREADS
 _ROW = _WARPS + 1
@@ -36,8 +37,9 @@ def _wide(type: Attribute) -> Attribute:
 class Sums:
     """The running totals of a GPU thread. Each is a local of one slot, which LLVM keeps in a register."""
 
-    def __init__(self, b: Builder, targets: Sequence[Target]) -> None:
+    def __init__(self, b: Builder, targets: Sequence[Target], residuals: Expr) -> None:
         self.b = b
+        self.residuals = residuals
         self.slot = b.constant(0, i32)
         self.totals: dict[Target, Value] = {}
         for target in dict.fromkeys(targets):
@@ -96,7 +98,7 @@ class Sums:
             total = reduce(add, [part.bit_cast(_wide(type)) for part in parts])
 
             def add_to_memory() -> None:
-                atomic("add", address, total.convert(type))
+                additions.add(address, total.convert(type), self.residuals)
 
             b.if_(total.ne(0).value, add_to_memory)
 

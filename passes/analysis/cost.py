@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, ops, walk
+from kerngrad.dialects.base import Op, ops, producer, walk
 from kerngrad.dialects.types import f32
 
 _GUESSED_TRIPS = 32
@@ -21,7 +21,16 @@ def frequencies(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
             count = k.constant_value(op.count)
             trips = _GUESSED_TRIPS if count in (None, k.UNBOUNDED) else max(int(count or 0), 1)
         for region in op.regions:
-            yield from frequencies(region.block, min(times * trips, 2**20))
+            rarity = period(op) if region is op.regions[0] else 1
+            yield from frequencies(region.block, min(max(times * trips // rarity, 1), 2**20))
+
+
+def period(op: Op) -> int:
+    """64 for an `if` on `n & 63 == 63`, and likewise for other masks of many bits. For anything else, 1."""
+    test = producer(op.inputs[0]) if type(op) is k.IfOp else None
+    masked = producer(test.inputs[0]) if type(test) is k.EqOp else None
+    mask = k.constant_value(masked.inputs[1]) if type(masked) is k.AndOp else None
+    return 1 << bits if isinstance(mask, int) and mask > 0 and (bits := mask.bit_count()) > 4 else 1
 
 
 def instructions(func: k.FuncOp) -> int:

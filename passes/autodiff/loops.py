@@ -16,6 +16,7 @@ from kerngrad.dialects.types import i32
 from kerngrad.passes.autodiff.carried import Chain, active_slots, choice, is_recurrence, is_sum
 from kerngrad.passes.autodiff.checkpoints import Checkpoints
 from kerngrad.passes.autodiff.choices import Search
+from kerngrad.passes.autodiff.free_sums import FreeSums
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
 
 _MOST_CHOICES = 16
@@ -57,19 +58,28 @@ def _in_order(sweep: Sweep, op: k.LoopOp) -> Pullback:
 
     def pullback(outer: Cotangents) -> None:
         seeds = [outer.known.pop(result, None) for result in op.outputs]
-        free, (count, *initial) = sweep.free_values(op), sweep.replay.new(op.inputs)
+        sums, (count, *initial) = (
+            FreeSums(sweep, op, not _may_regroup(sweep, op)),
+            sweep.replay.new(op.inputs),
+        )
 
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
-            inner = sweep.cotangents(dict(zip(free, carried[len(initial) :], strict=True)))
+            inner = sweep.cotangents()
             following = sweep.block(op.block, [counter, *carried[: len(initial)]], [None, *seeds], inner)
-            return following + inner.dense(free)
+            sweep.b.location = op.location
+            return following + sums.end_trip(counter, sums.add(carried[len(initial) :], inner))
 
-        results = sweep.b.loop(count, initial + outer.dense(free), trip)
-        outer.known.update(zip(free, results[len(initial) :], strict=True))
+        sums.hand_over(sweep.b.loop(count, initial + sums.initial, trip)[len(initial) :], outer)
         for value, seed in zip(op.inputs[1:], seeds, strict=True):
             outer.add(value, seed)
 
     return pullback
+
+
+def _may_regroup(sweep: Sweep, op: k.LoopOp) -> bool:
+    """Whether threads may leave an outermost loop one by one. A local would bar `plan-compaction` from it."""
+    controls = op.inputs[0], k.yielded(op.block)[0]
+    return type(op.parent_op()) is k.FuncOp and not sweep.activity.accesses.invariant.issuperset(controls)
 
 
 def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
@@ -78,7 +88,7 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
 
     def pullback(outer: Cotangents) -> None:
         seeds = [Expr(b, seed) for seed in outer.dense([op.outputs[slot] for slot in slots])]
-        free = sweep.free_values(op)
+        sums = FreeSums(sweep, op, trips=len(slots))
 
         def settle(turn: Value, carried: Sequence[Value]) -> list[Value]:
             waiting, cotangents = carried[: len(slots)], carried[len(slots) :]
@@ -88,15 +98,15 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
             def reverse() -> list[Value]:
                 own = [where(is_due, seed, 0.0).value for is_due, seed in zip(due, seeds, strict=True)]
                 arguments = [search.counter(number), *state]
-                return _reverse_trip(sweep, op, arguments, slots, free, [*own, *cotangents])[len(slots) :]
+                return _reverse_trip(sweep, op, arguments, slots, sums, [*own, *cotangents])[len(slots) :]
 
             left = [where(is_due, 0, Expr(b, each)).value for is_due, each in zip(due, waiting, strict=True)]
             return [*left, *b.if_(Expr(b, number).ne(0).value, reverse, lambda: cotangents)]
 
-        results = b.for_(b.constant(len(slots), i32), [*search.numbers, *outer.dense(free)], settle)
+        results = b.for_(b.constant(len(slots), i32), [*search.numbers, *sums.initial], settle)
         pairs = zip(search.numbers, seeds, strict=True)
         initial = [where(Expr(b, number).eq(0), seed, 0.0).value for number, seed in pairs]
-        _hand_back(op, slots, free, [*initial, *results[len(slots) :]], outer)
+        _hand_back(op, slots, sums, [*initial, *results[len(slots) :]], outer)
         for slot in slots:
             outer.known.pop(op.outputs[slot], None)
 
@@ -108,11 +118,11 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int], stack_bytes: int) -
     checkpoints = Checkpoints(sweep.replay, op, stack_bytes)
 
     def pullback(outer: Cotangents) -> None:
-        free = sweep.free_values(op)
+        sums = FreeSums(sweep, op)
 
         def reverse(counter: Value, top: Value, cotangents: Sequence[Value]) -> list[Value]:
             with checkpoints.recalling(top):
-                return _reverse_trip(sweep, op, [counter, *checkpoints.state(top)], active, free, cotangents)
+                return _reverse_trip(sweep, op, [counter, *checkpoints.state(top)], active, sums, cotangents)
 
         def trip(done: Value, carried: Sequence[Value]) -> list[Value]:
             top, *cotangents = carried
@@ -121,11 +131,12 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int], stack_bytes: int) -
             updated = checkpoints.if_reached(
                 position, lambda counter: reverse(counter, top, cotangents), cotangents
             )
-            return [b.op(k.SubOp, top, b.constant(1, i32)), *updated]
+            partials = sums.end_trip(done, updated[len(active) :])
+            return [b.op(k.SubOp, top, b.constant(1, i32)), *updated[: len(active)], *partials]
 
-        start = [checkpoints.first_top(), *outer.dense([op.outputs[slot] for slot in active] + free)]
+        start = [checkpoints.first_top(), *outer.dense([op.outputs[slot] for slot in active]), *sums.initial]
         _, *results = b.for_(checkpoints.length.value, start, trip)
-        _hand_back(op, active, free, results, outer)
+        _hand_back(op, active, sums, results, outer)
 
     return pullback
 
@@ -147,15 +158,15 @@ def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> Pullback | None:
     replay.values.update(zip(op.outputs, results, strict=True))
 
     def pullback(outer: Cotangents) -> None:
-        free = sweep.free_values(op)
+        sums = FreeSums(sweep, op, may_have_locals=False)
 
         def trip(done: Value, cotangents: Sequence[Value]) -> list[Value]:
             counter = (Expr(b, trips) - 1 - Expr(b, done)).value
             state = b.for_(counter, initial, lambda i, carried: replay.block(op.block, [i, *carried])[1:])
-            return _reverse_trip(sweep, op, [counter, *state], active, free, cotangents)
+            return _reverse_trip(sweep, op, [counter, *state], active, sums, cotangents)
 
-        final = b.for_(trips, outer.dense([op.outputs[slot] for slot in active] + free), trip)
-        _hand_back(op, active, free, final, outer)
+        final = b.for_(trips, outer.dense([op.outputs[slot] for slot in active]) + sums.initial, trip)
+        _hand_back(op, active, sums, final, outer)
 
     return pullback
 
@@ -165,20 +176,21 @@ def _reverse_trip(
     op: k.LoopOp,
     arguments: Sequence[Value],
     active: list[int],
-    free: list[Value],
+    sums: FreeSums,
     cotangents: Sequence[Value],
 ) -> list[Value]:
-    """Take the cotangents of the `active` slots and the `free` values from after a trip to before it."""
-    seeds = dict(zip(active, cotangents, strict=False))
-    inner = sweep.cotangents(dict(zip(free, cotangents[len(active) :], strict=True)))
+    """Take the cotangents of the `active` slots, and then the `sums`, from after a trip to before it."""
+    seeds, inner = dict(zip(active, cotangents, strict=False)), sweep.cotangents()
     sweep.block(op.block, arguments, [None, *map(seeds.get, range(len(op.outputs)))], inner)
-    return inner.dense([*(op.block.args[1 + slot] for slot in active), *free])
+    sweep.b.location = op.location
+    carried = inner.dense([op.block.args[1 + slot] for slot in active])
+    return carried + sums.add(cotangents[len(active) :], inner)
 
 
 def _hand_back(
-    op: k.LoopOp, active: list[int], free: list[Value], cotangents: Sequence[Value], outer: Cotangents
+    op: k.LoopOp, active: list[int], sums: FreeSums, cotangents: Sequence[Value], outer: Cotangents
 ) -> None:
     """Give the scope around a loop the cotangents from before its first trip."""
-    outer.known.update(zip(free, cotangents[len(active) :], strict=True))
+    sums.hand_over(cotangents[len(active) :], outer)
     for slot, cotangent in zip(active, cotangents, strict=False):
         outer.add(op.inputs[1 + slot], cotangent)

@@ -8,8 +8,8 @@ from kerngrad.dialects.base import Op, Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
-from kerngrad.dialects.types import is_float, like
-from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.dialects.types import f32, is_float, like
+from kerngrad.passes.analysis.accesses import Accesses, loop_depth
 
 _COMBINE: dict[str, type[k.ElementwiseOp]] = {
     "add": k.AddOp,
@@ -25,7 +25,8 @@ _COMBINE: dict[str, type[k.ElementwiseOp]] = {
 class DemoteAtomics(ThreadPass):
     """Turn an atomic on a thread's own element into a load and a store.
 
-    Its old value then no longer depends on other threads, so it has a derivative.
+    Its old value then no longer depends on other threads, so it has a derivative. In a loop, an addition of
+    f32 becomes a load and an accumulation, which stays accurate however often it runs.
 
                                                           %old = kernel.load %x[%i]
         %old = kernel.atomic %x[%i], %v {kind = "max"} -> %new = kernel.max %old, %v
@@ -46,6 +47,9 @@ class DemoteAtomics(ThreadPass):
 
 def _demote(b: Builder, op: k.AtomicOp) -> Sequence[Value]:
     old, new, kind = Expr(b, b.load(op.array, op.indices)[0]), Expr(b, op.values[-1]), op.kind.data
+    if kind == "add" and old.type is f32 and loop_depth(op):
+        b.accumulate(op.array, op.indices, [new.value])
+        return [old.value]
     if kind == "cas":
         bits = like(old.type, "u")
         new = where(old.bit_cast(bits).eq(Expr(b, op.values[0]).bit_cast(bits)), new, old)

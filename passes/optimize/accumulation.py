@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, producer, string_attr
-from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.rewriting import ThreadPass, rewrite
+from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.repeats import Repeats
+from kerngrad.passes.optimize.in_place import add_in_place
 
 
 @dataclass(frozen=True)
 class PlanAccumulation(ThreadPass):
     """Give each accumulation the cheapest safe method, so that few need an atomic.
 
-    Where each thread has its elements to itself, it becomes a load, an add and a store. Otherwise it
-    gets a plan. "uniform" sums in registers, for an element that is the same in all threads, and
+    Where each thread has its elements to itself, it becomes a load, an add and a store, as `in_place.py`
+    tells. That is not accurate enough for a loop that comes back to several f32 elements over and over. Any
+    other gets a plan. "uniform" sums in registers, for an element that is the same in all threads, and
     "scattered" sums into f64 copies of the array. Both reach the array only when the launch ends, so
     if the kernel may touch those elements in any other way, the plan is "atomic". What `assume` has
     planned stands.
@@ -27,21 +29,19 @@ class PlanAccumulation(ThreadPass):
     name = "plan-accumulation"
 
     def run(self, func: k.FuncOp) -> None:
-        accesses = Accesses(func)
-        for group in list(accesses.by_group):
-            for op, plan in choose_plans(accesses, group).items():
+        repeats = Repeats(Accesses(func))
+        for group in list(repeats.accesses.by_group):
+            for op, plan in choose_plans(repeats, group).items():
                 op.attributes["plan"] = string_attr(plan)
-        rewrite(
-            func,
-            {k.AccumulateOp: lambda b, op: _add_in_place(b, op) if op.string("plan") == "owned" else None},
-        )
+        add_in_place(repeats)
 
 
-def choose_plans(accesses: Accesses, group: int) -> dict[k.AccessOp, str]:
+def choose_plans(repeats: Repeats, group: int) -> dict[k.AccessOp, str]:
+    accesses = repeats.accesses
     if not (sums := accesses.of_kind(group, k.AccumulateOp)):
         return {}
     assumed = {op.string("plan") for op in sums if "plan" in op.attributes}
-    if "owned" in assumed or accesses.are_owned(sums + accesses.of_kind(group, k.AtomicOp)):
+    if "owned" in assumed or repeats.are_private(sums + accesses.of_kind(group, k.AtomicOp)):
         return dict.fromkeys(sums, "owned")
     if "banded" in assumed:
         return dict.fromkeys(sums, "banded")
@@ -71,9 +71,3 @@ def _are_cheap(values: Sequence[Value]) -> bool:
             pending += [operand for operand in op.inputs if operand not in seen]
             seen.update(op.inputs)
     return True
-
-
-def _add_in_place(b: Builder, op: k.AccumulateOp) -> Sequence[Value]:
-    pairs = zip(b.load(op.array, op.indices), op.values, strict=True)
-    b.store(op.array, op.indices, [b.op(k.AddOp, old, term) for old, term in pairs])
-    return ()

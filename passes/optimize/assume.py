@@ -13,33 +13,44 @@ from kerngrad.dialects.types import is_float
 from kerngrad.language.indexing import Indexing, Touch
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.footprints import Footprints
+from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.optimize.accumulation import choose_plans
 
 
 def questions(func: k.FuncOp) -> Indexing:
     """What a launch has to evaluate to choose the options of `assume`. See `runtime/premises.py`."""
     accesses, footprints = Accesses(func), Footprints(func)
-    doubtful: list[k.AccessOp] = []
+    repeats, doubtful = Repeats(accesses), list[k.AccessOp]()
     for group in accesses.by_group:
         sums = accesses.of_kind(group, k.AccumulateOp)
-        if not sums or accesses.of_kind(group, k.AtomicOp) or accesses.are_owned(sums):
+        if not sums or accesses.of_kind(group, k.AtomicOp) or repeats.are_private(sums):
             continue
         alone = all(op.array is sums[0].array for op in sums) and not k.layout(sums[0].array).overlapping
         if alone and not any(accesses.invariant.issuperset(op.indices) for op in sums):
             doubtful += sums
     checks = [Touch(n, "check", (node,), -1, (), ()) for n, node in enumerate(footprints.checks)]
-    parts = [touch for array in func.arrays for touch in _parts(accesses, footprints, array)]
-    return footprints.of(doubtful, also=checks + parts)
+    parts = [touch for array in func.arrays for touch in _parts(repeats, footprints, array)]
+    loops = [touch for op in doubtful if op in repeats.nests for touch in _loops(repeats, footprints, op)]
+    return footprints.of(doubtful, also=checks + parts + loops)
 
 
-def _parts(accesses: Accesses, footprints: Footprints, array: Value) -> Iterator[Touch]:
+def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Touch]:
+    """An addition of f32, with the counters of the loops that may bring it back to an element."""
+    nest = repeats.nests[op]
+    for kind, loops in ("revisits", nest.revisiting), ("loops", nest.loops):
+        counters = tuple((n, footprints.node(loop.block.args[0])) for n, loop in enumerate(loops))
+        yield footprints.touches[op]._replace(kind=kind, pins=counters)
+
+
+def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[Touch]:
     """If all of an array's sums begin with indices that threads share, as `x[t, j]` does: those indices.
 
     Then come the accesses that a launch may show to lie elsewhere, as `u[t % 2]` does from `u[(t + 1) % 2]`.
     """
+    accesses = repeats.accesses
     group = accesses.by_group[accesses.group[array]]
     sums = [op for op in group if type(op) is k.AccumulateOp and op.array is array]
-    if not sums or not is_float(k.layout(array).element) or accesses.are_owned(sums):
+    if not sums or not is_float(k.layout(array).element) or repeats.are_private(sums):
         return
     if not (shared := min(len(list(takewhile(accesses.invariant.__contains__, op.indices))) for op in sums)):
         return
@@ -54,8 +65,8 @@ def _parts(accesses: Accesses, footprints: Footprints, array: Value) -> Iterator
 
 def scattered(func: k.FuncOp) -> list[int]:
     """The arrays that may be `copied`, without being `apart`."""
-    accesses = Accesses(func)
-    plans = (choose_plans(accesses, group) for group in list(accesses.by_group))
+    repeats = Repeats(Accesses(func))
+    plans = (choose_plans(repeats, group) for group in list(repeats.accesses.by_group))
     found = {op.array for chosen in plans for op, plan in chosen.items() if plan == "scattered"}
     return [position for position, array in enumerate(func.arrays) if array in found]
 
@@ -65,9 +76,10 @@ class Assume(ThreadPass):
     """Drop the checks that a launch has shown to pass, and plan the sums that it has shown to be tame.
 
     `checks` are numbered in program order. In an `owned` array no two threads add to the same element.
-    In a `banded` one only threads of nearby rows do, and the runtime keeps those from running at once. Of a
-    `copied` one each worker is sure to get a scratch copy, so it needs no atomics to fall back on. In
-    an array that is `apart`, the launch touches no element both by a sum and in another way.
+    In a `banded` one only threads of nearby rows do, and the runtime keeps those from running at once. In neither
+    is an f32 element rounded too often. Of a `copied` array each worker is sure to get a scratch copy, so it
+    needs no atomics to fall back on. In one that is `apart`, the launch touches no element both by a sum and
+    in another way.
 
         kernel.check %ok                 ->
         kernel.accumulate %u[%left], %v        kernel.accumulate %u[%left], %v {plan = "banded"}

@@ -5,20 +5,26 @@
 ; those sums when it leaves the job.
 ;
 ; A thread must see its own additions to an element that it has to itself. So terms are held back only once
-; two threads have added to the element: to read it or store to it would then be a race.
+; two threads have added to the element: to read it or store to it would then be a race. Until then they are
+; added at once, and the ledger keeps only the residual, which is what rounding took off, for the next term.
 
 ; The entries or null, the log2 of their number, how many more may be filled, and the job's workers.
 %Ledger = type { ptr, i64, i64, i64 }
 
 ; An element or null, the one thread that has added to it or -1, and what is still owed to it.
+; With one thread that is a residual.
 %Entry = type { ptr, i64, double }
 
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 
-; %thread tells threads apart. It is -1 if the term may be held back in any case.
-define internal void @contribute(ptr %ledger, ptr %element, float %term, i64 %thread) nounwind {
+; %thread tells threads apart. It is -1 if the term may be held back in any case. The result is the old value,
+; unless terms have been held back.
+define internal float @contribute(ptr %ledger, ptr %element, float %term, i64 %thread) nounwind {
 entry:
+  %workers.at = getelementptr %Ledger, ptr %ledger, i64 0, i32 3
+  %workers = load i64, ptr %workers.at
+  %only = icmp eq i64 %workers, 1
   %old = load atomic float, ptr %element monotonic, align 4
   %old.size = call float @llvm.fabs.f32(float %old)
   %size = call float @llvm.fabs.f32(float %term)
@@ -39,32 +45,60 @@ judge:
   %same = icmp eq i64 %owner, %thread
   %named = icmp ne i64 %thread, -1
   %alone = and i1 %same, %named
-  br i1 %alone, label %add, label %hold
-
-hold:
-  store i64 -1, ptr %owner.at
   %owed.at = getelementptr %Entry, ptr %found, i64 0, i32 2
   %owed = load double, ptr %owed.at
   %wide = fpext float %term to double
+  br i1 %alone, label %compensate, label %hold
+
+hold:
+  store i64 -1, ptr %owner.at
   %more = fadd double %owed, %wide
   store double %more, ptr %owed.at
-  ret void
+  ret float %old
+
+  ; A residual that is too large for the element is from before a store or an overflow.
+compensate:
+  %seen.bits = load atomic i32, ptr %element monotonic, align 4
+  %seen = bitcast i32 %seen.bits to float
+  %seen.wide = fpext float %seen to double
+  %seen.size = call double @llvm.fabs.f64(double %seen.wide)
+  %owed.size = call double @llvm.fabs.f64(double %owed)
+  %owed.scaled = fmul double %owed.size, 4194304.0
+  %plausible = fcmp olt double %owed.scaled, %seen.size
+  %carried = select i1 %plausible, double %owed, double 0.0
+  %whole = fadd double %wide, %carried
+  %exact = fadd double %seen.wide, %whole
+  %rounded = fptrunc double %exact to float
+  %rounded.bits = bitcast float %rounded to i32
+  br i1 %only, label %put, label %swap
+
+put:
+  store float %rounded, ptr %element
+  br label %note
+
+swap:
+  %outcome = cmpxchg ptr %element, i32 %seen.bits, i32 %rounded.bits seq_cst monotonic
+  %swapped = extractvalue { i32, i1 } %outcome, 1
+  br i1 %swapped, label %note, label %compensate
+
+note:
+  %rounded.wide = fpext float %rounded to double
+  %residual = fsub double %exact, %rounded.wide
+  store double %residual, ptr %owed.at
+  ret float %seen
 
 add:
-  %workers.at = getelementptr %Ledger, ptr %ledger, i64 0, i32 3
-  %workers = load i64, ptr %workers.at
-  %only = icmp eq i64 %workers, 1
   br i1 %only, label %plainly, label %atomically
 
 plainly:
   %present = load float, ptr %element  ; A ledger that was renewed may have changed it.
   %new = fadd float %present, %term
   store float %new, ptr %element
-  ret void
+  ret float %present
 
 atomically:
-  atomicrmw fadd ptr %element, float %term monotonic
-  ret void
+  %before = atomicrmw fadd ptr %element, float %term seq_cst
+  ret float %before
 }
 
 ; The element's entry, which is made for %thread if there is none. Null if there is no memory for it.
@@ -120,15 +154,15 @@ fail:
   ret ptr null
 }
 
-; Settle the ledger and start a larger one, of 2^5 to 2^16 entries, so that its cost follows the job's.
-; No more than half of them are filled.
+; Settle the ledger and start a larger one, of 2^5 to 2^21 entries, so that its cost follows the job's.
+; No more than half of them are filled. Settling rounds each element once, so it must be rare.
 define internal i1 @renew(ptr %ledger) nounwind {
   call void @settle(ptr %ledger)
   %fields = load %Ledger, ptr %ledger
   %before = extractvalue %Ledger %fields, 1
   %grown = add i64 %before, 2
   %enough = call i64 @llvm.smax.i64(i64 %grown, i64 5)
-  %bits = call i64 @llvm.smin.i64(i64 %enough, i64 16)
+  %bits = call i64 @llvm.smin.i64(i64 %enough, i64 21)
   %count = shl i64 1, %bits
   %entries = call ptr @calloc(i64 %count, i64 24)
   %allocated = icmp ne ptr %entries, null
@@ -141,7 +175,7 @@ define internal i1 @renew(ptr %ledger) nounwind {
   ret i1 %allocated
 }
 
-; Add what is owed, and free the entries.
+; Add the terms that were held back, and free the entries.
 define internal void @settle(ptr %ledger) nounwind {
 entry:
   %fields = load %Ledger, ptr %ledger
@@ -156,8 +190,10 @@ look:
   %at = getelementptr %Entry, ptr %entries, i64 %slot
   %owed.at = getelementptr %Entry, ptr %at, i64 0, i32 2
   %owed = load double, ptr %owed.at
-  %any = fcmp one double %owed, 0.0
-  br i1 %any, label %pay, label %step
+  %owner.at = getelementptr %Entry, ptr %at, i64 0, i32 1
+  %owner = load i64, ptr %owner.at
+  %held = icmp eq i64 %owner, -1
+  br i1 %held, label %pay, label %step
 
 pay:
   %element = load ptr, ptr %at

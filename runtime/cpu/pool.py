@@ -7,8 +7,8 @@ the addresses of three functions:
 - `i64 take(ptr seat, i64 count)` gives the next of the job's `count` chunks, or -1 when none is left.
 - `i32 report(ptr seat, ptr reporter, i64 site, i64 words)` reaches Python. What that then raises, be it from
   a signal handler, tells all participants to stop, and comes out of `run`.
-- `void contribute(ptr ledger, ptr element, float term, i64 thread)` adds to an element by the end of the job.
-  The seat's fourth word is the `ledger`. See `ledger.ll`.
+- `float contribute(ptr ledger, ptr element, float term, i64 thread)` adds to an element by the end of the
+  job. The seat's fourth word is the `ledger`. See `ledger.ll`.
 """
 
 import ctypes

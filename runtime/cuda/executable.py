@@ -7,22 +7,26 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kerngrad.language import types
+from kerngrad.language import gpu, types
+from kerngrad.language.sums import MOST_ROUNDINGS
 from kerngrad.runtime.code import Call, Code, Executable, Parts, Witness
 from kerngrad.runtime.cuda.queue import Module
 from kerngrad.runtime.footprints import within
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Buffer, View
 
 if TYPE_CHECKING:
     from kerngrad.runtime.cuda.device import CudaDevice
 
 _SUMMING_BLOCKS = 512
-"""Each block rounds a sum once, so more of them would cost accuracy."""
-_EXACT_ENOUGH = 256
-"""So many f32 terms can be added to one element in f32."""
+"""Each block ends a sum with an atomic, and those on one element wait for one another."""
+_WORTH_A_COPY = 256
+"""In terms."""
 _MERGES_PER_ATOMIC = 8
+_BINADES = 32
+"""About how many an element passes through as terms are added. Each takes an entry in the table of residuals."""
+_RESIDUALS_OF_SUMS, _RESIDUALS_OF_LOOPS, _MOST_RESIDUALS = 1 << 14, 1 << 18, 1 << 24
 
-_pack_header = struct.Struct("<4q2Q").pack
+_pack_header = struct.Struct("<4q3Q").pack
 _pack_scratch = struct.Struct("<2Q").pack
 _PADDING = (1, 1, 1, 1)
 
@@ -49,26 +53,43 @@ class CudaExecutable(Executable):
     ) -> None:
         device, threads = self._device, math.prod(dim)
         arguments, sums = b"".join([*[view.descriptor for view in views], scalars]), []
+        collides = self.code.collides
         for position, traffic in self.code.scratch:
             view, terms = views[position], threads * (traffic or 0)
             if parts and (part := parts(views, scalars).get(position)):
                 view = within(view, part)
             count = (view.stop - view.start) // 4
             narrow = view.buffer.scalar is types.f32
-            if narrow and terms > _EXACT_ENOUGH and 0 < count <= _MERGES_PER_ATOMIC * terms:
+            if narrow and terms > _WORTH_A_COPY and 0 < count <= _MERGES_PER_ATOMIC * terms:
                 sums.append((view, wide := device.wide_zeros(view)))
                 first = view.buffer.address + view.start
                 arguments += _pack_scratch((wide.buffer.address - 2 * first) % 2**64, 1)
             else:
                 arguments += _pack_scratch(0, 0)
+                collides |= narrow
+        table = self._residuals(views, threads, collides)
+        residuals = table.address + (table.nbytes // gpu.RESIDUAL_BYTES).bit_length() - 1 if table else 0
         status = device.status
         with status.lock:
             if self._waits:
                 status.collect()
             token = status.token(self.code.sites, witness) if self.code.sites else 0
-            header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token)
+            header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token, residuals)
             device.queue.launch(self._module.function, threads, header + arguments, self._max_blocks)
             for view, wide in sums:
                 device.add_wide(view, wide)
             if self._waits:
                 status.collect()
+
+    def _residuals(self, views: Sequence[View], threads: int, collides: bool) -> Buffer | None:
+        """The table for a launch, if that may round an f32 element too often. See `language/gpu.py`."""
+        if collides:
+            wanted = min(max(2 * threads, _RESIDUALS_OF_LOOPS), _MOST_RESIDUALS)
+        elif self.code.sums and threads > MOST_ROUNDINGS * gpu.BLOCK_THREADS:
+            wanted = _RESIDUALS_OF_SUMS
+        else:
+            return None
+        scalars = sum(view.nbytes // 4 for view in views if view.buffer.scalar is types.f32)
+        if not (entries := min(wanted, _BINADES * scalars)):
+            return None
+        return self._device.allocate(types.u64, gpu.RESIDUAL_BYTES << (entries - 1).bit_length(), True)

@@ -1,0 +1,78 @@
+"""The loops through which one thread may add to the same element many times."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import inf, prod
+from typing import NamedTuple, cast
+
+from xdsl.ir import Block
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Effect, Op, Value, ops
+from kerngrad.dialects.types import f32
+from kerngrad.language.sums import MOST_ROUNDINGS
+from kerngrad.passes.analysis.accesses import Accesses
+
+
+class Nest(NamedTuple):
+    """The loops around a `+=`, from the outermost."""
+
+    loops: Sequence[k.LoopOp]
+    depth: int
+    """How many of them its indices depend on. In the others it keeps to one element."""
+    revisiting: Sequence[k.LoopOp]
+    """Of those first loops, the ones whose trips are not known to reach different elements."""
+
+
+class Repeats:
+    """The `Nest` of each `+=` on f32 in a kernel. Other types need no care: f64 has digits to spare.
+
+    In `for j in range(n): for k in range(m): a[i, j % 8] += v` the depth is 1, and the loop over `j` revisits.
+    """
+
+    def __init__(self, accesses: Accesses) -> None:
+        self.accesses = accesses
+        self.nests: dict[k.AccessOp, Nest] = {}
+        self._depths: dict[object, int] = {}
+        """For each value, how many of the loops around it may change it."""
+        self._scan(accesses.func.block, [])
+        self.sites = Counter((op.array, op.indices) for op in self.nests)
+        """How many ops add at the same indices."""
+
+    def _scan(self, block: Block, loops: list[k.LoopOp]) -> None:
+        depths = self._depths
+        depths.update(dict.fromkeys(block.args, len(loops)))
+        for op in ops(block):
+            for region in op.regions:
+                self._scan(region.block, [*loops, op] if type(op) is k.LoopOp else loops)
+            depth = self._depth(op.inputs) if op.EFFECT is Effect.PURE else len(loops)
+            depths.update(dict.fromkeys(op.outputs, depth))
+            if type(op) is k.AccumulateOp and op.values[0].type is f32:
+                depth = self._depth(op.indices)
+                revisiting = [loop for n, loop in enumerate(loops[:depth]) if not self._advances(op, loop, n)]
+                self.nests[op] = Nest(loops, depth, revisiting)
+
+    def _depth(self, values: Sequence[object]) -> int:
+        return max((self._depths.get(value, 0) for value in values), default=0)
+
+    def _advances(self, op: k.AccessOp, loop: k.LoopOp, outer_loops: int) -> bool:
+        """Whether an index is a multiple of the loop's counter, plus what the loop does not change."""
+        counter = loop.block.args[0]
+        for terms, _ in map(self.accesses.linear, op.indices):
+            if counter in terms and self._depth([t for t in terms if t is not counter]) <= outer_loops:
+                return True
+        return False
+
+    def are_few(self, sums: Sequence[Op]) -> bool:
+        """Whether the code alone shows that these come back to an element too seldom to lose accuracy."""
+        nests = [self.nests[cast(k.AccessOp, op)] for op in sums if op in self.nests]
+        return all(prod(map(most_trips, nest.revisiting)) <= MOST_ROUNDINGS for nest in nests)
+
+    def are_private(self, updates: Sequence[k.AccessOp]) -> bool:
+        """Whether these may be made in place, whatever the launch is."""
+        return self.accesses.are_owned(updates) and self.are_few(updates)
+
+
+def most_trips(loop: k.LoopOp) -> float:
+    count: Value = loop.inputs[0]
+    return inf if (trips := k.constant_value(count)) is None else max(trips, 0)

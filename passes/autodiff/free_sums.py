@@ -1,0 +1,58 @@
+"""The cotangents that the trips of a loop's adjoint gather for the values from outside the loop.
+
+The loop may have added millions of terms to an array, which is accurate, so these sums must be too. Each
+starts from zero, and is added to the outer scope's when the loop ends, so nested loops do not pile up errors.
+"""
+
+from collections.abc import Sequence
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Value
+from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.types import f32, f64
+from kerngrad.passes.analysis.repeats import most_trips
+from kerngrad.passes.autodiff.sweep import Cotangents, Sweep
+from kerngrad.passes.summation import BLOCK, Variable, ends_block
+
+
+class FreeSums:
+    """One sum for each free value of a loop. The adjoint carries them, starting with `initial`.
+
+    A long f32 sum is blocked, which takes a local. If it may have no locals, it is made in f64 instead.
+    """
+
+    def __init__(self, sweep: Sweep, loop: k.LoopOp, may_have_locals: bool = True, trips: int = 0) -> None:
+        """`trips` are those of the adjoint, if it does not reverse each of the loop's."""
+        self._b = b = sweep.b
+        self._values = sweep.free_values(loop)
+        long = [value for value in self._values if value.type is f32 and (trips or most_trips(loop)) > BLOCK]
+        # Without shadows this is the adjoint of `kg.grad` or of a rule, which may be reversed in turn.
+        blocked = may_have_locals and bool(sweep.shadows)
+        self._totals = {value: Variable(b) for value in long if blocked}
+        wide = set() if blocked else set(long)
+        self.initial = [b.constant(0.0, f64 if value in wide else value.type) for value in self._values]
+
+    def add(self, carried: Sequence[Value], trip: Cotangents) -> list[Value]:
+        """The sums with what one trip has found."""
+        b, terms = self._b, map(trip.known.get, self._values)
+        return [
+            partial if term is None else b.op(k.AddOp, partial, b.convert(term, partial.type))
+            for partial, term in zip(carried, terms, strict=True)
+        ]
+
+    def end_trip(self, counter: Value, carried: Sequence[Value]) -> list[Value]:
+        b, partials = self._b, dict(zip(self._values, carried, strict=True))
+
+        def absorb() -> list[Value]:
+            return [total.absorb(Expr(b, partials[value])).value for value, total in self._totals.items()]
+
+        if self._totals:
+            following = b.if_(ends_block(b, counter), absorb, lambda: [partials[v] for v in self._totals])
+            partials.update(zip(self._totals, following, strict=True))
+        return list(partials.values())
+
+    def hand_over(self, results: Sequence[Value], outer: Cotangents) -> None:
+        for value, result in zip(self._values, results, strict=True):
+            partial = Expr(self._b, result).convert(value.type)
+            total = self._totals.get(value)
+            outer.add(value, (total.get(self._b) + partial if total else partial).value)

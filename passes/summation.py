@@ -1,0 +1,50 @@
+"""Long f32 sums that do not lose their terms, as IR. Adjoints and additions in place both build them.
+
+Compensated summation keeps the *residual* of each addition, which is what rounding took off it, and adds
+that to the next term. Blocked summation pays for this only once in `BLOCK` trips of a loop: the terms go to
+a plain partial sum, which is then moved into a compensated total.
+"""
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Value
+from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.types import f32, i32, local_type
+
+BLOCK = 64
+
+
+class Variable:
+    """An f32 that starts at zero. It is a local of one slot, which LLVM keeps in a register."""
+
+    def __init__(self, b: Builder) -> None:
+        (self._local,) = b.make(k.LocalOp, (), [local_type(f32, 1)])
+        self.set(Expr(b, b.constant(0.0, f32)))
+
+    def get(self, b: Builder) -> Expr:
+        return Expr(b, b.get(self._local, b.constant(0, i32)))
+
+    def set(self, value: Expr) -> None:
+        b = value.builder
+        b.set(self._local, b.constant(0, i32), value.value)
+
+    def absorb(self, partial: Expr) -> Expr:
+        """Add a partial sum, and give the residual, which starts the next partial sum."""
+        total, residual = two_sum(self.get(partial.builder), partial)
+        self.set(total)
+        return plausible(residual, total)
+
+
+def two_sum(total: Expr, term: Expr) -> tuple[Expr, Expr]:
+    """The rounded sum and its residual, which is exact if the term is the smaller."""
+    rounded = total + term
+    return rounded, term - (rounded - total)
+
+
+def plausible(residual: Expr, total: Expr) -> Expr:
+    """The residual, or zero if it cannot be this total's: after an overflow, say, or a store."""
+    return where(abs(residual) * 2.0**22 < abs(total), residual, 0.0)
+
+
+def ends_block(b: Builder, counter: Value) -> Value:
+    return (Expr(b, counter) & BLOCK - 1).eq(BLOCK - 1).value
