@@ -31,7 +31,7 @@ _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
-_TAKE, _REPORT, _CONTRIBUTE, _LEDGER = range(4)
+_TAKE, _REPORT, _CONTRIBUTE, _LEDGER, _DIRECTION = 0, 1, 2, 3, 7
 """The words of a seat. See `runtime/cpu/pool.py`."""
 
 
@@ -104,6 +104,9 @@ class _Worker:
         atomics = {op for op in walk(func.block) if type(op) is machine.AtomicOp}
         room = max((len(reported(op)) for op in self.sites), default=0)
         (self.report_words,) = b.make(k.LocalOp, (), [local_type(i64, max(room, 1))])
+        if k.PauseOp in map(type, walk(func.block)):  # Earlier threads, which it may wait for, go first.
+            direction = Expr(b, b.entry.args[1]) + 8 * _DIRECTION
+            b.make(machine.StoreOp, [direction.value, b.constant(0, i64)])
         self.chunks(body)
         self.flush({total: op.value for op, total in sums.items()})
         set_body(func, b, [b.constant(0, i32)])
@@ -115,6 +118,7 @@ class _Worker:
             k.CommonBoundOp: lambda b, op: op.inputs,
             k.CheckOp: self.check,
             k.PrintOp: self.report,
+            k.PauseOp: lambda b, op: b.make(machine.CallOp, (), (), {"callee": string_attr("sched_yield")}),
             machine.BatchOp: lambda b, op: [self.covered],
             machine.WorkerOp: lambda b, op: [b.entry.args[2]],
             machine.SumOp: lambda b, op: _add(b, sums[op], op.value),

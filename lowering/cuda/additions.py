@@ -2,8 +2,8 @@
 
 The hardware's addition of f32 flushes subnormals to zero, so a term that is small enough for that to matter
 takes a loop of compare-and-swap. And an element ignores more of each term the larger it grows. So if a term
-is small beside its element, its rounding error goes to the launch's table of residuals, and from there back to
-the element. Both ways are functions in `additions.ll`.
+is small beside its element, its rounding error goes to the launch's table of residuals, and from there back
+to the element. Both ways are functions in `additions.ll`.
 """
 
 from pathlib import Path

@@ -165,6 +165,8 @@ class _Entry(Rebuilder):
                 return [additions.add(address, term, self.residuals).value]
             case k.CheckOp():
                 b.if_(b.op(k.NotOp, operands[0]), lambda: self.fail(op, operands[1:]))
+            case k.PauseOp():  # The thread that it waits for may have failed, and will never act.
+                b.if_(status.has_failed(self.status, self.token).value, self.abandon)
             case k.PrintOp():
                 status.record_print(self.status, self.record(op, operands))
             case _:
@@ -173,6 +175,9 @@ class _Entry(Rebuilder):
 
     def fail(self, op: Op, values: Sequence[Value]) -> None:
         status.record_failure(self.status, self.record(op, values))
+        self.abandon()
+
+    def abandon(self) -> None:
         self.b.make(machine.AbandonOp, attributes={"depth": integer_attr(1)})  # the `if` in the loop
 
     def record(self, op: Op, values: Sequence[Value]) -> list[Value]:

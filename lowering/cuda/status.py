@@ -16,6 +16,11 @@ def record_failure(status: Expr, record: Sequence[Value]) -> None:
     status.builder.if_(first.value, lambda: _write(status + 8 * gpu.FAILURE, record))
 
 
+def has_failed(status: Expr, token: Expr) -> Expr:
+    """Whether a thread of the launch with that token has failed a check."""
+    return atomic("or", status + (token + gpu.FAILED_TOKENS) * 8, status.lift(0)).ne(0)
+
+
 def record_print(status: Expr, record: Sequence[Value]) -> None:
     """Append the record, or count it as dropped. Once one does not fit none does, so there are no gaps."""
     length = status.lift(len(record))

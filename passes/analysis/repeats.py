@@ -27,7 +27,7 @@ class Nest(NamedTuple):
 class Repeats:
     """The `Nest` of each `+=` on f32 in a kernel. Other types need no care: f64 has digits to spare.
 
-    In `for j in range(n): for k in range(m): a[i, j % 8] += v` the depth is 1, and the loop over `j` revisits.
+    In `for j in range(n): for k in range(m): a[i, j % 8] += v` the depth is 1, and the outer loop revisits.
     """
 
     def __init__(self, accesses: Accesses) -> None:

@@ -46,16 +46,24 @@ class DemoteAtomics(ThreadPass):
 
 
 def _demote(b: Builder, op: k.AtomicOp) -> Sequence[Value]:
-    old, new, kind = Expr(b, b.load(op.array, op.indices)[0]), Expr(b, op.values[-1]), op.kind.data
-    if kind == "add" and old.type is f32 and loop_depth(op):
-        b.accumulate(op.array, op.indices, [new.value])
-        return [old.value]
+    old = Expr(b, b.load(op.array, op.indices)[0])
+    marks = {name: each for name, each in op.attributes.items() if name != "kind"}
+    if op.kind.data == "add" and old.type is f32 and loop_depth(op):
+        b.make(k.AccumulateOp, op.inputs, (), marks)
+    else:
+        b.make(k.StoreOp, [op.array, *op.indices, updated(op.kind.data, old, op.values).value], (), marks)
+    return [old.value]
+
+
+def updated(kind: str, old: Expr, values: Sequence[Value]) -> Expr:
+    """What an atomic with these operands leaves in an element that holds `old`."""
+    b = old.builder
+    new = Expr(b, values[-1])
     if kind == "cas":
         bits = like(old.type, "u")
-        new = where(old.bit_cast(bits).eq(Expr(b, op.values[0]).bit_cast(bits)), new, old)
+        new = where(old.bit_cast(bits).eq(Expr(b, values[0]).bit_cast(bits)), new, old)
     elif kind in ("min", "max") and is_float(old.type):
         new = where(old.apply(k.IsNanOp), new, old.apply(_COMBINE[kind], new))  # as the instruction does
     elif kind != "exch":
         new = old.apply(_COMBINE[kind], new)
-    b.store(op.array, op.indices, [new.value])
-    return [old.value]
+    return new

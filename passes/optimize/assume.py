@@ -76,10 +76,10 @@ class Assume(ThreadPass):
     """Drop the checks that a launch has shown to pass, and plan the sums that it has shown to be tame.
 
     `checks` are numbered in program order. In an `owned` array no two threads add to the same element.
-    In a `banded` one only threads of nearby rows do, and the runtime keeps those from running at once. In neither
-    is an f32 element rounded too often. Of a `copied` array each worker is sure to get a scratch copy, so it
-    needs no atomics to fall back on. In one that is `apart`, the launch touches no element both by a sum and
-    in another way.
+    In a `banded` one only threads of nearby rows do, and the runtime keeps those from running at once. In
+    neither is an f32 element rounded too often. Of a `copied` array each worker is sure to get a scratch
+    copy, so it needs no atomics to fall back on. In one that is `apart`, the launch touches no element both
+    by a sum and in another way.
 
         kernel.check %ok                 ->
         kernel.accumulate %u[%left], %v        kernel.accumulate %u[%left], %v {plan = "banded"}

@@ -1,7 +1,8 @@
 """Additions to elements that a thread has to itself, as loads and stores. It is part of `plan-accumulation`.
 
-A loop that keeps adding to one f32 element would come to ignore its terms. If nothing in the loop looks at the
-element, the terms are summed in registers and added after the loop. Otherwise each addition is compensated.
+A loop that keeps adding to one f32 element would come to ignore its terms. If nothing in the loop looks at
+the element, the terms are summed in registers and added after the loop. Otherwise each addition is
+compensated.
 """
 
 from collections.abc import Sequence
@@ -50,12 +51,13 @@ def add_in_place(repeats: Repeats) -> None:
 def _unobserved(accesses: Accesses, op: k.AccessOp, nest: Nest) -> Sequence[k.LoopOp]:
     """The innermost loops around an addition that keep to its element, and touch that in no other way."""
     others = accesses.of_kind(accesses.group[op.array], k.LoadOp, k.StoreOp, k.AtomicOp)
-    meeting = [other for other in others if not accesses.never_meet(op, other, False)]
-    loops = nest.loops[nest.depth :]
-    while loops and meeting:
+    loops = () if k.RELAXED in op.attributes else nest.loops[nest.depth :]
+    while loops and others:
         inside = set(walk(loops[0].block))
-        # Through an atomic, the loop may tell another thread to read the element.
-        if inside.isdisjoint(meeting) and k.AtomicOp not in map(type, inside):
+        # Past a fence, another thread may read the element.
+        if k.FenceOp not in map(type, inside) and all(
+            accesses.never_meet(op, other, False) for other in inside.intersection(others)
+        ):
             break
         loops = loops[1:]
     return loops

@@ -23,7 +23,7 @@ _WORTH_A_COPY = 256
 """In terms."""
 _MERGES_PER_ATOMIC = 8
 _BINADES = 32
-"""About how many an element passes through as terms are added. Each takes an entry in the table of residuals."""
+"""About how many a growing element passes through. Each takes an entry in the table of residuals."""
 _RESIDUALS_OF_SUMS, _RESIDUALS_OF_LOOPS, _MOST_RESIDUALS = 1 << 14, 1 << 18, 1 << 24
 
 _pack_header = struct.Struct("<4q3Q").pack
