@@ -67,6 +67,8 @@ class Tape:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         recording.thread.recorder = None
         blocks.leave(self._open.pop())
+        if self._loss is None and self._journal:
+            self._journal.await_backward()
         if self._loss is not None:
             try:
                 if kind is None:
@@ -166,6 +168,8 @@ class Tape:
                     self._forget()
                 journal.reverse(backward, retain)
             deposit(backward.gradients, [watch.view for watch in journal.watches] if replace else ())
+            gradients = [buffer.grad for buffer in backward.gradients if buffer.grad]
+            journal.found([view for view, _ in seeds], gradients, retain)
 
     def _forget(self) -> None:
         if journal := self._journal:
