@@ -39,7 +39,7 @@ class LowerAccesses(ThreadPass):
         def accumulate(b: Builder, op: k.AccumulateOp) -> tuple[()]:
             if op not in joined:
                 # After an atomic, any thread may look at the element, and must then see every term.
-                may_wait = not ordered or op.string("plan") == "scattered"
+                may_wait = not ordered or op.attributes.get("plan") == string_attr("scattered")
                 return _accumulate(b, op, func, self.ledger and may_wait)
             waiting[op] = op.indices, op.values
             if all(each in waiting for each in joined[op]):

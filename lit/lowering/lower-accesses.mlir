@@ -60,7 +60,7 @@ kernel.func @scattered(%x: !floats, %i: i32, %v: f32) {
   kernel.yield
 }
 
-// Only a thread that may load its own sum has to be told from the others. An atomic on the array rules out delay.
+// Only a thread that may load its own sum has to be told from the others. An atomic in the kernel rules out delay.
 // LEDGER-LABEL: @plans
 // LEDGER-NOT:   machine.contribute
 // LEDGER-LABEL: @scattered

@@ -65,6 +65,18 @@ kernel.func @sums(%at: i64, %v: f32, %w: f32) {
   kernel.yield
 }
 
+// An f32 comes as an f64, and its atomic addition goes through the ledger, under one thread's number.
+// CHECK-LABEL: @atomic_f32
+// CHECK:       %[[WIDE:.*]] = machine.load %{{.*}} : f64
+// CHECK-NEXT:  %v = kernel.convert %[[WIDE]] : f32
+// CHECK:       %[[OLD:.*]] = machine.callback %{{[0-9]+}}, %{{[0-9]+}}, %at, %v, %{{[0-9]+}} : f32
+// CHECK-NEXT:  machine.store %at, %[[OLD]]
+kernel.func @atomic_f32(%at: i64, %v: f32) {
+  %old = machine.atomic %at, %v {kind = "add"} : f32
+  machine.store %at, %old
+  kernel.yield
+}
+
 // CHECK-LABEL: @contributions
 // CHECK:       machine.callback %{{[0-9]+}}, %{{[0-9]+}}, %at, %v, %thread
 kernel.func @contributions(%at: i64, %v: f32, %thread: i64) {

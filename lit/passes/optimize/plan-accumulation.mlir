@@ -14,6 +14,62 @@ kernel.func @own_element(%x: !kernel.array<f32[?, ?], [?, 4]>, %v: f32) attribut
   kernel.yield
 }
 
+// The terms are summed by blocks, and reach the element after the loop, if there were any.
+// CHECK-LABEL: @promoted
+// CHECK:       kernel.loop
+// CHECK-NOT:     kernel.load
+// CHECK:         %[[ENDS:.*]] = kernel.eq
+// CHECK-NEXT:    kernel.if %[[ENDS]]
+// CHECK:       %[[SOME:.*]] = kernel.ne %[[SUM:[0-9]+]],
+// CHECK-NEXT:  kernel.if %[[SOME]]
+// CHECK:         %[[OLD:.*]] = kernel.load %x
+// CHECK-NEXT:    kernel.add %[[OLD]], %[[SUM]]
+kernel.func @promoted(%x: !floats, %n: i32, %v: f32) {
+  %go = kernel.constant 1 : i1
+  kernel.loop %k < %n {
+    %i = kernel.thread_id {axis = 0} : i32
+    kernel.accumulate %x[%i], %v
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
+// The loop looks at the element, so each addition is made at once, and leaves its residual for the next.
+// CHECK-LABEL: @compensated
+// CHECK:       %[[RESIDUAL:.*]] = kernel.local
+// CHECK:       kernel.loop
+// CHECK:         kernel.get %[[RESIDUAL]]
+// CHECK:         kernel.set %[[RESIDUAL]]
+// CHECK-NEXT:    kernel.store %x[%i]
+// CHECK-NEXT:    %seen = kernel.load %x[%i]
+kernel.func @compensated(%x: !floats, %n: i32, %v: f32) {
+  %i = kernel.thread_id {axis = 0} : i32
+  kernel.loop %k < %n {
+    kernel.accumulate %x[%i], %v
+    %seen = kernel.load %x[%i] : f32
+    %go = kernel.lt %seen, %v : i1
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
+// One loop reaches each element once. The other comes back to them, and only a launch can tell how often.
+// CHECK-LABEL: @revisited
+// CHECK:       kernel.store %x[%i, %k]
+// CHECK:       kernel.accumulate %y[%i, %j], %v {plan = "scattered"}
+kernel.func @revisited(%x: !kernel.array<f32[?, ?], [?, 4]>, %y: !kernel.array<f32[?, ?], [?, 4]>, %n: i32, %v: f32) {
+  %go = kernel.constant 1 : i1
+  %seven = kernel.constant 7 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  kernel.loop %k < %n {
+    kernel.accumulate %x[%i, %k], %v
+    %j = kernel.and %k, %seven : i32
+    kernel.accumulate %y[%i, %j], %v
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
 // CHECK-LABEL: @plans
 kernel.func @plans(%loss: !kernel.array<f32[], []>, %x: !floats, %n: !ints, %index: !ints, %k: i32, %v: f32) {
   %j = kernel.load %index[%k] : i32
