@@ -90,7 +90,9 @@ def _store(b: Builder, op: k.StoreOp) -> tuple[()]:
 
 
 def _atomic(b: Builder, kind: str, address: Value, values: Sequence[Value]) -> Sequence[Value]:
-    return b.make(machine.AtomicOp, [address, *values], [values[0].type], {"kind": string_attr(kind)})
+    stored = [b.convert(value, _stored(value.type)) for value in values]
+    (old,) = b.make(machine.AtomicOp, [address, *stored], [stored[0].type], {"kind": string_attr(kind)})
+    return [b.convert(old, values[0].type)]
 
 
 def _add_to(b: Builder, op: k.AccumulateOp, address: Value, values: Sequence[Value]) -> None:

@@ -42,10 +42,10 @@ class DemoteAtomics(ThreadPass):
             atomics = accesses.of_kind(group, k.AtomicOp)
             if atomics and accesses.are_owned(atomics + accesses.of_kind(group, k.AccumulateOp)):
                 owned.update(atomics)
-        rewrite(func, {k.AtomicOp: lambda b, op: _demote(b, op) if op in owned else None})
+        rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if op in owned else None})
 
 
-def _demote(b: Builder, op: k.AtomicOp) -> Sequence[Value]:
+def demote(b: Builder, op: k.AtomicOp) -> Sequence[Value]:
     old = Expr(b, b.load(op.array, op.indices)[0])
     marks = {name: each for name, each in op.attributes.items() if name != "kind"}
     if op.kind.data == "add" and old.type is f32 and loop_depth(op):

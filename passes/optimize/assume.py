@@ -8,12 +8,13 @@ from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, string_attr, walk
-from kerngrad.dialects.rewriting import ThreadPass, replace, sweep
+from kerngrad.dialects.rewriting import ThreadPass, replace, rewrite, sweep
 from kerngrad.dialects.types import is_float
 from kerngrad.language.indexing import Indexing, Touch
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.repeats import Repeats
+from kerngrad.passes.legalize.atomics import demote
 from kerngrad.passes.optimize.accumulation import choose_plans
 
 
@@ -23,6 +24,7 @@ def questions(func: k.FuncOp) -> Indexing:
     repeats, doubtful = Repeats(accesses), list[k.AccessOp]()
     for group in accesses.by_group:
         sums = accesses.of_kind(group, k.AccumulateOp)
+        doubtful += [] if sums else _bit_updates(accesses, group)
         if not sums or accesses.of_kind(group, k.AtomicOp) or repeats.are_private(sums):
             continue
         alone = all(op.array is sums[0].array for op in sums) and not k.layout(sums[0].array).overlapping
@@ -61,6 +63,20 @@ def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[T
     for kind, found in ("part", sums), ("other", doubts):
         for touch in (footprints.touches[op] for op in found):
             yield touch._replace(kind=kind, indices=touch.indices[:shared], pins=())
+
+
+def _bit_updates(accesses: Accesses, group: int) -> list[k.AccessOp]:
+    """The atomics of an alias group, if all are such as `|=` makes, and threads may own their elements."""
+    atomics = accesses.of_kind(group, k.AtomicOp)
+    for op in atomics:
+        alone = op.array is atomics[0].array and not k.layout(op.array).overlapping
+        if (
+            not alone
+            or op.string("kind") not in ("and", "or", "xor")
+            or accesses.invariant.issuperset(op.indices)
+        ):
+            return []
+    return atomics
 
 
 def scattered(func: k.FuncOp) -> list[int]:
@@ -111,4 +127,5 @@ class Assume(ThreadPass):
                 op.attributes["plan"] = string_attr(plans[op.array])
             if type(op) is k.AccumulateOp and op.array in apart:
                 op.attributes["apart"] = UnitAttr()
+        rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if plans.get(op.array) == "owned" else None})
         sweep(func)
