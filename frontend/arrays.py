@@ -187,6 +187,18 @@ def store(b: Emitter, element: ArrayRef, term: Term, accumulate: bool = False) -
     on_chosen(b, element, write)
 
 
+def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence[Value]]) -> Term:
+    """Update each scalar of an element atomically, and give the old element."""
+
+    def update(target: tuple[Value, ...]) -> list[Value]:
+        cells = b.components(target[0], [position.value for position in element.indices])
+        return [
+            b.atomic(kind, target[0], cell, *values) for cell, *values in zip(cells, *operands, strict=True)
+        ]
+
+    return convert(b, assemble(element.stored, iter(on_chosen(b, element, update))), element.dtype)
+
+
 def require_element(b: Emitter, array: ArrayRef) -> None:
     if array.rank:
         rank = len(array.indices) + array.rank

@@ -1,7 +1,8 @@
 """Branches, and the merging of variables after them.
 
 An exit is not a jump. What follows `if c: return` goes in the other branch, and what follows a statement
-that only may have exited is guarded by the `SKIPPING` flag.
+that only may have exited is guarded by the `SKIPPING` flag. So a path that has exited merges with the others
+in the IR before it meets them in the program, and its types must not be joined with theirs yet.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,21 @@ from xdsl.ir import Block
 
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.operators import truth
-from kerngrad.frontend.scope import CHOICE, RETURNED, RUNNING, SKIPPING, Defined, Scope, meet
+from kerngrad.frontend.scope import (
+    BROKEN,
+    CHOICE,
+    CONTINUED,
+    RESULT,
+    RETURNED,
+    RUNNING,
+    SKIPPING,
+    Defined,
+    Scope,
+    meet,
+)
 from kerngrad.frontend.source import Position
-from kerngrad.frontend.templates import UNSET, common, fill, spill
-from kerngrad.frontend.terms import ArrayRef, Term, Unusable, type_of
+from kerngrad.frontend.templates import UNSET, common, fill, holes, spill, template_key
+from kerngrad.frontend.terms import WEAK_INT, ArrayRef, Term, Unusable, Weak, is_number, scalar_type, type_of
 
 Action = Callable[[], None]
 
@@ -61,12 +73,12 @@ class Fork:
             if both[0] is both[1]:
                 s.variables[name] = both[0]
             elif s.is_needed(name, after):
-                template = common(b, *both)
-                returned = [path.variables[RETURNED] is True for path in paths]
-                if isinstance(template, Unusable) and name[0] != "<" and any(returned):
-                    both[returned.index(True)] = UNSET
-                    template = common(b, *both)
-                templates[name], terms[name] = template, both
+                for side, path in enumerate(paths):
+                    if path.defined is None and is_left_out(
+                        s, name, both[side], both[1 - side], path.variables
+                    ):
+                        both[side] = UNSET
+                templates[name], terms[name] = common(b, both[0], both[1], name not in (RESULT, CHOICE)), both
         spilled = []
         for side, path in enumerate(paths):
             with b.inside(path.block):
@@ -82,9 +94,36 @@ class Fork:
         )
         results = (merged.get(pair, pair[0]) for pair in pairs)
         for name, template in templates.items():
-            s.variables[name] = fill(template, results, chosen=name not in s.types)
-            if s.variables[name] is not template:
-                s.merged.add(name)
+            s.variables[name] = fill(template, results, chosen=True)
+
+
+def is_left_out(s: Scope, name: str, exited: Term, other: Term, flags: dict[str, Term]) -> bool:
+    """Whether a variable's value on a path that has exited must be kept from joining that on another.
+
+    After a `return` nothing reads it. A `break` or a `continue` has put it aside, or will do so in the
+    next pass over the function, which this asks for.
+    """
+    if name[0] == "<" or exited is UNSET or other is UNSET:
+        return False
+    joined = common(s.b, exited, other)
+    alike = template_key(holes(exited)) == template_key(holes(other))
+    if alike and not isinstance(joined, Unusable):
+        return False
+    if flags[RETURNED] is True or (s.exits.broken is None and s.exits.continued is None):
+        return True
+    if isinstance(joined, Unusable) or not _is_harmless(exited, other):
+        s.findings.retyped.add(name)
+    return name in s.findings.retyped
+
+
+def _is_harmless(exited: Term, other: Term) -> bool:
+    """Whether a join only chooses among arrays, or gives a literal a type that it may well have."""
+    if not (is_number(exited) and is_number(other)):
+        return isinstance(exited, ArrayRef)
+    x, y = scalar_type(exited), scalar_type(other)
+    if (x.kind == "f") != (y.kind == "f"):
+        return x is WEAK_INT
+    return isinstance(x, Weak) or isinstance(y, Weak)
 
 
 def branch(s: Scope, condition: Term, then: Action, otherwise: Action, after: Position) -> None:
@@ -125,6 +164,8 @@ def unless_exited(s: Scope, action: Action, after: Position) -> None:
 
     def running() -> None:
         s.variables |= RUNNING
+        s.take_aside(BROKEN)
+        s.take_aside(CONTINUED)
         action()
 
     branch(s, s.variables[SKIPPING], exited, running, after)

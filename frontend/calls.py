@@ -8,28 +8,26 @@ from types import FunctionType, MethodType
 
 import numpy as np
 
-from kerngrad.frontend import gradient
+from kerngrad.frontend import gradient, liveness, methods
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.constructors import construct
 from kerngrad.frontend.expressions import evaluate_all, named_type
 from kerngrad.frontend.intrinsics import RULES, Rule
-from kerngrad.frontend.places import items_of
+from kerngrad.frontend.places import items_of, read
 from kerngrad.frontend.promotion import as_float, convert, convert_field, settled_type, through
 from kerngrad.frontend.scope import RESULT, Compilation, Findings, Returning, Scope, handles
 from kerngrad.frontend.source import Source, source_of
 from kerngrad.frontend.static import evaluate_static
 from kerngrad.frontend.terms import (
-    ArrayRef,
     Method,
-    Struct,
-    Tensor,
     Term,
     Unusable,
+    aliased,
     describe,
     is_sequence,
     is_tuple,
-    known,
     scalar_type,
+    term_key,
     type_of,
 )
 from kerngrad.language import intrinsics
@@ -44,12 +42,12 @@ MAX_DEPTH = 48
 
 @handles(ast.Call)
 def _call(s: Scope, node: ast.Call) -> Term:
-    callee = s.evaluate(node.func)
+    callee, nodes = methods.callee(s, node)
     if isinstance(callee, Host) and callee.value is intrinsics.static:
         if len(node.args) != 1 or node.keywords or isinstance(node.args[0], ast.Starred):
             raise s.b.error("kg.static takes one expression", "Write it as kg.static(expression).")
         return s.at(node.args[0], evaluate_static)
-    args, kwargs = evaluate_all(s, node.args), {}
+    args, kwargs = evaluate_all(s, nodes), {}
     for keyword in node.keywords:
         if keyword.arg is None:
             raise s.b.error("`**` arguments cannot be used in a kernel", "Name each argument.")
@@ -59,7 +57,12 @@ def _call(s: Scope, node: ast.Call) -> Term:
 
 def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) -> Term:
     if isinstance(callee, Method):
-        return call(s, callee.function, [callee.owner, *args], kwargs)
+        function, place = callee.function, callee.place
+        # The arguments may have changed the object since the method was looked up.
+        args = [callee.owner if place is None else read(s, place), *args]
+        if place is None or not _is_inlined(function):
+            return call(s, function, args, kwargs)
+        return methods.call_on(s, place, function, bind(s, function, args, kwargs), partial(expand, s.shared))
     if not isinstance(callee, Host):
         raise s.b.error(f"{describe(callee)} cannot be called", "Call a @kg.func, a built-in or a type.")
     value = callee.value
@@ -85,6 +88,12 @@ def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) 
     if isinstance(inspect.getattr_static(type(value), "__call__", None), Function):
         return call(s, s.captures.attribute(callee, "__call__", "__call__"), args, kwargs)
     raise s.b.error(f"{describe(callee)} cannot be called in a kernel", _how_to_call(value))
+
+
+def _is_inlined(callee: Term) -> bool:
+    """Whether it is a function that is called by its body alone."""
+    function = callee.value if isinstance(callee, Host) else None
+    return isinstance(function, Function) and not function.rules and not isinstance(function, Gradient)
 
 
 def _how_to_call(value: object) -> str:
@@ -135,7 +144,7 @@ def bind(s: Scope, host: Host, args: Sequence[Term], kwargs: dict[str, Term]) ->
             term = s.captures.follow(host, f".python.{suffix}", lambda _, p=parameter: p.default, name)  # type: ignore[misc]
         if term is None and parameter.default is None:
             annotation = None
-        bound[name] = conform(s, term, annotation, f"argument `{name}` of {function.name}()")
+        bound[name] = conform(s, aliased(term), annotation, f"argument `{name}` of {function.name}()")
     return bound
 
 
@@ -171,12 +180,20 @@ def conform(s: Scope, term: Term, annotation: Annotation, what: str) -> Term:
 
 
 def inline(shared: Compilation, host: Host, arguments: dict[str, Term], returning: Returning = None) -> Term:
-    """Emit a function's body, and give its result."""
-    b, function = shared.b, host.value
-    if isinstance(function, Gradient):
-        s = Scope(shared, host, b.source, Findings(), returning)
+    """Emit a function's body, and give its result. All of its arguments are copies."""
+    if isinstance(host.value, Gradient):
+        s = Scope(shared, host, shared.b.source, Findings(), returning)
         result = gradient.call(s, arguments)
         return returning(s, result) if returning else result
+    s = expand(shared, host, arguments, returning)
+    if methods.changes_of(s):
+        raise methods.lost_change(shared.b, host)
+    return s.variables.get(RESULT)
+
+
+def expand(shared: Compilation, host: Host, arguments: dict[str, Term], returning: Returning = None) -> Scope:
+    """Emit a function's body, and give its scope as that ends."""
+    b, function = shared.b, host.value
     # A method may call itself on another object, and a function may be passed another function.
     identity = (id(function), *(id(x.value) for x in arguments.values() if isinstance(x, Host)))
     if identity in shared.stack or len(shared.stack) > MAX_DEPTH:
@@ -195,36 +212,37 @@ def inline(shared: Compilation, host: Host, arguments: dict[str, Term], returnin
         b.callers, b.source, b.node = b.frames if shared.stack else (), source, source.node
     shared.stack.append(identity)
     try:
-        return _run_until_typed(shared, host, source, arguments, returning)
+        return _run(shared, host, source, arguments, returning)
     finally:
         shared.stack.pop()
         b.position = outer
 
 
-def _run_until_typed(
+def _run(
     shared: Compilation, host: Host, source: Source, arguments: dict[str, Term], returning: Returning
-) -> Term:
+) -> Scope:
     b = shared.b
     if isinstance(source.node, ast.AsyncFunctionDef):
         raise b.error("an `async` function cannot be used in a kernel", "Use a plain function.")
     findings = shared.findings.setdefault(
-        (host.value, _key(tuple(arguments.values())), returning), Findings()
+        (host.value, term_key(tuple(arguments.values())), returning), Findings()
     )
-    undo, definition = b.mark(), b.node
+    undo = b.mark()
     while True:
-        s = Scope(shared, host, source, findings, returning)
+        s, retyped = Scope(shared, host, source, findings, returning), len(findings.retyped)
+        s.receiver = methods.receiver(host.value, arguments)
         try:
             for name, term in arguments.items():
                 s.bind(name, term)
             s.execute(source.body)
-            s.settle_merged()
         except CompileError:
-            if not s.widened:  # otherwise the error may be the narrower type's fault
+            if len(findings.retyped) == retyped:  # otherwise the error may be the fault of a join
                 raise
-        b.node = definition
-        if not s.widened:
+        if len(findings.retyped) == retyped:
             break
+        findings.loops.clear()
         undo()
+    liveness.refuse_lost_writes(s)
     result = s.variables.get(RESULT)
     if result is not None and s.defined is not None:
         raise b.error(f"`{source.name}` may end without returning a value", "Return a value on every path.")
@@ -233,24 +251,4 @@ def _run_until_typed(
             f"the result of `{source.name}` has no one type: {result.reason}",
             "Return the same type on every path.",
         )
-    return result
-
-
-def _key(term: Term) -> Hashable:
-    """All about an argument that the types of the callee's variables may depend on."""
-    if is_tuple(term):
-        return tuple(map(_key, term))
-    if isinstance(term, Struct):
-        return id(term.dtype), _key(tuple(term.fields.values()))
-    if isinstance(term, ArrayRef):
-        return id(term.stored), id(term.dtype), term.rank, term.choices
-    if isinstance(term, Host):
-        return id(term.value), term.path
-    if isinstance(term, Method):
-        return _key((term.function, term.owner))
-    if isinstance(term, Tensor):
-        return id(term.dtype), tuple(map(known, term.items))
-    if (dtype := type_of(term)) is not None:
-        return id(dtype), known(term), getattr(term, "path", None), getattr(term, "chosen", False)
-    key: Hashable = term
-    return key
+    return s

@@ -4,6 +4,7 @@ Arrays and numbers that may change between launches become arguments of the IR f
 through the `Trace`, so that a later launch can tell whether the code still applies.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from types import MethodType, ModuleType
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import Attribute
 
+from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.types import SCALARS, array_type
 from kerngrad.frontend.arrays import load
@@ -124,6 +126,22 @@ class Captures:
                 if found.cls is dtype.cls:
                     return self.trace.read(f"struct_class(v[{slot}], {position})")
         raise self.b.error(f"cannot tell where struct {dtype} comes from", "Name it in an annotation.")
+
+    def writes_to(self, array: ArrayRef, since: int) -> bool:
+        """Whether an op from this position of `Emitter.effects` on may write to the memory of an array."""
+        written = {op.array for op in self.b.effects[since:] if isinstance(op, k.AccessOp)}
+        own = {leaf for choice in array.choices for leaf in choice}
+        if not written or not written.isdisjoint(own):
+            return bool(written)
+        paths = {
+            leaf: path for path, ref in self.arrays.items() for leaf in ref.arrays if leaf not in self.grids
+        }
+        pairs = {
+            (paths[x], paths[y])
+            for x, y in itertools.product(own & paths.keys(), written & paths.keys())
+            if paths[x] != paths[y] and k.layout(x).element is k.layout(y).element
+        }
+        return any(self.read(f"may_overlap({x}, {y})", array.name).value for x, y in sorted(pairs))
 
     # Terms
 

@@ -73,7 +73,7 @@ def _struct(s: Scope, dtype: StructType, args: Sequence[Term], kwargs: dict[str,
         else:
             term = _default(s, dtype, name)
         fields[name] = convert_field(b, term, declared, f"field `{name}` of {dtype}")
-    return Struct(dtype, fields)
+    return Struct(dtype, fields, fresh=True)
 
 
 def _default(s: Scope, dtype: StructType, name: str) -> Term:

@@ -35,6 +35,7 @@ class Mark(NamedTuple):
     last: Operation | None
     shared: int
     size: int
+    effects: int
 
 
 class Position(NamedTuple):
@@ -65,6 +66,10 @@ class Emitter(Builder):
         """The name of that built-in."""
         self.met: dict[Value, list[ScalarType]] = {}
         """The types that each weak integer argument has been converted to, and so must fit."""
+        self.effects: list[Operation] = []
+        """The ops so far that write to an array or print."""
+        self.narrowings = 0
+        """How often a weak integer has taken the type of one with fewer than 32 bits."""
         self._size = self._effort = self._depth = 0
 
     @property
@@ -113,6 +118,8 @@ class Emitter(Builder):
     def insert(self, op: OpT) -> OpT:
         self._size += max(1, len(op.results), len(op.operands) - 2)
         self.spend(0)
+        if isinstance(op, k.StoreOp | k.AccumulateOp | k.AtomicOp | k.PrintOp):
+            self.effects.append(op)
         return super().insert(op)
 
     def op(self, op: type[k.ElementwiseOp], *operands: Value, type: Attribute | None = None) -> Value:
@@ -134,7 +141,8 @@ class Emitter(Builder):
 
     def mark(self) -> Callable[[], None]:
         """A function that removes what is added to the present block from now on."""
-        block, mark = self.block, Mark(self.block.last_op, len(self._scope), self._size)
+        block, position = self.block, self.position
+        mark = Mark(block.last_op, len(self._scope), self._size, len(self.effects))
 
         def undo() -> None:
             # Constants are at the top of the function, where they do no harm.
@@ -142,6 +150,7 @@ class Emitter(Builder):
                 block.erase_op(op, safe_erase=False)
             while len(self._scope) > mark.shared:
                 self._shared.pop(self._scope.popitem()[0], None)
-            self._size = mark.size
+            self._size, self.position = mark.size, position
+            del self.effects[mark.effects :]
 
         return undo

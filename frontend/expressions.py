@@ -75,13 +75,17 @@ def _binary(s: Scope, node: ast.BinOp) -> Term:
     return term
 
 
+def has_method(term: Term, name: str) -> bool:
+    return isinstance(term, Struct) and any(name in vars(cls) for cls in term.dtype.cls.__mro__)
+
+
 def apply_operator(s: Scope, kind: type[ast.operator], x: Term, y: Term) -> Term:
     b = s.b
     x, y = loaded(b, x), loaded(b, y)
     if isinstance(x, Struct) or isinstance(y, Struct):
         name = "matmul" if kind is ast.MatMult else operators.BINARY[kind].method
         for owner, method, other in ((x, f"__{name}__", y), (y, f"__r{name}__", x)):
-            if isinstance(owner, Struct) and any(method in vars(cls) for cls in owner.dtype.cls.__mro__):
+            if has_method(owner, method):
                 return s.call(class_member(s, owner, method), [other])
     if kind is ast.Add and is_tuple(x) and is_tuple(y) and len(x) + len(y) <= MAX_ITEMS:
         return (*x, *y)

@@ -4,6 +4,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -100,6 +101,23 @@ def _plain(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
     return operate(b, how.op, arithmetic_type(b, x, y), x, y)
 
 
+def _product(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
+    return _multiply(b, arithmetic_type(b, x, y), x, y)
+
+
+def _multiply(b: Emitter, dtype: ScalarType, x: Term, y: Term) -> Scalar:
+    first, second = known(x), known(y)
+    if (
+        dtype.kind == "i"
+        and first is not None
+        and second is not None
+        and not dtype.holds(int(first * second))
+    ):
+        # The builder would fold and wrap it, before `widen-products` can see whether it is used as a float.
+        return Scalar(dtype, b.make(k.MulOp, [emit(b, x, dtype), emit(b, y, dtype)], [ir_type(dtype)])[0])
+    return operate(b, k.MulOp, dtype, x, y)
+
+
 def _divide(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
     # Integers become floats one by one, so neither their signs nor their widths need agree.
     integers = [t for t in map(scalar_type, (x, y)) if t.kind != "f"]
@@ -115,7 +133,7 @@ def _floor_divide(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
     return operate(b, how.op, dtype, x, y)
 
 
-def _require_integers(b: Emitter, symbol: str, *numbers: Term) -> None:
+def require_integers(b: Emitter, symbol: str, *numbers: Term) -> None:
     for number in numbers:
         if scalar_type(number).kind == "f":
             raise b.error(
@@ -125,12 +143,12 @@ def _require_integers(b: Emitter, symbol: str, *numbers: Term) -> None:
 
 
 def _bitwise(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
-    _require_integers(b, how.symbol, x, y)
+    require_integers(b, how.symbol, x, y)
     return operate(b, how.op, common_type(b, (x, y)), x, y)
 
 
 def _shift(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
-    _require_integers(b, how.symbol, x, y)
+    require_integers(b, how.symbol, x, y)
     if is_literal(y):
         y = y if 0 <= y < 64 else 64
     try:
@@ -172,8 +190,8 @@ def _multiplied(b: Emitter, base: Scalar, exponent: int) -> Scalar:
     """A power by repeated squaring."""
     product = cast(b, 1, base.dtype)
     for bit in f"{exponent:b}":
-        product = operate(b, k.MulOp, base.dtype, product, product)
-        product = operate(b, k.MulOp, base.dtype, product, base) if bit == "1" else product
+        product = _multiply(b, base.dtype, product, product)
+        product = _multiply(b, base.dtype, product, base) if bit == "1" else product
     return product
 
 
@@ -194,7 +212,7 @@ def _integer_power(b: Emitter, base: Value, exponent: Value, dtype: ScalarType) 
 BINARY: dict[type[ast.operator], Operator] = {
     ast.Add: Operator("+", operator.add, k.AddOp, _plain, "add"),
     ast.Sub: Operator("-", operator.sub, k.SubOp, _plain, "sub"),
-    ast.Mult: Operator("*", operator.mul, k.MulOp, _plain, "mul"),
+    ast.Mult: Operator("*", operator.mul, k.MulOp, _product, "mul"),
     ast.Div: Operator("/", operator.truediv, k.DivOp, _divide, "truediv"),
     ast.FloorDiv: Operator("//", operator.floordiv, k.FloorDivOp, _floor_divide, "floordiv"),
     ast.Mod: Operator("%", operator.mod, k.ModOp, _floor_divide, "mod"),
@@ -269,10 +287,12 @@ def unary(b: Emitter, kind: type[ast.unaryop], term: Term) -> Term:
 
     def apply(x: Term) -> Term:
         if kind is ast.Invert:
-            _require_integers(b, "~", x)
-            if is_literal(x):
-                return not x if type(x) is bool else ~x
-            return operate(b, k.NotOp, common_type(b, [x]), x)
+            require_integers(b, "~", x)
+            if type(x) is int:
+                return ~x
+            result = operate(b, k.NotOp, common_type(b, [x]), x)
+            # Python has no vectors of booleans to disagree about.
+            return replace(result, inverted=result.dtype.kind == "b" and type(term) is not Tensor)
         if is_literal(x):
             return -x if kind is ast.USub else +x
         dtype = arithmetic_type(b, x)

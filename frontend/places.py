@@ -7,10 +7,11 @@ that it names is loaded or stored. Otherwise it resolves to a `Place`, and writi
 import ast
 import difflib
 import itertools
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, reduce
 from math import prod
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import producer
@@ -18,11 +19,13 @@ from kerngrad.frontend import arrays
 from kerngrad.frontend.arrays import FromEnd
 from kerngrad.frontend.operators import all_of, binary, select, shaped
 from kerngrad.frontend.promotion import convert, convert_field, flatten, operate, settled
-from kerngrad.frontend.scope import Scope, handles
+from kerngrad.frontend.scope import Scope, Write, handles
+from kerngrad.frontend.source import root
 from kerngrad.frontend.templates import choose
 from kerngrad.frontend.terms import (
     ArrayRef,
     Method,
+    Place,
     Scalar,
     Shape,
     Struct,
@@ -33,6 +36,7 @@ from kerngrad.frontend.terms import (
     is_sequence,
     is_tuple,
     known,
+    type_of,
 )
 from kerngrad.language import reads, types
 from kerngrad.language.function import Function
@@ -41,51 +45,88 @@ from kerngrad.language.types import StructType, TensorType
 from kerngrad.language.values import AXES
 
 
-class Place(NamedTuple):
-    read: Callable[[], Term]
-    write: Callable[[Term], None]
-
-
 def _constant(s: Scope, term: Term, what: str, hint: str = "") -> Place:
     def refuse(_: Term) -> NoReturn:
         raise s.b.error(f"a kernel cannot assign to {what}", hint or "Use a variable or an array's element.")
 
-    return Place(lambda: term, refuse)
+    return Place(lambda: term, refuse, fixed=True)
+
+
+def temporary(term: Term) -> Place:
+    """A place for a value that nothing else refers to."""
+    versions = [term]
+    return Place(lambda: versions[-1], versions.append)
 
 
 def resolve(s: Scope, node: ast.expr) -> Place | ArrayRef:
     if isinstance(node, ast.Name) and node.id in s.source.locals:
-        return Place(lambda: _local(s, node.id), lambda term: s.bind(node.id, term))
+        if isinstance(element := s.variables.get(node.id), ArrayRef) and element.element:
+            return element  # the object of a method: see `methods.py`
+        return Place(lambda: _local(s, node.id), lambda term: s.bind(node.id, term), node)
     if isinstance(node, ast.Name):
         return _constant(s, outer_variable(s, node.id), f"the outer variable `{node.id}`")
     if not isinstance(node, ast.Subscript | ast.Attribute):
-        return _constant(s, s.evaluate(node), "a part of a temporary value")
-    outer = s.at(node.value, resolve)
+        term = s.evaluate(node)
+        if isinstance(term, Struct) and term.fresh and isinstance(node, ast.Call | ast.BinOp | ast.UnaryOp):
+            return temporary(term)
+        return _constant(s, term, "a part of a temporary value")
+    outer = s.at(node.value, resolve_once)
     base = s.at(node.value, lambda *_: outer.read()) if isinstance(outer, Place) else outer
     if isinstance(node, ast.Subscript):
         return _subscript(s, node, outer, base)
     return _attribute(s, node, outer, base)
 
 
+def resolve_once(s: Scope, node: ast.expr) -> Place | ArrayRef:
+    """A place that can be read many times. For a property, that is the copy which its getter returns."""
+    if isinstance(place := resolve(s, node), Place) and place.computed:
+        return _constant(s, place.read(), "a part of a property's value", "Assign to the field behind it.")
+    return place
+
+
+def read(s: Scope, place: Place | ArrayRef) -> Term:
+    return place.read() if isinstance(place, Place) else arrays.finish(s.b, place)
+
+
+def write(s: Scope, place: Place | ArrayRef, term: Term, alone: bool = True, seen: bool = False) -> None:
+    """Change an element, or an object that a variable holds. The flags are those of a `Write`."""
+    if isinstance(place, ArrayRef):
+        arrays.require_element(s.b, place)
+        return arrays.store(s.b, place, term)
+    if place.node is not None:
+        name, alone = root(place.node).id, alone and s.effects == s.statement[1]
+        if name in s.items or name == s.receiver or name not in s.rebound:
+            seen &= name not in s.items  # What a method did to an item was meant for the sequence.
+            s.writes.append(Write(place.node, s.variables[name], s.b.frames, alone, seen))
+        s.changes += 1
+    place.write(term)
+
+
+def rebind(s: Scope, name: str, term: Term) -> None:
+    """Make a variable refer to another object."""
+    s.bind(name, term)
+    s.rebound.add(name)
+
+
 @handles(ast.Name, ast.Subscript, ast.Attribute)
 def _read(s: Scope, node: ast.expr) -> Term:
-    place = resolve(s, node)
-    return place.read() if isinstance(place, Place) else arrays.finish(s.b, place)
+    term = read(s, resolve(s, node))
+    return Method(term.function, term.owner) if type(term) is Method and term.place is not None else term
 
 
 # Names
 
 
 def _local(s: Scope, name: str) -> Term:
+    if isinstance(term := s.variables.get(name), Unusable):
+        raise s.b.error(
+            f"`{name}` cannot be used here: {term.reason}",
+            "Give it the same type on every path that leads here, or use another name.",
+        )
     if name not in (s.defined or ()) or name not in s.variables:
         raise s.b.error(
             f"`{name}` may be unset here",
             "Assign it on every path that leads here, or give it a value before the branch or the loop.",
-        )
-    if isinstance(term := s.variables[name], Unusable):
-        raise s.b.error(
-            f"`{name}` cannot be used here: {term.reason}",
-            "Give it the same type on every path, or use it inside the branch.",
         )
     return term
 
@@ -268,25 +309,37 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
         offsets = [at[0] * shape[-1] + at[1] if at[1:] else at[0] for at in itertools.product(*ranges)]
         cases.append((all_of(b, conditions), offsets))
 
-    def read() -> Term:
+    def read_part() -> Term:
         items = [tensor.items[offset] for offset in cases[0][1]]
         for holds, offsets in cases[1:]:
             items = [select(b, holds, tensor.items[n], old) for n, old in zip(offsets, items, strict=True)]
         return shaped(items, tuple(kept))
 
-    def write(term: Term) -> None:
+    def write_part(term: Term) -> None:
         dtype = shaped(tensor.items[: prod(kept)], tuple(kept)).dtype
         term = convert(b, arrays.loaded(b, term), dtype, f"this part of {describe(tensor)}")
-        items, scalar = list(tensor.items), tensor.dtype.scalar
+        items, scalar = list(_present(s, outer, tensor).items), tensor.dtype.scalar
         for holds, offsets in cases:
             for n, value in zip(offsets, flatten(b, term), strict=True):
                 items[n] = select(b, holds, Scalar(scalar, value), items[n])
         outer.write(Tensor(tensor.dtype, tuple(items)))
 
-    return Place(read, write)
+    return Place(read_part, write_part, outer.node and node)
+
+
+def _present(s: Scope, place: Place, earlier: Tensor | Struct) -> Term:
+    """What a place holds now. A method may have changed it since it was resolved, as in `p.a += p.step()`."""
+    if type_of(term := place.read()) is not earlier.dtype:
+        raise s.b.error(
+            f"{describe(earlier)} is replaced by {describe(term)} while a part of it is in use",
+            "Assign the variable in a statement of its own.",
+        )
+    return term
 
 
 # Attributes
+
+_OF_ARRAYS = ("shape", "dtype", "ndim", "size")
 
 
 def _captured(s: Scope, term: Term, node: ast.expr) -> Place:
@@ -303,12 +356,15 @@ def _attribute(s: Scope, node: ast.Attribute, outer: Place | ArrayRef, base: Ter
                 return arrays.field(b, base if base.rank else arrays.index(b, base, []), name)
         elif not base.rank and _axis(base.stored, name) is not None:
             return arrays.index(b, arrays.index(b, base, []), [AXES[name]])
+        if not base.rank and isinstance(base.stored, StructType) and (base.element or name not in _OF_ARRAYS):
+            element = arrays.index(b, base, [])
+            return _member(s, element, arrays.load(b, element), name)
         base = arrays.finish(b, base) if isinstance(outer, ArrayRef) else base
-        if isinstance(base, ArrayRef) and name not in ("shape", "dtype", "ndim", "size"):
+        if isinstance(base, ArrayRef) and name not in _OF_ARRAYS:
             base = arrays.loaded(b, base)
     elif isinstance(outer, Place):
-        if isinstance(base, Struct) and name in base.fields:
-            return _field(s, outer, base, name)
+        if isinstance(base, Struct):
+            return _field(s, outer, base, node) if name in base.fields else _member(s, outer, base, name)
         if isinstance(base, Tensor) and _axis(base.dtype, name) is not None:
             return _components(s, outer, base, [AXES[name]], node)
     return _constant(s, _property(s, base, name), f"`{name}` of {describe(base)}")
@@ -321,20 +377,23 @@ def _axis(dtype: object, name: str) -> int | None:
     return AXES[name] if is_vector else None
 
 
-def _field(s: Scope, outer: Place, struct: Struct, name: str) -> Place:
-    def write(term: Term) -> None:
+def _field(s: Scope, outer: Place, struct: Struct, node: ast.Attribute) -> Place:
+    name = node.attr
+
+    def write_field(term: Term) -> None:
         declared = struct.dtype.fields[name]
         term = arrays.loaded(s.b, term) if isinstance(declared, types.DType) else term
         term = convert_field(s.b, term, declared, f"field `{name}`")
-        outer.write(Struct(struct.dtype, struct.fields | {name: term}))
+        present = _present(s, outer, struct)
+        outer.write(replace(present, fields=present.fields | {name: term}))
 
-    return Place(lambda: struct.fields[name], write)
+    return Place(
+        lambda: _present(s, outer, struct).fields[name], write_field, outer.node and node, fixed=outer.fixed
+    )
 
 
 def _property(s: Scope, term: Term, name: str) -> Term:
     b = s.b
-    if isinstance(term, Struct):
-        return class_member(s, term, name)
     if name == "dtype" and isinstance(term, ArrayRef | Tensor | Scalar):
         return Host(term.dtype if not isinstance(term, Scalar) else settled(b, term.dtype), fixed=True)
     if isinstance(term, ArrayRef | Tensor):
@@ -350,17 +409,31 @@ def _property(s: Scope, term: Term, name: str) -> Term:
     raise b.error(f"{describe(term)} has no attribute `{name}`", hint)
 
 
-def class_member(s: Scope, struct: Struct, name: str) -> Term:
-    """A method, a property or a constant of a struct's class."""
+def _member(s: Scope, owner: Place | ArrayRef, struct: Struct, name: str) -> Place:
+    """A method, a property or a constant of the class of the struct at a place."""
+    member, what = class_member(s, struct, name, owner), f"`{name}` of {describe(struct)}"
+    if not (isinstance(member, Host) and isinstance(member.value, property)):
+        return _constant(s, member, what)
+
+    def call(accessor: str, *arguments: Term) -> Term:
+        if (
+            function := s.captures.attribute(member, accessor, f"{struct.dtype.cls.__name__}.{name}")
+        ) is None:
+            kind = "getter" if accessor == "fget" else "setter"
+            raise s.b.error(f"{what} is a property that has no {kind}", "Use the fields behind it.")
+        return s.call(Method(function, struct, owner), arguments)
+
+    return Place(partial(call, "fget"), partial(call, "fset"), computed=True)
+
+
+def class_member(s: Scope, struct: Struct, name: str, place: Place | ArrayRef | None = None) -> Term:
+    """An attribute of a struct's class. A method is bound to the struct at `place`, or else to a copy."""
     dtype = struct.dtype
     if not hasattr(dtype.cls, name):
         raise s.b.error(f"{dtype} has no field `{name}`", f"Its fields are {', '.join(dtype.fields)}.")
     cls = s.captures.struct_class(dtype)
     member = s.captures.attribute(cls, name, f"{dtype.cls.__name__}.{name}")
-    if isinstance(member, Host) and isinstance(member.value, property):
-        getter = s.captures.attribute(member, "fget", f"{dtype.cls.__name__}.{name}")
-        return s.call(getter, [struct])
     if isinstance(member, Host) and isinstance(member.value, Function):
         test = f"isinstance(getattr_static({cls.path}, {name!r}), staticmethod)"
-        return member if s.captures.read(test, name).value else Method(member, struct)
+        return member if s.captures.read(test, name).value else Method(member, struct, place)
     return member

@@ -6,7 +6,7 @@ from functools import reduce
 from math import prod
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value
+from kerngrad.dialects.base import Value, producer
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.terms import (
     WEAK_FLOAT,
@@ -18,9 +18,11 @@ from kerngrad.frontend.terms import (
     Term,
     TermType,
     Weak,
+    aliased,
     describe,
     describe_type,
     is_literal,
+    is_narrow,
     is_number,
     is_tuple,
     scalar_type,
@@ -89,8 +91,43 @@ def common_type(b: Emitter, numbers: Sequence[Term]) -> ScalarType:
             f"signed and unsigned integers do not mix: {' and '.join(map(str, dtypes))}",
             "Cast one of them, as in kg.u32(x) or kg.i64(x).",
         ) from None
-    chosen = isinstance(dtype, Weak) and any(type(x) is Scalar and x.chosen for x in numbers)
-    return settled(b, dtype) if chosen else dtype
+    if chosen := [x for x in numbers if type(x) is Scalar and x.chosen]:
+        return holding(b, at_least_i32(settled(b, dtype)), chosen)
+    b.narrowings += is_narrow(dtype) and any(t is WEAK_INT for t in dtypes)
+    return dtype
+
+
+def at_least_i32(dtype: ScalarType) -> ScalarType:
+    return types.i32 if is_narrow(dtype) else dtype
+
+
+def holding(b: Emitter, dtype: ScalarType, numbers: Sequence[Term]) -> ScalarType:
+    """An integer type, or else i64 if one of these weak numbers may be a literal that does not fit it."""
+    if dtype.kind not in "iu":
+        return dtype
+    weak = [x.value for x in numbers if type(x) is Scalar and x.dtype is WEAK_INT]
+    values = list(_alternatives(weak))
+    literals = [int(n) for n in map(k.constant_value, values) if n is not None]
+    if dtype.bits < 64 and not all(map(dtype.holds, literals)):
+        return types.i64
+    for number in (*literals, *(Scalar(WEAK_INT, value) for value in values if value in b.met)):
+        emit(b, number, dtype)  # for its check that the number fits
+    return dtype
+
+
+def _alternatives(values: Sequence[Value]) -> Iterator[Value]:
+    """All that these values may be, behind the branches that choose them."""
+    pending, seen = list(values), set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if type(op := producer(value)) is k.SelectOp:
+            pending += op.inputs[1:]
+        elif type(op) is k.IfOp:
+            pending += [k.yielded(block)[op.outputs.index(value)] for block in op.blocks]
+        else:
+            yield value
 
 
 def as_float(b: Emitter, dtype: ScalarType) -> ScalarType:
@@ -101,6 +138,11 @@ def as_float(b: Emitter, dtype: ScalarType) -> ScalarType:
 def emit(b: Emitter, number: Term, dtype: ScalarType) -> Value:
     """A number as an IR value of any type. A literal that does not fit is an error."""
     if type(number) is Scalar:
+        if number.inverted and dtype.kind != "b":
+            raise b.error(
+                "`~` of a boolean is used as a number here, on which Python and NumPy disagree",
+                "Write `not b` for 0 or 1, or ~int(b) for -1 or -2.",
+            )
         if number.dtype is WEAK_INT and dtype.kind in "iu" and number.value in b.met:
             b.met[number.value].append(dtype)
         return number.value if number.dtype is dtype else b.convert(number.value, ir_type(dtype))
@@ -180,7 +222,7 @@ def _convert_number(b: Emitter, number: Term, dtype: ScalarType, what: str) -> T
 
 def convert_field(b: Emitter, term: Term, declared: DType | ArrayOf, what: str) -> Term:
     if isinstance(declared, DType):
-        return convert(b, term, declared, what)
+        return aliased(convert(b, term, declared, what))
     if not isinstance(term, ArrayRef) or not (
         declared.dtype is None or types.matches(declared.dtype, term.stored)
     ):

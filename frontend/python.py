@@ -11,7 +11,7 @@ from kerngrad.frontend import arrays, operators, sequences, text
 from kerngrad.frontend.expressions import apply_operator, named_type
 from kerngrad.frontend.intrinsics import RULES, rule
 from kerngrad.frontend.places import items_of, outer_host
-from kerngrad.frontend.promotion import cast, settled_type
+from kerngrad.frontend.promotion import cast, emit, settled_type
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
@@ -19,7 +19,10 @@ from kerngrad.frontend.terms import (
     Tensor,
     Term,
     describe,
+    is_integer_literal,
     is_literal,
+    is_narrow,
+    is_number,
     is_sequence,
     is_tuple,
     known,
@@ -102,9 +105,18 @@ def _to_integer(rounding: Callable[..., object], s: Scope, x: Term, /) -> Term:
         if scalar_type(n).kind != "f":
             return n
         whole = RULES[rounding](s, n)
-        return int(whole) if is_literal(whole) and math.isfinite(whole) else cast(s.b, whole, types.i32)
+        if is_literal(whole) and math.isfinite(whole):
+            return int(whole)
+        whole = cast(b, whole, scalar_type(whole))
+        ends = (
+            operators.compare(b, kind, whole, end) for kind, end in ((ast.GtE, -(2.0**31)), (ast.Lt, 2.0**31))
+        )
+        message = f"{name}() gives an i32, which cannot hold {{}}; kg.{name}() gives a float"
+        b.check(emit(b, operators.all_of(b, list(ends)), types.bool_), "kernel", message, [whole.value])
+        return cast(b, whole, types.i32)
 
-    return operators.elementwise(s.b, f"{rounding.__name__}()", apply, x)
+    b, name = s.b, rounding.__name__
+    return operators.elementwise(b, f"{name}()", apply, x)
 
 
 @rule(round)
@@ -112,10 +124,16 @@ def _round(s: Scope, number: Term, ndigits: Term = None) -> Term:
     b = s.b
     if ndigits is None:
         return _to_integer(kg.round, s, number)
+    number = operators.numeric(b, number, "round()")
+    if scalar_type(number).kind != "f" and (digits := known(ndigits)) is not None and digits >= 0:
+        return number
+    if is_literal(number) and type(ndigits) is int:
+        return round(number, ndigits)
     scale = operators.binary(b, ast.Pow, 10.0, ndigits)
-    return operators.binary(
-        b, ast.Div, RULES[kg.round](s, operators.binary(b, ast.Mult, number, scale)), scale
-    )
+    scaled = operators.binary(b, ast.Mult, number, scale)
+    rounded = operators.binary(b, ast.Div, RULES[kg.round](s, scaled), scale)
+    # A number that overflows when it is scaled has no digits left to drop.
+    return RULES[kg.where](s, RULES[kg.isfinite](s, scaled), rounded, RULES[kg.detach](s, number))
 
 
 def _type_maker(function: Callable[..., DType], s: Scope, *args: Term, **kwargs: Term) -> Term:
@@ -153,7 +171,11 @@ def _from_math(
 
 @rule(sum)
 def _sum(s: Scope, items: Term, /, start: Term = 0) -> Term:
-    return reduce(partial(apply_operator, s, ast.Add), items_of(s, items), start)
+    items = items_of(s, items)
+    dtypes = [scalar_type(x) for x in items if is_number(x) or isinstance(x, Tensor)]
+    if is_integer_literal(start) and any(map(is_narrow, dtypes)):
+        start = cast(s.b, start, next((t for t in dtypes if t.kind == "u" and not is_narrow(t)), types.i32))
+    return reduce(partial(apply_operator, s, ast.Add), items, start)
 
 
 def _register() -> None:

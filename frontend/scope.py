@@ -1,22 +1,23 @@
-"""The state of one inlined call: its variables, their types, and which paths through it are still running.
+"""The state of one inlined call: its variables, and which paths through it are still running.
 
-A variable has one type, the join of all that is assigned to it. That is known only once the whole
-function has been seen, so a scope notes when a type widens, and `calls.inline` then starts over.
+Each assignment gives a variable its type. Types are joined only where paths meet, in `branches.py` and
+`loops.py`.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from kerngrad.dialects.base import Value
 from kerngrad.frontend.captures import Captures
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.promotion import NoJoin, convert, join, same_type, settled_type
+from kerngrad.frontend.promotion import convert
 from kerngrad.frontend.source import Position, Source
-from kerngrad.frontend.terms import Term, TermType, describe, describe_type, type_of
+from kerngrad.frontend.terms import Term, TermType
+from kerngrad.language.errors import Frame
 from kerngrad.language.function import LibraryFunction
 from kerngrad.language.reads import Host
 
@@ -29,6 +30,8 @@ RETURNED = "<returned>"
 RESULT = "<result>"
 CHOICE = "<choice>"
 """The value of a conditional expression, on its way out of the branches."""
+BROKEN, CONTINUED = "<broken> ", "<continued> "
+"""Prefixes for the names under which `break` and `continue` put aside the variables in `Findings.retyped`."""
 RUNNING = {SKIPPING: False, STOPPING: False, RETURNED: False}
 
 Defined = frozenset[str] | None
@@ -51,9 +54,23 @@ class Exits:
 class Findings:
     """What earlier passes over a function have learnt about its variables."""
 
-    types: dict[str, TermType] = field(default_factory=dict)
-    arrays: dict[tuple[object, ...], set[tuple[Value, ...]]] = field(default_factory=dict)
-    """The arrays that a loop may leave in a variable for its next trip, by its name and kind of array."""
+    loops: dict[Hashable, dict[str, Term]] = field(default_factory=dict)
+    """The template of each variable that a loop carries, by the loop and what it starts with."""
+    retyped: set[str] = field(default_factory=set)
+    """The variables that have one type at a `break` or a `continue`, and another on the path that goes on."""
+
+
+class Write(NamedTuple):
+    """A change to a part of a variable that holds an argument or a loop's item. See `liveness.py`."""
+
+    node: ast.expr
+    term: Term
+    """What the variable held."""
+    frames: tuple[Frame, ...]
+    alone: bool
+    """Whether its statement does nothing else."""
+    seen: bool
+    """Whether a method made it, and put the new value to some use itself."""
 
 
 @dataclass
@@ -88,6 +105,17 @@ def handles(*kinds: type[ast.AST]) -> Callable[[Handler], Handler]:
     return register
 
 
+_STATE = (
+    *("variables", "defined", "annotated", "result_type", "rebound", "items", "writes", "changes"),
+    *("statement", "exits", "carried", "unrolling"),
+)
+"""The attributes of a `Scope` that evaluation changes."""
+
+
+def _copied(state: object) -> object:
+    return copy(state) if isinstance(state, dict | set | list | Exits) else state
+
+
 class Scope:
     def __init__(
         self, shared: Compilation, function: Host, source: Source, findings: Findings, returning: Returning
@@ -101,12 +129,20 @@ class Scope:
         self.is_library = isinstance(function.value, LibraryFunction)
         self.variables: dict[str, Term] = dict(RUNNING)
         self.defined: Defined = frozenset()
-        self.types = findings.types
-        self.arrays = findings.arrays
+        self.findings = findings
         self.annotated: dict[str, TermType] = {}
-        self.widened = False
-        self.merged: set[str] = set()
-        """The variables whose value has depended on the path taken. They cannot stay weak."""
+        self.result_type: TermType = None
+        self.receiver: str | None = None
+        """The parameter that holds the object, if the function is a method of a struct."""
+        self.rebound: set[str] = set()
+        """The variables that have been assigned as a whole."""
+        self.items: set[str] = set()
+        """The variables that hold an item of a `for` loop."""
+        self.writes: list[Write] = []
+        self.changes = 0
+        """How many parts of variables have been written."""
+        self.statement: tuple[ast.stmt | None, int] = None, 0
+        """The statement in progress, and what `effects` was when it started."""
         self.exits = Exits()
         self.carried: frozenset[str] = frozenset()
         """The variables that a later trip of some enclosing loop may read."""
@@ -134,38 +170,35 @@ class Scope:
         return self.shared.call(self, callee, args, kwargs or {})
 
     def bind(self, name: str, term: Term) -> None:
-        """Assign to a variable, in the type that the variable has."""
-        what = "the result" if name == RESULT else f"`{name}`"
+        """Assign to a variable. Only an annotation converts the value."""
         if name in self.annotated:
-            term = convert(self.b, term, self.annotated[name], what)
-        elif (dtype := type_of(term)) is not None and name != "_":
-            earlier = self.types.setdefault(name, dtype)
-            try:
-                joined = join(self.b, earlier, dtype)
-            except NoJoin:
-                raise self.b.error(
-                    f"{what} is {describe(term)} here, but {describe_type(earlier)} elsewhere",
-                    "Return the same type on every path."
-                    if name == RESULT
-                    else "A variable has one type. Cast the value, or use another name.",
-                ) from None
-            self._widen(name, joined)
-            term = convert(self.b, term, joined, what)
+            term = convert(self.b, term, self.annotated[name], f"`{name}`")
         self.variables[name] = term
         if self.defined is not None and name not in self.defined:
             self.defined |= {name}
 
-    def _widen(self, name: str, dtype: TermType) -> None:
-        if not same_type(self.types[name], dtype):
-            self.types[name], self.widened = dtype, True
+    @property
+    def effects(self) -> int:
+        """A count of what has been done other than to compute values and bind names to them."""
+        return len(self.b.effects) + self.changes
 
-    def settle_merged(self) -> None:
-        """Give the default types to the variables that vary at run time and have met no other."""
-        for name in self.merged & self.types.keys():
-            self._widen(name, settled_type(self.b, self.types[name]))
+    def mark(self) -> Callable[[], None]:
+        """A function that takes back all that is evaluated from now on, for another attempt."""
+        undo, state = self.b.mark(), {name: _copied(vars(self)[name]) for name in _STATE}
+
+        def restore() -> None:
+            undo()
+            vars(self).update({name: _copied(value) for name, value in state.items()})
+
+        return restore
+
+    def take_aside(self, prefix: str) -> dict[str, Term]:
+        """Remove the variables that one kind of exit has put aside, and give them under their own names."""
+        names = [name for name in self.variables if name.startswith(prefix)] if self.findings.retyped else []
+        return {name.removeprefix(prefix): self.variables.pop(name) for name in names}
 
     def is_needed(self, name: str, after: Position) -> bool:
         """Whether a variable may be read once execution has passed a point of the source."""
-        if name[0] == "<" or name in self.carried:
+        if name[0] == "<" or name in self.carried or name == self.receiver:
             return True
         return self.source.last_read.get(name, (0, 0)) >= min(after, self.unrolling or after)

@@ -60,6 +60,14 @@ def end(node: ast.expr | ast.stmt) -> Position:
     return node.end_lineno or node.lineno, node.end_col_offset or 0
 
 
+def root(node: ast.expr) -> ast.Name:
+    """The variable that a chain of attributes and subscripts starts with."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    assert isinstance(node, ast.Name)
+    return node
+
+
 def assigned_names(nodes: Iterable[ast.AST]) -> dict[str, bool]:
     """The variables that this code may change, and for each whether it may be bound to something new."""
     found: dict[str, bool] = {}

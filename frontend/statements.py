@@ -8,16 +8,26 @@ from kerngrad.dialects.base import producer
 from kerngrad.frontend import arrays, text
 from kerngrad.frontend.branches import Fork, branch, unless_exited
 from kerngrad.frontend.calls import conform
-from kerngrad.frontend.expressions import apply_operator, condition
-from kerngrad.frontend.operators import elementwise, numeric
-from kerngrad.frontend.places import Place, items_of, resolve
-from kerngrad.frontend.promotion import convert, emit, operate
-from kerngrad.frontend.scope import RESULT, RETURNED, SKIPPING, STOPPING, Scope, handles, meet
+from kerngrad.frontend.expressions import condition
+from kerngrad.frontend.places import items_of, rebind, resolve, write
+from kerngrad.frontend.promotion import NoJoin, emit, join
+from kerngrad.frontend.scope import (
+    BROKEN,
+    CONTINUED,
+    RESULT,
+    RETURNED,
+    SKIPPING,
+    STOPPING,
+    Scope,
+    handles,
+    meet,
+)
 from kerngrad.frontend.source import end
-from kerngrad.frontend.terms import ArrayRef, Scalar, Shape, Tensor, Term, Text, describe, type_of
+from kerngrad.frontend.terms import ArrayRef, Scalar, Shape, Term, Text, describe, describe_type, type_of
+from kerngrad.frontend.updates import assigned_value
 from kerngrad.language import types
 from kerngrad.language.reads import Host
-from kerngrad.language.types import DType, StructType, TensorType
+from kerngrad.language.types import DType
 
 
 def execute(s: Scope, statements: Sequence[ast.stmt]) -> None:
@@ -27,6 +37,7 @@ def execute(s: Scope, statements: Sequence[ast.stmt]) -> None:
         if s.variables[SKIPPING] is not False:
             rest = statements[position:]
             return unless_exited(s, lambda: s.execute(rest), end(rest[-1]))  # noqa: B023
+        s.statement = statement, s.effects
         if not isinstance(statement, ast.If):
             s.evaluate(statement)
         elif s.at(statement, _if, statements[position + 1 :]):
@@ -64,14 +75,22 @@ def _expression(s: Scope, node: ast.Expr) -> None:
 # Exits
 
 
+def _put_aside(s: Scope, node: ast.stmt, prefix: str) -> None:
+    for name in sorted(s.findings.retyped.intersection(s.defined or (), s.variables)):
+        if s.is_needed(name, end(node)):
+            s.variables[prefix + name] = s.variables[name]
+
+
 @handles(ast.Continue)
 def _continue(s: Scope, node: ast.Continue) -> None:
+    _put_aside(s, node, CONTINUED)
     s.exits.continued, s.defined = meet(s.exits.continued, s.defined), None
     s.variables[SKIPPING] = True
 
 
 @handles(ast.Break)
 def _break(s: Scope, node: ast.Break) -> None:
+    _put_aside(s, node, BROKEN)
     s.exits.broken, s.defined = meet(s.exits.broken, s.defined), None
     s.variables |= {SKIPPING: True, STOPPING: True}
 
@@ -82,7 +101,15 @@ def _return(s: Scope, node: ast.Return) -> None:
     if result is not None and len(s.shared.stack) == 1:
         raise s.b.error("a kernel cannot return a value", "Store the result in an array that is passed in.")
     result = conform(s, result, s.function.value.annotations.get("return"), "the result")
-    s.bind(RESULT, s.returning(s, result) if s.returning else result)
+    result = s.returning(s, result) if s.returning else result
+    try:
+        s.result_type = join(s.b, s.result_type, type_of(result))
+    except NoJoin:
+        raise s.b.error(
+            f"the result is {describe(result)} here, but {describe_type(s.result_type)} elsewhere",
+            "Return the same type on every path.",
+        ) from None
+    s.bind(RESULT, result)
     s.variables |= {SKIPPING: True, STOPPING: True, RETURNED: True}
     s.defined = None
 
@@ -111,7 +138,7 @@ def _assert(s: Scope, node: ast.Assert) -> None:
 
 @handles(ast.Assign)
 def _assign(s: Scope, node: ast.Assign) -> None:
-    term = s.evaluate(node.value)
+    term = assigned_value(s, node.targets, node.value)
     for target in node.targets:
         assign(s, target, term)
 
@@ -119,7 +146,7 @@ def _assign(s: Scope, node: ast.Assign) -> None:
 @handles(ast.AnnAssign)
 def _annotated_assign(s: Scope, node: ast.AnnAssign) -> None:
     if isinstance(node.target, ast.Name) and (dtype := _annotation(s, node.annotation)) is not None:
-        s.annotated[node.target.id] = s.types[node.target.id] = dtype.pin(s.b.float)
+        s.annotated[node.target.id] = dtype.pin(s.b.float)
     if node.value is not None:
         assign(s, node.target, s.evaluate(node.value))
 
@@ -137,7 +164,7 @@ def _annotation(s: Scope, node: ast.expr) -> DType | None:
 
 @handles(ast.NamedExpr)
 def _named_expression(s: Scope, node: ast.NamedExpr) -> Term:
-    assign(s, node.target, s.evaluate(node.value))
+    assign(s, node.target, assigned_value(s, [node.target], node.value))
     return s.variables[node.target.id]
 
 
@@ -157,12 +184,10 @@ def _store(s: Scope, target: ast.expr, term: Term) -> None:
             raise b.error(
                 f"`{name}` is an array, and this would not write to it", f"Write {name}[()] = ... ."
             )
-        s.bind(name, term)
-    elif isinstance(place := resolve(s, target), Place):
-        place.write(term)
+        rebind(s, name, term)
+        s.items.discard(name)
     else:
-        arrays.require_element(b, place)
-        arrays.store(b, place, term)
+        write(s, resolve(s, target), term)
 
 
 def _unpack(s: Scope, target: ast.Tuple | ast.List, term: Term) -> None:
@@ -196,36 +221,6 @@ def _launch_rank_error(s: Scope, count: int) -> Exception:
         f"kg.tid() is unpacked into {count} indices, but the launch has {s.b.rank}",
         "Launch the kernel with one extent for each index, as in kernel[rows, columns](...).",
     )
-
-
-@handles(ast.AugAssign)
-def _augmented_assign(s: Scope, node: ast.AugAssign) -> None:
-    b, kind, place = s.b, type(node.op), s.at(node.target, resolve)
-    if isinstance(place, Place):
-        old = place.read()
-        if not isinstance(old, ArrayRef):
-            return place.write(apply_operator(s, kind, old, s.evaluate(node.value)))
-        place = old
-    arrays.require_element(b, place)
-    summable = not isinstance(place.stored, StructType) and place.stored.leaves[0].scalar.kind != "b"
-    if kind in (ast.Add, ast.Sub) and summable:
-        return _accumulate(s, place, s.evaluate(node.value), negate=kind is ast.Sub)
-    old = arrays.load(b, place)
-    arrays.store(b, place, apply_operator(s, kind, old, s.evaluate(node.value)))
-
-
-def _accumulate(s: Scope, element: ArrayRef, term: Term, negate: bool) -> None:
-    b, dtype = s.b, element.stored
-    scalar = dtype.leaves[0].scalar
-
-    def addend(number: Term) -> Term:
-        number = convert(b, number, scalar, f"a value for `{element.name}`")
-        return operate(b, k.NegOp, scalar, number) if negate else number
-
-    term = elementwise(b, "`+=`", addend, numeric(b, term, "`-=`" if negate else "`+=`"))
-    if isinstance(dtype, TensorType) and isinstance(term, Scalar):
-        term = Tensor(dtype, (term,) * dtype.size)
-    arrays.store(b, element, term, accumulate=True)
 
 
 _UNSUPPORTED: dict[tuple[type[ast.AST], ...], tuple[str, str]] = {

@@ -4,13 +4,24 @@ A *template* is a term with a `Hole` for each part that may differ between paths
 scalars that one path puts in the holes, and `fill` makes a term of the op's results.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kerngrad.dialects.base import Value
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.promotion import NoJoin, assemble, emit, flatten, join, zero
+from kerngrad.frontend.promotion import (
+    NoJoin,
+    assemble,
+    at_least_i32,
+    emit,
+    flatten,
+    holding,
+    join,
+    settled,
+    zero,
+)
 from kerngrad.frontend.terms import (
+    WEAK_INT,
     ArrayRef,
     Batched,
     Counted,
@@ -105,8 +116,24 @@ def holes(term: Term, keep_constants: bool = False) -> Term:
     )
 
 
-def common(b: Emitter, x: Term, y: Term) -> Term:
-    """The template that two terms fit."""
+def template_key(template: Term) -> Hashable:
+    """Equal for two templates that have the same holes."""
+    if isinstance(template, Hole):
+        return id(template.dtype)
+    kind = template.choices if isinstance(template, ArrayRef) else id(type(template))
+    return kind, *map(template_key, parts_of(template) or ())
+
+
+def settled_holes(b: Emitter, template: Term) -> Term:
+    """A template in which weak numbers have their default types."""
+    if is_tuple(template):
+        return tuple(settled_holes(b, part) for part in template)
+    is_weak = isinstance(template, Hole) and isinstance(template.dtype, Weak)
+    return Hole(settled(b, template.dtype)) if is_weak else template
+
+
+def common(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
+    """The template that two terms fit. A `variable` with an integer literal on one path is at least i32."""
     if x is UNSET or y is UNSET:
         return holes(y if x is UNSET else x, keep_constants=True)
     if x is y or isinstance(x, Unusable) or isinstance(y, Unusable):
@@ -115,7 +142,7 @@ def common(b: Emitter, x: Term, y: Term) -> Term:
         first, second = parts_of(x), parts_of(y)
         if first is None or second is None:
             return x
-        parts = [common(b, p, q) for p, q in zip(first, second, strict=True)]
+        parts = [common(b, p, q, variable) for p, q in zip(first, second, strict=True)]
         wider = y if isinstance(x, Struct) and join(b, x.dtype, y.dtype) is y.dtype else x
         wider = either(x, y.choices) if isinstance(x, ArrayRef) else wider
         return next((part for part in parts if isinstance(part, Unusable)), None) or with_parts(wider, parts)
@@ -123,6 +150,9 @@ def common(b: Emitter, x: Term, y: Term) -> Term:
         try:
             dtype = join(b, type_of(x), type_of(y))
             assert isinstance(dtype, DType)
+            if isinstance(dtype, ScalarType) and not isinstance(dtype, Weak):
+                widens = variable and any(type_of(term) is WEAK_INT for term in (x, y))
+                dtype = holding(b, at_least_i32(dtype) if widens else dtype, (x, y))
             return Hole(dtype)
         except NoJoin:
             pass

@@ -7,9 +7,10 @@ modified, which is what makes vectors and structs values.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from xdsl.ir import BlockArgument
 
@@ -45,6 +46,8 @@ class Scalar:
     """Where a launch finds it, if it comes straight from the host."""
     chosen: bool = False
     """Set on a weak number that differs between threads, on which arithmetic in 64 bits would be dear."""
+    inverted: bool = False
+    """Set on `~b` of a boolean. As a number that is 0 or 1 in NumPy, but -1 or -2 in Python."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +61,9 @@ class Tensor:
 class Struct:
     dtype: StructType
     fields: dict[str, Term]
+    fresh: bool = False
+    """Set from its construction until it is passed on or put in a field. Python too would have no other
+    reference to it, so a method may change it as a temporary."""
 
 
 @dataclass(slots=True, eq=False)
@@ -99,10 +105,25 @@ class Shape(tuple[Term, ...]):
     array: ArrayRef
 
 
+class Place(NamedTuple):
+    """What an expression refers to, if that is not in an array."""
+
+    read: Callable[[], Term]
+    write: Callable[[Term], None]
+    node: ast.expr | None = None
+    """The expression, if it is a variable or a part of one."""
+    computed: bool = False
+    """Set for a property, which is read and written by calls."""
+    fixed: bool = False
+    """Set if it cannot be written, as a captured value cannot."""
+
+
 @dataclass(slots=True, eq=False)
 class Method:
     function: Host
     owner: Term
+    place: Place | ArrayRef | None = None
+    """Where the owner is, for as long as the method is about to be called."""
 
 
 @dataclass(slots=True, eq=False)
@@ -179,6 +200,16 @@ def is_literal(term: Term) -> bool:
     return type(term) in _CONSTANT_TYPES
 
 
+def is_integer_literal(term: Term) -> bool:
+    """Whether it is a Python int, or one of several that a branch has chosen from."""
+    return type(term) is int or (type(term) is Scalar and term.dtype is WEAK_INT and term.chosen)
+
+
+def is_narrow(dtype: TermType) -> bool:
+    """Whether it is an integer type of fewer than 32 bits."""
+    return isinstance(dtype, ScalarType) and dtype.kind in "iu" and dtype.bits < 32
+
+
 def is_number(term: Term) -> bool:
     return type(term) is Scalar or type(term) in _CONSTANT_TYPES
 
@@ -189,6 +220,33 @@ def known(term: Term) -> int | float | None:
         return term if is_literal(term) else None
     number = k.constant_value(term.value)
     return bool(number) if number is not None and term.dtype.kind == "b" else number
+
+
+def term_key(term: Term) -> Hashable:
+    """All about a term that the types of the values computed from it may depend on."""
+    if is_tuple(term):
+        return tuple(map(term_key, term))
+    if isinstance(term, Struct):
+        return id(term.dtype), term_key(tuple(term.fields.values()))
+    if isinstance(term, ArrayRef):
+        return id(term.stored), id(term.dtype), term.rank, term.choices
+    if isinstance(term, Host):
+        return id(term.value), term.path
+    if isinstance(term, Method):
+        return term_key((term.function, term.owner))
+    if isinstance(term, Tensor):
+        return id(term.dtype), tuple(map(known, term.items))
+    if (dtype := type_of(term)) is not None:
+        return id(dtype), known(term), getattr(term, "path", None), getattr(term, "chosen", False)
+    key: Hashable = term.reason if isinstance(term, Unusable) else term
+    return key
+
+
+def aliased(term: Term) -> Term:
+    """A term, once something else may refer to it. See `Struct.fresh`."""
+    if type(term) is tuple:
+        return tuple(map(aliased, term))
+    return Struct(term.dtype, term.fields) if type(term) is Struct and term.fresh else term
 
 
 def describe(term: Term) -> str:

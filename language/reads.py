@@ -176,7 +176,17 @@ def fitted(number: Any, low: int, high: int, complaint: str) -> Any:
     raise ValueError(complaint.format(number))
 
 
+def may_overlap(first: Any, second: Any) -> bool:
+    """Whether the memory that two arrays span has a byte in common."""
+    spans = [
+        [(view.buffer.address + view.start, view.buffer.address + view.stop) for view in array.views]
+        for array in (first, second)
+    ]
+    return any(max(x[0], y[0]) < min(x[1], y[1]) for x, y in itertools.product(*spans))
+
+
 HELPERS: dict[str, Any] = {
+    "may_overlap": may_overlap,
     "lookup": lookup,
     "static": static,
     "struct_class": struct_class,

@@ -300,6 +300,14 @@ class StructType(DType):
             raise TypeError(f"{self.cls.__name__}.astype takes kg.f32 or kg.f64, not {scalar}")
         return self.generic.pin(scalar)
 
+    def has_method(self, function: object) -> bool:
+        """Whether a function takes this struct as its `self`, as a method or a property's accessor does."""
+        members = [member for cls in self.cls.__mro__[:-1] for member in vars(cls).values()]
+        accessors = [
+            f for member in members if isinstance(member, property) for f in (member.fget, member.fset)
+        ]
+        return any(member is function for member in (*members, *accessors))
+
     def __call__(self, *args: Any, **kwargs: Any) -> StructValue:
         value: StructValue = object.__new__(self.cls)
         value._initialize(self, args, kwargs)

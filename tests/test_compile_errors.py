@@ -64,7 +64,7 @@ CASES = [
     ("for k in range(i):\n  pass\nx[0] = k  #", "`k` may be unset"),
     ("while i:\n  if i > 2:\n    break\n  v = 1\nx[0] = v  #", "`v` may be unset"),
     ("for k in range(3):\n  if k:\n    x[0] = v  #\n  v = 1", "`v` may be unset"),
-    ("v = 1.0\nv = kg.vec3()  #", "`v` is a vec3", "one type"),
+    ("v = 1.0\nif i:\n    v = kg.vec3()\nprint(v)  #", "`v` cannot be used", "a vec3"),
     ("v = None\nif i:\n  v = 1\nx[0] = v  #", "`v` cannot be used here"),
     ("x[0] = kg.vec2() if i else 1.0", "no one type"),
     ("x[0] = kg.vec2()", "must be an f32, not a vec2"),

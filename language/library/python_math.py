@@ -197,18 +197,23 @@ def isqrt(n: Any) -> Any:
 
 
 @builtin
-def factorial(n: Any) -> Any:
-    product = type(n)(1)
-    for k in range(2, n + 1):
-        product *= k
+def _times(count: Any, factor: Any) -> Any:
+    """A count times a positive factor. Python's product would not wrap, and neither may this."""
+    product = count * factor
+    assert product >= 0 and product // factor == count, "the result overflows; cast the argument with kg.i64"
     return product
 
 
 @builtin
+def factorial(n: Any) -> Any:
+    return perm(n)
+
+
+@builtin
 def perm(n: Any, k: Any = None) -> Any:
-    count = type(n)(1)
-    for step in range(n if k is None else min(k, n + 1)):
-        count *= n - step
+    count = type(n)(k is None or k <= n)
+    for step in range(n if k is None else min(k, n)):
+        count = _times(count, n - step)
     return count
 
 
@@ -217,7 +222,7 @@ def comb(n: Any, k: Any) -> Any:
     count = type(n + k)(0 <= k <= n)
     for step in range(min(k, n - k)):
         common = gcd(count, step + 1)  # dividing first keeps the product within the result
-        count = count // common * ((n - step) // ((step + 1) // common))
+        count = _times(count // common, (n - step) // ((step + 1) // common))
     return count
 
 

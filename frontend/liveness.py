@@ -1,0 +1,178 @@
+"""Refuses a write to a part of a copy that nothing reads afterwards, since it was meant for the original.
+
+The copies are a function's arguments and a loop's items. Liveness is found on the syntax tree, so a read
+counts even in a branch that is not compiled.
+"""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from kerngrad.frontend.scope import Scope, Write
+from kerngrad.frontend.source import root
+from kerngrad.frontend.terms import Struct, Tensor, Term
+from kerngrad.language.errors import CompileError
+from kerngrad.language.values import AXES
+
+Step = ast.AST | None
+"""A node of the control-flow graph: a simple statement, or a part of another's header. None is the end."""
+
+
+def refuse_lost_writes(s: Scope) -> None:
+    writes = [write for write in s.writes if root(write.node).id != s.receiver]
+    if s.is_library or not writes:
+        return
+    reads = Reads(s)
+    # From the last, since that one's fault is plainest if an earlier write is read only by it.
+    for write in reversed({write.node: write for write in writes}.values()):
+        if reads.misses(write):
+            name = root(write.node).id
+            is_argument = name not in s.rebound
+            raise CompileError(
+                f"this write is lost: `{name}` is a copy of {'the argument' if is_argument else 'an item'}, "
+                "and nothing reads what is written",
+                write.frames,
+                f"Return `{name}` and assign the result, or pass the array and an index. Only a method "
+                "changes the object that it is called on."
+                if is_argument
+                else "Loop over the indices, and write to the array's element.",
+            )
+
+
+class Reads:
+    """Which parts of its variables a finished call may read after each of its statements."""
+
+    def __init__(self, s: Scope) -> None:
+        self._following: dict[ast.AST, list[Step]] = {}
+        self._link(s.source.body, None, None, None)
+        self._steps = {node: step for step in self._following for node in _own_nodes(step)}
+        self._parents = {child: node for node in self._steps for child in ast.iter_child_nodes(node)}
+        self._parts = {write.node for write in s.writes}
+        # A statement that only writes to a part of a variable reads that variable for the write's sake alone.
+        self._only_writes = {self._steps[write.node]: write for write in s.writes if write.alone}
+        for write in s.writes:
+            if not write.alone or _has_other_targets(self._steps[write.node]):
+                self._only_writes.pop(self._steps[write.node], None)
+
+    def _link(self, statements: Sequence[ast.stmt], after: Step, broken: Step, continued: Step) -> Step:
+        """Add some statements to the graph, and give their first step."""
+        edges = self._following
+        for node in reversed(statements):
+            if isinstance(node, ast.If):
+                edges[node.test] = [self._link(s, after, broken, continued) for s in (node.body, node.orelse)]
+                after = node.test
+            elif isinstance(node, ast.While):
+                ended = self._link(node.orelse, after, broken, continued)
+                edges[node.test] = [self._link(node.body, node.test, after, node.test), ended]
+                after = node.test
+            elif isinstance(node, ast.For):
+                edges[node] = [node.target, self._link(node.orelse, after, broken, continued)]
+                edges[node.target], edges[node.iter] = [self._link(node.body, node, after, node)], [node]
+                after = node.iter
+            else:
+                exits: dict[type, Step] = {ast.Break: broken, ast.Continue: continued, ast.Return: None}
+                edges[node], after = [exits.get(type(node), after)], node
+        return after
+
+    def misses(self, write: Write) -> bool:
+        """Whether nothing reads what a write has written, other than for the sake of more such writes."""
+        pending, found = [write], {write.node}
+        while pending:
+            if (each := pending.pop()).seen:
+                return False
+            for step in self._readers(each):
+                other = self._only_writes.get(step)
+                if other is None or root(other.node).id != root(write.node).id:
+                    return False
+                if other.node not in found:
+                    found.add(other.node)
+                    pending.append(other)
+        return True
+
+    def _readers(self, write: Write) -> Iterator[ast.AST]:
+        """The steps that may read a written part before its variable is assigned anew."""
+        variable, first = root(write.node), self._steps[write.node]
+        written = self._path(variable, write.term, write.node)
+
+        def reads(step: ast.AST, but: ast.AST | None = None) -> bool:
+            names = (n for n in _own_nodes(step) if isinstance(n, ast.Name) and n.id == variable.id)
+            paths = (self._path(n, write.term) for n in names if n is not but and self._is_read(n))
+            return any(all(x == y for x, y in zip(path, written, strict=False)) for path in paths)
+
+        # A method writes in the middle of its statement, but an assignment at the end.
+        is_target = not isinstance(getattr(write.node, "ctx", None), ast.Load)
+        if not is_target and first not in self._only_writes and reads(first, but=variable):
+            yield first
+        pending, visited = list(self._following[first]), set()
+        while pending:
+            if (step := pending.pop()) is None or step in visited:
+                continue
+            visited.add(step)
+            if reads(step):
+                yield step
+            if not _assigns(step, variable.id):
+                pending += self._following[step]
+
+    def _chain(self, name: ast.Name) -> Iterator[ast.expr]:
+        """A variable, and the attributes and subscripts that are applied to it in turn."""
+        node: ast.AST | None = name
+        while isinstance(node, ast.expr):
+            yield node
+            parent = self._parents.get(node)
+            node = (
+                parent if isinstance(parent, ast.Attribute | ast.Subscript) and parent.value is node else None
+            )
+
+    def _is_read(self, name: ast.Name) -> bool:
+        """A target may be read too: by `+=`, by a property's setter, or to find the array in a field."""
+        *_, whole = self._chain(name)
+        is_stored = isinstance(getattr(whole, "ctx", None), ast.Store) and (
+            whole is name or whole in self._parts
+        )
+        return not is_stored or isinstance(self._parents.get(whole), ast.AugAssign)
+
+    def _path(self, name: ast.Name, term: Term, last: ast.expr | None = None) -> list[int | str]:
+        """The fields and constant indices by which an expression narrows a variable that holds `term`."""
+        path: list[int | str] = []
+        for node in self._chain(name):
+            if isinstance(node, ast.Attribute) and isinstance(term, Struct) and node.attr in term.fields:
+                path.append(node.attr)
+                term = term.fields[node.attr]
+            elif isinstance(term, Tensor) and (indices := _constant_indices(node)) is not None:
+                path += indices
+            elif node is not name:
+                break
+            if node is last:
+                break
+        return path
+
+
+def _own_nodes(step: ast.AST) -> Iterator[ast.AST]:
+    return iter(()) if isinstance(step, ast.For) else ast.walk(step)
+
+
+def _constant_indices(node: ast.expr) -> list[int] | None:
+    if isinstance(node, ast.Attribute):
+        return [AXES[node.attr]] if node.attr in AXES else None
+    if not isinstance(node, ast.Subscript):
+        return None
+    parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+    numbers = [part.value for part in parts if isinstance(part, ast.Constant) and type(part.value) is int]
+    return numbers if len(numbers) == len(parts) else None
+
+
+def _targets(step: ast.AST) -> Iterator[ast.expr]:
+    """What an assignment or a loop assigns to, with tuples taken apart."""
+    pending = list(step.targets) if isinstance(step, ast.Assign) else [step]
+    while pending:
+        if isinstance(node := pending.pop(), ast.Tuple | ast.List):
+            pending += node.elts
+        elif isinstance(node, ast.expr) and isinstance(getattr(node, "ctx", None), ast.Store):
+            yield node
+
+
+def _assigns(step: ast.AST, name: str) -> bool:
+    return any(isinstance(target, ast.Name) and target.id == name for target in _targets(step))
+
+
+def _has_other_targets(step: ast.AST) -> bool:
+    return len(list(_targets(step))) > 1

@@ -1,0 +1,99 @@
+"""Calls of a struct's methods, which change the object that they are called on.
+
+An object in a variable is copied in, and copied back if the method has written to it. An element of an array
+is passed by reference instead, so that `self.mass += m` is the same op as `a[i].mass += m`, and the other
+fields are not stored. A method that only reads gets a copy even then, which is loaded once.
+"""
+
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from kerngrad.frontend import liveness
+from kerngrad.frontend.emitter import Emitter
+from kerngrad.frontend.places import read, resolve, resolve_once, write
+from kerngrad.frontend.promotion import convert
+from kerngrad.frontend.scope import RESULT, Scope, Write
+from kerngrad.frontend.source import root
+from kerngrad.frontend.terms import ArrayRef, Method, Place, Struct, Term, type_of
+from kerngrad.language.errors import CompileError
+from kerngrad.language.function import Function, LibraryFunction
+from kerngrad.language.reads import Host
+from kerngrad.language.types import StructType
+
+
+def callee(s: Scope, node: ast.Call) -> tuple[Term, Sequence[ast.expr]]:
+    """What a call calls, and the arguments that are left to evaluate.
+
+    For `Class.method(p)` that is the bound method, as for `p.method()`.
+    """
+    called = s.at(node.func, lambda *_: read(s, resolve(s, node.func)))
+    function = called.value if isinstance(called, Host) else None
+    if not isinstance(function, Function) or isinstance(function, LibraryFunction):
+        return called, node.args
+    if not node.args or isinstance(node.args[0], ast.Starred):
+        return called, node.args
+    place = s.at(node.args[0], resolve_once)
+    first = s.at(node.args[0], lambda *_: read(s, place))
+    if isinstance(first, Struct) and first.dtype.has_method(function):
+        return Method(called, first, place), node.args[1:]
+    return Method(called, first), node.args[1:]
+
+
+def receiver(function: Function, arguments: dict[str, Term]) -> str | None:
+    """The name of the parameter that takes the object, if this is a call of a struct's method."""
+    name, first = next(iter(arguments.items()), (None, None))
+    dtype = first.dtype if isinstance(first, ArrayRef) and first.element else type_of(first)
+    return name if isinstance(dtype, StructType) and dtype.has_method(function) else None
+
+
+def changes_of(method: Scope) -> list[Write]:
+    """The writes of a finished call to its object."""
+    changes = [change for change in method.writes if root(change.node).id == method.receiver]
+    if changes and method.receiver in method.rebound:
+        raise CompileError(
+            f"this method both changes `{method.receiver}` and assigns another object to that name",
+            changes[0].frames,
+            "Give the other object a name of its own.",
+        )
+    return changes
+
+
+def lost_change(b: Emitter, function: Host) -> CompileError:
+    return b.error(
+        f"`{function.value.name}` changes its object, but here it gets a copy, so the change would be lost",
+        "Call it directly on a variable, a field or an array's element. A captured struct cannot change, nor "
+        "can an operand of an operator, or the object of a method that has a derivative rule.",
+    )
+
+
+def call_on(
+    s: Scope,
+    place: Place | ArrayRef,
+    function: Host,
+    arguments: dict[str, Term],
+    expand: Callable[[Host, dict[str, Term]], Scope],
+) -> Term:
+    """Call a method of the struct at a place. `expand` emits a function's body."""
+    b, effects, undo = s.b, len(s.b.effects), s.b.mark()
+    method = expand(function, arguments)
+    name, changes, result = method.receiver, changes_of(method), method.variables.get(RESULT)
+    if name is None or name in method.rebound:
+        return result
+    if isinstance(place, ArrayRef):
+        if changes or s.captures.writes_to(place, effects):
+            undo()
+            return expand(function, arguments | {name: place}).variables.get(RESULT)
+    elif changes:
+        statement, old = s.statement[0], place.read()
+        if place.fixed:
+            raise lost_change(b, function)
+        # The call is all of its statement, as `p.step()` and `p += q` are.
+        unused = result is None or b.node is (
+            statement.value if isinstance(statement, ast.Expr) else statement
+        )
+        seen = (not unused or len(b.effects) > effects) and not all(
+            map(liveness.Reads(method).misses, changes)
+        )
+        write(s, place, replace(convert(b, method.variables[name], old.dtype), fresh=old.fresh), unused, seen)
+    return result

@@ -1,0 +1,141 @@
+"""Assignments that update their target: `x += y` and its kin, and `x = x + y` on an integer literal."""
+
+import ast
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kerngrad.dialects import kernel as k
+from kerngrad.frontend import arrays
+from kerngrad.frontend.expressions import apply_operator, has_method
+from kerngrad.frontend.operators import BINARY, elementwise, numeric, require_integers
+from kerngrad.frontend.places import class_member, read, rebind, resolve, temporary, write
+from kerngrad.frontend.promotion import at_least_i32, cast, convert, operate
+from kerngrad.frontend.scope import Scope, handles
+from kerngrad.frontend.source import assigned_names, source_of
+from kerngrad.frontend.terms import (
+    ArrayRef,
+    Method,
+    Place,
+    Scalar,
+    Tensor,
+    Term,
+    is_integer_literal,
+)
+from kerngrad.language import types
+from kerngrad.language.errors import CompileError
+from kerngrad.language.types import StructType, TensorType
+
+# Accumulators
+
+
+def assigned_value(s: Scope, targets: Sequence[ast.expr], value: ast.expr) -> Term:
+    """Evaluate the right side of an assignment."""
+    names = [name for name in assigned_names(targets) if is_integer_literal(s.variables.get(name))]
+    reads = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)} if names else set()
+    return _accumulating(s, [name for name in names if name in reads], lambda: s.evaluate(value))
+
+
+def _accumulating(s: Scope, names: Sequence[str], evaluate: Callable[[], Term]) -> Term:
+    """The next value of variables that hold integer literals, and are updated from those.
+
+    A literal takes the type of what it meets, but a sum of bytes must not wrap at 256. So if one has met a
+    narrow integer, the value is computed again, with the variables in 32 bits or more.
+    """
+    if not names:
+        return evaluate()
+    restore, narrowings, term = s.mark(), s.b.narrowings, None
+    try:
+        term = evaluate()
+    except CompileError:
+        if s.b.narrowings == narrowings:
+            raise
+    if s.b.narrowings == narrowings:
+        return term
+    restore()
+    dtype = at_least_i32(term.dtype) if type(term) is Scalar and term.dtype.kind in "iu" else types.i32
+    s.variables |= {name: cast(s.b, s.variables[name], dtype) for name in names}
+    return evaluate()
+
+
+# Augmented assignments
+
+
+@handles(ast.AugAssign)
+def _augmented_assign(s: Scope, node: ast.AugAssign) -> None:
+    place = s.at(node.target, resolve)
+    if isinstance(place, ArrayRef):
+        return _update_element(s, node, place)
+    if isinstance(old := place.read(), ArrayRef):
+        return _update_element(s, node, old if old.rank else arrays.index(s.b, old, []))
+    if not isinstance(node.target, ast.Name) or place.node is None:
+        return _update(s, node, place, old, partial(write, s, place))
+    name = node.target.id
+    if is_integer_literal(old):
+        term = _accumulating(
+            s, [name], lambda: apply_operator(s, type(node.op), place.read(), s.evaluate(node.value))
+        )
+        return rebind(s, name, term)
+    # `for v in velocities: v += g` is meant to change the array, as it would NumPy's rows.
+    is_item = name in s.items and isinstance(old, Tensor)
+    _update(s, node, place, old, partial(write, s, place) if is_item else partial(rebind, s, name))
+
+
+def _update(
+    s: Scope, node: ast.AugAssign, place: Place | ArrayRef, old: Term, assign: Callable[[Term], None]
+) -> None:
+    """As Python does it: by the struct's in-place method if it has one, and otherwise by the operator."""
+    kind, term = type(node.op), s.evaluate(node.value)
+    name = f"__i{'matmul' if kind is ast.MatMult else BINARY[kind].method}__"
+    if not has_method(old, name):
+        return assign(apply_operator(s, kind, old, term))
+    is_property = isinstance(place, Place) and place.computed
+    method = class_member(s, old, name, temporary(old) if is_property else place)
+    result = s.call(method, [term])
+    if is_property or not (isinstance(method, Method) and _returns_self(method)):
+        assign(result)
+
+
+def _returns_self(method: Method) -> bool:
+    """If so, the result of an in-place method is where it belongs already, and storing it could only race."""
+    source, name = source_of(method.function.value), method.function.value.code.co_varnames[0]
+    results = [node.value for node in ast.walk(source.node) if isinstance(node, ast.Return)]
+    is_self = all(isinstance(result, ast.Name) and result.id == name for result in results)
+    return is_self and not assigned_names(source.body).get(name)
+
+
+_ATOMICS: dict[type[ast.operator], str] = {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
+
+
+def _update_element(s: Scope, node: ast.AugAssign, element: ArrayRef) -> None:
+    b, kind = s.b, type(node.op)
+    arrays.require_element(b, element)
+    is_sum = kind in (ast.Add, ast.Sub) and element.stored.leaves[0].scalar.kind != "b"
+    if (is_sum or kind in _ATOMICS) and not isinstance(element.stored, StructType):
+        restore, effects = s.mark(), len(b.effects)
+        term = s.evaluate(node.value)
+        if not s.captures.writes_to(element, effects):
+            return _combine(s, element, kind, term)
+        # Python reads the element before it evaluates the right side. If that turns out to leave the element
+        # alone, `raise-updates` makes this safe again.
+        restore()
+    _update(s, node, element, read(s, element), partial(write, s, element))
+
+
+def _combine(s: Scope, element: ArrayRef, kind: type[ast.operator], term: Term) -> None:
+    """Update an element in a way that is safe when threads collide."""
+    b, dtype, what = s.b, element.stored, f"{BINARY[kind].symbol}="
+    scalar = dtype.leaves[0].scalar
+
+    def operand(number: Term) -> Term:
+        if kind in _ATOMICS:
+            require_integers(b, what, cast(b, 0, scalar), number)
+        number = convert(b, number, scalar, f"a value for `{element.name}`")
+        return operate(b, k.NegOp, scalar, number) if kind is ast.Sub else cast(b, number, scalar)
+
+    term = elementwise(b, f"`{what}`", operand, numeric(b, term, f"`{what}`"))
+    if isinstance(dtype, TensorType) and isinstance(term, Scalar):
+        term = Tensor(dtype, (term,) * dtype.size)
+    if kind in _ATOMICS:
+        arrays.atomic(b, _ATOMICS[kind], element, [arrays.stored_values(b, element, term)])
+    else:
+        arrays.store(b, element, term, accumulate=True)
