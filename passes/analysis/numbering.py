@@ -1,0 +1,51 @@
+"""Value numbering: which values are equal because they are computed alike, from the same memory."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from xdsl.ir import Block
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Effect, Value, ops, walk
+
+
+class Numbering:
+    """Two values that are in scope at one point, and have the same number, are equal there.
+
+    Unlike the builder's sharing, this sees through loads, branches and loops, as in `h[bin(x[i])]`.
+    """
+
+    def __init__(self, func: k.FuncOp) -> None:
+        self._group = func.alias_groups()
+        self._numbers: dict[Hashable, int] = {}
+        self._of: dict[Value, int] = {}
+        self._versions: dict[int, int] = defaultdict(int)
+        """For each alias group, a number that changes whenever its memory may."""
+        self._visit(func.block, 0)
+
+    def of(self, values: Iterable[Value]) -> tuple[int, ...]:
+        return tuple(self._of[value] for value in values)
+
+    def _define(self, values: Iterable[Value], key: Hashable) -> None:
+        for position, value in enumerate(values):
+            self._of[value] = self._numbers.setdefault((key, position, id(value.type)), len(self._numbers))
+
+    def _visit(self, block: Block, depth: int) -> None:
+        self._define(block.args, depth)
+        for op in ops(block):
+            # A load early in a loop may see what a later op wrote in the trip before.
+            for inner in walk(op.block) if type(op) is k.LoopOp else [op]:
+                if isinstance(inner, k.AccessOp) and type(inner) is not k.LoadOp:
+                    self._versions[self._group[inner.array]] += 1
+            key: Hashable = op
+            if op.regions:
+                for region in op.regions:
+                    self._visit(region.block, depth + 1)
+                key = type(op), self.of(op.inputs), *(self.of(k.yielded(r.block)) for r in op.regions)
+            elif type(op) is k.LoadOp:
+                key = self.of(op.inputs), self._versions[self._group[op.array]]
+            elif op.EFFECT is Effect.PURE:
+                key = type(op), self.of(op.inputs), *op.attributes.values()
+            self._define(
+                op.outputs, op if type(op) is k.ConstantOp and type(op.number.data) is float else key
+            )
