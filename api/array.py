@@ -419,8 +419,8 @@ class Array(Operators, Generic[Element]):
             )
         conversions.check(self, "DLPack")
         (view,) = self.views
-        # PyTorch aborts the process on a negative stride. NumPy takes one, and alone passes these two Nones.
-        is_for_numpy = options.get("dl_device", 0) is None and options.get("copy", 0) is None
+        # NumPy takes negative strides. It can be told by passing even those options that are None.
+        is_for_numpy = options.get("dl_device", 0) is None or options.get("copy", 0) is None
         if not (is_for_numpy and view.buffer.device is CPU):
             view = _forward(view, bool(options.get("copy")))
         if not options.get("copy"):
@@ -436,6 +436,7 @@ class Array(Operators, Generic[Element]):
         if view.buffer.device is CPU or isinstance(self.dtype, StructType):
             raise AttributeError
         conversions.check(self, "`__cuda_array_interface__`")
+        view = _forward(view, may_copy=False)
         recording.share(view.buffer)
         return dict(view.buffer.device.export(view).__cuda_array_interface__)
 
@@ -563,13 +564,13 @@ def _pin_like(dtype: StructType, scalars: list[ScalarType]) -> StructType:
 
 
 def _forward(view: View, may_copy: bool) -> View:
-    """The same values with no negative stride."""
+    """The same values with no negative stride, on which PyTorch would abort the process."""
     if min(view.strides, default=0) >= 0:
         return view
     if not view.nbytes or all(n == 1 for n, step in zip(view.shape, view.strides, strict=True) if step < 0):
         return View(view.buffer, view.offset, view.shape, tuple(map(abs, view.strides)), view.rank)
     if not may_copy:
-        raise BufferError("a reversed view has a negative stride, which not all can take; export its copy()")
+        raise BufferError("a reversed view has a negative stride, on which PyTorch aborts; export its copy()")
     return view.buffer.device.dense_copy(view)
 
 

@@ -28,6 +28,8 @@ _WRITERS = frozenset(
 _TESTS = frozenset({"allclose", "isclose", "array_equal", "array_equiv"})
 """Those that tests call, perhaps on lists of arrays, in which NumPy looks for no `__array_function__`."""
 _LIBRARIES = ("numpy", "scipy")
+_NUMPY = np.empty(0)
+"""Its `__array_function__` runs NumPy's own code."""
 
 _OWN = {
     **{f"arc{name}": f"kg.a{name}" for name in ("sin", "cos", "tan", "tan2")},
@@ -68,7 +70,8 @@ def _is_array(value: Any) -> bool:
 
 def is_live(array: Any) -> bool:
     """Whether converting the array would lose a derivative. Every implicit conversion asks this."""
-    return any(view.buffer.scalar.kind == "f" and recording.is_live(view.buffer) for view in array.views)
+    views = array.views if blocks.open else ()
+    return any(view.buffer.scalar.kind == "f" and recording.is_live(view.buffer) for view in views)
 
 
 def is_made_constant(array: Any) -> bool:
@@ -97,7 +100,7 @@ def _refusal(what: str, name: str = "", way: str = "") -> GradientError:
 
 def check(array: Any, what: str) -> None:
     """Refuse to hand a live array to `what`, from a method that knows no more of its caller than that."""
-    if not is_live(array):
+    if not blocks.open or not is_live(array):
         return
     module, name = _outermost_library_call(sys._getframe(2))
     if module.startswith("numpy.testing") or name in _TESTS:
@@ -122,6 +125,8 @@ def _outermost_library_call(frame: FrameType | None) -> tuple[str, str]:
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """`__array_ufunc__`, for a call that is not one of the arrays' own operators."""
+    if not blocks.open:
+        return getattr(ufunc, method)(*map(_values, inputs), **{k: _values(v) for k, v in options.items()})
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     written = inputs[:1] if method == "at" else options.get("out", ())
     if _has_floats(written) and holds_live([*inputs, *options.values()]):
@@ -137,7 +142,7 @@ def call_function(
         return NotImplemented
 
     def default(*args: Any, **kwargs: Any) -> Any:
-        return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+        return _NUMPY.__array_function__(function, (np.ndarray,), args, kwargs)
 
     name = function.__name__
     if not blocks.open or not holds_live([*args, *kwargs.values()]):

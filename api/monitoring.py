@@ -6,12 +6,14 @@ from kerngrad.launch import Launch
 from kerngrad.runtime import recording
 from kerngrad.runtime.footprints import Regions
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access
+from kerngrad.runtime.monitor import Access, blocks
 
 
 def run_monitored(launch: Launch) -> None:
     """Make a launch, on the thread's recorder if it has one."""
     plan, recorder = launch.plan, recording.thread.recorder
+    if recorder is not None and not blocks.alert and _only_reads_constants(launch):
+        return recorder.launch(launch)
 
     def receivers(sources: set[Buffer]) -> list[Buffer]:
         active = tuple([n for n, view in enumerate(launch.views) if view.buffer in sources])
@@ -21,6 +23,16 @@ def run_monitored(launch: Launch) -> None:
     reads = [view for view in _touched(launch, plan.reads) if not recording.is_constant(view.buffer)]
     with recording.monitored(Access(reads, _touched(launch, plan.writes), receivers, launch=launch)):
         launch.run() if recorder is None else recorder.launch(launch)
+
+
+def _only_reads_constants(launch: Launch) -> bool:
+    """Whether the launch uses shared memory in no other way, as most that take NumPy data do."""
+    if blocks.may_share_a_derivative():
+        return False
+    for position, view in enumerate(launch.views):
+        if view.buffer.foreign and (position in launch.setting.written or blocks.exposed_under(view)):
+            return False
+    return True
 
 
 def _touched(launch: Launch, accesses: Regions) -> list[View]:

@@ -138,6 +138,9 @@ class Monitor:
             for other in filter(recorder.carries, self._live_aliases(recorder, view)):
                 self.lose(other, ALIASED)
 
+    def watches_memory(self) -> bool:
+        return bool(self._expected)
+
     def accept(self, view: View) -> None:
         """Expect what the block's own thread has just written to a view."""
         if (copy := self._expected.get(view.buffer)) is not None:
@@ -219,6 +222,8 @@ class Monitor:
 
     def finish(self) -> None:
         """The block ends, and with it the need to watch. What is lost stays so, for seeds and duals."""
+        if not self._expected:
+            return
         try:
             for buffer in list(self._expected):
                 self._compare(buffer.whole())
@@ -299,9 +304,11 @@ class Blocks:
 
     def update(self) -> None:
         with self._lock:
-            self.alert = len(self.open) > 1 or any(
-                each.monitor.lost or each.monitor.nested is not None for each in self.open
-            )
+            if len(self.open) == 1:
+                monitor = self.open[0].monitor
+                self.alert = monitor.nested is not None or bool(monitor.lost)
+            else:
+                self.alert = bool(self.open)
 
     def are_concerned(self, shared: bool) -> bool:
         """Whether a monitor must hear of an access by this thread, which may be to `shared` memory."""
@@ -321,13 +328,21 @@ class Blocks:
         with self._lock:
             self._parameters.add(buffer)
 
+    def may_share_a_derivative(self) -> bool:
+        """False if no memory that others can write is live in any block."""
+        for recorder in self.open:
+            if recorder.monitor.watches_memory():
+                return True
+        return bool(self._parameters)
+
     def shared_parameters(self) -> list[Buffer]:
         with self._lock:
             return list(self._parameters) if self._parameters else []
 
     def expose(self, buffer: Buffer) -> None:
         """Note that NumPy has been given a read-only view of a buffer in host memory."""
-        self._exposed[id(buffer.owner)] = buffer
+        if self._exposed.get(key := id(buffer.owner)) is not buffer:
+            self._exposed[key] = buffer
 
     def exposed_under(self, view: View) -> list[Buffer]:
         """The buffer that a view is on, if it came by way of such a NumPy view."""
