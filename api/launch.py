@@ -110,6 +110,8 @@ class Launch:
             from kerngrad.patches import overwritten
 
             finer = functools.partial(overwritten, self, position, nbytes, witness)
+        if position in self.plan.reads.arrays:
+            history.before_update(region.buffer)
         history.before_write(region, finer)
 
     def _written_bytes(self, position: int) -> int:
