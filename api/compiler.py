@@ -168,15 +168,21 @@ class Compiler:
     # Other kernels, made from this one. Each comes with what its launcher has to know.
 
     def tangent(
-        self, aliasing: Aliasing | None, active: Positions, distinct: Positions, standalone: bool = True
+        self,
+        aliasing: Aliasing | None,
+        active: Positions,
+        distinct: Positions,
+        order: int = 1,
+        standalone: bool = True,
     ) -> tuple[ModuleOp, Tangent]:
+        """`order` is 2 if a tape will differentiate the result."""
         module = self.primal(aliasing)
         _choose(module, "active", active)
         func = _func(module)
         settle(func, distinct)
         activity, arrays = Activity(func), func.arrays
         receivers = [n for n in sorted(self.interface().writes) if activity.receives_derivative(arrays[n])]
-        pipelines.run("tangent", module)
+        pipelines.run(f"tangent{{order={order}}}", module)
         summary = Tangent(tuple(receivers), _extras(func))
         for attribute in ("active", "aliases", "extras") if standalone else ():
             func.attributes.pop(attribute, None)

@@ -20,7 +20,7 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, hoist
 from kerngrad.dialects.types import is_float
-from kerngrad.frontend import calls, crossing
+from kerngrad.frontend import calls, crossing, markers  # noqa: F401  (it registers rules)
 from kerngrad.frontend.captures import Captures
 from kerngrad.frontend.crossing import (
     floats_in,

@@ -7,10 +7,6 @@ import numpy as np
 
 from kerngrad.language.errors import BoundsError, Frame, GradientError, KernelError
 
-_GUARD = (
-    "A value or a slope on this line is not finite. Keep its operands in range, as kg.sqrt(x + 1e-12) does."
-)
-
 
 class LogFull(Exception):
     """A recorded launch ran out of room for its log, and must be run again with more."""
@@ -33,8 +29,9 @@ class Site(NamedTuple):
         if self.error == "log":
             return LogFull()
         kind = {"bounds": BoundsError, "gradient": GradientError}.get(self.error, KernelError)
-        hint = _GUARD if kind is GradientError else ""
-        return kind(self.text(words), [Frame(*frame) for frame in self.frames], hint)
+        text = self.text(words)
+        message, _, hint = text.partition("\n") if kind is GradientError else (text, "", "")
+        return kind(message, [Frame(*frame) for frame in self.frames], hint)
 
 
 def _decode(type: str, word: int) -> int | float:

@@ -34,6 +34,8 @@ _HOMES = {
     "legalize-isnan": "passes.legalize.isnan.LegalizeIsnan",
     "legalize-arithmetic": "passes.legalize.arithmetic.LegalizeArithmetic",
     "expand-strong-zero": "passes.legalize.strong_zero.ExpandStrongZero",
+    "expand-singular": "passes.legalize.singular.ExpandSingular",
+    "differentiate-factors": "passes.autodiff.factors.differentiate.DifferentiateFactors",
     "legalize-rules": "passes.autodiff.linear.LegalizeRules",
     "expand-gradients": "passes.autodiff.gradient.ExpandGradients",
     "claim-stores": "passes.autodiff.claims.ClaimStores",
@@ -68,13 +70,14 @@ PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
     "prepare": "expand-random,insert-bounds-checks,simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
-    "plan": "legalize-rules,claim-stores,plan-log",
+    "plan": "legalize-rules,differentiate-factors,claim-stores,plan-log",
     "adjoint": "verify-differentiable,replay-from-log,autodiff-reverse,simplify,insert-bounds-checks",
-    "tangent": "legalize-rules,claim-stores{credits=false},autodiff-forward,simplify,insert-bounds-checks",
+    "tangent": "legalize-rules,differentiate-factors,claim-stores{credits=false},autodiff-forward,simplify,"
+    "insert-bounds-checks",
     "forward": "prepare,tangent",
     "record": "prepare,plan,instrument-record",
     "reverse": "prepare,plan,adjoint",
-    "tidy": "expand-strong-zero,legalize-isnan,simplify,elide-bounds-checks",
+    "tidy": "expand-singular,expand-strong-zero,legalize-isnan,simplify,elide-bounds-checks",
     "specialize": "assume,plan-accumulation",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.

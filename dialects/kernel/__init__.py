@@ -10,9 +10,11 @@ from kerngrad.dialects.kernel.arithmetic import *  # noqa: F403
 from kerngrad.dialects.kernel.arithmetic import NumberAttr
 from kerngrad.dialects.kernel.control import *  # noqa: F403
 from kerngrad.dialects.kernel.custom import *  # noqa: F403
+from kerngrad.dialects.kernel.decompositions import *  # noqa: F403
 from kerngrad.dialects.kernel.functions import *  # noqa: F403
 from kerngrad.dialects.kernel.gradient import *  # noqa: F403
 from kerngrad.dialects.kernel.memory import *  # noqa: F403
+from kerngrad.dialects.kernel.singular import *  # noqa: F403
 from kerngrad.dialects.types import ArrayType, LocalType
 
 Kernel = Dialect("kernel", defined_ops("kernel"), [ArrayType, LocalType, NumberAttr])

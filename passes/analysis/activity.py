@@ -71,6 +71,10 @@ class Activity:
             link(op.arguments, op.outputs)
             for value, result in zip(op.values, op.outputs, strict=True):
                 link([value], [result])  # for a derivative that no rule covers, which is refused
+        elif type(op) is k.SingularOp:
+            link([op.value, *op.sources], op.outputs)
+        elif type(op) is k.FactorsOp:
+            link(op.matrix, op.outputs)
         elif type(op) is k.SetOp:
             link([op.value], [op.local])
         elif type(op) is k.GetOp:

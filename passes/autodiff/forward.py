@@ -16,6 +16,7 @@ from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.claims import contested, loads_after
 from kerngrad.passes.autodiff.custom import rule_operands
 from kerngrad.passes.autodiff.rules import Derivative, terms
+from kerngrad.passes.autodiff.singular import singular
 from kerngrad.passes.instrument.lists import ScalarList
 from kerngrad.passes.verify.differentiable import verify_differentiable
 
@@ -39,6 +40,9 @@ class AutodiffForward(ThreadPass):
 
     name = "autodiff-forward"
 
+    order: int = 1
+    """2 if the tangents are to be differentiated again. Points with no second derivative are then refused."""
+
     def run(self, func: k.FuncOp) -> None:
         activity, arrays = Activity(func), func.arrays
         verify_differentiable(func, activity, rules=("jvp",))
@@ -48,6 +52,8 @@ class AutodiffForward(ThreadPass):
         for op in walk(func.block):
             if type(op) is k.VaryOp:
                 raise self.refuse(op, "a gradient has no tangent yet: run expand-gradients first")
+            if type(op) is k.FactorsOp and not op.differentiated and any(map(activity.is_active, op.outputs)):
+                raise self.refuse(op, "these factors have no tangents yet: run differentiate-factors first")
         mirrors = {
             array: func.add_array(array.type, k.Extra("tangent", position))
             for position, array in enumerate(arrays)
@@ -56,6 +62,7 @@ class AutodiffForward(ThreadPass):
         fought_over = [op.inputs[0] for op in walk(func.block) if _overwrites(op) and op.inputs[0] in mirrors]
         lists = {array: ScalarList(func, arrays.index(array), 2) for array in dict.fromkeys(fought_over)}
         forward = _WithMemory(fresh_body(func), activity, mirrors, lists)
+        forward.order = self.order
         forward.block(func.block, forward.b.entry.args)
         set_body(func, forward.b)
 
@@ -66,6 +73,9 @@ def _overwrites(op: Op) -> bool:
 
 class Forward(Rebuilder):
     """Copies ops, and gives those that are active tangents. It knows all but arrays."""
+
+    order = 1
+    """The highest order of derivative that the tangents must be good for."""
 
     def __init__(self, b: Builder, activity: Activity) -> None:
         super().__init__(b, {})
@@ -83,28 +93,45 @@ class Forward(Rebuilder):
             return self._loop(op)
         results = super().op(op)
         self.values.update(zip(op.outputs, results, strict=True))
-        if isinstance(op, k.ElementwiseOp) and self.activity.is_active(op.output):
-            self._elementwise(op)
-        elif type(op) is k.CustomOp and any(map(self.activity.is_active, op.outputs)):
+        if type(op) in (k.LocalOp, k.GetOp, k.SetOp):
+            self._local(op)
+        elif any(map(self.activity.is_active, op.outputs)):
+            self.derive(op)
+        return results
+
+    def derive(self, op: Op) -> None:
+        """Give the results of an active op their tangents. It has no regions, and has been copied."""
+        if isinstance(op, k.ElementwiseOp) and (shares := self.shares(op)):
+            self.tangents[op.output] = reduce(Expr.__add__, shares).value
+        elif type(op) is k.CustomOp:
             rule = op.rule("jvp")
             assert rule is not None
             arguments = [*self.new(rule_operands(op)), *self.dense(op.arguments)]
             self.tangents.update(
                 zip(op.outputs, Rebuilder(self.b, {}).block(rule.block, arguments), strict=True)
             )
-        elif type(op) in (k.LocalOp, k.GetOp, k.SetOp):
-            self._local(op)
-        return results
+        elif type(op) is k.SingularOp:
+            self.tangents[op.output] = self._singular(op).value
 
-    def _elementwise(self, op: k.ElementwiseOp) -> None:
+    def shares(self, op: k.ElementwiseOp) -> list[Expr]:
+        """What each operand that has a tangent adds to that of the result."""
         primals = [Expr(self.b, value) for value in self.new([op.output, *op.inputs])]
-        shares = [
+        return [
             term(Derivative(Expr(self.b, self.tangents[operand])), *primals).value.convert(op.output.type)
             for operand, term in zip(op.inputs, terms(op), strict=True)
             if term and operand in self.tangents
         ]
-        if shares:
-            self.tangents[op.output] = reduce(Expr.__add__, shares).value
+
+    def _singular(self, op: k.SingularOp) -> Expr:
+        b, order, message = self.b, op.integer("order"), op.string("message")
+        tangent, condition = Expr(b, *self.dense([op.value])), Expr(b, self.values[op.condition])
+        if not 0 < order <= self.order:
+            return tangent
+        if order == 1:
+            tangent = singular(tangent, condition, message, self.new(op.sources))
+        if op.sources:
+            condition &= reduce(Expr.__or__, (Expr(b, each).ne(0.0) for each in self.dense(op.sources)))
+        return singular(tangent, condition, message, order=0)
 
     def _local(self, op: Op) -> None:
         """The checkpoints of an adjoint, when that is differentiated again."""

@@ -22,13 +22,15 @@ from kerngrad.dialects.types import i32
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.autodiff import branches, custom, loops
+from kerngrad.passes.autodiff import branches, custom, loops, singular
 from kerngrad.passes.autodiff.carried import is_recurrence
+from kerngrad.passes.autodiff.factors.differentiate import differentiate_factors
 from kerngrad.passes.autodiff.forward import Forward
 from kerngrad.passes.autodiff.linear import LegalizeRules, dependents, derivatives
 from kerngrad.passes.autodiff.sweep import Construct, Replay, Sweep
 from kerngrad.passes.legalize.bounds import check_accesses
 from kerngrad.passes.legalize.cast_bits import LegalizeCastBits
+from kerngrad.passes.legalize.singular import Taint
 from kerngrad.passes.optimize.simplify import Simplify
 from kerngrad.passes.verify.differentiable import verify_differentiable
 
@@ -75,11 +77,9 @@ def _expand(func: k.FuncOp, kernel: k.FuncOp, waiting: Sequence[k.FuncOp] = ()) 
         return
     while True:
         LegalizeCastBits().run(func)  # Rules have not been through it, nor has what was copied from them.
+        differentiate_factors(func, _innermost_activity)
         gradients = [op for op in walk(func.block) if type(op) is k.GradientOp]
-        innermost = [op for op in gradients if k.GradientOp not in map(type, op.contents())]
-        # A derivative ends at its own gradient, so one analysis serves all.
-        variables = [variable for op in innermost for variable in op.inputs[1:]]
-        activity = Activity(func, variables, [op.inputs[0] for op in innermost])
+        innermost, activity = _innermost(func), _innermost_activity(func)
         rules = _rules([inner for op in innermost for inner in op.contents()], activity)
         if unready := [(call, rule) for call, rule in rules if _has_markers(rule)]:
             call, rule = unready[0]
@@ -102,6 +102,17 @@ def _expand(func: k.FuncOp, kernel: k.FuncOp, waiting: Sequence[k.FuncOp] = ()) 
         LegalizeRules().run(kernel)
 
 
+def _innermost(func: k.FuncOp) -> list[k.GradientOp]:
+    gradients = (op for op in walk(func.block) if type(op) is k.GradientOp)
+    return [op for op in gradients if k.GradientOp not in map(type, op.contents())]
+
+
+def _innermost_activity(func: k.FuncOp) -> Activity:
+    """A derivative ends at its own gradient, so one analysis serves all."""
+    gradients = _innermost(func)
+    return Activity(func, [v for op in gradients for v in op.inputs[1:]], [op.inputs[0] for op in gradients])
+
+
 def _rules(ops: Sequence[Op], activity: Activity) -> list[tuple[k.CustomOp, k.FuncOp]]:
     """The calls among `ops` that a derivative passes through, each with the rule that an adjoint uses."""
     calls = [op for op in ops if type(op) is k.CustomOp and any(map(activity.is_active, op.outputs))]
@@ -120,6 +131,26 @@ class _Expander(Rebuilder):
         if type(op) is not k.GradientOp or op in self._kept:
             return super().op(op)
         contents = op.contents()
+        slopes = self._slopes(op, contents)
+        kinks = [each for each in contents if type(each) is k.SingularOp and each.integer("order") == 2]
+        if not (kinks := [each for each in kinks if self._activity.is_active(each.output)]):
+            return slopes
+        # A zero cotangent does not tell whether the function discards such a point, or is flat there.
+        taint = _Reach(self.b, self._activity, dict.fromkeys(kinks, 1))
+        reached = self._pushed(taint, op).ne(0.0)
+        message = kinks[0].string("message")
+        return [singular.singular(Expr(self.b, slope), reached, message).value for slope in slopes]
+
+    def _pushed(self, forward: Forward, op: k.GradientOp) -> Expr:
+        """The tangent that `forward` gives the function's value."""
+        forward.values.update(self.values)
+        for inner in op.body():
+            self.b.location = inner.location
+            forward.values.update(zip(inner.outputs, forward.op(inner), strict=True))
+        self.b.location = op.location
+        return Expr(self.b, *forward.dense(op.inputs[:1]))
+
+    def _slopes(self, op: k.GradientOp, contents: Sequence[Op]) -> Sequence[Value]:
         rules = _rules(contents, self._activity)
         checkpointed = partial(loops.loop, stack_bytes=_STACK_BYTES)
         if not self._has_recurrence(contents, rules):
@@ -145,6 +176,7 @@ class _Expander(Rebuilder):
             k.IfOp: branches.branch,
             k.LoopOp: loop,
             k.CustomOp: custom.call,
+            k.SingularOp: singular.adjoint,
         }
         sweep = Sweep(_Repeat(self.b, self.values, set()), self._activity, {}, constructs)
         cotangents = sweep.cotangents()
@@ -154,19 +186,15 @@ class _Expander(Rebuilder):
 
     def _forward_passes(self, op: k.GradientOp) -> Sequence[Value]:
         """One for each variable, as the trips of a loop."""
-        b, (value, *variables) = self.b, op.inputs
+        b, variables = self.b, op.inputs[1:]
         zeros = [b.constant(0.0, variable.type) for variable in variables]
 
         def trip(counter: Value, slopes: Sequence[Value]) -> list[Value]:
             picks = [Expr(b, counter).eq(n) for n in range(len(variables))]
             forward = _Tangents(b, self._activity)
-            forward.values.update(self.values)
             for variable, picked, zero in zip(variables, picks, zeros, strict=True):
                 forward.tangents[variable] = where(picked, 1.0, Expr(b, zero)).value
-            for inner in op.body():
-                b.location = inner.location
-                forward.values.update(zip(inner.outputs, forward.op(inner), strict=True))
-            b.location, slope = op.location, Expr(b, *forward.dense([value]))
+            slope = self._pushed(forward, op)
             return [
                 (Expr(b, total) + where(picked, slope.convert(total.type), 0.0)).value
                 for total, picked in zip(slopes, picks, strict=True)
@@ -196,3 +224,7 @@ class _Repeat(Replay):
 class _Tangents(Forward):
     def op(self, op: Op) -> Sequence[Value]:
         return () if isinstance(op, k.ReportOp) else super().op(op)
+
+
+class _Reach(_Tangents, Taint):
+    """Finds whether a function's value depends on a point that has no second derivative."""

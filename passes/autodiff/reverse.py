@@ -8,7 +8,7 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.autodiff import branches, custom, loops, memory
+from kerngrad.passes.autodiff import branches, custom, loops, memory, singular
 from kerngrad.passes.autodiff.claims import contested
 from kerngrad.passes.autodiff.sweep import Construct, Replay, Sweep
 from kerngrad.passes.verify.differentiable import verify_differentiable
@@ -47,6 +47,8 @@ class AutodiffReverse(ThreadPass):
                 raise self.refuse(op, "a draw cannot be replayed: run expand-random first")
             if type(op) is k.VaryOp:
                 raise self.refuse(op, "a gradient has no adjoint yet: run expand-gradients first")
+            if type(op) is k.FactorsOp and not op.differentiated and any(map(activity.is_active, op.outputs)):
+                raise self.refuse(op, "these factors have no adjoint yet: run differentiate-factors first")
             if type(op) is k.GetOp and activity.is_active(op.output):
                 raise self.refuse(op, "the locals of an adjoint cannot be reversed again")
         carriers = sum(type(op) is k.LoopOp and bool(op.outputs) for op in walk(func.block))
@@ -67,6 +69,7 @@ def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> l
         k.IfOp: branches.branch,
         k.LoopOp: partial(loops.loop, stack_bytes=stack_bytes),
         k.CustomOp: custom.call,
+        k.SingularOp: singular.adjoint,
         k.LoadOp: memory.load,
         **dict.fromkeys([k.StoreOp, k.AccumulateOp, k.AtomicOp, k.CreditOp], memory.write),
     }

@@ -13,6 +13,12 @@ from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
 from kerngrad.dialects.types import i32, is_float, local_type
+from kerngrad.passes.autodiff.singular import refuse_derivative
+
+_MESSAGE = (
+    "a derivative became NaN or infinite here\n"
+    "A value or a slope on this line is not finite. Keep its operands in range, as kg.sqrt(x + 1e-12) does."
+)
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,9 @@ class BlameNonFinite(ThreadPass):
         b = fresh_body(func)
         blamer = _Blamer(b, shadows)
         blamer.block(func.block, b.entry.args)
-        thread = [b.thread_id(axis) for axis in range(func.integer("rank"))]
-        fields = "{}" if len(thread) == 1 else f"({', '.join(['{}'] * len(thread))})"
-        kernel = func.sym_name.data.replace("{", "{{").replace("}", "}}")
-        message = f"a derivative became NaN or infinite here, in thread {fields} of kernel `{kernel}`"
         verdict = blamer.verdict()
         for number, b.location in blamer.lines.values():
-            b.check(verdict.ne(number).value, "gradient", message, thread)
+            refuse_derivative(func, verdict.eq(number), _MESSAGE)
         set_body(func, b)
 
 

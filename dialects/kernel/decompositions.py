@@ -1,0 +1,80 @@
+"""The singular value and symmetric eigenvalue decompositions, as differentiation sees them.
+
+The iteration that finds the factors is inlined like any other code, on a detached matrix. `kernel.factors`
+then says what its results are. `differentiate-factors` states their derivatives with the other ops here.
+"""
+
+from typing import ClassVar
+
+from xdsl.dialects.builtin import IntegerAttr, UnitAttr
+from xdsl.irdl import attr_def, irdl_op_definition, opt_attr_def, var_operand_def, var_result_def
+
+from kerngrad.dialects.base import Effect, Op, Value, require, require_kind, require_types
+from kerngrad.dialects.kernel.arithmetic import BinaryOp
+
+
+@irdl_op_definition
+class FactorsOp(Op):
+    """The factors of a square matrix of this `size`, which are passed through unchanged.
+
+    The operands are the matrix, its values, and then U and V, or Q alone. Matrices go row by row.
+    """
+
+    name = "kernel.factors"
+    EFFECT: ClassVar[Effect] = Effect.PURE
+    everything = var_operand_def()
+    size = attr_def(IntegerAttr)
+    differentiated = opt_attr_def(UnitAttr)
+    """Set once the user's code has its derivatives. Any use of a result that has none is part of those."""
+    factors = var_result_def()
+
+    @property
+    def matrix(self) -> tuple[Value, ...]:
+        return self.inputs[: self.integer("size") ** 2]
+
+    def verify_(self) -> None:
+        n = self.integer("size")
+        fits = n > 0 and len(self.inputs) in (2 * n * n + n, 3 * n * n + n)
+        require(fits, "it needs a matrix, its values, and one or two matrices of vectors")
+        require_kind(self.inputs[0], "f", "an operand", scalar=True)
+        require_types(self.inputs, [self.inputs[0].type] * len(self.inputs), "the operands")
+        require_types(self.outputs, [factor.type for factor in self.inputs[n * n :]], "the results")
+
+
+@irdl_op_definition
+class LinearOp(BinaryOp):
+    """`lhs * rhs` as a linear function of `lhs`, with `rhs` as its slope.
+
+    Only `lhs` passes a derivative to the result. Unlike a detached one, the slope keeps its own derivative,
+    which the next order of differentiation finds in the tangent or the adjoint.
+    """
+
+    name = "kernel.linear"
+
+
+class GaugeOp(BinaryOp):
+    """Its operand `rhs`, at which a decomposition's freedom to choose its vectors has cancelled.
+
+    `lhs` names the decomposition: it is the first result of its `kernel.factors`.
+    """
+
+    COST: ClassVar[int] = 0
+
+    def verify_(self) -> None:
+        for operand in self.inputs:
+            require_kind(operand, "f", "an operand", scalar=True)
+        require_types(self.outputs, [self.rhs.type], "the result")
+
+
+@irdl_op_definition
+class InvariantOp(GaugeOp):
+    """A value whose derivative still lacks the turning of the vectors."""
+
+    name = "kernel.invariant"
+
+
+@irdl_op_definition
+class CompleteOp(GaugeOp):
+    """A value whose derivative includes the turning of the vectors. That derivative is `invariant`."""
+
+    name = "kernel.complete"

@@ -1,0 +1,36 @@
+"""The rules of what `language/library/markers.py` declares."""
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import integer_attr, string_attr
+from kerngrad.frontend.crossing import floats_in, is_strong, mapped, with_floats
+from kerngrad.frontend.intrinsics import rule
+from kerngrad.frontend.promotion import cast
+from kerngrad.frontend.scope import Scope
+from kerngrad.frontend.terms import Scalar, Term, known
+from kerngrad.language import types
+from kerngrad.language.library import markers
+
+
+@rule(markers.singular)
+def _singular(
+    s: Scope, value: Term, condition: Term, order: int, problem: str, way_out: str, sources: Term = ()
+) -> Term:
+    if known(condition) == 0:
+        return value
+    rest = [cast(s.b, condition, types.bool_).value, *(x.value for x in floats_in(sources) if is_strong(x))]
+    attributes = {"order": integer_attr(order), "message": string_attr(f"{problem}\n{way_out}")}
+
+    def mark(x: Term) -> Term:
+        if not is_strong(x):
+            return x
+        return Scalar(x.dtype, *s.b.make(k.SingularOp, [x.value, *rest], [x.value.type], attributes))
+
+    return mapped(value, mark)
+
+
+@rule(markers.factors)
+def _factors(s: Scope, matrix: Term, *values_and_vectors: Term) -> Term:
+    given = [x.value for x in floats_in(values_and_vectors)]
+    operands, size = [*(x.value for x in matrix.items), *given], integer_attr(matrix.dtype.shape[0])
+    results = s.b.make(k.FactorsOp, operands, [value.type for value in given], {"size": size})
+    return with_floats(values_and_vectors, results)

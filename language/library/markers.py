@@ -1,0 +1,17 @@
+"""What the library tells differentiation about its own results. On the host, these change nothing."""
+
+from typing import Any
+
+from kerngrad.language.intrinsics import intrinsic
+
+
+@intrinsic
+def singular(value: Any, condition: Any, order: int, problem: str, way_out: str, sources: Any = ()) -> Any:
+    """`value`, whose derivative of this order is refused where `condition` holds. See `kernel.singular`."""
+    return value
+
+
+@intrinsic
+def factors(matrix: Any, *values_and_vectors: Any) -> Any:
+    """The values and the vectors of a matrix, with derivatives that follow from it. See `kernel.factors`."""
+    return values_and_vectors

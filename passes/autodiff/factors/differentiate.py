@@ -1,0 +1,87 @@
+"""The pass that states the derivatives of a decomposition's factors."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Use
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Value, walk
+from kerngrad.dialects.locations import frames
+from kerngrad.dialects.rewriting import ThreadPass
+from kerngrad.language.errors import GradientError
+from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.autodiff.factors.frame import Frame
+from kerngrad.passes.autodiff.factors.invariants import complete_exits, dependents
+from kerngrad.passes.autodiff.factors.products import complete_products, mark_products
+from kerngrad.passes.optimize.simplify import Simplify
+
+
+@dataclass(frozen=True)
+class DifferentiateFactors(ThreadPass):
+    """Give derivatives to what is computed from each active `kernel.factors`, ready for either mode.
+
+    A `kernel.recorded` keeps each value as it is, and takes its derivative from ops that are linear in the
+    matrix. An entry of `U @ diag(g) @ transpose(V)` gets divided differences of g, and never divides by a
+    gap that has closed. Any other use of the vectors is refused at run time where the values repeat.
+
+        %s, %q = kernel.factors %m, %0, %1        %s, %q = kernel.factors %m, %0, %1 {differentiated}
+        %y = kernel.exp %s                  ->    %left = kernel.linear %m, %q
+                                                  %change = kernel.linear %left, %q
+                                                  %value = kernel.recorded %change, %s
+                                                  %y = kernel.exp %value
+    """
+
+    name = "differentiate-factors"
+
+    def run(self, func: k.FuncOp) -> None:
+        differentiate_factors(func, Activity)
+
+
+def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity]) -> None:
+    """`analyze` says which derivatives are about to be taken."""
+    changed = False
+    # From the last to the first, since a slice of one may pass through those that follow it.
+    for op in reversed([op for op in walk(func.block) if type(op) is k.FactorsOp]):
+        if any(map(analyze(func).is_active, op.outputs)):
+            uses = {result: list(result.uses) for result in op.outputs}
+            frame, changed = Frame(func, op), True
+            _higher_order(frame, uses, analyze) if op.differentiated else _first_order(frame, uses)
+    if changed:
+        Simplify().run(func)
+
+
+def _first_order(frame: Frame, uses: Mapping[Value, Iterable[Use]]) -> None:
+    frame.op.attributes["differentiated"] = UnitAttr()
+    vectors = frame.turning()
+    _redirect(uses, dict(zip(frame.op.outputs, [*frame.values, *vectors.values()], strict=True)))
+    if frame.turns:
+        mark_products(frame, vectors)
+        complete_products(frame, vectors)
+
+
+def _higher_order(
+    frame: Frame, uses: Mapping[Value, Iterable[Use]], analyze: Callable[[k.FuncOp], Activity]
+) -> None:
+    if not frame.turns:
+        return
+    vectors = frame.turning()
+    complete_products(frame, frame.vectors, dependents(frame).values)
+    found, activity = dependents(frame), analyze(frame.func)
+    if complete_exits(frame, [(user, n) for user, n in found.exits if activity.is_active(user.inputs[n])]):
+        return
+    if found.completed:
+        raise GradientError(
+            "a third derivative of this decomposition would pass through an array or a loop that writes",
+            frames(frame.op.location),
+            "Compute what depends on its results in variables, and store that afterwards.",
+        )
+    _redirect(uses, {frame.vectors[entry]: value for entry, value in vectors.items()})
+
+
+def _redirect(uses: Mapping[Value, Iterable[Use]], replacements: Mapping[Value, Value]) -> None:
+    for old, new in replacements.items():
+        for use in uses[old]:
+            if use.operation.parent is not None:
+                use.operation.operands[use.index] = new

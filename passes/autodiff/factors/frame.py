@@ -1,0 +1,183 @@
+"""One decomposition, in the basis of its own vectors.
+
+With `Z = transpose(U) @ dm @ V`, the values change by the diagonal of Z. Each pair of vectors p < q makes a
+turn for each sign in 1 and -1, by the angle
+
+    (Z[p, q] + sign * Z[q, p]) / 2 / (s[q] - sign * s[p])
+
+U turns by that angle, and V by `sign` times it. For `eigh`, U and V are both Q, and the sign is only 1.
+"""
+
+from collections.abc import Iterable
+from functools import reduce
+from itertools import combinations
+from typing import NamedTuple, cast
+
+import numpy as np
+from xdsl.ir import Attribute, Block
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.rewriting import replace
+from kerngrad.dialects.types import f32, f64, info
+from kerngrad.passes.autodiff.singular import singular
+
+_REPEATED = {f32: 2.0**-12, f64: 2.0**-28}
+"""The relative gap below which a plain quotient by it keeps too few digits."""
+_NOISE = 16
+"""The error of a computed value, in ulps of the largest."""
+_CANCELLED = 64
+"""The ulps of error in a numerator from which a limit is preferred to a quotient."""
+
+_MESSAGE = (
+    "a derivative reaches the vectors of this decomposition, which have none where its values repeat\n"
+    "Use them as in U @ kg.diag(g) @ kg.transpose(V), with a g that treats equal values alike, or use "
+    "kg.polar. Do that, and any work on the values that needs a second derivative, in the kernel that "
+    "decomposes. kg.detach(...) makes the vectors constants."
+)
+
+
+class Entry(NamedTuple):
+    """A scalar of U (side 0) or of V (side 1)."""
+
+    side: int
+    row: int
+    column: int
+
+
+class Turn(NamedTuple):
+    """A rotation of the vectors p and q in their plane. Its angle is the derivative of `change`, over `gap`."""
+
+    p: int
+    q: int
+    sign: int
+    change: Value
+    gap: Value
+    repeated: Value
+
+    def sense(self, side: int) -> int:
+        """The direction in which U or V makes this turn."""
+        return self.sign if side else 1
+
+    def widening(self, column: int) -> float:
+        """The change of a value that widens the gap by 1."""
+        return {self.p: -0.5 * self.sign, self.q: 0.5}.get(column, 0.0)
+
+
+def epsilon(type: Attribute) -> float:
+    return float(np.finfo(f"f{info(type).size}").eps)
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    return reduce(Expr.__add__, terms)
+
+
+def linear(x: Expr, slope: Expr) -> Expr:
+    return x.apply(k.LinearOp, slope)
+
+
+def builder_at(func: k.FuncOp, op: Op) -> Builder:
+    """A builder that inserts before `op`."""
+    b = Builder(func.block, op.location)
+    b.block, b.anchor = cast(Block, op.parent), op
+    return b
+
+
+class Frame:
+    """Emits, just after a `kernel.factors`, what all of its derivatives are made of."""
+
+    def __init__(self, func: k.FuncOp, op: k.FactorsOp) -> None:
+        self.func, self.op, self.name = func, op, op.outputs[0]
+        self.size = n = op.integer("size")
+        self.sides = range((len(op.outputs) - n) // (n * n))
+        entries = [Entry(side, i, j) for side in self.sides for i in range(n) for j in range(n)]
+        self.vectors = dict(zip(entries, op.outputs[n:], strict=True))
+        """They have no derivative of their own, and serve as slopes."""
+        self._b = b = builder_at(func, cast(Op, op.next_op))
+        b.location = op.location
+        self._matrix = [b.op(k.CompleteOp, self.name, value) for value in op.matrix]
+        self.values = [b.op(k.RecordedOp, self._change(p, p).value, op.outputs[p]) for p in range(n)]
+        """With their derivatives."""
+        largest = reduce(lambda x, y: x.apply(k.MaxOp, y), (abs(Expr(b, s)) for s in op.outputs[:n]))
+        tiny = float(np.finfo(f"f{info(largest.type).size}").tiny)
+        noise = (largest * (_NOISE * epsilon(largest.type))).apply(k.MaxOp, tiny)
+        signs = (1, -1)[: len(self.sides)]
+        self.turns = [self._turn(p, q, sign, noise) for p, q in combinations(range(n), 2) for sign in signs]
+
+    def _change(self, p: int, q: int) -> Expr:
+        """A value whose derivative is Z[p, q]."""
+        b, n, right = self._b, self.size, self.sides[-1]
+
+        def rotated(j: int) -> Expr:
+            column = (Expr(b, value) for value in self._matrix[j::n])
+            return total(linear(x, Expr(b, self.vectors[Entry(0, i, p)])) for i, x in enumerate(column))
+
+        return total(linear(rotated(j), Expr(b, self.vectors[Entry(right, j, q)])) for j in range(n))
+
+    def _turn(self, p: int, q: int, sign: int, noise: Expr) -> Turn:
+        first, second = (Expr(self._b, self.values[column]) for column in (p, q))
+        gap = second - first * sign
+        repeated = abs(gap) <= (abs(first) * _REPEATED[gap.type]).apply(k.MaxOp, noise)
+        change = (self._change(p, q) + self._change(q, p) * sign) * 0.5
+        return Turn(p, q, sign, change.value, gap.value, repeated.value)
+
+    def owns(self, op: Op) -> bool:
+        """Whether `op` is a `kernel.invariant` or a `kernel.complete` of this decomposition."""
+        return isinstance(op, k.GaugeOp) and op.lhs is self.name
+
+    def columns(self) -> dict[Value, int]:
+        """Every copy of a value that has its derivative, from earlier orders too, and which value it is."""
+        return {
+            use.operation.output: column
+            for column, value in enumerate(self.op.outputs[: self.size])
+            for use in value.uses
+            if type(use.operation) is k.RecordedOp and use.index == 1
+        }
+
+    def turning(self) -> dict[Entry, Value]:
+        """The vectors with derivatives of their own, which are refused where they do not exist."""
+        b, found = self._b, {}
+        for entry, value in self.vectors.items():
+            terms, refused = [], []
+            for turn in self.turns:
+                if entry.column in (turn.p, turn.q):
+                    other, sense = (turn.q, -1) if entry.column == turn.p else (turn.p, 1)
+                    refused.append(repeated := Expr(b, turn.repeated))
+                    angle = linear(Expr(b, turn.change), where(repeated, 0.0, 1.0 / Expr(b, turn.gap)))
+                    slope = Expr(b, self.vectors[entry._replace(column=other)])
+                    terms.append(linear(angle, slope * (sense * turn.sense(entry.side))))
+            if terms:
+                value = self._completed(self._refusing(total(terms), reduce(Expr.__or__, refused)), value)
+            found[entry] = value
+        return found
+
+    def turned(self, turn: Turn, numerator: Expr, limit: Expr, error: Expr) -> Expr:
+        """A value whose derivative is `numerator` times the angle of a turn.
+
+        `limit` is the numerator's derivative by the gap, and `error` bounds its rounding. Where rounding
+        explains the difference between the two, the limit is the better. Elsewhere the quotient is, as when
+        a kink lies between two close values. If the numerator does not vanish with the gap, it is refused.
+        """
+        b, type = numerator.builder, numerator.type
+        change, gap = (Expr(b, value).convert(type) for value in (turn.change, turn.gap))
+        predicted = limit * gap
+        cancelled = (error > abs(predicted) * (_CANCELLED * epsilon(type))) & error.apply(k.IsFiniteOp)
+        by_limit = (cancelled & (abs(numerator - predicted) <= error)) | gap.eq(0.0)
+        error = where(error.apply(k.IsFiniteOp), error, 0.0)
+        refused = Expr(b, turn.repeated) & (abs(numerator) > 4.0 * abs(predicted) + error)
+        slope = where(refused, 0.0, where(by_limit, limit, numerator / gap))
+        return self._refusing(linear(change, slope), refused)
+
+    def complete(self, op: k.InvariantOp, derivative: Expr) -> None:
+        """Replace a `kernel.invariant` by its value, with the derivative of another."""
+        replace(op, [self._completed(derivative, op.rhs)])
+
+    def _completed(self, derivative: Expr, value: Value) -> Value:
+        b = derivative.builder
+        return b.op(k.CompleteOp, self.name, b.op(k.RecordedOp, derivative.value, value))
+
+    def _refusing(self, value: Expr, condition: Expr) -> Expr:
+        value.builder.location = self.op.location
+        return singular(value, condition, _MESSAGE, self._matrix)

@@ -1,0 +1,152 @@
+"""Derivatives for the code that differentiation has made from a decomposition's vectors.
+
+A tangent or a cotangent uses them in any way at all, but its final results do not depend on how they were
+chosen. So for each turn, forward mode gives the change of such a result, which is the numerator over the gap.
+Forward mode again, along the values, gives the quotient's limit, by l'Hopital's rule.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from xdsl.ir import Block
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Effect, Op, Value, ops
+from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.types import i1, i32, is_float
+from kerngrad.passes.analysis.activity import carriers
+from kerngrad.passes.analysis.graph import merges
+from kerngrad.passes.autodiff.factors.frame import Entry, Frame, Turn, builder_at, total
+from kerngrad.passes.autodiff.factors.slices import Slice, contents
+
+
+class Dependents(NamedTuple):
+    """What is computed from the vectors that have no derivative of their own."""
+
+    values: set[Value]
+    exits: list[tuple[Op, int]]
+    """The operands at which it must be invariant: marks, and where it leaves the decomposition's block."""
+    completed: bool
+    """Whether an earlier order has given some of it its derivative already."""
+
+
+def dependents(frame: Frame) -> Dependents:
+    pending = list(frame.vectors.values())
+    found, exits, completed = set(pending), [], False
+    while pending:
+        value = pending.pop()
+        for use in value.uses:
+            user, results = cast(Op, use.operation), list[Value]()
+            leaves = type(user) is k.YieldOp and user.parent is frame.op.parent
+            if frame.owns(user) and type(user) is k.CompleteOp:
+                completed = True
+            elif frame.owns(user) or leaves or isinstance(user, k.AccessOp | k.GradientOp | k.SetOp):
+                exits.append((user, use.index))
+            elif type(user) is k.YieldOp or user.regions:
+                owner = user if user.regions else cast(Op, user.parent_op())
+                results += merges(owner)[use.index - (type(owner) is k.LoopOp)][1]
+            elif value in _carriers(user):
+                results += user.outputs
+            pending += [result for result in results if is_float(result.type) and result not in found]
+            found.update(results)
+    return Dependents(found, exits, completed)
+
+
+def _carriers(op: Op) -> Sequence[Value]:
+    if isinstance(op, k.ElementwiseOp):
+        return carriers(op)
+    return op.arguments if type(op) is k.CustomOp else op.inputs[: type(op) is k.SingularOp]
+
+
+def complete_exits(frame: Frame, exits: Sequence[tuple[Op, int]]) -> bool:
+    """Give the operands their derivatives. It gives none, and returns False, if a slice cannot be repeated."""
+    marks = set[Op]()
+    for user, index in exits:
+        if not frame.owns(user):
+            marked = builder_at(frame.func, user).op(k.InvariantOp, frame.name, user.inputs[index])
+            user.operands[index], user = marked, cast(Op, marked.owner)
+        marks.add(user)
+    blocks = dict.fromkeys(cast(Block, user.parent) for user, _ in exits)
+    groups = [group for block in blocks for group in _gather(block, marks)]
+    sources = [*frame.vectors.values(), *frame.columns()]
+    slices = (Slice(frame, group[0], sources, [op.rhs for op in group]) for group in groups)
+    if not all(each.is_repeatable(in_place=False) for each in slices):
+        return False
+    for group in groups:
+        _complete(frame, group)
+    return True
+
+
+def _gather(block: Block, marks: set[Op]) -> list[list[k.InvariantOp]]:
+    """Sink marks, with all that must follow them, into groups whose operands come before their first mark.
+
+    One slice then serves a whole group.
+    """
+    groups, sunk, results, ordered = [], list[Op](), set[Value](), False
+    for op in ops(block):
+        inner = list(contents(op))
+        has_effects = any(each.EFFECT is not Effect.PURE and not each.regions for each in inner)
+        follows = (ordered and has_effects) or any(not results.isdisjoint(each.inputs) for each in inner)
+        if sunk and (op is block.last_op or (op in marks and follows)):
+            for each in sunk:
+                block.insert_op_before(block.detach_op(each), op)
+            groups.append([cast(k.InvariantOp, each) for each in sunk if each in marks])
+            sunk, results, ordered, follows = [], set(), False, False
+        if op in marks or follows:
+            sunk.append(op)
+            results.update(op.outputs)
+            ordered |= has_effects
+    return groups
+
+
+def _complete(frame: Frame, marks: Sequence[k.InvariantOp]) -> None:
+    """Add the share of each turn to some values, in a loop over the turns that keeps the code small."""
+    b, values = builder_at(frame.func, marks[0]), [op.rhs for op in marks]
+    with b.inside(Block(arg_types=[i32, *(value.type for value in values)])) as body:
+        b.yield_([b.constant(1, i1), *body.args[1:]])
+    zeros = [b.constant(0.0, value.type) for value in values]
+    sums, end = b.loop_op(b.constant(len(frame.turns), i32), zeros, body), cast(Op, body.last_op)
+    with b.inside(body):
+        b.anchor, counter = end, Expr(b, body.args[0])
+
+        def chosen(choices: Sequence[Value]) -> Value:
+            found = choices[0]
+            for number, choice in enumerate(choices[1:], 1):
+                found = b.select(counter.eq(number).value, choice, found)
+            return found
+
+        def number(choices: Sequence[float]) -> Value:
+            return chosen([b.constant(choice, frame.name.type) for choice in choices])
+
+        def turning(entry: Entry) -> Value:
+            others = [column for column in range(frame.size) if column != entry.column]
+            spins = [number([_spin(turn, entry, other) for turn in frame.turns]) for other in others]
+            sources = [frame.vectors[entry._replace(column=other)] for other in others]
+            return total(Expr(b, spin) * Expr(b, x) for spin, x in zip(spins, sources, strict=True)).value
+
+        seeds = {value: turning(entry) for entry, value in frame.vectors.items()}
+        numerators = Slice(frame, end, list(seeds), values).turned(seeds, b)
+        columns = frame.columns()
+        rounded = [*columns, *seeds, *seeds.values()]
+        between = Slice(frame, end, rounded, numerators)
+        widening = {s: number([turn.widening(n) for turn in frame.turns]) for s, n in columns.items()}
+        limits, errors = between.tangents(widening, b), between.errors(rounded, b)
+        change, gap, repeated = (
+            chosen(each) for each in zip(*(turn[3:] for turn in frame.turns), strict=True)
+        )
+        turn = frame.turns[0]._replace(change=change, gap=gap, repeated=repeated)
+        following = [
+            Expr(b, carried) + frame.turned(turn, *(Expr(b, part) for part in parts))
+            for carried, *parts in zip(body.args[1:], numerators, limits, errors, strict=True)
+        ]
+        end.operands = [end.inputs[0], *(each.value for each in following)]
+    for op, share in zip(marks, sums, strict=True):
+        b.anchor = op
+        frame.complete(op, Expr(b, op.rhs) + Expr(b, share))
+
+
+def _spin(turn: Turn, entry: Entry, other: int) -> float:
+    """How much of another column a turn by a unit angle adds to the column of `entry`."""
+    return turn.sense(entry.side) * {(turn.q, turn.p): 1.0, (turn.p, turn.q): -1.0}.get(
+        (entry.column, other), 0.0
+    )

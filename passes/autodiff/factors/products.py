@@ -1,0 +1,267 @@
+"""Values that are sums of `g[k] * a[k] * b[k]` over all columns k, where a and b are rows of U or V.
+
+Each entry of `U @ diag(g) @ transpose(V)` is one. They are found by expanding the code into polynomials in
+the vectors, so it does not matter how the product is written. A turn of the vectors p and q changes such a
+sum in proportion to `g[q] - g[p]`, or `g[q] + g[p]`, so its quotient by the gap is a divided difference of g.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import cast
+
+from xdsl.ir import Block
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value, walk
+from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.rewriting import rewrite
+from kerngrad.dialects.types import is_float
+from kerngrad.passes.autodiff.factors.frame import Entry, Frame, builder_at, linear, total
+from kerngrad.passes.autodiff.factors.slices import Slice
+
+Monomial = tuple[Entry, ...]
+Polynomial = dict[Monomial, Expr | None]
+"""The coefficients are None while no code has been built for them."""
+Rows = tuple[Entry, Entry]
+"""Two rows, each named by its entry in column 0."""
+
+_PRODUCTS = k.MulOp, k.ScaleOp, k.PairOp
+_ARITHMETIC = *_PRODUCTS, k.AddOp, k.SubOp, k.NegOp, k.FmaOp, k.DivOp, k.SelectOp, k.ConvertOp
+
+
+def mark_products(frame: Frame, vectors: Mapping[Entry, Value]) -> None:
+    """Put a `kernel.invariant` on each value that is the first on its way to be such a sum."""
+    expansion = _Expansion(vectors)
+    for op in list(walk(frame.func.block)):
+        if (polynomial := expansion.visit(op)) and _is_product(frame, polynomial):
+            uses, b = list(op.output.uses), builder_at(frame.func, cast(Op, op.next_op))
+            marked = b.op(k.InvariantOp, frame.name, op.output)
+            for use in uses:
+                use.operation.operands[use.index] = marked
+
+
+def complete_products(frame: Frame, vectors: Mapping[Entry, Value], opaque: Container[Value] = ()) -> None:
+    """Give a derivative to each `kernel.invariant` that is such a sum, with no coefficient in `opaque`."""
+    expansion, marks = _Expansion(vectors, opaque), defaultdict[Block, list[k.InvariantOp]](list)
+    for op in walk(frame.func.block):
+        expansion.visit(op)
+        if type(op) is k.InvariantOp and frame.owns(op):
+            polynomial = expansion.polynomials.get(op.rhs, {})
+            # A term off the diagonal needs vectors that have derivatives of their own.
+            fits = vectors is not frame.vectors or all(len({e.column for e in m}) < 2 for m in polynomial)
+            if fits and _is_product(frame, polynomial):
+                marks[cast(Block, op.parent)].append(op)
+    expansion.build(frame.func, [op.rhs for group in marks.values() for op in group])
+    completions = [_Completion(frame, vectors, group, expansion.polynomials) for group in marks.values()]
+    for completion in completions:
+        completion.differentiate_diagonals()
+    for completion in completions:
+        completion.state_derivatives()
+    for completion in completions:
+        completion.replace_marks()
+
+
+def _rows(monomial: Monomial) -> Rows:
+    first, second = monomial
+    return first._replace(column=0), second._replace(column=0)
+
+
+def _diagonal(frame: Frame, rows: Rows) -> list[Monomial]:
+    return [tuple(row._replace(column=column) for row in rows) for column in range(frame.size)]
+
+
+def _is_product(frame: Frame, polynomial: Polynomial) -> bool:
+    if set(map(len, polynomial)) - {0} != {2}:
+        return False
+    pairs = {_rows(monomial) for monomial in polynomial if monomial}
+    return all(monomial in polynomial for rows in pairs for monomial in _diagonal(frame, rows))
+
+
+class _Expansion:
+    """The values that are polynomials of degree 1 or 2 in the vectors. Any other is a coefficient."""
+
+    def __init__(self, vectors: Mapping[Entry, Value], opaque: Container[Value] = ()) -> None:
+        self._vectors, self._opaque = vectors, opaque
+        self.polynomials: dict[Value, Polynomial] = {v: {(entry,): None} for entry, v in vectors.items()}
+
+    def visit(self, op: Op, b: Builder | None = None) -> Polynomial | None:
+        """Expand the result of `op`. Given a builder, it builds the coefficients."""
+        if type(op) not in _ARITHMETIC or self.polynomials.keys().isdisjoint(op.inputs):
+            return None
+        if not is_float(op.output.type) or (type(op) is k.DivOp and op.inputs[1] in self.polynomials):
+            return None
+        if any(value in self._opaque and value not in self.polynomials for value in op.inputs):
+            return None
+        operands = [self._operand(value, b) for value in op.inputs]
+        if max(map(len, polynomial := _expand(op, operands))) > 2:
+            return None
+        self.polynomials[op.output] = polynomial
+        return polynomial
+
+    def _operand(self, value: Value, b: Builder | None) -> Polynomial:
+        if b is None:
+            return self.polynomials.get(value, {(): None})
+        polynomial = self.polynomials.get(value, {(): Expr(b, value)})
+        return {monomial: Expr(b, value).lift(1.0) if c is None else c for monomial, c in polynomial.items()}
+
+    def build(self, func: k.FuncOp, wanted: Iterable[Value]) -> None:
+        """Build the coefficients of some values, each just before the op that it follows."""
+        needed, pending = set[Value](), list(wanted)
+        while pending:
+            if (value := pending.pop()) in self.polynomials and value not in needed:
+                needed.add(value)
+                pending += () if value in self._vectors.values() else cast(Op, value.owner).inputs
+
+        def rule(b: Builder, op: Op) -> None:
+            if op.output in needed:
+                self.visit(op, b)
+
+        if needed:
+            rewrite(func, dict.fromkeys(_ARITHMETIC, rule))
+
+
+def _expand(op: Op, operands: Sequence[Polynomial]) -> Polynomial:
+    kind, x, y = type(op), operands[0], operands[1] if len(operands) > 1 else {}
+    if kind in _PRODUCTS:
+        return _multiply(cast(type[k.ElementwiseOp], kind), x, y)
+    if kind is k.FmaOp:
+        return _add(_multiply(k.MulOp, x, y), operands[2])
+    if kind is k.AddOp or kind is k.SubOp:
+        return _add(x, y if kind is k.AddOp else _negate(y))
+    if kind is k.NegOp:
+        return _negate(x)
+    if kind is k.ConvertOp:
+        return {monomial: None if c is None else c.convert(op.output.type) for monomial, c in x.items()}
+    if kind is k.DivOp:
+        return {
+            monomial: c if _is_zero(c) or c is None else c / cast(Expr, y[()]) for monomial, c in x.items()
+        }
+    condition, z = x[()], operands[2]
+    if condition is None:
+        return y | z
+    return {monomial: _select(condition, y.get(monomial), z.get(monomial)) for monomial in y | z}
+
+
+def _is_zero(c: Expr | None) -> bool:
+    return c is not None and k.constant_value(c.value) == 0
+
+
+def _select(condition: Expr, x: Expr | None, y: Expr | None) -> Expr:
+    return where(condition, 0.0 if x is None else x, 0.0 if y is None else y)
+
+
+def _negate(x: Polynomial) -> Polynomial:
+    return {monomial: None if c is None else -c for monomial, c in x.items()}
+
+
+def _add(x: Polynomial, y: Polynomial) -> Polynomial:
+    found = dict(x)
+    for monomial, c in y.items():
+        before = found.get(monomial)
+        found[monomial] = c if before is None or _is_zero(before) else before if _is_zero(c) else before + c  # type: ignore[operator]
+    return found
+
+
+def _multiply(kind: type[k.ElementwiseOp], x: Polynomial, y: Polynomial) -> Polynomial:
+    if (degree := max(map(len, x)) + max(map(len, y))) > 2:
+        return {(Entry(0, 0, 0),) * degree: None}
+
+    def times(c: Expr | None, d: Expr | None) -> Expr | None:
+        return c if c is None or _is_zero(c) else d if d is None or _is_zero(d) else c.apply(kind, d)
+
+    rows = ({tuple(sorted(m + n)): times(c, d) for n, d in y.items()} for m, c in x.items())
+    return reduce(_add, rows)
+
+
+class _Completion:
+    """Derivatives for the products of one block.
+
+    Each step is taken for all blocks before the next, since one product may be a coefficient of another.
+    """
+
+    def __init__(
+        self,
+        frame: Frame,
+        vectors: Mapping[Entry, Value],
+        marks: Sequence[k.InvariantOp],
+        polynomials: Mapping[Value, Polynomial],
+    ) -> None:
+        self._frame, self._vectors = frame, vectors
+        self._terms = {op: {m: cast(Expr, c).value for m, c in polynomials[op.rhs].items()} for op in marks}
+        self._slopes: dict[Value, list[Value]] = {}
+        """For each coefficient on a diagonal, its derivative by each value."""
+        self._errors: dict[Value, Value] = {}
+        self._derivatives: dict[k.InvariantOp, Expr] = {}
+
+    def differentiate_diagonals(self) -> None:
+        """If that cannot be done, the products keep the derivatives that their vectors give them."""
+        frame, terms, columns = self._frame, self._terms.values(), self._frame.columns()
+        diagonal = (c for each in terms for m, c in each.items() if m and m[0].column == m[1].column)
+        wanted = list(dict.fromkeys(diagonal))
+        between = Slice(frame, list(self._terms)[-1], list(columns), wanted)
+        if not between.is_repeatable(in_place=True):
+            self._terms = {}
+            return
+        one = Builder(frame.func.block).constant(1.0, frame.name.type)
+        seeds = [{value: one for value in columns if columns[value] == n} for n in range(frame.size)]
+        self._slopes = dict(
+            zip(wanted, map(list, zip(*map(between.tangents, seeds), strict=True)), strict=True)
+        )
+        self._errors = dict(zip(wanted, between.errors(list(columns)), strict=True))
+
+    def state_derivatives(self) -> None:
+        b = Builder(self._frame.func.block, self._frame.op.location)
+        for op, terms in self._terms.items():
+            b.block, b.anchor = cast(Block, op.parent), op
+            coefficients = {monomial: Expr(b, value) for monomial, value in terms.items()}
+            parts = [coefficients[()]] if () in coefficients else []
+            for rows in dict.fromkeys(_rows(monomial) for monomial in terms if monomial):
+                parts += self._of_rows(rows, coefficients)
+            self._derivatives[op] = total(parts)
+
+    def replace_marks(self) -> None:
+        for op, derivative in self._derivatives.items():
+            derivative.builder.anchor = op
+            self._frame.complete(op, derivative)
+
+    def _of_rows(self, rows: Rows, coefficients: Mapping[Monomial, Expr]) -> list[Expr]:
+        """Terms whose derivative is that of `a @ D @ b`, for two rows a and b and their coefficients D."""
+        frame, n = self._frame, self._frame.size
+        g = [coefficients[monomial] for monomial in _diagonal(frame, rows)]
+        b, type, terms = g[0].builder, g[0].type, []
+        middle = defaultdict[tuple[int, int], list[Expr]](list)
+        for monomial, c in coefficients.items():
+            if (
+                monomial
+                and _rows(monomial) == rows
+                and (not _is_zero(c) or monomial[0].column == monomial[1].column)
+            ):
+                middle[monomial[0].column, monomial[1].column].append(c)
+                if monomial[0].column != monomial[1].column:
+                    terms.append(self._off_diagonal(monomial, c))
+        for turn in frame.turns:
+            left, right = (turn.sense(row.side) for row in rows)
+            p, q = g[turn.p], g[turn.q]
+            limit = total(
+                (Expr(b, self._slopes[q.value][c]) * left - Expr(b, self._slopes[p.value][c]) * right)
+                * turn.widening(c)
+                for c in (turn.p, turn.q)
+            )
+            error = Expr(b, self._errors[p.value]) + Expr(b, self._errors[q.value])
+            turned = frame.turned(turn, q * left - p * right, limit, error)
+            middle[turn.p, turn.q].append(turned)
+            middle[turn.q, turn.p].append(turned * (left * right))
+        first, second = (
+            [Expr(b, frame.vectors[row._replace(column=c)]).convert(type) for c in range(n)] for row in rows
+        )
+        halves = (total(linear(total(middle[r, c]), first[r]) for r in range(n)) for c in range(n))
+        return [*terms, *(linear(half, slope) for half, slope in zip(halves, second, strict=True))]
+
+    def _off_diagonal(self, monomial: Monomial, c: Expr) -> Expr:
+        """The turning of a term whose coefficient may be zero only at run time."""
+        b = c.builder
+        first, second = (Expr(b, self._vectors[entry]).convert(c.type) for entry in monomial)
+        repeated = reduce(Expr.__or__, (Expr(b, turn.repeated) for turn in self._frame.turns))
+        return where(repeated & c.eq(0.0), 0.0, linear(first * second, c))

@@ -1,0 +1,57 @@
+"""Refusals that depend on values: the adjoint of `kernel.singular`, and the check that fails the thread."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
+from kerngrad.dialects.expr import Expr
+from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+
+
+def singular(
+    value: Expr, condition: Expr, message: str, sources: Sequence[Value] = (), order: int = 1
+) -> Expr:
+    """Build a `kernel.singular`."""
+    if k.constant_value(condition.value) == 0:
+        return value
+    b, attributes = value.builder, {"order": integer_attr(order), "message": string_attr(message)}
+    return Expr(b, *b.make(k.SingularOp, [value.value, condition.value, *sources], [value.type], attributes))
+
+
+def refuse_derivative(within: Op, condition: Expr, message: str) -> None:
+    """Fail with a `GradientError` that names the thread, where `condition` holds.
+
+    `within` is the kernel or one of its ops. The second line of `message` is the way out.
+    """
+    while (parent := within.parent_op()) is not None and isinstance(parent, Op):
+        within = parent
+    b, kernel = condition.builder, cast(k.FuncOp, within)
+    thread = [b.thread_id(axis) for axis in range(kernel.integer("rank"))]
+    fields = "{}" if len(thread) == 1 else f"({', '.join(['{}'] * len(thread))})"
+    problem, _, hint = _escaped(message).partition("\n")
+    text = f"{problem}, in thread {fields} of kernel `{_escaped(kernel.sym_name.data)}`\n{hint}"
+    b.check((~condition).value, "gradient", text, thread)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def adjoint(sweep: Sweep, op: k.SingularOp) -> Pullback | None:
+    """A cotangent that is not zero fails the thread, if the first derivative does not exist."""
+    sweep.repeat(op)
+    if not sweep.activity.is_active(op.output):
+        return None
+
+    def pullback(cotangents: Cotangents) -> None:
+        if (found := cotangents.known.pop(op.output, None)) is None:
+            return
+        cotangent, condition = Expr(sweep.b, found), Expr(sweep.b, sweep.replay.values[op.condition])
+        if op.integer("order") == 1:
+            refuse_derivative(op, condition & cotangent.ne(0.0), op.string("message"))
+            # A cotangent that is zero may still have a derivative, if this is the code of a kg.grad.
+            cotangent = singular(cotangent, condition, op.string("message"), [found])
+        cotangents.add(op.value, cotangent.value)
+
+    return pullback
