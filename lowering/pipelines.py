@@ -29,6 +29,8 @@ _HOMES = {
     "mark-accesses": "passes.instrument.races.MarkAccesses",
     "blame-non-finite": "passes.instrument.nonfinite.BlameNonFinite",
     "insert-bounds-checks": "passes.legalize.bounds.InsertBoundsChecks",
+    "widen-products": "passes.legalize.products.WidenProducts",
+    "raise-updates": "passes.legalize.updates.RaiseUpdates",
     "demote-atomics": "passes.legalize.atomics.DemoteAtomics",
     "legalize-cast-bits": "passes.legalize.cast_bits.LegalizeCastBits",
     "legalize-isnan": "passes.legalize.isnan.LegalizeIsnan",
@@ -68,7 +70,8 @@ _HOMES = {
 
 PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
-    "prepare": "expand-random,insert-bounds-checks,simplify,unroll,demote-atomics,legalize-cast-bits,"
+    "prepare": "expand-random,insert-bounds-checks,widen-products,raise-updates,"
+    "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
     "plan": "legalize-rules,differentiate-factors,claim-stores,plan-log",
     "adjoint": "verify-differentiable,replay-from-log,autodiff-reverse,simplify,insert-bounds-checks",
