@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from types import MethodType
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 MAX_RANK = 4
 _MAX_GUESSED_RANK = 8
+_TOO_MANY_THREADS = 2**63
+_PICKLED_CHECKS = {None: False, True: True, False: "never"}
+"""How a pickle spells `check_races`. In format 1, False stands for the default."""
 T = TypeVar("T")
 
 
@@ -68,7 +72,8 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._owner:
             return Kernel.__get__, (Kernel(self._function, self._options), *self._owner)
-        return load_kernel, (self._function, *self._options)
+        precision, bounds_check, check_races = self._options
+        return load_kernel, (self._function, precision, bounds_check, _PICKLED_CHECKS[check_races])
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError(f"a kernel needs the number of threads to run: write {self._function.name}[dim](...)")
@@ -182,12 +187,13 @@ def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> Non
         program.launch(grid, arguments[0], arguments[1], kernel._check_races)
 
 
-def load_kernel(function: Function, *options: Any) -> Kernel:
+def load_kernel(function: Function, precision: Any, bounds_check: bool, checks: bool | str) -> Kernel:
     """The inverse of pickling. If this process has the kernel, it is that one, with its compiled code."""
-    found = wrapper_of(function.python)
+    check_races = next(given for given, spelt in _PICKLED_CHECKS.items() if spelt == checks)
+    found, options = wrapper_of(function.python), Options(precision, bounds_check, check_races)
     if isinstance(found, Kernel) and found._options == options:
         return found
-    return Kernel(function, Options(*options))
+    return Kernel(function, options)
 
 
 def _with_enough_axes(attempt: Callable[[dict[str | None, int]], T]) -> T:
@@ -222,7 +228,8 @@ def _grid(dim: Any) -> tuple[int, ...]:
             if type(extent) is not int or not 0 <= extent <= MAX_EXTENT:
                 break
         else:
-            return dim
+            if len(dim) <= 2 or math.prod(dim) < _TOO_MANY_THREADS:
+                return dim
     if isinstance(dim, SparseGrid):
         return dim.shape
     try:
@@ -233,6 +240,10 @@ def _grid(dim: Any) -> tuple[int, ...]:
         raise ValueError(f"dim has at most {MAX_RANK} axes, not {len(extents)}")
     if extents and not 0 <= min(extents) <= max(extents) <= MAX_EXTENT:
         raise ValueError(f"each extent of dim must be from 0 to {MAX_EXTENT}, not {dim!r}")
+    if math.prod(extents) >= _TOO_MANY_THREADS:
+        raise ValueError(
+            f"a launch must have fewer than 2**63 threads, and dim {dim!r} has {math.prod(extents)}"
+        )
     return extents or (1,)  # the shape of a 0-d array has one point
 
 
@@ -243,27 +254,34 @@ def kernel(
     *,
     precision: Any = None,
     bounds_check: bool = True,
-    check_races: bool = False,
+    check_races: bool | None = None,
 ) -> Kernel: ...
 @overload
 def kernel(
-    *, precision: Any = None, bounds_check: bool = True, check_races: bool = False
+    *, precision: Any = None, bounds_check: bool = True, check_races: bool | None = None
 ) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(
-    function: Any = None, /, *, precision: Any = None, bounds_check: bool = True, check_races: bool = False
+    function: Any = None,
+    /,
+    *,
+    precision: Any = None,
+    bounds_check: bool = True,
+    check_races: bool | None = None,
 ) -> Any:
     """Makes a function or a method into a kernel, which `kernel[dim](*args)` launches.
 
     Args:
         precision: `kg.f32` or `kg.f64`, to fix what `float` means. By default it follows the arrays.
         bounds_check: False turns off the checks of indices, after which a bad one may corrupt memory.
-        check_races: True rehearses each launch to find threads that race, which is slow.
+        check_races: what to do about a race that the compiler can neither prove nor rule out. By default
+            the first launch is checked, on a sample of its threads if it is large. True checks all threads
+            of every launch, which is slow, and False checks none.
     """
     if precision is not None:
         precision = types.as_scalar(precision).pin(types.f32)
         if precision.kind != "f":
             raise TypeError(f"precision must be kg.f32 or kg.f64, not {precision}")
-    options = Options(precision, bool(bounds_check), bool(check_races))
+    options = Options(precision, bool(bounds_check), None if check_races is None else bool(check_races))
 
     def decorate(function: Callable[..., Any]) -> Kernel:
         return Kernel(func(function), options)

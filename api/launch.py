@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from kerngrad.runtime import history
+from kerngrad.runtime.answers import Answers
 from kerngrad.runtime.code import Call
 from kerngrad.runtime.device import Device
 from kerngrad.runtime.footprints import Distinct, Regions, within
 from kerngrad.runtime.memory import View
-from kerngrad.runtime.races import Prover
+from kerngrad.runtime.races import Prover, Race, Screen
 from kerngrad.summaries import Aliasing, Positions, Survey
 
 if TYPE_CHECKING:
@@ -27,13 +28,20 @@ _SPARSE_RATIO = 16
 class Plan:
     """A program's survey, ready to be asked about launches whose arrays overlap in one way."""
 
-    def __init__(self, survey: Survey, aliasing: Aliasing | None) -> None:
+    def __init__(self, survey: Survey, aliasing: Aliasing | None, checked: bool = False) -> None:
+        """If it is `checked`, the first launch that may race is rehearsed."""
         self.survey = survey
         self.aliasing = aliasing
         self.writes = Regions(survey.writes)
         self.reads = Regions(survey.reads)
         self.distinct = Distinct(survey.stores) if survey.stores.touches else None
-        self.race = Prover(survey.suspects) if survey.suspects.touches else None
+        self.prover = Prover(survey.suspects) if survey.suspects.touches else None
+        self.screen = Screen(survey.doubts) if checked and survey.doubts.touches else None
+        """None once a launch has passed its rehearsal."""
+        self.rehearsals = 0
+        self.raced = False
+        self.observation: Race | None = None
+        """A load that a rehearsal found to pass on what another thread's atomic left."""
 
 
 class Setting:
@@ -50,11 +58,18 @@ class Setting:
         self.written = plan.writes.arrays
         self.writes = plan.writes.at(dim, views)
         self.distinct = plan.distinct and plan.distinct.at(dim, views)
-        self.race = plan.race and plan.race.at(dim, views, placement)
+        self.race: Answers[Any] | None = None
+        """Its answer is true for a launch that needs `racecheck.check`."""
+        self.watch(views, placement)
         self.calls: dict[str, Call] = {}
         """By the name of the variant."""
         self.routes: dict[object, Route] = {}
         """By the arrays that are active, and those that are distinct."""
+
+    def watch(self, views: Sequence[View], placement: object) -> None:
+        """Look out for the launches that may race while the plan has a screen, and then for those that do."""
+        question = self.plan.screen or self.plan.prover
+        self.race = question.at(self.dim, views, placement) if question else None
 
 
 class Launch:

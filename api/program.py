@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from kerngrad import profiling
 from kerngrad.guards import inspector
-from kerngrad.language.errors import CompileError
 from kerngrad.launch import Launch, Plan, Setting
 from kerngrad.monitoring import run_monitored
 from kerngrad.runtime import cache, recording
@@ -99,7 +98,7 @@ class Program:
         dim: tuple[int, ...],
         views: Sequence[View],
         scalars: bytes,
-        check_races: bool,
+        check_races: bool | None,
         detached: bool = False,
     ) -> None:
         """Run the kernel, on the tape if there is one. Each scalar is an 8-byte word: see `SCALAR_WORDS`.
@@ -120,16 +119,14 @@ class Program:
             constant = tuple([n for n, view in enumerate(views) if recording.is_constant(view.buffer)])
             if constant:
                 return self.derived("detached", constant).launch(dim, views, scalars, check_races, True)
-        setting = self.settings.get(key) or self._settle(key, dim, views, placement)
+        setting = self.settings.get(key) or self._settle(key, dim, views, placement, check_races)
         if self._draws:
             scalars += next_key()
-        if setting.race and (race := setting.race.of(views, scalars)):
-            raise CompileError(*race.describe(self.interface.names))
         launch = Launch(self, setting, views, scalars)
-        if check_races:
+        if check_races or (setting.race and setting.race.of(views, scalars)):
             from kerngrad.racecheck import check
 
-            check(launch)
+            check(launch, placement or None, thorough=bool(check_races))
         if profiling.running:
             with profiling.span(launch.name, "forward", f"dim {dim}", setting.device):
                 run_monitored(launch)
@@ -141,11 +138,18 @@ class Program:
             launch.run()
 
     def _settle(
-        self, key: tuple[object, ...], dim: tuple[int, ...], views: Sequence[View], placement: object
+        self,
+        key: tuple[object, ...],
+        dim: tuple[int, ...],
+        views: Sequence[View],
+        placement: object,
+        check_races: bool | None,
     ) -> Setting:
         device, aliasing = self._device_of(views), aliasing_of(views) if placement else None
         if (plan := self._plans.get(aliasing)) is None:
-            plan = self._plans[aliasing] = Plan(self.summary("survey", aliasing), aliasing)
+            plan = self._plans[aliasing] = Plan(
+                self.summary("survey", aliasing), aliasing, check_races is None
+            )
         if len(self.settings) >= _MOST_SETTINGS:
             self.settings.clear()
         setting = self.settings[key] = Setting(plan, device, dim, views, placement or None)
@@ -179,7 +183,7 @@ class Program:
         if found is None:
             target, program = device.target(), weakref.proxy(self)
 
-            def load(premises: Premises, broad: bool) -> Executable:
+            def load(premises: Premises, broad: bool, long_rows: bool = False) -> Executable:
                 with profiling.span(program.interface.name, "compile", "loading"):
                     return device.load(
                         program._cached("code", recipe, target._replace(broad=broad), premises)

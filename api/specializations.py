@@ -42,7 +42,7 @@ class Options(NamedTuple):
 
     precision: ScalarType | None
     bounds_check: bool
-    check_races: bool
+    check_races: bool | None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,7 +101,7 @@ class Specialization:
         except (OverflowError, struct.error):
             return self.views(values), self._words.pack(*map(_saturated, numbers, self._types))
 
-    def learn(self, values: list[Any], check_races: bool) -> None:
+    def learn(self, values: list[Any], check_races: bool | None) -> None:
         """Make the guard, given the values of a launch that this suits."""
         if self.guard is not _unlearned:
             return

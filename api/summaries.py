@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kerngrad.language.errors import Frame
-from kerngrad.language.indexing import Indexing
+from kerngrad.language.indexing import Indexing, Touch
 from kerngrad.runtime.code import ExtraArray
 from kerngrad.runtime.footprints import Regions
 
@@ -31,6 +31,17 @@ class Aliasing(NamedTuple):
     """For each array, the first that is the very same view."""
 
 
+class Rehearsal(NamedTuple):
+    """What the host must know to rehearse a launch."""
+
+    sites: Sequence[Touch]
+    """The accesses that may race, as `mark-accesses` numbers them."""
+    carrying: frozenset[int]
+    """The loads among them through which a derivative can pass."""
+    needed: Positions
+    """The arrays that the rehearsal reads."""
+
+
 class Survey(NamedTuple):
     """How a kernel uses memory, when its arrays overlap in a given way."""
 
@@ -41,6 +52,9 @@ class Survey(NamedTuple):
     """Those that may collide for all that the code shows, but which a launch may prove distinct."""
     suspects: Indexing
     """The accesses that may race, and of which a launch can know everything."""
+    doubts: Indexing
+    """All those that call for a rehearsal, unless a launch shows that they do not meet."""
+    rehearsal: Rehearsal
     traffic: Mapping[int, int]
     """For each array that is written, a guess at how many scalars a thread writes."""
     colliding: Positions

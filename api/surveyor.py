@@ -1,22 +1,23 @@
 """Works out the summaries (`summaries.py`) from a kernel's IR."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Effect, Op, Value, integer_attr, walk
 from kerngrad.dialects.types import is_float
+from kerngrad.language.indexing import Touch
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.graph import controls
 from kerngrad.passes.analysis.liveness import live
+from kerngrad.passes.analysis.races import carrying, doubts, race_kind, rehearsed, suspects
 from kerngrad.passes.autodiff.claims import are_settled
 from kerngrad.passes.autodiff.reverse import differentiate
-from kerngrad.passes.instrument.races import suspects
 from kerngrad.runtime.code import ExtraArray
 from kerngrad.runtime.footprints import Regions
-from kerngrad.summaries import Flow, Positions, Survey
+from kerngrad.summaries import Flow, Positions, Rehearsal, Survey
 
 _TAG = "origin"
 
@@ -43,6 +44,11 @@ def survey(func: k.FuncOp) -> Survey:
             sums.update(
                 position[op.array] for op in updates if "add" in kinds and is_float(op.values[0].type)
             )
+    touches = {op: footprints.touches[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
+    repeatable = repeatable and not any(k.RELAXED in op.attributes for op in touches)
+    # Indices convict no access that atomics may order.
+    fenced = k.FenceOp in map(type, walk(func.block))
+    certain = [touch for op, touch in touches.items() if footprints.is_certain(op) and not fenced]
     traffic: dict[int, int] = {}
     for op, times in frequencies(func.block):
         if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp:
@@ -53,13 +59,25 @@ def survey(func: k.FuncOp) -> Survey:
         writes=footprints.of(writes),
         reads=footprints.of(op for op in footprints.touches if type(op) is not k.StoreOp),
         stores=footprints.of(doubtful),
-        suspects=footprints.of(filter(footprints.is_certain, suspects(accesses)), guarded=True),
+        suspects=footprints.of((), guarded=True, also=certain),
+        doubts=footprints.of((), also=[touches[op] for op in doubts(accesses)]),
+        rehearsal=_rehearsal(accesses, touches),
         traffic=traffic,
         colliding=tuple(sorted(colliding)),
         repeatable=repeatable,
         sums=tuple(sorted(sums)),
         prints=any(type(op) is k.PrintOp for op in walk(func.block)),
         certain_stores=footprints.of((op for op in writes if op.array not in uncertain), guarded=True),
+    )
+
+
+def _rehearsal(accesses: Accesses, sites: Mapping[k.AccessOp, Touch]) -> Rehearsal:
+    func, ops = accesses.func, rehearsed(accesses) if sites else ()
+    needed, passing = {op.array for op in ops if isinstance(op, k.AccessOp)}, carrying(func, sites)
+    return Rehearsal(
+        sites=[*sites.values()],
+        carrying=frozenset(n for n, op in enumerate(sites) if op in passing),
+        needed=tuple(n for n, array in enumerate(func.arrays) if array in needed),
     )
 
 

@@ -1,6 +1,7 @@
 """A kernel's index arithmetic, in a form that the runtime evaluates for one launch without the compiler."""
 
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from kerngrad.language.errors import Frame
@@ -32,7 +33,7 @@ class Touch(NamedTuple):
 
     array: int
     kind: str
-    """"load", "store", or "update" for `+=` and atomics."""
+    """"load", "store", or "update" for `+=` and atomics. Where races are judged, an atomic is "atomic"."""
     indices: tuple[int, ...]
     certain: int
     """A condition under which a thread is sure to make it."""
@@ -73,10 +74,37 @@ def pruned(nodes: Sequence[Node], touches: Sequence[Touch]) -> Indexing:
     )
 
 
-CONFLICTS = (("store", "load"), ("update", "load"), ("store", "update"))
-"""The kinds of access that two threads may not make to one element."""
+CONFLICTS = (("store", "load"), ("update", "load"), ("store", "update"), ("store", "atomic"))
+"""The kinds of access that two threads may not make to one element, unless atomics order them."""
+OBSERVATION = ("atomic", "load")
+"""These they may make, although what the load gives depends on the order of the threads."""
 
-MARKED_KINDS = ("load", "store", "update")
-"""The order of an element's marks, when races are checked at run time."""
+# The rehearsal of a launch, which `mark-accesses` makes, and its arrays.
+
+KINDS = ("load", "store", "update", "atomic")
+"""The order of the meetings that each access reports."""
 SITE_BITS = 20
-"""The low bits of a mark, which say which access left it."""
+"""A mark is the thread's position in the sample plus one, above so many bits for the number of the access."""
+
+
+class State(IntEnum):
+    """The words of a rehearsal's state."""
+
+    NEXT = 0
+    """The position of the next thread in the sample."""
+    FUEL = 1
+    """The ops that the present thread may still run."""
+    ALLOWANCE = 2
+    """Those that a thread starts with."""
+    BUDGET = 3
+    """Those that all the remaining threads may run together."""
+    ROOM = 4
+    """The scalars that the table of marks can still take."""
+    PATIENCE = 5
+    """How often the present thread may still pause."""
+    CLOCK = 6
+    """The number of releases so far."""
+    ACQUIRED = 7
+    """The latest of them that the present thread has seen."""
+    DIM = 8
+    """The launch's four extents start here."""

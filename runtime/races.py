@@ -1,12 +1,13 @@
-"""Proving that a launch races, by finding two threads that do.
+"""What a launch's own numbers show about races.
 
-The index arithmetic is run for a sample of the threads. A race that is found is certain, and one that
-is missed is left to `check_races`.
+The `Screen` clears a launch by bounds on its indices. The `Prover` convicts one by running its index
+arithmetic for a sample of the threads, and finding two that race. What is left needs a rehearsal.
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,12 @@ from numpy.typing import NDArray
 
 from kerngrad.language import types
 from kerngrad.language.errors import Frame
-from kerngrad.language.indexing import CONFLICTS, Touch
+from kerngrad.language.indexing import CONFLICTS, OBSERVATION, Touch
 from kerngrad.runtime import footprints
 from kerngrad.runtime.answers import Dim, Evaluator, Known
 
 _ALL_THREADS = 4096
-_VERBS = {"load": "reads", "store": "stores to", "update": "updates"}
+_VERBS = {"load": "reads", "store": "stores to", "update": "updates", "atomic": "updates"}
 HINT = (
     "The result would depend on the order in which threads run. Write to another array than the one that "
     "is read, or split the work into two launches. To combine threads' values, use `+=` or an atomic."
@@ -39,7 +40,7 @@ class Race(NamedTuple):
     writer: Party
     other: Party
 
-    def describe(self, names: Sequence[str]) -> tuple[str, Sequence[Frame], str]:
+    def describe(self, names: Sequence[str], hint: str = HINT) -> tuple[str, Sequence[Frame], str]:
         """The message, frames and hint of the error."""
         (first, wrote, array, frames), (second, did, other, elsewhere) = self
         one, another = (thread[0] if len(thread) == 1 else thread for thread in (first, second))
@@ -48,7 +49,7 @@ class Race(NamedTuple):
             f"threads race on `{names[array]}`: thread {one} {_VERBS[wrote]} an element that "
             f"thread {another} {_VERBS[did]}{alias}"
         )
-        return message, frames, "\n".join(["The other access:", *(f.render() for f in elsewhere), HINT])
+        return message, frames, "\n".join(["The other access:", *(f.render() for f in elsewhere), hint])
 
 
 def _shift(function: Callable[..., Any], x: Any, y: Any) -> Any:
@@ -97,7 +98,9 @@ class Prover(Evaluator[Race | None]):
             found[touch.kind].append(np.stack([addresses, numbers[columns], np.full(len(columns), site)]))
         for kinds in CONFLICTS:
             if set(kinds) <= found.keys() and (pair := _meeting(*(np.hstack(found[k]) for k in kinds))):
-                return Race(*(party(self.touches[site], thread, known.dim) for _, thread, site in pair))
+                return Race(
+                    *(party(self.touches[site], np.unravel_index(n, known.dim)) for _, n, site in pair)
+                )
         return None
 
     def _may_meet(self, known: Known) -> bool:
@@ -106,16 +109,10 @@ class Prover(Evaluator[Race | None]):
         for array, kind in {(touch.array, touch.kind) for touch in self.touches}:
             touches = [touch for touch in self.touches if (touch.array, touch.kind) == (array, kind)]
             parts[array, kind] = footprints.box(touches, values, known.views[array])
-        for (a, a_kind), x in parts.items():
-            for (b, b_kind), y in parts.items():
-                if a != b:
-                    x_ends, y_ends = (_bytes(known, array, part) for array, part in ((a, x), (b, y)))
-                else:
-                    x_ends, y_ends = x, y
-                apart = any(max(p[0], q[0]) > min(p[1], q[1]) for p, q in zip(x_ends, y_ends, strict=False))
-                if (a_kind, b_kind) in CONFLICTS and not apart:
-                    return True
-        return False
+        return any(
+            (a_kind, b_kind) in CONFLICTS and not _are_apart(known, a, x, b, y)
+            for ((a, a_kind), x), ((b, b_kind), y) in itertools.product(parts.items(), repeat=2)
+        )
 
     def _evaluate(self, known: Known, threads: NDArray[Any]) -> list[NDArray[Any]]:
         """Each node, for some trips of its loops by the threads of the sample."""
@@ -135,9 +132,39 @@ class Prover(Evaluator[Race | None]):
         return [np.broadcast_to(value, (4, threads.shape[1])) for value in values]
 
 
-def party(touch: Touch, number: int, dim: Dim) -> Party:
-    thread = tuple(map(int, np.unravel_index(number, dim)))
-    return Party(thread, touch.kind, touch.array, touch.frames)
+class Screen(Evaluator[bool]):
+    """Whether two threads may make conflicting accesses, for all that the bounds of their indices show."""
+
+    def answer(self, known: Known) -> bool:
+        if math.prod(known.dim) < 2:
+            return False
+        values, kinds = footprints.forms(self.nodes, known), (*CONFLICTS, OBSERVATION)
+
+        def are_distinct(touches: Sequence[Touch]) -> bool:
+            return footprints.are_distinct(touches, values, known.views[touches[0].array], known.dim)
+
+        boxes = {t: footprints.box([t], values, known.views[t.array]) for t in self.touches}
+        owned = {n for n in self.arrays if are_distinct([t for t in self.touches if t.array == n])}
+        for first, second in itertools.product(self.touches, repeat=2):
+            same = first.array == second.array
+            if (first.kind, second.kind) not in kinds or (same and first.array in owned):
+                continue
+            if _are_apart(known, first.array, boxes[first], second.array, boxes[second]):
+                continue
+            if not (same and are_distinct([first, second])):
+                return True
+        return False
+
+
+def _are_apart(known: Known, a: int, x: footprints.Box, b: int, y: footprints.Box) -> bool:
+    """Whether a part of one array and a part of another, or of the same, have no byte in common."""
+    if a != b:
+        x, y = _bytes(known, a, x), _bytes(known, b, y)
+    return any(max(p[0], q[0]) > min(p[1], q[1]) for p, q in zip(x, y, strict=False))
+
+
+def party(touch: Touch, thread: Iterable[Any]) -> Party:
+    return Party(tuple(map(int, thread)), touch.kind, touch.array, touch.frames)
 
 
 def _bytes(known: Known, array: int, part: footprints.Box) -> footprints.Box:

@@ -45,7 +45,7 @@ class SparseProgram:
         self.rooms: dict[int, int] = {}
         """For each grid, a size of set that suited the last launch."""
 
-    def launch(self, dim: Any, views: Sequence[Any], scalars: bytes, check_races: bool) -> None:
+    def launch(self, dim: Any, views: Sequence[Any], scalars: bytes, check_races: bool | None) -> None:
         launch = _Launch(self, dim, views, scalars)
         if 0 in launch.dim:
             return
@@ -140,7 +140,7 @@ class _Launch:
 
     # Writes that cannot be foreseen
 
-    def run_growing(self, check_races: bool) -> None:
+    def run_growing(self, check_races: bool | None) -> None:
         with recording.paused():
             while not self._rehearse():
                 pass

@@ -1,59 +1,282 @@
-"""A launch that notes which threads touch each element."""
+"""The rehearsal of a launch, which finds threads that race and writes none of the kernel's arrays."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+
+from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, walk
-from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.rewriting import ThreadPass, rewrite
-from kerngrad.dialects.types import array_type, i32, u64
-from kerngrad.language.indexing import CONFLICTS, MARKED_KINDS, SITE_BITS
+from kerngrad.dialects.base import Op, Value, integer_attr, walk
+from kerngrad.dialects.expr import Expr, Operand, where
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
+from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
+from kerngrad.language.indexing import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
 from kerngrad.passes.analysis.accesses import Accesses
-from kerngrad.passes.analysis.footprints import kind_of
-from kerngrad.passes.autodiff.claims import thread_number
+from kerngrad.passes.analysis.ordering import is_read
+from kerngrad.passes.analysis.races import race_kind, rehearsed, suspects
+from kerngrad.passes.legalize.atomics import updated
 
-
-def suspects(accesses: Accesses) -> list[k.AccessOp]:
-    """The accesses that may take part in a race, for all that the code shows, in program order."""
-    found: set[k.AccessOp] = set()
-    for members in accesses.by_group.values():
-        kinds = set(map(kind_of, members))
-        if any(kinds.issuperset(pair) for pair in CONFLICTS) and not accesses.are_owned(members):
-            found.update(members)
-    return [op for op in walk(accesses.func.block) if isinstance(op, k.AccessOp) and op in found]
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_OPS_PER_SCALAR = 32
+"""What a look into the table costs, in fuel."""
+_PATIENCE = 16
+"""No other thread runs meanwhile, so a wait that does not end at once will never end."""
 
 
 @dataclass(frozen=True)
 class MarkAccesses(ThreadPass):
-    """Make each access that may race leave its thread's name on the scalars that it touches.
+    """Turn a kernel into one thread that runs a sample of its threads in turn, and notes where they meet.
 
-    A name is the thread's number plus one, above the number of the access among the suspects. Each
-    scalar has two marks for each kind of access: the greatest name, and the greatest complement of one,
-    which gives the least. From those the host can tell whether two different threads met.
+    A hash table has a row for each scalar that they touch, found by its address. The row keeps the first
+    access of each kind, so that a later thread finds its rival there. If the scalar may decide an index
+    or a branch, the row also keeps what was written to it, in place of the array.
 
-                                      kernel.atomic %marks[%j, %c0], %name {kind = "max"}
-        %v = kernel.load %x[%j]  ->   kernel.atomic %marks[%j, %c1], %not_name {kind = "max"}
-                                      %v = kernel.load %x[%j]
+    Any sample that is run so is a possible start of the launch, so each race that it finds is real. A
+    thread that fails a check, waits, or runs out of fuel stops the rehearsal, which the host then resumes.
+
+    Two accesses are not reported if atomics may have ordered them: the first thread has released since its
+    access, and the second has acquired something that was released since. That errs only toward silence.
+
+    It takes five more arrays of 64-bit words:
+
+        marks 0   the `State`
+        marks 1   for each thread of the sample its indices, and the time of its last release
+        marks 2   for each array its address, and the stride of each axis
+        marks 3   the table
+        marks 4   for each suspect and each of `KINDS`, its mark and a rival's, or zeros
+
+                                       kernel.loop %position < %sample {
+        %v = kernel.load %x[%j]  ->      %row = (that of the address of %x[%j])
+                                         kernel.if %stored_by_another { (note the meeting) }
+                                         kernel.if %not_loaded_yet { kernel.store %marks_3_[%row, %c], %mark }
+                                       }
     """
 
     name = "mark-accesses"
 
     def run(self, func: k.FuncOp) -> None:
-        sites = {op: n for n, op in enumerate(suspects(Accesses(func)))}
-        if len(sites) >> SITE_BITS:
+        accesses = Accesses(func)
+        if len(suspects(accesses)) >> SITE_BITS:
             raise self.refuse(func, "the kernel has too many accesses")
-        marks: dict[Value, Value] = {}
-        for position, array in enumerate(func.arrays):
-            if any(op.array is array for op in sites):
-                shape = (*k.layout(array).shape, 2 * len(MARKED_KINDS))
-                type = array_type(u64, shape, (*[None] * (len(shape) - 1), 8), overlapping=True)
-                marks[array] = func.add_array(type, k.Extra("marks", position))
+        rehearsal = _Rehearsal(accesses)
+        rehearsal.run_sample()
+        set_body(func, rehearsal.b)
+        func.attributes["rank"] = integer_attr(1)
 
-        def mark(b: Builder, op: k.AccessOp) -> None:
-            if op in sites:
-                name = (thread_number(b, func, u64) + 1) << SITE_BITS | sites[op]
-                for cell in b.components(op.array, op.indices):
-                    for n, value in enumerate([name, ~name], 2 * MARKED_KINDS.index(kind_of(op))):
-                        b.atomic("max", marks[op.array], [*cell, b.constant(n, i32)], value.value)
 
-        rewrite(func, dict.fromkeys([k.LoadOp, k.StoreOp, k.AccumulateOp, k.AtomicOp], mark))
+class _Words:
+    """A two-dimensional array of the rehearsal's own."""
+
+    def __init__(self, rehearsal: Rebuilder, array: Value) -> None:
+        self._b, self._array = rehearsal.b, rehearsal.values[array]
+        self.rows = Expr(self._b, self._b.dim(self._array, 0)).convert(i64)
+
+    def __getitem__(self, place: tuple[Operand, Operand]) -> Expr:
+        return Expr(self._b, self._b.load(self._array, [self.rows.lift(n).value for n in place])[0])
+
+    def __setitem__(self, place: tuple[Operand, Operand], word: Operand) -> None:
+        *indices, value = (self.rows.lift(n).value for n in (*place, word))
+        self._b.store(self._array, indices, [value])
+
+
+class _Rehearsal(Rebuilder):
+    position: Expr
+    """That of the present thread in the sample."""
+
+    def __init__(self, accesses: Accesses) -> None:
+        self.func = func = accesses.func
+        self.accesses, self.needed = accesses, rehearsed(accesses)
+        self.sites = {op: n for n, op in enumerate(suspects(accesses))}
+        self.numbers = {array: n for n, array in enumerate(func.arrays)}
+        self.rank = func.integer("rank")
+        every = [op for members in accesses.by_group.values() for op in members]
+        self.overlaid = {accesses.group[op.array] for op in every if op in self.needed and op.values}
+        """The alias groups whose writes go to the table."""
+        self.timed = any(k.ORDERED in op.attributes for op in every)
+        kinds = [kind for kind in KINDS if kind in map(race_kind, self.sites)]
+        times = ["released", *(f"{kind} time" for kind in kinds)] * self.timed
+        names = ["address", *kinds, *["change"] * bool(self.overlaid), *times]
+        self.columns = {name: n for n, name in enumerate(names)}
+        axes = max((len(k.layout(array).shape) for array in func.arrays), default=0)
+        widths = 1, self.rank + 1, axes + 1, len(names), 2 * len(KINDS)
+        types = [array_type(i64, (None, width), (8 * width, 8)) for width in widths]
+        extras = [func.add_array(type, k.Extra("marks", n)) for n, type in enumerate(types)]
+        b = fresh_body(func)
+        super().__init__(b, dict(zip(func.block.args, b.entry.args, strict=True)))
+        self.state, self.sample, self.places, self.table, self.meetings = (_Words(self, a) for a in extras)
+
+    def run_sample(self) -> None:
+        b, state = self.b, self.state
+
+        def run_thread() -> None:
+            state[State.NEXT, 0] = self.position + 1
+            state[State.FUEL, 0] = state[State.ALLOWANCE, 0]
+            state[State.PATIENCE, 0], state[State.ACQUIRED, 0] = _PATIENCE, 0
+            self.burn(self.func.block)
+            self.block(self.func.block, b.entry.args)
+
+        def trip(counter: Value, nothing: Sequence[Value]) -> list[Value]:
+            self.position = state[State.NEXT, 0]
+            more = ((self.position < self.sample.rows) & (state[State.BUDGET, 0] > 0)).value
+            b.if_(more, run_thread)
+            return [more]
+
+        b.loop(None, (), trip)
+
+    def spend(self, word: State, amount: Operand) -> None:
+        """Take from a word of the state, and stop if that leaves it negative."""
+        self.state[word, 0] = left = self.state[word, 0] - amount
+        self.b.check((left >= 0).value, "kernel", f"the rehearsal is out of {word.name.lower()}")
+
+    def burn(self, block: Block) -> None:
+        """Pay for one run of a block."""
+        cost = 1
+        for op in walk(block):
+            scalars = len(op.outputs + op.values) if isinstance(op, k.AccessOp) and op in self.sites else 0
+            cost += (op in self.needed) + _OPS_PER_SCALAR * scalars
+        self.state[State.BUDGET, 0] = self.state[State.BUDGET, 0] - cost
+        self.spend(State.FUEL, cost)
+
+    def op(self, op: Op) -> Sequence[Value]:
+        if type(op) is k.ThreadIdOp:
+            return [self.sample[self.position, op.integer("axis")].convert(i32).value]
+        if type(op) is k.LaunchDimOp:
+            return [self.state[State.DIM + op.integer("axis"), 0].convert(i32).value]
+        if type(op) is k.LoopOp and op in self.needed:
+
+            def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
+                self.burn(op.block)
+                return self.block(op.block, [counter, *carried])
+
+            count, *initial = self.new(op.inputs)
+            return self.b.loop(count, initial, trip)
+        if type(op) is k.CustomOp:
+            return self.new(op.values)
+        if type(op) is k.PauseOp:
+            self.spend(State.PATIENCE, 1)
+        if type(op) in (k.PauseOp, k.FenceOp, k.PrintOp, k.CreditOp):
+            return ()
+        return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
+
+    def access(self, op: k.AccessOp) -> Sequence[Value]:
+        b, ordered = self.b, k.ORDERED in op.attributes
+        scalars = b.components(self.values[op.array], self.new(op.indices))
+        rows = [self.row(self.address(op, indices)) for indices in scalars] if ordered else []
+        for row in rows if is_read(op) else ():
+            released = self.table[row, self.columns["released"]]
+            self.state[State.ACQUIRED, 0] = self.state[State.ACQUIRED, 0].apply(k.MaxOp, released)
+        if op in self.sites:
+            for first, count in self.runs(op):
+                self.mark_run(op, self.address(op, scalars[first]), count)
+        for row in rows if op.values else ():
+            self.state[State.CLOCK, 0] = now = self.state[State.CLOCK, 0] + 1
+            self.table[row, self.columns["released"]] = self.sample[self.position, self.rank] = now
+        results = [b.constant(0, value.type) for value in op.outputs]
+        for n, indices in enumerate(scalars) if op in self.needed else ():
+            if op.values or op.outputs[n] in self.needed:
+                results[n : n + 1] = [self.perform(op, n, indices)] * bool(op.outputs)
+        return results
+
+    def perform(self, op: k.AccessOp, n: int, indices: Sequence[Value]) -> Value:
+        """Make the access to the `n`th scalar of its block, and give what that held.
+
+        The table has the bits in which the scalar differs from the array's, so a new row needs no copy.
+        """
+        b = self.b
+        original = Expr(b, b.load(self.values[op.array], indices)[0])
+        if self.accesses.group[op.array] not in self.overlaid:
+            return original.value
+        place = self.row(self.address(op, indices)), self.columns["change"]
+        bits = _to_word(original) ^ self.table[place]
+        old = (
+            bits.ne(0)
+            if original.type is i1
+            else bits.convert(like(original.type, "u")).bit_cast(original.type)
+        )
+        if op.values:
+            kind = op.string("kind") if type(op) is k.AtomicOp else "exch" if type(op) is k.StoreOp else "add"
+            new = updated(kind, old, self.new(op.values if type(op) is k.AtomicOp else op.values[n : n + 1]))
+            self.table[place] = _to_word(new) ^ _to_word(original)
+        return old.value
+
+    def address(self, op: k.AccessOp, indices: Sequence[Value]) -> Expr:
+        number = self.numbers[op.array]
+        address = self.places[number, 0]
+        for axis, index in enumerate(indices, 1):
+            address += Expr(self.b, index).convert(i64) * self.places[number, axis]
+        return address
+
+    def row(self, address: Expr) -> Expr:
+        """The table's row for a scalar, which is found by linear probing, and made if there is none."""
+        b, last = self.b, self.table.rows - 1
+
+        def probe(counter: Value, carried: Sequence[Value]) -> list[Value]:
+            row = Expr(b, carried[0])
+            taken = self.table[row, 0].ne(0) & self.table[row, 0].ne(address)
+            return [taken.value, where(taken, (row + 1) & last, row).value]
+
+        def make() -> None:
+            self.spend(State.ROOM, 1)
+            self.table[row, 0] = address
+
+        scrambled = address.convert(u64) * _GOLDEN_RATIO
+        scrambled = (scrambled ^ scrambled >> 32) * _GOLDEN_RATIO
+        row = Expr(b, b.loop(None, [((scrambled >> 32).convert(i64) & last).value], probe)[0])
+        b.if_(self.table[row, 0].eq(0).value, make)
+        return row
+
+    def runs(self, op: k.AccessOp) -> Iterator[tuple[int, int]]:
+        """The start and the length of each stretch of adjacent scalars that an access writes or uses."""
+        moved = op.values[: 1 if type(op) is k.AtomicOp else None] or op.outputs
+        packed = k.layout(op.array).is_packed(len(op.indices))
+        for used, stretch in groupby(range(len(moved)), lambda n: moved[n].first_use is not None):
+            numbers = list(stretch) if used else []
+            yield from [(numbers[0], len(numbers))] if numbers and packed else [(n, 1) for n in numbers]
+
+    def mark_run(self, op: k.AccessOp, start: Expr, count: int) -> None:
+        """Where arrays of different types overlap, each piece as large as their smallest scalar is marked."""
+        members = self.accesses.by_group[self.accesses.group[op.array]]
+        unit = min(info(k.layout(each.array).element).size for each in members)
+        pieces = count * info(k.layout(op.array).element).size // unit
+
+        def mark_piece(n: Value, nothing: Sequence[Value] = ()) -> Sequence[Value]:
+            self.mark(op, self.row(start + Expr(self.b, n) * unit), set(map(race_kind, members)))
+            return nothing
+
+        if pieces == 1:
+            mark_piece(start.lift(0).value)
+        else:
+            self.b.for_(start.lift(pieces).value, (), mark_piece)
+
+    def mark(self, op: k.AccessOp, row: Expr, present: set[str]) -> None:
+        b, table, own, me = self.b, self.table, race_kind(op), self.position + 1
+        mark = me << SITE_BITS | self.sites[op]
+
+        def meet(n: int, kind: str) -> None:
+            rival = table[row, self.columns[kind]]
+
+            def report() -> None:
+                self.meetings[self.sites[op], 2 * n], self.meetings[self.sites[op], 2 * n + 1] = mark, rival
+
+            def report_unless_ordered() -> None:
+                time = table[row, self.columns[f"{kind} time"]]
+                released = self.sample[(rival >> SITE_BITS) - 1, self.rank]
+                b.if_(((released <= time) | (self.state[State.ACQUIRED, 0] <= time)).value, report)
+
+            met = rival.ne(0) & (rival >> SITE_BITS).ne(me)
+            b.if_(met.value, report_unless_ordered if self.timed else report)
+
+        def leave() -> None:
+            table[row, self.columns[own]] = mark
+            if self.timed:
+                table[row, self.columns[f"{own} time"]] = self.state[State.CLOCK, 0]
+
+        for n, kind in enumerate(KINDS):
+            if kind in present and {own, kind} in map(set, (*CONFLICTS, OBSERVATION)):
+                meet(n, kind)
+        b.if_(table[row, self.columns[own]].eq(0).value, leave)
+
+
+def _to_word(x: Expr) -> Expr:
+    return (x if x.type is i1 else x.bit_cast(like(x.type, "u"))).convert(i64)

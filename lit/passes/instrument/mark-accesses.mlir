@@ -1,17 +1,15 @@
 // RUN: kopt %s -p mark-accesses --split-input-file --verify-diagnostics | filecheck %s
 
-// Only x can race: `at` is never written, and each thread has its own element of y.
+// Only x can race: `at` is never written, and each thread has its own element of y. Of the kernel's own
+// accesses, only the load of the index remains. The table has an address, a load and a store in each row.
 // CHECK-LABEL: @follow
-// CHECK-SAME:  extras = ["marks 0"]
-// CHECK:       %j = kernel.load %at[%i]
-// CHECK:       %[[NOT:.*]] = kernel.not %[[NAME:.*]] : ui64
-// CHECK-NEXT:  kernel.atomic %marks_0_[%j, %{{.*}}], %[[NAME]] {kind = "max"}
-// CHECK-NEXT:  kernel.atomic %marks_0_[%j, %{{.*}}], %[[NOT]] {kind = "max"}
-// CHECK-NEXT:  %v = kernel.load %x[%j]
-// CHECK-COUNT-2: kernel.atomic %marks_0_[%i,
-// CHECK-NEXT:  kernel.store %x[%i], %v
-// CHECK-NEXT:  %w = kernel.load %y[%i]
-// CHECK-NEXT:  kernel.store %y[%i], %w
+// CHECK-SAME:  %marks_3_: !kernel.array<i64[?, 3], [24, 8]>
+// CHECK-SAME:  extras = ["marks 0", "marks 1", "marks 2", "marks 3", "marks 4"]
+// CHECK-NOT:   {{%x\[|%y\[}}
+// CHECK:       kernel.load %at[
+// CHECK-NOT:   {{%x\[|%y\[}}
+// CHECK:       kernel.store %marks_4_[
+// CHECK-NOT:   {{%x\[|%y\[}}
 kernel.func @follow(
   %x: !kernel.array<f32[?], [4]>, %at: !kernel.array<i32[?], [4]>, %y: !kernel.array<f32[?], [4]>
 ) {
@@ -21,6 +19,19 @@ kernel.func @follow(
   kernel.store %x[%i], %v
   %w = kernel.load %y[%i] : f32
   kernel.store %y[%i], %w
+  kernel.yield
+}
+
+// -----
+
+// What is stored to `next` decides an index, so the table keeps it, in a fourth column.
+// CHECK-LABEL: @chase
+// CHECK-SAME:  %marks_3_: !kernel.array<i64[?, 4], [32, 8]>
+// CHECK-NOT:   kernel.store %next[
+kernel.func @chase(%next: !kernel.array<i32[?], [4]>) {
+  %i = kernel.thread_id {axis = 0} : i32
+  %j = kernel.load %next[%i] : i32
+  kernel.store %next[%j], %i
   kernel.yield
 }
 

@@ -1,0 +1,73 @@
+"""Which of a kernel's accesses may take part in a race, for all that its code shows."""
+
+from collections.abc import Iterable, Sequence
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value, walk
+from kerngrad.language.indexing import CONFLICTS, OBSERVATION
+from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.footprints import kind_of
+from kerngrad.passes.analysis.liveness import live
+from kerngrad.passes.analysis.ordering import enclosing
+
+
+def race_kind(op: k.AccessOp) -> str:
+    """One of `KINDS`. An atomic still counts as one after it has been replaced by something cheaper."""
+    atomic = type(op) is k.AtomicOp or (type(op) is not k.LoadOp and k.RELAXED in op.attributes)
+    return "atomic" if atomic else kind_of(op)
+
+
+def suspects(
+    accesses: Accesses, conflicts: Sequence[tuple[str, str]] = (*CONFLICTS, OBSERVATION)
+) -> list[k.AccessOp]:
+    """All accesses, in program order, of the arrays in which two threads may make conflicting ones."""
+    found: set[k.AccessOp] = set()
+    for members in accesses.by_group.values():
+        kinds = set(map(race_kind, members))
+        if any(kinds.issuperset(pair) for pair in conflicts) and not accesses.are_owned(members):
+            found.update(members)
+    return [op for op in walk(accesses.func.block) if isinstance(op, k.AccessOp) and op in found]
+
+
+def doubts(accesses: Accesses) -> list[k.AccessOp]:
+    """The suspects for which a first launch is rehearsed.
+
+    A load of what only atomics write is among them only if it may pass on a derivative.
+    """
+    if accesses.func.library:
+        return []
+    found, racing = suspects(accesses), suspects(accesses, CONFLICTS)
+    loads = carrying(accesses.func, [op for op in found if op not in racing])
+    groups = {accesses.group[op.array] for op in (*racing, *loads)}
+    return [op for op in found if accesses.group[op.array] in groups]
+
+
+def carrying(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.AccessOp]:
+    """The loads that may pass on the derivative of what an atomic has left."""
+    loads = [op for op in among if type(op) is k.LoadOp and k.RELAXED in op.attributes]
+    if not loads:
+        return []
+    activity = Activity(func)
+    return [op for op in loads if any(map(activity.is_active, op.outputs))]
+
+
+def rehearsed(accesses: Accesses) -> set[Op | Value]:
+    """The ops and values that decide where the suspects go, and whether their thread gets that far.
+
+    A write is among them if such a value may be loaded from its array.
+    """
+    func, marked = accesses.func, set(suspects(accesses))
+    roots: list[Op | Value] = []
+    for op in walk(func.block):
+        if isinstance(op, k.AccessOp) and (op in marked or k.ORDERED in op.attributes):
+            roots += [*op.indices, *enclosing(op)]
+        elif type(op) in (k.CheckOp, k.PauseOp):
+            roots.append(op)
+    while True:
+        needed = live(func, roots=roots)
+        read = {accesses.group[op.array] for op in needed if isinstance(op, k.AccessOp)}
+        writes = [op for n in read for op in accesses.by_group[n] if type(op) is not k.LoadOp]
+        if needed.issuperset(writes):
+            return needed
+        roots += writes
