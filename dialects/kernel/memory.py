@@ -162,7 +162,7 @@ class AccumulateOp(AccessOp):
 
 ATOMIC_KINDS = {
     **dict.fromkeys(["add", "min", "max", "exch", "cas"], "fiu"),
-    **dict.fromkeys(["and", "or", "xor"], "iu"),
+    **dict.fromkeys(["and", "or", "xor"], "iub"),
 }
 """Each atomic operation, and the kinds of number that it takes."""
 
