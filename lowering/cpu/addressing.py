@@ -178,7 +178,8 @@ class Access:
     def _together(self, stride: Strided) -> Sequence[Value]:
         v, first = self.v, stride.first
         if self.types and self.place in v.padded and self.size * v.width <= PADDING:
-            return self._move(first, v.everyone, ())
+            loaded = self._move(first, v.everyone, ())
+            return loaded if v.long_rows else list(map(v.harmless, loaded))
         # A masked access is slow on some CPUs, and usually every lane is running.
         return v.b.if_(
             v.all_running(),

@@ -93,7 +93,8 @@ def _local(v: Lanes, op: k.LocalOp) -> Sequence[Value]:
 def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
     local, slot = v.new(op.inputs)
     if op.slot not in v.varying:
-        return [v.b.get(local, slot)]
+        value = v.b.get(local, slot)
+        return [v.harmless(value) if op.local in v.blended else value]
     return v.lane_by_lane(op, lambda lane: [v.extract(v.b.get(local, v.extract(slot, lane)), lane)])
 
 
@@ -105,6 +106,8 @@ def _set(v: Lanes, op: k.SetOp) -> Sequence[Value]:
         b.set(local, own, v.insert(b.get(local, own), lane, v.extract(value, lane)))
         return ()
 
+    if op.slot in v.varying or v.mask is not v.owners[op.local]:
+        v.blended.add(op.local)
     if op.slot in v.varying:
         return v.lane_by_lane(op, set_lane)
     b.set(local, slot, value if v.mask is v.owners[op.local] else b.select(v.mask, value, b.get(local, slot)))

@@ -8,7 +8,7 @@ from kerngrad.dialects import simd
 from kerngrad.dialects.base import Op, Value, producer, string_attr
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
-from kerngrad.dialects.types import f32, i1, i32, info, with_lanes
+from kerngrad.dialects.types import f32, i1, i32, info, is_float, with_lanes
 
 
 class Strided(NamedTuple):
@@ -33,8 +33,9 @@ class Lanes:
     `mask` says which lanes are running. Code is reached only if one is, so a uniform op needs no mask.
     """
 
-    def __init__(self, b: Builder, width: int, varying: set[Hashable], axis: int) -> None:
+    def __init__(self, b: Builder, width: int, varying: set[Hashable], axis: int, long_rows: bool) -> None:
         self.b = b
+        self.long_rows = long_rows
         self.axis = axis
         self.first_thread = b.thread_id(axis)
         """The index, along that last axis of the launch, of the thread in lane 0."""
@@ -54,12 +55,23 @@ class Lanes:
         self.mask = self.everyone = b.constant(1, with_lanes(i1, width))
         self.owners: dict[Value, Value] = {}
         """For each local, the mask of the threads that have it."""
+        self.blended: set[Value] = set()
+        """The locals in which only some lanes have been set, so that others hold what lay on the stack."""
 
     def start_group(self, first_thread: Value) -> None:
-        """Run the threads from that one on, as far as the launch has any."""
-        remaining = Expr(self.b, self.b.launch_dim(self.axis)) - Expr(self.b, first_thread)
+        """Run the threads from that one on, as far as the launch has any.
+
+        With `long_rows`, a row's last group moves back to end with the row. Its idle lanes then stand on
+        threads that have been run, and load what those did, so that loads need no mask.
+        """
+        extent, first = Expr(self.b, self.b.launch_dim(self.axis)), Expr(self.b, first_thread)
+        remaining, lane = extent - first, self.iota()
+        if self.long_rows:
+            moved = first.apply(k.MinOp, (extent - self.width).apply(k.MaxOp, 0))
+            first_thread, lane = moved.value, lane - Expr(self.b, self.widen((first - moved).value))
         self.first_thread = first_thread
-        self.mask = (self.iota() < Expr(self.b, self.widen(remaining.value))).value
+        compare = k.InRangeOp if self.long_rows else k.LtOp
+        self.mask = self.b.op(compare, lane.value, self.widen(remaining.value))
         self.whole[self.mask] = (remaining >= self.width).value
 
     def forget(self) -> None:
@@ -87,6 +99,10 @@ class Lanes:
         if type(source) is k.ConvertOp and source.operand.type is with_lanes(f32, self.width):
             return self.b.convert(self.masked(source.operand), vector.type)  # while it is narrow
         return where(Expr(self.b, self.mask), Expr(self.b, vector), 0).value
+
+    def harmless(self, vector: Value) -> Value:
+        """With zeros for the floats in idle lanes, which may be subnormal. Some CPUs are slow at those."""
+        return self.masked(vector) if is_float(vector.type) else vector
 
     def iota(self) -> Expr:
         return Expr(self.b, self.b.make(simd.IotaOp, (), [with_lanes(i32, self.width)])[0])

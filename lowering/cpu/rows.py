@@ -182,7 +182,8 @@ class RowCache:
             self._latest, self._is_empty = (key, self._look_up(site)), False
         slot = self._latest[1]
         if type(op) is machine.LoadOp:
-            return b.make(k.GetOp, [self._columns, slot], [self._vector], self._mark)
+            (column,) = b.make(k.GetOp, [self._columns, slot], [self._vector], self._mark)
+            return [v.harmless(column) if self._diverges else column]
         value, stored = v.vector(op.inputs[1]).value, v.mask
         if self._diverges:
             value = b.select(v.mask, value, b.get(self._columns, slot))

@@ -50,6 +50,8 @@ class Vectorize(KernelPass):
     """The f32 values in a register, or 0 for this machine's."""
     broad: bool = False
     """Whether launches are expected to have enough threads for the greatest width."""
+    long_rows: bool = False
+    """Whether their rows are expected to fill a group. If not, what idle lanes load is replaced by zeros."""
 
     def run(self, func: k.FuncOp) -> None:
         width = self.lanes or choose_width(
@@ -74,7 +76,7 @@ class Vectorize(KernelPass):
         if width == 1 or k.PauseOp in map(type, walk(func.block)):
             return
         b = fresh_body(func)
-        v = Vectorizer(b, width, varying(func), func.lane_axis)
+        v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
         marked = [op for op in walk(func.block) if type(op) is k.LoopOp and "regroup" in op.attributes]
         for loop in marked:
             trips = loop.attributes["regroup"]

@@ -1,11 +1,20 @@
 // RUN: kopt %s -p 'vectorize{lanes=4}' --split-input-file --verify-diagnostics | filecheck %s
 // RUN: not kopt %s -p 'vectorize{lanes=3}' --split-input-file 2>&1 | filecheck %s --check-prefix=ODD
+// RUN: kopt %s -p 'vectorize{lanes=4 long_rows=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=LONG
 
 // ODD: the number of lanes must be a power of two
 
 !floats = !kernel.array<f32[?], [4]>
 
-// The mask leaves out the lanes beyond the end of the launch. A load from a padded array needs none.
+// The mask leaves out the lanes beyond the end of the launch. A load from a padded array needs none,
+// but what it finds there is dropped. In a long row, the last group moves back to stay within the row.
+// LONG-LABEL:  @contiguous
+// LONG:        %[[FIRST:.*]] = kernel.min
+// LONG:        kernel.in_range %{{.*}} : vector<4xi1>
+// LONG:        %[[AT:.*]] = kernel.address %x[%[[FIRST]]] : i64
+// LONG-NEXT:   %[[V:.*]] = simd.load %[[AT]]
+// LONG-NOT:    kernel.select
+// LONG:        kernel.mul %[[V]]
 // CHECK-LABEL: @contiguous
 // CHECK-SAME:  lanes = 4
 // CHECK:       %[[ALL:.*]] = kernel.constant 1 : vector<4xi1>
@@ -13,7 +22,8 @@
 // CHECK:       %[[MASK:.*]] = kernel.lt %{{.*}} : vector<4xi1>
 // CHECK-NEXT:  %[[FULL:.*]] = kernel.le
 // CHECK-NEXT:  %[[AT:.*]] = kernel.address %x[%[[I]]] : i64
-// CHECK-NEXT:  %[[V:.*]] = simd.load %[[AT]], %[[ALL]] : vector<4xf32>
+// CHECK-NEXT:  %[[LOADED:.*]] = simd.load %[[AT]], %[[ALL]] : vector<4xf32>
+// CHECK-NEXT:  %[[V:.*]] = kernel.select %[[MASK]], %[[LOADED]]
 // CHECK-NEXT:  %[[ROOT:.*]] = kernel.sqrt %c : f32
 // CHECK-NEXT:  %[[ROOTS:.*]] = simd.splat %[[ROOT]]
 // CHECK-NEXT:  %[[P:.*]] = kernel.mul %[[V]], %[[ROOTS]] : vector<4xf32>
