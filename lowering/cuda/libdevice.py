@@ -7,7 +7,8 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, string_attr
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.rewriting import KernelPass, rewrite
+from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.rewriting import KernelPass, formula, rewrite
 from kerngrad.dialects.types import f32, info
 
 _FUNCTIONS: list[type[Op]] = [*k.UnaryFunctionOp.__subclasses__(), *k.BinaryFunctionOp.__subclasses__()]
@@ -22,6 +23,12 @@ CALLEES = frozenset(_callee(op, single) for op in _FUNCTIONS for single in (Fals
 """The part of libdevice that kernels use. Some of the rest needs instructions that not every GPU has."""
 
 
+def _sech_squared(x: Expr) -> Expr:
+    """libdevice has no such function."""
+    sech = 1.0 / x.apply(k.CoshOp)
+    return sech * sech
+
+
 @dataclass(frozen=True)
 class MathToLibdevice(KernelPass):
     """Replace sin, exp, pow and the like by calls of NVIDIA's libdevice.
@@ -34,6 +41,7 @@ class MathToLibdevice(KernelPass):
     name = "math-to-libdevice"
 
     def run(self, func: k.FuncOp) -> None:
+        rewrite(func, {k.SechSquaredOp: formula(_sech_squared)})
         rewrite(func, dict.fromkeys(_FUNCTIONS, self._call))
 
     def _call(self, b: Builder, op: Op) -> Sequence[Value]:
