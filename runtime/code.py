@@ -26,6 +26,8 @@ class Target(NamedTuple):
     """On the CPU, the SIMD width if it is not the machine's own."""
     broad: bool = False
     """Whether the launch that asks for the code could fill the widest groups of lanes."""
+    long_rows: bool = False
+    """Whether it is large, and each of its rows fills a group. See the pass `vectorize`."""
 
 
 class ExtraArray(NamedTuple):

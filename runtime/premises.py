@@ -180,8 +180,8 @@ class Variant:
     pages_per_thread = 2
     """The room that its log is given first, on a device that has to guess. It grows with experience."""
 
-    def __init__(self, outline: Outline, load: Callable[[Premises, bool], Executable]) -> None:
-        """`load` is also told whether the launch is broad."""
+    def __init__(self, outline: Outline, load: Callable[[Premises, bool, bool], Executable]) -> None:
+        """`load` is also told whether the launch is broad, and whether it has long rows."""
         self.extras = outline.extras
         self._loops = outline.loops
         self._judge = Judge(outline)
@@ -220,8 +220,9 @@ class Variant:
             if (crowded or threads < _WORTH_A_VERSION) and premises.implies(known):
                 return executable
         premises = Premises() if crowded else premises
-        broad = self._loops and _is_broad(dim[:-1] if premises.narrow else dim)
-        return self._versions.setdefault(premises, self._load(premises, broad))
+        dim = dim[:-1] if premises.narrow else dim
+        hints = self._loops and _is_broad(dim), _has_long_rows(dim)
+        return self._versions.setdefault(premises, self._load(premises, *hints))
 
 
 def _is_narrow(dim: Dim) -> bool:
@@ -234,3 +235,8 @@ def _is_broad(dim: Dim) -> bool:
     Code of any width suits any launch, so this is only a hint from the first, and never a reason to compile.
     """
     return (dim[-1] >= 256 or dim[-1] % 64 == 0) and math.prod(dim) >= 512 * pool.num_threads()
+
+
+def _has_long_rows(dim: Dim) -> bool:
+    """Likewise a hint. Groups have over 32 lanes only if the launch is broad, and then rows are longer."""
+    return dim[-1] >= 32 and math.prod(dim) >= 4096
