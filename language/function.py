@@ -85,14 +85,16 @@ class Function:
         return Function.on_host(self, args, kwargs) if self.rules else self.interpret(args, kwargs)
 
     def interpret(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run the body as Python, on copies of the vectors and structs that it is given."""
+        """Run the body as Python, on copies of the vectors and structs that it is given, but for `self`."""
 
         def passed(value: Any) -> Any:
             if isinstance(value, TensorValue) or (isinstance(value, StructValue) and not value._dtype.bundle):
                 return copy.deepcopy(value)
             return value
 
-        return self.python(*map(passed, args), **{name: passed(value) for name, value in kwargs.items()})
+        own = bool(args) and isinstance(args[0], StructValue) and args[0]._dtype.has_method(self)
+        named = {name: passed(value) for name, value in kwargs.items()}
+        return self.python(*args[:own], *map(passed, args[own:]), **named)
 
     def __repr__(self) -> str:
         return f"<kerngrad function {self.python.__code__.co_qualname}>"

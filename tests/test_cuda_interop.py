@@ -127,7 +127,8 @@ def test_dlpack_in_passes_our_stream_and_holds_the_tensor(library):
 
         def __dlpack__(self, stream):  # as before DLPack 1.0
             library.make_wait(stream, on=library.stream)
-            return self.array.__dlpack__(stream=-1)
+            (view,) = self.array.views  # An array would not export its negative strides.
+            return view.buffer.device.export(view).__dlpack__(stream=-1)
 
     source = kg.zeros(4)
     kg.synchronize()
