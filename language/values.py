@@ -222,6 +222,8 @@ class StructValue:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (field := self._dtype.fields.get(name)) is None:
+            if isinstance(getattr(type(self), name, None), property):
+                return object.__setattr__(self, name, value)
             raise AttributeError(f"{self._dtype} has no field {name!r}")
         # An array in a scalar's place is a 0-d array, which a launch checks.
         if isinstance(field, DType) and not isinstance(value, types.ArrayBase):
