@@ -398,9 +398,10 @@ class Array(Operators, Generic[Element]):
             conversions.check(self, "NumPy")
         data = self._peek()
         if view.buffer.device is CPU and not (is_struct or copy):
-            if copy is None and conversions.is_made_constant(self):
-                data = data.copy()  # which, unlike a second array on its memory, the block may go on to use
-                data.flags.writeable = False
+            if conversions.is_made_constant(self):
+                data = np.asarray(
+                    data.data
+                )  # No monitor can trace this to the buffer, so the block may use it.
             else:
                 blocks.expose(view.buffer)
         return np.array(data, dtype, copy=copy)
@@ -420,7 +421,7 @@ class Array(Operators, Generic[Element]):
         conversions.check(self, "DLPack")
         (view,) = self.views
         # NumPy takes negative strides. It can be told by passing even those options that are None.
-        is_for_numpy = options.get("dl_device", 0) is None or options.get("copy", 0) is None
+        is_for_numpy = {"dl_device", "copy"} <= options.keys() and None in options.values()
         if not (is_for_numpy and view.buffer.device is CPU):
             view = _forward(view, bool(options.get("copy")))
         if not options.get("copy"):

@@ -1,6 +1,7 @@
 """What a block does not record: other threads, other libraries' writes, and second arrays on one memory."""
 
 import copy
+import linecache
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -149,6 +150,20 @@ def test_a_thread_may_write_a_parameter_before_its_first_use_and_after_its_last(
     assert x.grad.numpy().tolist() == [2, 4, 6]
 
 
+def gradient_of_cubes(x):
+    with kg.Tape() as tape:
+        y = squared(x) * x
+    tape.backward(grads={y: np.ones(3)})
+    return x.grad
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
+@pytest.mark.parametrize("work", [gradient_of_cubes, lambda x: kg.hvp(lambda x: kg.sum(x * x * x), x, X)[0]])
+def test_a_derivative_that_another_thread_found_is_no_silent_constant(work, mode):
+    with refused("another thread computed"):
+        slope(lambda x: kg.sum(in_a_thread(lambda: work(x))), mode)
+
+
 # Shared memory
 
 
@@ -214,6 +229,7 @@ def test_a_numpy_view_of_an_array_that_becomes_live_is_refused():
         y = squared(x)
         with kg.no_grad():
             constant = np.asarray(y)
+            assert np.shares_memory(constant, np.asarray(y[::-1])) and not constant.flags.writeable
         return kg.sum(y * constant)
 
     assert slope(f, "reverse") == np.sum(2 * X**3)
@@ -273,6 +289,29 @@ def test_numpy_may_write_outside_the_block_and_to_what_is_not_used_again(checkpo
         tape.backward(grads={y: np.ones(3)})
 
 
+@pytest.mark.cpu_only
+@every_mode
+def test_a_copy_of_numpy_data_that_the_block_has_written_is_refused(mode):
+    def f(x):
+        squared(x, kg.asarray(data := np.zeros(3)))
+        return kg.sum(kg.array(data[1:]))
+
+    with refused("share memory"):
+        slope(f, mode)
+
+
+@pytest.mark.cpu_only
+def test_an_optimizer_may_step_a_parameter_on_shared_memory_inside_a_block():
+    x = kg.asarray(X.copy(), requires_grad=True)
+    x.grad = 1.0
+    with kg.Tape() as tape:
+        first = squared(x)
+        kg.optim.SGD(x, lr=1.0).step()
+        loss = kg.sum(first + squared(x))
+    tape.backward(loss)
+    assert x.grad.numpy().tolist() == (1 + 2 * X + 2 * (X - 1)).tolist()
+
+
 # Calls and copies that a block does not see
 
 
@@ -313,3 +352,53 @@ def test_copies_keep_a_derivative_and_pickles_do_not_drop_one(mode):
     assert slope(lambda x: kg.sum(kg.detach(pickle.loads(stored[0])) * x), mode) == 6
     with refused("pickled"):
         slope(lambda x: kg.sum(pickle.loads(pickle.dumps(x * x))), mode)
+
+
+def test_a_gradient_that_was_found_inside_the_block_is_no_silent_constant():
+    x = kg.array(X, requires_grad=True)
+    with kg.Tape() as tape:
+        tape.backward(kg.sum(squared(x)), retain_graph=True)
+        assert kg.sum(kg.detach(x.grad)).item() == 12
+        with refused("differentiate it again"):
+            kg.sum(x.grad * x.grad)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_term_that_is_added_after_the_block_is_refused(checkpoint):
+    x, loss = kg.array(X, requires_grad=True), kg.zeros((), kg.f64)
+
+    def record():
+        with kg.Tape(checkpoint=checkpoint) as tape:
+            loss.__iadd__(kg.sum(squared(x)))
+        return tape
+
+    tapes = record(), record()  # Each has its own part of one loss.
+    loss.fill(0.0)
+    loss += kg.sum(x)  # This is another evaluation.
+    for tape in tapes:
+        tape.backward(loss)
+    assert x.grad.numpy().tolist() == (4 * X).tolist()
+    tape = record()
+    loss += kg.sum(x)
+    with refused("after the tape's block"):
+        tape.backward(loss)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_an_error_from_an_array_expression_names_its_line(checkpoint):
+    def lines_of(error):
+        return [linecache.getline(frame.filename, frame.lineno).strip() for frame in error.value.frames]
+
+    x = kg.array([1.0, 0.0], requires_grad=True)
+    with kg.Tape(checkpoint=checkpoint) as tape:
+        harmless = 1.0 / (x + 1.0)
+        harmful = 1.0 / x
+        loss = kg.sum(harmful + 1.0 / harmless)
+    with pytest.raises(kg.GradientError) as caught:
+        tape.backward(loss, check_nan=True)
+    assert lines_of(caught) == ["harmful = 1.0 / x"]
+    with pytest.raises(kg.BoundsError) as caught:
+        kg.gather(x, [1])
+        outside = kg.gather(x, [2])
+        outside.numpy()
+    assert lines_of(caught) == ["outside = kg.gather(x, [2])"]
