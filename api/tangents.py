@@ -115,7 +115,8 @@ class Tangents:
             self._unused.pop(view.buffer, None)
         if not active:
             return self.inner.launch(launch) if self.inner else launch.run()
-        program = launch.program.derived("tangent", launch.plan.aliasing, active, launch.distinct())
+        order = 2 if self.inner else 1
+        program = launch.program.derived("tangent", launch.plan.aliasing, active, launch.distinct(), order)
         summary: Tangent = program.about
         refuse_numpy_outputs(launch, summary.receivers)
         for n in summary.receivers:
