@@ -127,7 +127,7 @@ class FwdMode:
                     buffer.dual = dual
                     history.subscribe(buffer, _expiry)
                     _published.buffers.add(buffer)
-            for buffer, cause in dict(tangents.monitor.lost).items():
+            for buffer, cause in tangents.monitor.losses().items():
                 if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
                     recording.thread.lost_duals[buffer] = cause
                     history.subscribe(buffer, _expiry)

@@ -13,7 +13,8 @@ def run_monitored(launch: Launch) -> None:
     """Make a launch, on the thread's recorder if it has one."""
     plan, recorder = launch.plan, recording.thread.recorder
     if recorder is not None and not blocks.alert and _only_reads_constants(launch):
-        return recorder.launch(launch)
+        recorder.launch(launch)
+        return
 
     def receivers(sources: set[Buffer]) -> list[Buffer]:
         active = tuple([n for n, view in enumerate(launch.views) if view.buffer in sources])

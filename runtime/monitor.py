@@ -103,6 +103,11 @@ class Monitor:
         self.lost.setdefault(buffer, cause)
         blocks.update()
 
+    def losses(self) -> dict[Buffer, Cause]:
+        """A copy of `lost`, which another thread may be changing."""
+        buffers = [buffer for reference in self.lost.keyrefs() if (buffer := reference()) is not None]
+        return {buffer: cause for buffer in buffers if (cause := self.lost.get(buffer)) is not None}
+
     def check(self, view: View) -> None:
         """Raise if the view's derivative has been lost."""
         self._compare(view)
