@@ -15,8 +15,8 @@ class ExpandStrongZero(ThreadPass):
     """Expand each product of a derivative and a slope so that a zero derivative stays zero.
 
     The guard is left out where the slope is known to be finite. It goes on the slope, so that the
-    product can still fuse with the sum that it feeds. `detach`, custom rules and the shares of ties have
-    done their work, and go too.
+    product can still fuse with the sum that it feeds. A difference of two products is not fused, so that
+    equal ones cancel. `detach`, custom rules and the shares of ties have done their work, and go too.
 
         %p = kernel.scale %d, %s    ->    %z = kernel.eq %d, %zero
                                           %t = kernel.select %z, %zero, %s
@@ -37,16 +37,23 @@ class ExpandStrongZero(ThreadPass):
         def scale(d: Expr, slope: Expr) -> Expr:
             return remember(d, slope if _is_finite(slope.value) else where(d.eq(0.0), 0.0, slope))
 
+        def are_products(x: Expr, y: Expr) -> bool:
+            return x.value in products and y.value in products
+
         def add(x: Expr, y: Expr) -> Expr | None:
             if x.value is y.value and (square := products.get(x.value)):  # from a vector's length, say
                 return remember(square[0] + square[0], square[1])
+            if are_products(x, y) and any(
+                type(producer(products[z.value][0].value)) is k.NegOp for z in (x, y)
+            ):
+                return None
             for product, addend in ((y, x), (x, y)):
                 if factors := products.get(product.value):
                     return factors[0].apply(k.FmaOp, factors[1], addend)
             return None
 
         def subtract(x: Expr, y: Expr) -> Expr | None:
-            factors = products.get(y.value)
+            factors = None if are_products(x, y) else products.get(y.value)
             return factors and (-factors[0]).apply(k.FmaOp, factors[1], x)
 
         rules: dict[type[Op], Rule] = {

@@ -1,17 +1,28 @@
 """Contraction of a product and a sum."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xdsl.ir import Block
+
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import producer
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
-from kerngrad.dialects.rewriting import ThreadPass, formula, rewrite, sweep
+from kerngrad.dialects.rewriting import ThreadPass, rewrite, sweep
 from kerngrad.dialects.types import is_float
+from kerngrad.passes.analysis.graph import merges
 
 
 @dataclass(frozen=True)
 class FormFma(ThreadPass):
-    """Fuse each float product that has one use into the sum or difference that uses it.
+    """Fuse a float product that has one use into the sum that uses it, unless that may break a cancellation.
+
+    A fused product is not rounded, so it would not cancel an equal product that is. Hence nothing is fused
+    into a difference, whose other side may be a product from anywhere, nor into a sum of nothing but
+    products, such as a dot product. What remains is updates, as in `x + dt * v`, and products by a power
+    of two, which are exact.
 
     This changes rounding, so it runs once, before differentiation, and LLVM is never allowed to
     contract. A kernel and its adjoint then compute the same bits and take the same branches.
@@ -23,32 +34,68 @@ class FormFma(ThreadPass):
     name = "form-fma"
 
     def run(self, func: k.FuncOp) -> None:
-        rewrite(func, {k.AddOp: formula(_sum), k.SubOp: formula(_difference)})
+        products, negated = _classify(func)
+        sides = {
+            op: side
+            for op in walk(func.block)
+            if type(op) in (k.AddOp, k.SubOp)
+            for side in (0, 1)
+            if _may_fuse(op, side, products, negated)
+        }
+        rewrite(func, dict.fromkeys([k.AddOp, k.SubOp], lambda b, op: _fuse(b, op, sides.get(op))))
         sweep(func)
 
 
-def _factors(x: Expr) -> list[Expr]:
-    product = producer(x.value)
-    if (
-        type(product) is k.MulOp
-        and is_float(x.type)
-        and x.value.has_one_use()
-        and product.parent is x.builder.block
-    ):
-        return [Expr(x.builder, factor) for factor in product.inputs]
-    return []
+def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:
+    """The values that may be sums of nothing but products, and those that are written with a minus sign."""
+    products: set[Value] = set()
+    negated: set[Value] = set()
+
+    def visit(op: Op) -> None:
+        if type(op) is k.ConstantOp:
+            if op.number.data < 0:
+                negated.add(op.output)
+        elif type(op) is k.IfOp:
+            products.update(result for sources, (result,) in merges(op) if not products.isdisjoint(sources))
+        elif type(op) in (k.AddOp, k.SubOp):
+            if all(term in products or k.constant_value(term) == 0 for term in op.inputs):
+                products.add(op.output)
+        elif type(op) is k.MulOp or (isinstance(op, _KEEPING) and not products.isdisjoint(op.inputs)):
+            products.add(op.output)
+        if type(op) is k.NegOp or (type(op) is k.MulOp and sum(x in negated for x in op.inputs) == 1):
+            negated.add(op.output)
+
+    def visit_block(block: Block) -> None:
+        for op in ops(block):
+            for region in op.regions:
+                visit_block(region.block)
+            visit(op)
+
+    visit_block(func.block)
+    return products, negated
 
 
-def _sum(x: Expr, y: Expr) -> Expr | None:
-    for product, addend in ((y, x), (x, y)):
-        if factors := _factors(product):
-            return factors[0].apply(k.FmaOp, factors[1], addend)
-    return None
+_KEEPING = k.NegOp, k.AbsOp, k.CopysignOp, k.SelectOp, k.MinOp, k.MaxOp, k.SplitOp, k.DetachOp, k.RecordedOp
+"""The ops whose result has the magnitude of an operand."""
 
 
-def _difference(x: Expr, y: Expr) -> Expr | None:
-    if factors := _factors(y):
-        return (-factors[0]).apply(k.FmaOp, factors[1], x)
-    if factors := _factors(x):
-        return factors[0].apply(k.FmaOp, factors[1], -y)
-    return None
+def _may_fuse(op: Op, side: int, products: set[Value], negated: set[Value]) -> bool:
+    """Whether one operand of a sum or a difference is a product that can be fused into it."""
+    value, other = op.inputs[side], op.inputs[1 - side]
+    product = producer(value)
+    if not (type(product) is k.MulOp and is_float(value.type) and value.has_one_use()):
+        return False
+    is_difference = type(op) is k.SubOp or not negated.isdisjoint(op.inputs)
+    is_exact = abs(math.frexp(k.constant_value(product.rhs) or 0)[0]) == 0.5
+    return product.parent is op.parent and (is_exact or not (is_difference or other in products))
+
+
+def _fuse(b: Builder, op: Op, side: int | None) -> Sequence[Value] | None:
+    if side is None:
+        return None
+    product = producer(op.inputs[side])
+    assert product is not None
+    x, y, addend = (Expr(b, value) for value in (*product.inputs, op.inputs[1 - side]))
+    if type(op) is k.SubOp:
+        y, addend = (-y, addend) if side else (y, -addend)
+    return [x.apply(k.FmaOp, y, addend).value]

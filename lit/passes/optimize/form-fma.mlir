@@ -1,19 +1,53 @@
 // RUN: kopt %s -p form-fma --split-input-file --verify-diagnostics | filecheck %s
 
 // CHECK-LABEL: @fuses
-// CHECK-NEXT:  %[[SUM:.*]] = kernel.fma %a, %b, %c
-// CHECK-NEXT:  %[[MINUS_A:.*]] = kernel.neg %a
-// CHECK-NEXT:  %[[LESS:.*]] = kernel.fma %[[MINUS_A]], %c, %[[SUM]]
-// CHECK-NEXT:  %[[MINUS_LESS:.*]] = kernel.neg %[[LESS]]
-// CHECK-NEXT:  %[[R:.*]] = kernel.fma %b, %c, %[[MINUS_LESS]]
+// CHECK:       %[[SUM:.*]] = kernel.fma %a, %b, %c
+// CHECK-NEXT:  %[[R:.*]] = kernel.fma %a, %c, %[[SUM]]
 // CHECK-NEXT:  kernel.print %[[R]]
 kernel.func @fuses(%a: f32, %b: f32, %c: f32) {
   %ab = kernel.mul %a, %b : f32
   %sum = kernel.add %ab, %c : f32
   %ac = kernel.mul %a, %c : f32
-  %less = kernel.sub %sum, %ac : f32
+  %r = kernel.add %sum, %ac : f32
+  kernel.print %r {message = "{}"}
+  kernel.yield
+}
+
+// %c may be the same product, rounded.
+// CHECK-LABEL: @differences
+// CHECK-NOT:   kernel.fma
+// CHECK:       kernel.print
+kernel.func @differences(%a: f32, %b: f32, %c: f32) {
+  %ab = kernel.mul %a, %b : f32
+  %less = kernel.sub %c, %ab : f32
+  %minus = kernel.neg %a : f32
+  %negated = kernel.mul %minus, %b : f32
+  %sum = kernel.add %negated, %c : f32
+  kernel.print %less, %sum {message = "{} {}"}
+  kernel.yield
+}
+
+// CHECK-LABEL: @dot_product
+// CHECK-NOT:   kernel.fma
+// CHECK:       kernel.print
+kernel.func @dot_product(%a: f32, %b: f32, %c: f32) {
+  %ab = kernel.mul %a, %b : f32
   %bc = kernel.mul %b, %c : f32
-  %r = kernel.sub %bc, %less : f32
+  %ca = kernel.mul %c, %a : f32
+  %two = kernel.add %ab, %bc : f32
+  %three = kernel.add %two, %ca : f32
+  kernel.print %three {message = "{}"}
+  kernel.yield
+}
+
+// A product by a power of two is exact.
+// CHECK-LABEL: @exact
+// CHECK:       %[[MINUS_FOUR:.*]] = kernel.constant -4.0
+// CHECK:       kernel.fma %a, %[[MINUS_FOUR]], %b
+kernel.func @exact(%a: f32, %b: f32) {
+  %four = kernel.constant 4.0 : f32
+  %p = kernel.mul %a, %four : f32
+  %r = kernel.sub %b, %p : f32
   kernel.print %r {message = "{}"}
   kernel.yield
 }
