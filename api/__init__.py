@@ -103,6 +103,7 @@ from kerngrad.language.intrinsics import (
 )
 from kerngrad.language.library.decompositions import eigh, polar, svd
 from kerngrad.language.library.linalg import (
+    angle,
     cross,
     ddot,
     determinant,
@@ -119,16 +120,30 @@ from kerngrad.language.library.linalg import (
     trace,
     transpose,
 )
-from kerngrad.language.library.numbers import all, any, clamp, frac, lerp, mean, smoothstep, sum
+from kerngrad.language.library.numbers import (
+    all,
+    any,
+    clamp,
+    frac,
+    lerp,
+    logaddexp,
+    mean,
+    sigmoid,
+    smoothstep,
+    softplus,
+    sum,
+)
 from kerngrad.language.library.quaternions import (
     quat_from_axis_angle,
     quat_from_matrix,
+    quat_from_rotvec,
     quat_identity,
     quat_inverse,
     quat_rotate,
     quat_rotate_inv,
     quat_slerp,
     quat_to_matrix,
+    quat_to_rotvec,
 )
 from kerngrad.language.types import matrix, vector
 from kerngrad.language.values import struct
@@ -233,6 +248,7 @@ __all__ = [
     "accum_grad",
     "acos",
     "all",
+    "angle",
     "any",
     "arange",
     "array",
@@ -317,6 +333,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
     "mat22",
     "mat22d",
     "mat22f",
@@ -342,12 +359,14 @@ __all__ = [
     "quat",
     "quat_from_axis_angle",
     "quat_from_matrix",
+    "quat_from_rotvec",
     "quat_identity",
     "quat_inverse",
     "quat_rotate",
     "quat_rotate_inv",
     "quat_slerp",
     "quat_to_matrix",
+    "quat_to_rotvec",
     "quatd",
     "quatf",
     "randn",
@@ -360,12 +379,14 @@ __all__ = [
     "set_device",
     "set_grad",
     "set_num_threads",
+    "sigmoid",
     "sign",
     "signbit",
     "sin",
     "sinh",
     "skew",
     "smoothstep",
+    "softplus",
     "solve",
     "sqrt",
     "static",

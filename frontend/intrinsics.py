@@ -101,6 +101,12 @@ def _abs(s: Scope, x: Term) -> Term:
     return elementwise(s.b, "abs()", apply, x)
 
 
+@rule(kg.widened)
+def _widened(s: Scope, x: Term) -> Term:
+    items = constructors.components(s, x)
+    return tuple(cast(s.b, n, types.i32) if scalar_type(n).bits < 32 else n for n in items)
+
+
 @rule(kg.sign)
 def _sign(s: Scope, x: Term) -> Term:
     b = s.b

@@ -124,6 +124,12 @@ def components(x: Any) -> Any:
 
 
 @intrinsic
+def widened(x: Any) -> Any:
+    """The `components` as terms of a sum: integers of fewer than 32 bits become i32."""
+    return tuple(int(item) if isinstance(item, np.integer) else item for item in components(x))
+
+
+@intrinsic
 def random() -> Any:
     """The thread's next random `float`, uniform in [0, 1). See `kg.seed`."""
     _only_in_kernels("random")

@@ -143,7 +143,7 @@ def test_slopes_at_kinks():
         run[1](v, x, loss)
     assert loss.item() == 1
     assert not v.grad.numpy().any()
-    assert x.grad.numpy().tolist() == [0, 0, 1, 10, 0]
+    assert x.grad.numpy().tolist() == [0, 0, 5.5, 5.5, 0]
 
 
 def test_bit_casts():

@@ -37,15 +37,17 @@ class Row(NamedTuple):
     special: dict
     """For a point, with its vectors flattened: the Jacobian and the Hessians."""
     copies: int
+    label: str
+    """What test_accuracy.py knows it by."""
 
 
-def row(names, reference, *points, special={}, call=None):  # noqa: B006
+def row(names, reference, *points, special={}, call=None, label=None):  # noqa: B006
     """Without a `call`, each of the `names` is called, and all must agree."""
     names = names.split()
     functions = [call] if call else [eval(name) for name in names]
     function = functools.reduce(both, [kg.func(call)] if call else functions)
     points = [[np.array(x, float) for x in (p if isinstance(p, tuple) else (p,))] for p in points]
-    return Row(names, function, reference, points, special, len(functions))
+    return Row(names, function, reference, points, special, len(functions), label or names[0])
 
 
 def both(f, g):
@@ -127,10 +129,13 @@ PIECEWISE = [
         special={(6, 3): linear(1, -2), (5, INF): linear(1, 0)},
     ),
     row("**", np.power, (1.5, 2.5), call=lambda x, y: x**y, special={(-2, 2): ([-4, NAN], ANY)}),
-    row("**", lambda x: (1, x, x * x, x**3), 0, -2, call=lambda x: (x**0, x**1, x**2, x**3.0)),
-    row("**", lambda x: x**-2.0, -2, call=lambda x: x**-2),
-    row("**", np.sqrt, 2, call=lambda x: x**0.5, special={0: (INF, -INF)}),
-    row("**", np.exp2, 0, 2, call=lambda x: 2**x, special={-INF: (0, 0)}),
+    row(
+        "**", lambda x: (1, x, x * x, x**3), 0, -2, call=lambda x: (x**0, x**1, x**2, x**3.0), label="x ** n"
+    ),
+    row("**", lambda x: x**-2.0, -2, call=lambda x: x**-2, label="x ** -2"),
+    row("**", lambda x: x**-12.0, -2, call=lambda x: x**-12, label="x ** -12"),
+    row("**", np.sqrt, 2, call=lambda x: x**0.5, special={0: (INF, -INF)}, label="x ** 0.5"),
+    row("**", np.exp2, 0, 2, call=lambda x: 2**x, special={-INF: (0, 0)}, label="2 ** x"),
     row("divmod", divmod, (7, 3), (-7, 3)),
     row("float kg.f32 kg.f64", lambda x: x, 0, 1.5, special={INF: (1, 0)}),
     row("kg.detach", lambda x: 2 * x, call=lambda x: kg.detach(x) * x, special={2: (2, 0)}),
@@ -149,7 +154,7 @@ PIECEWISE = [
     ),
     row("kg.min min", min, (1, 2), (2, 1), special={(1, 1): linear(0.5, 0.5), (INF, 1): linear(0, 1)}),
     row("kg.max max", max, (1, 2), (2, 1), special={(1, 1): linear(0.5, 0.5), (1, NAN): linear(1, 0)}),
-    row("kg.max max", max, [1, 3, 2], special={(1, 2, 2): linear(0, 1, 0)}),
+    row("kg.max max", max, [1, 3, 2], special={(1, 2, 2): linear(0, 1, 0)}, label="max of a vector"),
     row(
         "kg.clamp",
         np.clip,
@@ -195,6 +200,14 @@ PIECEWISE = [
 ]
 
 FORMULAS = [
+    row("kg.sigmoid", lambda x: 1 / (1 + np.exp(-x)), 0, -0.0, 2, -3, special={INF: (0, 0), -1000: (0, 0)}),
+    row("kg.softplus", lambda x: np.logaddexp(0, x), 0, -0.0, 2, -3, special={INF: (1, 0), -INF: (0, 0)}),
+    row(
+        "kg.logaddexp",
+        np.logaddexp,
+        *[(1, 1), (2, -1), (-1, 2)],
+        special={(-INF, 3): linear(0, 1), (INF, 3): linear(1, 0), (-INF, -INF): linear(1, 0)},
+    ),
     row("math.degrees", math.degrees, 1),
     row("math.radians", math.radians, 1),
     row("math.log", math.log, (3, 2), (1, 0.5)),
@@ -267,10 +280,16 @@ LINEAR_ALGEBRA = [
     row("kg.length_sq", lambda v: v @ v, U, [0, 0, 0]),
     row("kg.length", np.linalg.norm, U, V, special={(0, 0, 0): linear(0, 0, 0)}),
     row("kg.normalize", lambda v: v / np.linalg.norm(v), U, V, special={(0, 0, 0): ([0] * 9, [0] * 27)}),
+    row(
+        "kg.angle",
+        lambda a, b: np.arccos(a @ b / np.linalg.norm(a) / np.linalg.norm(b)),
+        (U, V),
+        special={(1, 2, 3, 2, 4, 6): ([0] * 6, ANY)},
+    ),
     row("kg.transpose", np.transpose, M),
     row("kg.trace", np.trace, M),
     row("kg.diag", np.diag, [1, 0]),
-    row("kg.diag", np.diag, M),
+    row("kg.diag", np.diag, M, label="diag of a matrix"),
     row("kg.skew", lambda v: np.cross(np.eye(3), v), U),
     row("kg.determinant", np.linalg.det, CUBE, np.ones((3, 3)), np.zeros((3, 3))),
     row("kg.inverse", np.linalg.inv, M, N),
@@ -303,10 +322,22 @@ def slerp(a, b, t):
     return ((1 - t) * np.sinc((1 - t) * turns) * a + t * np.sinc(t * turns) * b) / np.sinc(turns)
 
 
+def from_rotvec(w):
+    half = np.linalg.norm(w) / 2
+    return w / 2 * np.sinc(half / np.pi), np.cos(half)
+
+
+def to_rotvec(q):
+    q = q / np.linalg.norm(q) * np.sign(q[3])
+    return 2 * q[:3] / np.sinc(np.atan2(np.linalg.norm(q[:3]), q[3]) / np.pi)
+
+
 QUATERNIONS = [
-    row("*", hamilton, (P, Q), call=lambda a, b: a * b),
+    row("*", hamilton, (P, Q), call=lambda a, b: a * b, label="product of quaternions"),
     row("kg.quat_inverse", conjugate, P),
     row("kg.quat_from_axis_angle", lambda u, t: (u * np.sin(t / 2), np.cos(t / 2)), (U, 1.2), (U, 0)),
+    row("kg.quat_from_rotvec", from_rotvec, U, [0, 0, 0], [0.6, 0, 0.8]),
+    row("kg.quat_to_rotvec", to_rotvec, P, -P, ONE, [0.1, 0, 0.2, -0.9]),
     row("kg.quat_rotate", rotated, (P, U), (ONE, U)),
     row("kg.quat_rotate_inv", lambda q, v: rotated(conjugate(q), v), (P, U)),
     row("kg.quat_to_matrix", lambda q: np.transpose([rotated(q, axis) for axis in np.eye(3)]), P, ONE),
@@ -476,7 +507,7 @@ def evaluate(calls, x, y, seeds=None, slopes=None):
 
 
 def by_launches(calls, x, seeds, directions):
-    """Reverse mode on a tape, forward mode, and reverse over forward."""
+    """The values, reverse mode on a tape, forward mode, and reverse over forward."""
 
     def program(x):
         y = kg.zeros_like(seeds)
@@ -490,15 +521,23 @@ def by_launches(calls, x, seeds, directions):
     with kg.FwdMode(param=x, seed=directions):
         y = program(x)
     (second,) = kg.hvp(lambda x: kg.sum(program(x) * seeds), [x], [directions])
-    return x.grad, y.dual, second
+    return y, x.grad, y.dual, second
 
 
 def in_one_kernel(calls, x, seeds, directions):
-    """Reverse mode by `kg.grad`, forward mode, and forward over reverse."""
+    """The values, reverse mode by `kg.grad`, forward mode, and forward over reverse."""
     y, slopes = kg.zeros_like(seeds), kg.zeros_like(x)
     with kg.FwdMode(param=x, seed=directions):
         evaluate[x.shape[1]](calls, x, y, seeds, slopes)
-    return slopes, y.dual, slopes.dual
+    return y, slopes, y.dual, slopes.dual
+
+
+def layout(name):
+    """For each row of a table: its numbers of outputs and inputs, where those start, and its call."""
+    sizes = np.array([each[0].jacobian.shape for each in answers(name)])
+    starts = (np.cumsum(sizes, axis=0) - sizes).tolist()
+    functions = map(flattened, TABLES[name])
+    return sizes, starts, tuple(zip(functions, *zip(*starts, strict=True), sizes[:, 1].tolist(), strict=True))
 
 
 WILD = [0, INF, -INF, NAN]
@@ -512,8 +551,7 @@ WILD = [0, INF, -INF, NAN]
 def test_derivatives(name, dtype, tolerance, way, monkeypatch):
     monkeypatch.setenv("KERNGRAD_LANES", "1")  # It computes the same bits, and compiles sooner.
     rows, cases = TABLES[name], answers(name)
-    sizes = np.array([each[0].jacobian.shape for each in cases])
-    starts = (np.cumsum(sizes, axis=0) - sizes).tolist()
+    sizes, starts, calls = layout(name)
     # A thread takes one case of each row, and is seeded with one of its outputs and one of its inputs.
     jobs = [[*itertools.product(each, *map(range, size))] for each, size in zip(cases, sizes, strict=True)]
     threads = len(WILD) + max(map(len, jobs))
@@ -523,9 +561,8 @@ def test_derivatives(name, dtype, tolerance, way, monkeypatch):
         for thread, (case, j, k) in enumerate(each, len(WILD)):
             x[at : at + len(case.point), thread] = case.point
             seeds[out + j, thread] = directions[at + k, thread] = 1
-    calls = tuple(zip(map(flattened, rows), *zip(*starts, strict=True), sizes[:, 1].tolist(), strict=True))
     results = way(calls, kg.array(x, dtype), kg.array(seeds, dtype), directions)
-    reverse, forward, second = (result.numpy() for result in results)
+    reverse, forward, second = (result.numpy() for result in results[1:])
 
     wrong = {}
     for each, (out, at), (outputs, inputs), work in zip(rows, starts, sizes, jobs, strict=True):

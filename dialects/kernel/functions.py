@@ -35,6 +35,14 @@ class RoundOp(UnaryOp):
     name = "kernel.round"
 
 
+@irdl_op_definition
+class SechSquaredOp(UnaryOp):
+    """The slope of `tanh`. As `1 - tanh(x) ** 2` it would cancel in the tails."""
+
+    name = "kernel.sech_squared"
+    COST: ClassVar[int] = 10
+
+
 class UnaryFunctionOp(UnaryOp):
     """A function that no instruction computes, and that each target therefore expands in its own way."""
 

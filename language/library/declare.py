@@ -57,6 +57,7 @@ RealTensor = Annotated[
 Vector = Annotated[Any, Category("a vector", _is_vector)]
 RealVector = Annotated[Any, Category("a vector", _is_vector, floats=True)]
 Vector3 = Annotated[Any, Category("a vector of 3", _is_vector3)]
+RealVector3 = Annotated[Any, Category("a vector of 3", _is_vector3, floats=True)]
 Matrix = Annotated[Any, Category("a matrix", _is_matrix)]
 Square = Annotated[Any, Category("a square matrix", _is_square)]
 RealSquare = Annotated[Any, Category("a square matrix", _is_square, floats=True)]

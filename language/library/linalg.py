@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kerngrad.language.intrinsics import cw_mul, detach, sqrt, static, where
+from kerngrad.language.intrinsics import atan2, bit_cast, cw_div, cw_mul, detach, max, sqrt, static, where
 from kerngrad.language.library.declare import (
     Matrix,
     RealSquare,
@@ -14,21 +14,21 @@ from kerngrad.language.library.declare import (
     Vector3,
     builtin,
 )
-from kerngrad.language.library.numbers import sum
-from kerngrad.language.types import matrix, vector
+from kerngrad.language.library.numbers import clamp, sum, wrapping_sum
+from kerngrad.language.types import f32, f64, i32, i64, matrix, vector
 
 
 @builtin
 def dot(a: Vector, b: Vector) -> Any:
     """The inner product of two vectors."""
     assert len(a) == len(b), f"the vectors must have the same size, not {len(a)} and {len(b)}"
-    return sum(cw_mul(a, b))
+    return wrapping_sum(cw_mul(a, b))
 
 
 @builtin
 def ddot(a: Matrix, b: Matrix) -> Any:
     """The sum of the products of corresponding entries of two matrices."""
-    return sum(cw_mul(a, b))
+    return wrapping_sum(cw_mul(a, b))
 
 
 @builtin
@@ -57,14 +57,81 @@ def length_sq(v: Vector) -> Any:
 def length(v: RealVector) -> Any:
     """The Euclidean length. Its slope at 0 is 0."""
     squared = dot(v, v)
-    return sqrt(where(squared == 0, detach(squared), squared))  # Only derivatives pay for the choice.
+    size = sqrt(squared)
+    if _is_extreme(squared, v):
+        scaled, unit = _in_range(v)
+        scaled_sq = dot(scaled, scaled)
+        size = type(size)(sqrt(where(scaled_sq == 0, detach(scaled_sq), scaled_sq)) * unit)
+    return size
 
 
 @builtin
 def normalize(v: RealVector) -> Any:
     """The unit vector or quaternion along v. At 0, the value and the slope are 0."""
     squared = dot(v, v)
-    return where(squared == 0, 0, v / sqrt(squared))
+    direction = v / sqrt(squared)
+    if _is_extreme(squared, v):
+        scaled, _ = _in_range(v)
+        scaled_sq = dot(scaled, scaled)
+        direction = direction.dtype(where(scaled_sq == 0, 0, scaled / sqrt(scaled_sq)))
+    return direction
+
+
+@builtin
+def angle(a: RealVector, b: RealVector) -> Any:
+    """The angle between two vectors, from 0 to pi. It is accurate where they are nearly parallel too."""
+    assert len(a) == len(b), f"the vectors must have the same size, not {len(a)} and {len(b)}"
+    common = (a + b).dtype
+    u, v = common(a) / _unit(a), common(b) / _unit(b)
+    # The products of the halves are exact, so the sine does not drown in their rounding.
+    (u_high, u_low), (v_high, v_low) = _halves(u), _halves(v)
+    mixed = _wedge(u_high, v_low) + _wedge(u_low, v_high)
+    sine = length(_wedge(u_high, v_high) + mixed + _wedge(u_low, v_low))
+    return atan2(sine, dot(u, v) + 0.0)  # For a zero vector, -0.0 would give pi.
+
+
+@builtin
+def _wedge(a: Any, b: Any) -> Any:
+    """The 2 by 2 minors of two vectors, which generalise the cross product."""
+    n = len(a)
+    minors = vector(max(n * (n - 1) // 2, 1), a.dtype.scalar)()
+    for r in static(range(n)):
+        for c in static(range(r)):
+            minors[r * (r - 1) // 2 + c] = a[r] * b[c] - a[c] * b[r]
+    return minors
+
+
+@builtin
+def _halves(v: Any) -> Any:
+    """Veltkamp's split into two terms with half of the digits each. The second has all of the derivative."""
+    spread = detach(v) * (2.0**12 + 1 if v.dtype.scalar is f32 else 2.0**27 + 1)
+    high = spread - (spread - detach(v))
+    return high, v - high
+
+
+@builtin
+def _is_extreme(size: Any, x: Any) -> Any:
+    """Whether the square of a size, as derivatives hold it, may leave the range of the components of x."""
+    limit = 2.0**56 if x.dtype.scalar is f32 else 2.0**480
+    return (size < 1 / limit) | (size > limit)
+
+
+@builtin
+def _in_range(v: Any) -> Any:
+    """v in a type or a unit in which it can be squared, and that unit."""
+    if v.dtype.scalar is f32:
+        return vector(len(v), f64)(v), 1.0
+    unit = clamp(_unit(v), 2.0**-970, 2.0**970)  # Derivatives are multiplied and divided by it too.
+    return v / unit, unit
+
+
+@builtin
+def _unit(x: Any) -> Any:
+    """A power of two near the largest component, with no derivative. Dividing by it is exact."""
+    largest = max(abs(detach(x))) * 1.0
+    if x.dtype.scalar is f32:
+        return bit_cast(bit_cast(clamp(largest, 2.0**-126, 2.0**126), i32) >> 23 << 23, f32)
+    return bit_cast(bit_cast(clamp(largest, 2.0**-1022, 2.0**1022), i64) >> 52 << 52, f64)
 
 
 @builtin
@@ -113,7 +180,7 @@ def skew(v: Vector3) -> Any:
 
 @builtin
 def determinant(m: Square) -> Any:
-    """The determinant. Up to 4 by 4 it is a polynomial, so its derivative is right at a singular matrix."""
+    """The determinant. Its derivatives are right at a singular matrix too."""
     n = len(m)
     if n == 1:
         return m[0, 0]
@@ -132,22 +199,69 @@ def determinant(m: Square) -> Any:
             - upper[1, 3] * lower[0, 2]
             + upper[2, 3] * lower[0, 1]
         )
-    triangle, _, product = _eliminate(m, m[0])
-    for k in static(range(n)):
-        product *= triangle[k, k]
-    return product
+    return _determinant_by_elimination(m)
+
+
+@builtin
+def _determinant_by_elimination(m: RealSquare) -> Any:
+    """The last two rows are left to the polynomial, and complete pivoting moves any singularity there.
+
+    So a pivot is zero only where the first and the second derivatives are zero too.
+    """
+    n = len(m)
+    parity = type(m[0, 0])(1)
+    for c in static(range(n - 2)):
+        for other in static(range(c + 1, n)):
+            swap = max(abs(m[c:, other])) > max(abs(m[c:, c]))
+            m[:, c], m[:, other] = where(swap, m[:, other], m[:, c]), where(swap, m[:, c], m[:, other])
+            parity = where(swap, -parity, parity)
+        m, _, sign = _clear_column(m, m[0], c)
+        parity *= sign
+    # The largest pivots go with the smallest rows, which keeps the partial products in range.
+    product = parity * cross(m[0, 0] * m[n - 1, n - 2 :], m[1, 1] * m[n - 2, n - 2 :])
+    for k in static(range(2, n - 2)):
+        product *= m[k, k]
+    return -product
 
 
 @builtin
 def inverse(m: RealSquare) -> Any:
     """The inverse. A singular matrix gives infinities or NaNs."""
     n = len(m)
-    if n == 2:
-        return m.dtype(m[1, 1], -m[0, 1], -m[1, 0], m[0, 0]) / determinant(m)
-    if n == 3:
-        cofactors = m.dtype(cross(m[1], m[2]), cross(m[2], m[0]), cross(m[0], m[1]))
-        return transpose(cofactors) / determinant(m)
-    return solve(m, identity(n, m.dtype.scalar))
+    if not 2 <= n <= 3:
+        return solve(m, identity(n, m.dtype.scalar))
+    divisor = determinant(m)
+    result = _adjugate(m) / divisor
+    if _is_extreme(divisor * divisor, m) | _is_extreme(ddot(m, m), m):
+        balanced, rows = _balanced(m)
+        transposed, columns = _balanced(transpose(balanced))
+        result = _divided(transpose(_divided(_adjugate(transposed) / determinant(transposed), rows)), columns)
+    return result
+
+
+@builtin
+def _adjugate(m: Any) -> Any:
+    if len(m) == 2:
+        return m.dtype(m[1, 1], -m[0, 1], -m[1, 0], m[0, 0])
+    return transpose(m.dtype(cross(m[1], m[2]), cross(m[2], m[0]), cross(m[0], m[1])))
+
+
+@builtin
+def _balanced(m: Any) -> Any:
+    """m with each row divided by its `_unit`, and those units."""
+    units = m[0] * 1.0
+    for r in static(range(len(m))):
+        units[r] = _unit(m[r])
+    return _divided(m, units), units
+
+
+@builtin
+def _divided(m: Any, units: Any) -> Any:
+    """Each row of m by its own unit."""
+    result = m * 1.0
+    for r in static(range(len(m))):
+        result[r] = m[r] * (1 / units[r])
+    return result
 
 
 @builtin
@@ -155,7 +269,9 @@ def solve(m: RealSquare, b: RealTensor) -> Any:
     """The x for which `m @ x` is b, a vector or a matrix. A singular m gives infinities or NaNs."""
     n = len(m)
     assert len(b) == n, f"a {n} by {n} matrix needs a right-hand side with {n} rows, not {len(b)}"
-    triangle, x, _ = _eliminate(m, b * type(m[0, 0])(1))
+    triangle, x = m, b * type(m[0, 0])(1)
+    for c in static(range(n - 1)):
+        triangle, x, _ = _clear_column(triangle, x, c)
     for r in static(range(n - 1, -1, -1)):
         for c in static(range(r + 1, n)):
             x[r] -= triangle[r, c] * x[c]
@@ -164,18 +280,17 @@ def solve(m: RealSquare, b: RealTensor) -> Any:
 
 
 @builtin
-def _eliminate(m: RealSquare, b: RealTensor) -> Any:
-    """Gaussian elimination with partial pivoting: the upper triangle, b in step with it, and the parity."""
+def _clear_column(m: RealSquare, b: RealTensor, c: Any) -> Any:
+    """A step of Gaussian elimination with partial pivoting: m, b in step with it, and the parity."""
     n = len(m)
     parity = type(m[0, 0])(1)
-    for c in static(range(n - 1)):
-        for r in static(range(c + 1, n)):
-            swap = abs(m[r, c]) > abs(m[c, c])
-            m[c], m[r] = where(swap, m[r], m[c]), where(swap, m[c], m[r])
-            b[c], b[r] = where(swap, b[r], b[c]), where(swap, b[c], b[r])
-            parity = where(swap, -parity, parity)
-        for r in static(range(c + 1, n)):
-            factor = where(m[c, c] == 0, 0, m[r, c] / m[c, c])
-            m[r] -= factor * m[c]
-            b[r] -= factor * b[c]
+    for r in static(range(c + 1, n)):
+        swap = abs(m[r, c]) > abs(m[c, c])
+        m[c], m[r] = where(swap, m[r], m[c]), where(swap, m[c], m[r])
+        b[c], b[r] = where(swap, b[r], b[c]), where(swap, b[c], b[r])
+        parity = where(swap, -parity, parity)
+    for r in static(range(c + 1, n)):
+        factor = where(m[c, c] == 0, 0, cw_div(m[r, c], m[c, c]))
+        m[r] -= factor * m[c]
+        b[r] -= factor * b[c]
     return m, b, parity

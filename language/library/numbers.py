@@ -2,7 +2,21 @@
 
 from typing import Any
 
-from kerngrad.language.intrinsics import components, cw_mul, max, min, static, trunc
+from kerngrad.language.intrinsics import (
+    components,
+    cw_div,
+    cw_mul,
+    exp,
+    isnan,
+    log1p,
+    max,
+    min,
+    signbit,
+    static,
+    trunc,
+    where,
+    widened,
+)
 from kerngrad.language.library.declare import Numbers, Reals, builtin
 
 
@@ -27,17 +41,50 @@ def lerp(a: Reals, b: Reals, t: Reals) -> Any:
 @builtin
 def smoothstep(low: Reals, high: Reals, x: Reals) -> Any:
     """A cubic that rises from 0, at `low`, to 1, at `high`, and is flat outside them."""
-    t = clamp((x - low) / (high - low), 0, 1)
-    return cw_mul(cw_mul(t, t), 3 - 2 * t)
+    # It is symmetric. From the nearer end, the slope does not cancel.
+    upper = signbit(abs(high - x) - abs(x - low))
+    t = clamp(cw_div(where(upper, high - x, x - low), high - low), 0, 1)
+    rise = cw_mul(cw_mul(t, t), 3 - 2 * t)
+    return where(upper, 1 - rise, rise)
+
+
+@builtin
+def sigmoid(x: Reals) -> Any:
+    """The logistic function `1 / (1 + exp(-x))`, accurate in both tails."""
+    negative = signbit(x)
+    tail = exp(where(negative, x, -x))
+    return cw_div(where(negative, tail, 1), 1 + tail)
+
+
+@builtin
+def softplus(x: Reals) -> Any:
+    """`log(1 + exp(x))`, accurate in both tails."""
+    negative = signbit(x)
+    return where(negative, 0, x) + log1p(exp(where(negative, x, -x)))
+
+
+@builtin
+def logaddexp(a: Reals, b: Reals) -> Any:
+    """`log(exp(a) + exp(b))`, without overflow or underflow on the way."""
+    gap = a - b
+    gap = where(isnan(gap), where(isnan(a + b), a + b, 0), gap)  # Equal infinities have no gap.
+    negative = signbit(gap)
+    return where(negative, b, a) + log1p(exp(where(negative, gap, -gap)))
 
 
 @builtin
 def sum(x: Any) -> Any:
-    """The sum of the components of a vector, a matrix or a tuple.
+    """The sum of the components of a vector, a matrix or a tuple. That of integers has at least 32 bits.
 
     On the host, `kg.sum(array, axis=None, keepdims=False)` adds up the elements of an array. `mean`, `min`,
     `max`, `any` and `all` take an array in the same way.
     """
+    return wrapping_sum(widened(x))
+
+
+@builtin
+def wrapping_sum(x: Any) -> Any:
+    """The sum of the components in their own type."""
     items = components(x)
     total = +items[0]  # a boolean counts as an integer
     for item in static(items[1:]):

@@ -1,9 +1,10 @@
 """Rotations as unit quaternions, stored as (x, y, z, w)."""
 
+import math
 from typing import Any
 
-from kerngrad.language.intrinsics import atan2, cos, sin, where
-from kerngrad.language.library.declare import Quaternion, Real, RealSquare, Vector3, builtin
+from kerngrad.language.intrinsics import atan, atan2, cos, sin, sqrt, static, where
+from kerngrad.language.library.declare import Quaternion, Real, RealSquare, RealVector3, Vector3, builtin
 from kerngrad.language.library.linalg import (
     cross,
     dot,
@@ -15,7 +16,12 @@ from kerngrad.language.library.linalg import (
     skew,
     trace,
 )
-from kerngrad.language.types import quaternion, vector
+from kerngrad.language.types import f32, quaternion, vector
+
+_SINC = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
+_COS = tuple((-1) ** n / math.factorial(2 * n) for n in range(9))
+_ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(15))
+"""Series in the square of the argument, for sin(x) / x, cos(x) and atan(x) / x. They are smooth at 0."""
 
 
 @builtin
@@ -29,6 +35,39 @@ def quat_from_axis_angle(axis: Vector3, angle: Real) -> Any:
     """The rotation by an angle in radians about a unit vector."""
     imaginary = axis * sin(angle / 2)
     return quaternion(imaginary.dtype.scalar)(imaginary, cos(angle / 2))
+
+
+@builtin
+def quat_from_rotvec(w: RealVector3) -> Any:
+    """The rotation about w by the length of w, in radians. It is smooth at 0."""
+    half = 0.5 * w
+    make, squared = quaternion(half.dtype.scalar), length_sq(half)
+    if squared < 0.25:
+        return make(half * _series(_SINC, squared, half), _series(_COS, squared, half))
+    angle = length(half)
+    return make(half / angle * sin(angle), cos(angle))
+
+
+@builtin
+def quat_to_rotvec(q: Quaternion) -> Any:
+    """The axis of a rotation times its angle, which is at most pi. It is smooth at the identity."""
+    u = _imaginary(q)
+    tangent = u / q.w
+    squared = length_sq(tangent)
+    if squared < 1 / 16:
+        return 2 * _series(_ATAN, squared, u) * tangent
+    size, sign = length(u), where(q.w < 0, -1, 1)
+    return where(size == 0, 0, u / size * (2 * sign * atan2(size, sign * q.w)))
+
+
+@builtin
+def _series(coefficients: Any, x: Any, like: Any) -> Any:
+    """A polynomial by Horner's rule. If the vector `like` holds f32, its first half is enough."""
+    count = len(coefficients) // 2 + 1 if like.dtype.scalar is f32 else len(coefficients)
+    total = coefficients[count - 1] * x
+    for n in static(range(count - 2, 0, -1)):
+        total = (total + coefficients[n]) * x
+    return total + coefficients[0]
 
 
 @builtin
@@ -87,19 +126,23 @@ def quat_from_matrix(m: RealSquare) -> Any:
 def quat_slerp(a: Quaternion, b: Quaternion, t: Real) -> Any:
     """The rotation that turns from a, at t = 0, to b, at t = 1, at a steady rate along the shorter arc."""
     near = where(dot(a, b) < 0, -b, b)
-    angle = 2 * atan2(length(a - near), length(a + near))
-    # The square of a small angle, by a series. It is smooth where a is b, as the angle is not.
+    # The square of the angle is smooth where a is b, as the angle is not.
     tangent_sq = length_sq(a - near) / length_sq(a + near)
-    squared = 4 * tangent_sq * (1 - tangent_sq * (2 / 3 - tangent_sq * (23 / 45)))
-    return _arc_weight(1 - t, angle, squared) * a + _arc_weight(t, angle, squared) * near
+    if tangent_sq < 1 / 16:
+        squared = 4 * tangent_sq * _series(_ATAN, tangent_sq, near) ** 2
+    else:
+        squared = 4 * atan(sqrt(tangent_sq)) ** 2
+    rest = 1 - t
+    mixed = rest * _sinc(rest * rest * squared, near) * a + t * _sinc(t * t * squared, near) * near
+    return mixed / _sinc(squared, near)
 
 
 @builtin
-def _arc_weight(t: Any, angle: Any, squared: Any) -> Any:
-    """`sin(t * angle) / sin(angle)`, by its series where the quotient's derivative would cancel."""
-    s, u = squared, t * t
-    series = t * (1 + (1 - u) * s / 6 * (1 + (7 - 3 * u) * s / 60))
-    return where(angle < 0.01, series, sin(t * angle) / sin(angle))
+def _sinc(squared: Any, like: Any) -> Any:
+    """`sin(x) / x`, given the square of x."""
+    if squared < 0.25:
+        return _series(_SINC, squared, like)
+    return sin(sqrt(squared)) / sqrt(squared)
 
 
 @builtin

@@ -29,6 +29,7 @@ builtin.module {
     %copysign = kernel.copysign %x, %y : f32
     %min = kernel.min %x, %y : f32
     %max = kernel.max %x, %y : f32
+    %sech_squared = kernel.sech_squared %x : f32
     %split_min = kernel.split_min %x, %y, %x : f32
     %split_max = kernel.split_max %x, %y, %x : f32
     %recorded = kernel.recorded %x, %y : f32
@@ -87,6 +88,8 @@ builtin.module {
     kernel.store %x[%i], %b, %a
     kernel.accumulate %loss[], %a {plan = "uniform"}
     %old = kernel.atomic %x[%i, %i], %a, %b {kind = "cas"} : f32
+    kernel.fence
+    kernel.pause
     kernel.credit %x[%i, %i], %b
     %n = kernel.dim %x {axis = 0 : i64} : i32
     %at = kernel.address %x[%i] : i64

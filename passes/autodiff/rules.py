@@ -4,6 +4,10 @@ A row has one term for each operand: a function from that operand's tangent `d`,
 and its operands to the operand's share of the result's tangent. None says that there is no share.
 Every term multiplies `d` by a scalar, and such a map is its own transpose. So reverse mode calls
 the very same term on the result's cotangent.
+
+Where `exp` leaves the range of its type on the way to a finite value, the chain rule multiplies infinity by
+zero, and which of the two is the derivative depends on the mode. So the slopes that vanish there, such as
+those of `exp` and of a quotient, are `paired` with `d`: their zero wins, as that of `d` always does.
 """
 
 import math
@@ -11,7 +15,9 @@ import operator
 from collections.abc import Callable
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Value, producer
 from kerngrad.dialects.expr import Expr, Operand, where
+from kerngrad.dialects.types import info
 
 
 class Derivative:
@@ -54,12 +60,42 @@ def _product(x: Expr, y: Expr) -> Expr:
     return x.apply(k.PairOp, y)
 
 
+def _follows_exp(value: Value, depth: int = 4) -> bool:
+    """Whether a few steps of arithmetic lead to `value` from a function that grows or falls exponentially."""
+    op = producer(value)
+    if isinstance(op, k.ExpOp | k.Exp2Op | k.Expm1Op | k.SinhOp | k.CoshOp | k.PowOp):
+        return True
+    arithmetic = k.AddOp | k.SubOp | k.MulOp | k.DivOp | k.FmaOp | k.NegOp | k.ConvertOp | k.RecordedOp
+    return depth > 0 and isinstance(op, arithmetic) and any(_follows_exp(x, depth - 1) for x in op.inputs)
+
+
+def _times(d: Derivative, factor: Expr) -> Derivative:
+    """Products are too common for each to pay for a second guard."""
+    return d.paired(factor) if _follows_exp(factor.value) else d * factor
+
+
+def _by_divisor(d: Derivative, r: Expr, x: Expr, y: Expr) -> Derivative:
+    if _follows_exp(y.value) or type(producer(y.value)) is k.LoadOp:
+        # The tangent of exp(10 * z) overflows before its value does. The quotient is then negligible.
+        d = d.when(d.value.apply(k.IsFiniteOp) | (r * r).ne(0.0))
+    return -(d / y).paired(r)
+
+
+def _by_angle(d: Derivative, y: Expr, x: Expr) -> Derivative:
+    """`d * x / (x * x + y * y)`, in a unit that keeps the squares in range. At the origin it is 0."""
+    limit = 2.0 ** (120 if info(x.type).bits == 32 else 1000)
+    size = (abs(x) + abs(y)).apply(k.MaxOp, 1 / limit).apply(k.MinOp, limit)
+    unit = 1.0 / size.apply(k.DetachOp)
+    x, y = x * unit, y * unit
+    return d.paired(_product(x, 1.0 / (x * x + y * y)) * unit)
+
+
 def _pow_by_base(d: Derivative, r: Expr, x: Expr, y: Expr) -> Derivative:
-    return d * _product(y, x.apply(k.PowOp, y - 1.0))
+    return d.paired(_product(y, x.apply(k.PowOp, y - 1.0)))
 
 
 def _pow_by_exponent(d: Derivative, r: Expr, x: Expr, y: Expr) -> Derivative:
-    return d.when(x.ne(0.0)) * _product(r, x.apply(k.LogOp))
+    return d.when(x.ne(0.0)).paired(_product(r, x.apply(k.LogOp)))
 
 
 def _quotient(r: Expr, x: Expr, y: Expr) -> Expr:
@@ -81,9 +117,13 @@ _LN2, _LN10 = math.log(2.0), math.log(10.0)
 RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.AddOp: (lambda d, r, x, y: d, lambda d, r, x, y: d),
     k.SubOp: (lambda d, r, x, y: d, lambda d, r, x, y: -d),
-    k.MulOp: (lambda d, r, x, y: d * y, lambda d, r, x, y: d * x),
-    k.DivOp: (lambda d, r, x, y: d / y, lambda d, r, x, y: -(d / y * r)),
-    k.FmaOp: (lambda d, r, x, y, z: d * y, lambda d, r, x, y, z: d * x, lambda d, r, x, y, z: d),
+    k.MulOp: (lambda d, r, x, y: _times(d, y), lambda d, r, x, y: _times(d, x)),
+    k.DivOp: (lambda d, r, x, y: d.paired(1.0 / y), _by_divisor),
+    k.FmaOp: (
+        lambda d, r, x, y, z: _times(d, y),
+        lambda d, r, x, y, z: _times(d, x),
+        lambda d, r, x, y, z: d,
+    ),
     k.ScaleOp: (lambda d, r, x, y: d * y, lambda d, r, x, y: d.paired(x)),
     k.PairOp: (lambda d, r, x, y: d.paired(y), lambda d, r, x, y: d.paired(x)),
     k.ModOp: (lambda d, r, x, y: d, lambda d, r, x, y: -(d * _quotient(r, x, y))),
@@ -101,27 +141,25 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.SqrtOp: (lambda d, r, x: d * (0.5 * (1.0 / r)),),  # The reciprocal is often there already.
     k.CbrtOp: (lambda d, r, x: d / (3.0 * r * r),),
     k.PowOp: (_pow_by_base, _pow_by_exponent),
-    k.ExpOp: (lambda d, r, x: d * r,),
-    k.Exp2Op: (lambda d, r, x: d * (r * _LN2),),
-    k.Expm1Op: (lambda d, r, x: d * x.apply(k.ExpOp),),
+    k.ExpOp: (lambda d, r, x: d.paired(r),),
+    k.Exp2Op: (lambda d, r, x: d.paired(r * _LN2),),
+    k.Expm1Op: (lambda d, r, x: d.paired(x.apply(k.ExpOp)),),
     k.LogOp: (lambda d, r, x: d / x,),
-    k.Log2Op: (lambda d, r, x: d / (x * _LN2),),
-    k.Log10Op: (lambda d, r, x: d / (x * _LN10),),
+    k.Log2Op: (lambda d, r, x: d * ((1 / _LN2) / x),),
+    k.Log10Op: (lambda d, r, x: d * ((1 / _LN10) / x),),
     k.Log1pOp: (lambda d, r, x: d / (1.0 + x),),
     k.SinOp: (lambda d, r, x: d * x.apply(k.CosOp),),
     k.CosOp: (lambda d, r, x: -(d * x.apply(k.SinOp)),),
     k.TanOp: (lambda d, r, x: d * (1.0 + r * r),),
     k.AsinOp: (lambda d, r, x: d / _sqrt_of_one_minus_square(x),),
     k.AcosOp: (lambda d, r, x: -(d / _sqrt_of_one_minus_square(x)),),
-    k.AtanOp: (lambda d, r, x: d / (1.0 + x * x),),
-    k.Atan2Op: (
-        lambda d, r, y, x: d * _product(x, 1.0 / (x * x + y * y)),
-        lambda d, r, y, x: -(d * _product(y, 1.0 / (x * x + y * y))),
-    ),
+    k.AtanOp: (lambda d, r, x: _by_angle(d, x, x.lift(1.0)),),
+    k.Atan2Op: (lambda d, r, y, x: _by_angle(d, y, x), lambda d, r, y, x: -_by_angle(d, x, y)),
     k.SinhOp: (lambda d, r, x: d * x.apply(k.CoshOp),),
     k.CoshOp: (lambda d, r, x: d * x.apply(k.SinhOp),),
-    k.TanhOp: (lambda d, r, x: d * ((1.0 - r) * (1.0 + r)),),
-    k.ErfOp: (lambda d, r, x: d * ((-(x * x)).apply(k.ExpOp) * (2.0 / math.sqrt(math.pi))),),
+    k.TanhOp: (lambda d, r, x: d.paired(x.apply(k.SechSquaredOp)),),
+    k.SechSquaredOp: (lambda d, r, x: d.paired(-2.0 * r * x.apply(k.TanhOp)),),
+    k.ErfOp: (lambda d, r, x: d.paired((-(x * x)).apply(k.ExpOp) * (2.0 / math.sqrt(math.pi))),),
     # Piecewise constant, or cut on purpose.
     k.FloorDivOp: (None, None),
     **dict.fromkeys([k.FloorOp, k.CeilOp, k.TruncOp, k.RoundOp, k.DetachOp], (None,)),

@@ -33,6 +33,7 @@ _FUNCTIONS: dict[type[Op], Callable[..., Expr]] = {
     k.SinhOp: hyperbolic.sinh,
     k.CoshOp: hyperbolic.cosh,
     k.TanhOp: hyperbolic.tanh,
+    k.SechSquaredOp: hyperbolic.sech_squared,
     k.ExpOp: exponential.exp,
     k.Expm1Op: exponential.expm1,
     k.Exp2Op: exponential.exp2,
@@ -55,8 +56,9 @@ class ExpandMath(KernelPass):
     """Replace sin, exp, pow and the like by polynomials.
 
     It takes scalar ops and gives plain arithmetic, selects and bit work, which `vectorize` widens like any
-    other code. The only branches lead to libm, for huge arguments of sin, cos and tan and huge quotients
-    in fmod. With `fma=false` no `kernel.fma` is left, and the functions that need one call libm instead.
+    other code. The only branches lead to the far tail of `sech_squared`, and to libm, for huge arguments of
+    sin, cos and tan and huge quotients in fmod. With `fma=false` no `kernel.fma` is left, and the
+    functions that need one call libm instead.
 
         %y = kernel.exp %x : f32    ->    %n = kernel.fma %clamped, %log2_e, %shift : f32
                                           ...

@@ -1,6 +1,7 @@
-"""sinh, cosh and tanh."""
+"""sinh, cosh, tanh and its slope."""
 
 import math
+from typing import NamedTuple
 
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.lowering.cpu.math.coefficients import SINH, TANH
@@ -14,6 +15,8 @@ from kerngrad.lowering.cpu.math.floats import (
     power_of_two,
     round_product,
 )
+
+_STEP = math.log(2) / 2
 
 
 def _halves(x: Expr) -> tuple[Expr, Expr]:
@@ -32,18 +35,45 @@ def cosh(x: Expr) -> Expr:
     return rising + falling
 
 
-def tanh(x: Expr) -> Expr:
-    """One formula for every `x`, with one division.
+class _Addition(NamedTuple):
+    """tanh by the addition theorem, as one quotient for every `x` up to where it is `_flat`.
 
-    With `x = n log(2) / 2 + r`, the first term has the tanh `(2^n - 1) / (2^n + 1)`, and the addition
-    theorem brings in that of `r`. One part of log(2) is enough, since tanh flattens as `n` grows.
+    With `x = n log(2) / 2 + r`, the first term has the tanh `(2^n - 1) / (2^n + 1)`, and the theorem brings
+    in that of `r`. One part of log(2) is enough, since tanh flattens as `n` grows.
     """
-    form, step = format_of(x), math.log(2) / 2
-    flat = (form.fraction + 4) * step
-    x = clamp(x, -flat, flat)
-    n = round_product(x, 1 / step, form.bias)
-    rest = odd_polynomial(fma(n.value, -step, x), TANH)
+
+    power: Expr
+    """2^n."""
+    rest: Expr
+    """tanh(r)."""
+    numerator: Expr
+    denominator: Expr
+
+
+def _flat(x: Expr) -> float:
+    """From here on, tanh rounds to 1."""
+    return (format_of(x).fraction + 4) * _STEP
+
+
+def _addition(x: Expr) -> _Addition:
+    x = clamp(x, -_flat(x), _flat(x))
+    n = round_product(x, 1 / _STEP, format_of(x).bias)
+    rest = odd_polynomial(fma(n.value, -_STEP, x), TANH)
     power = power_of_two(n.bits)
     # For n = 0, this way round gives -0, which leaves the sign of a zero `rest` alone.
     below, above = -(1.0 - power), power + 1.0
-    return fma(above, rest, below) / fma(below, rest, above)
+    return _Addition(power, rest, fma(above, rest, below), fma(below, rest, above))
+
+
+def tanh(x: Expr) -> Expr:
+    parts = _addition(x)
+    return parts.numerator / parts.denominator
+
+
+def sech_squared(x: Expr) -> Expr:
+    """It shares nearly all its work with `tanh`. In the difference of the two squares, nothing cancels."""
+    power, rest, _, denominator = _addition(x)
+    usual = 4.0 * power * fma(-rest, rest, 1.0) / (denominator * denominator)
+    is_flat = (abs(x) > _flat(x)).value
+    (result,) = x.builder.if_(is_flat, lambda: [exp(-2.0 * abs(x), 2).value], lambda: [usual.value])
+    return Expr(x.builder, result)
