@@ -10,13 +10,13 @@ from functools import partial, reduce
 from typing import Any
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, string_attr
+from kerngrad.dialects.base import string_attr
 from kerngrad.frontend import arrays, constructors, operators
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.expressions import named_type, truth
 from kerngrad.frontend.operators import arithmetic_type, elementwise, on_floats, select
 from kerngrad.frontend.places import spread
-from kerngrad.frontend.promotion import as_float, assemble, cast, common_type, convert, emit, operate
+from kerngrad.frontend.promotion import as_float, cast, common_type, convert, emit, operate
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.templates import choose
 from kerngrad.frontend.terms import (
@@ -232,15 +232,7 @@ def _atomic(name: str, s: Scope, array: Term, *rest: Term) -> Term:
     operands = [arrays.stored_values(b, element, term) for term in rest[-count:]]
     if name == "sub":
         operands = [[b.op(k.NegOp, value) for value in operands[0]]]
-
-    def update(target: tuple[Value, ...]) -> list[Value]:
-        cells = b.components(target[0], [position.value for position in element.indices])
-        return [
-            b.atomic(kind, target[0], cell, *values) for cell, *values in zip(cells, *operands, strict=True)
-        ]
-
-    old = arrays.on_chosen(b, element, update)
-    return convert(b, assemble(dtype, iter(old)), element.dtype)
+    return arrays.atomic(b, kind, element, operands)
 
 
 RULES.update({getattr(kg, f"atomic_{name}"): partial(_atomic, name) for name in ("sub", *k.ATOMIC_KINDS)})

@@ -14,6 +14,7 @@ from kerngrad.language.library.declare import (
     Vector3,
     builtin,
 )
+from kerngrad.language.library.markers import singular
 from kerngrad.language.library.numbers import clamp, sum, wrapping_sum
 from kerngrad.language.types import f32, f64, i32, i64, matrix, vector
 
@@ -56,12 +57,23 @@ def length_sq(v: Vector) -> Any:
 @builtin
 def length(v: RealVector) -> Any:
     """The Euclidean length. Its slope at 0 is 0."""
+    return _length(
+        v,
+        "a second derivative passes through kg.length of a zero vector",
+        "Write the function with kg.length_sq, which is smooth, or skip this case with an `if` on that.",
+    )
+
+
+@builtin
+def _length(v: Any, problem: Any, way_out: Any) -> Any:
+    """At 0, a second derivative is refused in these words."""
     squared = dot(v, v)
     size = sqrt(squared)
     if _is_extreme(squared, v):
         scaled, unit = _in_range(v)
         scaled_sq = dot(scaled, scaled)
         size = type(size)(sqrt(where(scaled_sq == 0, detach(scaled_sq), scaled_sq)) * unit)
+        size = singular(size, scaled_sq == 0, 2, problem, way_out, v)
     return size
 
 
@@ -86,7 +98,11 @@ def angle(a: RealVector, b: RealVector) -> Any:
     # The products of the halves are exact, so the sine does not drown in their rounding.
     (u_high, u_low), (v_high, v_low) = _halves(u), _halves(v)
     mixed = _wedge(u_high, v_low) + _wedge(u_low, v_high)
-    sine = length(_wedge(u_high, v_high) + mixed + _wedge(u_low, v_low))
+    sine = _length(
+        _wedge(u_high, v_high) + mixed + _wedge(u_low, v_low),
+        "a second derivative passes through kg.angle of parallel vectors, where it has a kink",
+        "Write the function with the cosine, kg.dot of the normalized vectors, which is smooth.",
+    )
     return atan2(sine, dot(u, v) + 0.0)  # For a zero vector, -0.0 would give pi.
 
 

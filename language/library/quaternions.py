@@ -16,6 +16,8 @@ from kerngrad.language.library.linalg import (
     skew,
     trace,
 )
+from kerngrad.language.library.markers import singular
+from kerngrad.language.library.numbers import any
 from kerngrad.language.types import f32, quaternion, vector
 
 _SINC = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(9))
@@ -34,7 +36,13 @@ def quat_identity(dtype: Any = float) -> Any:
 def quat_from_axis_angle(axis: Vector3, angle: Real) -> Any:
     """The rotation by an angle in radians about a unit vector."""
     imaginary = axis * sin(angle / 2)
-    return quaternion(imaginary.dtype.scalar)(imaginary, cos(angle / 2))
+    return singular(
+        quaternion(imaginary.dtype.scalar)(imaginary, cos(angle / 2)),
+        not any(axis),
+        1,
+        "a derivative reaches kg.quat_from_axis_angle with a zero axis",
+        "For a rotation vector w, write kg.quat_from_rotvec(w), which is smooth at 0.",
+    )
 
 
 @builtin

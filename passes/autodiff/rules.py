@@ -138,6 +138,9 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.SelectOp: (None, lambda d, r, c, x, y: d.when(c), lambda d, r, c, x, y: d.when(~c)),
     k.ConvertOp: (lambda d, r, x: d,),
     k.RecordedOp: (lambda d, r, x, y: d, None),
+    k.LinearOp: (lambda d, r, x, slope: d * slope, None),
+    k.InvariantOp: (None, lambda d, r, name, x: d),
+    k.CompleteOp: (None, lambda d, r, name, x: Derivative(name.apply(k.InvariantOp, d.value))),
     k.SqrtOp: (lambda d, r, x: d * (0.5 * (1.0 / r)),),  # The reciprocal is often there already.
     k.CbrtOp: (lambda d, r, x: d / (3.0 * r * r),),
     k.PowOp: (_pow_by_base, _pow_by_exponent),
