@@ -23,7 +23,7 @@ def _singular(
     def mark(x: Term) -> Term:
         if not is_strong(x):
             return x
-        return Scalar(x.dtype, *s.b.make(k.SingularOp, [x.value, *rest], [x.value.type], attributes))
+        return Scalar(x.dtype, s.b.make(k.SingularOp, [x.value, *rest], [x.value.type], attributes)[0])
 
     return mapped(value, mark)
 

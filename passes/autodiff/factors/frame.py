@@ -28,8 +28,8 @@ _REPEATED = {f32: 2.0**-12, f64: 2.0**-28}
 """The relative gap below which a plain quotient by it keeps too few digits."""
 _NOISE = 16
 """The error of a computed value, in ulps of the largest."""
-_CANCELLED = 64
-"""The ulps of error in a numerator from which a limit is preferred to a quotient."""
+_CLOSE = 1 / 16
+"""The relative gap below which a quotient's limit may be better than the quotient."""
 
 _MESSAGE = (
     "a derivative reaches the vectors of this decomposition, which have none where its values repeat\n"
@@ -48,13 +48,14 @@ class Entry(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """A rotation of the vectors p and q in their plane. Its angle is the derivative of `change`, over `gap`."""
+    """A rotation of the vectors p and q in their plane, by the derivative of `change` over `gap`."""
 
     p: int
     q: int
     sign: int
     change: Value
     gap: Value
+    close: Value
     repeated: Value
 
     def sense(self, side: int) -> int:
@@ -120,8 +121,9 @@ class Frame:
         first, second = (Expr(self._b, self.values[column]) for column in (p, q))
         gap = second - first * sign
         repeated = abs(gap) <= (abs(first) * _REPEATED[gap.type]).apply(k.MaxOp, noise)
+        close = repeated | (abs(gap) < abs(first) * _CLOSE)
         change = (self._change(p, q) + self._change(q, p) * sign) * 0.5
-        return Turn(p, q, sign, change.value, gap.value, repeated.value)
+        return Turn(p, q, sign, change.value, gap.value, close.value, repeated.value)
 
     def owns(self, op: Op) -> bool:
         """Whether `op` is a `kernel.invariant` or a `kernel.complete` of this decomposition."""
@@ -153,21 +155,27 @@ class Frame:
             found[entry] = value
         return found
 
-    def turned(self, turn: Turn, numerator: Expr, limit: Expr, error: Expr) -> Expr:
+    def turned(self, turn: Turn, numerator: Expr, limit: Expr, error: Expr, steepness: Expr) -> Expr:
         """A value whose derivative is `numerator` times the angle of a turn.
 
-        `limit` is the numerator's derivative by the gap, and `error` bounds its rounding. Where rounding
-        explains the difference between the two, the limit is the better. Elsewhere the quotient is, as when
-        a kink lies between two close values. If the numerator does not vanish with the gap, it is refused.
+        `limit` is the numerator's derivative by the gap, `steepness` the size of that derivative's terms,
+        and `error` a bound on the numerator's rounding. Where rounding explains the difference between the
+        limit and the quotient, the limit is the better. Elsewhere the quotient is, as when a kink lies
+        between two close values. A numerator that does not vanish with the gap is refused.
         """
         b, type = numerator.builder, numerator.type
         change, gap = (Expr(b, value).convert(type) for value in (turn.change, turn.gap))
-        predicted = limit * gap
-        cancelled = (error > abs(predicted) * (_CANCELLED * epsilon(type))) & error.apply(k.IsFiniteOp)
-        by_limit = (cancelled & (abs(numerator - predicted) <= error)) | gap.eq(0.0)
+        predicted, quotient, closed = limit * gap, numerator / gap, gap.eq(0.0)
         error = where(error.apply(k.IsFiniteOp), error, 0.0)
+        # The values of exp(m) for a small m are far apart for their size, but close on the scale of exp.
+        close, flat = Expr(b, turn.close), steepness * abs(gap) * epsilon(type) < error * (_CLOSE / 4)
+        agrees = abs(numerator - predicted) <= error
+        value = where(closed | (agrees & (close | flat)), limit, quotient)
+        # Across a wide gap the two may agree by chance, as where the function is level. Their derivatives
+        # then differ.
+        derivative = where(closed | (agrees & (close | (flat & (abs(gap) < _CLOSE)))), limit, quotient)
         refused = Expr(b, turn.repeated) & (abs(numerator) > 4.0 * abs(predicted) + error)
-        slope = where(refused, 0.0, where(by_limit, limit, numerator / gap))
+        slope = where(refused, 0.0, derivative.apply(k.RecordedOp, value))
         return self._refusing(linear(change, slope), refused)
 
     def complete(self, op: k.InvariantOp, derivative: Expr) -> None:

@@ -59,7 +59,7 @@ def _carriers(op: Op) -> Sequence[Value]:
 
 
 def complete_exits(frame: Frame, exits: Sequence[tuple[Op, int]]) -> bool:
-    """Give the operands their derivatives. It gives none, and returns False, if a slice cannot be repeated."""
+    """Give the operands their derivatives. If a slice cannot be repeated, it gives none and is False."""
     marks = set[Op]()
     for user, index in exits:
         if not frame.owns(user):
@@ -131,14 +131,11 @@ def _complete(frame: Frame, marks: Sequence[k.InvariantOp]) -> None:
         between = Slice(frame, end, rounded, numerators)
         widening = {s: number([turn.widening(n) for turn in frame.turns]) for s, n in columns.items()}
         limits, errors = between.tangents(widening, b), between.errors(rounded, b)
-        change, gap, repeated = (
-            chosen(each) for each in zip(*(turn[3:] for turn in frame.turns), strict=True)
-        )
-        turn = frame.turns[0]._replace(change=change, gap=gap, repeated=repeated)
-        following = [
-            Expr(b, carried) + frame.turned(turn, *(Expr(b, part) for part in parts))
-            for carried, *parts in zip(body.args[1:], numerators, limits, errors, strict=True)
-        ]
+        turn = Turn(*frame.turns[0][:3], *map(chosen, list(zip(*frame.turns, strict=True))[3:]))
+        following = []
+        for parts in zip(body.args[1:], numerators, limits, errors, strict=True):
+            carried, numerator, limit, error = (Expr(b, part) for part in parts)
+            following.append(carried + frame.turned(turn, numerator, limit, error, abs(limit)))
         end.operands = [end.inputs[0], *(each.value for each in following)]
     for op, share in zip(marks, sums, strict=True):
         b.anchor = op

@@ -244,13 +244,13 @@ class _Completion:
         for turn in frame.turns:
             left, right = (turn.sense(row.side) for row in rows)
             p, q = g[turn.p], g[turn.q]
-            limit = total(
-                (Expr(b, self._slopes[q.value][c]) * left - Expr(b, self._slopes[p.value][c]) * right)
-                * turn.widening(c)
+            slopes = [
+                Expr(b, self._slopes[coefficient.value][c]) * (sense * turn.widening(c))
+                for coefficient, sense in ((q, left), (p, -right))
                 for c in (turn.p, turn.q)
-            )
+            ]
             error = Expr(b, self._errors[p.value]) + Expr(b, self._errors[q.value])
-            turned = frame.turned(turn, q * left - p * right, limit, error)
+            turned = frame.turned(turn, q * left - p * right, total(slopes), error, total(map(abs, slopes)))
             middle[turn.p, turn.q].append(turned)
             middle[turn.q, turn.p].append(turned * (left * right))
         first, second = (

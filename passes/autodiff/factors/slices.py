@@ -57,7 +57,7 @@ class Slice:
             return False
         earlier_trips = [write for op in loops for write in _writes(op)]
         group, varied = self.activity.accesses.group, set[int]()
-        for op in [*earlier_trips, *(inner for op in self._before for inner in contents(op))]:
+        for op in [*earlier_trips, *(inner for outer in self._before for inner in contents(outer))]:
             if any(map(self.activity.is_active, op.outputs)) and type(op) in (k.AtomicOp, k.GetOp):
                 return False
             if type(op) is k.LoadOp and group[op.array] in varied and self.activity.is_active(op.outputs[0]):
@@ -78,9 +78,9 @@ class Slice:
         written = {group[write.array] for write in writes}
         for op in contents(region_op):
             written.update(group[write.array] for write in (_writes(op) if type(op) is not k.IfOp else ()))
-            if op in self.needed and not op.regions and op.EFFECT is not Effect.PURE:
-                if type(op) is not k.LoadOp or group[op.array] in written:
-                    return False
+            repeats = op.EFFECT is Effect.PURE or (type(op) is k.LoadOp and group[op.array] not in written)
+            if op in self.needed and not op.regions and not repeats:
+                return False
         return True
 
     def tangents(self, seeds: Mapping[Value, Value], b: Builder | None = None) -> list[Value]:
