@@ -13,19 +13,15 @@ from kerngrad.dialects.rewriting import rewrite
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.dialects.types import f32, scalar_name
 from kerngrad.language.errors import CompileError, Frame
-from kerngrad.language.indexing import Touch
 from kerngrad.language.layout import Layout
 from kerngrad.lowering import arrays, pipelines, reports
 from kerngrad.lowering.cpu import codegen, features
 from kerngrad.lowering.llvm.emit import emit
 from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.passes.analysis import cost
-from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.autodiff.claims import settle
 from kerngrad.passes.autodiff.detach import DetachLoads
-from kerngrad.passes.instrument.races import suspects
 from kerngrad.passes.optimize.assume import questions, scattered
 from kerngrad.passes.verify.kernel import verify
 from kerngrad.runtime.code import Code, ExtraArray, Target
@@ -93,11 +89,6 @@ class Compiler:
         module = self.quiet(aliasing)
         pipelines.run("mark-accesses", module)
         return module
-
-    def suspects(self, aliasing: Aliasing | None) -> list[Touch]:
-        """The accesses that `marking` numbers."""
-        func = _func(self._prepare(aliasing))
-        return list(map(Footprints(func).touches.__getitem__, suspects(Accesses(func))))
 
     def overwrites(self, aliasing: Aliasing | None, position: int) -> ModuleOp:
         module = self.primal(aliasing)
@@ -268,8 +259,8 @@ def _to_llvm(module: ModuleOp, target: Target, premises: Premises) -> tuple[str,
 
 def cpu_options(target: Target, premises: Premises) -> str:
     has = cpu_of(target).features
-    flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={premises.narrow}".lower()
-    return f"lanes={target.lanes} register={features.lanes(has)} {flags}"
+    flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={premises.narrow}"
+    return f"lanes={target.lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()
 
 
 def _build(module: ModuleOp, target: Target, premises: Premises) -> Code:

@@ -31,6 +31,7 @@ _HOMES = {
     "insert-bounds-checks": "passes.legalize.bounds.InsertBoundsChecks",
     "widen-products": "passes.legalize.products.WidenProducts",
     "raise-updates": "passes.legalize.updates.RaiseUpdates",
+    "order-atomics": "passes.legalize.ordering.OrderAtomics",
     "demote-atomics": "passes.legalize.atomics.DemoteAtomics",
     "legalize-cast-bits": "passes.legalize.cast_bits.LegalizeCastBits",
     "legalize-isnan": "passes.legalize.isnan.LegalizeIsnan",
@@ -70,7 +71,7 @@ _HOMES = {
 
 PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
-    "prepare": "expand-random,insert-bounds-checks,widen-products,raise-updates,"
+    "prepare": "expand-random,order-atomics,insert-bounds-checks,widen-products,raise-updates,"
     "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
     "plan": "legalize-rules,differentiate-factors,claim-stores,plan-log",

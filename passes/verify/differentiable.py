@@ -10,6 +10,7 @@ from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import is_float
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.ordering import handed_over
 from kerngrad.passes.verify.custom import verify_call
 
 
@@ -30,7 +31,10 @@ class VerifyDifferentiable(ThreadPass):
 
 def verify_differentiable(func: k.FuncOp, activity: Activity, rules: Sequence[str] = ("vjp", "jvp")) -> None:
     """`rules` are the kinds of custom rule that the mode can use."""
+    ordered = handed_over(activity.accesses)
     for op in walk(func.block):
+        if op in ordered:
+            _verify_ordered(op, activity, reverse="vjp" in rules)
         if type(op) is k.BitCastOp and activity.is_active(op.output) and not is_float(op.operand.type):
             raise _refusal(
                 op,
@@ -50,6 +54,21 @@ def verify_differentiable(func: k.FuncOp, activity: Activity, rules: Sequence[st
             _verify_sole_writer(op, activity)
         if type(op) is k.CustomOp and any(map(activity.is_active, op.outputs)):
             verify_call(op, activity, rules)
+
+
+def _verify_ordered(op: Op, activity: Activity, reverse: bool) -> None:
+    """A tangent is written under the same lock as its value. An adjoint cannot retrace the threads' order."""
+    assert isinstance(op, k.AccessOp)
+    overwrites = type(op) is k.AtomicOp and op.kind.data != "add"
+    if reverse or overwrites:
+        stored = type(op) is k.StoreOp and activity.needs_shadow(op.array)
+        if stored or any(map(activity.is_active, op.values[-1:] if overwrites else op.outputs)):
+            raise _refusal(
+                op,
+                "a gradient passes through data that threads hand to one another, as under a lock, and so "
+                "depends on the order in which they arrive",
+                "Combine the threads' values with `+=` or an atomic, and read the result in a later launch.",
+            )
 
 
 def _verify_sole_writer(op: k.AtomicOp, activity: Activity) -> None:
