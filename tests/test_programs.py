@@ -99,6 +99,18 @@ class TestOracle:
         with pytest.raises(oracle.Invalid, match=reason):
             oracle.expect(launching(*body))
 
+    @pytest.mark.parametrize(
+        "body, slope",
+        [
+            (["y[i] = max(x[i], like(x[i], 3.0 * x[i]))"], 2),
+            (["y[i] = kg.clamp(x[i], like(x[i], 3.0 * x[i]), 9.0)"], 1),
+            (["v = x[i]", "for k in (2, 3):", "    v = min(like(x[i], k * x[i]), v)", "y[i] = v"], 3),
+            (["p = Particle(kg.vec3(0.0, 0.0, 0.0), x[i])", "p.absorb(4.0 * x[i])", "y[i] = p.mass"], 5),
+        ],
+    )
+    def test_its_ties_and_methods(self, body, slope):
+        assert oracle.expect(launching(*body))["x.grad"].values.tolist() == [slope * n for n in range(1, 6)]
+
     def test_it_follows_the_winner_of_colliding_stores(self):
         script = launching("y[2] = x[i]", after="follow(y)")
         expected = oracle.expect(script, [np.array([0, 0, 1.0, 0, 0, 0])])

@@ -36,6 +36,11 @@ def noted(seen, me, old):
 def bend(x):
     return x / kg.sqrt(1.0 + x * x)
 
+@kg.func
+def like(a, b):
+    """Exactly the value of a, with the derivative of b."""
+    return kg.detach(a) + (b - kg.detach(b))
+
 @kg.kernel
 def weigh(x: kg.Array[float], loss: kg.Array[float]):
     i = kg.tid()
@@ -48,6 +53,19 @@ def inner(pairs):
 class Particle:
     pos: kg.vec3
     mass: float
+
+    @kg.func
+    def absorb(self, amount):
+        self.mass += amount
+
+    @kg.func
+    def drift(self, step):
+        self.pos.y += step * bend(self.mass)
+        if step < -0.25:
+            return self.pos.y
+        self.absorb(0.25 * step * self.pos.x)
+        self.pos.x = bend(self.pos.z + step)
+        return self.mass
 
 particle = Particle.astype(real)
 '''

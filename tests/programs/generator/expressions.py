@@ -13,6 +13,8 @@ class Scope:
     variables: dict[str, list[str]] = field(default_factory=lambda: {"float": [], "vec3": [], "Particle": []})
     """By their type."""
     integers: list[str] = field(default_factory=list)
+    own: list[str] = field(default_factory=list)
+    """The variables that this block has declared, and whose types it can thus change."""
     depth: int = 0
     loops: int = 0
     gentle: bool = False
@@ -21,7 +23,7 @@ class Scope:
     def inner(self, **changes: object) -> "Scope":
         variables = {element: list(names) for element, names in self.variables.items()}
         return replace(
-            self, variables=variables, integers=list(self.integers), depth=self.depth + 1, **changes
+            self, variables=variables, integers=list(self.integers), own=[], depth=self.depth + 1, **changes
         )
 
 
@@ -116,6 +118,7 @@ class Expressions:
             lambda: f"({x()} / (1.5 + bend({x()})))": 0.5,
             lambda: self.bounded(x()): 2,
             lambda: f"kg.{dice.one('min', 'max')}({x()}, {dice.one(x, dice.constant)()})": 1,
+            lambda: f"({self.tie(scope)} * {x()})": 1.2,
             lambda: f"abs({x()})": 0.3,
             lambda: f"kg.where({self.condition(scope)}, {x()}, {x()})": 0.5,
             lambda: f"({x()} if {self.condition(scope)} else {x()})": 0.5,
@@ -125,6 +128,19 @@ class Expressions:
             lambda: f"kg.dot({self.vector(scope, 0)}, {self.vector(scope, 0)})": len(scope.variables["vec3"]),
         }
         return dice.weighted(forms)()
+
+    def tie(self, scope: Scope) -> str:
+        """A choice between equal numbers that have different derivatives."""
+        dice, name, level = self.dice, self.dice.one("min", "max", "kg.min", "kg.max"), self.number(scope, 0)
+        equal = f"like({level}, {self.number(scope, dice.one(0, 1))})"
+        first, second = dice.one((level, equal), (equal, level))
+        forms = {
+            f"{name}({first}, {second})": 6,
+            f"{name}({first}, {self.number(scope, 0)} + 0.125, {second})": 1,
+            f"kg.clamp({first}, {second}, {level} + 0.5)": 0.7,
+            f"kg.clamp({first}, {level} - 0.5, {second})": 0.7,
+        }
+        return dice.weighted(forms)
 
     def bounded(self, number: str) -> str:
         return f"{self.dice.weighted({'bend': 24, 'kg.sin': 1, 'kg.tanh': 1})}({number})"

@@ -89,9 +89,12 @@ class KernelWriter(Expressions):
             self._assign: 4 if scope.depth else 1.5,
             self._write: 3,
             self._counter: 0.5,
+            self._retype: 1.2 * (not scope.gentle),
+            self._method: 1.2 * (not scope.gentle),
             self._branch: 2 * room,
             self._loop: (5, 3 * (not scope.gentle), 0)[scope.loops] * room,
             self._search: 0.7 * (scope.loops < 2 and not scope.gentle),
+            self._running: 0.7 * (scope.loops < 2 and not scope.gentle),
             self._leave: (0.7 if scope.gentle else 2.5) if scope.loops else 0.4,
             self._call: 1.2 * (not self._in_func and not scope.gentle),
         }
@@ -111,6 +114,7 @@ class KernelWriter(Expressions):
             self.value(element, scope),
         )
         scope.variables[element].append(name)
+        scope.own.append(name)
         return [f"{name} = {value}"]
 
     def _assign(self, scope: Scope) -> list[str]:
@@ -125,6 +129,8 @@ class KernelWriter(Expressions):
         dice = self.dice
         place, element = self.part(place, element, scope, "float" if scope.gentle else None)
         value = self.value(element, scope)
+        if element == "Particle" and dice.chance(0.5):
+            return self._call_on(place, scope)
         if element in ("int", "Particle"):
             return [f"{place} = {value}"]
         if scope.gentle:
@@ -143,6 +149,67 @@ class KernelWriter(Expressions):
             return [f"{counters[0]} = ({counters[0]} + {value}) % 7"]
         scope.integers.append(self._fresh("z"))
         return [f"{scope.integers[-1]} = {value} % 7"]
+
+    def _retype(self, scope: Scope) -> list[str]:
+        """Give a variable another type. What it was used for before must not change."""
+        dice, floats, vectors = self.dice, scope.variables["float"], scope.variables["vec3"]
+        if known := [name for name in scope.own if name in vectors or name in floats[1:]]:
+            name = dice.choice(known)
+            if dice.chance(0.6):
+                old, new = (floats, vectors) if name in floats else (vectors, floats)
+                other = self.vector(scope, 0)
+                old.remove(name)
+                new.append(name)
+                return [
+                    f"{name} = {other} * bend({name})"
+                    if old is floats
+                    else f"{name} = kg.dot({name}, {other})"
+                ]
+        name, counter, inner = self._fresh("h"), self._fresh("k"), scope.inner()
+        # As a float it would be no index, and in f32 it would lose its last digit.
+        start = f"{name} = {self.integer(scope)} + 20000001"
+        inner.integers.append(f"({name} % 7)")
+        use = f"{dice.choice(floats)} += float({name} % 5) * 0.125 * {self.number(inner, 1)}"
+        change = f"{name} = float({name} % 3 + 1) * 0.25 * {self.number(inner, 1)}"
+        test, small = f"if {self.condition(scope)}:", f"{name} = {name} % 3"
+        loop = f"for {counter} in {dice.one('(0, 1)', 'range(w)', f'range({self.integer(scope)} % 4)')}:"
+        lines = dice.one(
+            [use, change],
+            [use, test, *indented([change]), "else:", *indented([small])],
+            [
+                loop,
+                *indented([use, test, *indented([change, "break"]), f"{name} += 1"]),
+                "else:",
+                *indented([small]),
+            ],
+        )
+        floats.append(name)
+        scope.own.append(name)
+        return [start, *lines, f"{name} = 0.5 * {name}"]
+
+    def _method(self, scope: Scope) -> list[str]:
+        """Call a method that changes a variable, or an element that no other thread touches."""
+        owned = [each for each in self._targets() if (each.role, each.element) == ("own", "Particle")]
+        if owned and self.dice.chance(0.6):
+            return self._call_on(self.place(self.dice.choice(owned), scope, writing=True), scope)
+        lines = [] if scope.variables["Particle"] else self._declare(scope, "Particle")
+        name = self.dice.choice(scope.variables["Particle"])
+        lines += self._call_on(name, scope)
+        return [*lines, f"{self.dice.choice(scope.variables['float'])} += bend({name}.mass * {name}.pos.y)"]
+
+    def _call_on(self, place: str, scope: Scope) -> list[str]:
+        dice, step, total = (
+            self.dice,
+            self.bounded(self.number(scope, 1)),
+            self.dice.choice(scope.variables["float"]),
+        )
+        call = dice.weighted({f"{place}.drift({step})": 4, f"Particle.drift({place}, {step})": 1})
+        return dice.one(
+            [dice.one(call, f"{place}.absorb({step})")],
+            [f"{total} = bend({call})"],
+            [f"if {self.condition(scope, 0)} and {call} > 0.125:", f"    {total} *= 0.5"],
+            [f"for {self._fresh('k')} in range({self.integer(scope)} % 3):", f"    {call}"],
+        )
 
     # Control flow
 
@@ -186,6 +253,26 @@ class KernelWriter(Expressions):
         header = f"for {counter} in range({self.integer(scope)} % 5):"
         scope.variables["float"] += [best, other]
         return [start, header, *indented(body)]
+
+    def _running(self, scope: Scope) -> list[str]:
+        """A running extreme whose candidates tie. If the loop also scales it, it is no such thing."""
+        dice, (counter, level, best, value) = self.dice, map(self._fresh, "kvvv")
+        inner = scope.inner(loops=scope.loops + 1)
+        inner.integers.append(counter)
+        start = [
+            f"{level} = {self.value('float', scope)}",
+            f"{best} = like({level}, {self.number(scope, 0)})",
+        ]
+        operands = ", ".join(dice.sample([best, value], 2))
+        body = [
+            f"{value} = like({level}, {self.number(inner, 1)} * float({counter} + 1))",
+            f"{best} = {dice.one('min', 'max')}({operands})",
+            *[f"{best} *= 0.75"] * dice.chance(0.25),
+        ]
+        trips = dice.one("(0, 1, 2)", "range(3)", f"range({self.integer(scope)} % 5)")
+        total = dice.choice(scope.variables["float"])
+        scope.variables["float"].append(best)
+        return [*start, f"for {counter} in {trips}:", *indented(body), f"{total} += 0.5 * {best}"]
 
     def _loop(self, scope: Scope) -> list[str]:
         dice, counter = self.dice, self._fresh("k")
@@ -265,6 +352,8 @@ class KernelWriter(Expressions):
             place, element = self.part(f"{target.name}[{index}]", target.element, scope, whole)
             if target.role == "store":
                 return [f"{place} = {self._distinct(element, scope)}"]
+            if element == "Particle" and not scope.gentle and dice.chance(0.5):
+                return [f"{place}.absorb({self.value('float', scope)})"]
             place, element = (f"{place}.mass", "float") if element == "Particle" else (place, element)
             value = self.value(element, scope) + " * 0.001953125" * scope.gentle
             return [f"{place} {dice.one('+=', '+=', '-=')} {value}"]

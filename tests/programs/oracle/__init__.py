@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from programs.oracle import host, kernels
 from programs.oracle.arrays import Array
 from programs.oracle.races import Impossible
-from programs.oracle.reals import SAFETY, Invalid, Real, computation, real
+from programs.oracle.reals import SAFETY, Invalid, Real, computation, like, real
 from programs.script import Script, name_defined
 
 __all__ = ["Expected", "Impossible", "Invalid", "expect", "is_worth_running"]
@@ -40,6 +40,7 @@ def expect(
         "follow": partial(host.follow, pending),
         "witness": partial(host.witness, pending),
         "inner": host.inner,
+        "like": like,
     }
     names: dict[str, Any] = {"np": np, **kernels.HELPERS, **own}
     names["kg"] = host.stand_in(names)

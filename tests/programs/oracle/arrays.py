@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ FIELDS: dict[str, dict[str, tuple[int | slice, str]]] = {
     "vec3": {"x": (0, "float"), "y": (1, "float"), "z": (2, "float")},
     "Particle": {"pos": (slice(0, 3), "vec3"), "mass": (3, "float")},
 }
+METHODS: dict[str, dict[str, Callable[..., Any]]] = {}
+"""Those of each struct, as the script has defined it."""
 
 
 class Storage:
@@ -85,7 +88,9 @@ class Array:
             raise Invalid("too many indices")
         return Array(self.cells[(*index, ...)], "float", self.storage)
 
-    def __getattr__(self, name: str) -> Array:
+    def __getattr__(self, name: str) -> Any:
+        if name in METHODS.get(self.element, ()):
+            return partial(METHODS[self.element][name], self)
         if name not in FIELDS.get(self.element, ()):
             raise AttributeError(name)
         return self[name]

@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from programs.oracle import draws, kernels, modes, reals
-from programs.oracle.arrays import Array, allocate, components, from_numpy, local
+from programs.oracle.arrays import METHODS, Array, allocate, components, from_numpy, local
 from programs.oracle.races import Contest
 from programs.oracle.reals import Real
 
@@ -28,6 +28,16 @@ class Type:
 
     def astype(self, scalar: Any) -> Type:
         return self
+
+
+def struct(definition: type) -> Type:
+    made, methods = Type(definition.__name__), vars(definition).items()
+    # A method's object is not copied, which `kernels.func` would do.
+    METHODS[made.name] = {
+        name: kernels.method(f.__wrapped__) for name, f in methods if hasattr(f, "__wrapped__")
+    }
+    vars(made).update(METHODS[made.name])
+    return made
 
 
 def _element(dtype: Any) -> str:
@@ -53,7 +63,7 @@ def stand_in(names: Mapping[str, Any]) -> SimpleNamespace:
         f64=float,
         vec3=Type("vec3"),
         vector=lambda length, scalar: Type(f"vec{length}"),
-        struct=lambda definition: Type(definition.__name__),
+        struct=struct,
         Array=_ArrayAnnotation,
         zeros=zeros,
         array=array,
@@ -70,8 +80,7 @@ def stand_in(names: Mapping[str, Any]) -> SimpleNamespace:
         sin=reals.sin,
         tanh=reals.tanh,
         sqrt=reals.sqrt,
-        min=reals.minimum,
-        max=reals.maximum,
+        clamp=reals.clamp,
         detach=reals.detach,
         where=lambda condition, first, second: first if condition else second,
         **{f"atomic_{kind}": partial(kernels.atomic, kind) for kind in ("add", "min", "max", "exch", "cas")},

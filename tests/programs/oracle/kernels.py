@@ -14,7 +14,8 @@ import numpy as np
 from programs.oracle.arrays import Array, components, from_numpy
 from programs.oracle.draws import threefry
 from programs.oracle.races import Cell, Launch
-from programs.oracle.reals import Invalid, Real, computation, real
+from programs.oracle.reals import Invalid, Real, computation, extreme, maximum, minimum, real
+from programs.oracle.ties import rules_at_ties
 
 
 def _value(thing: Any) -> Any:
@@ -26,6 +27,7 @@ def _add(place: Array, value: Any, sign: int) -> None:
 
 
 HELPERS = {"_value": _value, "_add": _add, "_real": real, "_tick": computation.tick}
+HELPERS |= {"_min": functools.partial(extreme, minimum), "_max": functools.partial(extreme, maximum)}
 """What rewritten code calls."""
 
 
@@ -35,6 +37,9 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
 
 class _Rewriter(ast.NodeTransformer):
     """Makes `a[i].x` a place until its value is needed, `+=` one access, and each float a `Real`."""
+
+    def __init__(self, function: ast.FunctionDef) -> None:
+        self._ties = rules_at_ties(function)
 
     def _place(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Subscript):
@@ -54,6 +59,15 @@ class _Rewriter(ast.NodeTransformer):
         return place
 
     visit_Attribute = visit_Subscript
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if node in self._ties:
+            name = ast.unparse(node.func).removeprefix("kg.")
+            return _call(f"_{name}", ast.Constant(self._ties[node]), *map(self.visit, node.args))
+        if isinstance(node.func, ast.Attribute) and ast.unparse(node.func.value) == "Particle" and node.args:
+            node.args = [self._place(node.args[0]), *map(self.visit, node.args[1:])]  # the method's object
+            return node
+        return self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         self.generic_visit(node)
@@ -85,17 +99,22 @@ class _Rewriter(ast.NodeTransformer):
 
 def rewritten(source: str) -> ast.Module:
     module = ast.parse(source)
-    for statement in module.body:
-        if isinstance(statement, ast.FunctionDef) and statement.decorator_list:
-            statement.body = [_Rewriter().visit(inner) for inner in statement.body]
+    for function in [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)]:
+        if function.decorator_list:
+            function.body = list(map(_Rewriter(function).visit, function.body))
     return ast.fix_missing_locations(module)
 
 
-def func(function: Callable[..., Any]) -> Callable[..., Any]:
-    def passed(argument: Any) -> Any:
-        return argument.load() if isinstance(argument, Array) and not argument.storage else argument
+def _passed(argument: Any) -> Any:
+    return argument.load() if isinstance(argument, Array) and not argument.storage else argument
 
-    return functools.wraps(function)(lambda *arguments: function(*map(passed, arguments)))
+
+def func(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(lambda *arguments: function(*map(_passed, arguments)))
+
+
+def method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments: function(self, *map(_passed, arguments))
 
 
 def running() -> Launch:

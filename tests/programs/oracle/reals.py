@@ -10,6 +10,7 @@ import math
 import random
 import struct
 from collections.abc import Callable
+from functools import reduce
 
 Rule = Callable[..., tuple[float, ...]]
 """An operation on floats. It gives the result, and then the slope by each operand."""
@@ -60,7 +61,7 @@ computation = Computation()
 
 
 class Real:
-    __slots__ = ("error", "mark", "origin", "value")
+    __slots__ = ("error", "mark", "origin", "twin", "value")
 
     def __init__(self, value: float, error: float) -> None:
         self.value = value
@@ -69,6 +70,8 @@ class Real:
         """The derivative along a random direction, which tells apart numbers that have equal values."""
         self.origin: tuple[Rule, tuple[Real, ...]] | None = None
         """An operation and its operands, or None if it depends on no variable."""
+        self.twin: Real | None = None
+        """A number whose bits it has, however the two are rounded."""
 
     def __add__(self, other: Number) -> Real:
         if not isinstance(other, Number):
@@ -122,6 +125,12 @@ class Real:
     def is_near(self, other: Real) -> bool:
         return abs(self.value - other.value) <= SAFETY * (self.error + other.error)
 
+    def ties_with(self, other: Real) -> bool:
+        """Whether the two are equal in kerngrad too, where they may round differently than here."""
+        if (self.twin or self) is (other.twin or other):
+            return True
+        return self.value == other.value and not self.error and not other.error
+
     def is_like(self, other: Real) -> bool:
         """Whether the two have the same value and derivatives, so that either can stand for both."""
         return self.value == other.value and math.isclose(self.mark, other.mark, rel_tol=1e-12)
@@ -167,6 +176,14 @@ def detach(x: Number) -> Real:
     return Real(real(x).value, real(x).error)
 
 
+def like(a: Number, b: Number) -> Real:
+    a, start = real(a), real(b).value
+    value = a.value
+    result = derived(lambda x: (value + (x - start), 1.0), real(b))
+    result.error, result.twin = a.error, a.twin or a
+    return result
+
+
 def sin(x: Real) -> Real:
     return derived(lambda x: (math.sin(x), math.cos(x)), x)
 
@@ -182,8 +199,25 @@ def sqrt(x: Real) -> Real:
 
 
 def minimum(first: Real, second: Real) -> Real:
-    return second if not first.is_like(second) and second < first else first
+    """At a tie the first wins."""
+    return first if first.ties_with(second) or first.is_like(second) or not second < first else second
 
 
 def maximum(first: Real, second: Real) -> Real:
-    return second if not first.is_like(second) and second > first else first
+    return first if first.ties_with(second) or first.is_like(second) or not second > first else second
+
+
+def clamp(x: Number, low: Number, high: Number) -> Real:
+    return minimum(maximum(real(x), real(low)), real(high))
+
+
+def extreme(choose: Callable[[Real, Real], Real], tie: str, *numbers: Number) -> Real:
+    """`min` or `max` as a kernel calls it. `tie` is the rule for two numbers: see `ties.py`."""
+    first, *others = map(real, numbers)
+    if len(others) != 1 or tie == "first" or not first.ties_with(others[0]) or first.is_like(others[0]):
+        return reduce(choose, others, first)
+    if tie == "unsure":
+        raise Invalid("a tie in what may or may not be a running minimum or maximum")
+    result = derived(lambda x, y: ((x + y) / 2, 0.5, 0.5), first, others[0])
+    result.error, result.twin = first.error, first.twin or first
+    return result
