@@ -5,6 +5,7 @@ from typing import Any
 
 from kerngrad.language import intrinsics as kg
 from kerngrad.language.library.declare import Real, Reals, builtin
+from kerngrad.language.library.linalg import length
 from kerngrad.language.library.numbers import sum
 from kerngrad.language.types import f64, i32, i64, vector
 
@@ -32,15 +33,7 @@ def log(x: Reals, base: Any = None) -> Any:
 @builtin
 def hypot(*coordinates: Any) -> Any:
     items = kg.components(coordinates)
-    # The result does not depend on the scale, which only keeps the squares in range.
-    scale = abs(kg.detach(items[0])) * 1.0
-    for x in kg.static(items[1:]):
-        scale = max(scale, abs(kg.detach(x)))
-    divisor = kg.where(0 < scale < math.inf, scale, 1)
-    squares = 0.0
-    for x in kg.static(items):
-        squares += (x / divisor) ** 2
-    return kg.where(squares == 0, 0, kg.sqrt(squares) * divisor)
+    return length(vector(len(items), type(fsum(items)))(*items)) if items else 0.0
 
 
 @builtin
