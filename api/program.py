@@ -184,10 +184,9 @@ class Program:
             target, program = device.target(), weakref.proxy(self)
 
             def load(premises: Premises, broad: bool, long_rows: bool = False) -> Executable:
+                hinted = target._replace(broad=broad, long_rows=long_rows and target.kind == "cpu")
                 with profiling.span(program.interface.name, "compile", "loading"):
-                    return device.load(
-                        program._cached("code", recipe, target._replace(broad=broad), premises)
-                    )
+                    return device.load(program._cached("code", recipe, hinted, premises))
 
             found = self._loaded.setdefault(
                 (device, recipe), Variant(self._cached("outline", recipe, target), load)
