@@ -35,34 +35,55 @@ class Ordering:
         self._position = {op: n for n, op in enumerate(walk(accesses.func.block))}
         self._loops = {op: {p for p in enclosing(op) if type(p) is k.LoopOp} for op in self._position}
         self._data, self._control = Graph(), Graph()
-        """From a value to those computed from it. The second also follows branches and loop exits."""
+        """From a value to those computed from it. The second also follows branches, loop exits and memory."""
         for op in self._position:
-            for graph in (self._data, self._control):
-                if op.regions:
-                    graph.link_merges(op)
-                else:
-                    graph.link(op.inputs, op.outputs)
+            self._link(op)
+        self._results = [value for op in self.acquires for value in op.outputs]
+        self._influenced = self._control.downstream(self._results)
+        self._polling = {op: loop for op in self.acquires if (loop := self._steered_loop(op))}
+        self.waits = {op: loop for op, loop in self._polling.items() if not self._is_lock_free(op, loop)}
+        """The acquires that a loop may repeat until another thread acts, each with that loop."""
+
+    @classmethod
+    def of_marked(cls, accesses: Accesses) -> "Ordering | None":
+        """For a kernel that has been through `order-atomics`. None if its atomics order nothing."""
+        marked = [op for each in accesses.by_group.values() for op in each if k.ORDERED in op.attributes]
+        return cls(accesses, marked) if marked else None
+
+    def _link(self, op: Op) -> None:
+        for graph in (self._data, self._control):
             if op.regions:
-                self._control.link(controls(op), [op, *op.outputs])
-            self._control.link([op.parent_op()], [op, *op.outputs] if isinstance(op, k.AccessOp) else [op])
-        self.waits = self._find_waits()
-        """The loops that may go on until another thread acts, each with the acquires that it polls."""
+                graph.link_merges(op)
+            else:
+                graph.link(op.inputs, op.outputs)
+        link = self._control.link
+        link([op.parent_op()], [op])
+        if op.regions:
+            link(controls(op), [op, *op.outputs])
+        elif type(op) is k.SetOp:
+            link([op, *op.inputs[1:]], [op.local])
+        elif isinstance(op, k.AccessOp):
+            contents = self.accesses.group[op.array]
+            link(op.indices, [op])
+            link([op, contents], op.outputs)
+            link([op, *op.values] if op.values else (), [contents])
+
+    def _steered_loop(self, op: k.AccessOp) -> k.LoopOp | None:
+        """The innermost loop around an acquire whose exit depends on what that gives."""
+        steered = self._control.downstream(op.outputs)
+        loops = (each for each in enclosing(op) if type(each) is k.LoopOp)
+        return next((loop for loop in loops if k.yielded(loop.block)[0] in steered), None)
 
     def may_precede(self, first: Op, second: Op) -> bool:
         """Whether a thread may run one op and later the other, perhaps in a later trip of a loop."""
         in_a_loop = not self._loops[first].isdisjoint(self._loops[second])
         return in_a_loop or self._position[first] < self._position[second]
 
-    def _find_waits(self) -> dict[k.LoopOp, list[k.AccessOp]]:
-        found: dict[k.LoopOp, list[k.AccessOp]] = {}
-        for op in self.acquires:
-            steered = self._control.downstream(op.outputs)
-            for loop in enclosing(op):
-                if type(loop) is k.LoopOp and k.yielded(loop.block)[0] in steered:
-                    if not self._is_lock_free(op, loop):
-                        found.setdefault(loop, []).append(op)
-                    break
-        return found
+    def is_guarded(self, op: k.AccessOp) -> bool:
+        """Whether acquires may decide if, where or when an access is made. If not, they cannot protect it."""
+        if op in self._influenced:
+            return any(self.may_precede(each, op) for each in self.acquires)
+        return any(self.may_precede(each, op) for each in self._polling)
 
     def _is_lock_free(self, op: k.AccessOp, loop: k.LoopOp) -> bool:
         """Whether each trip tries something new, as a retry, a probe or a work queue does.
@@ -87,7 +108,7 @@ class Ordering:
         for members in accesses.by_group.values():
             if all(type(op) is k.LoadOp for op in members) or accesses.are_owned(members):
                 continue
-            acquired = [op for op in members if any(self.may_precede(each, op) for each in self.acquires)]
+            acquired = [op for op in members if self.is_guarded(op)]
             for first in members if acquired else ():
                 releases = [each for each in self.releases if self.may_precede(first, each)]
                 for second in acquired if releases else ():
@@ -111,11 +132,9 @@ class Ordering:
 
         Those to a slot that an atomic has given to one thread for good are not among them.
         """
-        results = [value for op in self.acquires for value in op.outputs]
-        guarded, derived = self._control.downstream(results), self._data.downstream(results)
-        waited = [op for polled in self.waits.values() for op in polled]
-        pairs = list(self._pairs())
-        allotted = self._data.downstream([*results, *(value for _, op, _ in pairs for value in op.outputs)])
+        probed = [value for loop in self._polling.values() for value in loop.outputs]
+        pairs, derived = list(self._pairs()), self._data.downstream([*self._results, *probed])
+        allotted = derived | self._data.downstream(value for _, op, _ in pairs for value in op.outputs)
         varying = {index for op in self.acquires for index in op.indices} - self.accesses.invariant
 
         def is_claimed(op: k.AccessOp) -> bool:
@@ -123,8 +142,7 @@ class Ordering:
 
         found: set[k.AccessOp] = set()
         for first, second, releases in pairs:
-            depends = second in guarded or not derived.isdisjoint(second.indices)
-            if not (depends or any(self.may_precede(each, second) for each in waited)):
+            if not (second in self._influenced or any(self.may_precede(op, second) for op in self.waits)):
                 continue
             if type(first) is type(second) is k.StoreOp and not allotted.isdisjoint(second.indices):
                 continue
@@ -150,5 +168,5 @@ def synchronizing(accesses: Accesses) -> list[k.AccessOp]:
 
 def handed_over(accesses: Accesses) -> set[k.AccessOp]:
     """`Ordering.handed_over`, for a kernel that `order-atomics` has marked."""
-    marked = [op for members in accesses.by_group.values() for op in members if k.ORDERED in op.attributes]
-    return Ordering(accesses, marked).handed_over() if marked else set()
+    ordering = Ordering.of_marked(accesses)
+    return ordering.handed_over() if ordering else set()

@@ -13,7 +13,7 @@ from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_b
 from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
 from kerngrad.language.indexing import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
 from kerngrad.passes.analysis.accesses import Accesses
-from kerngrad.passes.analysis.ordering import is_read
+from kerngrad.passes.analysis.ordering import Ordering, is_read
 from kerngrad.passes.analysis.races import race_kind, rehearsed, suspects
 from kerngrad.passes.legalize.atomics import updated
 
@@ -36,7 +36,8 @@ class MarkAccesses(ThreadPass):
     thread that fails a check, waits, or runs out of fuel stops the rehearsal, which the host then resumes.
 
     Two accesses are not reported if atomics may have ordered them: the first thread has released since its
-    access, and the second has acquired something that was released since. That errs only toward silence.
+    access, and the second access depends on an acquire of something that was released since. That errs only
+    toward silence.
 
     It takes five more arrays of 64-bit words:
 
@@ -93,9 +94,9 @@ class _Rehearsal(Rebuilder):
         every = [op for members in accesses.by_group.values() for op in members]
         self.overlaid = {accesses.group[op.array] for op in every if op in self.needed and op.values}
         """The alias groups whose writes go to the table."""
-        self.timed = any(k.ORDERED in op.attributes for op in every)
+        self.ordering = Ordering.of_marked(accesses)
         kinds = [kind for kind in KINDS if kind in map(race_kind, self.sites)]
-        times = ["released", *(f"{kind} time" for kind in kinds)] * self.timed
+        times = ["released", *(f"{kind} time" for kind in kinds)] * bool(self.ordering)
         names = ["address", *kinds, *["change"] * bool(self.overlaid), *times]
         self.columns = {name: n for n, name in enumerate(names)}
         axes = max((len(k.layout(array).shape) for array in func.arrays), default=0)
@@ -252,6 +253,7 @@ class _Rehearsal(Rebuilder):
     def mark(self, op: k.AccessOp, row: Expr, present: set[str]) -> None:
         b, table, own, me = self.b, self.table, race_kind(op), self.position + 1
         mark = me << SITE_BITS | self.sites[op]
+        guarded = self.ordering and (k.ORDERED in op.attributes or self.ordering.is_guarded(op))
 
         def meet(n: int, kind: str) -> None:
             rival = table[row, self.columns[kind]]
@@ -265,11 +267,11 @@ class _Rehearsal(Rebuilder):
                 b.if_(((released <= time) | (self.state[State.ACQUIRED, 0] <= time)).value, report)
 
             met = rival.ne(0) & (rival >> SITE_BITS).ne(me)
-            b.if_(met.value, report_unless_ordered if self.timed else report)
+            b.if_(met.value, report_unless_ordered if guarded else report)
 
         def leave() -> None:
             table[row, self.columns[own]] = mark
-            if self.timed:
+            if self.ordering:
                 table[row, self.columns[f"{own} time"]] = self.state[State.CLOCK, 0]
 
         for n, kind in enumerate(KINDS):

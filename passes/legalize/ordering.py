@@ -10,7 +10,7 @@ from kerngrad.dialects.base import Op, Value, integer_attr, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rule, ThreadPass, rewrite
-from kerngrad.dialects.types import is_float
+from kerngrad.dialects.types import info
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read, synchronizing
 
@@ -21,8 +21,8 @@ _TRIPS_PER_PAUSE = 16
 class OrderAtomics(ThreadPass):
     """Make the atomics that may guard other data order it, and the loops that wait let other threads run.
 
-    A release gets a fence before it, and an acquire one after it (see `analysis/ordering.py`). A load that
-    a loop polls becomes an atomic, so that it is made anew in each trip. In a kernel that neither waits
+    A release gets a fence before it, and an acquire one after it (see `analysis/ordering.py`). Plain loads
+    and stores of an integer that a loop waits on become atomics, as in `lock[0] = 0`. In a kernel that neither waits
     nor passes data between threads, as with a retry loop or a counter, atomics stay unordered.
 
         kernel.loop %n < %unbounded {             kernel.loop %n < %unbounded {
@@ -50,17 +50,22 @@ class OrderAtomics(ThreadPass):
         ordering = Ordering(accesses, found)
         if not ordering.orders_anything():
             return
-        for op in found:
+        plain: set[k.AccessOp] = {op for op in ordering.waits if type(op) is k.LoadOp}
+        for op in ordering.waits:
+            stores = accesses.of_kind(accesses.group[op.array], k.StoreOp)
+            plain.update(each for each in stores if not accesses.never_meet(op, each, True))
+        # An atomic on floats would be refused a derivative. The fences alone keep a load in its loop.
+        plain = {op for op in plain if info(k.layout(op.array).element).kind in "iu"}
+        for op in (*found, *plain):
             op.attributes[k.ORDERED] = UnitAttr()
-        polled = {op for each in ordering.waits.values() for op in each if type(op) is k.LoadOp}
-        loops = {loop.block.last_op for loop in ordering.waits}
+        loops = {loop.block.last_op for loop in ordering.waits.values()}
 
         def fence(b: Builder, op: k.AccessOp) -> Sequence[Value] | None:
             if k.ORDERED not in op.attributes:
                 return None
             if type(op) is not k.LoadOp:
                 b.make(k.FenceOp)
-            results = _read_atomically(b, op) if op in polled else None
+            results = _atomically(b, op) if op in plain else None
             if is_read(op):
                 b.anchor = op.next_op
                 b.make(k.FenceOp)
@@ -72,16 +77,15 @@ class OrderAtomics(ThreadPass):
                 due = (Expr(b, end.parent.args[0]) & _TRIPS_PER_PAUSE - 1).eq(_TRIPS_PER_PAUSE - 1)
                 b.if_((due & Expr(b, end.inputs[0])).value, lambda: b.make(k.PauseOp))
 
-        rules: dict[type[Op], Rule] = dict.fromkeys([k.LoadOp, k.AccumulateOp, k.AtomicOp], fence)
+        rules: dict[type[Op], Rule] = dict.fromkeys([k.LoadOp, k.StoreOp, k.AccumulateOp, k.AtomicOp], fence)
         rewrite(func, {**rules, k.YieldOp: pause})
 
 
-def _read_atomically(b: Builder, op: k.AccessOp) -> list[Value] | None:
-    """An atomic `or` with zero. A float would lose its derivative, so there the fence has to do."""
-    if is_float(element := op.outputs[0].type):
-        return None
-    zero, results = b.constant(0, element), list[Value]()
-    for indices in b.components(op.array, op.indices):
-        attributes = {**op.attributes, "kind": string_attr("or"), "index_count": integer_attr(len(indices))}
-        results += b.make(k.AtomicOp, [op.array, *indices, zero], [element], attributes)
-    return results
+def _atomically(b: Builder, op: k.AccessOp) -> list[Value]:
+    """A store as an exchange, or a load as an `or` with zero."""
+    element, results = k.layout(op.array).element, list[Value]()
+    values = op.values or [b.constant(0, element)] * len(op.outputs)
+    for indices, value in zip(b.components(op.array, op.indices), values, strict=True):
+        own = {"kind": string_attr("exch" if op.values else "or"), "index_count": integer_attr(len(indices))}
+        results += b.make(k.AtomicOp, [op.array, *indices, value], [element], op.attributes | own)
+    return results[: len(op.outputs)]
