@@ -183,7 +183,7 @@ class Program:
         if found is None:
             target, program = device.target(), weakref.proxy(self)
 
-            def load(premises: Premises, broad: bool, long_rows: bool = False) -> Executable:
+            def load(premises: Premises, broad: bool, long_rows: bool) -> Executable:
                 hinted = target._replace(broad=broad, long_rows=long_rows and target.kind == "cpu")
                 with profiling.span(program.interface.name, "compile", "loading"):
                     return device.load(program._cached("code", recipe, hinted, premises))
