@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kerngrad.array import Array
 from kerngrad.creation import zeros_like
+from kerngrad.enclosure import Enclosure
 from kerngrad.journal import Journal
 from kerngrad.language.errors import Frame, GradientError
+from kerngrad.leftovers import checksum
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.steps import Backward, Step, is_finite
@@ -42,6 +50,7 @@ class CustomOp:
     def apply(cls, *inputs: Any) -> Any:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
         recorder, arrays = recording.thread.recorder, _floats(inputs)
+        recording.check_use([view for array in arrays for view in float_views(array)])
         is_live = recorder.use if isinstance(recorder, Journal) else recorder and recorder.carries
         live = [
             view
@@ -57,16 +66,50 @@ class CustomOp:
                 raise GradientError(
                     message, [_frame(op)], "Write it with kernels, and use defjvp for the rule."
                 )
+        enclosure = Enclosure(f"{cls.__name__}.eval", in_framework=False) if recorder else None
         with recording.hidden():
-            result = op.eval(*mapped(_read_only, inputs))
-            if not arrays_in(result):
-                raise TypeError(f"{cls.__name__}.eval must return kg.Arrays, not {describe(result)}")
-            result = mapped(Array.copy, result)  # The instance may keep its own.
+            result = _evaluate(op, inputs, {view.buffer for view in live}, enclosure)
+        if enclosure:
+            private = [
+                *arrays_in(result),
+                *(each for each in _kept(op, shared=False) if isinstance(each, Array)),
+            ]
+            enclosure.leave({view.buffer for array in private for view in array.views})
         if live and isinstance(recorder, Tangents):
             _push(op, recorder, inputs, live, result)
         elif live:
             recorder.custom(_Applied(op, inputs, live, _floats(result)))
         return result
+
+
+def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], enclosure: Enclosure | None) -> Any:
+    pairs: list[tuple[View, View]] = []
+
+    def read_only(array: Array) -> Array:
+        copy = array.copy()
+        for view in copy.views:
+            view.buffer.foreign, view.buffer.writable = True, False
+        pairs.extend(zip(array.views, copy.views, strict=True))
+        return copy
+
+    copies = mapped(read_only, inputs)
+    arguments, varied = [copy for _, copy in pairs], [copy for view, copy in pairs if view.buffer in live]
+    with enclosure.open(arguments, varied) if enclosure else contextlib.nullcontext():
+        result = op.eval(*copies)
+        if not arrays_in(result):
+            raise TypeError(f"{type(op).__name__}.eval must return kg.Arrays, not {describe(result)}")
+        return mapped(Array.copy, result)  # The instance may keep its own.
+
+
+def _kept(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
+    """The arrays that are attributes of the instance: those that others can reach too, or the rest."""
+    found, attributes = [], vars(op)
+    for name in [name for name, value in attributes.items() if isinstance(value, Array | np.ndarray)]:
+        base = attributes[name]._base if isinstance(attributes[name], Array) else attributes[name].base
+        # A private one has two references here: that of the instance, and the argument.
+        if shared == (base is not None or sys.getrefcount(attributes[name]) > 2):
+            found.append(attributes[name])
+    return found
 
 
 def _floats(value: Any) -> list[Array]:
@@ -76,10 +119,21 @@ def _floats(value: Any) -> list[Array]:
     return [array for array in found if float_views(array)]
 
 
-def _read_only(array: Array) -> Array:
-    copy = array.copy()
-    for view in copy.views:
-        view.buffer.foreign, view.buffer.writable = True, False
+_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By the id of an array, its latest copy, which serves all steps of a tape that find it unchanged."""
+
+
+def _contents(array: Array | NDArray[Any]) -> object:
+    if isinstance(array, Array):
+        return array.dtype, array.device, [(view.shape, checksum(view)) for view in array.views]
+    return array.dtype, array.shape, 0 if array.dtype.hasobject else checksum(array)
+
+
+def _saved(array: Array | NDArray[Any]) -> Any:
+    copy = _copies.get(id(array))
+    if type(copy) is not type(array) or _contents(copy) != _contents(array):
+        with recording.paused():
+            copy = _copies[id(array)] = array.copy()
     return copy
 
 
@@ -129,13 +183,15 @@ def _push(op: CustomOp, tangents: Tangents, inputs: Any, live: list[View], resul
 
 
 class _Applied(Step):
-    __slots__ = ("inputs", "live", "op", "outputs")
+    __slots__ = ("inputs", "live", "op", "outputs", "saved")
 
     def __init__(self, op: CustomOp, inputs: Any, live: list[View], outputs: list[Array]) -> None:
         self.op = op
         self.inputs = mapped(lambda array: array[...], inputs)  # The user's lists may change.
         self.live = {view.buffer for view in live}
         self.outputs = outputs
+        self.saved = [(array, _saved(array)) for array in _kept(op, shared=True)]
+        """The arrays on the instance that others may overwrite before `vjp` reads them, each with a copy."""
         self.fresh = [view.buffer for array in outputs for view in float_views(array)]
 
     def views(self) -> Sequence[View]:
@@ -145,6 +201,11 @@ class _Applied(Step):
         if needed.isdisjoint(self.fresh):
             return False
         _require(self.op, "vjp")
+        for array, copy in self.saved:
+            if _contents(array) != _contents(copy):
+                with recording.paused():  # The rule may write to it, and other steps may share the copy.
+                    vars(self.op).update({k: copy.copy() for k, v in vars(self.op).items() if v is array})
+        self.saved = []
         needed.update(self.live)
         return True
 

@@ -10,13 +10,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, SupportsIndex
 
+from kerngrad.language.errors import Error, calling_frame
+
 
 class State(NamedTuple):
     """The key of the next launch that draws. `passes/legalize/random.py` has the generator."""
 
     seed: int
     launches: int
+    restarts: int = 0
+    """How often `seed` has been called. It is no part of the key."""
 
+
+UNSEEDED = State(0, -1)
+"""The state in a function that a framework may run again and again, which must seed before it draws."""
 
 _WORDS = struct.Struct("<QQ")
 _FORKED_WITHOUT_EXEC = 0x40
@@ -67,11 +74,16 @@ def seed(n: SupportsIndex) -> None:
         raise TypeError(f"the seed must be an int, not {n!r}") from None
     if not 0 <= number < 2**64:
         raise ValueError(f"the seed must be from 0 to 2**64 - 1, not {number}")
-    restore(State(number, 0))
+    restore(State(number, 0, save().restarts + 1))
 
 
 def save() -> State:
     return _thread.states[0]
+
+
+def has_drawn_since(state: State) -> bool:
+    """Whether launches have gone on drawing from that state, with no new seed."""
+    return save().restarts == state.restarts and save().launches > state.launches
 
 
 def restore(state: State) -> None:
@@ -94,5 +106,15 @@ def next_key() -> bytes:
     """Counts a launch, and gives the last two of its scalars."""
     with _lock:
         key = save()
-        _thread.states[0] = State(key.seed, key.launches + 1)
-    return _WORDS.pack(*key)
+        if key is not UNSEEDED:
+            _thread.states[0] = State(key.seed, key.launches + 1, key.restarts)
+            return _WORDS.pack(key.seed, key.launches)
+    raise repeated_draws("each call of a jitted function, each step of a loop and each slice of a vmap")
+
+
+def repeated_draws(where: str) -> Error:
+    return Error(
+        f"this would draw the same random numbers in {where}",
+        [calling_frame()],
+        "Pass the function an integer array that differs each time, and call kg.seed with it before drawing.",
+    )

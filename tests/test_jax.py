@@ -8,6 +8,7 @@ from jax.test_util import check_grads
 from simulations import AT, RATE, X, reference, simulate, with_noise
 
 import kerngrad as kg
+from kerngrad import seeding
 from kerngrad.frameworks import rehearsal
 
 pytestmark = pytest.mark.cpu_only
@@ -89,23 +90,49 @@ def test_structures_integers_vectors_and_unused_results(wrap):
     assert (by_scale, index.tolist()) == (10, [2, 2])
 
 
-@both_ways
-def test_a_derivative_sees_the_draws_of_its_value(wrap):
-    def f(x):
-        square = jax.checkpoint(lambda x: kg.jax_op(with_noise)(x) ** 2)  # This runs it again.
-        y, pullback = jax.vjp(square, x)
-        return 2 * y, pullback(x)[0], kg.jax_op(with_noise)(x) ** 2 * 2
+def test_a_derivative_sees_the_draws_of_its_value():
+    noisy = kg.jax_op(with_noise)
+    y, pullback = jax.vjp(noisy, x := jnp.ones(3))
+    assert (noisy(x) != y).all() and pullback(x)[0].tolist() == y.tolist()
+    jacobian, y = jax.jacfwd(lambda x: (noisy(x),) * 2, has_aux=True)(x)
+    assert jacobian.tolist() == np.diag(y).tolist()
 
-    expected, gradient, next_draws = wrap(f)(jnp.ones(3))
-    np.testing.assert_allclose(gradient, expected, rtol=1e-6)
-    assert (next_draws != expected).all()
+
+def seeded(x, seed):
+    kg.seed(seed)
+    return with_noise(x)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda op, x: jax.jit(op)(x),
+        lambda op, x: jax.checkpoint(op)(x),
+        lambda op, x: jax.lax.fori_loop(0, 2, lambda _, v: op(v), x),
+        lambda op, x: jax.vmap(op)(x[:, None]),
+        lambda op, x: jax.vmap(lambda v: v * op(x))(x),
+    ],
+    ids=["jit", "checkpoint", "loop", "vmap", "unmapped"],
+)
+def test_draws_that_would_repeat_are_refused(run):
+    with pytest.raises(kg.Error, match="same random numbers") as raised:
+        run(kg.jax_op(with_noise), jnp.ones(3))
+    assert raised.value.filename.endswith(("simulations.py", "test_jax.py"))
+
+
+def test_a_loop_draws_by_its_seeds_and_so_does_its_gradient():
+    def walk(x):
+        step = jax.checkpoint(kg.jax_op(seeded))
+        ys = jax.lax.scan(lambda _, seed: (0, step(x, seed)), 0, jnp.arange(4))[1]
+        return ys.sum(), ys
+
+    before = seeding.save()
+    gradient, ys = jax.jit(jax.grad(walk, has_aux=True))(jnp.ones(3))
+    np.testing.assert_allclose(gradient, ys.sum(0), rtol=1e-6)
+    assert len(np.unique(ys)) == 12 and seeding.save() == before
 
 
 def test_a_compiled_function_draws_by_the_seed_that_it_is_given():
-    def seeded(x, seed):
-        kg.seed(seed)
-        return with_noise(x)
-
     f = jax.jit(kg.jax_op(seeded))
     for seed in (1, 2):
         assert f(jnp.ones(3), seed).tolist() == seeded(kg.ones(3), seed).numpy().tolist()

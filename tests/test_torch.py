@@ -52,7 +52,8 @@ def test_memory_is_shared_in_both_directions():
 
     def double(x):
         y = 2 * x
-        seen.extend(np.asarray(each).ctypes.data for each in (x, y))
+        with kg.no_grad():
+            seen.extend(np.asarray(each).ctypes.data for each in (x, y))
         return y
 
     x = leaf(np.arange(12.0).reshape(3, 4)).T[::2]
@@ -215,6 +216,18 @@ def test_both_modes_see_the_draws_of_the_values():
     assert torch.equal(*torch.func.jvp(kg.torch_op(with_noise), (x.detach(),), (torch.ones_like(x),)))
     with pytest.raises(kg.GradientError, match="that draws"):
         torch.vmap(torch.func.grad(kg.torch_op(lambda t: kg.sum(with_noise(t)))))(torch.ones(2, 2))
+
+
+def test_slices_draw_apart_unless_they_are_one_point():
+    noisy, x = kg.torch_op(with_noise), torch.ones(3)
+    assert len(torch.vmap(noisy)(torch.ones(2, 3)).unique()) == 6
+    assert len(torch.vmap(noisy, randomness="same")(torch.ones(2, 3)).unique()) == 3
+    kg.seed(1)
+    y = noisy(x)
+    kg.seed(1)
+    assert torch.equal(torch.func.jacfwd(noisy)(x), torch.diag(y))
+    with pytest.raises(kg.Error, match="same random numbers"):
+        torch.vmap(lambda scale: scale * noisy(x))(x)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

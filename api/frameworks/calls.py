@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kerngrad import hostdata
 from kerngrad.array import Array
+from kerngrad.enclosure import Enclosure
+from kerngrad.frameworks.captures import Constancy, Transcript
 from kerngrad.frameworks.lending import borrowing, handed_over
+from kerngrad.frameworks.rehearsal import rehearsing
 from kerngrad.language.annotations import evaluate
+from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.language.types import ArrayOf, StructType, TensorType
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import View
@@ -43,17 +47,61 @@ class Call:
         self._fn = fn
         self._arguments: Any = (args, kwargs)
         self._result: Any = None
+        self._constancy: Constancy | None = None
 
     def take_tensors(self, kind: Any) -> list[Any]:
         tensors: list[Any] = []
         self._arguments = _hollowed(self._arguments, kind, tensors)
         return tensors
 
+    def expect_later_runs(self) -> None:
+        """Note what the function captures now, so that a run in which that has changed can be refused."""
+        if self._constancy is None:
+            self._constancy = Constancy(self.name, self._fn, self._arguments, calling_frame())
+
+    @contextlib.contextmanager
+    def running(self, is_at_once: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[Flat]:
+        """Around one run of the function that it gives, which is the call in an `Enclosure`.
+
+        Args:
+            is_at_once: whether the run is made while the user's call lasts.
+            flags: whether to refuse captured arrays with `requires_grad`.
+            varied: the inputs that have derivatives, if nothing records the run.
+        """
+        transcript = self._constancy and Transcript()
+        enclosure = Enclosure(self.name, in_framework=True, flags=flags, transcript=transcript)
+
+        def flat(arrays: Sequence[Array]) -> list[Array]:
+            views = [array.views[0] for array in arrays]
+            with enclosure.open(views, [views[n] for n in varied]):
+                outputs = self(arrays)
+                enclosure.check_results([output.views[0] for output in outputs])
+            enclosure.leave()
+            return outputs
+
+        if self._constancy and transcript:
+            with self._constancy.checking(transcript, is_at_once, GradientError if flags else Error):
+                yield flat
+        else:
+            yield flat
+
+    def rehearse(self, arrays: Sequence[Array]) -> list[View]:
+        """The results of a run that skips its launches, of which only the shapes mean anything."""
+        self.expect_later_runs()
+        assert self._constancy is not None
+        with self._constancy.checking(transcript := Transcript(), is_at_once=True), rehearsing():
+            with Enclosure(self.name, in_framework=True, transcript=transcript).transcribing(arrays):
+                views = [output.views[0] for output in self(arrays)]
+            transcript.read(views)
+        return views
+
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         shaped = list(arrays)
         for name, number, element in self._annotated():
             shaped[number] = _folded(arrays[number], element, name)
-        outputs: list[Array] = self.through(self._fn, shaped, Array)
+        outputs: list[Array] = self.through(
+            self._constancy.function() if self._constancy else self._fn, shaped, Array
+        )
         for array in outputs:
             if isinstance(array.dtype, StructType):
                 raise TypeError(f"{self.name} returned an array of {array.dtype}; return its fields instead")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch_interpreters
 from torch.autograd import forward_ad
 
 from kerngrad import seeding
@@ -15,6 +17,7 @@ from kerngrad.creation import from_dlpack
 from kerngrad.frameworks import calls
 from kerngrad.frameworks.calls import Call, Flat, Recorded
 from kerngrad.language.errors import GradientError
+from kerngrad.runtime import recording
 
 Tensors = Sequence[Any]
 
@@ -33,27 +36,64 @@ def apply(*arguments: Any, **options: Any) -> Any:
     return call(*arguments, **options)
 
 
+class _Task(NamedTuple):
+    """The user's call, or that call with its tangents."""
+
+    call: Call
+    checkpoint: bool
+    arguments: int
+    """How many of its inputs are the user's. Tangents follow those."""
+    mapped: set[int]
+    """The depths, among the transforms of `torch.func`, of each `vmap` that has run it slice by slice."""
+    lift: Callable[[Flat], Flat] | None = None
+    """What adds the tangents."""
+
+    def run(
+        self, tensors: Tensors, wanted: Sequence[int], records: bool, is_at_once: bool = True
+    ) -> tuple[list[Array], Recorded | None]:
+        """`records` is whether PyTorch does."""
+        is_watched = records or self.lift or recording.thread.recorder
+        with self.call.running(is_at_once, records) if is_watched else nullcontext(self.call) as flat:
+            lifted = self.lift(flat) if self.lift else flat
+            return calls.run(lifted, [*map(_shared, tensors)], wanted, self.checkpoint)
+
+
 def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], checkpoint: bool) -> Any:
-    call = Call(fn, args, kwargs)
-    return call.result(_apply(call, call.take_tensors(torch.Tensor), checkpoint))
+    call, before = Call(fn, args, kwargs), seeding.save()
+    tensors, transforms = call.take_tensors(torch.Tensor), retrieve_all_functorch_interpreters()
+    maps = {depth: each for depth, each in enumerate(transforms) if isinstance(each, VmapInterpreter)}
+    if maps and len(transforms) > len(maps):  # A gradient inside a vmap runs the function again.
+        call.expect_later_runs()
+    task = _Task(call, checkpoint, len(tensors), set())
+    outputs = _apply(task, tensors)
+    # PyTorch runs it only once for a vmap in which none of its tensors is a batch.
+    skipped = [each for depth, each in maps.items() if depth not in task.mapped and each.batch_size() > 1]
+    if any(each.randomness() != "same" for each in skipped) and seeding.has_drawn_since(before):
+        raise seeding.repeated_draws("each slice of a vmap")
+    return call.result(outputs)
 
 
-def _apply(flat: Flat, tensors: Tensors, checkpoint: bool) -> Tensors:
+def _apply(task: _Task, tensors: Tensors) -> Tensors:
     """Tangents are taken off here, so that one run of the function gives values and tangents."""
     pairs = [_unpacked(tensor) for tensor in tensors]
     chosen = [n for n, (_, tangent) in enumerate(pairs) if tangent is not None]
     if not chosen:
-        outputs: Tensors = _Run.apply(_Job(flat, tensors, checkpoint), *tensors)
+        outputs: Tensors = _Run.apply(_Job(task, tensors), *tensors)
         return outputs
-    pushed, counts = calls.with_tangents(flat, chosen), []
+    counts = []
 
-    def counted(arrays: Sequence[Array]) -> list[Array]:
-        results = pushed(arrays)
-        counts.append(len(results) - sum(each.views[0].buffer.scalar.kind == "f" for each in results) // 2)
-        return results
+    def lift(flat: Flat) -> Flat:
+        def counted(arrays: Sequence[Array]) -> list[Array]:
+            results = calls.with_tangents(task.lift(flat) if task.lift else flat, chosen)(arrays)
+            counts.append(
+                len(results) - sum(each.views[0].buffer.scalar.kind == "f" for each in results) // 2
+            )
+            return results
+
+        return counted
 
     inputs = [primal for primal, _ in pairs] + [pairs[n][1] for n in chosen]
-    outputs = _Run.apply(_Job(counted, inputs, checkpoint), *inputs)
+    outputs = _Run.apply(_Job(task._replace(lift=lift), inputs), *inputs)
     tangents = iter(outputs[counts[0] :])
     return [
         forward_ad.make_dual(value, next(tangents)) if value.is_floating_point() else value
@@ -85,10 +125,10 @@ def _shared(tensor: Any) -> Array:
 
 
 class _Job:
-    """What the forward pass leaves for the backward pass."""
+    """What the forward pass leaves for the backward pass. PyTorch would take a tuple such as `task` apart."""
 
-    def __init__(self, flat: Flat, tensors: Tensors, checkpoint: bool) -> None:
-        self.flat, self.checkpoint = flat, checkpoint
+    def __init__(self, task: _Task, tensors: Tensors) -> None:
+        self.task = task
         self.records = torch.is_grad_enabled()
         self.wanted = {n for n, tensor in enumerate(tensors) if tensor.requires_grad}
         self.recorded: Recorded | None = None
@@ -119,8 +159,8 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
         job.wanted.update(n for n, tensor in enumerate(tensors) if tensor.requires_grad)
         wanted = sorted(job.wanted) if job.records else []
         before = seeding.save()
-        outputs, job.recorded = calls.run(job.flat, [*map(_shared, tensors)], wanted, job.checkpoint)
-        if _backward_pass() >= 0 and seeding.save().seed == before.seed and seeding.save() > before:
+        outputs, job.recorded = job.task.run(tensors, wanted, job.records)
+        if _backward_pass() >= 0 and seeding.has_drawn_since(before):
             raise GradientError(
                 "a kg.torch_op is run again in the backward pass, where it draws other random numbers",
                 hint="Call kg.seed inside it, or use checkpoint=True in place of torch.utils.checkpoint.",
@@ -155,9 +195,18 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def vmap(info: Any, axes: Tensors, job: _Job, *tensors: Any) -> Any:
-        before = seeding.save()
-        found = _each_slice(lambda t: _apply(job.flat, t, job.checkpoint), info.batch_size, axes[1:], tensors)
-        job.is_mapped, job.draws = True, seeding.save() != before
+        task, before = job.task, seeding.save()
+        task.mapped.add(len(retrieve_all_functorch_interpreters()))
+        # If only tangents are mapped, as in `jacfwd`, each slice is a derivative of the same values.
+        is_one_point = all(axis is None for axis in axes[1 : 1 + task.arguments])
+
+        def one(slices: Tensors) -> Tensors:
+            if info.randomness == "same" or (is_one_point and info.randomness != "different"):
+                seeding.restore(before)
+            return _apply(task, slices)
+
+        found = _each_slice(one, info.batch_size, axes[1:], tensors)
+        job.is_mapped, job.draws = True, seeding.has_drawn_since(before)
         return found
 
     jvp = staticmethod(_refuse_second_order)
@@ -173,7 +222,8 @@ class _Pull(torch.autograd.Function):  # type: ignore[misc]
             if job.draws:
                 message = "under torch.vmap, a gradient cannot pass through a kg.torch_op that draws"
                 raise GradientError(message, hint="Take the gradient outside the vmap.")
-            _, recorded = calls.run(job.flat, [*map(_shared, tensors[outputs:])], needed, job.checkpoint)
+            with seeding.apart(seeding.UNSEEDED):
+                _, recorded = job.task.run(tensors[outputs:], needed, records=True, is_at_once=False)
         if recorded is None or not recorded.inputs.keys() >= set(needed):
             _refuse_second_order()
         gradients = recorded.gradients(
