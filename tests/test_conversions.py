@@ -34,7 +34,8 @@ def add_to(data, value):
 CONVERSIONS = {
     "ufunc": (np.arctan, "kg.atan"),
     "operator": (lambda y: np.multiply(y, 2), r"operator \*"),
-    "reduction": (np.add.reduce, "kg.sum"),
+    # As np.add.reduce calls it, which would leak its argument when that raises.
+    "reduction": (lambda y: y.__array_ufunc__(np.add, "reduce", y), "kg.sum"),
     "function": (np.mean, "kg.mean"),
     "norm": (np.linalg.norm, "kg.length"),
     "keyword": (lambda y: np.average(X, weights=y), ""),
