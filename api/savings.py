@@ -10,6 +10,7 @@ from kerngrad.journal import Journal
 from kerngrad.launch import Launch
 from kerngrad.runtime.history import Snapshot
 from kerngrad.runtime.memory import Buffer
+from kerngrad.runtime.retention import retained_by
 from kerngrad.steps import Launched, Passive, Step
 from kerngrad.tables import Text, table
 
@@ -39,9 +40,12 @@ def summary(journal: Journal) -> Text:
         for nbytes, what in row.saved or [_Saving(0, f"nothing: {why_not}")]:
             cells.append([*head, f"{nbytes:,}", what])
             head = [""] * 3
-    total = f"The tape holds {journal.nbytes:,} bytes"
-    if rest := journal.nbytes - sum(saving.nbytes for row in rows for saving in row.saved):
-        total += f", of which {rest:,} are host data, or arrays that you have dropped and it still refers to"
+    held, shares = retained_by(journal), []
+    if (rest := held.contents - sum(saving.nbytes for row in rows for saving in row.saved)) > 0:
+        shares.append(f"{rest:,} are host data, or arrays that you have dropped and it still refers to")
+    if held.records:
+        shares.append(f"{held.records:,} are its records of launches and arrays")
+    total = f"The tape holds {held.nbytes:,} bytes" + ", of which " * bool(shares) + ", and ".join(shares)
     return Text(table(["launch", "kernel", "dim", "bytes", "saved"], cells, "><<><") + f"\n{total}.")
 
 

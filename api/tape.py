@@ -17,6 +17,7 @@ from kerngrad.language.types import ScalarType
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import View
 from kerngrad.runtime.monitor import blocks
+from kerngrad.runtime.retention import retained_by
 from kerngrad.steps import Backward, is_finite
 from kerngrad.structures import describe, float_views
 
@@ -80,8 +81,8 @@ class Tape:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the tape holds beyond the user's arrays: old values, logs and dropped arrays."""
-        return self._journal.nbytes if self._journal else 0
+        """The memory that only the tape keeps alive: old values, logs, dropped arrays and its own records."""
+        return retained_by(self._journal).nbytes if self._journal else 0
 
     def watch(self, *arrays: Array) -> None:
         """Ask for the derivative with respect to what the arrays hold now. It goes to their `grad`."""

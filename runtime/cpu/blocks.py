@@ -19,6 +19,8 @@ SPARE_BYTES = 64 << 20
 """The most that is kept unused."""
 _LARGE = 1 << 16
 _PAGE = 4096
+_OBJECT_BYTES = 420
+"""About those of the array and the memoryview that stand behind an owner."""
 
 Bytes = NDArray[np.uint8]
 
@@ -46,6 +48,8 @@ class _Spares:
     def __init__(self) -> None:
         self.blocks: list[Bytes] = []
         self.nbytes = 0
+        self.scratch: list[Bytes] = []
+        """One block of zeros or none. It is a list so that taking it needs no lock."""
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Bytes | None:
@@ -63,8 +67,24 @@ class _Spares:
             with self._lock:
                 self.blocks.append(block)
                 self.nbytes += len(block)
-                while self.nbytes > SPARE_BYTES and self.blocks:
-                    self.nbytes -= len(self.blocks.pop(0))
+                if self._excess() > 0:
+                    self.scratch = [each for each in self.scratch if len(each) <= SPARE_BYTES // 2]
+                    self._trim()
+
+    def give_scratch(self, block: Bytes) -> None:
+        if self.nbytes + len(block) <= SPARE_BYTES:
+            self.scratch = [block]
+        elif len(block) <= SPARE_BYTES and not self._lock.locked():
+            with self._lock:
+                self.scratch = [block]
+                self._trim()
+
+    def _excess(self) -> int:
+        return self.nbytes + sum(map(len, self.scratch)) - SPARE_BYTES
+
+    def _trim(self) -> None:
+        while self._excess() > 0 and self.blocks:
+            self.nbytes -= len(self.blocks.pop(0))
 
 
 _spares = _Spares()
@@ -102,7 +122,7 @@ def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
         address = address_of(block)
         skipped = PADDING + -address % ALIGNMENT
         return _owner(block, skipped), address + skipped
-    size = -(-(nbytes + 2 * PADDING) // _PAGE) * _PAGE + _PAGE
+    size = _large_size(nbytes)
     spare = _spares.take(size)
     block = _new(size, zero) if spare is None else spare
     address = address_of(block)
@@ -114,6 +134,29 @@ def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
         loan = _Loan(owner, _end)
         loan.block, _loans[id(loan)] = block, loan
     return owner, address + skipped
+
+
+def _large_size(nbytes: int) -> int:
+    return -(-(nbytes + 2 * PADDING) // _PAGE) * _PAGE + _PAGE
+
+
+def overhead(nbytes: int) -> int:
+    """What the memory from `take` occupies beyond the bytes that were asked for."""
+    return _OBJECT_BYTES + (ALIGNMENT + 2 * PADDING if nbytes < _LARGE else _large_size(nbytes) - nbytes)
+
+
+def take_scratch(nbytes: int) -> Bytes:
+    """At least so many zeros, for the length of a launch."""
+    try:
+        block = _spares.scratch.pop()
+    except IndexError:
+        return _new(nbytes, zero=True)
+    return block if len(block) >= nbytes else _new(nbytes, zero=True)
+
+
+def give_scratch(block: Bytes) -> None:
+    """Take back a block that is all zeros again. It is kept only if it fits among the `SPARE_BYTES`."""
+    _spares.give_scratch(block)
 
 
 def _owner(block: Bytes, skipped: int) -> Bytes:

@@ -4,15 +4,12 @@ import ctypes
 import functools
 import math
 import struct
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kerngrad.language.reports import Site
 from kerngrad.runtime.code import Call, Code, Executable, Parts, Witness
-from kerngrad.runtime.cpu import jit, pool
+from kerngrad.runtime.cpu import blocks, jit, pool
 from kerngrad.runtime.cpu.blocks import address_of
 from kerngrad.runtime.footprints import Region
 from kerngrad.runtime.memory import View
@@ -37,9 +34,6 @@ _PADDING = (1, 1, 1, 1)
 
 _Launchers = Callable[[int], list[Callable[..., int]]]
 """Gives the rounds of a launch on so many workers."""
-
-_spare = threading.local()
-"""Zeroed scratch memory, kept from one launch of a Python thread to its next."""
 
 
 def _report(sites: Sequence[Site], number: int, address: int) -> None:
@@ -134,10 +128,8 @@ class _Scratch:
         copies, spacing = self._lay_out(views, self._parts(views, scalars)) if self._parts else self._whole
         workers = min(self._useful, pool.num_threads())
         # It is put back only once it has been merged, and so is zero again.
-        memory, base = vars(_spare).pop("memory", ((), 0))
-        if len(memory) < spacing * workers + _CACHE_LINE:
-            memory = np.zeros(spacing * workers + _CACHE_LINE, np.uint8)
-            base = -(-address_of(memory) // _CACHE_LINE) * _CACHE_LINE
+        memory = blocks.take_scratch(spacing * workers + _CACHE_LINE)
+        base = -(-address_of(memory) // _CACHE_LINE) * _CACHE_LINE
         merges = []
         for copy in copies:
             if copy is None:
@@ -154,4 +146,4 @@ class _Scratch:
         for first, scalar, length, sums in merges:
             mergers = workers if length * used > _WORTH_A_MERGER else 1
             pool.merge(first, scalar, length, sums, spacing, used, mergers)
-        _spare.memory = memory, base
+        blocks.give_scratch(memory)
