@@ -165,20 +165,23 @@ def test_the_rotation_is_smooth_at_and_near_repeated_values(dtype, scale, rng):
 
     within(gradient(m * scale, dtype, R=g) * scale, of_rotation(g), 100 * eps)
     within(gradient(m * scale, dtype, S=g), u @ t(v) @ (h := (g + t(g)) / 2) + of_rotation(m @ h), 200 * eps)
-    slopes = gradient(m * scale, dtype, UVt=g) * scale
-    within(slopes[:6], of_rotation(g)[:6], 100 * eps)
-    within(slopes, of_rotation(g), 5e-3 if dtype.scalar is kg.f32 else 1e-6)
+    within(gradient(m * scale, dtype, UVt=g) * scale, of_rotation(g), 100 * eps)
 
 
 @every_type
-def test_derivatives_are_finite_everywhere_and_exact_for_symmetric_functions(dtype, rng):
+def test_functions_of_a_matrix_and_symmetric_functions_have_exact_derivatives_everywhere(dtype, rng):
     m = rounded(awkward(rng, dtype.shape[0]), dtype)
-    assert np.isfinite(gradient(m, dtype, **{name: rng.randn(*m.shape) for name in PARTS})).all()
+    g, a, bound = rng.randn(*m.shape), (m + t(m)) / 2, 100 * epsilon(dtype)
+    cubed, squared = g @ t(m) @ m + m @ t(g) @ m + m @ t(m) @ g, g @ a + a @ g
+    # Between close and distant values, a divided difference keeps two thirds of the digits.
+    within(gradient(m, dtype, cubed=g), cubed, epsilon(dtype) ** (2 / 3) * np.abs(cubed).max())
+    within(gradient(m, dtype, squared=g), (squared + t(squared)) / 2, bound * np.abs(squared).max())
     # Half the sums of the squares of s, of w and of S are |m|^2 / 2, |m + m^T|^2 / 8 and |m|^2 / 2.
-    found, bound = parts_of(m, dtype), 100 * epsilon(dtype)
+    found = parts_of(m, dtype)
     within(gradient(m, dtype, s=found["s"]), m, bound)
-    within(gradient(m, dtype, w=found["w"]), (m + t(m)) / 2, bound)
-    within(gradient(m, dtype, S=found["S"]), m, bound)
+    within(gradient(m, dtype, w=found["w"]), a, bound)
+    one_rotation = (diagonal(found["s"])[:, -2:].sum(1) > 1e-4)[:, None, None]
+    within(gradient(m, dtype, S=found["S"] * one_rotation), m * one_rotation, bound)
 
 
 @pytest.mark.parametrize("n", [1, heavy(4)])

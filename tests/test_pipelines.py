@@ -108,7 +108,7 @@ def test_every_stage_parses_back_and_can_be_finished(kernel, pipeline):
 
 
 def test_lit_round_trip_has_every_op():
-    written = set(re.findall(r"kernel\.\w+", (ROOT / "lit/dialects/kernel.mlir").read_text()))
+    written = set(re.findall(r"kernel\.\w+", "".join(map(Path.read_text, ROOT.glob("lit/dialects/kernel*")))))
     assert {op.name for op in k.Kernel.operations} <= written
 
 

@@ -1,15 +1,26 @@
 """The singular value, polar and symmetric eigenvalue decompositions, by Jacobi rotations.
 
 A matrix is first scaled by a power of two, so that no square overflows or underflows. The iterations are
-never differentiated: each decomposition has a rule, which uses only its results.
+never differentiated: `polar` has a rule, and `factors` hands the other two to `differentiate-factors`.
 """
 
 from typing import Any
 
 from kerngrad.language.function import func
-from kerngrad.language.intrinsics import bit_cast, max, min, sqrt, static, where
+from kerngrad.language.intrinsics import bit_cast, detach, max, min, sqrt, static, where
 from kerngrad.language.library.declare import RealSquare, builtin
-from kerngrad.language.library.linalg import diag, dot, identity, outer, skew, trace, transpose
+from kerngrad.language.library.linalg import (
+    cross,
+    determinant,
+    diag,
+    dot,
+    identity,
+    outer,
+    skew,
+    trace,
+    transpose,
+)
+from kerngrad.language.library.markers import factors, singular
 from kerngrad.language.library.numbers import sum
 from kerngrad.language.types import f32, f64, i32, i64, vector
 
@@ -20,15 +31,29 @@ def svd(m: RealSquare) -> Any:
 
     U and V are rotations. The sizes of s descend, and only its last entry is ever negative.
     """
-    scaled, unit = _scaled(m)
+    scaled, unit = _scaled(detach(m))
     u, s, v = _one_sided_jacobi(scaled)
-    return u, _unscaled(s, unit), v
+    s, u, v = factors(m, _unscaled(s, unit), u, v)
+    return u, s, v
 
 
 @builtin
 def polar(m: RealSquare) -> Any:
     """`R, S` with `m = R @ S`, for a 2 by 2 or 3 by 3 matrix. R is the nearest rotation, and S symmetric."""
     assert 2 <= len(m) <= 3, "the matrix must be 2 by 2 or 3 by 3"
+    rotation, stretch = _polar(m)
+    return singular(
+        (rotation, stretch),
+        _is_ambiguous(stretch),
+        1,
+        "a derivative reaches kg.polar of a matrix with no single nearest rotation, such as a reflection",
+        "Keep the matrix away from there, or make the result a constant with kg.detach(...).",
+        m,
+    )
+
+
+@builtin
+def _polar(m: Any) -> Any:
     a, _ = _scaled(m)
     if len(m) == 2:
         c, s = _direction(a[0, 0] + a[1, 1], a[1, 0] - a[0, 1], _tiny(a))
@@ -42,9 +67,10 @@ def polar(m: RealSquare) -> Any:
 @builtin
 def eigh(m: RealSquare) -> Any:
     """`w, Q` with `Q @ diag(w) @ transpose(Q)` the symmetric part of m. w ascends, and Q is a rotation."""
-    scaled, unit = _scaled(m)
+    scaled, unit = _scaled(detach(m))
     w, q = _two_sided_jacobi(_symmetric(scaled))
-    return _unscaled(w, unit), q
+    w, q = factors(m, _unscaled(w, unit), q)
+    return w, q
 
 
 # Precision and range. Each of these takes a vector or a matrix, for the sake of its type.
@@ -208,8 +234,7 @@ def _two_sided_jacobi(a: Any) -> Any:
     return w, transpose(v)
 
 
-# Derivatives. A rotation's tangent is the rotation times a skew matrix, its *spin*. Each entry of a spin
-# is divided by a sum or a difference of two values, and is taken as zero where that is lost in rounding.
+# The derivative of `polar`. A rotation's tangent is the rotation times a skew matrix, its spin.
 
 
 @builtin
@@ -224,44 +249,21 @@ def _reciprocal(x: Any, noise: Any) -> Any:
 
 
 @builtin
-def _over_gap(values: Any, p: Any, q: Any, noise: Any) -> Any:
-    """`1 / (values[q] - values[p])`, or 0 if the two count as repeated.
-
-    Turning within their plane leaves `U @ transpose(V)` as it is, but only up to a rounding error that
-    this factor multiplies. So values count as repeated well before they are equal.
-    """
-    near = 2.0**-14 if values.dtype.scalar is f32 else 2.0**-31
-    return _reciprocal(values[q] - values[p], max(noise, near * abs(values[p])))
-
-
-@builtin
-def _svd_jvp(m: Any, dm: Any) -> Any:
-    u, s, v = svd(m)
-    change, noise = transpose(u) @ dm @ v, _noise(s)
-    together, against = m.dtype(), m.dtype()
-    for p in static(range(len(m))):
-        for q in static(range(p + 1, len(m))):
-            together[p, q] = (change[p, q] + change[q, p]) * (0.5 * _over_gap(s, p, q, noise))
-            against[p, q] = (change[p, q] - change[q, p]) * (0.5 * _reciprocal(s[p] + s[q], noise))
-    left, right = together + against, together - against
-    return u @ (left - transpose(left)), diag(change), v @ (right - transpose(right))
-
-
-@builtin
-def _eigh_jvp(m: Any, dm: Any) -> Any:
-    w, v = eigh(m)
-    change, noise, spin = transpose(v) @ _symmetric(dm) @ v, _noise(w), m.dtype()
-    for p in static(range(len(m))):
-        for q in static(range(p + 1, len(m))):
-            spin[p, q] = change[p, q] * _over_gap(w, p, q, noise)
-    return diag(change), v @ (spin - transpose(spin))
+def _is_ambiguous(stretch: Any) -> Any:
+    """Whether two singular values sum to zero, within rounding. No single rotation is then nearest."""
+    unit = stretch / max(max(abs(stretch)), _least_normal(stretch))
+    sums, least = trace(unit) * identity(len(unit), unit.dtype.scalar) - unit, 64 * _epsilon(unit)
+    if len(unit) == 2:
+        return trace(unit) <= least
+    minors = cross(sums[1], sums[2]).x + cross(sums[2], sums[0]).y + cross(sums[0], sums[1]).z
+    return determinant(sums) <= least * minors
 
 
 @builtin
 def _polar_jvp(m: Any, dm: Any) -> Any:
     # It solves `spin @ S + S @ spin = change - transpose(change)` with no singular vectors, so its own
     # derivatives are exact at repeated values too.
-    rotation, stretch = polar(m)
+    rotation, stretch = _polar(m)
     change, noise = transpose(rotation) @ dm, _noise(stretch)
     twist = change - transpose(change)
     if len(m) == 2:
@@ -290,6 +292,4 @@ def _semidefinite_solve(m: Any, b: Any, noise: Any) -> Any:
     return x
 
 
-func(svd).defjvp(_svd_jvp)
-func(eigh).defjvp(_eigh_jvp)
-func(polar).defjvp(_polar_jvp)
+func(_polar).defjvp(_polar_jvp)

@@ -14,7 +14,8 @@
 // CHECK:       kernel.accumulate %x_shadow[%[[I]]], %[[D]]
 // CHECK:       kernel.set %[[VERDICT]]
 // CHECK:       %[[FOUND:.*]] = kernel.get %[[VERDICT]]
-// CHECK-NEXT:  %[[OTHER:.*]] = kernel.ne %[[FOUND]], %[[LINE]]
+// CHECK-NEXT:  %[[SAME:.*]] = kernel.eq %[[FOUND]], %[[LINE]]
+// CHECK-NEXT:  %[[OTHER:.*]] = kernel.not %[[SAME]]
 // CHECK-NEXT:  kernel.check %[[OTHER]], %[[I]] {error = "gradient", message = "{{.*}} thread {} of kernel `quotient`"}
 kernel.func @quotient(%x: !floats, %a: f32, %b: f32, %keep: i1, %x_shadow: !floats)
     attributes {extras = ["shadow 0"]} {

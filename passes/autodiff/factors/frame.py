@@ -35,7 +35,7 @@ _MESSAGE = (
     "a derivative reaches the vectors of this decomposition, which have none where its values repeat\n"
     "Use them as in U @ kg.diag(g) @ kg.transpose(V), with a g that treats equal values alike, or use "
     "kg.polar. Do that, and any work on the values that needs a second derivative, in the kernel that "
-    "decomposes. kg.detach(...) makes the vectors constants."
+    "decomposes, or in one kg.map. kg.detach(...) makes the vectors constants."
 )
 
 
