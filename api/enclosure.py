@@ -10,20 +10,39 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kerngrad.array import Array
-from kerngrad.language.errors import GradientError, calling_frame
+from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.launch import Launch
 from kerngrad.leftovers import Leftover, Marks, Window, checksum, follow, footprint, leftover_in, window
 from kerngrad.runtime import recording
-from kerngrad.runtime.footprints import within
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Access, Cause, Derivatives, Monitor, blocks
 
 if TYPE_CHECKING:
-    from kerngrad.frameworks.captures import Transcript
+    from kerngrad.frameworks.transcripts import Transcript
+
+_uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
+"""The constants that a function has cached while its launches were skipped, with their checksums."""
+
+
+class _Use:
+    """What a run has done with one buffer.
+
+    Attributes:
+        is_own: whether it is an argument, or the function has made it.
+        is_launched: whether a launch has written it, or what it is a copy of.
+        marks: the scalars that the function must not read, if any.
+        varies: whether it depends on an argument with a derivative.
+        writes: the window of each write, with its footprint if it has one.
+    """
+
+    __slots__ = ("is_launched", "is_own", "marks", "varies", "writes")
+
+    def __init__(self, is_own: bool, marks: Marks | None = None) -> None:
+        self.is_own, self.marks, self.varies, self.is_launched = is_own, marks, False, False
+        self.writes: set[tuple[Window, Hashable]] = set()
 
 
 class Enclosure(Monitor):
@@ -36,6 +55,7 @@ class Enclosure(Monitor):
         in_framework: whether PyTorch or JAX differentiates the call, and not the open block.
         flags: whether an array with `requires_grad` is a parameter even if no block is open.
         transcript: is told of each access that the function itself makes.
+        is_rehearsal: whether its launches are skipped, in which case nothing is checked.
     """
 
     def __init__(
@@ -44,31 +64,23 @@ class Enclosure(Monitor):
         in_framework: bool,
         flags: bool = False,
         transcript: Transcript | None = None,
+        is_rehearsal: bool = False,
     ) -> None:
         super().__init__()
-        self._name, self._flags, self._transcript = name, flags, transcript
+        self._name, self._flags, self._transcript, self._is_rehearsal = name, flags, transcript, is_rehearsal
         self._outer, self._is_constant = recording.thread.recorder, recording.thread.no_grad
         self._block = None if in_framework else self._outer
         self._enclosing: Enclosure | None = recording.thread.enclosure
         self._recorder: Any = None
         """The one that records the function."""
-        self._own: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        """Its arguments, and the arrays that it has made."""
-        self._suspects: weakref.WeakKeyDictionary[Buffer, Marks | None] = weakref.WeakKeyDictionary()
-        """For each other buffer that it has touched, the scalars that it must not read."""
-        self._writes: weakref.WeakKeyDictionary[Buffer, set[tuple[Window, Hashable]]] = (
-            weakref.WeakKeyDictionary()
-        )
-        """For each buffer, the window and the footprint of each write."""
-        self._reached: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        """The buffers that depend on an argument with a derivative."""
-        self._checks, self._is_following = True, False
-        self.nested = self._reached  # which keeps `blocks` alert
+        self._uses: weakref.WeakKeyDictionary[Buffer, _Use] = weakref.WeakKeyDictionary()
+        self._is_following = False
+        self.nested = set()  # which keeps `blocks` alert
 
     # As a block
 
     @property
-    def monitor(self) -> Monitor:  # type: ignore[override]
+    def monitor(self) -> Monitor:
         return self
 
     def carries(self, buffer: Buffer) -> bool:
@@ -81,10 +93,11 @@ class Enclosure(Monitor):
         """`varied` are the arguments with derivatives. They need be named only if nothing records the run."""
         for view in arguments:
             self.own(view.buffer)
-            self._writes.setdefault(view.buffer, set()).add((window(view), None))
+            self._uses[view.buffer].writes.add((window(view), None))
+        for view in varied:
+            self._uses[view.buffer].varies = True
         if self._transcript:
             self._transcript.start(arguments)
-        self._reached.update(view.buffer for view in varied)
         thread = recording.thread
         self._recorder, thread.enclosure = thread.recorder, self
         try:
@@ -93,20 +106,15 @@ class Enclosure(Monitor):
         finally:
             thread.enclosure = self._enclosing
 
-    def transcribing(self, arguments: Sequence[Array]) -> contextlib.AbstractContextManager[None]:
-        """`open`, for a rehearsal. Its launches do not run, so nothing is checked."""
-        self._checks = False
-        return self.open([array.views[0] for array in arguments])
-
     def own(self, buffer: Buffer) -> None:
         """Note a buffer that the function has made."""
-        self._own.add(buffer)
-        if self._enclosing is not None:
+        self._uses[buffer] = _Use(is_own=True)
+        if self._enclosing is not None and buffer not in self._enclosing._uses:
             self._enclosing.own(buffer)
 
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that is about to get `requires_grad`, for a tape of the function's own."""
-        self._marks(buffer)  # It is judged as it is now.
+        self._use(buffer)  # It is judged as it is now.
         if self._enclosing is not None:
             self._enclosing.own_parameter(buffer)
 
@@ -115,82 +123,151 @@ class Enclosure(Monitor):
         enclosing = self._enclosing
         return self._is_marked(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
 
-    def missed(self, recorder: Derivatives, access: Access) -> None:
-        if self._is_following or self.thread != threading.get_ident():
-            return
-        if self._transcript and recording.thread.recorder is self._recorder:
-            self._transcript.add(access)
-        if (launch := access.launch) is not None:
-            regions = launch.setting.writes.of(launch.views, launch.scalars)
-            writes = [(within(launch.views[n], part), footprint(launch, n)) for n, part in regions.items()]
-            self._check_launch(launch, access, writes)
-        else:
-            self._check_reads(access.reads)
-            writes = [(view, None) for view in access.writes]
-            for view in access.writes:
-                if (marks := self._marks(view.buffer)) is not None:
-                    marks.clear(window(view))
-        for view, key in writes:
-            self._writes.setdefault(view.buffer, set()).add((window(view), key))
-        written = {view.buffer for view in access.writes}
-        if sources := {view.buffer for view in access.reads if view.buffer in self._reached}:
-            # Only the compiler can say which of them depend on these, and for its own that hardly matters.
-            self._reached.update(written if written <= self._own else access.receivers(sources))
-        elif access.replaces:
-            self._reached.difference_update(written)
+    def handles_alone(self, launch: Launch) -> bool:
+        """Note a launch, unless another monitor must hear of it too. That is quicker than an `Access`."""
+        recorder = recording.thread.recorder
+        for other in blocks.open:
+            if other is not self and (other is not recorder or other.monitor.lost):  # type: ignore[comparison-overlap]
+                return False
+        for position, view in enumerate(launch.views):
+            buffer = view.buffer
+            if buffer.foreign and recorder and (buffer.views is None or position in launch.setting.written):
+                return False
+        self._launched(launch)
+        return True
 
-    # Reads
+    def missed(self, recorder: Derivatives, access: Access) -> None:
+        if self.thread != threading.get_ident() or self._is_following:
+            return
+        if access.launch is not None:
+            return self._launched(access.launch)
+        if self._transcript and recording.thread.recorder is self._recorder:
+            self._transcript.add_write(access.writes, access.source)
+        self._check_reads(access.reads)
+        varies = any(self._use(view.buffer).varies for view in access.reads)
+        for view in access.writes:
+            use = self._use(view.buffer)
+            use.varies = varies or (use.varies and not access.replaces)
+            use.writes.add((window(view), None))
+            if isinstance(access.source, View):
+                use.is_launched |= self._use(access.source.buffer).is_launched
+            if use.marks:
+                use.marks.clear(window(view))
+
+    def _use(self, buffer: Buffer) -> _Use:
+        if (use := self._uses.get(buffer)) is None:
+            use = self._uses[buffer] = _Use(False, self._forbidden(buffer))
+        return use
+
+    def _forbidden(self, buffer: Buffer) -> Marks | None:
+        """The scalars of a captured buffer that have a derivative."""
+        if buffer.scalar.kind != "f" or self._is_rehearsal:
+            return None
+        is_live = self._outer is not None and not self._is_constant and self._outer.is_live(buffer)
+        leftover = leftover_in(buffer, self._block)
+        if self._block and not is_live:
+            return None
+        if (is_live and not (leftover and self._block)) or (self._flags and buffer.requires_grad):
+            return Marks.on_all_of(buffer)
+        return leftover
+
+    # Launches
+
+    def _launched(self, launch: Launch) -> None:
+        if self._is_following:
+            return
+        views, setting = launch.views, launch.setting
+        if _uncomputed:
+            self._check_computed([views[n] for n in setting.plan.reads.arrays])
+        uses, writes = [self._use(view.buffer) for view in views], {}
+        for n, (_, _, offset, shape) in setting.writes.of(views, launch.scalars).items():
+            key = None if uses[n].is_own else footprint(launch, n)
+            writes[n] = (views[n].offset + offset, shape, views[n].strides), key
+            uses[n].writes.add(writes[n])
+            uses[n].is_launched = True
+        if self._transcript and recording.thread.recorder is self._recorder:
+            self._transcribe(launch, self._transcript, uses, writes)
+        for use in uses:
+            if use.marks:
+                self._check_launch(launch, uses, writes)
+                break
+        reads = setting.plan.reads.arrays
+        if sources := [n for n in reads if uses[n].varies and not recording.is_constant(views[n].buffer)]:
+            # Only the compiler can say which arrays depend on these. For its own that hardly matters.
+            is_settled = all(uses[n].is_own or uses[n].varies for n in writes)
+            for n in writes if is_settled else _receivers(launch, sources):
+                uses[n].varies = True
+
+    def _transcribe(
+        self, launch: Launch, transcript: Transcript, uses: Sequence[_Use], writes: Mapping[int, Any]
+    ) -> None:
+        for n in launch.plan.reads.arrays:
+            buffer = launch.views[n].buffer
+            if n in writes and not (uses[n].is_own or self._is_rehearsal or transcript.knows(buffer)):
+                # The launch may well store each scalar before it loads it.
+                marks = Marks.on_all_of(buffer)
+                if buffer.scalar.kind == "f" and not self._follow(launch, {buffer: marks}):
+                    transcript.add_scratch([] if marks.meets(writes[n][0]) else [buffer])
+        transcript.add_launch(launch)
+
+    def _check_launch(self, launch: Launch, uses: Sequence[_Use], writes: Mapping[int, Any]) -> None:
+        views, reads = launch.views, launch.plan.reads
+        read = [
+            n
+            for n in reads.arrays
+            if uses[n].marks and not recording.is_constant(views[n].buffer)
+            if self._is_marked(launch.region(reads, n))
+        ]
+        if read and not _receivers(launch, read):
+            read = []
+        doubtful = {views[n].buffer: marks for n in read if (marks := uses[n].marks)}
+        for n, (part, key) in writes.items():
+            if (marks := uses[n].marks) and marks.meets(part):
+                if key in marks.stores and views[n].buffer not in doubtful:
+                    marks.clear(part)  # It overwrites just what it wrote before.
+                else:
+                    doubtful[views[n].buffer] = marks
+        if doubtful and self._follow(launch, doubtful) and read:
+            raise self._refusal(views[read[0]].buffer)
+
+    def _follow(self, launch: Launch, marked: Mapping[Buffer, Marks]) -> bool:
+        self._is_following = True
+        try:
+            return follow(launch, marked)
+        finally:
+            self._is_following = False
+
+    # Other reads
 
     def check_results(self, views: Sequence[View]) -> None:
         """What the function returns may be a captured array itself, which counts as a read."""
         self._check_reads(views)
         if self._transcript:
-            self._transcript.read(views)
+            self._transcript.add_reads(views)
 
-    def _check_reads(self, views: Iterable[View]) -> None:
+    def _check_computed(self, views: Iterable[View]) -> None:
+        for buffer in [view.buffer for view in views if view.buffer in _uncomputed]:
+            if self._use(buffer).writes or _uncomputed[buffer] != checksum(buffer.whole()):
+                _uncomputed.pop(buffer, None)
+            else:
+                raise Error(
+                    f"{self._name} reads an array that was never computed: it was cached while JAX traced "
+                    "the function, which skips its launches",
+                    [calling_frame()],
+                    "Discard the array, and compute it before the function is traced.",
+                )
+
+    def _check_reads(self, views: Sequence[View]) -> None:
+        self._check_computed(views)
         for view in views:
             if self._is_marked(view) and not recording.is_constant(view.buffer):
                 raise self._refusal(view.buffer)
 
-    def _check_launch(self, launch: Launch, access: Access, writes: list[tuple[View, Any]]) -> None:
-        readable = {view.buffer for view in access.reads if self._marks(view.buffer) is not None}
-        positions = [n for n in launch.plan.reads.arrays if launch.views[n].buffer in readable]
-        read = {v.buffer for n in positions if self._is_marked(v := launch.region(launch.plan.reads, n))}
-        if read and not access.receivers(read):
-            read = set()
-        doubtful = set(read)
-        for view, key in writes:
-            if (marks := self._marks(view.buffer)) is not None and marks.meets(window(view)):
-                if key in marks.stores and view.buffer not in read:
-                    marks.clear(window(view))  # It overwrites just what it wrote before.
-                else:
-                    doubtful.add(view.buffer)
-        if not doubtful:
-            return
-        try:
-            self._is_following = True
-            may_use = follow(launch, {b: m for b in doubtful if (m := self._marks(b)) is not None})
-        finally:
-            self._is_following = False
-        if read and may_use:
-            raise self._refusal(next(view.buffer for view in launch.views if view.buffer in read))
-
     def _is_marked(self, view: View) -> bool:
-        return (marks := self._marks(view.buffer)) is not None and marks.meets(window(view))
-
-    def _marks(self, buffer: Buffer) -> Marks | None:
-        if buffer.scalar.kind != "f" or buffer in self._own or not self._checks:
-            return None
-        if buffer not in self._suspects:
-            marks: Marks | None = leftover_in(buffer, self._block)
-            is_live = self._outer is not None and not self._is_constant and self._outer.is_live(buffer)
-            if (is_live and not (marks and self._block)) or (self._flags and buffer.requires_grad):
-                (marks := Marks(buffer)).add(window(buffer.whole()))
-            self._suspects[buffer] = None if self._block and not is_live else marks
-        return self._suspects[buffer]
+        return (marks := self._use(view.buffer).marks) is not None and marks.meets(window(view))
 
     def _refusal(self, buffer: Buffer) -> GradientError:
-        if isinstance(marks := self._marks(buffer), Leftover):
+        if isinstance(marks := self._use(buffer).marks, Leftover):
             message = f"in which an earlier call of {marks.name} left a derivative"
             hint = "Pass the state in as an argument and return it as a result"
         else:
@@ -201,31 +278,45 @@ class Enclosure(Monitor):
             f"{hint}, or read kg.detach(...) of it for a constant.",
         )
 
-    # Writes
+    # After the run
 
     def leave(self, private: Collection[Buffer] = ()) -> None:
-        """After the run, mark the derivatives that it has left in arrays, apart from `private` ones."""
-        outer = self._outer
-        for buffer, writes in list(self._writes.items()):
-            if buffer.scalar.kind != "f" or buffer.is_dropped() or buffer in private:
+        """Mark the derivatives that the run has left in arrays, apart from `private` ones."""
+        outer, recorder = self._outer, self._recorder
+        for buffer, use in list(self._uses.items()):
+            if not use.writes or buffer.is_dropped() or buffer in private:
                 continue
-            is_own, earlier = buffer in self._own, leftover_in(buffer, self._block)
-            varies = buffer in self._reached or (
-                self._recorder is not None and self._recorder.carries(buffer)
-            )
-            was_live = outer is not None and not is_own and outer.carries(buffer)
+            if self._is_rehearsal and use.is_own and use.is_launched and not use.varies:
+                _uncomputed[buffer] = checksum(buffer.whole())
+            if self._is_rehearsal or buffer.scalar.kind != "f":
+                continue
+            leftover = leftover_in(buffer, self._block) if use.marks is None else use.marks
+            leftover = leftover if isinstance(leftover, Leftover) else None
+            varies = use.varies or (recorder is not None and recorder.carries(buffer))
+            was_live = outer is not None and not use.is_own and outer.carries(buffer)
             if was_live or (varies and self._block):
                 outer.monitor.lose(buffer, self._cause())
-            if varies and (earlier or not was_live):
-                earlier = earlier or Leftover(buffer, self._name, self._block)
-                for part, key in writes:
-                    earlier.add(part)
-                    earlier.stores.update([key] if key else [])
-            if earlier and buffer.foreign and not is_own:
-                earlier.contents = checksum(buffer.whole())
+            if varies and (leftover or not was_live):
+                leftover = leftover or Leftover(buffer, self._name, self._block)
+                for part, key in use.writes:
+                    leftover.add(part)
+                    leftover.stores.update([key] if key else [])
+            if leftover and buffer.foreign and not use.is_own:
+                leftover.contents = checksum(buffer.whole())
 
     def _cause(self) -> Cause:
         return Cause(
             f"{self._name} wrote to this array, but only its results can carry derivatives",
             "Return the array as a result, or take kg.detach(...) of it for a constant.",
         )
+
+
+def _receivers(launch: Launch, sources: Sequence[int]) -> Sequence[int]:
+    """The arrays into which a launch writes something that has a derivative by some others."""
+    active = tuple([n for n in sources if launch.views[n].buffer.scalar.kind == "f"])
+    if not active:
+        return ()
+    receivers: Sequence[int] = launch.program.summary(
+        "flow", launch.plan.aliasing, active, launch.distinct()
+    ).receivers
+    return receivers

@@ -31,7 +31,7 @@ def window(view: View) -> Window:
 
 def checksum(data: View | NDArray[Any]) -> int:
     values = data.buffer.device.peek(data) if isinstance(data, View) else data
-    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 class Marks:
@@ -48,6 +48,11 @@ class Marks:
         self._added: set[Window] = set()
         """What the mask lacks. Most marks are never asked about, and so never need one."""
         self._mask: NDArray[np.bool_] | None = None
+
+    @staticmethod
+    def on_all_of(buffer: Buffer) -> Marks:
+        (marks := Marks(buffer)).add(window(buffer.whole()))
+        return marks
 
     def add(self, part: Window) -> None:
         self._added.add(part)

@@ -1,5 +1,6 @@
 """What a `torch_op` or a `jax_op` captures: parameters, state, scratch space, and values that change."""
 
+import functools
 import types
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import kerngrad as kg
 
@@ -64,6 +66,18 @@ def test_a_captured_parameter_is_refused_unless_it_is_detached(gradient):
     assert gradient(lambda a: kg.map(lambda v: v * kg.detach(w[0]), a), 1) == [3, 3]
 
 
+def test_a_captured_tensor_with_a_derivative_is_refused():
+    p = torch.nn.Parameter(torch.full((2,), 3.0))
+    for read in (kg.array, kg.asarray, lambda t: kg.asarray(t * 1), lambda t: float(t[0])):
+        with pytest.raises(kg.GradientError, match="captured tensor") as raised:
+            by_torch(lambda a, read=read: a * read(p), 1)
+        assert raised.value.filename == __file__
+        assert by_torch(lambda a, read=read: a * read(p.detach()), 1) == [3, 3]
+    with forward_ad.dual_level(), pytest.raises(kg.GradientError, match="captured tensor"):
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        kg.torch_op(lambda a: a * kg.asarray(dual))(torch.ones(2))
+
+
 def test_a_parameter_may_be_captured_where_nothing_is_differentiated():
     w = kg.full(2, 3.0, requires_grad=True)
     assert jax.jit(kg.jax_op(lambda a: a * w))(jnp.ones(2)).tolist() == [3, 3]
@@ -111,6 +125,8 @@ def through(a, scratch):
         scratch[i] = 3 * a[i]
     else:
         scratch[i] = 5 * a[i]
+    for _ in range(len(a) - 2):
+        scratch[i] += a[i]
 
 
 @each_way
@@ -186,6 +202,16 @@ def test_a_variable_that_only_a_kernel_captures_is_refused():
     run = in_a_loop(lambda f: kg.jax_op(lambda a: kg.map(f, a)))
     with pytest.raises(kg.GradientError, match="`k` has changed"):
         jax.grad(run)(jnp.ones(()))
+
+
+def test_a_constant_that_would_be_cached_without_its_launches_is_refused():
+    table = functools.cache(lambda: kg.ones(2) * 3)
+    for gradient in (by_jit, by_jax):
+        with pytest.raises(REFUSALS, match="never computed"):
+            gradient(lambda a: a * table(), 1)
+    table.cache_clear()
+    table()
+    assert by_jit(lambda a: a * table(), 1) == [3, 3]
 
 
 def test_a_change_that_makes_no_difference_is_not_refused():

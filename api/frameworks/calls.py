@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from kerngrad import hostdata
 from kerngrad.array import Array
 from kerngrad.enclosure import Enclosure
-from kerngrad.frameworks.captures import Constancy, Transcript
+from kerngrad.frameworks.captures import Constancy
 from kerngrad.frameworks.lending import borrowing, handed_over
 from kerngrad.frameworks.rehearsal import rehearsing
+from kerngrad.frameworks.transcripts import Transcript
 from kerngrad.language.annotations import evaluate
 from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.language.types import ArrayOf, StructType, TensorType
@@ -43,7 +44,7 @@ class Call:
     """Keeps what is not a tensor in a call's arguments and in its result. It holds no tensor."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.name = getattr(fn, "__name__", repr(fn))
+        self.name = getattr(fn, "__name__", type(fn).__name__)
         self._fn = fn
         self._arguments: Any = (args, kwargs)
         self._result: Any = None
@@ -68,7 +69,7 @@ class Call:
             flags: whether to refuse captured arrays with `requires_grad`.
             varied: the inputs that have derivatives, if nothing records the run.
         """
-        transcript = self._constancy and Transcript()
+        transcript = Transcript() if self._constancy else None
         enclosure = Enclosure(self.name, in_framework=True, flags=flags, transcript=transcript)
 
         def flat(arrays: Sequence[Array]) -> list[Array]:
@@ -89,19 +90,24 @@ class Call:
         """The results of a run that skips its launches, of which only the shapes mean anything."""
         self.expect_later_runs()
         assert self._constancy is not None
-        with self._constancy.checking(transcript := Transcript(), is_at_once=True), rehearsing():
-            with Enclosure(self.name, in_framework=True, transcript=transcript).transcribing(arrays):
-                views = [output.views[0] for output in self(arrays)]
-            transcript.read(views)
-        return views
+        transcript, views = Transcript(), [array.views[0] for array in arrays]
+        enclosure = Enclosure(self.name, in_framework=True, transcript=transcript, is_rehearsal=True)
+        with (
+            self._constancy.checking(transcript, is_at_once=True),
+            rehearsing(),
+            enclosure.open(views, views),
+        ):
+            outputs = [output.views[0] for output in self(arrays)]
+            enclosure.check_results(outputs)
+        enclosure.leave()
+        return outputs
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         shaped = list(arrays)
         for name, number, element in self._annotated():
             shaped[number] = _folded(arrays[number], element, name)
-        outputs: list[Array] = self.through(
-            self._constancy.function() if self._constancy else self._fn, shaped, Array
-        )
+        fn = self._constancy.function() if self._constancy else self._fn
+        outputs: list[Array] = self.through(fn, shaped, Array)
         for array in outputs:
             if isinstance(array.dtype, StructType):
                 raise TypeError(f"{self.name} returned an array of {array.dtype}; return its fields instead")

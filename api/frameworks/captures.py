@@ -14,71 +14,26 @@ import functools
 import pickle
 import random
 import sys
-import weakref
-import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kerngrad.array import Array
+from kerngrad.frameworks.transcripts import Transcript
 from kerngrad.kernel import Kernel
 from kerngrad.language.bytecode import nested
 from kerngrad.language.errors import Error, Frame
 from kerngrad.language.function import Function
 from kerngrad.language.types import ArrayOf, DType
-from kerngrad.leftovers import checksum, window
-from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access
+from kerngrad.leftovers import checksum
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, DType, ArrayOf)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_VALUES = 50_000
 """How many of the nearest values a snapshot takes."""
-
-
-class Transcript:
-    """A checksum of a run's launches and writes, and of the arrays that it reads before it writes them."""
-
-    def __init__(self) -> None:
-        self.digest = 0
-        self.scratch: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        """The buffers that it writes first."""
-        self._numbers: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
-        self._count = 0
-
-    def start(self, arguments: Iterable[View]) -> None:
-        for view in arguments:
-            self._number(view.buffer)
-
-    def add(self, access: Access) -> None:
-        if (launch := access.launch) is not None:
-            views = [*launch.views]
-            self._add(launch.program._key, launch.dim, launch.scalars)
-            self.read(views[n] for n in launch.plan.reads.arrays)
-        elif isinstance(access.source, View):
-            views = [access.source, *access.writes]
-            self.read([access.source])
-        else:
-            views = [*access.writes]
-            self._add(None if access.source is None else checksum(access.source))
-        self.scratch.update(view.buffer for view in access.writes if view.buffer not in self._numbers)
-        self._add([(self._number(view.buffer), window(view)) for view in views])
-
-    def read(self, views: Iterable[View]) -> None:
-        for view in views:
-            if view.buffer not in self._numbers:
-                self._add(self._number(view.buffer), checksum(view.buffer.whole()))
-
-    def _number(self, buffer: Buffer) -> int:
-        if buffer not in self._numbers:
-            self._numbers[buffer], self._count = self._count, self._count + 1
-        return self._numbers[buffer]
-
-    def _add(self, *parts: object) -> None:
-        self.digest = zlib.crc32(repr(parts).encode(), self.digest)
 
 
 class _Entry(NamedTuple):
@@ -114,7 +69,7 @@ class Snapshot:
     def _walk(self, fn: Any, arguments: Any) -> dict[object, _Entry]:
         entries: dict[object, _Entry] = {}
         paths: dict[int, object] = {}
-        pending: deque[tuple[object, str, Any]] = deque([(0, "", fn), (1, "arguments", arguments)])
+        pending: deque[tuple[object, str, Any]] = deque([(0, "self", fn), (1, "arguments", arguments)])
         while pending and len(entries) < _MOST_VALUES:
             path, name, value = pending.popleft()
             entries[path] = _Entry(name, value)
@@ -139,7 +94,10 @@ class Snapshot:
         elif isinstance(value, Function):
             yield from (("function", value.python), *value.rules.items())
         elif isinstance(value, MethodType | BuiltinMethodType):
-            yield from (("function", getattr(value, "__func__", value.__name__)), ("self", value.__self__))
+            yield from (
+                ("function", getattr(value, "__func__", value.__name__)),
+                (_owner(value), value.__self__),
+            )
         elif isinstance(value, functools.partial):
             yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
         elif isinstance(value, property | staticmethod | classmethod):
@@ -236,6 +194,11 @@ def _variables(fn: Any) -> dict[tuple[bool, str], Any]:
             with contextlib.suppress(ValueError):  # The variable has no value.
                 found[True, name] = cell.cell_contents
     return found
+
+
+def _owner(method: Any) -> str:
+    """What to call the object of a bound method. `np.random.rand` is one."""
+    return "its random generator" if isinstance(method.__self__, _GENERATORS) else "self"
 
 
 def _state(value: Any) -> object:

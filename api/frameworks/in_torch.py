@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch_interpreters
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
 from kerngrad import seeding
 from kerngrad.array import Array
 from kerngrad.creation import from_dlpack
 from kerngrad.frameworks import calls
 from kerngrad.frameworks.calls import Call, Flat, Recorded
-from kerngrad.language.errors import GradientError
+from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.runtime import recording
 
 Tensors = Sequence[Any]
@@ -34,6 +35,38 @@ def apply(*arguments: Any, **options: Any) -> Any:
     # torch.compile must not trace into this. Telling it so would import it, which takes seconds.
     call = torch.compiler.disable(_call) if "torch._dynamo" in sys.modules else _call
     return call(*arguments, **options)
+
+
+class _Conversions(TorchFunctionMode):  # type: ignore[misc]
+    """Refuses to turn a tensor that has a derivative into an array or a number, which would have none."""
+
+    _NAMES = ("__array__", "__dlpack__", "__float__", "numpy")
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def __torch_function__(self, function: Any, _: Any, args: Tensors = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in self._NAMES:
+            has_gradient = args[0].requires_grad and torch.is_grad_enabled()
+            if has_gradient or _unpacked(args[0])[1] is not None:
+                raise GradientError(
+                    f"{self._name} reads a captured tensor that has a derivative, but only its arguments can "
+                    "carry derivatives",
+                    [calling_frame()],
+                    "Pass it as an argument, or read its detach() for a constant.",
+                )
+        return function(*args, **(kwargs or {}))
+
+
+def _guarded(flat: Flat, name: str, records: bool) -> Flat:
+    """PyTorch turns autograd off around the function, which would hide what it computes from parameters."""
+
+    def guarded(arrays: Sequence[Array]) -> list[Array]:
+        with torch.set_grad_enabled(records), forward_ad._set_fwd_grad_enabled(True), _Conversions(name):
+            return flat(arrays)
+
+    return guarded
 
 
 class _Task(NamedTuple):
@@ -54,6 +87,7 @@ class _Task(NamedTuple):
         """`records` is whether PyTorch does."""
         is_watched = records or self.lift or recording.thread.recorder
         with self.call.running(is_at_once, records) if is_watched else nullcontext(self.call) as flat:
+            flat = _guarded(flat, self.call.name, records) if records or self.lift else flat
             lifted = self.lift(flat) if self.lift else flat
             return calls.run(lifted, [*map(_shared, tensors)], wanted, self.checkpoint)
 

@@ -14,6 +14,7 @@ class _CopyOnWrite:
 
     def save(self, view: View, finer: object) -> None:
         view.buffer.move()
+        view.buffer.foreign = False
         history.unsubscribe(view.buffer, self)
 
     def save_all(self, buffer: Buffer) -> None:
