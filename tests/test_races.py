@@ -337,3 +337,24 @@ def test_the_choice_of_checks_survives_pickling():
 def test_too_many_threads(dim):
     with pytest.raises(ValueError, match=r"fewer than 2\*\*63 threads"):
         shift[dim]
+
+
+@pytest.mark.cpu_only
+def test_the_first_launch_is_checked_under_pytorch_and_jax():
+    import jax
+    import torch
+
+    def function_of(kernel):
+        def scatter(v, at):
+            kernel[2](a := kg.ones(2), at, v)
+            return a
+
+        return scatter
+
+    with pytest.raises(kg.KernelError, match="threads race"):
+        kg.torch_op(function_of(kg.kernel(product)))(torch.ones(2), torch.tensor([1, 1], dtype=torch.int32))
+    # To find the shapes, JAX's trace passes zeros, which would collide.
+    apart, colliding = (jax.jit(kg.jax_op(function_of(kg.kernel(product)))) for _ in range(2))
+    assert apart(np.float32([2, 3]), np.int32([1, 0])).tolist() == [3, 2]
+    with pytest.raises(Exception, match="threads race"):
+        colliding(np.float32([2, 3]), np.int32([1, 1])).block_until_ready()

@@ -120,3 +120,18 @@ def test_any_number_of_workers(rng):
             assert_close(total, x.sum(), 1e-12)
     finally:
         kg.set_num_threads(None)
+
+
+@pytest.mark.parametrize("columns", [33, 65, 7])
+def test_a_last_group_that_moves_back_repeats_no_thread(columns):
+    @kg.kernel
+    def add(x, out, total):
+        i, j = kg.tid()
+        out[i, j] += x[i, j]
+        total[()] += x[i, j]
+
+    data = np.arange(130 * 80, dtype=np.float32).reshape(130, 80) % 11
+    for width in (65, columns):  # The first launch has long rows, and its code serves the second.
+        out, total, expected = kg.zeros((130, 80)), kg.zeros(()), data * (np.arange(80) < width)
+        add[130, width](kg.array(data), out, total)
+        assert (out.numpy() == expected).all() and total.item() == expected.sum()
