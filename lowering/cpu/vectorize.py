@@ -155,21 +155,25 @@ class Vectorizer(Lanes):
         return self.b.if_(self.values[op.condition], lambda: side(then), lambda: side(otherwise))
 
     def divergent_if(self, op: k.IfOp) -> Sequence[Value]:
-        """Each side runs if any lane takes it."""
+        """Each side runs if any lane takes it, and only then are its results blended in."""
 
-        def side(block: Block, taken: Expr) -> Sequence[Value]:
+        def side(block: Block, taken: Expr, before: Sequence[Value] | None) -> Sequence[Value]:
             mask = (Expr(self.b, self.mask) & taken).value
 
-            def run() -> list[Value]:
-                return self.shaped(self.block(block, (), mask), op.outputs)
+            def run() -> Sequence[Value]:
+                results = self.shaped(self.block(block, (), mask), op.outputs)
+                if before is None:
+                    return results
+                return [self.b.select(taken.value, *pair) for pair in zip(results, before, strict=True)]
 
             if block.first_op is block.last_op:
                 return run()
-            return self.b.if_(self.reduce("any", mask), run, lambda: self.zeros(op.outputs))
+            return self.b.if_(self.reduce("any", mask), run, lambda: before or self.zeros(op.outputs))
 
         (then, otherwise), condition = op.blocks, self.vector(op.condition)
-        pairs = zip(side(then, condition), side(otherwise, ~condition), strict=True)
-        return [self.b.select(condition.value, x, y) for x, y in pairs]
+        if otherwise.first_op is otherwise.last_op:
+            return side(then, condition, side(otherwise, ~condition, None))
+        return side(otherwise, ~condition, side(then, condition, None))
 
     def uniform_loop(self, op: k.LoopOp) -> Sequence[Value]:
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
