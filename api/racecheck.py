@@ -25,7 +25,7 @@ from kerngrad.summaries import Rehearsal
 _MOST_STOPS = 256
 """A rehearsal ends once so many threads have stopped early, since each takes a return to Python."""
 _MOST_ATTEMPTS = 4
-"""A launch that is about to fail shows little, so it does not count as the first, up to so many times."""
+"""So many launches that show little do not count as the first: those that fail, or touch nothing."""
 _WAY_OUT = f"{HINT} If any order will do, say so with @kg.kernel(check_races=False)."
 
 
@@ -51,14 +51,14 @@ def check(launch: Launch, placement: object, thorough: bool) -> None:
         return
     if thorough or (plan.screen and (plan.raced or plan.rehearsals < _MOST_ATTEMPTS)):
         suspects = plan.survey.rehearsal
-        races, failed = _rehearse(launch, suspects, thorough) if suspects.sites else ([], False)
+        races, inconclusive = _rehearse(launch, suspects, thorough) if suspects.sites else ([], False)
         for race, site in races:
             if thorough or (race.writer.kind, race.other.kind) != OBSERVATION:
                 plan.raced = True
                 raise KernelError(*race.describe(names, HINT if thorough else _WAY_OUT))
             if site in suspects.carrying:
                 plan.observation = race
-        plan.rehearsals = plan.rehearsals + 1 if failed else _MOST_ATTEMPTS
+        plan.rehearsals = plan.rehearsals + 1 if inconclusive else _MOST_ATTEMPTS
     if plan.observation:
         _refuse_derivative(launch, plan.observation)
     elif not plan.raced and plan.rehearsals >= _MOST_ATTEMPTS:
@@ -86,7 +86,7 @@ def _refuse_derivative(launch: Launch, observation: Race) -> None:
 
 
 def _rehearse(launch: Launch, suspects: Rehearsal, thorough: bool) -> tuple[list[tuple[Race, int]], bool]:
-    """The races that a rehearsal finds, each with the number of its second access, and if a thread failed."""
+    """The races that a rehearsal finds, each with the number of its second access, and if it showed little."""
     code, dim = launch.program.variant(CPU, "marking", launch.plan.aliasing), launch.dim
     threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
     views = [_on_host(view, n in suspects.needed) for n, view in enumerate(launch.views)]
@@ -113,7 +113,7 @@ def _rehearse(launch: Launch, suspects: Rehearsal, thorough: bool) -> tuple[list
                     break
                 failed = failed or min(state[State.FUEL], state[State.PATIENCE]) >= 0
         if state[State.ROOM] >= 0 or rows >= limits.rows:
-            return _races(suspects, threads, meetings), failed
+            return _races(suspects, threads, meetings), failed or state[State.ROOM] == rows // 2
         rows = min(8 * rows, limits.rows)
 
 

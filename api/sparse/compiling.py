@@ -24,7 +24,7 @@ def lowered(source: ModuleOp, arrangement: Arrangement, mode: str) -> tuple[Modu
     if groups:
         _func(module).attributes["aliases"] = ArrayAttr([integer_attr(n) for n in groups])
     # Each of these must see the threads and the indices that a dense array would have.
-    pipelines.run("expand-random,order-atomics,insert-bounds-checks,widen-products,raise-updates", module)
+    pipelines.run("expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics", module)
     pipelines.run("simplify,demote-atomics", module)
     foreseeable = True
     if mode == "note":

@@ -108,6 +108,8 @@ class FuncOp(Op):
     """Set if the user turned bounds checks off."""
     checked = opt_attr_def(UnitAttr)
     """Set if it has its bounds checks already, until the pass that would insert them has seen that."""
+    ordered = opt_attr_def(UnitAttr)
+    """Set if it was made from a kernel that has had `order-atomics`, so that its other atomics are ours."""
     library = opt_attr_def(UnitAttr)
     """Set for the kernel of an array expression, which is not to be compiled again for a new shape."""
     folded = opt_attr_def(UnitAttr)

@@ -37,8 +37,7 @@ class OrderAtomics(ThreadPass):
     name = "order-atomics"
 
     def run(self, func: k.FuncOp) -> None:
-        # One that is `checked` was made from a kernel that has had this pass, and its other atomics are ours.
-        if func.checked or k.AtomicOp not in map(type, walk(func.block)):
+        if func.ordered or func.checked or k.AtomicOp not in map(type, walk(func.block)):
             return
         accesses = Accesses(func)
         if not (found := synchronizing(accesses)):

@@ -82,6 +82,7 @@ class LowerGrids(ThreadPass):
         set_body(func, b)
         func.attributes.pop("aliases", None)
         func.attributes |= {"names": ArrayAttr(map(string_attr, names)), "checked": UnitAttr()}
+        func.attributes["ordered"] = UnitAttr()
 
     def _checked_forms(self, func: k.FuncOp) -> list[Blocking]:
         try:
