@@ -58,7 +58,7 @@ class ExpandStrongZero(ThreadPass):
 
         rules: dict[type[Op], Rule] = {
             k.ScaleOp: formula(scale),
-            k.PairOp: formula(lambda x, y: scale(where(y.eq(0.0), 0.0, x), y)),
+            k.PairOp: formula(lambda x, y: where(x.ne(0.0) & y.ne(0.0), x * y, 0.0)),
             k.AddOp: formula(add),
             k.SubOp: formula(subtract),
             k.SplitMinOp: formula(lambda x, y, share: x.apply(k.MinOp, y)),

@@ -53,6 +53,17 @@ kernel.func @fused(%d: f32, %slope: f32, %total: f32) {
   kernel.yield
 }
 
+// CHECK-LABEL: @difference
+// CHECK-NOT:   kernel.fma
+// CHECK:       kernel.sub
+kernel.func @difference(%d: f32, %a: f32, %b: f32) {
+  %p = kernel.scale %d, %a : f32
+  %q = kernel.scale %d, %b : f32
+  %r = kernel.sub %p, %q : f32
+  kernel.print %r {message = "{}"}
+  kernel.yield
+}
+
 // A value that the adjoint replays must round as it did in the kernel.
 // CHECK-LABEL: @plain_product
 // CHECK-NEXT:  %p = kernel.mul %x, %y
@@ -66,9 +77,11 @@ kernel.func @plain_product(%x: f32, %y: f32) {
 
 // In a pair, each factor guards the other.
 // CHECK-LABEL: @pair
-// CHECK:       %[[X:.*]] = kernel.select %{{.*}}, %[[ZERO:.*]], %x
-// CHECK:       %[[Y:.*]] = kernel.select %{{.*}}, %[[ZERO]], %y
-// CHECK-NEXT:  kernel.mul %[[X]], %[[Y]]
+// CHECK:       %[[X:.*]] = kernel.ne %x, %[[ZERO:.*]] :
+// CHECK-NEXT:  %[[Y:.*]] = kernel.ne %y, %[[ZERO]]
+// CHECK-NEXT:  %[[BOTH:.*]] = kernel.and %[[X]], %[[Y]]
+// CHECK-NEXT:  %[[P:.*]] = kernel.mul %x, %y
+// CHECK-NEXT:  kernel.select %[[BOTH]], %[[P]], %[[ZERO]]
 kernel.func @pair(%x: f32, %y: f32) {
   %p = kernel.pair %x, %y : f32
   kernel.print %p {message = "{}"}
@@ -76,11 +89,13 @@ kernel.func @pair(%x: f32, %y: f32) {
 }
 
 // CHECK-LABEL: @markers
-// CHECK-NEXT:  kernel.print %x, %logged
+// CHECK-NEXT:  %[[MOST:.*]] = kernel.max %x, %logged
+// CHECK-NEXT:  kernel.print %x, %logged, %[[MOST]]
 kernel.func @markers(%x: f32, %logged: f32) {
   %cut = kernel.detach %x : f32
   %seen = kernel.recorded %x, %logged : f32
-  kernel.print %cut, %seen {message = "{} {}"}
+  %most = kernel.split_max %x, %logged, %x : f32
+  kernel.print %cut, %seen, %most {message = "{} {} {}"}
   kernel.yield
 }
 
