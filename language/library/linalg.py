@@ -215,7 +215,7 @@ def determinant(m: Square) -> Any:
             - upper[1, 3] * lower[0, 2]
             + upper[2, 3] * lower[0, 1]
         )
-    return _determinant_by_elimination(m)
+    return _determinant_by_elimination(m * 1.0)
 
 
 @builtin
@@ -224,20 +224,21 @@ def _determinant_by_elimination(m: RealSquare) -> Any:
 
     So a pivot is zero only where the first and the second derivatives are zero too.
     """
-    n = len(m)
-    parity = type(m[0, 0])(1)
-    for c in static(range(n - 2)):
-        for other in static(range(c + 1, n)):
-            swap = max(abs(m[c:, other])) > max(abs(m[c:, c]))
-            m[:, c], m[:, other] = where(swap, m[:, other], m[:, c]), where(swap, m[:, c], m[:, other])
-            parity = where(swap, -parity, parity)
-        m, _, sign = _clear_column(m, m[0], c)
-        parity *= sign
+    pivots, parity = m[0][2:], type(m[0, 0])(1)
+    for step in static(range(len(pivots))):
+        largest = max(abs(m[:, 0]))
+        for c in static(range(1, len(m))):
+            size = max(abs(m[:, c]))
+            swap = size > largest
+            m[:, 0], m[:, c] = where(swap, m[:, c], m[:, 0]), where(swap, m[:, 0], m[:, c])
+            largest, parity = where(swap, size, largest), where(swap, -parity, parity)
+        m, _, sign = _clear_column(m, m[0], 0)
+        pivots[step], parity, m = m[0, 0], parity * sign, m[1:, 1:]
     # The largest pivots go with the smallest rows, which keeps the partial products in range.
-    product = parity * cross(m[0, 0] * m[n - 1, n - 2 :], m[1, 1] * m[n - 2, n - 2 :])
-    for k in static(range(2, n - 2)):
-        product *= m[k, k]
-    return -product
+    product = parity * cross(pivots[1] * m[0], pivots[0] * m[1])
+    for k in static(range(2, len(pivots))):
+        product *= pivots[k]
+    return product
 
 
 @builtin

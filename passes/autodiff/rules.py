@@ -65,8 +65,9 @@ def _follows_exp(value: Value, depth: int = 4) -> bool:
     op = producer(value)
     if isinstance(op, k.ExpOp | k.Exp2Op | k.Expm1Op | k.SinhOp | k.CoshOp | k.PowOp):
         return True
-    arithmetic = k.AddOp | k.SubOp | k.MulOp | k.DivOp | k.FmaOp | k.NegOp | k.ConvertOp | k.RecordedOp
-    return depth > 0 and isinstance(op, arithmetic) and any(_follows_exp(x, depth - 1) for x in op.inputs)
+    if not depth or not isinstance(op, k.ElementwiseOp) or op.PREDICATE or isinstance(op, k.UnaryFunctionOp):
+        return False
+    return any(_follows_exp(operand, depth - 1) for operand in op.inputs)
 
 
 def _times(d: Derivative, factor: Expr) -> Derivative:
