@@ -23,6 +23,7 @@ from kerngrad.runtime.monitor import Access, Cause, Derivatives, Monitor, blocks
 if TYPE_CHECKING:
     from kerngrad.frameworks.transcripts import Transcript
 
+_MOST_NOTED = 64
 _uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
 """The constants that a function has cached while its launches were skipped, with their checksums."""
 
@@ -74,6 +75,8 @@ class Enclosure(Monitor):
         self._recorder: Any = None
         """The one that records the function."""
         self._uses: weakref.WeakKeyDictionary[Buffer, _Use] = weakref.WeakKeyDictionary()
+        self._noted: set[tuple[object, ...]] = set()
+        """The launches that would change nothing in `_uses`, since they have been noted before."""
         self._is_following = False
         self.nested = set()  # which keeps `blocks` alert
 
@@ -109,6 +112,7 @@ class Enclosure(Monitor):
     def own(self, buffer: Buffer) -> None:
         """Note a buffer that the function has made."""
         self._uses[buffer] = _Use(is_own=True)
+        self._noted.clear()  # It may have the address of one that is gone.
         if self._enclosing is not None and buffer not in self._enclosing._uses:
             self._enclosing.own(buffer)
 
@@ -125,15 +129,26 @@ class Enclosure(Monitor):
 
     def handles_alone(self, launch: Launch) -> bool:
         """Note a launch, unless another monitor must hear of it too. That is quicker than an `Access`."""
-        recorder = recording.thread.recorder
+        if self._is_following:
+            return True
+        recorder = (thread := recording.thread).recorder
         for other in blocks.open:
             if other is not self and (other is not recorder or other.monitor.lost):  # type: ignore[comparison-overlap]
                 return False
         for position, view in enumerate(launch.views):
             buffer = view.buffer
+            if buffer.suspended:
+                return False
             if buffer.foreign and recorder and (buffer.views is None or position in launch.setting.written):
                 return False
-        self._launched(launch)
+        key = launch.setting, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
+        if key not in self._noted:
+            if len(self._noted) >= _MOST_NOTED:
+                self._noted.clear()
+            self._launched(launch)
+            self._noted.add(key)
+        elif self._transcript and recorder is self._recorder:
+            self._transcript.add_launch(launch)
         return True
 
     def missed(self, recorder: Derivatives, access: Access) -> None:
@@ -147,7 +162,7 @@ class Enclosure(Monitor):
         varies = any(self._use(view.buffer).varies for view in access.reads)
         for view in access.writes:
             use = self._use(view.buffer)
-            use.varies = varies or (use.varies and not access.replaces)
+            self._vary(use, varies or (use.varies and not access.replaces))
             use.writes.add((window(view), None))
             if isinstance(access.source, View):
                 use.is_launched |= self._use(access.source.buffer).is_launched
@@ -174,8 +189,6 @@ class Enclosure(Monitor):
     # Launches
 
     def _launched(self, launch: Launch) -> None:
-        if self._is_following:
-            return
         views, setting = launch.views, launch.setting
         if _uncomputed:
             self._check_computed([views[n] for n in setting.plan.reads.arrays])
@@ -196,7 +209,12 @@ class Enclosure(Monitor):
             # Only the compiler can say which arrays depend on these. For its own that hardly matters.
             is_settled = all(uses[n].is_own or uses[n].varies for n in writes)
             for n in writes if is_settled else _receivers(launch, sources):
-                uses[n].varies = True
+                self._vary(uses[n], True)
+
+    def _vary(self, use: _Use, varies: bool) -> None:
+        if use.varies != varies:
+            use.varies = varies
+            self._noted.clear()
 
     def _transcribe(
         self, launch: Launch, transcript: Transcript, uses: Sequence[_Use], writes: Mapping[int, Any]

@@ -30,7 +30,7 @@ def jax_op(
 ) -> Callable[..., Any]:
     """Turns a function of `kg.Array`s into one of JAX arrays, for `jit`, `grad`, `jvp` and `vmap`.
 
-    Arguments are as in `kg.torch_op`. JAX may run `fn` any number of times, so it must have no other effects.
+    Arguments are as in `kg.torch_op`. JAX may run `fn` any number of times, so what it reads must not change.
 
     Args:
         checkpoint: record as `kg.Tape(checkpoint=True)` does.
