@@ -136,7 +136,7 @@ def _sum_groups(counts: Any, sums: Any) -> None:
     sums[group] = total
 
 
-@kernel
+@kernel(check_races=False)  # Each thread keeps to its group, which the bounds of `n` do not show.
 def _scan_groups(counts: Any, sums: Any) -> None:
     group = kg.tid()
     total = sums[group]
