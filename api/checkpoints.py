@@ -166,7 +166,6 @@ class CheckpointedJournal(Journal):
     def write(self, view: View, data: NDArray[Any]) -> None:
         if not view.buffer.foreign:
             self._happen(Write(view, data.copy()), [view])
-            self._kept_bytes += data.nbytes
         super().write(view, data)
 
     def copy(self, dst: View, src: View) -> None:
@@ -219,14 +218,13 @@ class CheckpointedJournal(Journal):
             for region, span in zip(regions, spans, strict=True)
         ]
         if step:
-            self._kept_bytes += run_step(step, self)
+            run_step(step, self)
         else:
             launch.run(self)
         event.results = [
             _Kept(region, (old and changes(span, old)) or Patch.of(region))
             for region, span, old in zip(regions, spans, before, strict=True)
         ]
-        self._kept_bytes += sum(kept.contents.nbytes for kept in event.results)
 
     def reverse(self, backward: Backward, retain: bool) -> None:
         segments, past = list(self.history.segments), Past()

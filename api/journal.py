@@ -64,13 +64,6 @@ class Journal:
         self.devices: set[Device] = set()
         self.failure: BaseException | None = None
         self._used: set[Buffer] = set()
-        self._kept_bytes = 0
-
-    @property
-    def nbytes(self) -> int:
-        held = {view.buffer for step in self.steps() for view in step.views()} | self.history.buffers()
-        dropped = sum(b.nbytes for b in held if b.is_dropped() and b.owner is not None)
-        return self.history.nbytes + self._kept_bytes + dropped
 
     def steps(self) -> Iterator[Step]:
         return (entry for entry in self.entries if isinstance(entry, Step))
@@ -203,7 +196,7 @@ class Journal:
         self.entries.append(step)
         step.need(self.history)
         if step.route.logged:
-            self._kept_bytes += run_step(step, self)
+            run_step(step, self)
         else:
             launch.run(self)
 
@@ -269,15 +262,14 @@ class Journal:
         self.entries.clear()
 
 
-def run_step(step: Launched, witness: Witness, quiet: bool = False) -> int:
-    """Run a launch so that it can be reversed, and give the bytes of its log."""
+def run_step(step: Launched, witness: Witness, quiet: bool = False) -> None:
+    """Run a launch so that it can be reversed."""
     launch, flow = step.actual, step.route.flow
     if not flow.extras:
         launch.run(witness)
-        return 0
+        return
     variant = "recording", launch.plan.aliasing, flow.active, flow.distinct, quiet
     step.extras = logs.run_logged(launch, launch.program.variant(launch.device, *variant), witness)
-    return logs.nbytes(flow.extras, step.extras)
 
 
 def refuse_numpy_outputs(launch: Launch, receivers: Sequence[int]) -> None:

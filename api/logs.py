@@ -1,7 +1,6 @@
 """Running a launch whose adjoint needs more than memory: a log, and the winners of collisions."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,10 +43,6 @@ def run_logged(launch: Launch, code: Variant, witness: Witness) -> list[View]:
             view = launch.views[extra.source]
         kept.append(view)
     return kept
-
-
-def nbytes(extras: Sequence[ExtraArray], kept: Sequence[View]) -> int:
-    return sum(view.buffer.nbytes for extra, view in zip(extras, kept, strict=True) if extra.role != "owner")
 
 
 def _run(launch: Launch, code: Variant, witness: Witness, room: Buffer | None) -> list[View]:

@@ -98,7 +98,6 @@ class History:
     """What one tape needs of memory. Whatever it saves, it hands to `keep`."""
 
     def __init__(self, keep: Callable[[Undo], None]) -> None:
-        self._nbytes = 0
         self._keep = keep
         self._needs: dict[Buffer, tuple[int, int]] = {}
         """The hull of the bytes that are needed of each buffer."""
@@ -112,14 +111,6 @@ class History:
         for buffer in self._needs:
             if buffer.tapes is self._alone:
                 buffer.tapes = None
-
-    @property
-    def nbytes(self) -> int:
-        return self._nbytes
-
-    def buffers(self) -> set[Buffer]:
-        """Those that it keeps alive."""
-        return set(self._needs)
 
     def need(self, buffer: Buffer, start: int, stop: int) -> None:
         """Keep what the buffer now holds between two bytes. They may be equal."""
@@ -147,9 +138,7 @@ class History:
         if part is None and 2 * view.nbytes >= stop - start:
             self.save_all(buffer)
         else:
-            part = part or Patch.of(view)
-            self._nbytes += part.nbytes
-            self._keep(part)
+            self._keep(part or Patch.of(view))
 
     def save_all(self, buffer: Buffer) -> None:
         """Save all that is needed of a buffer, after which anything may be done to it."""
@@ -174,7 +163,6 @@ class History:
         if copy is None or copy.scalar is not buffer.scalar or not device.holds_bytes(buffer, start, copy):
             copy = device.allocate(buffer.scalar, nbytes, False)
             device.copy_bytes(copy, 0, buffer, start, nbytes)
-            self._nbytes += nbytes
             if buffer.foreign:
                 self._foreign[place] = copy
         return copy

@@ -103,10 +103,6 @@ class Segments(History):
         self._limit = 1
         self._events = 0
 
-    @property
-    def nbytes(self) -> int:
-        return self._nbytes + sum(part.nbytes for segment in self.segments for part in segment.undos)
-
     def begin_event(self, weight: int) -> Segment:
         """The segment that an event goes into. Call it before the event's writes are announced."""
         with lock:

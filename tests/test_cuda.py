@@ -101,7 +101,7 @@ def test_conversions_are_those_of_the_cpu(source):
         np.inf,
         np.nan,
     ]
-    on_cpu = kg.array(np.array(special), dtype=types.SCALARS[source], device="cpu")
+    on_cpu = kg.array(np.array(special), device="cpu").astype(types.SCALARS[source])
     on_gpu = on_cpu.to("cuda")
     for target in types.SCALARS.values():
         assert_array_equal(on_gpu.astype(target).numpy(), on_cpu.astype(target).numpy(), str(target))
