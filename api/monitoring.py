@@ -12,6 +12,9 @@ from kerngrad.runtime.monitor import Access, blocks
 def run_monitored(launch: Launch) -> None:
     """Make a launch, on the thread's recorder if it has one."""
     plan, recorder = launch.plan, recording.thread.recorder
+    if (enclosure := recording.thread.enclosure) is not None and enclosure.handles_alone(launch):
+        launch.run() if recorder is None else recorder.launch(launch)
+        return
     if recorder is not None and not blocks.alert and _only_reads_constants(launch):
         recorder.launch(launch)
         return
