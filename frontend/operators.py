@@ -149,6 +149,9 @@ def _bitwise(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
 
 def _shift(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
     require_integers(b, how.symbol, x, y)
+    if scalar_type(y).kind == "i":
+        natural = y >= 0 if is_literal(y) else operate(b, k.LeOp, y.dtype, 0, y)
+        b.check(emit(b, natural, types.bool_), "kernel", "a shift count is negative")
     if is_literal(y):
         y = y if 0 <= y < 64 else 64
     try:

@@ -223,12 +223,13 @@ def apply(f, x, out: kg.Array[float]):
             2.0**31 - 1.5,
             [-3e9, math.inf],
         ),
-        (kg.func(lambda n: math.factorial(int(n))), 12, [13]),
+        (kg.func(lambda n: math.factorial(int(n))), 12, [13, -1]),
         (kg.func(lambda n: math.comb(int(n), 17)), 33, [34]),
+        (kg.func(lambda n: 64 >> int(n)), 3, [-1]),
     ],
-    ids=["round", "floor", "factorial", "comb"],
+    ids=["round", "floor", "factorial", "comb", "shift"],
 )
-def test_a_whole_number_beyond_i32_is_refused(f, good, bad):
+def test_an_integer_that_would_differ_from_pythons_is_refused(f, good, bad):
     out = kg.zeros((), kg.f64)
     apply[1](f, good, out)
     assert out.item() == f(good)

@@ -181,6 +181,7 @@ def lcm(a: Any, b: Any) -> Any:
 
 @builtin
 def isqrt(n: Any) -> Any:
+    assert n >= 0, "the argument is negative"
     # Newton's method from above. The first step is written so that it cannot overflow.
     root, better = n, n - n // 2
     while better < root:
@@ -204,6 +205,7 @@ def factorial(n: Any) -> Any:
 
 @builtin
 def perm(n: Any, k: Any = None) -> Any:
+    assert n >= 0 and (k is None or k >= 0), "an argument is negative"
     count = type(n)(k is None or k <= n)
     for step in range(n if k is None else min(k, n)):
         count = _times(count, n - step)
@@ -212,7 +214,8 @@ def perm(n: Any, k: Any = None) -> Any:
 
 @builtin
 def comb(n: Any, k: Any) -> Any:
-    count = type(n + k)(0 <= k <= n)
+    assert n >= 0 and k >= 0, "an argument is negative"
+    count = type(n + k)(k <= n)
     for step in range(min(k, n - k)):
         common = gcd(count, step + 1)  # dividing first keeps the product within the result
         count = _times(count // common, (n - step) // ((step + 1) // common))

@@ -46,12 +46,30 @@ class RaiseUpdates(ThreadPass):
         accesses, shared = Accesses(func), []
         for array in arrays:
             own = [op for op in accesses.by_group[accesses.group[array]] if op.array is array]
-            if not accesses.are_owned([op for op in own if type(op) is not k.LoadOp]):
+            writes = [op for op in own if type(op) is not k.LoadOp]
+            if not (accesses.are_owned(writes) or _tell_the_thread(accesses, writes)):
                 shared += own
         if shared and (updates := _Finder(accesses, shared).updates()):
             raiser = _Raiser(func, updates)
             set_body(func, raiser.b, raiser.block(func.block, raiser.b.entry.args))
             sweep(func)
+
+
+def _tell_the_thread(accesses: Accesses, writes: Sequence[k.AccessOp]) -> bool:
+    """Whether all writes are at the digits of the thread's index, as with `i, j = divmod(kg.tid(), m)`."""
+    (indices, *others), func = {op.indices for op in writes}, accesses.func
+    if others or k.layout(writes[0].array).overlapping:
+        return False
+    known = set(indices)
+    for _ in indices:
+        made = [op for op in map(producer, known) if op is not None and op.inputs[-1:]]
+        divisions = [op for op in made if op.inputs[-1] in accesses.invariant]
+        quotients, remainders = (
+            {op.inputs for op in divisions if type(op) is t} for t in (k.FloorDivOp, k.ModOp)
+        )
+        known.update(dividend for dividend, _ in quotients & remainders)
+    axes = {op.integer("axis") for op in map(producer, known) if type(op) is k.ThreadIdOp}
+    return len(axes) == func.integer("rank")
 
 
 class _Scalar(NamedTuple):

@@ -76,6 +76,18 @@ kernel.func @kept(%a: !floats, %b: !floats, %c: !floats, %d: !floats, %k: i32, %
   kernel.yield
 }
 
+// CHECK-LABEL: @digits_of_the_thread
+// CHECK-NOT:   kernel.accumulate
+kernel.func @digits_of_the_thread(%a: !kernel.array<f32[?, ?], [?, 4]>, %m: i32, %v: f32) {
+  %t = kernel.thread_id {axis = 0} : i32
+  %i = kernel.floordiv %t, %m : i32
+  %j = kernel.mod %t, %m : i32
+  %old = kernel.load %a[%i, %j] : f32
+  %new = kernel.add %old, %v : f32
+  kernel.store %a[%i, %j], %new
+  kernel.yield
+}
+
 // -----
 
 // expected-error @below {{raise-updates: it takes one thread's program in the kernel dialect}}
