@@ -223,10 +223,17 @@ def by_two_decompositions(m):
     return u @ (2 * kg.diag(kg.log(s))) @ v.T
 
 
+@kg.func
+def by_two_calls(m):
+    u, _, v = kg.svd(m)
+    return u @ kg.diag(kg.log(kg.svd(m)[1])) @ v.T
+
+
 @pytest.mark.parametrize(
     "f",
     [
         by_outer_products,
+        by_two_calls,
         by_a_loop_that_stays,
         *map(heavy, [by_scaled_columns_with_signs, by_the_matrix_itself, by_a_rule, by_two_decompositions]),
     ],
@@ -261,6 +268,21 @@ def test_plastic_flow_whose_branch_reads_and_writes_its_state(mode, rng):
     m = near_ties(rng, 2)
     hardening, steps = kg.zeros(len(m), kg.f64), kg.array([2])
     check(flow, reference, m, rng, mode=mode)
+
+
+@pytest.mark.heavy
+def test_a_factor_that_comes_from_the_values_by_way_of_an_array(rng):
+    @kg.kernel
+    def stress(x, y):
+        i = kg.tid()
+        u, s, v = kg.svd(x[i])
+        if s.x > 0.1:
+            volume[i] *= s.x * s.y
+        y[i] = volume[i] * u @ kg.diag(kg.log(s)) @ v.T
+
+    m = near_ties(rng, 2)
+    volume = kg.ones(len(m), kg.f64)
+    check(stress, of_singular_values(lambda s: s.prod() * np.log(s)), m, rng)
 
 
 def test_terms_off_the_diagonal_at_distinct_values(rng):
@@ -357,8 +379,18 @@ def rayleigh_quotients(m):
     return q @ kg.diag(kg.exp(kg.diag(q.T @ m @ q))) @ q.T
 
 
+@kg.func
+def values_from_elsewhere(m):
+    q = kg.eigh(m)[1]
+    return q @ kg.diag(kg.eigh(m @ m)[0]) @ q.T
+
+
 @pytest.mark.parametrize("mode", ["reverse", "forward"])
-@pytest.mark.parametrize("f", [first_axis, unequal_weights, heavy(rayleigh_quotients)], ids=lambda f: f.name)
+@pytest.mark.parametrize(
+    "f",
+    [first_axis, unequal_weights, heavy(rayleigh_quotients), heavy(values_from_elsewhere)],
+    ids=lambda f: f.name,
+)
 def test_any_other_use_is_refused_in_the_thread_that_has_a_tie(f, mode, rng):
     x, m = parameter([np.diag([2.0, 1.0])] * 19 + [np.eye(2)], kg.f64)
     with pytest.raises(kg.GradientError, match=r"values repeat, in thread 19 of kernel `each`") as caught:

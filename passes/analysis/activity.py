@@ -1,6 +1,6 @@
 """Activity: the values that depend on a differentiated input and reach a differentiated output."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ArrayAttr
@@ -35,16 +35,22 @@ class Activity:
 
     Each group of arrays that may overlap is two nodes of the graph: what it held at the start, and
     what the launch writes to it. In a custom rule, the flow is from `sources` to `sinks` instead.
+    Nothing flows through the ops in `stops`.
     """
 
     def __init__(
-        self, func: k.FuncOp, sources: Iterable[Hashable] | None = None, sinks: Iterable[Hashable] = ()
+        self,
+        func: k.FuncOp,
+        sources: Iterable[Hashable] | None = None,
+        sinks: Iterable[Hashable] = (),
+        stops: Container[Op] = (),
     ) -> None:
         self.accesses = Accesses(func)
         self.clobbered = self.accesses.clobbered()
         self._graph = Graph()
         for op in walk(func.block):
-            self._link(op)
+            if op not in stops:
+                self._link(op)
         if sources is None:
             sources, seeded = map(self._start, func.chosen("active")), func.chosen("seeded")
             sinks = [*map(self._start, seeded), *map(self._written, seeded)]

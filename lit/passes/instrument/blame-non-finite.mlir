@@ -16,7 +16,7 @@
 // CHECK:       %[[FOUND:.*]] = kernel.get %[[VERDICT]]
 // CHECK-NEXT:  %[[SAME:.*]] = kernel.eq %[[FOUND]], %[[LINE]]
 // CHECK-NEXT:  %[[OTHER:.*]] = kernel.not %[[SAME]]
-// CHECK-NEXT:  kernel.check %[[OTHER]], %[[I]] {error = "gradient", message = "{{.*}} thread {} of kernel `quotient`"}
+// CHECK-NEXT:  kernel.check %[[OTHER]], %[[I]] {error = "gradient", message = "{{.*}} thread {} of kernel `quotient`{{.*}}"}
 kernel.func @quotient(%x: !floats, %a: f32, %b: f32, %keep: i1, %x_shadow: !floats)
     attributes {extras = ["shadow 0"]} {
   %i = kernel.thread_id {axis = 0} : i32

@@ -1,15 +1,17 @@
 """The pass that states the derivatives of a decomposition's factors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Use
+from xdsl.ir import Block, Use
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.rewriting import ThreadPass
+from kerngrad.dialects.rewriting import ThreadPass, replace
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.factors.frame import Frame
@@ -41,15 +43,32 @@ class DifferentiateFactors(ThreadPass):
 
 def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity]) -> None:
     """`analyze` says which derivatives are about to be taken."""
-    changed = False
+    changed = _share(func)
     # From the last to the first, since a slice of one may pass through those that follow it.
     for op in reversed([op for op in walk(func.block) if type(op) is k.FactorsOp]):
-        if any(map(analyze(func).is_active, op.outputs)):
+        if any(map((activity := analyze(func)).is_active, op.outputs)):
             uses = {result: list(result.uses) for result in op.outputs}
-            frame, changed = Frame(func, op), True
+            frame, changed = Frame(func, op, activity), True
             _higher_order(frame, uses, analyze) if op.differentiated else _first_order(frame, uses)
     if changed:
         Simplify().run(func)
+
+
+def _share(func: k.FuncOp) -> bool:
+    """CSE, which the loops that find the factors hide from the builder. Says whether it merged any.
+
+    The values of one call may then go with the vectors of another call on the same matrix.
+    """
+    known, merged = defaultdict[object, list[k.FactorsOp]](list), False
+    for op in list(walk(func.block)):
+        if type(op) is k.FactorsOp and not op.differentiated:
+            equal = known[op.matrix, len(op.outputs)]
+            if earlier := [other for other in equal if cast(Block, other.parent).is_ancestor(op)]:
+                replace(op, earlier[0].outputs)
+                merged = True
+            else:
+                equal.append(op)
+    return merged
 
 
 def _first_order(frame: Frame, uses: Mapping[Value, Iterable[Use]]) -> None:

@@ -8,7 +8,7 @@ turn for each sign in 1 and -1, by the angle
 U turns by that angle, and V by `sign` times it. For `eigh`, U and V are both Q, and the sign is only 1.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import combinations
 from typing import NamedTuple, cast
@@ -17,11 +17,12 @@ import numpy as np
 from xdsl.ir import Attribute, Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.base import Effect, Op, Value, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import replace
 from kerngrad.dialects.types import f32, f64, info
+from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.singular import singular
 
 _REPEATED = {f32: 2.0**-12, f64: 2.0**-28}
@@ -79,6 +80,13 @@ def linear(x: Expr, slope: Expr) -> Expr:
     return x.apply(k.LinearOp, slope)
 
 
+def contents(op: Op) -> Iterator[Op]:
+    """An op, and all that are in its regions."""
+    yield op
+    for region in op.regions:
+        yield from walk(region.block)
+
+
 def builder_at(func: k.FuncOp, op: Op) -> Builder:
     """A builder that inserts before `op`."""
     b = Builder(func.block, op.location)
@@ -86,11 +94,40 @@ def builder_at(func: k.FuncOp, op: Op) -> Builder:
     return b
 
 
+def _origins(op: k.FactorsOp, activity: Activity) -> list[Value]:
+    """The active loads, variables and carried values that the matrix is computed from, within one trip."""
+    found, seen, pending = [], set[Value](), list(op.matrix)
+    while pending:
+        if (value := pending.pop()) in seen or not activity.is_active(value):
+            continue
+        seen.add(value)
+        if (source := producer(value)) is None:
+            found += [value] if cast(Block, value.owner).is_ancestor(op) else []
+        elif source.regions or source.EFFECT is Effect.PURE:
+            pending += [operand for inner in contents(source) for operand in inner.inputs]
+        else:
+            found.append(value)
+    return found
+
+
+class Estimate(NamedTuple):
+    """A quantity that should vanish with the gap of a turn."""
+
+    value: Expr
+    limit: Expr
+    """Its derivative by the gap."""
+    steepness: Expr
+    """The sum of the sizes of that derivative's terms."""
+    error: Expr
+    """A bound on the rounding error of `value`."""
+
+
 class Frame:
     """Emits, just after a `kernel.factors`, what all of its derivatives are made of."""
 
-    def __init__(self, func: k.FuncOp, op: k.FactorsOp) -> None:
+    def __init__(self, func: k.FuncOp, op: k.FactorsOp, activity: Activity) -> None:
         self.func, self.op, self.name = func, op, op.outputs[0]
+        self.origins = _origins(op, activity)
         self.size = n = op.integer("size")
         self.sides = range((len(op.outputs) - n) // (n * n))
         entries = [Entry(side, i, j) for side in self.sides for i in range(n) for j in range(n)]
@@ -155,28 +192,33 @@ class Frame:
             found[entry] = value
         return found
 
-    def turned(self, turn: Turn, numerator: Expr, limit: Expr, error: Expr, steepness: Expr) -> Expr:
+    def turned(self, turn: Turn, numerator: Estimate, probe: Estimate | None) -> Expr:
         """A value whose derivative is `numerator` times the angle of a turn.
 
-        `limit` is the numerator's derivative by the gap, `steepness` the size of that derivative's terms,
-        and `error` a bound on the numerator's rounding. Where rounding explains the difference between the
-        limit and the quotient, the limit is the better. Elsewhere the quotient is, as when a kink lies
-        between two close values. A numerator that does not vanish with the gap is refused.
+        Where rounding explains the difference between the quotient by the gap and its limit, the limit is
+        the better. Elsewhere the quotient is, as when a kink lies between two close values. A numerator that
+        does not vanish with the gap is refused. So is a limit that may lack a term, which `probe` shows by
+        not vanishing. It is the numerator's derivative by what the limit leaves out.
         """
-        b, type = numerator.builder, numerator.type
+        b, type, limit = numerator.value.builder, numerator.value.type, numerator.limit
         change, gap = (Expr(b, value).convert(type) for value in (turn.change, turn.gap))
-        predicted, quotient, closed = limit * gap, numerator / gap, gap.eq(0.0)
-        error = where(error.apply(k.IsFiniteOp), error, 0.0)
+        quotient, closed, error = numerator.value / gap, gap.eq(0.0), _finite(numerator.error)
         # The values of exp(m) for a small m are far apart for their size, but close on the scale of exp.
-        close, flat = Expr(b, turn.close), steepness * abs(gap) * epsilon(type) < error * (_CLOSE / 4)
-        agrees = abs(numerator - predicted) <= error
-        value = where(closed | (agrees & (close | flat)), limit, quotient)
+        close, flat = (
+            Expr(b, turn.close),
+            numerator.steepness * abs(gap) * epsilon(type) < error * (_CLOSE / 4),
+        )
+        agrees = abs(numerator.value - limit * gap) <= error
+        by_limit = closed | (agrees & (close | flat))
         # Across a wide gap the two may agree by chance, as where the function is level. Their derivatives
         # then differ.
-        derivative = where(closed | (agrees & (close | (flat & (abs(gap) < _CLOSE)))), limit, quotient)
-        refused = Expr(b, turn.repeated) & (abs(numerator) > 4.0 * abs(predicted) + error)
-        slope = where(refused, 0.0, derivative.apply(k.RecordedOp, value))
-        return self._refusing(linear(change, slope), refused)
+        narrow = close | (abs(gap) < _CLOSE)
+        slope = where(by_limit & narrow, limit, quotient).apply(
+            k.RecordedOp, where(by_limit, limit, quotient)
+        )
+        unsound = _remains(numerator, gap) | (by_limit & _remains(probe, gap) if probe else 0)
+        refused = Expr(b, turn.repeated) & unsound
+        return self._refusing(linear(change, where(refused, 0.0, slope)), refused)
 
     def complete(self, op: k.InvariantOp, derivative: Expr) -> None:
         """Replace a `kernel.invariant` by its value, with the derivative of another."""
@@ -189,3 +231,12 @@ class Frame:
     def _refusing(self, value: Expr, condition: Expr) -> Expr:
         value.builder.location = self.op.location
         return singular(value, condition, _MESSAGE, self._matrix)
+
+
+def _finite(error: Expr) -> Expr:
+    return where(error.apply(k.IsFiniteOp), error, 0.0)
+
+
+def _remains(estimate: Estimate, gap: Expr) -> Expr:
+    """Whether it is too large to vanish with the gap. A kink between the values may double its slope."""
+    return abs(estimate.value) > 4.0 * abs(estimate.limit * gap) + _finite(estimate.error)

@@ -16,8 +16,8 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i1, i32, is_float
 from kerngrad.passes.analysis.activity import carriers
 from kerngrad.passes.analysis.graph import merges
-from kerngrad.passes.autodiff.factors.frame import Entry, Frame, Turn, builder_at, total
-from kerngrad.passes.autodiff.factors.slices import Slice, contents
+from kerngrad.passes.autodiff.factors.frame import Entry, Estimate, Frame, Turn, builder_at, contents, total
+from kerngrad.passes.autodiff.factors.slices import Slice
 
 
 class Dependents(NamedTuple):
@@ -68,10 +68,10 @@ def complete_exits(frame: Frame, exits: Sequence[tuple[Op, int]]) -> bool:
         marks.add(user)
     blocks = dict.fromkeys(cast(Block, user.parent) for user, _ in exits)
     groups = [group for block in blocks for group in _gather(block, marks)]
-    sources = [*frame.vectors.values(), *frame.columns()]
-    slices = (Slice(frame, group[0], sources, [op.rhs for op in group]) for group in groups)
-    if not all(each.is_repeatable(in_place=False) for each in slices):
-        return False
+    for group in groups:
+        vectors, b = list(frame.vectors.values()), builder_at(frame.func, group[0])
+        if Slice(frame, group[0], vectors, [op.rhs for op in group], b, turning=True).gaps():
+            return False
     for group in groups:
         _complete(frame, group)
     return True
@@ -125,17 +125,25 @@ def _complete(frame: Frame, marks: Sequence[k.InvariantOp]) -> None:
             return total(Expr(b, spin) * Expr(b, x) for spin, x in zip(spins, sources, strict=True)).value
 
         seeds = {value: turning(entry) for entry, value in frame.vectors.items()}
-        numerators = Slice(frame, end, list(seeds), values).turned(seeds, b)
+        numerators = Slice(frame, end, list(seeds), values, b, turning=True).tangents(seeds)
         columns = frame.columns()
+        wanted = [*numerators, *Slice(frame, end, list(columns), numerators, b).probes()]
         rounded = [*columns, *seeds, *seeds.values()]
-        between = Slice(frame, end, rounded, numerators)
+        between = Slice(frame, end, rounded, wanted, b)
         widening = {s: number([turn.widening(n) for turn in frame.turns]) for s, n in columns.items()}
-        limits, errors = between.tangents(widening, b), between.errors(rounded, b)
+        estimates = [
+            Estimate(Expr(b, value), Expr(b, limit), abs(Expr(b, limit)), Expr(b, error))
+            for value, limit, error in zip(
+                wanted, between.tangents(widening), between.errors(rounded), strict=True
+            )
+        ]
         turn = Turn(*frame.turns[0][:3], *map(chosen, list(zip(*frame.turns, strict=True))[3:]))
-        following = []
-        for parts in zip(body.args[1:], numerators, limits, errors, strict=True):
-            carried, numerator, limit, error = (Expr(b, part) for part in parts)
-            following.append(carried + frame.turned(turn, numerator, limit, error, abs(limit)))
+        following = [
+            Expr(b, carried) + frame.turned(turn, numerator, probe)
+            for carried, numerator, probe in zip(
+                body.args[1:], estimates, estimates[len(values) :], strict=False
+            )
+        ]
         end.operands = [end.inputs[0], *(each.value for each in following)]
     for op, share in zip(marks, sums, strict=True):
         b.anchor = op

@@ -18,7 +18,7 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import rewrite
 from kerngrad.dialects.types import is_float
-from kerngrad.passes.autodiff.factors.frame import Entry, Frame, builder_at, linear, total
+from kerngrad.passes.autodiff.factors.frame import Entry, Estimate, Frame, Turn, builder_at, linear, total
 from kerngrad.passes.autodiff.factors.slices import Slice
 
 Monomial = tuple[Entry, ...]
@@ -190,25 +190,23 @@ class _Completion:
     ) -> None:
         self._frame, self._vectors = frame, vectors
         self._terms = {op: {m: cast(Expr, c).value for m, c in polynomials[op.rhs].items()} for op in marks}
-        self._slopes: dict[Value, list[Value]] = {}
-        """For each coefficient on a diagonal, its derivative by each value."""
+        self._probes: dict[Value, Value] = {}
+        self._slopes: list[dict[Value, Value]] = []
+        """By each value, the derivative of each coefficient on a diagonal and of its probe."""
         self._errors: dict[Value, Value] = {}
         self._derivatives: dict[k.InvariantOp, Expr] = {}
 
     def differentiate_diagonals(self) -> None:
-        """If that cannot be done, the products keep the derivatives that their vectors give them."""
         frame, terms, columns = self._frame, self._terms.values(), self._frame.columns()
         diagonal = (c for each in terms for m, c in each.items() if m and m[0].column == m[1].column)
-        wanted = list(dict.fromkeys(diagonal))
-        between = Slice(frame, list(self._terms)[-1], list(columns), wanted)
-        if not between.is_repeatable(in_place=True):
-            self._terms = {}
-            return
+        wanted, end = list(dict.fromkeys(diagonal)), list(self._terms)[-1]
+        self._probes = dict(zip(wanted, Slice(frame, end, list(columns), wanted).probes(), strict=True))
+        wanted += self._probes.values()
+        between = Slice(frame, end, list(columns), wanted)
         one = Builder(frame.func.block).constant(1.0, frame.name.type)
-        seeds = [{value: one for value in columns if columns[value] == n} for n in range(frame.size)]
-        self._slopes = dict(
-            zip(wanted, map(list, zip(*map(between.tangents, seeds), strict=True)), strict=True)
-        )
+        for column in range(frame.size):
+            slopes = between.tangents({value: one for value in columns if columns[value] == column})
+            self._slopes.append(dict(zip(wanted, slopes, strict=True)))
         self._errors = dict(zip(wanted, between.errors(list(columns)), strict=True))
 
     def state_derivatives(self) -> None:
@@ -243,14 +241,10 @@ class _Completion:
                     terms.append(self._off_diagonal(monomial, c))
         for turn in frame.turns:
             left, right = (turn.sense(row.side) for row in rows)
-            p, q = g[turn.p], g[turn.q]
-            slopes = [
-                Expr(b, self._slopes[coefficient.value][c]) * (sense * turn.widening(c))
-                for coefficient, sense in ((q, left), (p, -right))
-                for c in (turn.p, turn.q)
-            ]
-            error = Expr(b, self._errors[p.value]) + Expr(b, self._errors[q.value])
-            turned = frame.turned(turn, q * left - p * right, total(slopes), error, total(map(abs, slopes)))
+            terms_of_g = [(g[turn.q], left), (g[turn.p], -right)]
+            probes = [(Expr(b, self._probes[c.value]), sense) for c, sense in terms_of_g]
+            probe = None if all(_is_zero(c) for c, _ in probes) else self._estimate(turn, probes)
+            turned = frame.turned(turn, self._estimate(turn, terms_of_g), probe)
             middle[turn.p, turn.q].append(turned)
             middle[turn.q, turn.p].append(turned * (left * right))
         first, second = (
@@ -258,6 +252,17 @@ class _Completion:
         )
         halves = (total(linear(total(middle[r, c]), first[r]) for r in range(n)) for c in range(n))
         return [*terms, *(linear(half, slope) for half, slope in zip(halves, second, strict=True))]
+
+    def _estimate(self, turn: Turn, terms: Sequence[tuple[Expr, int]]) -> Estimate:
+        """Of a sum of coefficients, each with a sign."""
+        b = terms[0][0].builder
+        slopes = [
+            Expr(b, self._slopes[column][c.value]) * (sign * turn.widening(column))
+            for c, sign in terms
+            for column in (turn.p, turn.q)
+        ]
+        error = total(Expr(b, self._errors[c.value]) for c, _ in terms)
+        return Estimate(total(c * sign for c, sign in terms), total(slopes), total(map(abs, slopes)), error)
 
     def _off_diagonal(self, monomial: Monomial, c: Expr) -> Expr:
         """The turning of a term whose coefficient may be zero only at run time."""

@@ -1,111 +1,135 @@
 """Forward mode over a program slice: the ops through which a decomposition's results reach some values."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import cast
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops, walk
+from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder
-from kerngrad.dialects.types import info
+from kerngrad.dialects.types import i32, info
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.autodiff.custom import rule_operands
-from kerngrad.passes.autodiff.factors.frame import Frame, builder_at, epsilon, total
+from kerngrad.passes.autodiff.factors.frame import Frame, builder_at, contents, epsilon, total
 from kerngrad.passes.autodiff.forward import Forward
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+"""Its multiples have fractions that are well spread."""
 _ULPS = 2
 """What one op is taken to lose by rounding."""
 
 
-def contents(op: Op) -> Iterator[Op]:
-    """An op, and all that are in its regions."""
-    yield op
-    for region in op.regions:
-        yield from walk(region.block)
-
-
 class Slice:
-    """The ops after a `kernel.factors` and before `end` that lie between `sources` and `wanted`.
+    """The ops before `end` that lie between `sources` and `wanted`, and their tangents.
 
     The tangent of a branch or a loop comes from a copy of it that writes nothing. With a builder, all
     tangents are computed where that stands. Without one, each is computed beside its own op.
+
+    Args:
+        turning: whether the flow ends at the decomposition's own marks, as a turn of its vectors does.
     """
 
-    def __init__(self, frame: Frame, end: Op, sources: Sequence[Value], wanted: Sequence[Value]) -> None:
-        self.frame, self._wanted = frame, wanted
-        self.activity = Activity(frame.func, sources, wanted)
+    def __init__(
+        self,
+        frame: Frame,
+        end: Op,
+        sources: Sequence[Value],
+        wanted: Sequence[Value],
+        b: Builder | None = None,
+        turning: bool = False,
+    ) -> None:
+        self.frame, self._end, self._wanted, self._b = frame, end, wanted, b
+        marks = {cast(Op, use.operation) for use in frame.name.uses} if turning else set()
+        self.stops = set(filter(frame.owns, marks))
+        self.activity = Activity(frame.func, sources, wanted, self.stops)
         self.needed = live(frame.func, roots=wanted)
-        self._before: list[Op] = []
-        self._around: list[Op] = []
-        while True:
+        before, loops = list[Op](), list[k.LoopOp]()
+        while end is not frame.func:
             siblings = ops(cast(Block, end.parent))
-            first = siblings.index(frame.op) + 1 if end.parent is frame.op.parent else 0
-            self._before[:0] = siblings[first : siblings.index(end)]
-            if end.parent is frame.op.parent:
-                break
-            self._around.append(end := cast(Op, end.parent_op()))
-        self._ops = [op for op in self._before if any(map(self.activity.is_active, op.outputs))]
+            before[:0] = siblings[: siblings.index(end)]
+            end = cast(Op, end.parent_op())
+            loops += [end] if type(end) is k.LoopOp else []
+        self._ops = [op for op in before if any(map(self.activity.is_active, op.outputs))]
+        self._later = set(before[before.index(frame.op) :])
+        inner = [loop for loop in loops if not loop.is_ancestor(frame.op)]
+        self._carried = [
+            value for loop in inner for value in loop.block.args if self.activity.is_active(value)
+        ]
+        self._unrepeatable = [
+            op
+            for op in self._ops
+            if op.regions and not self._can_copy(op, before[before.index(op) :] if b else [])
+        ]
 
-    def is_repeatable(self, in_place: bool) -> bool:
-        """Whether its tangents can be had: they pass through no array, and its copies load what it loaded."""
-        loops = [op for op in self._around if type(op) is k.LoopOp]
-        if any(self.activity.is_active(argument) for op in loops for argument in op.block.args):
-            return False
-        earlier_trips = [write for op in loops for write in _writes(op)]
-        group, varied = self.activity.accesses.group, set[int]()
-        for op in [*earlier_trips, *(inner for outer in self._before for inner in contents(outer))]:
-            if any(map(self.activity.is_active, op.outputs)) and type(op) in (k.AtomicOp, k.GetOp):
-                return False
-            if type(op) is k.LoadOp and group[op.array] in varied and self.activity.is_active(op.outputs[0]):
-                return False
-            for write in _writes(op) if type(op) is not k.IfOp else ():
-                if not self.activity.varied.isdisjoint(write.values):
-                    varied.add(group[write.array])
-        for op in self._ops:
-            later = [] if in_place else self._before[self._before.index(op) :]
-            if op.regions and not self._can_copy(
-                op, [*earlier_trips, *(w for o in later for w in _writes(o))]
-            ):
-                return False
-        return True
-
-    def _can_copy(self, region_op: Op, writes: Sequence[k.AccessOp]) -> bool:
+    def _can_copy(self, original: Op, between: Sequence[Op]) -> bool:
+        """Whether a copy would load what the original did, after the ops that stand `between` them."""
+        loop = self._end
+        while loop.parent is not original.parent:
+            loop = cast(Op, loop.parent_op())
         group = self.activity.accesses.group
-        written = {group[write.array] for write in writes}
-        for op in contents(region_op):
+        repeats = [loop] if between and loop is not self._end else []
+        written = {group[write.array] for op in [*between, *repeats] for write in _writes(op)}
+        for op in contents(original):
             written.update(group[write.array] for write in (_writes(op) if type(op) is not k.IfOp else ()))
-            repeats = op.EFFECT is Effect.PURE or (type(op) is k.LoadOp and group[op.array] not in written)
-            if op in self.needed and not op.regions and not repeats:
+            same = op.EFFECT is Effect.PURE or (type(op) is k.LoadOp and group[op.array] not in written)
+            if op in self.needed and not op.regions and not same:
                 return False
         return True
 
-    def tangents(self, seeds: Mapping[Value, Value], b: Builder | None = None) -> list[Value]:
-        """The derivatives of the wanted values, given those of some sources."""
-        return self._push(_Tangents, seeds, b)
+    def gaps(self) -> list[Value]:
+        """The results of branches and loops, and the values that loops carry, which get no tangents."""
+        results = (value for op in self._unrepeatable if op in self._later for value in op.outputs)
+        return [*self._carried, *filter(self.activity.is_active, results)]
 
-    def turned(self, seeds: Mapping[Value, Value], b: Builder) -> list[Value]:
-        """The same for a turn of the vectors, which leaves the decomposition's invariants as they are."""
-        return self._push(_Turning, seeds, b)
+    def tangents(self, seeds: Mapping[Value, Value]) -> list[Value]:
+        """The derivatives of the wanted values, given those of some sources. None passes through memory."""
+        return self._push(_Tangents, seeds)
 
-    def errors(self, sources: Sequence[Value], b: Builder | None = None) -> list[Value]:
+    def errors(self, sources: Sequence[Value]) -> list[Value]:
         """Bounds on the rounding errors of the wanted values, if the `sources` have been rounded once."""
         seeds = {}
         for value in sources:
-            at = b or builder_at(self.frame.func, cast(Op, cast(Op, value.owner).next_op))
-            seeds[value] = _rounding(Expr(at, value)).value
-        return self._push(_Errors, seeds, b)
+            b = self._b or builder_at(self.frame.func, cast(Op, cast(Op, value.owner).next_op))
+            seeds[value] = _rounding(Expr(b, value)).value
+        return self._push(_Errors, seeds)
 
-    def _push(self, kind: type["_Tangents"], seeds: Mapping[Value, Value], b: Builder | None) -> list[Value]:
-        forward = kind(b or Builder(self.frame.func.block), self)
+    def probes(self) -> list[Value]:
+        """The derivatives of the wanted values along an arbitrary change of what `tangents` cannot follow.
+
+        That is whatever else moves when the values part: what comes from them by way of memory or of the
+        `gaps`, and what the matrix is made from.
+        """
+        frame, group = self.frame, self.activity.accesses.group
+        reads = (op for outer in self._later for op in contents(outer) if op.EFFECT is not Effect.PURE)
+        fetched = [value for op in reads if not op.regions for value in op.outputs]
+        moving = [*frame.origins, *self.gaps(), *filter(self.activity.is_active, fetched)]
+        arrays = {group[op.array] for op in map(producer, moving) if type(op) is k.LoadOp}
+        loads = [op for op in walk(frame.func.block) if type(op) is k.LoadOp and group[op.array] in arrays]
+        sources = [*moving, *(value for op in loads for value in op.outputs)]
+        other = Slice(frame, self._end, sources, self._wanted, self._b, turning=True)
+        leaves = [*moving, *(value for op in other._unrepeatable for value in op.outputs)]
+        constant = Builder(frame.func.block).constant
+        seeds = {
+            value: constant(1 + number * _GOLDEN_RATIO % 1, value.type)
+            for number, value in enumerate(leaves)
+            if other.activity.is_active(value) and type(producer(value)) is not k.LoadOp
+        }
+        return other._push(_Probes, seeds, always=set(loads))
+
+    def _push(
+        self, kind: type["_Tangents"], seeds: Mapping[Value, Value], always: Container[Op] = ()
+    ) -> list[Value]:
+        forward = kind(self._b or Builder(self.frame.func.block), self)
         forward.tangents.update(seeds)
         for op in self._ops:
-            if not any(value in forward.tangents for inner in contents(op) for value in inner.inputs):
+            moves = (o in always or not forward.tangents.keys().isdisjoint(o.inputs) for o in contents(op))
+            if op in self._unrepeatable or not any(moves):
                 continue
-            if b is None:
+            if self._b is None:
                 forward.b.block, forward.b.anchor = cast(Block, op.parent), op if op.regions else op.next_op
             forward.b.location = op.location
             forward.op(op) if op.regions else forward.derive(op)
@@ -134,6 +158,8 @@ class _Tangents(Forward):
         return [self.b.constant(0, each.type) if info(each.type).bits else each for each in op.outputs]
 
     def derive(self, op: Op) -> None:
+        if op in self.owner.stops:
+            return
         if isinstance(op, k.GaugeOp | k.SingularOp):  # Marks say nothing of a change that breaks a tie.
             if (value := op.value if isinstance(op, k.SingularOp) else op.rhs) in self.tangents:
                 self.tangents[op.output] = self.tangents[value]
@@ -154,10 +180,18 @@ class _Tangents(Forward):
             self.tangents[result] = total(term.convert(result.type) for term in terms).value
 
 
-class _Turning(_Tangents):
+class _Probes(_Tangents):
+    """A load's tangent is a hash of its place, so that two loads of one element move together."""
+
     def derive(self, op: Op) -> None:
-        if not self.owner.frame.owns(op):
-            super().derive(op)
+        if type(op) is not k.LoadOp:
+            return super().derive(op)
+        b, group = self.b, self.owner.activity.accesses.group[op.array]
+        for indices, result in zip(b.components(op.array, self.new(op.indices)), op.outputs, strict=True):
+            place = Expr(b, b.constant(group, i32))
+            for index in indices:
+                place = (place + Expr(b, index).convert(i32)) * 389
+            self.tangents[result] = ((place & 1023).convert(result.type) / 1024.0 + 1.0).value
 
 
 class _Errors(_Tangents):
