@@ -177,7 +177,7 @@ class Compiler:
         summary = Tangent(tuple(receivers), _extras(func))
         for attribute in ("active", "aliases", "extras") if standalone else ():
             func.attributes.pop(attribute, None)
-        func.attributes["checked"] = UnitAttr()
+        func.attributes["checked"] = func.attributes["ordered"] = UnitAttr()
         return module, summary
 
     def sparse(self, arrangement: Any, mode: str) -> tuple[ModuleOp, bool]:

@@ -71,7 +71,7 @@ _HOMES = {
 
 PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
-    "prepare": "expand-random,order-atomics,insert-bounds-checks,widen-products,raise-updates,"
+    "prepare": "expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
     "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
     "plan": "legalize-rules,differentiate-factors,claim-stores,plan-log",
