@@ -133,13 +133,18 @@ class Enclosure(Monitor):
             return True
         recorder = (thread := recording.thread).recorder
         for other in blocks.open:
-            if other is not self and (other is not recorder or other.monitor.lost):  # type: ignore[comparison-overlap]
+            if other is recorder:
+                is_concerned = bool(other.monitor.lost)
+            elif other is self._outer:
+                is_concerned = other.monitor.nested is not None
+            else:
+                is_concerned = other.monitor is not self
+            if is_concerned:
                 return False
         for position, view in enumerate(launch.views):
             buffer = view.buffer
-            if buffer.suspended:
-                return False
-            if buffer.foreign and recorder and (buffer.views is None or position in launch.setting.written):
+            is_compared = recorder is not None and buffer.views is None  # for writes by its other owner
+            if buffer.suspended or (buffer.foreign and (is_compared or position in launch.setting.written)):
                 return False
         key = launch.setting, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
         if key not in self._noted:

@@ -6,7 +6,7 @@ from kerngrad.launch import Launch
 from kerngrad.runtime import recording
 from kerngrad.runtime.footprints import Regions
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access, blocks
+from kerngrad.runtime.monitor import Access, Monitor, blocks
 
 
 def run_monitored(launch: Launch) -> None:
@@ -24,9 +24,23 @@ def run_monitored(launch: Launch) -> None:
         flow = launch.program.summary("flow", plan.aliasing, active, launch.distinct())
         return [launch.views[n].buffer for n in flow.receivers]
 
+    if recorder is not None and recorder.monitor.lost:
+        _recover(launch, recorder.monitor)
     reads = [view for view in _touched(launch, plan.reads) if not recording.is_constant(view.buffer)]
     with recording.monitored(Access(reads, _touched(launch, plan.writes), receivers, launch=launch)):
         launch.run() if recorder is None else recorder.launch(launch)
+
+
+def _recover(launch: Launch, monitor: Monitor) -> None:
+    """A lost buffer is found again if the launch overwrites all of it, as it does scratch space."""
+    from kerngrad.leftovers import Marks, follow, window
+
+    for position in launch.setting.written:
+        buffer = launch.views[position].buffer
+        if buffer in monitor.lost and buffer.scalar.kind == "f":
+            marks = Marks.on_all_of(buffer)
+            if not follow(launch, {buffer: marks}) and not marks.meets(window(buffer.whole())):
+                del monitor.lost[buffer]
 
 
 def _only_reads_constants(launch: Launch) -> bool:

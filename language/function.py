@@ -39,8 +39,6 @@ class Function:
 
     on_host: ClassVar[Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]]
     """Runs a call that Python makes of a function with rules. That may take a launch, so the API sets it."""
-    checks_text: ClassVar[bool] = True
-    """Whether its text is compared with its code, in case the file has been edited."""
     is_edited = False
     """Whether the text that its code came from is lost, since the file was edited before it could be read."""
 
@@ -50,7 +48,7 @@ class Function:
         functools.update_wrapper(self, python, ("__module__", "__name__", "__qualname__", "__doc__"), ())
         self.python: FunctionType = python
         self.name = python.__name__
-        self.code, self.lines, self.is_edited = sources.find(python, self.checks_text)
+        self.code, self.lines, self.is_edited = sources.find(python)
         self._names = annotation_text.local_names(python.__annotations__.values(), python.__globals__)
         self.rules: dict[str, Function] = {}
         """Its custom derivative rules, by kind: "jvp" or "vjp"."""
@@ -168,8 +166,6 @@ class LibraryFunction(Function):
     It is inlined like any other function, but errors point at the user's call. An `assert` in it is
     a requirement on the types of the arguments, and is checked at compile time.
     """
-
-    checks_text = False
 
     def __repr__(self) -> str:
         return f"<built-in kg.{self.name}>"

@@ -44,8 +44,8 @@ _found: dict[int, list[str]] = {}
 """By the id of a live code object, since equal code may come from other files."""
 
 
-def find(function: FunctionType, check: bool = True) -> Found:
-    """The text that a function was compiled from. Without `check`, any text of its file is taken for it."""
+def find(function: FunctionType) -> Found:
+    """The text that a function was compiled from."""
     code = function.__code__
     if code.co_filename == "<timed exec>" and (shell := _ipython()):
         # IPython does not keep a cell under %%time, but it is the one that is running.
@@ -54,20 +54,22 @@ def find(function: FunctionType, check: bool = True) -> Found:
         code = code.replace(co_filename=name)
     if id(code) in _found:
         return Found(code, _found[id(code)], False)
-    found = _search(code, function.__globals__, check)
+    found = _search(code, function.__globals__)
     if found.lines:
         _found[id(code)] = found.lines
         weakref.finalize(code, _found.pop, id(code), None).atexit = False
     return found
 
 
-def _search(code: CodeType, scope: dict[str, Any], check: bool) -> Found:
+def _search(code: CodeType, scope: dict[str, Any]) -> Found:
     filename, spec, loader = code.co_filename, scope.get("__spec__"), scope.get("__loader__")
     # Only Python's own loader is known to compile a file as it stands. pytest's rewrites each `assert`.
     exact = type(loader) is SourceFileLoader or (loader is None and os.path.isfile(filename))
 
+    is_ours = str(scope.get("__name__")).startswith("kerngrad.")  # Comparing those would slow each import.
+
     def suits(text: Compiled) -> bool:
-        return not check or text.has(code) or (not exact and text.resembles(code))
+        return is_ours or text.has(code) or (not exact and text.resembles(code))
 
     def chosen(text: Compiled) -> Found:
         _keep(filename, text, spec)

@@ -121,6 +121,25 @@ def test_scratch_space_is_no_state(mode):
     assert slopes(lambda x: op(op(op(x))), mode) == 8 * 10101
 
 
+@both_modes
+def test_the_block_may_use_the_same_scratch_space(mode):
+    @kg.kernel
+    def triple(x, out):
+        out[kg.tid()] = 3 * x[kg.tid()]
+
+    def f(x, threads):
+        for _ in range(2):
+            triple[threads](op(x), scratch)
+            x = scratch.copy()
+        return x
+
+    scratch = kg.zeros(3, kg.f64)
+    op = doubling(lambda a: scratch.assign(a) or 2 * scratch)
+    assert slopes(lambda x: f(x, 3), mode) == 36 * 10101
+    with pytest.raises(kg.GradientError, match="only its results"):
+        slopes(lambda x: f(x, 2), mode)
+
+
 def test_a_store_that_depends_on_data_overwrites_only_what_it_does():
     def evaluate(a):
         where_large[3](a, scratch)
