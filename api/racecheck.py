@@ -86,7 +86,7 @@ def _refuse_derivative(launch: Launch, observation: Race) -> None:
 
 
 def _rehearse(launch: Launch, suspects: Rehearsal, thorough: bool) -> tuple[list[tuple[Race, int]], bool]:
-    """The races that a rehearsal finds, each with the number of its second access, and if it showed little."""
+    """The races that it finds, each with the number of its second access, and whether it showed little."""
     code, dim = launch.program.variant(CPU, "marking", launch.plan.aliasing), launch.dim
     threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
     views = [_on_host(view, n in suspects.needed) for n, view in enumerate(launch.views)]

@@ -102,6 +102,18 @@ def test_workers_take_turns_in_a_large_launch(function):
         assert cell.numpy()[0] == pow(3, n, 1009)
 
 
+def test_a_counter_in_long_hand_beside_an_atomic_loses_nothing():
+    @kg.kernel
+    def count(counts, at, out):
+        k = at[kg.tid()]
+        counts[k] = counts[k] + 1
+        if kg.atomic_add(counts, 2, 1) == len(at) - 1:
+            out[0] = counts[0] + 1000 * counts[1]
+
+    count[THREADS](kg.zeros(3, int), integers(np.arange(THREADS) % 2), out := integers([0]))
+    assert out.item() == 1001 * THREADS // 2
+
+
 def test_a_lock_that_guards_nothing_is_a_race():
     @kg.kernel
     def each_its_own(lock, cell):

@@ -22,8 +22,9 @@ class OrderAtomics(ThreadPass):
     """Make the atomics that may guard other data order it, and the loops that wait let other threads run.
 
     A release gets a fence before it, and an acquire one after it (see `analysis/ordering.py`). Plain loads
-    and stores of an integer that a loop waits on become atomics, as in `lock[0] = 0`. In a kernel that neither waits
-    nor passes data between threads, as with a retry loop or a counter, atomics stay unordered.
+    and stores of an integer that a loop waits on become atomics, as in `lock[0] = 0`. In a kernel that
+    neither waits nor passes data between threads, as with a retry loop or a counter, atomics stay
+    unordered.
 
         kernel.loop %n < %unbounded {             kernel.loop %n < %unbounded {
                                                     kernel.fence
@@ -37,7 +38,7 @@ class OrderAtomics(ThreadPass):
     name = "order-atomics"
 
     def run(self, func: k.FuncOp) -> None:
-        if func.ordered or func.checked or k.AtomicOp not in map(type, walk(func.block)):
+        if func.ordered or k.AtomicOp not in map(type, walk(func.block)):
             return
         accesses = Accesses(func)
         if not (found := synchronizing(accesses)):
