@@ -1,6 +1,6 @@
 """Forward mode over a program slice: the ops through which a decomposition's results reach some values."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import cast
 
 from xdsl.ir import Block
