@@ -115,13 +115,13 @@ def test_a_short_loop_still_adds_in_place():
 def test_a_variable_is_still_summed_in_f32():
     @kg.kernel
     def total(a, trips: int):
-        s = a[0]
+        s = a[1]
         for _ in range(trips):
             s += 0.75
         a[0] = s
 
-    total[1](a := kg.full(1, LARGE), 100)
-    assert a.item() == LARGE
+    total[1](a := kg.array([0.0, LARGE]), 100)
+    assert a.numpy()[0] == LARGE
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -83,6 +83,9 @@ class Footprints:
             self._define(value, "unknown")
         return self._of[value]
 
+    def negation(self, condition: Value) -> int:
+        return self._logic("eq", self.node(condition), self._add(Node("constant", "bool", literal=(0,))))
+
     def _logic(self, op: str, *operands: int) -> int:
         return self._add(Node(op, "bool", operands))
 

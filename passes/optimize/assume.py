@@ -12,6 +12,7 @@ from kerngrad.dialects.rewriting import ThreadPass, replace, rewrite, sweep
 from kerngrad.dialects.types import is_float
 from kerngrad.language.indexing import Indexing, Touch
 from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.legalize.atomics import demote
@@ -30,10 +31,17 @@ def questions(func: k.FuncOp) -> Indexing:
         alone = all(op.array is sums[0].array for op in sums) and not k.layout(sums[0].array).overlapping
         if alone and not any(accesses.invariant.issuperset(op.indices) for op in sums):
             doubtful += sums
-    checks = [Touch(n, "check", (node,), -1, (), ()) for n, node in enumerate(footprints.checks)]
+    conditions = footprints.checks + [footprints.negation(op.condition) for op in _rare_branches(func)]
+    checks = [Touch(n, "check", (node,), -1, (), ()) for n, node in enumerate(conditions)]
     parts = [touch for array in func.arrays for touch in _parts(repeats, footprints, array)]
     loops = [touch for op in doubtful if op in repeats.nests for touch in _loops(repeats, footprints, op)]
     return footprints.of(doubtful, also=checks + parts + loops)
+
+
+def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
+    """Those with no else that few trips of a loop take, as at the end of a block of a sum."""
+    ifs = (op for op in walk(func.block) if type(op) is k.IfOp)
+    return [op for op in ifs if period(op) > 1 and op.blocks[1].first_op is op.blocks[1].last_op]
 
 
 def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Touch]:
@@ -91,7 +99,8 @@ def scattered(func: k.FuncOp) -> list[int]:
 class Assume(ThreadPass):
     """Drop the checks that a launch has shown to pass, and plan the sums that it has shown to be tame.
 
-    `checks` are numbered in program order. In an `owned` array no two threads add to the same element.
+    `checks` are numbered in program order. After them come the branches that few trips of a loop take, which
+    are dropped if the loop is too short. In an `owned` array no two threads add to the same element.
     In a `banded` one only threads of nearby rows do, and the runtime keeps those from running at once. In
     neither is an f32 element rounded too often. Of a `copied` array each worker is sure to get a scratch
     copy, so it needs no atomics to fall back on. In one that is `apart`, the launch touches no element both
@@ -110,7 +119,8 @@ class Assume(ThreadPass):
     apart: tuple[int, ...] = ()
 
     def run(self, func: k.FuncOp) -> None:
-        checks, arrays = [op for op in walk(func.block) if type(op) is k.CheckOp], func.arrays
+        checks = [*(op for op in walk(func.block) if type(op) is k.CheckOp), *_rare_branches(func)]
+        arrays = func.arrays
         for numbers, things, noun in (
             (self.checks, checks, "check"),
             (self.owned + self.banded + self.copied + self.apart, arrays, "array"),
@@ -118,8 +128,9 @@ class Assume(ThreadPass):
             for number in numbers:
                 if not 0 <= number < len(things):
                     raise self.refuse(func, f"there is no {noun} {number}")
-        for number in set(self.checks):
-            replace(checks[number], ())
+        dropped = {checks[number] for number in self.checks}
+        for op in reversed([op for op in walk(func.block) if op in dropped]):  # the inner ones first
+            replace(op, k.yielded(op.blocks[1]) if isinstance(op, k.IfOp) else ())
         plans = {arrays[n]: plan for plan in ("copied", "banded", "owned") for n in getattr(self, plan)}
         apart = {arrays[n] for n in self.apart}
         for op in walk(func.block):
