@@ -42,6 +42,25 @@ kernel.func @buffers(%u: !kernel.array<f32[?, ?], [?, 4]>, %w: !kernel.array<f32
   kernel.yield
 }
 
+// The end of a block of a sum is numbered after the checks.
+// CHECK-LABEL: @short_loop
+// CHECK:       kernel.check
+// CHECK-NOT:   kernel.if
+kernel.func @short_loop(%y: !kernel.array<f32[?], [4]>, %u: !kernel.array<f32[?], [4]>, %n: i32, %go: i1) {
+  kernel.check %go {error = "bounds", message = "first"}
+  %last = kernel.constant 63 : i32
+  kernel.loop %k < %n {
+    %place = kernel.and %k, %last : i32
+    %ends = kernel.eq %place, %last : i1
+    kernel.if %ends {
+      kernel.print {message = "a block has ended"}
+      kernel.yield
+    }
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
 // -----
 
 // expected-error @below {{there is no check 1}}
