@@ -136,6 +136,7 @@ def test_slopes_at_kinks():
     @kg.kernel
     def run(v, x, loss):
         loss += kg.length(v[0]) + kg.sum(kg.normalize(v[1])) + abs(x[0]) + x[1] ** 2 + x[1] ** 0
+        loss += math.hypot(x[0], x[1]) + math.dist(v[0], v[1]) + kg.angle(v[0] + 1, v[1] + 3)
         loss += min(x[2], x[3]) + 10 * max(x[3], x[2]) + kg.sign(x[4]) + kg.detach(x[4])
 
     v, x, loss = kg.zeros(2, kg.vec3, requires_grad=True), kg.zeros(5, requires_grad=True), kg.zeros(())

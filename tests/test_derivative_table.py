@@ -2,6 +2,7 @@
 
 A row has points at which the function is smooth, where differences of a NumPy function give the answer,
 and special points with the answer written out. Compiling is the cost, so many rows share a kernel.
+The points at which a derivative is refused are in test_singular.py.
 """
 
 import builtins
@@ -226,13 +227,12 @@ FORMULAS = [
         "math.hypot",
         math.hypot,
         *[(3, -4), (0, 2), (1, 1)],
-        special={(0, 0): linear(0, 0), (3 * HUGE, 4 * HUGE): ([0.6, 0.8], ANY)},
+        special={(3 * HUGE, 4 * HUGE): ([0.6, 0.8], ANY)},
     ),
     row(
         "math.dist",
         math.dist,
         *[([1, 2], [4, -2]), ([1, 2], [1, 4])],
-        special={(1, 2, 1, 2): linear(0, 0, 0, 0)},
     ),
     row("math.prod", np.prod, [2, 3, 4], [0, 3, 4], [0, 0, 4]),
     row("kg.sum sum math.fsum", np.sum, [2, 3, 4], special={(INF, NAN, 0): linear(1, 1, 1)}),
@@ -278,13 +278,12 @@ LINEAR_ALGEBRA = [
     row("kg.cross", np.cross, (U, V), (U, U)),
     row("kg.outer", np.outer, ([1, 2], [0, -3])),
     row("kg.length_sq", lambda v: v @ v, U, [0, 0, 0]),
-    row("kg.length", np.linalg.norm, U, V, special={(0, 0, 0): linear(0, 0, 0)}),
+    row("kg.length", np.linalg.norm, U, V),
     row("kg.normalize", lambda v: v / np.linalg.norm(v), U, V, special={(0, 0, 0): ([0] * 9, [0] * 27)}),
     row(
         "kg.angle",
         lambda a, b: np.arccos(a @ b / np.linalg.norm(a) / np.linalg.norm(b)),
         (U, V),
-        special={(1, 2, 3, 2, 4, 6): ([0] * 6, ANY)},
     ),
     row("kg.transpose", np.transpose, M),
     row("kg.trace", np.trace, M),
@@ -557,7 +556,9 @@ def test_derivatives(name, dtype, tolerance, way, monkeypatch):
     threads = len(WILD) + max(map(len, jobs))
     seeds, x, directions = (np.zeros((lines, threads)) for lines in sizes.sum(axis=0)[[0, 1, 1]])
     x[:, : len(WILD)] = WILD
-    for (out, at), each in zip(starts, jobs, strict=True):
+    for (out, at), each, entry in zip(starts, jobs, rows, strict=True):
+        if entry.label == "kg.quat_from_axis_angle":  # A zero axis is refused.
+            x[at, x[at] == 0] = 1
         for thread, (case, j, k) in enumerate(each, len(WILD)):
             x[at : at + len(case.point), thread] = case.point
             seeds[out + j, thread] = directions[at + k, thread] = 1
