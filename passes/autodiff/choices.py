@@ -12,54 +12,27 @@ from kerngrad.passes.autodiff.rules import Derivative, terms
 from kerngrad.passes.autodiff.sweep import Replay
 
 
-class Search:
-    """Replays a loop on construction, and keeps for each chain the trip that last replaced its value.
+class Slopes:
+    """Replays trips of a loop, and tells for each chain whether the trip has kept its value.
 
     Along a chain goes the slope of each value by the one that was carried in. It is 1 or 0, and it
     comes from the table of rules, so a tie falls as it does everywhere else.
     """
 
     def __init__(self, replay: Replay, loop: k.LoopOp, chains: Mapping[int, Chain]) -> None:
-        self.b = b = replay.b
+        self.b = replay.b
         self._replay = replay
+        self._body = loop.block
+        self._slots = list(chains)
         self._chained = {value for chain in chains.values() for value in chain.values}
         self._slopes: dict[Value, Value] = {}
-        self._count, *initial = replay.new(loop.inputs)
 
-        def split(values: Sequence[Value]) -> tuple[Sequence[Value], list[Sequence[Value]]]:
-            """The loop's own values, and a record for each chain: a trip's number, and what entered it."""
-            own = len(initial)
-            return values[:own], [values[at : at + 1 + own] for at in range(own, len(values), 1 + own)]
-
-        def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
-            state, records = split(carried)
-            self._slopes.update({loop.block.args[1 + n]: b.constant(1.0, state[n].type) for n in chains})
-            results = self._block(loop.block, [counter, *state])
-            this_trip = [(Expr(b, counter) + 1).value, *state]
-            for slot, record in zip(chains, records, strict=True):
-                replaced = Expr(b, self._slope(k.yielded(loop.block)[1 + slot])).eq(0.0).value
-                results += [b.select(replaced, *pair) for pair in zip(this_trip, record, strict=True)]
-            return results
-
-        no_trip = [b.constant(0, self._count.type), *initial]
-        results, records = split(b.loop(self._count, initial + no_trip * len(chains), trip))
-        replay.values.update(zip(loop.outputs, results, strict=True))
-        self.numbers = [record[0] for record in records]
-        """For each chain, its trip as counted from 1. That is 0 if the initial value remains."""
-        self._states = [record[1:] for record in records]
-
-    def pick(self, turn: Value, numbers: Sequence[Value]) -> list[Value]:
-        """One of `numbers`, which stand for the chains, and then what was carried into that chain's trip."""
-        picked, *others = ([number, *state] for number, state in zip(numbers, self._states, strict=True))
-        for n, record in enumerate(others, 1):
-            is_next = Expr(self.b, turn).eq(n).value
-            picked = [self.b.select(is_next, *pair) for pair in zip(record, picked, strict=True)]
-        return picked
-
-    def counter(self, number: Value) -> Value:
-        """The clamp changes nothing, but from it a launch can bound the indices that the trip uses."""
-        counter, last = Expr(self.b, number) - 1, Expr(self.b, self._count) - 1
-        return counter.apply(k.MaxOp, 0).apply(k.MinOp, last).value
+    def trip(self, arguments: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        """What a trip yields, and the slope at the end of each chain."""
+        for start in (self._body.args[1 + slot] for slot in self._slots):
+            self._slopes[start] = self.b.constant(1.0, start.type)
+        results = self._block(self._body, arguments)
+        return results, [self._slope(k.yielded(self._body)[1 + slot]) for slot in self._slots]
 
     def _slope(self, value: Value) -> Value:
         return self._slopes[value] if value in self._chained else self.b.constant(0.0, value.type)
@@ -109,3 +82,46 @@ class Search:
             if term and operand in self._chained
         )
         return result, sum(others, first).value
+
+
+class Search:
+    """Replays a loop on construction, and keeps for each chain the trip that last replaced its value."""
+
+    def __init__(self, replay: Replay, loop: k.LoopOp, chains: Mapping[int, Chain]) -> None:
+        self.b = b = replay.b
+        slopes = Slopes(replay, loop, chains)
+        self._count, *initial = replay.new(loop.inputs)
+
+        def split(values: Sequence[Value]) -> tuple[Sequence[Value], list[Sequence[Value]]]:
+            """The loop's own values, and a record for each chain: a trip's number, and what entered it."""
+            own = len(initial)
+            return values[:own], [values[at : at + 1 + own] for at in range(own, len(values), 1 + own)]
+
+        def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
+            state, records = split(carried)
+            results, ends = slopes.trip([counter, *state])
+            this_trip = [(Expr(b, counter) + 1).value, *state]
+            for slope, record in zip(ends, records, strict=True):
+                replaced = Expr(b, slope).eq(0.0).value
+                results += [b.select(replaced, *pair) for pair in zip(this_trip, record, strict=True)]
+            return results
+
+        no_trip = [b.constant(0, self._count.type), *initial]
+        results, records = split(b.loop(self._count, initial + no_trip * len(chains), trip))
+        replay.values.update(zip(loop.outputs, results, strict=True))
+        self.numbers = [record[0] for record in records]
+        """For each chain, its trip as counted from 1. That is 0 if the initial value remains."""
+        self._states = [record[1:] for record in records]
+
+    def pick(self, turn: Value, numbers: Sequence[Value]) -> list[Value]:
+        """One of `numbers`, which stand for the chains, and then what was carried into that chain's trip."""
+        picked, *others = ([number, *state] for number, state in zip(numbers, self._states, strict=True))
+        for n, record in enumerate(others, 1):
+            is_next = Expr(self.b, turn).eq(n).value
+            picked = [self.b.select(is_next, *pair) for pair in zip(record, picked, strict=True)]
+        return picked
+
+    def counter(self, number: Value) -> Value:
+        """The clamp changes nothing, but from it a launch can bound the indices that the trip uses."""
+        counter, last = Expr(self.b, number) - 1, Expr(self.b, self._count) - 1
+        return counter.apply(k.MaxOp, 0).apply(k.MinOp, last).value
