@@ -154,3 +154,14 @@ def test_an_element_is_read_before_the_right_side_writes_it():
     a = kg.full(5, 4, int)
     run[1](a, kg.zeros(5, int), 1)
     assert a.numpy().tolist() == [5, 9, 5, 5, 14]
+
+
+def test_a_sum_in_long_hand_on_a_sparse_grid():
+    @kg.kernel
+    def run(grid, at: kg.Array[int]):
+        k = at[kg.tid()]
+        grid[k, k] = grid[k, k] + 1.0
+
+    grid = kg.SparseGrid((16, 16), float)
+    run[40](grid, kg.array(AT[0], int))
+    assert np.diag(grid.to_dense().numpy()).tolist() == np.bincount(AT[0], minlength=16).tolist()
