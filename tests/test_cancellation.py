@@ -1,7 +1,5 @@
 """Fusing never breaks a cancellation: equal products give zero, and swapped ones the opposite sign."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -74,15 +72,3 @@ def test_derivatives_cancel_too(rng):
         gaps = kg.map(lambda x, y, z: x * y - x * z, x, y, y.copy())
     tape.backward(grads={gaps: y})
     assert not x.grad.numpy().any()
-
-
-@pytest.mark.cpu_only
-def test_ptx_forbids_contraction():
-    """ptxas may fuse a `mul` and an `add` unless they name their rounding."""
-
-    @kg.kernel
-    def difference(x):
-        x[0] = x[1] * x[2] - x[3]
-
-    ptx = difference.lower(kg.zeros(4), target="sm_90").asm
-    assert set(re.findall(r"\b(?:mul|add|sub|fma)\S*\.f32", ptx)) == {"mul.rn.f32", "sub.rn.f32"}

@@ -66,6 +66,9 @@ def test_the_same_holds_from_one_array_expression_to_the_next():
     (found,) = slopes(lambda z: 1.0 / (1.0 + kg.exp(-10.0 * z)), [z])
     tail = np.exp(-10 * np.abs(POINTS))
     np.testing.assert_allclose(found, [10 * tail / (1 + tail) ** 2] * 2, rtol=1e-5, atol=1e-30)
+    z = kg.array([11.0, -200.0], kg.f32, requires_grad=True)
+    (found,) = slopes(lambda z: kg.sqrt(abs(z) * kg.exp(-z * z)), [z])
+    np.testing.assert_allclose(found, 0, atol=1e-20)
 
 
 def minor(m, rows, columns):

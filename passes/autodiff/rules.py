@@ -70,13 +70,19 @@ def _follows_exp(value: Value, depth: int = 4) -> bool:
     return any(_follows_exp(operand, depth - 1) for operand in op.inputs)
 
 
+def _is_loaded(x: Expr) -> bool:
+    """An array expression loads its operands, and cannot see whether an earlier launch took an `exp`."""
+    return type(producer(x.value)) is k.LoadOp
+
+
 def _times(d: Derivative, factor: Expr) -> Derivative:
     """Products are too common for each to pay for a second guard."""
-    return d.paired(factor) if _follows_exp(factor.value) else d * factor
+    may_vanish = _follows_exp(factor.value) or (_is_loaded(factor) and _is_loaded(d.value))
+    return d.paired(factor) if may_vanish else d * factor
 
 
 def _by_divisor(d: Derivative, r: Expr, x: Expr, y: Expr) -> Derivative:
-    if _follows_exp(y.value) or type(producer(y.value)) is k.LoadOp:
+    if _follows_exp(y.value) or _is_loaded(y):
         # The tangent of exp(10 * z) overflows before its value does. The quotient is then negligible.
         d = d.when(d.value.apply(k.IsFiniteOp) | (r * r).ne(0.0))
     return -(d / y).paired(r)

@@ -27,6 +27,7 @@ class ExpandStrongZero(ThreadPass):
 
     def run(self, func: k.FuncOp) -> None:
         products: dict[Value, tuple[Expr, Expr]] = {}
+        pairs: set[Value] = set()
 
         def remember(d: Expr, slope: Expr) -> Expr:
             product = d * slope
@@ -37,15 +38,21 @@ class ExpandStrongZero(ThreadPass):
         def scale(d: Expr, slope: Expr) -> Expr:
             return remember(d, slope if _is_finite(slope.value) else where(d.eq(0.0), 0.0, slope))
 
+        def pair(x: Expr, y: Expr) -> Expr:
+            product = where(x.ne(0.0) & y.ne(0.0), x * y, 0.0)
+            pairs.add(product.value)
+            return product
+
         def are_products(x: Expr, y: Expr) -> bool:
-            return x.value in products and y.value in products
+            return all(term.value in products or term.value in pairs for term in (x, y))
+
+        def may_be_negated(x: Expr) -> bool:
+            return x.value in pairs or type(producer(products[x.value][0].value)) is k.NegOp
 
         def add(x: Expr, y: Expr) -> Expr | None:
             if x.value is y.value and (square := products.get(x.value)):  # from a vector's length, say
                 return remember(square[0] + square[0], square[1])
-            if are_products(x, y) and any(
-                type(producer(products[z.value][0].value)) is k.NegOp for z in (x, y)
-            ):
+            if are_products(x, y) and (may_be_negated(x) or may_be_negated(y)):
                 return None
             for product, addend in ((y, x), (x, y)):
                 if factors := products.get(product.value):
@@ -58,7 +65,7 @@ class ExpandStrongZero(ThreadPass):
 
         rules: dict[type[Op], Rule] = {
             k.ScaleOp: formula(scale),
-            k.PairOp: formula(lambda x, y: where(x.ne(0.0) & y.ne(0.0), x * y, 0.0)),
+            k.PairOp: formula(pair),
             k.AddOp: formula(add),
             k.SubOp: formula(subtract),
             k.SplitMinOp: formula(lambda x, y, share: x.apply(k.MinOp, y)),
