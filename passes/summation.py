@@ -5,6 +5,8 @@ that to the next term. Blocked summation pays for this only once in `BLOCK` trip
 a plain partial sum, which is then moved into a compensated total.
 """
 
+from collections.abc import Mapping, Sequence
+
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
@@ -48,3 +50,18 @@ def plausible(residual: Expr, total: Expr) -> Expr:
 
 def ends_block(b: Builder, counter: Value) -> Value:
     return (Expr(b, counter) & BLOCK - 1).eq(BLOCK - 1).value
+
+
+def absorb_blocks(
+    b: Builder, counter: Value, totals: Mapping[int, Variable], partials: Sequence[Value]
+) -> list[Value]:
+    """The partial sums for the next trip. If a block ends, those with a total, by position, move into it."""
+    following = dict(enumerate(partials))
+
+    def absorb() -> list[Value]:
+        return [total.absorb(Expr(b, partials[n])).value for n, total in totals.items()]
+
+    if totals:
+        results = b.if_(ends_block(b, counter), absorb, lambda: [partials[n] for n in totals])
+        following.update(zip(totals, results, strict=True))
+    return list(following.values())

@@ -212,6 +212,14 @@ def in_a_recurrence(w, x, trips, loss):
         gain = kg.sin(gain)
 
 
+def seldom_replaced(w, x, trips, loss):
+    u = 0.5 * w[kg.tid()]
+    for k in range(trips):
+        loss[()] += u * x[kg.min(k, 1)] * (2.0 if k <= trips // 2 else 0.5)
+        if k == trips // 2:
+            u = 4.0 * u if x[0] > 0.0 else u
+
+
 @kg.func
 def weighed(u, x, trips):
     s = 0.0
@@ -224,7 +232,7 @@ def within_the_kernel(w, x, trips, loss):
     loss[()] += kg.detach(kg.grad(weighed)(w[kg.tid()], x, trips)) * w[kg.tid()]
 
 
-ADJOINTS = [hoisted, reloaded, diverging, in_two_loops, in_a_recurrence, within_the_kernel]
+ADJOINTS = [hoisted, reloaded, diverging, in_two_loops, in_a_recurrence, seldom_replaced, within_the_kernel]
 
 
 def slopes(body, x, trips, mode):

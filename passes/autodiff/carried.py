@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
+from xdsl.ir import Block
+
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.passes.analysis.activity import Activity, carriers
 from kerngrad.passes.analysis.graph import merges
 
@@ -48,6 +50,24 @@ def is_sum(activity: Activity, op: k.LoopOp, slot: int) -> bool:
 def choice(activity: Activity, op: k.LoopOp, slot: int) -> Chain | None:
     """The chain of a carried value that each trip only keeps or replaces, as a running minimum is."""
     return _chain(activity, op, slot, _CANDIDATES)
+
+
+def keeping(op: k.LoopOp, slot: int) -> Chain | None:
+    """The values through which a trip may hand a carried value on as it is, whatever else it uses it for."""
+    values: set[Value] = {op.block.args[1 + slot]}
+
+    def scan(block: Block) -> None:
+        for inner in ops(block):
+            if type(inner) is k.IfOp:
+                for side in inner.blocks:
+                    scan(side)
+                    pairs = zip(inner.outputs, k.yielded(side), strict=True)
+                    values.update([result for result, source in pairs if source in values])
+            elif any(inner.inputs[n] in values for n in _CANDIDATES.get(type(inner), ())):
+                values.add(inner.output)
+
+    scan(op.block)
+    return Chain(values, []) if k.yielded(op.block)[1 + slot] in values else None
 
 
 def _chain(activity: Activity, op: k.LoopOp, slot: int, ways: _Operands) -> Chain | None:

@@ -12,7 +12,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import f32, f64
 from kerngrad.passes.analysis.repeats import most_trips
 from kerngrad.passes.autodiff.sweep import Cotangents, Sweep
-from kerngrad.passes.summation import BLOCK, Variable, ends_block
+from kerngrad.passes.summation import BLOCK, Variable, absorb_blocks
 
 
 class FreeSums:
@@ -41,15 +41,8 @@ class FreeSums:
         ]
 
     def end_trip(self, counter: Value, carried: Sequence[Value]) -> list[Value]:
-        b, partials = self._b, dict(zip(self._values, carried, strict=True))
-
-        def absorb() -> list[Value]:
-            return [total.absorb(Expr(b, partials[value])).value for value, total in self._totals.items()]
-
-        if self._totals:
-            following = b.if_(ends_block(b, counter), absorb, lambda: [partials[v] for v in self._totals])
-            partials.update(zip(self._totals, following, strict=True))
-        return list(partials.values())
+        totals = {n: self._totals[value] for n, value in enumerate(self._values) if value in self._totals}
+        return absorb_blocks(self._b, counter, totals, carried)
 
     def hand_over(self, results: Sequence[Value], outer: Cotangents) -> None:
         for value, result in zip(self._values, results, strict=True):

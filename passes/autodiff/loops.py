@@ -17,6 +17,7 @@ from kerngrad.passes.autodiff.carried import Chain, active_slots, choice, is_rec
 from kerngrad.passes.autodiff.checkpoints import Checkpoints
 from kerngrad.passes.autodiff.choices import Search
 from kerngrad.passes.autodiff.free_sums import FreeSums
+from kerngrad.passes.autodiff.kept_sums import KeptSums
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
 
 _MOST_CHOICES = 16
@@ -118,11 +119,13 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int], stack_bytes: int) -
     checkpoints = Checkpoints(sweep.replay, op, stack_bytes)
 
     def pullback(outer: Cotangents) -> None:
-        sums = FreeSums(sweep, op)
+        sums, kept, own = FreeSums(sweep, op), KeptSums(sweep, op, active), len(active)
 
         def reverse(counter: Value, top: Value, cotangents: Sequence[Value]) -> list[Value]:
             with checkpoints.recalling(top):
-                return _reverse_trip(sweep, op, [counter, *checkpoints.state(top)], active, sums, cotangents)
+                arguments = [counter, *checkpoints.state(top)]
+                seeds = kept.seeds(arguments, cotangents[:own])
+                return _reverse_trip(sweep, op, arguments, active, sums, [*seeds, *cotangents[own:]])
 
         def trip(done: Value, carried: Sequence[Value]) -> list[Value]:
             top, *cotangents = carried
@@ -131,12 +134,12 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int], stack_bytes: int) -
             updated = checkpoints.if_reached(
                 position, lambda counter: reverse(counter, top, cotangents), cotangents
             )
-            partials = sums.end_trip(done, updated[len(active) :])
-            return [b.op(k.SubOp, top, b.constant(1, i32)), *updated[: len(active)], *partials]
+            partials = kept.end_trip(done, updated[:own]) + sums.end_trip(done, updated[own:])
+            return [b.op(k.SubOp, top, b.constant(1, i32)), *partials]
 
         start = [checkpoints.first_top(), *outer.dense([op.outputs[slot] for slot in active]), *sums.initial]
         _, *results = b.for_(checkpoints.length.value, start, trip)
-        _hand_back(op, active, sums, results, outer)
+        _hand_back(op, active, sums, [*kept.whole(results[:own]), *results[own:]], outer)
 
     return pullback
 
