@@ -296,8 +296,6 @@ class Launched(Step):
                 call(views, launch.scalars, backward)
         else:
             call(views, launch.scalars, backward)
-        if backward.blames:
-            launch.device.synchronize()
 
 
 def is_finite(view: View) -> bool:
