@@ -250,6 +250,23 @@ def test_work_that_an_atomic_gives_to_one_thread_has_derivatives():
     assert start.grad.numpy().tolist() == [8, 4 + 4, 96, 72 + 8]
 
 
+def test_a_threads_own_element_has_derivatives_on_both_sides_of_an_atomic():
+    @kg.kernel
+    def twice(x, order, count):
+        j = order[kg.tid()]
+        x[j] = x[j] * x[j]
+        if kg.atomic_add(count, 0, 1) < len(x):
+            x[j] = x[j] * x[j]
+        if x[j] > 0.0:
+            kg.atomic_add(x, j, x[j])
+
+    start = kg.array([1.0, 2.0], requires_grad=True)
+    with kg.Tape() as tape:
+        twice[2](x := start * 1.0, integers([1, 0]), kg.zeros(1, int))
+    tape.backward(grads={x: np.ones(2)})
+    assert x.numpy().tolist() == [2, 32] and start.grad.numpy().tolist() == [8, 64]
+
+
 def test_a_load_of_what_only_atomics_write():
     def best_of_rows(x, best):
         for j in range(x.shape[1]):

@@ -9,9 +9,12 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, walk
-from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.dialects.base import Op, Value, producer, walk
+from kerngrad.dialects.types import is_float
+from kerngrad.passes.analysis.accesses import Accesses, counted_loop
 from kerngrad.passes.analysis.graph import Graph, controls
+
+_POLYNOMIAL = k.AddOp, k.SubOp, k.MulOp, k.NegOp, k.ConvertOp
 
 
 def enclosing(op: Op) -> Iterator[Op]:
@@ -30,14 +33,15 @@ class Ordering:
 
     def __init__(self, accesses: Accesses, synchronizing: Sequence[k.AccessOp]) -> None:
         self.accesses = accesses
-        self.acquires = [op for op in synchronizing if is_read(op)]
-        self.releases = [op for op in synchronizing if type(op) is not k.LoadOp]
         self._position = {op: n for n, op in enumerate(walk(accesses.func.block))}
         self._loops = {op: {p for p in enclosing(op) if type(p) is k.LoopOp} for op in self._position}
         self._data, self._control = Graph(), Graph()
         """From a value to those computed from it. The second also follows branches, loop exits and memory."""
         for op in self._position:
             self._link(op)
+        self.acquires = [op for op in synchronizing if is_read(op) and self._may_be_a_signal(op)]
+        seen = {accesses.group[op.array] for op in self.acquires}
+        self.releases = [op for op in synchronizing if op.values and accesses.group[op.array] in seen]
         self._results = [value for op in self.acquires for value in op.outputs]
         self._influenced = self._control.downstream(self._results)
         self._polling = {op: loop for op in self.acquires if (loop := self._steered_loop(op))}
@@ -73,6 +77,15 @@ class Ordering:
         steered = self._control.downstream(op.outputs)
         loops = (each for each in enclosing(op) if type(each) is k.LoopOp)
         return next((loop for loop in loops if k.yielded(loop.block)[0] in steered), None)
+
+    def _may_be_a_signal(self, op: k.AccessOp) -> bool:
+        """A plain load of a float is taken for data, unless a loop that computes no float spins on it."""
+        if type(op) is not k.LoadOp or not is_float(op.outputs[0].type):
+            return True
+        if (loop := self._steered_loop(op)) is None or any(is_float(value.type) for value in loop.outputs):
+            return False
+        writes = (each for each in walk(loop.block) if type(each) in (k.StoreOp, k.AccumulateOp))
+        return next(writes, None) is None
 
     def may_precede(self, first: Op, second: Op) -> bool:
         """Whether a thread may run one op and later the other, perhaps in a later trip of a loop."""
@@ -130,7 +143,9 @@ class Ordering:
     def handed_over(self) -> set[k.AccessOp]:
         """The accesses through which one thread passes data to another, as under a lock.
 
-        Those to a slot that an atomic has given to one thread for good are not among them.
+        Unless something is unlocked in between, two kinds are not among them: those to a slot that an
+        atomic has given to one thread, and those to a place that the thread has from its own index. Nor
+        are those through two arrays that merely may overlap.
         """
         probed = [value for loop in self._polling.values() for value in loop.outputs]
         pairs, derived = list(self._pairs()), self._data.downstream([*self._results, *probed])
@@ -142,15 +157,54 @@ class Ordering:
 
         found: set[k.AccessOp] = set()
         for first, second, releases in pairs:
-            if not (second in self._influenced or any(self.may_precede(op, second) for op in self.waits)):
+            waited = any(self.may_precede(op, second) for op in self.waits)
+            if not (waited or second in self._influenced):
                 continue
             if type(first) is type(second) is k.StoreOp and not allotted.isdisjoint(second.indices):
                 continue
             unlocks = [each for each in releases if not is_read(each)]
             meet = (not self.accesses.never_meet(x, y, True) for x, y in product(unlocks, self.acquires))
-            if any(meet) or not (is_claimed(first) and is_claimed(second)):
+            claimed = is_claimed(second) and (is_claimed(first) or type(second) is not k.LoadOp)
+            private = not waited and (first.array is not second.array or self._are_own(first, second))
+            if any(meet) or not (claimed or private):
                 found |= {first, second}
         return found
+
+    def _are_own(self, first: k.AccessOp, second: k.AccessOp) -> bool:
+        """Whether two accesses derive their indices from the same values of the thread's own."""
+        roots = self._roots(first)
+        if not roots or roots != self._roots(second):
+            return False
+        carried = (value for loop in self._loops[second] for value in loop.block.args[1:])
+        if not roots.isdisjoint(self._data.downstream(carried)):
+            return False  # as when threads climb a tree
+        # Threads may share a cell that they add to, if they also count their arrivals by that cell.
+        cells = {root for root in roots if type(producer(root)) is not k.ThreadIdOp}
+        counted = any(not cells.isdisjoint(self._roots(op)) for op in self.acquires)
+        return type(first) in (k.LoadOp, k.StoreOp) or not counted
+
+    def _roots(self, op: k.AccessOp) -> set[Value]:
+        """The values that the indices are sums and products of, but for invariants and loop counters.
+
+        A remainder that only picks among a thread's elements, as in `x[2 * i + n % 2]`, is left out too.
+        """
+        roots, picks = set[Value](), set[Value]()
+        for index in op.indices:
+            pending, seen, leaves = [(index, False)], set[tuple[Value, bool]](), set[tuple[Value, bool]]()
+            while pending:
+                value, scaled = term = pending.pop()
+                if term in seen or value in self.accesses.invariant or counted_loop(value):
+                    continue
+                seen.add(term)
+                if (source := producer(value)) and type(source) in _POLYNOMIAL:
+                    pending += [(operand, scaled or type(source) is k.MulOp) for operand in source.inputs]
+                else:
+                    leaves.add(term)
+            roots.update(value for value, _ in leaves)
+            added = {value for value, scaled in leaves if not scaled}
+            if all(type(producer(value)) is k.ModOp for value in added):
+                picks |= added
+        return roots - picks or roots
 
 
 def synchronizing(accesses: Accesses) -> list[k.AccessOp]:

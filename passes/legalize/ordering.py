@@ -56,7 +56,7 @@ class OrderAtomics(ThreadPass):
             plain.update(each for each in stores if not accesses.never_meet(op, each, True))
         # An atomic on floats would be refused a derivative. The fences alone keep a load in its loop.
         plain = {op for op in plain if info(k.layout(op.array).element).kind in "iu"}
-        for op in (*found, *plain):
+        for op in (*ordering.acquires, *ordering.releases, *plain):
             op.attributes[k.ORDERED] = UnitAttr()
         loops = {loop.block.last_op for loop in ordering.waits.values()}
 
