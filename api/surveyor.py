@@ -12,6 +12,7 @@ from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.graph import controls
 from kerngrad.passes.analysis.liveness import live
+from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.analysis.races import carrying, doubts, race_kind, rehearsed, suspects
 from kerngrad.passes.autodiff.claims import are_settled
 from kerngrad.passes.autodiff.reverse import differentiate
@@ -25,6 +26,7 @@ _TAG = "origin"
 def survey(func: k.FuncOp) -> Survey:
     """Of a kernel as `prepare` gives it."""
     accesses, footprints = Accesses(func), Footprints(func)
+    repeats = Repeats(accesses)
     position = {array: n for n, array in enumerate(func.arrays)}
     doubtful, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
     for group in accesses.by_group:
@@ -44,6 +46,8 @@ def survey(func: k.FuncOp) -> Survey:
             sums.update(
                 position[op.array] for op in updates if "add" in kinds and is_float(op.values[0].type)
             )
+        elif not repeats.are_few(updates):  # How these round depends on the version of the code.
+            sums.update(position[op.array] for op in updates)
     touches = {op: footprints.touches[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
     repeatable = repeatable and not any(k.RELAXED in op.attributes for op in touches)
     # Indices convict no access that atomics may order.
