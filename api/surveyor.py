@@ -12,8 +12,8 @@ from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.graph import controls
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.analysis.races import carrying, doubts, race_kind, rehearsed, suspects
+from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.autodiff.claims import are_settled
 from kerngrad.passes.autodiff.reverse import differentiate
 from kerngrad.runtime.code import ExtraArray
