@@ -260,6 +260,22 @@ def test_the_derivative_of_a_sum_with_one_large_term(body):
 
 
 @pytest.mark.cpu_only
+def test_an_unrolled_sum_and_its_derivative():
+    @kg.kernel
+    def weigh(w, x, y):
+        u = w[kg.tid()]
+        for k in kg.static(range(250)):
+            y[kg.tid()] += u * x[k]
+
+    w, y = parameter([1.0], kg.f32), kg.full(1, LARGE)
+    with kg.Tape() as tape:  # The adjoint meets the large term first, and may lose the rest of its block.
+        weigh[1](w, kg.array([0.75] * 249 + [LARGE]), y)
+    tape.backward(grads={y: 1.0})
+    np.testing.assert_allclose(y.numpy(), 2 * LARGE + 187, rtol=0, atol=4)
+    np.testing.assert_allclose(w.grad.numpy(), LARGE + 187, rtol=0, atol=52)
+
+
+@pytest.mark.cpu_only
 def test_second_derivatives_of_a_long_sum():
     @kg.kernel
     def squares(w, trips: int, loss):

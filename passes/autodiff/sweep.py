@@ -14,8 +14,10 @@ from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder
+from kerngrad.dialects.types import f32
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.rules import Derivative, terms
+from kerngrad.passes.summation import BLOCK
 
 
 class Replay(Rebuilder):
@@ -52,11 +54,24 @@ class Cotangents:
         self._b = b
         self._activity = activity
         self.known = dict(known)
+        self._runs: dict[Value, tuple[Value | None, Value, int]] = {}
+        """For a sum that `add` has made: its whole blocks of terms, the rest, and how many that has."""
 
     def add(self, primal: Value, cotangent: Value | None) -> None:
         if cotangent is not None and self._activity.is_active(primal):
             before = self.known.get(primal)
-            self.known[primal] = cotangent if before is None else _sum(self._b, before, cotangent)
+            self.known[primal] = cotangent if before is None else self._extend(before, cotangent)
+
+    def _extend(self, before: Value, term: Value) -> Value:
+        """An unrolled loop may give one value thousands of terms, which stay accurate if summed by blocks."""
+        blocks, rest, count = self._runs.get(before, (None, before, 1))
+        if count == BLOCK and term.type is f32:
+            blocks, rest, count = before, term, 1
+        else:
+            rest, count = _sum(self._b, rest, term), count + 1
+        total = rest if blocks is None else _sum(self._b, blocks, rest)
+        self._runs[total] = blocks, rest, count
+        return total
 
     def dense(self, primals: Sequence[Value]) -> list[Value]:
         return [self.known.get(primal) or self._b.constant(0.0, primal.type) for primal in primals]

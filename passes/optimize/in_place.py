@@ -56,7 +56,7 @@ def _unobserved(accesses: Accesses, op: k.AccessOp, nest: Nest) -> Sequence[k.Lo
         inside = set(walk(loops[0].block))
         # Past a fence, another thread may read the element.
         if k.FenceOp not in map(type, inside) and all(
-            accesses.never_meet(op, other, False) for other in inside.intersection(others)
+            accesses.never_meet(op, other, False) for other in others if other in inside
         ):
             break
         loops = loops[1:]
