@@ -33,7 +33,9 @@ class ExpandSingular(ThreadPass):
     name = "expand-singular"
 
     def run(self, func: k.FuncOp) -> None:
-        if not any(type(op) in (k.SingularOp, k.FactorsOp) for op in walk(func.block)):
+        if not any(
+            isinstance(op, k.SingularOp | k.FactorsOp | k.LinearOp | k.GaugeOp) for op in walk(func.block)
+        ):
             return
         marks: dict[type[Op], Rule] = {
             k.SingularOp: lambda b, op: [op.value] if op.integer("order") else None,

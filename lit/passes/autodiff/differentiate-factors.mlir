@@ -23,7 +23,8 @@ kernel.func @value(%x: !kernel.array<f32[], []>, %found: f32, %vector: f32) {
 // CHECK-LABEL: @product
 // CHECK:       %[[G0:.*]] = kernel.exp
 // CHECK:       %[[G1:.*]] = kernel.exp
-// CHECK:       %[[RISE:.*]] = kernel.sub %[[G1]], %[[G0]]
+// CHECK:       %[[LOWER:.*]] = kernel.mul %[[G0]], %{{.*}}
+// CHECK-NEXT:  %[[RISE:.*]] = kernel.add %[[G1]], %[[LOWER]]
 // CHECK:       %[[QUOTIENT:.*]] = kernel.div %[[RISE]]
 // CHECK:       kernel.select %{{.*}}, %{{.*}}, %[[QUOTIENT]]
 // CHECK:       kernel.singular
