@@ -16,7 +16,6 @@ import numpy as np
 from kerngrad import profiling
 from kerngrad.deposits import covers
 from kerngrad.language import types
-from kerngrad.language.sums import MOST_ROUNDINGS
 from kerngrad.launch import Launch
 from kerngrad.routes import Demand, Route, blaming
 from kerngrad.runtime import callsites
@@ -26,6 +25,8 @@ from kerngrad.summaries import Flow, Positions
 
 _SPARE_BYTES = 4 << 20
 """Shadows that have ended are kept for later steps, up to this total. That is quicker than allocating."""
+_SAMPLING = 127
+"""In steps. It is a prime, so that the samples come to each step of a loop's body in turn."""
 _LAUNCH_COST, _WIDENING_COST = 4096, 16
 """In the time of a thread. The second is that of a scalar, times how much longer the launches should take."""
 _ZERO = np.zeros((), np.float32)
@@ -44,19 +45,28 @@ class Backward:
         self.failure: BaseException | None = None
         self._ended: dict[tuple[object, int], list[View]] = {}
         self._spare_bytes = 0
-        self._additions: dict[Buffer, int] = {}
-        """How many steps have added to each shadow, since it was last read or widened."""
-        self._due: list[Buffer] = []
-        self._totals: dict[Buffer, View] = {}
+        self.totals: dict[Buffer, View] = {}
         """In f64, the part of a shadow's cotangents that has been taken out of it."""
+        self._until_sample = _SAMPLING
+        self._samples: dict[int, int] = {}
+        """How many sampled steps have added to a shadow since it was widened, by its buffer's identity."""
 
     def gradient(self, buffer: Buffer) -> Buffer:
         if buffer not in self.gradients:
             self.gradients[buffer] = buffer.zeros()
         return self.gradients[buffer]
 
-    def shadow(self, view: View, only_added_to: bool = False) -> View:
-        """The cotangents of a view. If they are `only_added_to`, then some of them may be elsewhere."""
+    def shadow(self, view: View) -> View:
+        """The cotangents of a view."""
+        self.restore(view.buffer)
+        return self.partial_shadow(view)
+
+    def restore(self, buffer: Buffer) -> None:
+        if (total := self.totals.pop(buffer, None)) is not None:
+            buffer.device.add(self.shadows[buffer].buffer.whole(), total)
+
+    def partial_shadow(self, view: View) -> View:
+        """Those that are not in `totals`, which will do for adding to."""
         buffer = view.buffer
         if (shadow := self.shadows.get(buffer)) is None:
             if ended := self._ended.get((buffer.device, buffer.nbytes)):
@@ -68,39 +78,38 @@ class Backward:
             else:
                 shadow = view.on(buffer.zeros())
             self.shadows[buffer] = shadow
-        elif only_added_to:
-            count = self._additions[buffer] = self._additions.get(buffer, 0) + 1
-            if not count % MOST_ROUNDINGS:
-                self._due.append(buffer)
-        elif buffer in self._additions and (total := self._forget(buffer)):
-            buffer.device.add(shadow.buffer.whole(), total)
         if shadow.geometry is not view.geometry or shadow.offset != view.offset:
             shadow = self.shadows[buffer] = view.on(shadow.buffer)
         return shadow
 
-    def _forget(self, buffer: Buffer) -> View | None:
-        del self._additions[buffer]
-        return self._totals.pop(buffer, None)
+    def _sample(self, step: Step) -> None:
+        """Move an f32 shadow that steps keep adding to into an f64 total, before it ignores their terms.
 
-    def _widen(self, threads: int) -> None:
-        """Move f32 shadows that many steps have added to into f64 totals, before they ignore their terms.
-
-        One that is large beside its launches waits longer, since few of those can reach each element.
+        Counting each step's additions would slow small launches. A shadow is met by as many samples as it
+        has had additions, over `_SAMPLING`. If it is large beside its launches it waits for more.
         """
-        for buffer in self._due:
-            effort = self._additions.get(buffer, 0) * (threads + _LAUNCH_COST)
-            if buffer.scalar is types.f32 and 0 < _WIDENING_COST * (buffer.nbytes // 4) <= effort:
+        self._until_sample = _SAMPLING
+        threads, buffers = 0, {view.buffer for view in step.views()}
+        if type(step) is Launched:
+            launch = step.launch
+            threads = math.prod(launch.dim)
+            buffers -= {launch.views[position].buffer for position in launch.program.writes}
+        for buffer in buffers:
+            if buffer.scalar is not types.f32 or buffer not in self.shadows or not buffer.nbytes:
+                continue
+            count = self._samples[id(buffer)] = self._samples.get(id(buffer), 0) + 1
+            affordable = _WIDENING_COST * (buffer.nbytes // 4) <= count * _SAMPLING * (threads + _LAUNCH_COST)
+            if affordable and (count > 1 or buffer in self.totals):
                 shadow, device = self.shadows[buffer].buffer.whole(), buffer.device
-                if buffer not in self._totals:
-                    self._totals[buffer] = device.dense(types.f64, shadow.shape, zero=True)
-                device.add(self._totals[buffer], shadow)
-                device.write(shadow, _ZERO)
-                self._additions[buffer] = 0
-        self._due.clear()
+                if buffer not in self.totals:
+                    self.totals[buffer] = device.dense(types.f64, shadow.shape, zero=True)
+                device.add(self.totals[buffer], shadow)
+                device.clear(shadow.buffer)
+                self._samples[id(buffer)] = 0
 
     def reverse(self, entries: list[Step | Undo], past: Past) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
-        self.past = past
+        self.past, totals = past, self.totals
         while entries:
             entry = entries.pop()
             if not isinstance(entry, Step):
@@ -108,11 +117,12 @@ class Backward:
                 continue
             if entry.planned:
                 entry.reverse(self)
-                if self._due:
-                    self._widen(math.prod(entry.launch.dim) if type(entry) is Launched else 0)
+                self._until_sample -= 1
+                if not self._until_sample:
+                    self._sample(entry)
             for buffer in entry.fresh:
-                if buffer in self._additions:
-                    self._forget(buffer)
+                if buffer in totals:
+                    del totals[buffer]
                 shadow = self.shadows.pop(buffer, None)
                 if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
                     self._spare_bytes = spare
@@ -216,7 +226,7 @@ class HostWrite(Step):
             cotangent = target.buffer.device.dense_copy(shadow)
             target.buffer.device.write(shadow, _ZERO)
         if source is not None:
-            source.buffer.device.add(backward.shadow(source, True), cotangent)
+            source.buffer.device.add(backward.partial_shadow(source), cotangent)
         if cotangent is shadow and not self.fresh:
             target.buffer.device.write(shadow, _ZERO)
 
@@ -285,9 +295,12 @@ class Launched(Step):
         if past.snapshots or past.clones:
             for position in self.route.flow.reads.arrays:
                 views[position] = past.view(views[position])
-        writes = launch.program.writes
+        if totals := backward.totals:  # The adjoint reads the shadows of what the launch wrote.
+            for position in launch.program.writes:
+                if launch.views[position].buffer in totals:
+                    backward.restore(launch.views[position].buffer)
         for position in adjoint.shadowed:
-            views.append(backward.shadow(launch.views[position], position not in writes))
+            views.append(backward.partial_shadow(launch.views[position]))
         call = adjoint.call or adjoint.variant.bind(launch.dim, views, launch.scalars)
         if not self.extras:  # Each log has a size of its own.
             adjoint.call = call
