@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Access, Cause, Monitor, blocks
 from kerngrad.steps import Backward, HostWrite, Launched, Passive, Step, Watch
 
+_DEMAND = operator.attrgetter("launch.program", "demand")
 _UPDATED_LATER = Cause(
     "the loss was updated after the tape's block, so the tape has not recorded all of it",
     "Move that line into the block. If the loss is meant as the block left it, update a copy(), or do so "
@@ -229,12 +231,15 @@ class Journal:
         for view in seeded:
             self.monitor.check(view)
         needed = {view.buffer for view in seeded}
-        demands: dict[Program, dict[Demand, int]] = defaultdict(lambda: defaultdict(int))
+        launches: list[Launched] = []
         for step in reversed([*self.steps()]):
             step.planned = step.plan(needed)
             needed.difference_update(step.fresh)
             if step.planned and type(step) is Launched:
-                demands[step.launch.program][step.demand] += 1
+                launches.append(step)
+        demands: dict[Program, dict[Demand, int]] = defaultdict(dict)
+        for (program, demand), count in Counter(map(_DEMAND, launches)).items():
+            demands[program][demand] = count
         for program, steps in demands.items():
             meet(program, steps)
 

@@ -299,8 +299,13 @@ class Launched(Step):
             for position in launch.program.writes:
                 if launch.views[position].buffer in totals:
                     backward.restore(launch.views[position].buffer)
+        shadows = backward.shadows
         for position in adjoint.shadowed:
-            views.append(backward.partial_shadow(launch.views[position]))
+            shadow = shadows.get((view := launch.views[position]).buffer)
+            is_ready = (
+                shadow is not None and shadow.geometry is view.geometry and shadow.offset == view.offset
+            )
+            views.append(shadow if shadow is not None and is_ready else backward.partial_shadow(view))
         call = adjoint.call or adjoint.variant.bind(launch.dim, views, launch.scalars)
         if not self.extras:  # Each log has a size of its own.
             adjoint.call = call

@@ -68,10 +68,12 @@ class Lanes:
         remaining, lane = extent - first, self.iota()
         if self.long_rows:
             moved = first.apply(k.MinOp, (extent - self.width).apply(k.MaxOp, 0))
-            first_thread, lane = moved.value, lane - Expr(self.b, self.widen((first - moved).value))
-        self.first_thread = first_thread
-        compare = k.InRangeOp if self.long_rows else k.LtOp
-        self.mask = self.b.op(compare, lane.value, self.widen(remaining.value))
+            in_row = where(lane < Expr(self.b, self.widen(extent.value)), lane, -1)  # the same for all groups
+            self.first_thread = moved.value
+            self.mask = (in_row >= Expr(self.b, self.widen((first - moved).value))).value
+        else:
+            self.first_thread = first_thread
+            self.mask = (lane < Expr(self.b, self.widen(remaining.value))).value
         self.whole[self.mask] = (remaining >= self.width).value
 
     def forget(self) -> None:

@@ -55,7 +55,7 @@ class Vectorize(KernelPass):
 
     def run(self, func: k.FuncOp) -> None:
         width = self.lanes or choose_width(
-            func, self.register or features.lanes(features.of_host()), self.broad
+            func, self.register or features.lanes(features.of_host()), self.broad, self.long_rows
         )
         if not 1 <= width <= 64 or width.bit_count() != 1:
             raise self.refuse(func, "the number of lanes must be a power of two, up to 64")

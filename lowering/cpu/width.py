@@ -17,7 +17,7 @@ _OPS_PER_ACCESS = 8
 _SHORT = 100
 """The ops of a kernel that is short enough for the counting and addressing of each group to show."""
 _WIDE = 16
-"""The lanes of a register over which that work is already spread thin."""
+"""The lanes of a register over which that work is already spread thin, unless groups move back in rows."""
 _TRIP_OPS_PER_LANE = 3
 """The most vector ops in a trip of a tight loop, for each lane of a register."""
 MOST_STACK = 2 << 20
@@ -30,7 +30,7 @@ def stack_bytes(func: k.FuncOp) -> int:
     return sum(size * info(element).size for element, size in each)
 
 
-def choose_width(func: k.FuncOp, register: int, broad: bool) -> int:
+def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = False) -> int:
     """One, two or four times the f32 values in a `register`."""
     varies, counted = varying(func), list(frequencies(func.block))
     diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
@@ -52,5 +52,5 @@ def choose_width(func: k.FuncOp, register: int, broad: bool) -> int:
     if broad and not diverging and 4 * looped > 3 * work:
         tight = looped <= _TRIP_OPS_PER_LANE * register * trips and 2 * doubles <= arithmetic
         return register * (4 if tight else 2)
-    short = register < _WIDE and not trips and len(counted) <= _SHORT
+    short = (register < _WIDE or long_rows) and not trips and len(counted) <= _SHORT
     return register * 2 if short or arithmetic > _OPS_PER_ACCESS * accesses else register

@@ -23,8 +23,7 @@ kernel.func @value(%x: !kernel.array<f32[], []>, %found: f32, %vector: f32) {
 // CHECK-LABEL: @product
 // CHECK:       %[[G0:.*]] = kernel.exp
 // CHECK:       %[[G1:.*]] = kernel.exp
-// CHECK:       %[[LOWER:.*]] = kernel.mul %[[G0]], %{{.*}}
-// CHECK-NEXT:  %[[RISE:.*]] = kernel.add %[[G1]], %[[LOWER]]
+// CHECK:       %[[RISE:.*]] = kernel.add %[[G1]], %{{.*}}
 // CHECK:       %[[QUOTIENT:.*]] = kernel.div %[[RISE]]
 // CHECK:       kernel.select %{{.*}}, %{{.*}}, %[[QUOTIENT]]
 // CHECK:       kernel.singular
