@@ -1,11 +1,13 @@
 // RUN: kopt %s -p 'vectorize{register=8}' | filecheck %s
 // RUN: kopt %s -p 'vectorize{register=16 broad=true}' | filecheck %s --check-prefix=BROAD
 // RUN: kopt %s -p 'vectorize{register=16}' | filecheck %s --check-prefix=WIDE
+// RUN: kopt %s -p 'vectorize{register=16 long_rows=true}' | filecheck %s --check-prefix=LONG
 
-// A short kernel takes two registers where they are narrow.
+// A short kernel takes two registers where they are narrow, or where its rows are long.
 // CHECK-LABEL: @streams
 // CHECK-SAME:  lanes = 16
 // WIDE:        @streams{{.*}} lanes = 16
+// LONG:        @streams({{.*}} lanes = 32
 kernel.func @streams(%x: !kernel.array<f32[?], [4]>) {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64

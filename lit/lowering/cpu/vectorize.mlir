@@ -10,7 +10,7 @@
 // but what it finds there is dropped. In a long row, the last group moves back to stay within the row.
 // LONG-LABEL:  @contiguous
 // LONG:        %[[FIRST:.*]] = kernel.min
-// LONG:        kernel.in_range %{{.*}} : vector<4xi1>
+// LONG:        kernel.le %{{.*}} : vector<4xi1>
 // LONG:        %[[AT:.*]] = kernel.address %x[%[[FIRST]]] : i64
 // LONG-NEXT:   %[[V:.*]] = simd.load %[[AT]]
 // LONG-NOT:    kernel.select

@@ -116,6 +116,20 @@ kernel.func @branches(%x: !floats, %i: i32, %v: f32, %c: i1) {
   kernel.yield
 }
 
+// Work in f64 stays behind its branch, however little it is.
+// CHECK-LABEL: @widening
+// CHECK-NEXT:  kernel.if %c
+kernel.func @widening(%v: f32, %c: i1) {
+  %result = kernel.if %c : f32 {
+    %wide = kernel.convert %v : f64
+    %square = kernel.mul %wide, %wide : f64
+    %r = kernel.convert %square : f32
+    kernel.yield %r
+  } else { kernel.yield %v }
+  kernel.print %result {message = "{}"}
+  kernel.yield
+}
+
 // CHECK-LABEL: @carried_values
 // CHECK-NEXT:  %[[R:[0-9]+]] = kernel.loop %{{.*}} < %n (%[[S:[0-9]+]] = %v) {
 // CHECK-NEXT:    kernel.add %[[S]], %v
