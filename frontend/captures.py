@@ -4,6 +4,7 @@ Arrays and numbers that may change between launches become arguments of the IR f
 through the `Trace`, so that a later launch can tell whether the code still applies.
 """
 
+import ast
 import itertools
 import math
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from kerngrad.dialects.base import Value
 from kerngrad.dialects.types import SCALARS, array_type
 from kerngrad.frontend.arrays import load
 from kerngrad.frontend.emitter import Emitter, ir_type
-from kerngrad.frontend.promotion import convert, through
+from kerngrad.frontend.operators import compare
+from kerngrad.frontend.promotion import convert, emit, through
 from kerngrad.frontend.terms import (
     WEAK_FLOAT,
     WEAK_INT,
@@ -198,7 +200,7 @@ class Captures:
             array = self._array(host, None, name)
             if array.rank or not _suits(declared, array.stored):
                 raise TypeError(f"`{name}` must be a {declared} or a 0-d array of one, not {_kind(value)}")
-            return convert(self.b, load(self.b, array), dtype)
+            return self._fitted(load(self.b, array), dtype, name)
         if isinstance(dtype, StructType):
             if not isinstance(value, StructValue) or value._dtype.generic.key != dtype.generic.key:
                 raise TypeError(f"`{name}` must be a {declared}, not {_kind(value)}")
@@ -208,6 +210,20 @@ class Captures:
         if isinstance(dtype, TensorType):
             return self._tensor(host, dtype, name)
         return self._scalar(host, types.as_scalar(dtype), name)
+
+    def _fitted(self, term: Term, dtype: DType, name: str) -> Term:
+        """A loaded argument as its declared type. An integer that does not fit fails the launch."""
+        target = dtype.leaves[0].scalar
+        for number in term.items if isinstance(term, Tensor) else [term]:
+            if not isinstance(number, Scalar) or number.dtype.kind not in "iu" or target.kind not in "iu":
+                continue
+            (least, most), (low, high) = number.dtype.limits, target.limits
+            complaint = f"`{escaped(name)}` is {{}}, which does not fit in {target}"
+            for is_possible, kind, limit in (least < low, ast.GtE, low), (most > high, ast.LtE, high):
+                if is_possible:
+                    fits = compare(self.b, kind, number, limit)
+                    self.b.check(emit(self.b, fits, types.bool_), "kernel", complaint, [number.value])
+        return convert(self.b, term, dtype)
 
     def _convert(self, text: str, name: str) -> Host:
         try:

@@ -240,3 +240,20 @@ def test_wide_integers_that_fit_go_in_and_a_cast_wraps():
     assert ids.numpy().tolist() == ends and kg.array([255.9, -0.9], kg.u8).numpy().tolist() == [255, 0]
     assert kg.array(np.array([2**32 + 5])).astype(int).item() == 5
     assert kg.arange(-2, 2, dtype=kg.i8).numpy().tolist() == [-2, -1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("declared", "given", "fits", "too_large"),
+    [(int, kg.i64, -(2**31), 2**40 + 3), (kg.u8, kg.i32, 255, -1), (kg.i64, kg.u64, 2**63 - 1, 2**63)],
+)
+def test_a_0d_array_must_fit_its_parameter(declared, given, fits, too_large):
+    @kg.kernel
+    def keep(n: declared, out):
+        out[0] = n
+
+    out = kg.zeros(1, kg.i64)
+    keep[1](kg.array(fits, given), out)
+    assert out.item() == fits
+    with pytest.raises(kg.KernelError, match=f"`n` is {too_large}, which does not fit"):
+        keep[1](kg.array(too_large, given), out)
+        out.item()
