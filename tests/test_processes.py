@@ -12,6 +12,7 @@ pytestmark = pytest.mark.cpu_only
 
 SCRIPT = """\
 import multiprocessing, os
+from concurrent.futures import ProcessPoolExecutor
 
 def report(name):
     import kerngrad as kg
@@ -37,6 +38,10 @@ if __name__ == "__main__":
     for method in ("spawn", "forkserver"):
         (child := multiprocessing.get_context(method).Process(target=report, args=[method])).start()
         child.join()
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        pool.map(report, ["pool", "pool"], chunksize=1)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as executor:
+        executor.submit(report, "executor").result()
     report("parent")
 """
 
@@ -45,7 +50,7 @@ def test_a_child_has_its_own_stream_until_it_is_seeded(tmp_path):
     (script := tmp_path / "family.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)
     names, first, seeded = np.transpose([line.split() for line in done.stdout.splitlines()])
-    assert names[-5:].tolist() == ["fork", "fork", "spawn", "forkserver", "parent"], done.stderr
+    assert " ".join(names[-8:]) == "fork fork spawn forkserver pool pool executor parent", done.stderr
     assert (len(set(first)), len(set(seeded))) == (len(names), 1)
     kg.seed(0)
     assert float(first[-1]) == kg.map(lambda x: kg.random(), kg.zeros(1)).item()
