@@ -335,11 +335,5 @@ class Enclosure(Monitor):
 
 
 def _receivers(launch: Launch, sources: Sequence[int]) -> Sequence[int]:
-    """The arrays into which a launch writes something that has a derivative by some others."""
-    active = tuple([n for n in sources if launch.views[n].buffer.scalar.kind == "f"])
-    if not active:
-        return ()
-    receivers: Sequence[int] = launch.program.summary(
-        "flow", launch.plan.aliasing, active, launch.distinct()
-    ).receivers
-    return receivers
+    """The arrays into which a launch writes something that has a derivative by some arrays of floats."""
+    return launch.receivers(tuple([n for n in sources if launch.views[n].buffer.scalar.kind == "f"]))

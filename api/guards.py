@@ -46,7 +46,7 @@ def _define(lines: Sequence[str], names: dict[str, Any]) -> Callable[..., Any]:
 def inspector(count: int) -> Callable[[tuple[int, ...], Sequence[View]], tuple[tuple[object, ...], bool]]:
     """A function of a `dim` and so many views. It gives a key for their kind, and whether they are plain.
 
-    Plain views are on different buffers, none of which is foreign or suspended.
+    Plain views are on different buffers, none of which is foreign or suspended, or has a leftover.
     """
     lines, key, special = _inspection(count)
     return _define(["def function(dim, views):", *lines, f"return {key}, not ({special})"], {})
@@ -56,7 +56,7 @@ def _inspection(count: int) -> tuple[list[str], str, str]:
     each = range(count)
     lines = [f"[{', '.join(f'w{n}' for n in each)}] = views", *(f"b{n} = w{n}.buffer" for n in each)]
     key = "".join(f"b{n}.device, w{n}.geometry, " for n in each)
-    special = [f"b{n}.foreign or b{n}.suspended" for n in each]
+    special = [f"b{n}.foreign or b{n}.suspended or b{n}.leftover" for n in each]
     if count <= _FEW:
         special += [f"b{m} is b{n}" for n in each for m in range(n)]
     else:

@@ -11,38 +11,23 @@ from numpy.typing import NDArray
 
 from kerngrad import logs
 from kerngrad.language.errors import GradientError
+from kerngrad.later_terms import LaterTerms
 from kerngrad.launch import Launch
 from kerngrad.program import Program
 from kerngrad.routes import Demand, Route, meet
 from kerngrad.runtime import recording
 from kerngrad.runtime.code import Witness
 from kerngrad.runtime.device import Device
-from kerngrad.runtime.history import History, Past, Undo, UpdateListener, lock, subscribe
+from kerngrad.runtime.history import History, Past, Undo
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Access, Cause, Monitor, blocks
 from kerngrad.steps import Backward, HostWrite, Launched, Passive, Step, Watch
 
 _DEMAND = operator.attrgetter("launch.program", "demand")
-_UPDATED_LATER = Cause(
-    "the loss was updated after the tape's block, so the tape has not recorded all of it",
-    "Move that line into the block. If the loss is meant as the block left it, update a copy(), or do so "
-    "under kg.no_grad().",
-)
 _GRADIENT = Cause(
     "this is a gradient that backward has found inside the block, which cannot differentiate it again",
     "For second derivatives, use kg.grad or kg.hvp. For a constant, take kg.detach(...) of it.",
 )
-
-
-class _LaterTerms(UpdateListener):
-    """Notices a `loss += term` between the block and `backward`. A plain overwrite is no mistake."""
-
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
-
-    def before_update(self, buffer: Buffer) -> None:
-        if recording.thread.recorder is None and not recording.thread.no_grad:
-            self._monitor.lose(buffer, _UPDATED_LATER)
 
 
 class Journal:
@@ -51,7 +36,7 @@ class Journal:
     def __init__(self, flags: bool = True) -> None:
         self._flags = flags
         self.monitor = Monitor()
-        self._later_terms: _LaterTerms | None = None
+        self._later_terms: LaterTerms | None = None
         self.entries: list[Step | Undo] = []
         self.history = History(self.entries.append)
         self.varied: set[Buffer] = set()
@@ -203,16 +188,8 @@ class Journal:
             launch.run(self)
 
     def await_backward(self) -> None:
-        """The block has ended, and any array of one number that it has computed may be the loss."""
-        self._later_terms = _LaterTerms(self.monitor)
-        with lock:
-            for buffer in self.overwritten:
-                if (
-                    buffer.nbytes <= 8
-                    and buffer.nbytes == buffer.scalar.numpy.itemsize
-                    and not buffer.is_dropped()
-                ):
-                    subscribe(buffer, self._later_terms)
+        """The block has ended, and any number that it has computed may be the loss."""
+        self._later_terms = LaterTerms(self.overwritten)
 
     # The backward pass, in this order. Nothing is refused once `start` has been called.
 
@@ -230,6 +207,8 @@ class Journal:
         """Find the steps between a watched array and a seed, and make each ready to be reversed."""
         for view in seeded:
             self.monitor.check(view)
+            if self._later_terms:
+                self._later_terms.check(view)
         needed = {view.buffer for view in seeded}
         launches: list[Launched] = []
         for step in reversed([*self.steps()]):
@@ -262,6 +241,8 @@ class Journal:
                 self.monitor.lose(gradient, _GRADIENT)
 
     def close(self) -> None:
+        if self._later_terms:
+            self._later_terms.close()
         self._later_terms = None
         self.history.close()
         self.entries.clear()

@@ -126,7 +126,7 @@ class Launch:
 
             finer = functools.partial(overwritten, self, position, nbytes, witness)
         if position in self.plan.reads.arrays:
-            history.before_update(region.buffer)
+            history.before_update(region)
         history.before_write(region, finer)
 
     def _written_bytes(self, position: int) -> int:
@@ -137,6 +137,12 @@ class Launch:
     def region(self, accesses: Regions, position: int) -> View:
         """A part of an array that holds all that some accesses may touch."""
         return within(self.views[position], accesses(self.dim, self.views, self.scalars)[position])
+
+    def receivers(self, active: Positions) -> Positions:
+        """The arrays into which it writes something that has a derivative by the `active` ones."""
+        if not active:
+            return ()
+        return tuple(self.program.summary("flow", self.plan.aliasing, active, self.distinct()).receivers)
 
     def distinct(self) -> Positions:
         """The arrays whose stores might collide in another launch, but cannot in this one."""

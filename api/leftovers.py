@@ -1,14 +1,17 @@
 """The scalars of an array in which a `CustomOp`, a `torch_op` or a `jax_op` has left a derivative.
 
 A later call cannot differentiate through them. An array that is only scratch space has them too, but each
-call overwrites them before it reads them. To tell the two apart, they are followed scalar by scalar.
+call overwrites them before it reads them. To tell the two apart, they are followed scalar by scalar. That
+goes on between a framework's calls, where launches and copies pass the marks on to what they compute.
 """
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import weakref
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +60,11 @@ class Marks:
     def add(self, part: Window) -> None:
         self._added.add(part)
 
+    def copy(self) -> Marks:
+        result = copy.copy(self)
+        result._mask, result._added = self.mask().copy(), set()
+        return result
+
     def mask(self) -> NDArray[np.bool_]:
         """One flag for each scalar of the buffer, which the caller may change."""
         if self._mask is None:
@@ -98,7 +106,7 @@ class Leftover(Marks):
         self.name, self.block = name, block and weakref.ref(block)
         self.contents: int | None = None
         """The checksum of memory that others can write."""
-        _leftovers[buffer] = self
+        buffer.leftover = self
         with history.lock:
             history.subscribe(buffer, self)
 
@@ -106,7 +114,7 @@ class Leftover(Marks):
         if recording.thread.enclosure is not None:  # That follows the write more closely.
             return
         if view.is_whole() or self.block:  # The block knows what it has written.
-            _leftovers.pop(view.buffer, None)
+            view.buffer.leftover = None
         else:
             self.clear(window(view))
 
@@ -115,19 +123,63 @@ class Leftover(Marks):
         if buffer.user is not None and not buffer.is_dropped():
             self.contents = checksum(buffer.whole())
 
+    def is_read_through(self, view: View) -> bool:
+        """Whether reading a view now, between a framework's calls, gives something with a derivative."""
+        if recording.thread.enclosure is not None or recording.is_constant(view.buffer):
+            return False
+        return leftover_in(view.buffer, None) is self and self.meets(window(view))
 
-_leftovers: weakref.WeakKeyDictionary[Buffer, Leftover] = weakref.WeakKeyDictionary()
+    def spread_to(self, view: View) -> None:
+        """Mark a view that has just been computed from marked scalars."""
+        if view.buffer.scalar.kind == "f":
+            _renewed(view.buffer, self.name).add(window(view))
 
 
 def leftover_in(buffer: Buffer, block: Any) -> Leftover | None:
     """What is left in a buffer that has a derivative in this recorder, or with None in a framework."""
-    found = _leftovers.get(buffer)
+    found: Leftover | None = buffer.leftover
     if found is None or found.block != (block and weakref.ref(block)):
         return None
     if found.contents is not None and found.contents != checksum(buffer.whole()):
-        del _leftovers[buffer]
+        buffer.leftover = None
         return None
     return found
+
+
+def _renewed(buffer: Buffer, name: str) -> Leftover:
+    """A framework's leftover in a buffer that has just been written. It is made if there is none."""
+    found: Leftover | None = buffer.leftover
+    if found is None or found.block:
+        found = Leftover(buffer, name, None)
+    found.contents = checksum(buffer.whole()) if buffer.foreign else None
+    return found
+
+
+@contextlib.contextmanager
+def passed_on(launch: Launch) -> Iterator[None]:
+    """Around a launch between a framework's calls. It marks what that keeps or computes of marked scalars."""
+    views, plan = launch.views, launch.plan
+    found = {view.buffer: left for view in views if (left := leftover_in(view.buffer, None))}
+    sources = tuple(
+        n
+        for n in plan.reads.arrays
+        if views[n].buffer in found and found[views[n].buffer].is_read_through(launch.region(plan.reads, n))
+    )
+    receivers = launch.receivers(sources)
+    kept = {
+        views[n].buffer: found[views[n].buffer].copy() for n in plan.writes.arrays if views[n].buffer in found
+    }
+    # It may overwrite only some of the marked scalars, or overwrite them before it reads them.
+    if kept and not follow(launch, {**found, **kept}):
+        receivers = ()
+    yield
+    for buffer, marks in kept.items():
+        if marks.mask().any():
+            _renewed(buffer, found[buffer].name).mask()[...] = marks.mask()
+        else:
+            buffer.leftover = None
+    for n in receivers:
+        found[views[sources[0]].buffer].spread_to(launch.region(plan.writes, n))
 
 
 def footprint(launch: Launch, position: int) -> Hashable | None:
@@ -162,9 +214,9 @@ def follow(launch: Launch, marked: Mapping[Buffer, Marks]) -> bool:
         except GradientError:
             return True
     depends = False
-    for buffer, copy in copies.items():
-        if copy.scalar.kind == "f" and tangents.carries(copy):
-            found = copy.device.peek(tangents.of(_flat(copy)))
+    for buffer, clone in copies.items():
+        if clone.scalar.kind == "f" and tangents.carries(clone):
+            found = clone.device.peek(tangents.of(_flat(clone)))
             depends = depends or bool(((found != 0) & (found != seeds.get(buffer, 0))).any())
             if buffer in marked:
                 marked[buffer].mask()[: len(found)] &= found != 0

@@ -1,6 +1,8 @@
-"""Shows a launch to the monitors of the open blocks (`runtime/monitor.py`)."""
+"""Shows a launch to the monitors of the open blocks (`runtime/monitor.py`), and to `leftovers.py`."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from kerngrad.launch import Launch
 from kerngrad.runtime import recording
@@ -11,6 +13,22 @@ from kerngrad.runtime.monitor import Access, Monitor, blocks
 
 def run_monitored(launch: Launch) -> None:
     """Make a launch, on the thread's recorder if it has one."""
+    if recording.thread.enclosure is not None or recording.thread.no_grad or has_no_leftover(launch.views):
+        return _run(launch)
+    from kerngrad.leftovers import passed_on
+
+    with passed_on(launch):
+        _run(launch)
+
+
+def has_no_leftover(views: Sequence[View]) -> bool:
+    for view in views:  # noqa: SIM110  A generator would slow each launch on NumPy data.
+        if view.buffer.leftover is not None:
+            return False
+    return True
+
+
+def _run(launch: Launch) -> None:
     plan, recorder = launch.plan, recording.thread.recorder
     if (enclosure := recording.thread.enclosure) is not None and enclosure.handles_alone(launch):
         launch.run() if recorder is None else recorder.launch(launch)
@@ -21,8 +39,7 @@ def run_monitored(launch: Launch) -> None:
 
     def receivers(sources: set[Buffer]) -> list[Buffer]:
         active = tuple([n for n, view in enumerate(launch.views) if view.buffer in sources])
-        flow = launch.program.summary("flow", plan.aliasing, active, launch.distinct())
-        return [launch.views[n].buffer for n in flow.receivers]
+        return [launch.views[n].buffer for n in launch.receivers(active)]
 
     if recorder is not None and recorder.monitor.lost:
         _recover(launch, recorder.monitor)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from kerngrad import profiling
 from kerngrad.guards import inspector
 from kerngrad.launch import Launch, Plan, Setting
-from kerngrad.monitoring import run_monitored
+from kerngrad.monitoring import has_no_leftover, run_monitored
 from kerngrad.runtime import cache, recording
 from kerngrad.runtime.code import Executable, Target
 from kerngrad.runtime.cpu import jit
@@ -130,7 +130,7 @@ class Program:
         if profiling.running:
             with profiling.span(launch.name, "forward", f"dim {dim}", setting.device):
                 run_monitored(launch)
-        elif blocks.open and blocks.are_concerned(not plain):
+        elif (blocks.open and blocks.are_concerned(not plain)) or not (plain or has_no_leftover(views)):
             run_monitored(launch)
         elif recorder is not None:
             recorder.launch(launch)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from kerngrad.runtime.footprints import Region
@@ -188,13 +188,35 @@ class Listener(Protocol):
 
 
 class UpdateListener:
-    """Is told if the next write to a buffer builds on what that holds, and of no later one."""
+    """A `Listener` of many buffers, which is also told of each write that builds on what its buffer holds."""
 
-    def before_update(self, buffer: Buffer) -> None:
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        # Most buffers have the same `tapes`. They go on sharing them, which is far quicker than `subscribe`.
+        self._subscriptions: list[tuple[Buffer, object, object]] = []
+        reference = weakref.ref(self)
+        before = None
+        after: tuple[object, ...] = (reference,)
+        with lock:
+            for buffer in buffers:
+                if buffer.tapes is not before:
+                    before, after = buffer.tapes, (*(buffer.tapes or ()), reference)
+                buffer.tapes = after
+                self._subscriptions.append((buffer, before, after))
+
+    def close(self) -> None:
+        with lock:
+            for buffer, before, after in self._subscriptions:
+                if buffer.tapes is after:
+                    buffer.tapes = before
+                else:
+                    unsubscribe(buffer, self)
+            self._subscriptions.clear()
+
+    def before_update(self, view: View) -> None:
         raise NotImplementedError
 
     def save(self, view: View, finer: Finer | None) -> None:
-        unsubscribe(view.buffer, self)
+        raise NotImplementedError
 
     def save_all(self, buffer: Buffer) -> None:
         """What others will write cannot be known."""
@@ -237,11 +259,11 @@ def before_write(view: View, finer: Finer | None = None) -> None:
             history.save(view, finer)
 
 
-def before_update(buffer: Buffer) -> None:
+def before_update(view: View) -> None:
     """A launch calls this before `before_write` if it also reads the buffer, as `+=` does."""
-    for listener in _tapes(buffer):
+    for listener in _tapes(view.buffer):
         if isinstance(listener, UpdateListener):
-            listener.before_update(buffer)
+            listener.before_update(view)
 
 
 def before_losing_track(buffer: Buffer) -> None:

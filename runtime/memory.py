@@ -36,6 +36,7 @@ class Buffer:
         form: for foreign memory, the offset, shape and strides of the array that it came as.
         grad: a buffer of the same size, so that any view of this one maps onto it.
         dual: likewise the tangent that forward mode left, if any.
+        leftover: None, or the `Leftover` that marks the derivatives which an operation has left in it.
         suspended: what is read from it counts as a constant.
         tapes: None, or the live tapes that need the present contents.
         views: None, or all the views that have been made on it, which it needs if it is to `move`.
@@ -51,6 +52,7 @@ class Buffer:
         "foreign",
         "form",
         "grad",
+        "leftover",
         "nbytes",
         "owner",
         "padded",
@@ -85,6 +87,7 @@ class Buffer:
         self.form: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
         self.grad: Buffer | None = None
         self.dual: Buffer | None = None
+        self.leftover: Any = None
         self.suspended = False
         self.tapes: Any = None
         self.user: Callable[[], object] | None = None

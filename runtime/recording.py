@@ -156,9 +156,13 @@ def carries_over(dst: View, src: View) -> bool:
 def _copy(dst: View, src: View) -> None:
     if thread.recorder is not None:
         thread.recorder.copy(dst, src)
+    leftover = src.buffer.leftover
+    is_passed_on = leftover is not None and carries_over(dst, src) and leftover.is_read_through(src)
     if dst.buffer.tapes:
         history.before_write(dst)
     dst.buffer.device.copy(dst, src)
+    if is_passed_on:
+        leftover.spread_to(dst)
 
 
 def share(buffer: Buffer) -> None:

@@ -112,6 +112,48 @@ def test_state_that_is_reset_is_a_constant():
 
 
 @kg.kernel
+def clear_below(values, count):
+    if kg.tid() < count[0]:
+        values[kg.tid()] = 0.0
+
+
+def halve_without_a_derivative(state):
+    with kg.no_grad():
+        state *= 0.5
+
+
+BETWEEN_CALLS = {  # What the next call reads, and whether that has a derivative by the first call's argument.
+    "updated": (lambda state: state.__imul__(0.5), True),
+    "computed": (lambda state: kg.sin(state * 2), True),
+    "copied": (lambda state: state.copy(), True),
+    "partly cleared": (lambda state: clear_below[2](state, kg.array([1])) or state, True),
+    "cleared": (lambda state: clear_below[2](state, kg.array([2])) or state, False),
+    "detached": (kg.detach, False),
+    "under no_grad": (lambda state: halve_without_a_derivative(state) or state, False),
+    "compared": (lambda state: kg.where(state > 1, 1.0, 0.0), False),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_CALLS)
+def test_state_is_followed_between_calls(name):
+    change, has_derivative = BETWEEN_CALLS[name]
+    state = kg.zeros(2)
+
+    def gradient():
+        x = torch.tensor([1.0, 2.0], requires_grad=True)
+        y = kg.torch_op(lambda a: state.assign(a) or 3 * a)(x)
+        kept = change(state)
+        return torch.autograd.grad(kg.torch_op(lambda a: a + kept)(y).sum(), x)[0].tolist()
+
+    for _ in range(3):  # Launches that repeat take a shorter way.
+        if has_derivative:
+            with pytest.raises(kg.GradientError, match="left a derivative"):
+                gradient()
+        else:
+            assert gradient() == [3, 3]
+
+
+@kg.kernel
 def advance(rows, t: int):
     i = kg.tid()
     if i < rows.shape[1]:

@@ -384,6 +384,27 @@ def test_a_term_that_is_added_after_the_block_is_refused(checkpoint):
         tape.backward(loss)
 
 
+@kg.kernel
+def add_to_one(losses, which):
+    losses[which[0]] += 1.0
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("by_index", [False, True])
+def test_only_the_loss_that_was_updated_after_the_block_is_refused(checkpoint, by_index):
+    x, losses = kg.array(X, requires_grad=True), kg.zeros(3, kg.f64)
+    with kg.Tape(checkpoint=checkpoint) as tape:
+        losses += kg.sum(squared(x))
+    losses[0] = 0.0
+    losses[0] += 1.0  # This is another evaluation.
+    add_to_one[1](losses, kg.array([1])) if by_index else losses[1].__iadd__(0.0)
+    with refused("after the tape's block"):
+        tape.backward(losses[1])
+    tape.backward(losses[0], {losses[2]: 1.0}, retain_graph=True)
+    tape.backward(grads={losses: 1.0})
+    assert x.grad.numpy().tolist() == (10 * X).tolist()
+
+
 @pytest.mark.parametrize("checkpoint", [False, True])
 def test_an_error_from_an_array_expression_names_its_line(checkpoint):
     def lines_of(error):

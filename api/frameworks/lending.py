@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kerngrad.array import Array
 from kerngrad.program import aliasing_of
-from kerngrad.runtime import history
+from kerngrad.runtime import history, recording
 from kerngrad.runtime.memory import Buffer, View
 
 
@@ -55,6 +55,7 @@ def handed_over(views: Sequence[View]) -> list[Array]:
         array = Array(buffer.scalar, (View(buffer, view.offset, view.shape, view.strides, len(view.shape)),))
         is_ours = buffer.is_dropped() and not buffer.foreign and buffer not in taken
         is_plain = view.is_whole() and min(view.strides, default=1) > 0
-        arrays.append(array if is_ours and is_plain else array.copy())
+        with recording.paused():
+            arrays.append(array if is_ours and is_plain else array.copy())
         taken.add(buffer)
     return arrays

@@ -1,0 +1,67 @@
+"""Refuses a loss that was updated between its tape's block and `backward`, as by `loss += term`.
+
+A plain overwrite is no mistake, and neither is an update that follows one: that is another evaluation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from kerngrad.language.errors import GradientError
+from kerngrad.runtime import history, recording
+from kerngrad.runtime.memory import Buffer, View
+
+_LARGEST = 1 << 16
+"""An array of more bytes is no list of losses but a state, which is not worth a copy."""
+
+
+class LaterTerms(history.UpdateListener):
+    """Listens to the buffers that a block has written, since any of their numbers may be the loss."""
+
+    def __init__(self, written: Iterable[Buffer]) -> None:
+        super().__init__([each for each in written if each.nbytes <= _LARGEST and not each.is_dropped()])
+        self._before: dict[Buffer, Buffer] = {}
+        """What each updated buffer held before its first update."""
+        self._updated: dict[Buffer, set[range]] = defaultdict(set)
+        self._overwritten: dict[Buffer, set[range]] = defaultdict(set)
+        """Likewise the bytes that were plainly overwritten, or written for another tape."""
+        self._update: View | None = None
+
+    def before_update(self, view: View) -> None:
+        buffer = view.buffer
+        if recording.thread.recorder is not None or recording.thread.no_grad:
+            return
+        if buffer not in self._before:
+            self._before[buffer] = history.span_copy(buffer.flat(0, buffer.nbytes)).buffer
+        self._updated[buffer].add(range(view.start, view.stop))
+        self._update = view
+
+    def save(self, view: View, finer: object) -> None:
+        if view is self._update:
+            self._update = None
+        elif not view.is_whole():
+            self._overwritten[view.buffer].add(range(view.start, view.stop))
+            return
+        if view.is_whole():  # Nothing is left for a later write to tell.
+            history.unsubscribe(view.buffer, self)
+
+    def check(self, seeded: View) -> None:
+        """Raise if a seeded view is one number that has been updated."""
+        buffer, start = seeded.buffer, seeded.start
+        updates = [part for part in self._updated.get(buffer, ()) if start in part]
+        if not updates or math.prod(seeded.shape) != 1:
+            return
+        if any(start in part for part in self._overwritten.get(buffer, ())):
+            return
+        # Where data decide which element a launch updates, only the values show it.
+        now, before = (
+            buffer.device.peek(seeded.on(each)).tobytes() for each in (buffer, self._before[buffer])
+        )
+        if now != before or range(start, seeded.stop) in updates:
+            raise GradientError(
+                "the loss was updated after the tape's block, so the tape has not recorded all of it",
+                hint="Move that line into the block. If the loss is meant as the block left it, update a "
+                "copy(), or do so under kg.no_grad().",
+            )
