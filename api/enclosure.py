@@ -11,7 +11,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.launch import Launch
@@ -26,6 +26,18 @@ if TYPE_CHECKING:
 _MOST_NOTED = 64
 _uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
 """The constants that a function has cached while its launches were skipped, with their checksums."""
+
+
+class _Staged(NamedTuple):
+    """What a function will write to a captured buffer, if JAX ever runs the call that it has traced."""
+
+    name: str
+    marks: Marks
+    contents: int
+    """The checksum of the buffer until then."""
+
+
+_staged: weakref.WeakKeyDictionary[Buffer, _Staged] = weakref.WeakKeyDictionary()
 
 
 class _Use:
@@ -203,6 +215,8 @@ class Enclosure(Monitor):
             writes[n] = (views[n].offset + offset, shape, views[n].strides), key
             uses[n].writes.add(writes[n])
             uses[n].is_launched = True
+        if self._is_rehearsal and _staged:
+            self._check_staged([launch.region(setting.plan.reads, n) for n in setting.plan.reads.arrays])
         if self._transcript and recording.thread.recorder is self._recorder:
             self._transcribe(launch, self._transcript, uses, writes)
         for use in uses:
@@ -280,8 +294,25 @@ class Enclosure(Monitor):
                     "Discard the array, and compute it before the function is traced.",
                 )
 
+    def _check_staged(self, views: Iterable[View]) -> None:
+        """JAX may drop or reorder two calls that no argument connects, and then no run could tell."""
+        for view in views:
+            staged = _staged.get(view.buffer)
+            if staged is None or self._use(view.buffer).writes or not staged.marks.meets(window(view)):
+                continue
+            if staged.contents == checksum(view.buffer.whole()):
+                raise GradientError(
+                    f"{self._name} reads a captured array that an earlier call of {staged.name} writes, but "
+                    "JAX follows values and derivatives only through arguments and results",
+                    [calling_frame()],
+                    "Pass the state in as an argument and return it as a result.",
+                )
+            del _staged[view.buffer]
+
     def _check_reads(self, views: Sequence[View]) -> None:
         self._check_computed(views)
+        if self._is_rehearsal:
+            self._check_staged(views)
         for view in views:
             if self._is_marked(view) and not recording.is_constant(view.buffer):
                 raise self._refusal(view.buffer)
@@ -311,6 +342,12 @@ class Enclosure(Monitor):
                 continue
             if self._is_rehearsal and use.is_own and use.is_launched and not use.varies:
                 _uncomputed[buffer] = checksum(buffer.whole())
+            if not self._is_rehearsal:
+                _staged.pop(buffer, None)
+            elif use.varies:
+                _staged[buffer] = staged = _Staged(self._name, Marks(buffer), checksum(buffer.whole()))
+                for part, _ in use.writes:
+                    staged.marks.add(part)
             if self._is_rehearsal or buffer.scalar.kind != "f":
                 continue
             leftover = leftover_in(buffer, self._block) if use.marks is None else use.marks

@@ -100,8 +100,23 @@ def test_state_is_refused(gradient, how):
             held.state = total if how == "rebound" else a
         return total + a
 
-    with pytest.raises(REFUSALS, match=r"left a derivative|has changed"):
+    with pytest.raises(REFUSALS, match=r"an earlier call|has changed"):
         gradient(step, 3)
+
+
+@pytest.mark.parametrize("read", [lambda a, state: state, lambda a, state: a * state])
+def test_state_is_refused_though_jit_would_drop_the_call_that_writes_it(read):
+    state = kg.zeros(2)
+    store, load = kg.jax_op(lambda a: state.assign(2 * a) or a), kg.jax_op(lambda a: read(a, state))
+
+    def loss(x):
+        store(x)
+        return load(x).sum()
+
+    with pytest.raises(kg.GradientError, match="an earlier call"):
+        jax.jit(jax.grad(loss))(jnp.ones(2))
+    jax.jit(store)(jnp.ones(2)).block_until_ready()  # Once it has run, the state is a constant.
+    assert jax.jit(load)(jnp.ones(2)).tolist() == [2, 2]
 
 
 def test_state_that_is_reset_is_a_constant():
