@@ -19,7 +19,7 @@ from kerngrad import seeding
 from kerngrad.array import Array
 from kerngrad.language import types
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
-from kerngrad.runtime import history, recording
+from kerngrad.runtime import history, isolation, recording
 from kerngrad.runtime.history import Patch
 from kerngrad.runtime.memory import Buffer, View
 
@@ -206,6 +206,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+isolation.inherited.append(_thread)  # The frontend must see the arrays that the launch will get.
 _SLOTS = {name: vars(Array)[name] for name in ("views", "dtype", "token")}
 
 

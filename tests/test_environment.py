@@ -118,6 +118,7 @@ def test_small_stacks_compile_and_launch(tmp_path):
             with kg.Tape(loss=loss):
                 iterate[len(x)](x, 20, loss)  # Its adjoint keeps hundreds of kB of checkpoints.
             assert (x.grad.numpy() == 2**21).all()
+            assert kg.gradcheck(kg.exp, inputs=[kg.ones(2, requires_grad=True)])  # on copies in f64
             try:
                 double[5](y)
             except kg.BoundsError:
