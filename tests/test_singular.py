@@ -71,6 +71,27 @@ def test_the_curvature_of_a_length_at_zero_is_refused_unless_it_is_discarded():
     np.testing.assert_allclose(curvature(guarded_bump, [[1, 0, 0], [0, 0, 0]]), expected, atol=1e-14)
 
 
+@kg.func
+def drifted(d):
+    for _ in range(3 + int(d.x > 9)):
+        d = kg.sin(d) + kg.length(d) ** 2
+    return kg.sum(d)
+
+
+@kg.func
+def shrunk(d):
+    for _ in range(3 + int(d.x > 9)):
+        d = d * kg.length(d)
+    return kg.length_sq(d)
+
+
+def test_a_length_in_a_recurrence_has_its_curvature_or_is_refused_at_zero():
+    point = np.array([0.6, 0.0, 0.8])  # The function is the length to the power of 16.
+    np.testing.assert_allclose(curvature(shrunk, [point]), [16 * V + 16 * 14 * (point @ V) * point])
+    with pytest.raises(kg.GradientError, match=r"second derivative.*length"):
+        curvature(drifted, [[0, 0, 0]])
+
+
 def test_the_length_is_refused_where_a_later_launch_squares_it():
     with pytest.raises(kg.GradientError, match=r"second derivative.*length"):
         kg.hvp(lambda x: kg.sum(kg.length(x) ** 2), [kg.zeros(1, kg.vec3d)], [[V]])

@@ -94,7 +94,8 @@ class _Checker(Taint):
         self._sites = list(sites.values())
 
     def op(self, op: Op) -> Sequence[Value]:
-        used = () if op.regions else [value for value in op.inputs if value not in _followed(op)]
+        passes_on = op.regions or type(op) in (k.GetOp, k.SetOp)  # A local keeps taints beside its values.
+        used = () if passes_on else [value for value in op.inputs if value not in _followed(op)]
         for taint in dict.fromkeys(self.tangents[value] for value in used if value in self.tangents):
             for site in self._sites:
                 self.b.location = site.location
