@@ -6,6 +6,7 @@ from functools import partial
 
 from kerngrad.dialects import kernel as k
 from kerngrad.frontend import arrays
+from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.expressions import apply_operator, has_method
 from kerngrad.frontend.operators import BINARY, elementwise, numeric, require_integers
 from kerngrad.frontend.places import class_member, read, rebind, resolve, temporary, write
@@ -30,13 +31,28 @@ from kerngrad.language.types import StructType, TensorType
 
 def assigned_value(s: Scope, targets: Sequence[ast.expr], value: ast.expr) -> Term:
     """Evaluate the right side of an assignment."""
-    names = [name for name in assigned_names(targets) if is_integer_literal(s.variables.get(name))]
+    names = [name for name in assigned_names(targets) if _holds_literal(s.variables.get(name))]
     reads = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)} if names else set()
     return _accumulating(s, [name for name in names if name in reads], lambda: s.evaluate(value))
 
 
+def _holds_literal(term: Term) -> bool:
+    return any(map(_holds_literal, term)) if type(term) is tuple else is_integer_literal(term)
+
+
+def _typed(b: Emitter, term: Term, like: Term) -> Term:
+    """`term` with its integer literals in the type of their counterparts in `like`, and at least i32."""
+    if type(term) is tuple:
+        parts = like if type(like) is tuple and len(like) == len(term) else [like] * len(term)
+        return tuple(_typed(b, *pair) for pair in zip(term, parts, strict=True))
+    if not is_integer_literal(term):
+        return term
+    is_integer = type(like) is Scalar and like.dtype.kind in "iu"
+    return cast(b, term, at_least_i32(like.dtype) if is_integer else types.i32)
+
+
 def _accumulating(s: Scope, names: Sequence[str], evaluate: Callable[[], Term]) -> Term:
-    """The next value of variables that hold integer literals, and are updated from those.
+    """The next value of variables that hold integer literals, in tuples too, and are updated from those.
 
     A literal takes the type of what it meets, but a sum of bytes must not wrap at 256. So if one has met a
     narrow integer, the value is computed again, with the variables in 32 bits or more.
@@ -52,8 +68,7 @@ def _accumulating(s: Scope, names: Sequence[str], evaluate: Callable[[], Term]) 
     if s.b.narrowings == narrowings:
         return term
     restore()
-    dtype = at_least_i32(term.dtype) if type(term) is Scalar and term.dtype.kind in "iu" else types.i32
-    s.variables |= {name: cast(s.b, s.variables[name], dtype) for name in names}
+    s.variables |= {name: _typed(s.b, s.variables[name], term) for name in names}
     return evaluate()
 
 

@@ -167,6 +167,19 @@ def test_an_accumulator_that_starts_from_a_literal_is_at_least_i32():
     assert out.numpy().tolist() == [630, 1260, 630, 410, 1200, 0xC8D2DC, 630, wrapped, h, 400, 144]
 
 
+def test_so_is_one_in_a_tuple():
+    @kg.kernel
+    def run(row: kg.Array[kg.u8], out: kg.Array[int]):
+        sums = (0, (0, 0.5))
+        for n in kg.static(range(2)):
+            sums = (sums[0] + row[n], (sums[1][0] - row[n], sums[1][1]))
+        out[0], out[1] = sums[0], sums[1][0]
+
+    out = kg.zeros(2, int)
+    run[1](kg.array(np.uint8([200, 210])), out)
+    assert out.numpy().tolist() == [410, -410]
+
+
 @kg.func
 def volume(n: int):
     return n * n * n
