@@ -264,6 +264,9 @@ def _polar_jvp(m: Any, dm: Any) -> Any:
     # It solves `spin @ S + S @ spin = change - transpose(change)` with no singular vectors, so its own
     # derivatives are exact at repeated values too.
     rotation, stretch = _polar(m)
+    # With S near 1 and the spin scaled to match, no square leaves the range in a second derivative.
+    scale = 1 / _scaled(detach(stretch))[1]
+    stretch = stretch * scale
     change, noise = transpose(rotation) @ dm, _noise(stretch)
     twist = change - transpose(change)
     if len(m) == 2:
@@ -273,7 +276,7 @@ def _polar_jvp(m: Any, dm: Any) -> Any:
         sums = trace(stretch) * identity(3, m.dtype.scalar) - stretch  # its eigenvalues are s_i + s_j
         axis = vector(3, m.dtype.scalar)(twist[2, 1], twist[0, 2], twist[1, 0])
         spin = skew(_semidefinite_solve(sums, axis, noise))
-    return rotation @ spin, _symmetric(change - spin @ stretch)
+    return (rotation @ spin) * scale, _symmetric(change - spin @ stretch)
 
 
 @builtin
