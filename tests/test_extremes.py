@@ -71,6 +71,45 @@ def test_the_same_holds_from_one_array_expression_to_the_next():
     np.testing.assert_allclose(found, 0, atol=1e-20)
 
 
+@kg.func
+def root_of_a_sum(z):
+    total = 0.0
+    for n in range(2 + int(z < 0)):
+        if z > n:
+            total += kg.sin(kg.exp(-z))
+    return kg.sqrt(total * z)
+
+
+def test_the_same_holds_through_loops_branches_and_other_functions():
+    z = kg.array([200.0], kg.f32, requires_grad=True)
+    (found,) = slopes(lambda z: kg.map(root_of_a_sum, z), [z])
+    np.testing.assert_allclose(found, 0, atol=1e-20)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_modes_agree_where_exp_is_subnormal(fused):
+    def f(z):
+        return kg.log(kg.exp(z)) + kg.exp(z) / (kg.exp(z) + kg.exp(z - 1))
+
+    z = kg.array([-80.0, -95.0, -102.0], kg.f32, requires_grad=True)
+    (found,) = slopes((lambda z: kg.map(kg.func(f), z)) if fused else f, [z])
+    np.testing.assert_allclose(found, [[1, 0, 0]] * 2, atol=1e-6)
+
+
+def test_the_curvature_of_polar_at_any_scale():
+    def rotation(m):
+        u, _, vt = np.linalg.svd(m)
+        return u @ vt
+
+    m, direction = np.array([[1.2, 0.3], [-0.4, 0.9]]), np.array([[0.5, 1.0], [3.0, -2.0]])
+    scales = np.array([1, 1e23, 1e35, 1e-23, 1e-35])[:, None, None]
+    trace = kg.func(lambda m: kg.trace(kg.polar(m)[1]))  # Its gradient is the rotation.
+    x = kg.array(m * scales, kg.mat22f)
+    (found,) = kg.hvp(lambda x: kg.sum(kg.map(trace, x)), [x], [direction * scales])
+    expected = (rotation(m + 1e-6 * direction) - rotation(m - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose(found.numpy(), [expected] * len(scales), atol=1e-5)
+
+
 def minor(m, rows, columns):
     return np.linalg.det(np.delete(np.delete(m, rows, 0), columns, 1))
 

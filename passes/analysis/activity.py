@@ -9,7 +9,9 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, string_attr, walk
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import info, is_float
+from kerngrad.language.lazy import lazy
 from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.exponentials import exponentials
 from kerngrad.passes.analysis.graph import Graph
 from kerngrad.passes.autodiff.rules import terms
 
@@ -45,6 +47,7 @@ class Activity:
         sinks: Iterable[Hashable] = (),
         stops: Container[Op] = (),
     ) -> None:
+        self._func = func
         self.accesses = Accesses(func)
         self.clobbered = self.accesses.clobbered()
         self._graph = Graph()
@@ -57,6 +60,11 @@ class Activity:
         self.varied = self._graph.downstream(sources)
         """The nodes that depend on an active array."""
         self._active = self.varied & self._graph.upstream(sinks)
+
+    @lazy
+    def exponentials(self) -> set[Hashable]:
+        """The values whose derivatives need guards, since an `exp` may take them out of range."""
+        return exponentials(self._func)
 
     def _start(self, array: Value) -> Hashable:
         return "start", self.accesses.group[array]

@@ -15,7 +15,7 @@ from kerngrad.dialects.types import is_float, like
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.claims import contested, loads_after
 from kerngrad.passes.autodiff.custom import rule_operands
-from kerngrad.passes.autodiff.rules import Derivative, terms
+from kerngrad.passes.autodiff.rules import Derivative, primals, terms
 from kerngrad.passes.autodiff.singular import singular
 from kerngrad.passes.instrument.lists import ScalarList
 from kerngrad.passes.verify.differentiable import verify_differentiable
@@ -83,8 +83,8 @@ class Forward(Rebuilder):
         self.tangents: dict[Value, Value] = {}
         """By the old value. One that is absent is zero."""
 
-    def dense(self, primals: Sequence[Value]) -> list[Value]:
-        return [self.tangents.get(primal) or self.b.constant(0.0, primal.type) for primal in primals]
+    def dense(self, values: Sequence[Value]) -> list[Value]:
+        return [self.tangents.get(value) or self.b.constant(0.0, value.type) for value in values]
 
     def op(self, op: Op) -> Sequence[Value]:
         if type(op) is k.IfOp:
@@ -115,9 +115,9 @@ class Forward(Rebuilder):
 
     def shares(self, op: k.ElementwiseOp) -> list[Expr]:
         """What each operand that has a tangent adds to that of the result."""
-        primals = [Expr(self.b, value) for value in self.new([op.output, *op.inputs])]
+        values = primals(self.b, op, self.new([op.output, *op.inputs]), self.activity.exponentials)
         return [
-            term(Derivative(Expr(self.b, self.tangents[operand])), *primals).value.convert(op.output.type)
+            term(Derivative(Expr(self.b, self.tangents[operand])), *values).value.convert(op.output.type)
             for operand, term in zip(op.inputs, terms(op), strict=True)
             if term and operand in self.tangents
         ]

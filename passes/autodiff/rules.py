@@ -12,10 +12,11 @@ those of `exp` and of a quotient, are `paired` with `d`: their zero wins, as tha
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, producer
+from kerngrad.dialects.base import Op, Value, producer
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, Operand, where
 from kerngrad.dialects.types import info
 
@@ -43,6 +44,19 @@ class Derivative:
         return Derivative(where(condition, self.value, 0.0))
 
 
+class Exponential(Expr):
+    """An operand that may have overflowed or underflowed with an `exp` of the same kernel."""
+
+
+def primals(b: Builder, op: Op, copies: Sequence[Value], exponentials: Container[Hashable]) -> list[Expr]:
+    """What a term takes after `d`, from the copies of the result and the operands of `op`."""
+    originals = (op.output, *op.inputs)
+    return [
+        (Exponential if original in exponentials else Expr)(b, copy)
+        for original, copy in zip(originals, copies, strict=True)
+    ]
+
+
 Term = Callable[..., Derivative] | None
 
 
@@ -60,16 +74,6 @@ def _product(x: Expr, y: Expr) -> Expr:
     return x.apply(k.PairOp, y)
 
 
-def _follows_exp(value: Value, depth: int = 4) -> bool:
-    """Whether a few steps of arithmetic lead to `value` from a function that grows or falls exponentially."""
-    op = producer(value)
-    if isinstance(op, k.ExpOp | k.Exp2Op | k.Expm1Op | k.SinhOp | k.CoshOp | k.PowOp):
-        return True
-    if not depth or not isinstance(op, k.ElementwiseOp) or op.PREDICATE or isinstance(op, k.UnaryFunctionOp):
-        return False
-    return any(_follows_exp(operand, depth - 1) for operand in op.inputs)
-
-
 def _is_loaded(x: Expr) -> bool:
     """An array expression loads its operands, and cannot see whether an earlier launch took an `exp`."""
     return type(producer(x.value)) is k.LoadOp
@@ -77,15 +81,31 @@ def _is_loaded(x: Expr) -> bool:
 
 def _times(d: Derivative, factor: Expr) -> Derivative:
     """Products are too common for each to pay for a second guard."""
-    may_vanish = _follows_exp(factor.value) or (_is_loaded(factor) and _is_loaded(d.value))
+    may_vanish = isinstance(factor, Exponential) or (_is_loaded(factor) and _is_loaded(d.value))
     return d.paired(factor) if may_vanish else d * factor
 
 
+def _may_follow_exp(x: Expr) -> bool:
+    return isinstance(x, Exponential) or _is_loaded(x)
+
+
+def _over(numerator: float, x: Expr) -> Expr:
+    """`numerator / x` as a slope. Where only an underflow of `x` makes that overflow, it is large but finite.
+
+    The chain rule goes on to multiply it by the slope of the `exp` that underflowed, which leaves about zero.
+    """
+    slope = numerator / x
+    if not _may_follow_exp(x):
+        return slope
+    large = x.lift(2.0 ** (100 if info(x.type).bits == 32 else 996)).apply(k.CopysignOp, x)
+    return where(abs(slope).eq(math.inf) & x.ne(0.0), large, slope)
+
+
 def _by_divisor(d: Derivative, r: Expr, x: Expr, y: Expr) -> Derivative:
-    if _follows_exp(y.value) or _is_loaded(y):
+    if _may_follow_exp(y):
         # The tangent of exp(10 * z) overflows before its value does. The quotient is then negligible.
         d = d.when(d.value.apply(k.IsFiniteOp) | (r * r).ne(0.0))
-    return -(d / y).paired(r)
+    return -(d * _over(1.0, y)).paired(r)
 
 
 def _by_angle(d: Derivative, y: Expr, x: Expr) -> Derivative:
@@ -125,7 +145,7 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.AddOp: (lambda d, r, x, y: d, lambda d, r, x, y: d),
     k.SubOp: (lambda d, r, x, y: d, lambda d, r, x, y: -d),
     k.MulOp: (lambda d, r, x, y: _times(d, y), lambda d, r, x, y: _times(d, x)),
-    k.DivOp: (lambda d, r, x, y: d.paired(1.0 / y), _by_divisor),
+    k.DivOp: (lambda d, r, x, y: d.paired(_over(1.0, y)), _by_divisor),
     k.FmaOp: (
         lambda d, r, x, y, z: _times(d, y),
         lambda d, r, x, y, z: _times(d, x),
@@ -154,9 +174,9 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.ExpOp: (lambda d, r, x: d.paired(r),),
     k.Exp2Op: (lambda d, r, x: d.paired(r * _LN2),),
     k.Expm1Op: (lambda d, r, x: d.paired(x.apply(k.ExpOp)),),
-    k.LogOp: (lambda d, r, x: d / x,),
-    k.Log2Op: (lambda d, r, x: d * ((1 / _LN2) / x),),
-    k.Log10Op: (lambda d, r, x: d * ((1 / _LN10) / x),),
+    k.LogOp: (lambda d, r, x: d * _over(1.0, x),),
+    k.Log2Op: (lambda d, r, x: d * _over(1 / _LN2, x),),
+    k.Log10Op: (lambda d, r, x: d * _over(1 / _LN10, x),),
     k.Log1pOp: (lambda d, r, x: d / (1.0 + x),),
     k.SinOp: (lambda d, r, x: d * x.apply(k.CosOp),),
     k.CosOp: (lambda d, r, x: -(d * x.apply(k.SinOp)),),

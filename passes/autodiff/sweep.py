@@ -16,7 +16,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder
 from kerngrad.dialects.types import f32
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.rules import Derivative, terms
+from kerngrad.passes.autodiff.rules import Derivative, primals, terms
 from kerngrad.passes.summation import BLOCK
 
 
@@ -73,8 +73,8 @@ class Cotangents:
         self._runs[total] = blocks, rest, count
         return total
 
-    def dense(self, primals: Sequence[Value]) -> list[Value]:
-        return [self.known.get(primal) or self._b.constant(0.0, primal.type) for primal in primals]
+    def dense(self, values: Sequence[Value]) -> list[Value]:
+        return [self.known.get(value) or self._b.constant(0.0, value.type) for value in values]
 
 
 def _sum(b: Builder, total: Value, term: Value) -> Value:
@@ -176,9 +176,9 @@ def _elementwise(sweep: Sweep, op: Op) -> Pullback | None:
         if (cotangent := cotangents.known.pop(op.output, None)) is None:
             return
         d = Derivative(Expr(sweep.b, cotangent))
-        primals = [Expr(sweep.b, value) for value in sweep.replay.new([op.output, *op.inputs])]
+        values = primals(sweep.b, op, sweep.replay.new([op.output, *op.inputs]), sweep.activity.exponentials)
         for operand, term in zip(op.inputs, terms(op), strict=True):
             if term and sweep.activity.is_active(operand):
-                cotangents.add(operand, term(d, *primals).value.convert(operand.type).value)
+                cotangents.add(operand, term(d, *values).value.convert(operand.type).value)
 
     return pullback

@@ -1,0 +1,30 @@
+"""The values that may be zero, subnormal or infinite because an `exp` has left the range of its type."""
+
+from collections.abc import Hashable
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import walk
+from kerngrad.dialects.types import is_float
+from kerngrad.passes.analysis.graph import Graph
+
+_EXPONENTIAL = (k.ExpOp, k.Exp2Op, k.Expm1Op, k.SinhOp, k.CoshOp, k.PowOp)
+_BACK_IN_RANGE = (k.LogOp, k.Log2Op, k.Log10Op, k.CosOp, k.AcosOp)
+"""These give an ordinary number for a tiny one."""
+
+
+def exponentials(func: k.FuncOp) -> set[Hashable]:
+    """The results of exponential functions, and what arithmetic, branches and loops make of them."""
+    graph, sources = Graph(), []
+    for op in walk(func.block):
+        if isinstance(op, _EXPONENTIAL):
+            sources.append(op.output)
+        elif isinstance(op, k.ElementwiseOp):
+            if is_float(op.output.type) and not isinstance(op, _BACK_IN_RANGE):
+                graph.link(op.inputs, op.outputs)
+        elif type(op) is k.CustomOp:
+            graph.link(op.values, op.outputs)
+        elif type(op) is k.SingularOp:
+            graph.link([op.value], op.outputs)
+        else:
+            graph.link_merges(op)
+    return graph.downstream(sources)
