@@ -9,7 +9,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, string_attr, walk
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import info, is_float
-from kerngrad.language.lazy import lazy
+from kerngrad.language.lazy import cached_property
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.exponentials import exponentials
 from kerngrad.passes.analysis.graph import Graph
@@ -61,7 +61,7 @@ class Activity:
         """The nodes that depend on an active array."""
         self._active = self.varied & self._graph.upstream(sinks)
 
-    @lazy
+    @cached_property
     def exponentials(self) -> set[Hashable]:
         """The values whose derivatives need guards, since an `exp` may take them out of range."""
         return exponentials(self._func)
