@@ -87,6 +87,18 @@ def holds_live(value: Any) -> bool:
     return _is_array(value) and is_live(value)
 
 
+def holds_live_in_any_thread(value: Any) -> bool:
+    """Likewise for the blocks of other threads, which hear of a launch but not of NumPy's arithmetic."""
+    if isinstance(value, list | tuple):
+        return any(map(holds_live_in_any_thread, value))
+    buffers = [view.buffer for view in value.views] if blocks.open and _is_array(value) else []
+    return holds_live(value) or any(
+        each.is_live(buffer) and not recording.is_constant(buffer)
+        for each in blocks.open
+        for buffer in buffers
+    )
+
+
 def _refusal(what: str, name: str = "", way: str = "") -> GradientError:
     """`name` is that of the NumPy function that would convert, and `way` is what keeps the derivative."""
     own = _OWN.get(name) or (f"kg.{name}" if name in sys.modules["kerngrad"].__all__ else "")

@@ -241,7 +241,7 @@ def arange(
         scalar = types.as_scalar(float if dtype is None else dtype)
         with recording.paused():
             data: Any = np.arange(*map(float, bounds))
-        if scalar.kind == "f" and conversions.holds_live(bounds):
+        if scalar.kind == "f" and conversions.holds_live_in_any_thread(bounds):
             first, _, stride = (array(each, types.f64, device).reshape(()) for each in bounds)
             # NumPy's rounding of the step, so that a block changes no value.
             data = first + np.arange(float(len(data))) * ((first + stride) - first)
@@ -276,7 +276,7 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`, computed in f64. Differentiable."""
     (count,), element = as_shape(operator.index(num)), _element_type(dtype)
     data: Any
-    if element.leaves[0].scalar.kind == "f" and conversions.holds_live([start, stop]):
+    if element.leaves[0].scalar.kind == "f" and conversions.holds_live_in_any_thread([start, stop]):
         first, last = (array(end, types.f64, device)._components() for end in (start, stop))
         step = (last - first) / max(count - endpoint, 1)
         data = np.arange(float(count)).reshape((count,) + (1,) * step.ndim) * step + first

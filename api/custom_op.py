@@ -19,6 +19,7 @@ from kerngrad.language.errors import Frame, GradientError
 from kerngrad.leftovers import checksum
 from kerngrad.runtime import recording
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import blocks
 from kerngrad.steps import Backward, Step, is_finite
 from kerngrad.structures import arrays_in, describe, float_views, mapped
 from kerngrad.tangents import Tangents
@@ -50,7 +51,7 @@ class CustomOp:
     def apply(cls, *inputs: Any) -> Any:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
         recorder, arrays = recording.thread.recorder, _floats(inputs)
-        recording.check_use([view for array in arrays for view in float_views(array)])
+        recording.check_use(sources := [view for array in arrays for view in float_views(array)])
         is_live = recorder.use if isinstance(recorder, Journal) else recorder and recorder.carries
         live = [
             view
@@ -79,6 +80,8 @@ class CustomOp:
             _push(op, recorder, inputs, live, result)
         elif live:
             recorder.custom(_Applied(op, inputs, live, _floats(result)))
+        if len(blocks.open) > (recorder is not None):
+            recording.note_results(sources, [v.buffer for each in _floats(result) for v in float_views(each)])
         return result
 
 

@@ -97,6 +97,8 @@ class Monitor:
         """The same buffers."""
         self._written: set[Buffer] = set()
         """Those of them that the block has written."""
+        self._stray: dict[tuple[int, int], Buffer] = {}
+        """By address and size, the NumPy arguments in which another thread has put a derivative."""
 
     def lose(self, buffer: Buffer, cause: Cause) -> None:
         """Refuse, with this cause, any use of the buffer's contents in the block."""
@@ -120,6 +122,7 @@ class Monitor:
         for view in access.reads:
             self.check(view)
             if view.buffer.foreign:
+                self._check_strays(view)
                 for other in self._live_aliases(recorder, view):
                     if recorder.carries(other):
                         raise ALIASED.error()
@@ -142,6 +145,11 @@ class Monitor:
                 self._written.add(buffer)
             for other in filter(recorder.carries, self._live_aliases(recorder, view)):
                 self.lose(other, ALIASED)
+
+    def _check_strays(self, view: View) -> None:
+        for stray in list(self._stray.values()):  # Another thread may be adding to it.
+            if overlap(view, stray.whole()):
+                raise COMPUTED_BY_A_THREAD.error()
 
     def watches_memory(self) -> bool:
         return bool(self._expected)
@@ -191,8 +199,9 @@ class Monitor:
 
     def check_host_data(self, recorder: Derivatives, data: NDArray[Any]) -> None:
         """Refuse to copy NumPy data as a constant if the block has put a derivative in its memory."""
-        if self._written and data.dtype in (np.float32, np.float64):
+        if (self._written or self._stray) and data.dtype in (np.float32, np.float64):
             view = CPU.wrap(data, as_scalar(data.dtype), data.ndim)
+            self._check_strays(view)
             for other in self._shared.around(view):
                 if other in self._written and recorder.carries(other) and overlap(view, other.whole()):
                     raise ALIASED.error()
@@ -224,9 +233,12 @@ class Monitor:
                 self.lose(buffer, WRITTEN_BY_A_THREAD)
         for buffer in access.receivers(sources) if sources else ():
             self.lose(buffer, COMPUTED_BY_A_THREAD)
+            if buffer.borrowed and buffer.scalar.kind == "f":  # The block would read it through a new buffer.
+                self._stray[buffer.address, buffer.nbytes] = buffer
 
     def finish(self) -> None:
         """The block ends, and with it the need to watch. What is lost stays so, for seeds and duals."""
+        self._stray = {}
         if not self._expected:
             return
         try:

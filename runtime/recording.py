@@ -122,6 +122,14 @@ def check_use(views: Sequence[View]) -> None:
         pass
 
 
+def note_results(sources: Sequence[View], results: Sequence[Buffer]) -> None:
+    """Tell other threads' blocks that buffers were computed from views, not by a launch or a copy."""
+    access = Access([view for view in sources if not is_constant(view.buffer)], (), lambda _: results)
+    for each in blocks.open:
+        if each.monitor.thread != threading.get_ident():
+            each.monitor.missed(each, access)
+
+
 def write(view: View, data: NDArray[Any]) -> None:
     """Store constants, broadcast to the view's shape."""
     if blocks.open and blocks.are_concerned(view.buffer.foreign):

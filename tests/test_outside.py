@@ -78,6 +78,35 @@ def test_what_another_thread_computed_from_a_live_array_is_refused(work, mode):
         slope(lambda x: kg.sum(in_a_thread(lambda: work(x))), mode)
 
 
+class SumOfSines(kg.CustomOp):
+    def eval(self, x):
+        return kg.array(np.sin(x.numpy()).sum())
+
+
+@every_mode
+@pytest.mark.parametrize(
+    "work", [SumOfSines.apply, lambda x: kg.linspace(x[0], x[1], 3), lambda x: kg.arange(x[0], 9.0)]
+)
+def test_so_is_what_it_computed_on_the_host(work, mode):
+    with refused("another thread computed"):
+        slope(lambda x: kg.sum(in_a_thread(lambda: work(x))), mode)
+    assert slope(lambda x: kg.sum(in_a_thread(lambda: work(kg.detach(x)))), mode) == 0
+
+
+@pytest.mark.cpu_only
+@every_mode
+@pytest.mark.parametrize("wrap", [kg.array, kg.asarray, lambda data: data])
+def test_so_is_what_it_stored_in_a_numpy_argument(wrap, mode):
+    def f(x, is_used):
+        data = np.zeros(3)
+        in_a_thread(lambda: squared(x, data))
+        return kg.sum(x * wrap(data if is_used else np.ones(3)))
+
+    with refused("another thread computed"):
+        slope(lambda x: f(x, True), mode)
+    assert slope(lambda x: f(x, False), mode) == 3
+
+
 @every_mode
 def test_a_write_by_another_thread_is_refused(mode):
     def f(x):
