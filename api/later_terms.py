@@ -6,15 +6,24 @@ A plain overwrite is no mistake, and neither is an update that follows one: that
 from __future__ import annotations
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
 
+from kerngrad import sandbox
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import history, recording
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import blocks
 
 _LARGEST = 1 << 16
 """An array of more bytes is no list of losses but a state, which is not worth a copy."""
+
+
+def _is_another_evaluation() -> bool:
+    """Whether this thread is in a block, or in a call such as `kg.jacobian`."""
+    is_in_a_block = any(each.monitor.thread == threading.get_ident() for each in blocks.open)
+    return is_in_a_block or sandbox.is_open()
 
 
 class LaterTerms(history.UpdateListener):
@@ -25,13 +34,15 @@ class LaterTerms(history.UpdateListener):
         self._before: dict[Buffer, Buffer] = {}
         """What each updated buffer held before its first update."""
         self._updated: dict[Buffer, set[range]] = defaultdict(set)
+        """The bytes that each update may have reached."""
         self._overwritten: dict[Buffer, set[range]] = defaultdict(set)
-        """Likewise the bytes that were plainly overwritten, or written for another tape."""
+        """The bytes that were plainly overwritten, or written by another evaluation."""
         self._update: View | None = None
+        """The update of which `save` is about to hear."""
 
     def before_update(self, view: View) -> None:
         buffer = view.buffer
-        if recording.thread.recorder is not None or recording.thread.no_grad:
+        if recording.thread.no_grad or _is_another_evaluation():
             return
         if buffer not in self._before:
             self._before[buffer] = history.span_copy(buffer.flat(0, buffer.nbytes)).buffer

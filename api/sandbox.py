@@ -167,6 +167,11 @@ class Sandbox:
                     self._listen(self._copies[buffer])
 
 
+def is_open() -> bool:
+    """Whether this thread is in a sandbox."""
+    return _thread.sandbox is not None
+
+
 def before_rebinding(owner: object, *names: str) -> None:
     """For an object that changes by swapping its arrays for others: a sandbox swaps them back."""
     if sandbox := _thread.sandbox:

@@ -41,11 +41,14 @@ class Tangents:
         self._inherits = inherits
         self._unused: dict[Buffer, list[tuple[View, View]]] = {}
         """The parameters that nothing has read yet, each with its seed."""
+        self._cleared: set[int] = set()
+        """The ids of the buffers that have been filled with constants since their tangent was last used."""
 
     def carries(self, buffer: Buffer) -> bool:
         return self._has_dual(buffer) or buffer in self.monitor.lost
 
-    is_live = carries
+    def is_live(self, buffer: Buffer) -> bool:
+        return buffer in self.monitor.lost or (self._has_dual(buffer) and id(buffer) not in self._cleared)
 
     def _has_dual(self, buffer: Buffer) -> bool:
         if self._inherits and buffer.dual is not None and buffer not in self.duals:
@@ -53,12 +56,14 @@ class Tangents:
         return buffer in self.duals
 
     def dual(self, buffer: Buffer) -> Buffer | None:
+        self._cleared.discard(id(buffer))
         return self.duals[buffer] if self._has_dual(buffer) else None
 
     def of(self, view: View) -> View:
         """The tangent of a view of floats, which is allocated if it has none."""
         if not self._has_dual(view.buffer):
             self.duals[view.buffer] = view.buffer.zeros()
+        self._cleared.discard(id(view.buffer))
         dual = self.duals[view.buffer]
         assert dual is not None
         return view.on(dual)
@@ -91,6 +96,8 @@ class Tangents:
         elif self._has_dual(view.buffer):
             with recording.recorded_by(self.inner):
                 recording.write(self.of(view), _ZERO)
+                if view.is_whole():
+                    self._cleared.add(id(view.buffer))
                 for parameter, seed in self._unused.get(view.buffer, ()):
                     if _covers(view, parameter):  # This sets the parameter's value.
                         recording.copy(self.of(parameter), seed)

@@ -408,6 +408,14 @@ def test_a_term_that_is_added_after_the_block_is_refused(checkpoint):
         tape.backward(loss)
     assert x.grad.numpy().tolist() == (4 * X).tolist()
     tape = record()
+    with kg.FwdMode(param=x):  # So is this.
+        loss += kg.sum(x)
+    tape.backward(loss)
+    tape = record()
+    kg.jacobian_fd(lambda x: loss.__iadd__(kg.sum(x)), inputs=[x])  # And this.
+    tape.backward(loss)
+    assert x.grad.numpy().tolist() == (8 * X).tolist()
+    tape = record()
     loss += kg.sum(x)
     with refused("after the tape's block"):
         tape.backward(loss)
@@ -452,3 +460,15 @@ def test_an_error_from_an_array_expression_names_its_line(checkpoint):
         outside = kg.gather(x, [2])
         outside.numpy()
     assert lines_of(caught) == ["outside = kg.gather(x, [2])"]
+
+
+@pytest.mark.parametrize("mode", ["reverse", "forward", "hvp"])
+def test_an_array_that_is_filled_with_constants_is_live_no_more(mode):
+    def f(x):
+        (y := squared(x)).fill(2.0)
+        factor = np.sum(y)
+        with refused("plain numbers"):
+            np.sum(squared(x, y))
+        return factor * kg.sum(x)
+
+    assert slope(f, mode) == 18
