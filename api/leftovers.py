@@ -94,7 +94,7 @@ class Marks:
 
 
 class Leftover(Marks):
-    """Marks that outlast a call. It listens to writes as a tape does, since what others store is constant.
+    """Marks that outlast a call. It listens to writes as a tape does, and unmarks what they overwrite.
 
     Attributes:
         name: that of the function that left them.
@@ -172,6 +172,8 @@ def passed_on(launch: Launch) -> Iterator[None]:
     # It may overwrite only some of the marked scalars, or overwrite them before it reads them.
     if kept and not follow(launch, {**found, **kept}):
         receivers = ()
+    elif not sources:  # No trial could be made. It reads no marked scalar, so what it stores is constant.
+        kept = {}
     yield
     for buffer, marks in kept.items():
         if marks.mask().any():

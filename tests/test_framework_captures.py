@@ -132,6 +132,12 @@ def clear_below(values, count):
         values[kg.tid()] = 0.0
 
 
+@kg.kernel
+def clear_aloud(values):
+    print("clearing")
+    values[kg.tid()] = 0.0
+
+
 def halve_without_a_derivative(state):
     with kg.no_grad():
         state *= 0.5
@@ -143,6 +149,7 @@ BETWEEN_CALLS = {  # What the next call reads, and whether that has a derivative
     "copied": (lambda state: state.copy(), True),
     "partly cleared": (lambda state: clear_below[2](state, kg.array([1])) or state, True),
     "cleared": (lambda state: clear_below[2](state, kg.array([2])) or state, False),
+    "cleared aloud": (lambda state: clear_aloud[2](state) or state, False),
     "detached": (kg.detach, False),
     "under no_grad": (lambda state: halve_without_a_derivative(state) or state, False),
     "compared": (lambda state: kg.where(state > 1, 1.0, 0.0), False),
