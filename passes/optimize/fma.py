@@ -21,8 +21,8 @@ class FormFma(ThreadPass):
 
     A fused product is not rounded, so it would not cancel an equal product that is. Hence nothing is fused
     into a difference, whose other side may be a product from anywhere, nor into a sum of nothing but
-    products, such as a dot product. What remains is updates, as in `x + dt * v`, sums of squares, in which
-    nothing cancels, and products by a power of two, which are exact.
+    products, such as a dot product. What remains is updates, as in `x + dt * v`, and products by a power
+    of two, which are exact.
 
     This changes rounding, so it runs once, before differentiation, and LLVM is never allowed to
     contract. A kernel and its adjoint then compute the same bits and take the same branches.
@@ -34,21 +34,20 @@ class FormFma(ThreadPass):
     name = "form-fma"
 
     def run(self, func: k.FuncOp) -> None:
-        products, negated, squares = _classify(func)
+        products, negated = _classify(func)
         sides = {
             op: side
             for op in walk(func.block)
             if type(op) in (k.AddOp, k.SubOp)
             for side in (0, 1)
-            if _may_fuse(op, side, products, negated, squares)
+            if _may_fuse(op, side, products, negated)
         }
         rewrite(func, dict.fromkeys([k.AddOp, k.SubOp], lambda b, op: _fuse(b, op, sides.get(op))))
         sweep(func)
 
 
-def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value], set[Value]]:
-    """The values that may be sums of nothing but products, that have a minus sign, and that sum squares."""
-    squares: set[Value] = set()
+def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:
+    """The values that may be sums of nothing but products, and those that are written with a minus sign."""
     products: set[Value] = set()
     negated: set[Value] = set()
 
@@ -65,10 +64,6 @@ def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value], set[Value]]:
             products.add(op.output)
         if type(op) is k.NegOp or (type(op) is k.MulOp and sum(x in negated for x in op.inputs) == 1):
             negated.add(op.output)
-        if (type(op) is k.MulOp and op.lhs is op.rhs) or (
-            type(op) is k.AddOp and squares.issuperset(op.inputs)
-        ):
-            squares.add(op.output)
 
     def visit_block(block: Block) -> None:
         for op in ops(block):
@@ -77,14 +72,14 @@ def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value], set[Value]]:
             visit(op)
 
     visit_block(func.block)
-    return products, negated, squares
+    return products, negated
 
 
 _KEEPING = k.NegOp, k.AbsOp, k.CopysignOp, k.SelectOp, k.MinOp, k.MaxOp, k.SplitOp, k.DetachOp, k.RecordedOp
 """The ops whose result has the magnitude of an operand."""
 
 
-def _may_fuse(op: Op, side: int, products: set[Value], negated: set[Value], squares: set[Value]) -> bool:
+def _may_fuse(op: Op, side: int, products: set[Value], negated: set[Value]) -> bool:
     """Whether one operand of a sum or a difference is a product that can be fused into it."""
     value, other = op.inputs[side], op.inputs[1 - side]
     product = producer(value)
@@ -92,9 +87,7 @@ def _may_fuse(op: Op, side: int, products: set[Value], negated: set[Value], squa
         return False
     is_difference = type(op) is k.SubOp or not negated.isdisjoint(op.inputs)
     is_exact = abs(math.frexp(k.constant_value(product.rhs) or 0)[0]) == 0.5
-    return product.parent is op.parent and (
-        is_exact or op.output in squares or not (is_difference or other in products)
-    )
+    return product.parent is op.parent and (is_exact or not (is_difference or other in products))
 
 
 def _fuse(b: Builder, op: Op, side: int | None) -> Sequence[Value] | None:

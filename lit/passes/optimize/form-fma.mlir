@@ -40,17 +40,6 @@ kernel.func @dot_product(%a: f32, %b: f32, %c: f32) {
   kernel.yield
 }
 
-// Nothing cancels in a sum of squares.
-// CHECK-LABEL: @squares
-// CHECK:       kernel.fma %b, %b, %p
-kernel.func @squares(%a: f32, %b: f32) {
-  %p = kernel.mul %a, %a : f32
-  %q = kernel.mul %b, %b : f32
-  %r = kernel.add %p, %q : f32
-  kernel.print %r {message = "{}"}
-  kernel.yield
-}
-
 // A product by a power of two is exact.
 // CHECK-LABEL: @exact
 // CHECK:       %[[MINUS_FOUR:.*]] = kernel.constant -4.0
