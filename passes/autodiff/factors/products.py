@@ -160,13 +160,16 @@ def _add(x: Polynomial, y: Polynomial) -> Polynomial:
     found = dict(x)
     for monomial, c in y.items():
         before = found.get(monomial)
-        found[monomial] = c if before is None or _is_zero(before) else before if _is_zero(c) else before + c  # type: ignore[operator]
+        if before is None or _is_zero(before):
+            found[monomial] = c
+        elif c is not None and not _is_zero(c):
+            found[monomial] = before + c
     return found
 
 
 def _multiply(kind: type[k.ElementwiseOp], x: Polynomial, y: Polynomial) -> Polynomial:
     if (degree := max(map(len, x)) + max(map(len, y))) > 2:
-        return {(Entry(0, 0, 0),) * degree: None}
+        return {(Entry(0, 0, 0),) * degree: None}  # Only its degree will be looked at.
 
     def times(c: Expr | None, d: Expr | None) -> Expr | None:
         return c if c is None or _is_zero(c) else d if d is None or _is_zero(d) else c.apply(kind, d)
@@ -229,16 +232,12 @@ class _Completion:
         frame, n = self._frame, self._frame.size
         g = [coefficients[monomial] for monomial in _diagonal(frame, rows)]
         b, type, terms = g[0].builder, g[0].type, []
-        middle = defaultdict[tuple[int, int], list[Expr]](list)
+        middle = defaultdict[tuple[int, ...], list[Expr]](list)
         for monomial, c in coefficients.items():
-            if (
-                monomial
-                and _rows(monomial) == rows
-                and (not _is_zero(c) or monomial[0].column == monomial[1].column)
-            ):
-                middle[monomial[0].column, monomial[1].column].append(c)
-                if monomial[0].column != monomial[1].column:
-                    terms.append(self._off_diagonal(monomial, c))
+            place = tuple(entry.column for entry in monomial)
+            if monomial and _rows(monomial) == rows and (place[0] == place[1] or not _is_zero(c)):
+                middle[place].append(c)
+                terms += [self._off_diagonal(monomial, c)] if place[0] != place[1] else []
         for turn in frame.turns:
             left, right = (turn.sense(row.side) for row in rows)
             terms_of_g = [(g[turn.q], left), (g[turn.p], -right)]
