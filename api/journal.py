@@ -203,12 +203,14 @@ class Journal:
                 "Fix that launch, and record again.",
             ) from self.failure
 
+    def check_loss(self, loss: View) -> None:
+        if self._later_terms:
+            self._later_terms.check(loss)
+
     def plan(self, seeded: Sequence[View]) -> None:
         """Find the steps between a watched array and a seed, and make each ready to be reversed."""
         for view in seeded:
             self.monitor.check(view)
-            if self._later_terms:
-                self._later_terms.check(view)
         needed = {view.buffer for view in seeded}
         launches: list[Launched] = []
         for step in reversed([*self.steps()]):

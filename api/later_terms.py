@@ -1,11 +1,11 @@
 """Refuses a loss that was updated between its tape's block and `backward`, as by `loss += term`.
 
-A plain overwrite is no mistake, and neither is an update that follows one: that is another evaluation.
+A plain overwrite is no mistake, and neither is an update that follows one: that is another evaluation. Nor is
+an update of an array that `grads=` seeds, which is usually a state, and is seeded as the block left it.
 """
 
 from __future__ import annotations
 
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from kerngrad.runtime import history, recording
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import blocks
 
-_LARGEST = 1 << 16
+_LARGEST = 1 << 12
 """An array of more bytes is no list of losses but a state, which is not worth a copy."""
 
 
@@ -58,19 +58,19 @@ class LaterTerms(history.UpdateListener):
         if view.is_whole():  # Nothing is left for a later write to tell.
             history.unsubscribe(view.buffer, self)
 
-    def check(self, seeded: View) -> None:
-        """Raise if a seeded view is one number that has been updated."""
-        buffer, start = seeded.buffer, seeded.start
+    def check(self, loss: View) -> None:
+        """Raise if the loss has been updated."""
+        buffer, start = loss.buffer, loss.start
         updates = [part for part in self._updated.get(buffer, ()) if start in part]
-        if not updates or math.prod(seeded.shape) != 1:
+        if not updates:
             return
         if any(start in part for part in self._overwritten.get(buffer, ())):
             return
         # Where data decide which element a launch updates, only the values show it.
         now, before = (
-            buffer.device.peek(seeded.on(each)).tobytes() for each in (buffer, self._before[buffer])
+            buffer.device.peek(loss.on(each)).tobytes() for each in (buffer, self._before[buffer])
         )
-        if now != before or range(start, seeded.stop) in updates:
+        if now != before or range(start, loss.stop) in updates:
             raise GradientError(
                 "the loss was updated after the tape's block, so the tape has not recorded all of it",
                 hint="Move that line into the block. If the loss is meant as the block left it, update a "

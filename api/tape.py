@@ -119,7 +119,10 @@ class Tape:
                 and thread where that began. The gradients and the recording then stay as they were.
         """
         with recording.paused():
-            self._run(_seeds(loss, grads), retain_graph, replace=False, check_nan=check_nan)
+            seeds = _seeds(loss, grads)
+            if loss is not None:
+                self._recording().check_loss(loss.views[0])
+            self._run(seeds, retain_graph, replace=False, check_nan=check_nan)
 
     def zero(self) -> None:
         """Clear the gradients of the arrays that this tape differentiates by."""

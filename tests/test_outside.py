@@ -438,8 +438,9 @@ def test_only_the_loss_that_was_updated_after_the_block_is_refused(checkpoint, b
     with refused("after the tape's block"):
         tape.backward(losses[1])
     tape.backward(losses[0], {losses[2]: 1.0}, retain_graph=True)
+    tape.backward(grads={losses[1]: 1.0}, retain_graph=True)  # A seed is for the value at the block's end.
     tape.backward(grads={losses: 1.0})
-    assert x.grad.numpy().tolist() == (10 * X).tolist()
+    assert x.grad.numpy().tolist() == (12 * X).tolist()
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
