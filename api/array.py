@@ -48,7 +48,7 @@ class Token:
         return self.text
 
 
-# By the ids of the type and the layouts, which are interned and stay alive.
+# By the ids of the type and the layouts, which are interned and stay alive. A struct type has its own.
 _tokens: dict[tuple[int, ...], Token] = {}
 
 
@@ -80,10 +80,12 @@ class Array(Operators, Generic[Element]):
             key: tuple[int, ...] = (id(dtype), id(first.layout))
         else:
             key = (id(dtype), *[id(view.layout) for view in views])
-        _set(self, "token", _tokens.get(key) or _tokens.setdefault(key, Token(dtype, views)))
-        _set(self, "dtype", dtype)
+        tokens = _tokens
         if type(dtype) is StructType:
+            tokens = dtype.array_tokens
             _set(self, "__class__", _ArrayOfStructs)
+        _set(self, "token", tokens.get(key) or tokens.setdefault(key, Token(dtype, views)))
+        _set(self, "dtype", dtype)
         _set(self, "views", views)
         _set(self, "shape", first.shape[: first.rank])
         _set(self, "_base", parent if parent is None or parent._base is None else parent._base)
