@@ -67,9 +67,7 @@ class LaterTerms(history.UpdateListener):
         if any(start in part for part in self._overwritten.get(buffer, ())):
             return
         # Where data decide which element a launch updates, only the values show it.
-        now, before = (
-            buffer.device.peek(loss.on(each)).tobytes() for each in (buffer, self._before[buffer])
-        )
+        now, before = (buffer.device.peek(loss.on(each)).tobytes() for each in (buffer, self._before[buffer]))
         if now != before or range(start, loss.stop) in updates:
             raise GradientError(
                 "the loss was updated after the tape's block, so the tape has not recorded all of it",
