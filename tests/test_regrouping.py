@@ -76,6 +76,29 @@ def test_sums_and_scatters_inside_the_loop_and_their_gradient(rng):
     assert is_regrouped(spread, *arguments, dim=3000)
 
 
+def test_a_value_that_crosses_the_loop_is_used_without_its_operands(rng):
+    @kg.kernel
+    def count(starts, weights, bins, total):
+        start = starts[kg.tid()]
+        place, weight = 3 * start + 1, kg.f64(weights[start])
+        bins[place - 1] += weight * weight
+        n, steps = start + 1, 0
+        while n != 1:
+            n = 3 * n + 1 if n % 2 == 1 else n // 2
+            steps += place % 2
+        bins[place] += steps
+        total[()] += weight
+
+    starts, weights = rng.randint(0, 50, 3000), rng.randint(1, 9, 50)
+    arguments = integers(starts), kg.array(weights, kg.f32), kg.zeros(150, kg.f64), kg.zeros((), kg.f64)
+    count[3000](*arguments)
+    steps = np.array([collatz(start + 1, 1000)[1] * ((3 * start + 1) % 2) for start in range(50)])
+    expected = np.bincount(starts)[:, None] * np.stack([weights**2, steps, np.zeros(50)], axis=1)
+    np.testing.assert_array_equal(arguments[2].numpy(), expected.ravel())
+    assert arguments[3].item() == weights[starts].sum()
+    assert is_regrouped(count, *arguments, dim=3000)
+
+
 def test_a_failure_in_a_late_round_names_its_own_index():
     @kg.kernel
     def chase(links, ends):

@@ -114,7 +114,7 @@ def _split(v: Lanes, index: Value) -> tuple[Value, Value]:
     b, constant = v.b, 0
     if index not in v.varying:
         return b.constant(0, i32), v.values[index]
-    while index.type is i32 and type(op := producer(index)) in (k.AddOp, k.SubOp) and op is not None:
+    while index.type is i32 and type(op := v.source(index)) in (k.AddOp, k.SubOp) and op is not None:
         if (number := k.constant_value(op.inputs[1])) is None or abs(number) + abs(constant) > _NEARBY:
             break
         index, constant = op.inputs[0], constant + int(number if type(op) is k.AddOp else -number)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Op, Value, producer
+from kerngrad.dialects.base import Op, Value
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import f32, i1, i32, info, local_type, with_lanes
@@ -14,7 +14,7 @@ from kerngrad.lowering.cpu.lanes import Lanes
 
 def _total(v: Lanes, old: Value) -> Value:
     """The sum of a value over the running lanes. A few f32 terms need no wider type."""
-    source = producer(old)
+    source = v.source(old)
     narrow = source.operand if type(source) is k.ConvertOp and source.operand.type is f32 else old
     narrow = narrow if info(old.type).kind == "f" else old
     return v.b.convert(v.reduce("add", v.masked(v.vector(narrow).value)), old.type)
@@ -66,7 +66,7 @@ def _check(v: Lanes, op: k.CheckOp) -> Sequence[Value]:
         uniform = op.condition not in v.varying
         b.if_(b.op(k.NotOp, v.values[op.condition]) if uniform else v.reduce("any", failing.value), report)
 
-    source = producer(op.condition)
+    source = v.source(op.condition)
     index = v.strided.get(source.lhs) if type(source) is k.InRangeOp else None
     if (
         source

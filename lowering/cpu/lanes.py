@@ -76,10 +76,16 @@ class Lanes:
             self.mask = (lane < Expr(self.b, self.widen(remaining.value))).value
         self.whole[self.mask] = (remaining >= self.width).value
 
-    def forget(self) -> None:
-        """Drop what is known of how lanes relate, since other threads have taken them."""
+    def restart(self, values: dict[Value, Value]) -> None:
+        """Go on with only these values, and no facts about them, since other threads have taken the lanes."""
+        self.values = values
         for facts in (self.strided, self.scattered, self.computed):
             facts.clear()
+
+    def source(self, old: Value) -> Op | None:
+        """The op that made a value, if its operands have new values too. After a `restart` they may not."""
+        op = producer(old)
+        return op if op is not None and all(operand in self.values for operand in op.inputs) else None
 
     def new(self, old: Sequence[Value]) -> list[Value]:
         return [self.values[value] for value in old]

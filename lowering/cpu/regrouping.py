@@ -92,14 +92,15 @@ class Regrouping:
         self.early = loop.integer("regroup") if loop.integer("regroup") > 1 else 0
         """The trips made before queueing. For a short loop they may be all, and its copy is small."""
         self.first = Expr(v.b, v.first_thread)
+        self.lasting = dict(v.values)
+        """The new values that every stage may use: the arguments, and then the shared ones."""
         func.attributes["batch"] = integer_attr(_THREADS // v.width)
 
     def build(self) -> None:
         b, zero = self.b, self.b.constant(0, i32)
         (groups,) = b.make(machine.BatchOp, (), [i32])
         queued, *shared = b.for_(groups, [zero, *(b.constant(0, x.type) for x in self.shared)], self._enter)
-        self.v.values.update(zip(self.shared, shared, strict=True))
-        self.v.forget()
+        self.lasting.update(zip(self.shared, shared, strict=True))
         b.location = self.loop.location
         # Idle lanes compute too, and what lies on the stack may be subnormal, which is slow.
         zeros = [b.constant(0, type) for type in self.queue.types]
@@ -166,9 +167,8 @@ class Regrouping:
         return nothing
 
     def _resume(self, needs: Needs, old: Sequence[Value], new: Sequence[Value], mask: Value) -> None:
-        self.v.forget()
+        self.v.restart(self.lasting | dict(zip(old, new, strict=True)))
         self.v.mask = mask
-        self.v.values.update(zip(old, new, strict=True))
         self.v.run(needs.redone)
 
     def _each_group(self, rows: Expr, initial: Sequence[Value], body: _Group) -> tuple[Value, ...]:
