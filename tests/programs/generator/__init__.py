@@ -74,7 +74,7 @@ def draft(dice: Dice, outline: Outline, numpy_arguments: bool) -> Program:
     after = host.interlude()
     if dice.chance(0.2):
         after += [
-            backward(host.seeds() if dice.chance(0.3) else seeds, ", retain_graph=True"),
+            backward(host.seeds() if dice.chance(0.3) else seeds, after, ", retain_graph=True"),
             *host.interlude(),
         ]
     draws = any("kg.rand" in kernel.source for kernel in kernels)

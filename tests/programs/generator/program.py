@@ -1,5 +1,7 @@
 """A program's parts, and the script that they make for each way of differentiating it."""
 
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from programs.generator.kernels import indented
@@ -10,9 +12,12 @@ def _dictionary(pairs: dict[str, str], attribute: str = "") -> str:
     return "{" + ", ".join(f"{array}{attribute}: {data}" for array, data in pairs.items()) + "}"
 
 
-def backward(seeds: dict[str, str], options: str = "") -> str:
-    given = next(iter(seeds)) if [*seeds.values()] == ["1.0"] else f"grads={_dictionary(seeds)}"
-    return f"tape.backward({given}{options})"
+def backward(seeds: dict[str, str], after: Sequence[str] = (), options: str = "") -> str:
+    """A loss that the lines `after` the block may update is given as a seed, or it would be refused."""
+    first = next(iter(seeds), "")
+    may_update = any(re.split(r"\W", first)[0] in re.split(r"\W", line) for line in after)
+    is_loss = [*seeds.values()] == ["1.0"] and not may_update
+    return f"tape.backward({first if is_loss else f'grads={_dictionary(seeds)}'}{options})"
 
 
 class Program(NamedTuple):
@@ -39,7 +44,7 @@ class Program(NamedTuple):
     loss: list[str]
 
     def reverse(self) -> Script:
-        lines = [*self._taped(), *self.after, backward(self.seeds)]
+        lines = [*self._taped(), *self.after, backward(self.seeds, self.after)]
         if self.rounds > 1:
             lines = [f"for _ in range({self.rounds}):", *indented(lines)]
         return self._script([*self.parameters, *self.others, *lines], self.bits)
