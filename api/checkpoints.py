@@ -142,9 +142,8 @@ class CheckpointedJournal(Journal):
         self._inexact: set[Buffer] = set()
         """The buffers that a replay gives only to within the rounding of a sum across threads."""
 
-    def steps(self) -> Iterator[Step]:
-        for segment in self.history.segments:
-            yield from _steps(segment)
+    def steps(self) -> list[Step]:
+        return [step for segment in self.history.segments for step in _steps(segment)]
 
     def _append(self, step: Step) -> None:
         self.history.segments[-1].entries.append(step)

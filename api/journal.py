@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -23,7 +22,6 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Access, Cause, Monitor, blocks
 from kerngrad.steps import Backward, HostWrite, Launched, Passive, Step, Watch
 
-_DEMAND = operator.attrgetter("launch.program", "demand")
 _GRADIENT = Cause(
     "this is a gradient that backward has found inside the block, which cannot differentiate it again",
     "For second derivatives, use kg.grad or kg.hvp. For a constant, take kg.detach(...) of it.",
@@ -52,8 +50,8 @@ class Journal:
         self.failure: BaseException | None = None
         self._used: set[Buffer] = set()
 
-    def steps(self) -> Iterator[Step]:
-        return (entry for entry in self.entries if isinstance(entry, Step))
+    def steps(self) -> list[Step]:
+        return [entry for entry in self.entries if isinstance(entry, Step)]
 
     def _append(self, step: Step) -> None:
         self.entries.append(step)
@@ -212,15 +210,13 @@ class Journal:
         for view in seeded:
             self.monitor.check(view)
         needed = {view.buffer for view in seeded}
-        launches: list[Launched] = []
-        for step in reversed([*self.steps()]):
-            step.planned = step.plan(needed)
-            needed.difference_update(step.fresh)
-            if step.planned and type(step) is Launched:
-                launches.append(step)
-        demands: dict[Program, dict[Demand, int]] = defaultdict(dict)
-        for (program, demand), count in Counter(map(_DEMAND, launches)).items():
-            demands[program][demand] = count
+        demands: dict[Program, dict[Demand, int]] = defaultdict(lambda: defaultdict(int))
+        for step in reversed(self.steps()):
+            planned = step.planned = step.plan(needed)
+            for buffer in step.fresh:
+                needed.discard(buffer)
+            if planned and type(step) is Launched:
+                demands[step.launch.program][step.demand] += 1
         for program, steps in demands.items():
             meet(program, steps)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -43,7 +44,7 @@ class Backward:
         self.gradients: dict[Buffer, Buffer] = {}
         """What has been found for each watched buffer. Those absent are zero."""
         self.failure: BaseException | None = None
-        self._ended: dict[tuple[object, int], list[View]] = {}
+        self._ended: dict[tuple[object, int], list[View]] = defaultdict(list)
         self._spare_bytes = 0
         self.totals: dict[Buffer, View] = {}
         """In f64, the part of a shadow's cotangents that has been taken out of it."""
@@ -69,10 +70,10 @@ class Backward:
         """Those that are not in `totals`, which will do for adding to."""
         buffer = view.buffer
         if (shadow := self.shadows.get(buffer)) is None:
-            if ended := self._ended.get((buffer.device, buffer.nbytes)):
+            if ended := self._ended[buffer.device, buffer.nbytes]:
                 shadow = ended.pop()
                 self._spare_bytes -= buffer.nbytes
-            if shadow and shadow.buffer.scalar is buffer.scalar:
+            if shadow is not None and shadow.buffer.scalar is buffer.scalar:
                 shadow.buffer.form = buffer.form
                 buffer.device.clear(shadow.buffer)
             else:
@@ -126,7 +127,7 @@ class Backward:
                 shadow = self.shadows.pop(buffer, None)
                 if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
                     self._spare_bytes = spare
-                    self._ended.setdefault((buffer.device, buffer.nbytes), []).append(shadow)
+                    self._ended[buffer.device, buffer.nbytes].append(shadow)
 
 
 class Step:
@@ -302,10 +303,9 @@ class Launched(Step):
         shadows = backward.shadows
         for position in adjoint.shadowed:
             shadow = shadows.get((view := launch.views[position]).buffer)
-            is_ready = (
-                shadow is not None and shadow.geometry is view.geometry and shadow.offset == view.offset
-            )
-            views.append(shadow if shadow is not None and is_ready else backward.partial_shadow(view))
+            if shadow is None or shadow.geometry is not view.geometry or shadow.offset != view.offset:
+                shadow = backward.partial_shadow(view)
+            views.append(shadow)
         call = adjoint.call or adjoint.variant.bind(launch.dim, views, launch.scalars)
         if not self.extras:  # Each log has a size of its own.
             adjoint.call = call
