@@ -39,7 +39,8 @@ class ExpandStrongZero(ThreadPass):
             return remember(d, slope if _is_finite(slope.value) else where(d.eq(0.0), 0.0, slope))
 
         def pair(x: Expr, y: Expr) -> Expr:
-            product = where(x.ne(0.0) & y.ne(0.0), x * y, 0.0)
+            # Two selects are quicker than joining their masks, where a vector spans two registers.
+            product = where(y.eq(0.0), 0.0, x * where(x.eq(0.0), 0.0, y))
             pairs.add(product.value)
             return product
 

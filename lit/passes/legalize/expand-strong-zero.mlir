@@ -77,11 +77,11 @@ kernel.func @plain_product(%x: f32, %y: f32) {
 
 // In a pair, each factor guards the other.
 // CHECK-LABEL: @pair
-// CHECK:       %[[X:.*]] = kernel.ne %x, %[[ZERO:.*]] :
-// CHECK-NEXT:  %[[Y:.*]] = kernel.ne %y, %[[ZERO]]
-// CHECK-NEXT:  %[[BOTH:.*]] = kernel.and %[[X]], %[[Y]]
-// CHECK-NEXT:  %[[P:.*]] = kernel.mul %x, %y
-// CHECK-NEXT:  kernel.select %[[BOTH]], %[[P]], %[[ZERO]]
+// CHECK:       %[[NO_Y:.*]] = kernel.eq %y, %[[ZERO:.*]] :
+// CHECK-NEXT:  %[[NO_X:.*]] = kernel.eq %x, %[[ZERO]]
+// CHECK-NEXT:  %[[Y:.*]] = kernel.select %[[NO_X]], %[[ZERO]], %y
+// CHECK-NEXT:  %[[P:.*]] = kernel.mul %x, %[[Y]]
+// CHECK-NEXT:  kernel.select %[[NO_Y]], %[[ZERO]], %[[P]]
 kernel.func @pair(%x: f32, %y: f32) {
   %p = kernel.pair %x, %y : f32
   kernel.print %p {message = "{}"}
