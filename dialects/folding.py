@@ -80,6 +80,7 @@ _EVALUATE: dict[type[Op], Callable[..., Any]] = {
     k.LtOp: operator.lt,
     k.LeOp: operator.le,
     k.InRangeOp: lambda x, y: 0 <= x < y,
+    k.UnlikelyOp: bool,
     k.IsNanOp: math.isnan,
     k.IsInfOp: math.isinf,
     k.IsFiniteOp: math.isfinite,

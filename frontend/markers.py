@@ -28,6 +28,13 @@ def _singular(
     return mapped(value, mark)
 
 
+@rule(markers.unlikely)
+def _unlikely(s: Scope, condition: Term) -> Term:
+    if known(condition) is not None:
+        return condition
+    return Scalar(types.bool_, s.b.op(k.UnlikelyOp, cast(s.b, condition, types.bool_).value))
+
+
 @rule(markers.factors)
 def _factors(s: Scope, matrix: Term, *values_and_vectors: Term) -> Term:
     given = [x.value for x in floats_in(values_and_vectors)]

@@ -20,7 +20,7 @@ class LowerControlFlow(KernelPass):
 
     It takes a CPU worker or a CUDA entry point. In what it gives, every block can be reached and comes
     after those that dominate it, and a branch toward a failure or the host is marked as unlikely, as
-    is one that few trips of a loop take.
+    is one that few trips of a loop take, and one on a `kernel.unlikely`.
 
         %y = kernel.if %c : f32 {             machine.branch_if %c [^then, ^else]
           kernel.yield %a                   ^then:
@@ -118,7 +118,7 @@ class _Flattener:
     def if_(self, op: k.IfOp, after: Block) -> None:
         sources = op.blocks
         targets = [Block() if op.results or s.first_op is not s.last_op else after for s in sources]
-        rare_then, rare_else = _is_rare(sources[0]) or period(op) > 1, _is_rare(sources[1])
+        rare_then, rare_else = _is_rare(sources[0]) or op.is_unlikely or period(op) > 1, _is_rare(sources[1])
         self.branch(op.inputs[0], targets, None if rare_then == rare_else else rare_else)
         for source, target in zip(sources, targets, strict=True):
             if target is not after:

@@ -279,6 +279,15 @@ class NotOp(UnaryOp):
 
 
 @irdl_op_definition
+class UnlikelyOp(UnaryOp):
+    """A condition that seldom holds. An `if` on it stays a branch, and its code is kept out of the way."""
+
+    name = "kernel.unlikely"
+    KINDS: ClassVar[str] = "b"
+    COST: ClassVar[int] = 0
+
+
+@irdl_op_definition
 class ShlOp(BinaryOp):
     """A left shift. An amount that is negative, or at least the width, gives 0."""
 

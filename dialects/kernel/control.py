@@ -29,11 +29,13 @@ from kerngrad.dialects.base import (
     integer_attr,
     parse_operand,
     parse_result_types,
+    producer,
     require,
     require_kind,
     require_types,
     string_attr,
 )
+from kerngrad.dialects.kernel.arithmetic import UnlikelyOp
 from kerngrad.dialects.kernel.memory import layout
 from kerngrad.dialects.types import ArrayType, i1, i32, info, is_float
 
@@ -263,6 +265,10 @@ class IfOp(Op):
     def blocks(self) -> tuple[Block, Block]:
         then, otherwise = self.regions
         return then.block, otherwise.block
+
+    @property
+    def is_unlikely(self) -> bool:
+        return type(producer(self.condition)) is UnlikelyOp
 
     def verify_(self) -> None:
         for block in self.blocks:

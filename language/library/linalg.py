@@ -14,7 +14,7 @@ from kerngrad.language.library.declare import (
     Vector3,
     builtin,
 )
-from kerngrad.language.library.markers import singular
+from kerngrad.language.library.markers import singular, unlikely
 from kerngrad.language.library.numbers import clamp, sum, wrapping_sum
 from kerngrad.language.types import f32, f64, i32, i64, matrix, vector
 
@@ -69,7 +69,7 @@ def _length(v: Any, problem: Any, way_out: Any) -> Any:
     """At 0, a second derivative is refused in these words."""
     squared = dot(v, v)
     size = sqrt(squared)
-    if _is_extreme(squared, v):
+    if unlikely(_is_extreme(squared, v)):
         scaled, unit = _in_range(v)
         scaled_sq = dot(scaled, scaled)
         size = type(size)(sqrt(where(scaled_sq == 0, detach(scaled_sq), scaled_sq)) * unit)
@@ -82,7 +82,7 @@ def normalize(v: RealVector) -> Any:
     """The unit vector or quaternion along v. At 0, the value and the slope are 0."""
     squared = dot(v, v)
     direction = v / sqrt(squared)
-    if _is_extreme(squared, v):
+    if unlikely(_is_extreme(squared, v)):
         scaled, _ = _in_range(v)
         scaled_sq = dot(scaled, scaled)
         direction = direction.dtype(where(scaled_sq == 0, 0, scaled / sqrt(scaled_sq)))
@@ -129,7 +129,7 @@ def _halves(v: Any) -> Any:
 def _is_extreme(size: Any, x: Any) -> Any:
     """Whether the square of a size, as derivatives hold it, may leave the range of the components of x."""
     limit = 2.0**56 if x.dtype.scalar is f32 else 2.0**480
-    return (size < 1 / limit) | (size > limit)
+    return clamp(size, 1 / limit, limit) != size  # One mask is quicker to test than the union of two.
 
 
 @builtin
@@ -249,7 +249,7 @@ def inverse(m: RealSquare) -> Any:
         return solve(m, identity(n, m.dtype.scalar))
     divisor = determinant(m)
     result = _adjugate(m) / divisor
-    if _is_extreme(divisor * divisor, m) | _is_extreme(ddot(m, m), m):
+    if unlikely(_is_extreme(divisor * divisor, m) | _is_extreme(ddot(m, m), m)):
         balanced, rows = _balanced(m)
         transposed, columns = _balanced(transpose(balanced))
         result = _divided(transpose(_divided(_adjugate(transposed) / determinant(transposed), rows)), columns)

@@ -1,4 +1,4 @@
-"""What the library tells differentiation about its own results. On the host, these change nothing."""
+"""What the library tells the compiler about its own results. On the host, these change nothing."""
 
 from typing import Any
 
@@ -9,6 +9,12 @@ from kerngrad.language.intrinsics import intrinsic
 def singular(value: Any, condition: Any, order: int, problem: str, way_out: str, sources: Any = ()) -> Any:
     """`value`, whose derivative of this order is refused where `condition` holds. See `kernel.singular`."""
     return value
+
+
+@intrinsic
+def unlikely(condition: Any) -> Any:
+    """`condition`, which seldom holds. See `kernel.unlikely`."""
+    return condition
 
 
 @intrinsic

@@ -77,6 +77,7 @@ builtin.module {
     %isfinite = kernel.isfinite %x : i1
     %signbit = kernel.signbit %x : i1
     %not = kernel.not %c : i1
+    %unlikely = kernel.unlikely %c : i1
     %fma = kernel.fma %x, %y, %x : f32
     %select = kernel.select %c, %x, %y : f32
     %convert = kernel.convert %x : ui16

@@ -55,6 +55,19 @@ kernel.func @failure_is_unlikely(%bad: i1, %status: i32) attributes {target = "c
 
 // -----
 
+// CHECK-LABEL: @marked_as_unlikely
+// CHECK:       machine.branch_if %rare {expect = 0 : i64}
+kernel.func @marked_as_unlikely(%c: i1, %a: i64, %status: i32) attributes {target = "cpu"} {
+  %rare = kernel.unlikely %c : i1
+  kernel.if %rare {
+    machine.store %a, %status
+    kernel.yield
+  }
+  kernel.yield %status
+}
+
+// -----
+
 // CHECK-LABEL: @abandon
 // CHECK:       machine.branch_if %second [^{{\w+}}, ^[[AFTER:\w+]]]
 // CHECK:       machine.branch_if %bad {expect = 0 : i64} [^[[FAIL:\w+]],

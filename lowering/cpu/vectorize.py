@@ -171,6 +171,11 @@ class Vectorizer(Lanes):
             return self.b.if_(self.reduce("any", mask), run, lambda: before or self.zeros(op.outputs))
 
         (then, otherwise), condition = op.blocks, self.vector(op.condition)
+        if op.is_unlikely:
+            # The first test leaves out the mask, which takes several shuffles if it spans two registers.
+            usual = side(otherwise, ~condition, None)
+            is_possible = self.b.op(k.UnlikelyOp, self.reduce("any", condition.value))
+            return self.b.if_(is_possible, lambda: side(then, condition, usual), lambda: usual)
         if otherwise.first_op is otherwise.last_op:
             return side(then, condition, side(otherwise, ~condition, None))
         return side(otherwise, ~condition, side(then, condition, None))

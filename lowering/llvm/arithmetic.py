@@ -123,6 +123,7 @@ RULES: dict[type[Op], Rule] = {
     k.OrOp: _always(llvm.OrOp),
     k.XorOp: _always(llvm.XOrOp),
     k.NotOp: lambda b, op, x: b.op(llvm.XOrOp, x, b.constant(-1, x.type)),
+    k.UnlikelyOp: lambda b, op, x: x,
     k.ShlOp: _shift,
     k.ShrOp: _shift,
     k.EqOp: _comparison("oeq", "eq", "eq"),

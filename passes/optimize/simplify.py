@@ -9,7 +9,6 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Effect, Op, Value, ops, walk
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, sweep
-from kerngrad.dialects.types import f32, f64
 from kerngrad.passes.analysis.liveness import live
 
 _SPECULATION_BUDGET = 16
@@ -116,11 +115,10 @@ class _Simplifier(Rebuilder):
 
     def cost(self, op: Op) -> float:
         """What it costs to run `op` where it would not have run: infinity if that is not allowed."""
-        if type(op) is k.ConvertOp and op.operand.type is f32 and op.output.type is f64:
-            # What follows takes twice the registers, as the rare case of `kg.length` does.
-            return _SPECULATION_BUDGET
         if type(op) is not k.IfOp:
             return getattr(op, "COST", 0) if op.EFFECT is Effect.PURE else float("inf")
+        if op.is_unlikely:
+            return float("inf")
         if op not in self.costs:
             self.costs[op] = sum(
                 self.cost(inner) for block in op.blocks for inner in ops(block) if inner in self.live

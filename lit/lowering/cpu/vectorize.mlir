@@ -150,6 +150,25 @@ kernel.func @gathers(%x: !floats, %view: !kernel.array<f32[?], [?]>, %n: i32) {
   kernel.yield
 }
 
+// An unlikely branch is tested without the mask first, and only then with it.
+// CHECK-LABEL: @unlikely
+// CHECK:       %[[RARE:.*]] = kernel.unlikely %{{.*}} : vector<4xi1>
+// CHECK-NEXT:  %[[ANY:.*]] = simd.reduce %[[RARE]] {kind = "any"}
+// CHECK-NEXT:  %[[POSSIBLE:.*]] = kernel.unlikely %[[ANY]] : i1
+// CHECK-NEXT:  kernel.if %[[POSSIBLE]] {
+// CHECK-NEXT:    %[[TAKEN:.*]] = kernel.and %{{.*}}, %[[RARE]]
+// CHECK-NEXT:    simd.reduce %[[TAKEN]] {kind = "any"}
+kernel.func @unlikely(%at: i64, %n: i32) {
+  %i = kernel.thread_id {axis = 0} : i32
+  %low = kernel.lt %i, %n : i1
+  %rare = kernel.unlikely %low : i1
+  kernel.if %rare {
+    machine.store %at, %n
+    kernel.yield
+  }
+  kernel.yield
+}
+
 // The uniform store must not run unless some lane takes the branch.
 // CHECK-LABEL: @branches
 // CHECK:       %[[MASK:.*]] = kernel.lt

@@ -116,15 +116,15 @@ kernel.func @branches(%x: !floats, %i: i32, %v: f32, %c: i1) {
   kernel.yield
 }
 
-// Work in f64 stays behind its branch, however little it is.
-// CHECK-LABEL: @widening
-// CHECK-NEXT:  kernel.if %c
-kernel.func @widening(%v: f32, %c: i1) {
-  %result = kernel.if %c : f32 {
-    %wide = kernel.convert %v : f64
-    %square = kernel.mul %wide, %wide : f64
-    %r = kernel.convert %square : f32
-    kernel.yield %r
+// Unlikely work stays behind its branch, however little it is.
+// CHECK-LABEL: @unlikely
+// CHECK-NEXT:  %[[RARE:.*]] = kernel.unlikely %c
+// CHECK-NEXT:  kernel.if %[[RARE]]
+kernel.func @unlikely(%v: f32, %c: i1) {
+  %rare = kernel.unlikely %c : i1
+  %result = kernel.if %rare : f32 {
+    %square = kernel.mul %v, %v : f32
+    kernel.yield %square
   } else { kernel.yield %v }
   kernel.print %result {message = "{}"}
   kernel.yield

@@ -141,5 +141,6 @@ def libm(name: str, x: Expr, *others: Expr) -> Expr:
 
 def libm_if(rare: Expr, usual: Expr, name: str, *arguments: Expr) -> Expr:
     """`usual`, unless the arguments are of a `rare` kind that is left to the C library."""
-    (result,) = rare.builder.if_(rare.value, lambda: [libm(name, *arguments).value], lambda: [usual.value])
+    is_rare = rare.apply(k.UnlikelyOp).value
+    (result,) = rare.builder.if_(is_rare, lambda: [libm(name, *arguments).value], lambda: [usual.value])
     return Expr(rare.builder, result)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from kerngrad.dialects import kernel as k
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.lowering.cpu.math.coefficients import SINH, TANH
 from kerngrad.lowering.cpu.math.exponential import exp
@@ -74,6 +75,6 @@ def sech_squared(x: Expr) -> Expr:
     """It shares nearly all its work with `tanh`. In the difference of the two squares, nothing cancels."""
     power, rest, _, denominator = _addition(x)
     usual = 4.0 * power * fma(-rest, rest, 1.0) / (denominator * denominator)
-    is_flat = (abs(x) > _flat(x)).value
+    is_flat = (abs(x) > _flat(x)).apply(k.UnlikelyOp).value
     (result,) = x.builder.if_(is_flat, lambda: [exp(-2.0 * abs(x), 2).value], lambda: [usual.value])
     return Expr(x.builder, result)
