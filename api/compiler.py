@@ -233,8 +233,7 @@ def outline_of(module: ModuleOp, target: Target) -> Outline:
     traffic, asked = cost.additions(func), questions(func)
     copiable = {*scattered(func), *(touch.array for touch in asked.touches if touch.kind == "other")}
     shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
-    loops = target.kind == "cpu" and k.LoopOp in map(type, walk(func.block))
-    return Outline(asked, _extras(func), shared, loops, target.kind == "cpu" and not func.library)
+    return Outline(asked, _extras(func), shared, target.kind == "cpu" and not func.library)
 
 
 def specialize(module: ModuleOp, premises: Premises) -> None:

@@ -213,8 +213,7 @@ class Journal:
         demands: dict[Program, dict[Demand, int]] = defaultdict(lambda: defaultdict(int))
         for step in reversed(self.steps()):
             planned = step.planned = step.plan(needed)
-            for buffer in step.fresh:
-                needed.discard(buffer)
+            needed.difference_update(step.fresh)
             if planned and type(step) is Launched:
                 demands[step.launch.program][step.demand] += 1
         for program, steps in demands.items():

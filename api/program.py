@@ -184,7 +184,7 @@ class Program:
             target, program = device.target(), weakref.proxy(self)
 
             def load(premises: Premises, broad: bool, long_rows: bool) -> Executable:
-                hinted = target._replace(broad=broad, long_rows=long_rows and target.kind == "cpu")
+                hinted = target._replace(broad=broad, long_rows=long_rows) if target.kind == "cpu" else target
                 with profiling.span(program.interface.name, "compile", "loading"):
                     return device.load(program._cached("code", recipe, hinted, premises))
 

@@ -61,8 +61,6 @@ class Outline(NamedTuple):
     extras: Sequence[ExtraArray]
     traffic: Mapping[int, int]
     """On the CPU, how many scalars a thread may add to each array of floats that others add to as well."""
-    loops: bool
-    """Whether it is for the CPU and has a loop, so that the shape of a launch bears on its width."""
     folds: bool
     """Whether it is worth a version for narrow launches."""
 
@@ -183,7 +181,6 @@ class Variant:
     def __init__(self, outline: Outline, load: Callable[[Premises, bool, bool], Executable]) -> None:
         """`load` is also told whether the launch is broad, and whether it has long rows."""
         self.extras = outline.extras
-        self._loops = outline.loops
         self._judge = Judge(outline)
         nodes, touches = outline.questions
         self._parts = Regions(pruned(nodes, [touch for touch in touches if touch.kind == "part"]))
@@ -221,8 +218,7 @@ class Variant:
                 return executable
         premises = Premises() if crowded else premises
         dim = dim[:-1] if premises.narrow else dim
-        hints = self._loops and _is_broad(dim), _has_long_rows(dim)
-        return self._versions.setdefault(premises, self._load(premises, *hints))
+        return self._versions.setdefault(premises, self._load(premises, _is_broad(dim), _has_long_rows(dim)))
 
 
 def _is_narrow(dim: Dim) -> bool:

@@ -16,6 +16,8 @@ _MOST_OPS = 1000
 _OPS_PER_ACCESS = 8
 _SHORT = 100
 """The ops of a kernel that is short enough for the counting and addressing of each group to show."""
+_FORMULA = 200
+"""The vector ops of a kernel that evaluates a few math functions, and so keeps few values alive."""
 _WIDE = 16
 """The lanes of a register over which that work is already spread thin, unless groups move back in rows."""
 _TRIP_OPS_PER_LANE = 3
@@ -52,5 +54,9 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
     if broad and not diverging and 4 * looped > 3 * work:
         tight = looped <= _TRIP_OPS_PER_LANE * register * trips and 2 * doubles <= arithmetic
         return register * (4 if tight else 2)
+    is_heavy = arithmetic > _OPS_PER_ACCESS * accesses
+    # Polynomials wait on their own results. Only on AVX2 has it been measured that four registers pay.
+    if broad and register == 8 and is_heavy and not trips and work <= _FORMULA and 2 * doubles <= arithmetic:
+        return register * 4
     short = (register < _WIDE or long_rows) and not trips and len(counted) <= _SHORT
-    return register * 2 if short or arithmetic > _OPS_PER_ACCESS * accesses else register
+    return register * 2 if short or is_heavy else register

@@ -2,18 +2,41 @@
 // RUN: kopt %s -p 'vectorize{register=16 broad=true}' | filecheck %s --check-prefix=BROAD
 // RUN: kopt %s -p 'vectorize{register=16}' | filecheck %s --check-prefix=WIDE
 // RUN: kopt %s -p 'vectorize{register=16 long_rows=true}' | filecheck %s --check-prefix=LONG
+// RUN: kopt %s -p 'vectorize{register=8 broad=true}' | filecheck %s --check-prefix=AVX2
 
 // A short kernel takes two registers where they are narrow, or where its rows are long.
 // CHECK-LABEL: @streams
 // CHECK-SAME:  lanes = 16
 // WIDE:        @streams{{.*}} lanes = 16
 // LONG:        @streams({{.*}} lanes = 32
+// AVX2:        @streams({{.*}} lanes = 16
 kernel.func @streams(%x: !kernel.array<f32[?], [4]>) {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   %v = machine.load %at : f32
   %w = kernel.mul %v, %v : f32
   machine.store %at, %w
+  kernel.yield
+}
+
+// A formula of many ops for each access takes four registers on AVX2, if the launch is broad.
+// CHECK-LABEL: @formula
+// CHECK-SAME:  lanes = 16
+// AVX2:        @formula{{.*}} lanes = 32
+kernel.func @formula(%x: !kernel.array<f32[?], [4]>) {
+  %i = kernel.thread_id {axis = 0} : i32
+  %at = kernel.address %x[%i] : i64
+  %v0 = kernel.convert %i : f32
+  %v1 = kernel.fma %v0, %v0, %v0 : f32
+  %v2 = kernel.fma %v1, %v0, %v0 : f32
+  %v3 = kernel.fma %v2, %v0, %v0 : f32
+  %v4 = kernel.fma %v3, %v0, %v0 : f32
+  %v5 = kernel.fma %v4, %v0, %v0 : f32
+  %v6 = kernel.fma %v5, %v0, %v0 : f32
+  %v7 = kernel.fma %v6, %v0, %v0 : f32
+  %v8 = kernel.fma %v7, %v0, %v0 : f32
+  %v9 = kernel.fma %v8, %v0, %v0 : f32
+  machine.store %at, %v9
   kernel.yield
 }
 
