@@ -30,7 +30,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_PIP := $(GPU_VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 EDITABLE := --no-build-isolation --config-settings editable_mode=strict --editable
 NEED_PYTHON = test -n "$(PYTHON)" || { echo "kerngrad needs Python 3.11 or later: make PYTHON=/path/to/python"; exit 1; }
-PACKAGES := api language dialects frontend passes lowering runtime
+PACKAGES := api language protocol dialects frontend passes lowering runtime compiler arrays jit autograd
 
 # The install is a tree of links in build/, laid out as the installed package is, so that mypy and
 # editors can follow it. Edits show through at once, and it is rebuilt when files come or go.

@@ -3,23 +3,8 @@
 import typing as _typing
 
 from kerngrad import optim
-from kerngrad.array import Array
-from kerngrad.checking import gradcheck
-from kerngrad.controls import (
-    accum_grad,
-    disable_grad,
-    enable_grad,
-    get_dual,
-    get_grad,
-    grad_enabled,
-    grad_suspended,
-    no_grad,
-    resume_grad,
-    set_grad,
-    suspend_grad,
-    zero_grad,
-)
-from kerngrad.creation import (
+from kerngrad.arrays.array import Array
+from kerngrad.arrays.creation import (
     arange,
     array,
     asarray,
@@ -34,16 +19,28 @@ from kerngrad.creation import (
     zeros,
     zeros_like,
 )
-from kerngrad.custom_op import CustomOp
+from kerngrad.autograd.controls import (
+    accum_grad,
+    disable_grad,
+    enable_grad,
+    get_dual,
+    get_grad,
+    grad_enabled,
+    grad_suspended,
+    no_grad,
+    resume_grad,
+    set_grad,
+    suspend_grad,
+    zero_grad,
+)
+from kerngrad.autograd.custom_op import CustomOp
+from kerngrad.autograd.forward import FwdMode
+from kerngrad.autograd.functional import hvp
+from kerngrad.autograd.tape import Tape
 from kerngrad.devices import devices, get_device, get_num_threads, set_device, set_num_threads, synchronize
-from kerngrad.expressions.elementwise import map as map  # not in __all__: it would hide Python's
-from kerngrad.expressions.gathering import gather, scatter, scatter_add
-from kerngrad.frameworks import jax_op, torch_op
-from kerngrad.fwdmode import FwdMode
-from kerngrad.hashgrid import HashGrid
-from kerngrad.host_gradients import grad
-from kerngrad.jacobians import jacobian, jacobian_fd
-from kerngrad.kernel import kernel
+from kerngrad.interop import jax_op, torch_op
+from kerngrad.jit.kernel import kernel
+from kerngrad.jit.rng import seed
 from kerngrad.language.errors import BoundsError, CompileError, DeviceError, Error, GradientError, KernelError
 from kerngrad.language.function import func
 from kerngrad.language.intrinsics import (
@@ -147,15 +144,18 @@ from kerngrad.language.library.quaternions import (
 )
 from kerngrad.language.types import matrix, vector
 from kerngrad.language.values import struct
-from kerngrad.plots import jacobian_plot
-from kerngrad.profiling import profile
-from kerngrad.seeding import seed
-from kerngrad.sparse.grid import SparseGrid, deactivate_all
-from kerngrad.tape import Tape
-from kerngrad.transforms import hvp
+from kerngrad.ops.elementwise import map as map  # not in __all__: it would hide Python's
+from kerngrad.ops.gathering import gather, scatter, scatter_add
+from kerngrad.ops.host_gradients import grad
+from kerngrad.runtime.profiling import profile
+from kerngrad.spatial.hashgrid import HashGrid
+from kerngrad.spatial.sparse.grid import SparseGrid, deactivate_all
+from kerngrad.verification.gradcheck import gradcheck
+from kerngrad.verification.jacobians import jacobian, jacobian_fd
+from kerngrad.verification.plots import jacobian_plot
 
 if _typing.TYPE_CHECKING:
-    from kerngrad.hints import (
+    from kerngrad._typing import (
         bool,
         f32,
         f64,

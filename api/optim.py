@@ -7,16 +7,16 @@ import warnings
 from collections.abc import Iterator, Mapping, ValuesView
 from typing import Any
 
-from kerngrad.array import Array, check_writable
-from kerngrad.controls import zero_grad
-from kerngrad.creation import zeros_like
-from kerngrad.expressions.launching import launch
+from kerngrad.arrays.array import Array, check_writable
+from kerngrad.arrays.creation import zeros_like
+from kerngrad.arrays.layouts import as_scalars
+from kerngrad.arrays.pytree import arrays_in, describe, float_views
+from kerngrad.autograd.controls import zero_grad
 from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
-from kerngrad.layouts import as_scalars
-from kerngrad.runtime import recording
+from kerngrad.ops.launching import launch
+from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import Buffer, View, overlap
-from kerngrad.structures import arrays_in, describe, float_views
 
 __all__ = ["SGD", "Adam"]
 
@@ -57,7 +57,7 @@ class _Optimizer(abc.ABC):
     def step(self) -> None:
         """Update each parameter that has a gradient, in one launch. No tape records this."""
         self._check()
-        with recording.paused():
+        with recorders.paused():
             found = [(slot, grad) for slot in self._slots if (grad := slot.value.grad) is not None]
             if not found:
                 warnings.warn("no parameter has a gradient: set requires_grad", RuntimeWarning, stacklevel=2)
@@ -67,7 +67,7 @@ class _Optimizer(abc.ABC):
 
     def zero_grad(self) -> None:
         """Clear the gradients of the parameters."""
-        with recording.paused():
+        with recorders.paused():
             zero_grad(self._params)
 
     def __getstate__(self) -> dict[str, Any]:

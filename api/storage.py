@@ -15,14 +15,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from kerngrad import conversions, layouts
-from kerngrad.array import Array
-from kerngrad.creation import empty
+from kerngrad.arrays import conversions, layouts
+from kerngrad.arrays.array import Array
+from kerngrad.arrays.creation import empty
+from kerngrad.arrays.pytree import float_views
 from kerngrad.language.errors import DeviceError
-from kerngrad.runtime import recording
+from kerngrad.runtime import recorders
 from kerngrad.runtime.device import get_device
 from kerngrad.runtime.monitor import Cause, Monitor, blocks
-from kerngrad.structures import float_views
 
 FORMAT = 1
 
@@ -48,7 +48,7 @@ def describe_array(array: Array) -> dict[str, Any]:
 
 
 def _name_of_block() -> str:
-    return _block_names.setdefault(recording.thread.recorder.monitor, uuid.uuid4().hex)
+    return _block_names.setdefault(recorders.thread.recorder.monitor, uuid.uuid4().hex)
 
 
 def load_array(version: int, stored: dict[str, Any]) -> Array:
@@ -69,12 +69,12 @@ def load_array(version: int, stored: dict[str, Any]) -> Array:
             f"{'.'.join(path)}: {data.dtype}{list(data.shape)}" for path, data in values.items()
         )
         raise ValueError(f"struct {dtype} has changed since this array was pickled with the fields {fields}")
-    with recording.paused():
+    with recorders.paused():
         array = empty(shape, dtype, _usable(stored["device"]), stored["requires_grad"], stored["layout"])
     for view, leaf in zip(array.views, dtype.leaves, strict=True):
         view.buffer.device.write(view, values[leaf.path])
         if stored["grad"] is not None:
-            view.buffer.device.write(view.on(recording.gradient(view.buffer)), stored["grad"][leaf.path])
+            view.buffer.device.write(view.on(recorders.gradient(view.buffer)), stored["grad"][leaf.path])
     for monitor in (each.monitor for each in blocks.open if "block" in stored):
         if _block_names.get(monitor) == stored["block"]:
             for view in float_views(array):

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import kerngrad as kg
-from kerngrad import kopt
+from kerngrad.compiler import kopt
 
 KERNEL = """\
 import kerngrad as kg
@@ -83,7 +83,7 @@ def prepare(name, size, folder):
             assert kopt.main([str(path.with_suffix(".mlir")), "-p", "prepare"]) == 0
 
     if name == "kopt":
-        command = [sys.executable, "-m", "kerngrad.kopt", path, "--kernel", "run"]
+        command = [sys.executable, "-m", "kerngrad.compiler.kopt", path, "--kernel", "run"]
         os.spawnv(os.P_WAIT, command[0], [*command, "-o", path.with_suffix(".mlir")])
     return read if name == "kopt" else differentiate
 

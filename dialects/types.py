@@ -123,7 +123,7 @@ class ArrayLayout:
     overlapping: bool = False
     """Whether two indices may name the same element."""
     padded: bool = False
-    """Whether a SIMD load may reach a little beyond the array. See `language/layout.py`."""
+    """Whether a SIMD load may reach a little beyond the array. See `protocol/layout.py`."""
 
     @property
     def rank(self) -> int:

@@ -31,10 +31,10 @@ from kerngrad.frontend.terms import (
     type_of,
 )
 from kerngrad.language import intrinsics
+from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Annotation, Category, Function, LibraryFunction
 from kerngrad.language.gradient import Gradient
-from kerngrad.language.reads import Host
 from kerngrad.language.types import ArrayOf, DType, TensorType
 
 MAX_DEPTH = 48
@@ -98,7 +98,7 @@ def _is_inlined(callee: Term) -> bool:
 
 def _how_to_call(value: object) -> str:
     called = value.func if isinstance(value, partial) else value
-    if "kerngrad.kernel" in (type(called).__module__, getattr(called, "__module__", None)):
+    if "kerngrad.jit.kernel" in (type(called).__module__, getattr(called, "__module__", None)):
         return "A kernel cannot launch another. Move the code that they share into a @kg.func."
     if isinstance(value, FunctionType | MethodType) and not str(value.__module__).startswith(
         ("kerngrad", "numpy")

@@ -36,10 +36,10 @@ from kerngrad.frontend.terms import (
     known,
 )
 from kerngrad.language import types
+from kerngrad.language.captures import MAX_ITEMS, Host, Mode, Trace, structs_in
 from kerngrad.language.errors import Error
 from kerngrad.language.function import Function, LibraryFunction
 from kerngrad.language.intrinsics import Intrinsic
-from kerngrad.language.reads import MAX_ITEMS, Host, Mode, Trace, structs_in
 from kerngrad.language.types import ArrayBase, ArrayOf, DType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
 

@@ -14,9 +14,9 @@ from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.scope import Compilation
 from kerngrad.frontend.source import source_of
 from kerngrad.language import types
+from kerngrad.language.captures import Host, Trace
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
-from kerngrad.language.reads import Host, Trace
 from kerngrad.language.types import ArrayBase, DType, ScalarType
 
 

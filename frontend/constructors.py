@@ -9,7 +9,7 @@ from kerngrad.frontend.promotion import cast, convert_field, zero
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import Struct, Tensor, Term, describe, is_number, is_sequence, is_tuple
 from kerngrad.language import types, values
-from kerngrad.language.reads import Host
+from kerngrad.language.captures import Host
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 
 

@@ -35,7 +35,7 @@ from kerngrad.frontend.terms import (
     scalar_type,
     type_of,
 )
-from kerngrad.language.reads import Host
+from kerngrad.language.captures import Host
 
 Change = Callable[[Term], Term]
 

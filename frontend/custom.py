@@ -36,9 +36,9 @@ from kerngrad.frontend.promotion import settle
 from kerngrad.frontend.scope import Compilation, Findings, Scope
 from kerngrad.frontend.source import source_of
 from kerngrad.frontend.terms import Term
+from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
-from kerngrad.language.reads import Host
 
 MAX_ORDER = 8
 """Ends the chain of rules that each call their function with a new constant, as in `power(x, n - 1)`."""

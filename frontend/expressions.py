@@ -25,8 +25,8 @@ from kerngrad.frontend.terms import (
     known,
 )
 from kerngrad.language import types
+from kerngrad.language.captures import MAX_ITEMS, MAX_NESTED_ITEMS, Host
 from kerngrad.language.library.quaternions import quat_multiply
-from kerngrad.language.reads import MAX_ITEMS, MAX_NESTED_ITEMS, Host
 from kerngrad.language.types import DType
 
 

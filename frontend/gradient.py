@@ -13,9 +13,9 @@ from kerngrad.frontend.promotion import settle
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.templates import parts_of
 from kerngrad.frontend.terms import ArrayRef, Method, Term, describe, is_number, scalar_type
+from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.gradient import Gradient, grad
-from kerngrad.language.reads import Host
 
 
 @rule(grad)

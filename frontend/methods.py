@@ -16,9 +16,9 @@ from kerngrad.frontend.promotion import convert
 from kerngrad.frontend.scope import RESULT, Scope, Write
 from kerngrad.frontend.source import root
 from kerngrad.frontend.terms import ArrayRef, Method, Place, Struct, Term, type_of
+from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
-from kerngrad.language.reads import Host
 from kerngrad.language.types import StructType
 
 

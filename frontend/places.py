@@ -38,9 +38,9 @@ from kerngrad.frontend.terms import (
     known,
     type_of,
 )
-from kerngrad.language import reads, types
+from kerngrad.language import captures, types
+from kerngrad.language.captures import MAX_ITEMS, Host
 from kerngrad.language.function import Function
-from kerngrad.language.reads import MAX_ITEMS, Host
 from kerngrad.language.types import StructType, TensorType
 from kerngrad.language.values import AXES
 
@@ -138,7 +138,7 @@ def outer_host(s: Scope, name: str) -> Host | None:
         cell = function.code.co_freevars.index(name)
         return s.captures.read(f"{host.path}.python.__closure__[{cell}].cell_contents", name)
     try:
-        value = reads.lookup(function, name)
+        value = captures.lookup(function, name)
     except KeyError:
         return None
     return (

@@ -31,9 +31,9 @@ from kerngrad.frontend.terms import (
 )
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import types
+from kerngrad.language.captures import Host
 from kerngrad.language.function import LibraryFunction
 from kerngrad.language.library import numbers, python_math
-from kerngrad.language.reads import Host
 from kerngrad.language.types import DType
 
 rule(range)(sequences.make_range)

@@ -17,9 +17,9 @@ from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.promotion import convert
 from kerngrad.frontend.source import Position, Source
 from kerngrad.frontend.terms import Term, TermType
+from kerngrad.language.captures import Host
 from kerngrad.language.errors import Frame
 from kerngrad.language.function import LibraryFunction
-from kerngrad.language.reads import Host
 
 # `break`, `continue` and `return` set flags, which are variables with names that no user can write.
 SKIPPING = "<skipping>"

@@ -26,7 +26,7 @@ from kerngrad.frontend.source import end
 from kerngrad.frontend.terms import ArrayRef, Scalar, Shape, Term, Text, describe, describe_type, type_of
 from kerngrad.frontend.updates import assigned_value
 from kerngrad.language import types
-from kerngrad.language.reads import Host
+from kerngrad.language.captures import Host
 from kerngrad.language.types import DType
 
 

@@ -41,7 +41,7 @@ from kerngrad.frontend.terms import (
     known,
     type_of,
 )
-from kerngrad.language.reads import Host
+from kerngrad.language.captures import Host
 from kerngrad.language.types import DType, ScalarType, TensorType
 
 UNSET = object()

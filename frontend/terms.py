@@ -17,7 +17,7 @@ from xdsl.ir import BlockArgument
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.language import types
-from kerngrad.language.reads import Host
+from kerngrad.language.captures import Host
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 
 Term: TypeAlias = Any

@@ -19,7 +19,7 @@ from kerngrad.frontend.terms import (
     is_sequence,
     is_tuple,
 )
-from kerngrad.language.reads import Host
+from kerngrad.language.captures import Host
 from kerngrad.language.types import DType
 
 MAX_CHARACTERS = 1 << 16

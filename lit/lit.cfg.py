@@ -27,7 +27,7 @@ if search_path := os.environ.get("PYTHONPATH"):
 
 # A tool that is installed beside lit runs as a module, so its script need not be on PATH.
 python = shlex.quote(sys.executable)
-for command, module in {"kopt": "kerngrad.kopt", "filecheck": "filecheck"}.items():
+for command, module in {"kopt": "kerngrad.compiler.kopt", "filecheck": "filecheck"}.items():
     if importlib.util.find_spec(module.partition(".")[0]):
         config.substitutions.append((rf"(?<![^\s|;&]){command}(?!\S)", f"{python} -m {module}"))
 config.substitutions.append(("%python", python))

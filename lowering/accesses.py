@@ -12,7 +12,7 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rule, ThreadPass, rewrite
 from kerngrad.dialects.types import SCALARS, f32, f64, i1, i64, info, is_float
-from kerngrad.lowering.neighbours import runs
+from kerngrad.lowering.coalescing import runs
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import i64, is_float, like, scalar_name
-from kerngrad.language.reports import Site
+from kerngrad.protocol.reports import Site
 
 _SITES = "kernel.sites"
 

@@ -15,7 +15,10 @@ import time
 import warnings
 from collections.abc import Iterator
 
-_LAYERS = ("language", "dialects", "frontend", "passes", "lowering", "runtime")
+_LAYERS = (
+    *("language", "protocol", "dialects", "frontend", "passes", "lowering"),
+    *("runtime", "compiler", "arrays", "jit", "autograd"),
+)
 _CHECKSUM_BYTES = 32
 _DEFAULT_MB = 1024
 _BLOCK = 4096

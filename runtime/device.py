@@ -18,13 +18,13 @@ from kerngrad.runtime.memory import Buffer, View, dense_strides
 
 if TYPE_CHECKING:
     from kerngrad.language.types import ScalarType
-    from kerngrad.runtime.code import Code, Executable, Target
+    from kerngrad.runtime.executable import Code, Executable, Target
 
 
 class Device(abc.ABC):
     """A place where arrays live and kernels run. There is one object per device.
 
-    These operations know nothing of tapes; `kerngrad.runtime.recording` has the forms that do.
+    These operations know nothing of tapes; `kerngrad.runtime.recorders` has the forms that do.
     Conversions are those of kernels: integers wrap, and floats truncate and saturate.
     """
 

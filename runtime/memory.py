@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.language.layout import Layout
 from kerngrad.language.types import SCALARS, ScalarType
+from kerngrad.protocol.layout import Layout
 
 if TYPE_CHECKING:
     from kerngrad.runtime.device import Device

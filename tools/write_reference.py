@@ -9,10 +9,10 @@ import inspect
 from pathlib import Path
 
 import kerngrad as kg
-from kerngrad.kernel import Kernel
+from kerngrad.jit.kernel import Kernel
 from kerngrad.language.function import Function
 from kerngrad.language.types import DType
-from kerngrad.profiling import Profile
+from kerngrad.runtime.profiling import Profile
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 

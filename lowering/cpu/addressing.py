@@ -14,8 +14,8 @@ from kerngrad.dialects.base import Op, Value, integer_attr, producer
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import i32, i64, info, with_lanes
-from kerngrad.language.layout import PADDING
 from kerngrad.lowering.cpu.lanes import Lanes, Scattered, Strided
+from kerngrad.protocol.layout import PADDING
 
 _NEARBY = 1024
 """A constant up to this size is taken out of an index. A larger one might make it wrap around."""

@@ -14,10 +14,10 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, set_body, sweep
 from kerngrad.dialects.types import f32, f64, i32, i64, info, u64
-from kerngrad.language import gpu
 from kerngrad.lowering.cuda import additions, intrinsics, status
 from kerngrad.lowering.cuda.sums import Sums, Target
 from kerngrad.lowering.reports import number_sites, reported, to_word
+from kerngrad.protocol import cuda_abi
 
 _HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "residuals": i64}
 _CPU_ONLY = (machine.ExitOp, machine.AbandonOp, machine.CallbackOp, machine.AddressOfOp)
@@ -27,9 +27,9 @@ _CPU_ONLY = (machine.ExitOp, machine.AbandonOp, machine.CallbackOp, machine.Addr
 class MapToGrid(KernelPass):
     """Wrap one thread's program in a loop that strides over a CUDA grid.
 
-    It takes what `lower-arrays` gives, and gives an entry point as `language/gpu.py` describes. Neighbours
-    along the launch's last axis are neighbours in a warp, so their accesses coalesce. Sums stay in
-    registers until the loop ends. Checks and prints write to the status block. Additions of f32 are
+    It takes what `lower-arrays` gives, and gives an entry point as `protocol/cuda_abi.py` describes.
+    Neighbours along the launch's last axis are neighbours in a warp, so their accesses coalesce. Sums stay
+    in registers until the loop ends. Checks and prints write to the status block. Additions of f32 are
     made as `additions.py` tells.
 
                                       kernel.loop %trip < %unbounded (%index = %first) {
@@ -47,12 +47,12 @@ class MapToGrid(KernelPass):
     def run(self, func: k.FuncOp) -> None:
         if func.target or func.lanes or func.folded or func.arrays:
             raise self.refuse(func, "it takes one thread's program without arrays, as lower-arrays gives")
-        if gpu.HEADER_WORDS + len(func.block.args) > gpu.MAX_ARGUMENT_WORDS:
+        if cuda_abi.HEADER_WORDS + len(func.block.args) > cuda_abi.MAX_ARGUMENT_WORDS:
             raise self.refuse(func, "the kernel has more arguments than CUDA can pass: put some in an array")
         for op in walk(func.block):
             if isinstance(op, _CPU_ONLY) or any(info(value.type).lanes for value in op.outputs):
                 raise self.refuse(op, f"this {op.name} cannot run in a GPU thread")
-            if isinstance(op, k.ReportOp) and len(reported(op)) + 2 > gpu.MAX_RECORD_WORDS:
+            if isinstance(op, k.ReportOp) and len(reported(op)) + 2 > cuda_abi.MAX_RECORD_WORDS:
                 raise self.refuse(op, "the message shows more values than a GPU can report")
         entry = _Entry(func)
         sums = [op for op in walk(func.block) if type(op) is machine.SumOp]
@@ -84,10 +84,10 @@ class _Entry(Rebuilder):
         ):
             argument.name_hint = name
         b = Builder(block, func.location)
-        words = zip(func.block.args, block.args[gpu.HEADER_WORDS :], strict=True)
+        words = zip(func.block.args, block.args[cuda_abi.HEADER_WORDS :], strict=True)
         super().__init__(b, {old: b.convert(new, f32) if old.type is f32 else new for old, new in words})
         *dims, self.status, self.token, self.residuals = (
-            Expr(b, word) for word in block.args[: gpu.HEADER_WORDS]
+            Expr(b, word) for word in block.args[: cuda_abi.HEADER_WORDS]
         )
         self.func, self.dims, self.sites = func, dims[: func.integer("rank")], number_sites(func)
         self.thread_ids: list[Value] = []
@@ -110,8 +110,8 @@ class _Entry(Rebuilder):
         b = self.b
         self.sums = Sums(b, [self.target(op) for op in sums], self.residuals)
         thread, block, blocks = intrinsics.position(b)
-        first = block.convert(u64) * gpu.BLOCK_THREADS + thread.convert(u64)
-        stride = blocks.convert(u64) * gpu.BLOCK_THREADS
+        first = block.convert(u64) * cuda_abi.BLOCK_THREADS + thread.convert(u64)
+        stride = blocks.convert(u64) * cuda_abi.BLOCK_THREADS
         size = reduce(mul, [dim.convert(u64) for dim in self.dims])
 
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:

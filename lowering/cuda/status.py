@@ -1,39 +1,39 @@
-"""The code that writes to the status block, whose layout is in `language/gpu.py`."""
+"""The code that writes to the status block, whose layout is in `protocol/cuda_abi.py`."""
 
 from collections.abc import Sequence
 
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.expr import Expr
-from kerngrad.language import gpu
 from kerngrad.lowering.cuda.intrinsics import atomic
+from kerngrad.protocol import cuda_abi
 
 
 def record_failure(status: Expr, record: Sequence[Value]) -> None:
     """Mark the launch's token, and write the record unless another thread has failed first."""
-    _write(status + (Expr(status.builder, record[0]) + gpu.FAILED_TOKENS) * 8, [status.lift(1).value])
-    first = atomic("exch", status + 8 * gpu.FAILED, status.lift(1)).eq(0)
-    status.builder.if_(first.value, lambda: _write(status + 8 * gpu.FAILURE, record))
+    _write(status + (Expr(status.builder, record[0]) + cuda_abi.FAILED_TOKENS) * 8, [status.lift(1).value])
+    first = atomic("exch", status + 8 * cuda_abi.FAILED, status.lift(1)).eq(0)
+    status.builder.if_(first.value, lambda: _write(status + 8 * cuda_abi.FAILURE, record))
 
 
 def has_failed(status: Expr, token: Expr) -> Expr:
     """Whether a thread of the launch with that token has failed a check."""
-    return atomic("or", status + (token + gpu.FAILED_TOKENS) * 8, status.lift(0)).ne(0)
+    return atomic("or", status + (token + cuda_abi.FAILED_TOKENS) * 8, status.lift(0)).ne(0)
 
 
 def record_print(status: Expr, record: Sequence[Value]) -> None:
     """Append the record, or count it as dropped. Once one does not fit none does, so there are no gaps."""
     length = status.lift(len(record))
-    start = atomic("add", status + 8 * gpu.PRINT_CLAIMED, length) + gpu.PRINTS
+    start = atomic("add", status + 8 * cuda_abi.PRINT_CLAIMED, length) + cuda_abi.PRINTS
 
     def append() -> None:
         _write(status + start * 8, record)
-        atomic("add", status + 8 * gpu.PRINT_WRITTEN, length)
+        atomic("add", status + 8 * cuda_abi.PRINT_WRITTEN, length)
 
     def drop() -> None:
-        atomic("add", status + 8 * gpu.PRINT_DROPPED, status.lift(1))
+        atomic("add", status + 8 * cuda_abi.PRINT_DROPPED, status.lift(1))
 
-    status.builder.if_((start + length <= gpu.STATUS_WORDS).value, append, drop)
+    status.builder.if_((start + length <= cuda_abi.STATUS_WORDS).value, append, drop)
 
 
 def _write(address: Expr, record: Sequence[Value]) -> None:

@@ -13,9 +13,9 @@ from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import f64, i32, i64, is_float, local_type
-from kerngrad.language.gpu import BLOCK_THREADS
 from kerngrad.lowering.cuda import additions
 from kerngrad.lowering.cuda.intrinsics import WARP_THREADS, barrier, exchange
+from kerngrad.protocol.cuda_abi import BLOCK_THREADS
 
 _WARPS = BLOCK_THREADS // WARP_THREADS
 _ROW = _WARPS + 1

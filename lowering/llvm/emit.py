@@ -27,8 +27,8 @@ from kerngrad.dialects.base import Value, ops
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import info, intern, with_lanes
 from kerngrad.language.errors import CompileError
-from kerngrad.language.gpu import BLOCK_THREADS
 from kerngrad.lowering.llvm.builder import GENERIC, GLOBAL, SHARED
+from kerngrad.protocol.cuda_abi import BLOCK_THREADS
 
 
 def emit(module: ModuleOp) -> str:

@@ -11,7 +11,7 @@ from kerngrad.dialects.base import Op, Value, ops, producer, string_attr
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import ArrayType, info, scalar_name
-from kerngrad.language.indexing import Indexing, Node, Touch, pruned
+from kerngrad.protocol.index_expr import Indexing, Node, Touch, pruned
 
 _UNDERSTOOD = frozenset(
     [

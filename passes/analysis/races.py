@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
-from kerngrad.language.indexing import CONFLICTS, OBSERVATION
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.footprints import kind_of
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.analysis.ordering import enclosing
+from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION
 
 
 def race_kind(op: k.AccessOp) -> str:

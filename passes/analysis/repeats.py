@@ -10,8 +10,8 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Effect, Op, Value, ops
 from kerngrad.dialects.types import f32
-from kerngrad.language.sums import MOST_ROUNDINGS
 from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.protocol.sums import MOST_ROUNDINGS
 
 
 class Nest(NamedTuple):

@@ -11,11 +11,11 @@ from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.expr import Expr, Operand, where
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
 from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
-from kerngrad.language.indexing import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read
 from kerngrad.passes.analysis.races import race_kind, rehearsed, suspects
 from kerngrad.passes.legalize.atomics import updated
+from kerngrad.protocol.index_expr import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _OPS_PER_SCALAR = 32

@@ -29,7 +29,7 @@ class ExpandRandom(ThreadPass):
     """Turn each draw into a pure function of the launch, the thread and its number of earlier draws.
 
     That number is carried through the control flow, so an adjoint recomputes a draw like any other
-    value. The kernel gets two more scalars, which `api/seeding.py` supplies.
+    value. The kernel gets two more scalars, which `jit/rng.py` supplies.
 
         kernel.func @f() {                      kernel.func @f(%seed: ui64, %launch: ui64) {
           kernel.loop %k < %n {           ->      kernel.loop %k < %n (%draws = %zero) {

@@ -10,17 +10,17 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, string_attr, walk
 from kerngrad.dialects.rewriting import ThreadPass, replace, rewrite, sweep
 from kerngrad.dialects.types import is_float
-from kerngrad.language.indexing import Indexing, Touch
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.legalize.atomics import demote
 from kerngrad.passes.optimize.accumulation import choose_plans
+from kerngrad.protocol.index_expr import Indexing, Touch
 
 
 def questions(func: k.FuncOp) -> Indexing:
-    """What a launch has to evaluate to choose the options of `assume`. See `runtime/premises.py`."""
+    """What a launch has to evaluate to choose the options of `assume`. See `jit/analysis/assumptions.py`."""
     accesses, footprints = Accesses(func), Footprints(func)
     repeats, doubtful = Repeats(accesses), list[k.AccessOp]()
     for group in accesses.by_group:

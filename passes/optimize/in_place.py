@@ -15,10 +15,10 @@ from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import hoist, replace, rewrite, sweep
-from kerngrad.language.sums import MOST_ROUNDINGS
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.repeats import Nest, Repeats, most_trips
 from kerngrad.passes.summation import BLOCK, Variable, ends_block, plausible, two_sum
+from kerngrad.protocol.sums import MOST_ROUNDINGS
 
 
 def add_in_place(repeats: Repeats) -> None:

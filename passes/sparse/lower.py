@@ -14,10 +14,10 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, set_body
 from kerngrad.dialects.types import array_type, i1, i32, i64, info
-from kerngrad.language.blocking import Blocking
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.autodiff.claims import settle
 from kerngrad.passes.sparse.structure import Structure, parameters, quotient, remainder
+from kerngrad.protocol.sparse_layout import Blocking
 
 MODES = ("plain", "note", "grow")
 

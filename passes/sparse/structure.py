@@ -11,7 +11,7 @@ from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import array_type, i32, i64, info, u32, u64
-from kerngrad.language.blocking import Blocking, Level
+from kerngrad.protocol.sparse_layout import Blocking, Level
 
 _PROBES, _PROBES_TO_NOTE = 256, 32
 """A set in which a key finds no place within so many is full. Noting can start again, so it stops early."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.language.layout import PADDING
+from kerngrad.protocol.layout import PADDING
 from kerngrad.runtime.cpu import pool
 
 ALIGNMENT = 64

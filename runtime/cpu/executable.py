@@ -7,13 +7,13 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kerngrad.language.reports import Site
-from kerngrad.runtime.code import Call, Code, Executable, Parts, Witness
+from kerngrad.jit.analysis.assumptions import is_worth_copies
+from kerngrad.jit.analysis.intervals import Region
+from kerngrad.protocol.reports import Site
 from kerngrad.runtime.cpu import blocks, jit, pool
 from kerngrad.runtime.cpu.blocks import address_of
-from kerngrad.runtime.footprints import Region
+from kerngrad.runtime.executable import Call, Code, Executable, Parts, Witness
 from kerngrad.runtime.memory import View
-from kerngrad.runtime.premises import is_worth_copies
 
 _WORTH_A_WORKER = 100_000
 """The work, in instructions of single threads, that pays for waking one more worker."""

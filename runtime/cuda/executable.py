@@ -7,11 +7,12 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kerngrad.language import gpu, types
-from kerngrad.language.sums import MOST_ROUNDINGS
-from kerngrad.runtime.code import Call, Code, Executable, Parts, Witness
+from kerngrad.jit.analysis.intervals import within
+from kerngrad.language import types
+from kerngrad.protocol import cuda_abi
+from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cuda.queue import Module
-from kerngrad.runtime.footprints import within
+from kerngrad.runtime.executable import Call, Code, Executable, Parts, Witness
 from kerngrad.runtime.memory import Buffer, View
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class CudaExecutable(Executable):
                 arguments += _pack_scratch(0, 0)
                 collides |= narrow
         table = self._residuals(views, threads, collides)
-        residuals = table.address + (table.nbytes // gpu.RESIDUAL_BYTES).bit_length() - 1 if table else 0
+        residuals = table.address + (table.nbytes // cuda_abi.RESIDUAL_BYTES).bit_length() - 1 if table else 0
         status = device.status
         with status.lock:
             if self._waits:
@@ -83,14 +84,14 @@ class CudaExecutable(Executable):
                 status.collect()
 
     def _residuals(self, views: Sequence[View], threads: int, collides: bool) -> Buffer | None:
-        """The table for a launch, if that may round an f32 element too often. See `language/gpu.py`."""
+        """The table for a launch, if that may round an f32 element too often. See `protocol/cuda_abi.py`."""
         if collides:
             wanted = min(max(2 * threads, _RESIDUALS_OF_LOOPS), _MOST_RESIDUALS)
-        elif self.code.sums and threads > MOST_ROUNDINGS * gpu.BLOCK_THREADS:
+        elif self.code.sums and threads > MOST_ROUNDINGS * cuda_abi.BLOCK_THREADS:
             wanted = _RESIDUALS_OF_SUMS
         else:
             return None
         scalars = sum(view.nbytes // 4 for view in views if view.buffer.scalar is types.f32)
         if not (entries := min(wanted, _BINADES * scalars)):
             return None
-        return self._device.allocate(types.u64, gpu.RESIDUAL_BYTES << (entries - 1).bit_length(), True)
+        return self._device.allocate(types.u64, cuda_abi.RESIDUAL_BYTES << (entries - 1).bit_length(), True)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kerngrad.language.errors import DeviceError, DeviceMemoryError
-from kerngrad.language.gpu import BLOCK_THREADS
+from kerngrad.protocol.cuda_abi import BLOCK_THREADS
 from kerngrad.runtime.cuda.driver import call, cu, is_inherited
 
 LEGACY_STREAM = 1

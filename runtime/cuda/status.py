@@ -1,4 +1,4 @@
-"""The host's side of the status block (`language/gpu.py`), in which GPU threads fail and print."""
+"""The host's side of the status block (`protocol/cuda_abi.py`), in which GPU threads fail and print."""
 
 import os
 import sys
@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kerngrad.language import gpu
 from kerngrad.language.errors import KernelError
-from kerngrad.language.reports import LogFull, Site
+from kerngrad.protocol import cuda_abi
+from kerngrad.protocol.reports import LogFull, Site
 from kerngrad.runtime import callsites
 from kerngrad.runtime.callsites import CallSite
-from kerngrad.runtime.code import Witness
 from kerngrad.runtime.cuda.driver import cu
 from kerngrad.runtime.cuda.queue import Queue
+from kerngrad.runtime.executable import Witness
 
 
 class Status:
@@ -25,7 +25,7 @@ class Status:
         self.lock = threading.RLock()
         os.register_at_fork(after_in_child=self.lock._at_fork_reinit)  # type: ignore[attr-defined]
         self._queue = queue
-        self._block = queue.allocate(8 * gpu.STATUS_WORDS)
+        self._block = queue.allocate(8 * cuda_abi.STATUS_WORDS)
         self.address = self._block.address
         self._tokens: dict[tuple[object, ...], int] = {}
         self._launches: list[tuple[Sequence[Site], weakref.ref[Witness] | None, CallSite | None]] = []
@@ -37,7 +37,7 @@ class Status:
         token = self._tokens.get(key := (id(sites), id(witness), caller and caller.key))
         if token is not None and self._witness(token) is witness:
             return token
-        if len(self._launches) == gpu.TOKENS:
+        if len(self._launches) == cuda_abi.TOKENS:
             self.collect()
         token = self._tokens[key] = len(self._launches)
         self._launches.append((sites, None if witness is None else weakref.ref(witness), caller))
@@ -53,9 +53,9 @@ class Status:
             if not self._launches:
                 self._queue.wait()
                 return
-            counters = self._read(0, gpu.FAILURE)
-            failure = self._failure() if counters[gpu.FAILED] else None
-            text = self._printed(counters) if counters[gpu.PRINT_CLAIMED] else ""
+            counters = self._read(0, cuda_abi.FAILURE)
+            failure = self._failure() if counters[cuda_abi.FAILED] else None
+            text = self._printed(counters) if counters[cuda_abi.PRINT_CLAIMED] else ""
             self._tokens.clear()
             self._launches.clear()
             if any(counters):
@@ -70,7 +70,7 @@ class Status:
 
     def _failure(self) -> Exception:
         """The first failure. Each tape on which a launch failed is told, since any may be differentiated."""
-        first, number, *values = self._read(gpu.FAILURE, gpu.MAX_RECORD_WORDS)
+        first, number, *values = self._read(cuda_abi.FAILURE, cuda_abi.MAX_RECORD_WORDS)
         sites, _, caller = self._launches[first]
         site = sites[number]
 
@@ -80,19 +80,19 @@ class Status:
                 caller.blame(error)
             return error
 
-        for token in np.flatnonzero(self._read(gpu.FAILED_TOKENS, len(self._launches))).tolist():
+        for token in np.flatnonzero(self._read(cuda_abi.FAILED_TOKENS, len(self._launches))).tolist():
             if site.error != "log" and (witness := self._witness(token)) is not None:
                 unreported = KernelError("a thread failed on the GPU, while an earlier failure was pending")
                 witness.failure = witness.failure or (exception() if token == first else unreported)
         return exception()
 
     def _printed(self, counters: list[int]) -> str:
-        words, position, parts = self._read(gpu.PRINTS, counters[gpu.PRINT_WRITTEN]), 0, []
+        words, position, parts = self._read(cuda_abi.PRINTS, counters[cuda_abi.PRINT_WRITTEN]), 0, []
         while position < len(words):
             site = self._launches[words[position]][0][words[position + 1]]
             start, position = position + 2, position + 2 + len(site.types)
             parts.append(site.text(words[start:position]))
-        if dropped := counters[gpu.PRINT_DROPPED]:
+        if dropped := counters[cuda_abi.PRINT_DROPPED]:
             parts.append(
                 f"[{dropped:,} more prints of this launch were dropped: the GPU's buffer was full]\n"
             )
@@ -105,4 +105,4 @@ class Status:
         return list(words.tolist())
 
     def _clear(self) -> None:
-        self._queue.submit(cu.cuMemsetD8Async, self.address, 0, 8 * gpu.PRINTS)
+        self._queue.submit(cu.cuMemsetD8Async, self.address, 0, 8 * cuda_abi.PRINTS)

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from random import Random
 
-from kerngrad import kopt
+from kerngrad.compiler import kopt
 from kerngrad.language.errors import Error
 from kerngrad.lowering import pipelines
 

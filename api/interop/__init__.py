@@ -1,0 +1,63 @@
+"""kerngrad programs as operations of PyTorch and JAX. Neither is imported until it is asked for."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from kerngrad.language.pickling import findable
+
+
+def torch_op(fn: Callable[..., Any], *, checkpoint: bool = False) -> Callable[..., Any]:
+    """Turns a function of `kg.Array`s into one of PyTorch tensors, with both modes of autograd.
+
+    Tensors may lie in lists, tuples, dicts and dataclasses, and other arguments pass through. `fn` may
+    overwrite its arrays, which leaves the caller's tensors as they were. A parameter annotated as
+    `kg.Array[kg.vec3]` or the like gets the tensor's last axes as its elements.
+
+    Args:
+        checkpoint: record as `kg.Tape(checkpoint=True)` does.
+    """
+    return _Operation("torch", fn, {"checkpoint": checkpoint})
+
+
+def jax_op(
+    fn: Callable[..., Any], *, checkpoint: bool = False, result_shapes: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Turns a function of `kg.Array`s into one of JAX arrays, for `jit`, `grad`, `jvp` and `vmap`.
+
+    Arguments are as in `kg.torch_op`. JAX may run `fn` any number of times, so what it reads must not change.
+
+    Args:
+        checkpoint: record as `kg.Tape(checkpoint=True)` does.
+        result_shapes: given the arguments with a `jax.ShapeDtypeStruct` for each array, returns the same for
+            the result. By default `fn` is run once to find out, with no launches and with arrays of zeros.
+    """
+    return _Operation("jax", fn, {"checkpoint": checkpoint, "result_shapes": result_shapes})
+
+
+class _Operation:
+    def __init__(self, framework: str, fn: Callable[..., Any], options: dict[str, Any]) -> None:
+        if not callable(fn) or hasattr(fn, "lower"):
+            raise TypeError(f"kg.{framework}_op takes a Python function that launches kernels, not {fn!r}")
+        if importlib.util.find_spec(framework) is None:
+            raise ImportError(f"kg.{framework}_op needs {framework}: install kerngrad's extra `{framework}`")
+        functools.update_wrapper(self, fn, updated=())
+        self._framework, self._fn, self._options = framework, fn, options
+        self._apply = importlib.import_module(f"kerngrad.interop.in_{framework}").apply
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._apply(self._fn, args, kwargs, **self._options)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Operation, (self._framework, findable(self._fn), self._options)
+
+    def __repr__(self) -> str:
+        return f"kg.{self._framework}_op({self._fn!r})"

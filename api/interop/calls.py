@@ -1,0 +1,214 @@
+"""A call of the user's function, as the flat function of arrays that a framework wants to see."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kerngrad.arrays import hostdata
+from kerngrad.arrays.array import Array
+from kerngrad.arrays.pytree import describe, float_views, mapped, parts
+from kerngrad.autograd.functional import Pullback, Pushforward
+from kerngrad.autograd.opaque.monitor import Enclosure
+from kerngrad.autograd.opaque.trace import Transcript
+from kerngrad.interop.captures import Constancy
+from kerngrad.interop.copy_on_write import borrowing, handed_over
+from kerngrad.jit.shape_inference import rehearsing
+from kerngrad.language.annotations import evaluate
+from kerngrad.language.errors import Error, GradientError, calling_frame
+from kerngrad.language.types import ArrayOf, StructType, TensorType
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import View
+
+Flat = Callable[[Sequence[Array]], list[Array]]
+
+
+class _Hole:
+    """Stands in a structure for the array of this number."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _hollowed(value: Any, kind: Any, found: list[Any]) -> Any:
+    def hole(leaf: Any) -> _Hole:
+        found.append(leaf)
+        return _Hole(len(found) - 1)
+
+    return mapped(hole, value, kind)
+
+
+class Call:
+    """Keeps what is not a tensor in a call's arguments and in its result. It holds no tensor."""
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.name = getattr(fn, "__name__", type(fn).__name__)
+        self._fn = fn
+        self._arguments: Any = (args, kwargs)
+        self._result: Any = None
+        self._constancy: Constancy | None = None
+
+    def take_tensors(self, kind: Any) -> list[Any]:
+        tensors: list[Any] = []
+        self._arguments = _hollowed(self._arguments, kind, tensors)
+        return tensors
+
+    def expect_later_runs(self) -> None:
+        """Note what the function captures now, so that a run in which that has changed can be refused."""
+        if self._constancy is None:
+            self._constancy = Constancy(self.name, self._fn, self._arguments, calling_frame())
+
+    @contextlib.contextmanager
+    def running(self, is_at_once: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[Flat]:
+        """Around one run of the function that it gives, which is the call in an `Enclosure`.
+
+        Args:
+            is_at_once: whether the run is made while the user's call lasts.
+            flags: whether to refuse captured arrays with `requires_grad`.
+            varied: the inputs that have derivatives, if nothing records the run.
+        """
+        transcript = Transcript() if self._constancy else None
+        enclosure = Enclosure(self.name, in_framework=True, flags=flags, transcript=transcript)
+
+        def flat(arrays: Sequence[Array]) -> list[Array]:
+            views = [array.views[0] for array in arrays]
+            with enclosure.open(views, [views[n] for n in varied]):
+                outputs = self(arrays)
+                enclosure.check_results([output.views[0] for output in outputs])
+            enclosure.leave()
+            return outputs
+
+        if self._constancy and transcript:
+            with self._constancy.checking(transcript, is_at_once, GradientError if flags else Error):
+                yield flat
+        else:
+            yield flat
+
+    def rehearse(self, arrays: Sequence[Array]) -> list[View]:
+        """The results of a run that skips its launches, of which only the shapes mean anything."""
+        self.expect_later_runs()
+        assert self._constancy is not None
+        transcript, views = Transcript(), [array.views[0] for array in arrays]
+        enclosure = Enclosure(self.name, in_framework=True, transcript=transcript, is_rehearsal=True)
+        with (
+            self._constancy.checking(transcript, is_at_once=True),
+            rehearsing(),
+            enclosure.open(views, views),
+        ):
+            outputs = [output.views[0] for output in self(arrays)]
+            enclosure.check_results(outputs)
+        enclosure.leave()
+        return outputs
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        shaped = list(arrays)
+        for name, number, element in self._annotated():
+            shaped[number] = _folded(arrays[number], element, name)
+        fn = self._constancy.function() if self._constancy else self._fn
+        outputs: list[Array] = self.through(fn, shaped, Array)
+        for array in outputs:
+            if isinstance(array.dtype, StructType):
+                raise TypeError(f"{self.name} returned an array of {array.dtype}; return its fields instead")
+        return outputs
+
+    def through(self, function: Callable[..., Any], leaves: Sequence[Any], kind: Any) -> list[Any]:
+        """Call a function with these in place of the tensors, and give the leaves of its result."""
+        args, kwargs = mapped(lambda hole: leaves[hole.number], self._arguments, _Hole)
+        found: list[Any] = []
+        result = _hollowed(function(*args, **kwargs), kind, found)
+        if (stray := _stray(result)) is not None or not found:
+            raise TypeError(
+                f"{self.name} must return a {kind.__name__}, or a tuple, list or dict of them, "
+                f"not {describe(stray)}"
+            )
+        self._result = result
+        return found
+
+    def result(self, tensors: Sequence[Any]) -> Any:
+        """What the function last returned, with these in place of its arrays."""
+        return mapped(lambda hole: tensors[hole.number], self._result, _Hole)
+
+    def _annotated(self) -> list[tuple[str, int, TensorType]]:
+        """The tensors whose parameters ask for vectors or matrices."""
+        try:
+            signature = inspect.signature(self._fn)
+            given = signature.bind(*self._arguments[0], **self._arguments[1]).arguments
+        except (TypeError, ValueError):  # The call itself will say what is wrong.
+            return []
+        found, scope = [], getattr(self._fn, "__globals__", {})
+        for name, value in given.items():
+            if isinstance(value, _Hole):
+                with contextlib.suppress(NameError):
+                    written = evaluate(signature.parameters[name].annotation, scope, {})
+                    element = written.dtype if isinstance(written, ArrayOf) else written
+                    if isinstance(element, TensorType):
+                        found.append((name, value.number, element))
+        return found
+
+
+def _stray(result: Any) -> Any:
+    """Something in a result that is no array. A framework would take it for a constant."""
+    if isinstance(result, _Hole):
+        return None
+    if (inner := parts(result)) is None:
+        return result
+    return next((found for part in inner.values() if (found := _stray(part)) is not None), None)
+
+
+def _folded(array: Array, element: TensorType, name: str) -> Array:
+    (view,) = array.views
+    try:
+        rank = len(hostdata.outer_shape(view.shape, element))
+    except ValueError as error:
+        raise ValueError(f"`{name}`: {error}") from None
+    folded = View(view.buffer, view.offset, view.shape, view.strides, rank)
+    return Array(element.of(view.buffer.scalar), (folded,), array)
+
+
+def with_tangents(flat: Flat, chosen: Sequence[int]) -> Flat:
+    """It takes a tangent for each chosen input after the inputs, and likewise gives those of its floats."""
+
+    def pushed(arrays: Sequence[Array]) -> list[Array]:
+        count = len(arrays) - len(chosen)
+        seeds = [(arrays[n].views[0], seed.views[0]) for n, seed in zip(chosen, arrays[count:], strict=True)]
+        push = Pushforward(seeds, recorders.thread.recorder)
+        with push.recording():
+            outputs = flat(arrays[:count])
+        return outputs + [push(output) for output in outputs if float_views(output)]
+
+    return pushed
+
+
+class Recorded(NamedTuple):
+    """One run of a flat function, to be differentiated by some of its inputs any number of times."""
+
+    pullback: Pullback
+    inputs: dict[int, View]
+    outputs: list[View]
+
+    def depends(self, output: int) -> bool:
+        """Whether an output depends on any of those inputs. An empty one launches nothing, so it may."""
+        is_empty = any(not view.nbytes for view in self.inputs.values())
+        return is_empty or self.pullback.journal.carries(self.outputs[output].buffer)
+
+    def gradients(self, seeds: Sequence[Array | None], retain: bool = True) -> dict[int, Array]:
+        """By the position of each input, given a seed or None for each output."""
+        pairs = [(view, s.views[0]) for view, s in zip(self.outputs, seeds, strict=True) if s is not None]
+        with recorders.hidden():
+            self.pullback.plan([view for view, _ in pairs])
+            gradient = self.pullback.run(pairs, retain)
+            return {n: Array(view.buffer.scalar, (gradient(view),)) for n, view in self.inputs.items()}
+
+
+def run(
+    flat: Flat, shared: Sequence[Array], wanted: Collection[int] = (), checkpoint: bool = False
+) -> tuple[list[Array], Recorded | None]:
+    """Run on a framework's memory, giving results that it may keep. It records if gradients are `wanted`."""
+    with recorders.hidden(), borrowing(shared, copy=checkpoint and bool(wanted)) as arrays:
+        pullback = Pullback([arrays[n] for n in wanted], checkpoint) if wanted else None
+        with pullback.recording() if pullback else contextlib.nullcontext():
+            outputs = [output.views[0] for output in flat(arrays)]
+        recorded = Recorded(pullback, {n: arrays[n].views[0] for n in wanted}, outputs) if pullback else None
+        return handed_over(outputs), recorded

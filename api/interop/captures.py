@@ -1,0 +1,276 @@
+"""Checks that a function does the same each time that a framework runs it.
+
+JAX runs a `jax_op` later than it is called, and again for each derivative. What the function captures must
+not change meanwhile. Two things are compared. A `Transcript` is what a run did. If that is as before, all is
+well, whatever else has changed. It may also differ because the function reads its arguments on the host, so
+then a `Snapshot` of what the function can reach decides.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerngrad.arrays.array import Array
+from kerngrad.autograd.opaque.trace import Transcript
+from kerngrad.autograd.taint import checksum
+from kerngrad.jit.kernel import Kernel
+from kerngrad.language.bytecode import nested
+from kerngrad.language.errors import Error, Frame
+from kerngrad.language.function import Function
+from kerngrad.language.types import ArrayOf, DType
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, DType, ArrayOf)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MOST_VALUES = 50_000
+"""How many of the nearest values a snapshot takes."""
+
+
+class _Entry(NamedTuple):
+    name: str
+    """As the user would write it."""
+    value: Any
+    state: object = None
+    """What is compared. If it is None, that is the value's identity."""
+
+
+class Snapshot:
+    """The values that a call can reach: its closure, globals, defaults and arguments, and what those hold.
+
+    It follows only the attributes that the code names, and it does not enter libraries.
+    """
+
+    def __init__(self, fn: Any, arguments: Any) -> None:
+        self._home = str(getattr(fn, "__module__", "")).partition(".")[0]
+        self._names, known = {"__call__", "__getitem__", "__wrapped__"}, 0
+        while known < len(self._names):  # Each function that is found may name more attributes.
+            known, entries = len(self._names), self._walk(fn, arguments)
+        self._entries = {path: entry._replace(state=_state(entry.value)) for path, entry in entries.items()}
+
+    def changes(self, later: Snapshot) -> list[_Entry]:
+        """The values of a later snapshot that differ."""
+        found = []
+        for path, entry in later._entries.items():
+            old = self._entries.get(path)
+            if old and (old.state != entry.state or (entry.state is None and old.value is not entry.value)):
+                found.append(entry)
+        return found
+
+    def _walk(self, fn: Any, arguments: Any) -> dict[object, _Entry]:
+        entries: dict[object, _Entry] = {}
+        paths: dict[int, object] = {}
+        pending: deque[tuple[object, str, Any]] = deque([(0, "self", fn), (1, "arguments", arguments)])
+        while pending and len(entries) < _MOST_VALUES:
+            path, name, value = pending.popleft()
+            entries[path] = _Entry(name, value)
+            if type(value) is str:
+                self._names.add(value)
+            elif not isinstance(value, _PLAIN):
+                if (first := paths.setdefault(id(value), path)) is not path:
+                    entries[path] = _Entry(name, value if isinstance(value, Array) else f"as {first}")
+                    continue
+                for key, part in self._parts(value):
+                    inner = name + key if key[:1] in ".[" else key
+                    pending.append((hash((path, key)), inner, part))
+        return entries
+
+    def _parts(self, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, (Array, np.ndarray, *_GENERATORS)):
+            return
+        if isinstance(value, FunctionType):
+            yield from self._captures(value)
+        elif isinstance(value, Kernel):
+            yield from (("function", value._function), ("self", (*value._owner, None)[0]))
+        elif isinstance(value, Function):
+            yield from (("function", value.python), *value.rules.items())
+        elif isinstance(value, MethodType | BuiltinMethodType):
+            yield from (
+                ("function", getattr(value, "__func__", value.__name__)),
+                (_owner(value), value.__self__),
+            )
+        elif isinstance(value, functools.partial):
+            yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
+        elif isinstance(value, property | staticmethod | classmethod):
+            yield "function", value.fget if isinstance(value, property) else value.__func__
+        elif isinstance(value, list | tuple | deque):
+            yield from ((f"[{n}]", item) for n, item in enumerate(list(value)))
+        elif isinstance(value, Mapping):
+            items = list(value.items())
+            named = [(key, item) for key, item in items if key in self._names]
+            yield from ((f"[{key!r}]", item) for key, item in named or items)
+        elif not (isinstance(value, ModuleType | type) and self._is_library(value)):
+            yield from self._attributes(value)
+
+    def _attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
+        classes = (value if isinstance(value, type) else type(value)).__mro__
+        found = {k: v for cls in classes[::-1] if not self._is_library(cls) for k, v in vars(cls).items()}
+        for name in (name for cls in classes for name in vars(cls).get("__slots__", ())):
+            with contextlib.suppress(AttributeError):
+                found[name] = object.__getattribute__(value, name)
+        with contextlib.suppress(AttributeError):
+            found |= object.__getattribute__(value, "__dict__")
+        # kerngrad's own code reads the insides of a vector, a struct or a grid, and PyTorch's a module's.
+        is_ours = any(cls.__module__.startswith("kerngrad.") for cls in classes)
+        if is_ours and type(value).__module__.startswith("kerngrad.runtime"):
+            return
+        for table in ("_parameters", "_buffers", "_modules"):
+            found |= found[table] if isinstance(found.get(table), dict) else {}
+        for name, part in found.items():
+            if name.startswith("__"):  # an operator, or Python's own
+                is_read = isinstance(part, Function)
+            else:
+                is_read = is_ours and isinstance(part, (Array, np.ndarray, *_PLAIN))
+            if is_read or name in self._names:
+                yield f".{name}", part
+
+    def _captures(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value.
+                yield name, cell.cell_contents
+        if self._is_library(function):
+            return
+        yield from (("defaults", function.__defaults__), ("keywords", function.__kwdefaults__))
+        names, chains = _mentions(code)
+        self._names.update(names)
+        for first, *attributes in chains:
+            if first in function.__globals__:
+                name, value = first, function.__globals__[first]
+                while attributes and isinstance(value, ModuleType) and attributes[0] in vars(value):
+                    name, value = f"{name}.{attributes[0]}", vars(value)[attributes.pop(0)]
+                yield name, value
+
+    def _is_library(self, value: Any) -> bool:
+        name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+        if (package := name.partition(".")[0]) == "kerngrad" or package in sys.stdlib_module_names:
+            return True
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        return package != self._home and ("site-packages" in file or "dist-packages" in file)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentions(code: CodeType) -> tuple[set[str], list[tuple[str, ...]]]:
+    """The names and strings in some code, and each global that it reads with the attributes that follow."""
+    names, chains = set[str](), list[list[str]]()
+    for each in nested(code):
+        names.update(each.co_names, [constant for constant in each.co_consts if type(constant) is str])
+        follows = False
+        for instruction in dis.get_instructions(each):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                chains.append([instruction.argval])
+                follows = True
+            elif follows and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                chains[-1].append(instruction.argval)
+            elif instruction.opname != "EXTENDED_ARG":
+                follows = False
+    return names, list(dict.fromkeys(map(tuple, chains)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned(code: CodeType, opname: str) -> set[str]:
+    return {
+        each.argval for part in nested(code) for each in dis.get_instructions(part) if each.opname == opname
+    }
+
+
+def _variables(fn: Any) -> dict[tuple[bool, str], Any]:
+    """The outer variables that a function or a method only reads, by whether each is a cell, and its name."""
+    if not isinstance(plain := getattr(fn, "__func__", fn), FunctionType):
+        return {}
+    code, scope = plain.__code__, plain.__globals__
+    found = {(False, name): scope[name] for name, *_ in _mentions(code)[1] if name in scope}
+    for name, cell in zip(code.co_freevars, plain.__closure__ or (), strict=True):
+        if name not in _assigned(code, "STORE_DEREF"):
+            with contextlib.suppress(ValueError):  # The variable has no value.
+                found[True, name] = cell.cell_contents
+    return found
+
+
+def _owner(method: Any) -> str:
+    """What to call the object of a bound method. `np.random.rand` is one."""
+    return "its random generator" if isinstance(method.__self__, _GENERATORS) else "self"
+
+
+def _state(value: Any) -> object:
+    """What of a value is compared, apart from its parts."""
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    if isinstance(value, Array):
+        return value.shape, [checksum(view) for view in value.views]
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.shape, checksum(value)
+    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        return pickle.dumps(value)
+    if isinstance(value, list | tuple | deque | set | frozenset):
+        return len(value)
+    if isinstance(value, FunctionType):
+        return value.__code__
+    if hasattr(type(value), "__dlpack__"):  # PyTorch counts the writes to a tensor, and JAX allows none.
+        return id(value), getattr(value, "_version", 0)
+    is_made_of_parts = hasattr(value, "__dict__") or isinstance(
+        value, Mapping | MethodType | BuiltinMethodType
+    )
+    return type(value) if is_made_of_parts and not isinstance(value, ModuleType | type) else None
+
+
+class Constancy:
+    """What a call captured when it was made, against which each run is checked."""
+
+    def __init__(self, name: str, fn: Any, arguments: Any, frame: Frame) -> None:
+        self._name, self._call, self._frame = name, (fn, arguments), frame
+        self._snapshot = Snapshot(fn, arguments)
+        self._digests: set[int] = set()
+        self._variables = _variables(fn)
+
+    def function(self) -> Any:
+        """The function, with any of its own variables that has been rebound, as by a loop, put back.
+
+        A transcript then shows whether that was enough.
+        """
+        fn, old = self._call[0], self._variables
+        if not self._digests or all(old.get(name, value) is value for name, value in _variables(fn).items()):
+            return fn
+        plain = getattr(fn, "__func__", fn)
+        pairs = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
+        cells = tuple([CellType(old[True, name]) if (True, name) in old else cell for name, cell in pairs])
+        scope = plain.__globals__ | {name: value for (is_cell, name), value in old.items() if not is_cell}
+        if _assigned(plain.__code__, "STORE_GLOBAL"):
+            scope = plain.__globals__
+        copy = FunctionType(plain.__code__, scope, plain.__name__, plain.__defaults__, cells)
+        copy.__kwdefaults__ = plain.__kwdefaults__
+        return copy if plain is fn else MethodType(copy, fn.__self__)
+
+    @contextlib.contextmanager
+    def checking(
+        self, transcript: Transcript, is_at_once: bool, error: type[Error] = Error
+    ) -> Iterator[None]:
+        """Around a run. One that is made `is_at_once`, during the call, sets the standard for the others."""
+        # The first run is compared beforehand, so that what it changes itself does not count.
+        changes = [] if is_at_once else None if self._digests else self._changes()
+        yield
+        if is_at_once:
+            self._variables = _variables(self._call[0])
+        if transcript.digest in self._digests:
+            return
+        for name, value, _ in self._changes() if changes is None else changes:
+            if not (isinstance(value, Array) and all(v.buffer in transcript.scratch for v in value.views)):
+                raise error(
+                    f"{self._name} runs later than it was called, and `{name}` has changed meanwhile",
+                    [self._frame],
+                    "Pass what changes as an array argument, or bind it to the call, as in `lambda x, k=k:`.",
+                )
+        if changes is not None:
+            self._digests.add(transcript.digest)
+
+    def _changes(self) -> list[_Entry]:
+        return self._snapshot.changes(Snapshot(*self._call))

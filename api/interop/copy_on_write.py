@@ -1,0 +1,62 @@
+"""Arrays on a framework's memory, which is copied only if it is about to be written, and the way back."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from kerngrad.arrays.array import Array
+from kerngrad.autograd import undo
+from kerngrad.jit.program import aliasing_of
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import Buffer, View
+
+
+class _CopyOnWrite:
+    """Listens to writes as a tape does."""
+
+    def save(self, view: View, finer: object) -> None:
+        view.buffer.move()
+        view.buffer.foreign = False
+        undo.unsubscribe(view.buffer, self)
+
+    def save_all(self, buffer: Buffer) -> None:
+        """What another library is shown is the caller's own memory."""
+
+
+_copy_on_write = _CopyOnWrite()
+
+
+@contextlib.contextmanager
+def borrowing(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
+    """Arrays that act as separate copies of these, which are new arrays of scalars on others' memory."""
+    views = [array.views[0] for array in shared]
+    aliasing = aliasing_of(views)
+    lent, arrays = [], []
+    for n, (array, view) in enumerate(zip(shared, views, strict=True)):
+        if copy or view.layout.overlapping or (aliasing and aliasing.groups[n] != n):
+            array = array.copy()
+        elif view.buffer.foreign:
+            view.buffer.views, view.buffer.writable = [view], True
+            undo.subscribe(view.buffer, _copy_on_write)
+            lent.append(view.buffer)
+        arrays.append(array)
+    try:
+        yield arrays
+    finally:
+        for buffer in lent:
+            if buffer.views is not None:  # Whoever has kept the array may still read it.
+                buffer.views, buffer.writable = None, False
+                undo.unsubscribe(buffer, _copy_on_write)
+
+
+def handed_over(views: Sequence[View]) -> list[Array]:
+    """Arrays of scalars with these contents, on memory that nothing else will change."""
+    arrays, taken = [], set[Buffer]()
+    for view in views:
+        buffer = view.buffer
+        array = Array(buffer.scalar, (View(buffer, view.offset, view.shape, view.strides, len(view.shape)),))
+        is_ours = buffer.is_dropped() and not buffer.foreign and buffer not in taken
+        is_plain = view.is_whole() and min(view.strides, default=1) > 0
+        with recorders.paused():
+            arrays.append(array if is_ours and is_plain else array.copy())
+        taken.add(buffer)
+    return arrays

@@ -1,0 +1,118 @@
+"""Lays the operands of an expression over the axes of one launch.
+
+Code is specialised on the axes that index each operand, so those follow from ranks and not from extents,
+with one exception. An operand that is broadcast along its last axes is not indexed by them, since a last
+stride of 0 would turn each load into a gather. Along any other axis it just gets that stride.
+
+Neighbouring axes are then merged wherever all operands allow, to give SIMD lanes long rows. The launch
+keeps its rank, and so its code: contiguous operands of shape (1000, 3) run as (1, 3000).
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kerngrad.arrays.indexing import Shape, check_extents
+from kerngrad.runtime.memory import MAX_EXTENT
+
+Axes = tuple[int, ...]
+Strides = tuple[tuple[int, ...], ...]
+"""Those of each leaf of the element type."""
+Form = tuple[Shape, Strides, Axes | None]
+"""An array, and the axis of the launch that each of its own runs along. None lines them up at the right."""
+
+
+class Arrangement(NamedTuple):
+    shape: Shape
+    """That of the expression."""
+    extents: Shape
+    """The same with axes merged."""
+    axes: tuple[Axes | None, ...]
+    """For each operand that is an array, the axes that index it."""
+    windows: tuple[tuple[Shape, Strides] | None, ...]
+    """For each operand, the view of it that the launch takes, unless that is the operand itself."""
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape:
+    """The shape that all of these stretch to, as in NumPy."""
+    result = []
+    for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        if len(stretched := set(extents) - {1}) > 1:
+            listed = " and ".join(map(str, shapes))
+            raise ValueError(f"arrays of shapes {listed} cannot be broadcast together")
+        result.append(stretched.pop() if stretched else 1)
+    check_extents(shape := tuple(reversed(result)))
+    return shape
+
+
+def check_stretches(source: Shape, target: Shape) -> None:
+    pairs = zip(reversed(source), reversed(target), strict=False)
+    if len(source) > len(target) or any(extent not in (1, wanted) for extent, wanted in pairs):
+        raise ValueError(f"an array of shape {source} cannot be broadcast to shape {target}")
+
+
+@functools.lru_cache(maxsize=4096)
+def arrange(forms: tuple[Form | None, ...], shape: Shape | None, fixed: int) -> Arrangement:
+    """By default `shape` is that to which the forms broadcast. Its last `fixed` axes are never merged."""
+    if shape is None:
+        shape = broadcast([form[0] for form in forms if form])
+    placed = [form and _place(form, shape) for form in forms]
+    arrays = [steps for steps in placed if steps is not None]
+    extents = list(shape)
+    if 0 not in shape:
+        for _, run in itertools.groupby(range(len(shape) - fixed), lambda n: [n in a for a in arrays]):
+            _merge(list(run), extents, arrays)
+    windows = [
+        _window(form, steps, extents) if form and steps is not None else None
+        for form, steps in zip(forms, placed, strict=True)
+    ]
+    axes = tuple(None if steps is None else tuple(steps) for steps in placed)
+    return Arrangement(shape, tuple(extents), axes, tuple(windows))
+
+
+_Steps = dict[int, tuple[int, ...]]
+"""For each axis that indexes an array, the stride of each leaf."""
+
+
+def _place(form: Form, shape: Shape) -> _Steps:
+    own, strides, axes = form
+    axes = tuple(range(len(shape) - len(own), len(shape))) if axes is None else axes
+    stretched = [extent != shape[axis] for extent, axis in zip(own, axes, strict=True)]
+    kept = max((n + 1 for n, extent in enumerate(own) if extent != 1), default=0)
+    kept = kept if any(stretched[kept:]) else len(own)
+    return {axes[n]: tuple(0 if stretched[n] else leaf[n] for leaf in strides) for n in range(kept)}
+
+
+def _merge(run: list[int], extents: list[int], arrays: list[_Steps]) -> None:
+    """Merge some axes that index the same arrays, toward the last. Those left over get the extent 1."""
+    arrays = [steps for steps in arrays if run[0] in steps]
+    into = run[-1]
+    for axis in reversed(run[:-1]):
+        extent, extents[axis] = extents[axis], 1
+        if extent == 1:
+            continue
+        follows = extent * extents[into] <= MAX_EXTENT and all(
+            steps[axis] == tuple(stride * extents[into] for stride in steps[into]) for steps in arrays
+        )
+        if extents[into] == 1 or not follows:
+            into -= extents[into] != 1
+            for steps in arrays:
+                steps[into] = steps[axis]
+        extents[into] *= extent
+
+
+def _window(form: Form, steps: _Steps, extents: list[int]) -> tuple[Shape, Strides] | None:
+    own, strides, _ = form
+    shape = tuple(extents[axis] for axis in steps)
+    leaves = tuple(
+        (*(step[n] for step in steps.values()), *leaf[len(own) :]) for n, leaf in enumerate(strides)
+    )
+    return None if (shape, leaves) == (own, strides) else (shape, leaves)
+
+
+def grid(extents: Shape, most_axes: int) -> Shape:
+    """The `dim` of a launch, whose first axis stands for all those that there are too many of."""
+    surplus = len(extents) - most_axes
+    return extents if surplus <= 0 else (math.prod(extents[: surplus + 1]), *extents[surplus + 1 :])

@@ -1,0 +1,168 @@
+"""`kg.HashGrid`, and the counting sort that builds it. Queries are in `language/neighbours.py`."""
+
+import math
+import sys
+from typing import Any
+
+from kerngrad.arrays import creation
+from kerngrad.arrays.array import Array
+from kerngrad.jit.kernel import kernel
+from kerngrad.language import intrinsics as kg
+from kerngrad.language import neighbours, types
+from kerngrad.language.library.numbers import all as every
+from kerngrad.language.neighbours import Table, filed
+from kerngrad.language.types import ScalarType, TensorType
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import View
+from kerngrad.verification import sandbox
+
+_MOST_POINTS = 2**29
+"""So that positions and buckets, which wrap around, stay within i32."""
+_FEWEST_BUCKETS = 64
+_FAN = 48
+"""How many counts a thread sums. Were it a power of two, lanes would compete for cache sets."""
+_CROWD = 1024
+"""A bucket with more points is left in the order of their arrival, since sorting it is quadratic."""
+
+
+class HashGrid:
+    """Finds the points near a place: `build(points)`, and in a kernel `for j in cells.query(p, radius)`.
+
+    Space is unbounded. Queries are quickest if `cell_size` is about their radius.
+    """
+
+    def __init__(self, cell_size: float) -> None:
+        self.cell_size = cell_size
+        self._table: Table | None = None
+
+    @property
+    def cell_size(self) -> float:
+        """The side of a cell. A new one applies from the next build."""
+        return self._cell_size
+
+    @cell_size.setter
+    def cell_size(self, size: float) -> None:
+        if not hasattr(size, "__float__"):
+            raise TypeError(f"cell_size must be a number, not a {type(size).__name__}")
+        with recorders.paused():  # No result depends on it.
+            size = float(size)
+        if not 0 < size < math.inf:
+            raise ValueError(f"cell_size must be positive and finite, not {size}")
+        self._cell_size = size
+
+    @property
+    def order(self) -> Array:
+        """The indices of the built points, cell by cell. Threads that take them so share their neighbours."""
+        if self._table is None:
+            raise ValueError("the HashGrid has not been built: call build(points) first")
+        order: Array = self._table.order
+        return order
+
+    def build(self, points: Any) -> None:
+        """File a copy of 2-D or 3-D points, on their device, in place of those of the last build.
+
+        No tape records this, and launches that were recorded keep the build that they used.
+        """
+        with recorders.paused():
+            table = _sorted(_as_vectors(points), min(1 / self._cell_size, sys.float_info.max))
+        sandbox.before_rebinding(self, "_table")
+        self._table = table
+
+    query = neighbours.query
+
+    def __repr__(self) -> str:
+        built = "not built" if self._table is None else f"{len(self.order)} points on {self.order.device}"
+        return f"<HashGrid with cells of {self._cell_size}, {built}>"
+
+
+def _as_vectors(data: Any) -> Array:
+    points = data if isinstance(data, Array) else creation.array(data)
+    view = points.views[0]
+    if not isinstance(points.dtype, ScalarType | TensorType) or view.buffer.scalar.kind != "f":
+        raise TypeError(f"a HashGrid is built from points of f32 or f64, not from {points.dtype}")
+    if view.shape[1:] not in ((2,), (3,)) or not view.rank:
+        raise ValueError(
+            "a HashGrid is built from a 1-d array of vec2 or vec3, or from scalars of shape (n, 2) or "
+            f"(n, 3), not from {points.dtype} of shape {points.shape}"
+        )
+    if view.shape[0] > _MOST_POINTS:
+        raise ValueError(f"a HashGrid holds at most {_MOST_POINTS} points, not {view.shape[0]}")
+    dtype = types.vector(view.shape[1], view.buffer.scalar)
+    return Array(dtype, (View(view.buffer, view.offset, view.shape, view.strides, 1),), points)
+
+
+def _sorted(points: Array, cells_per_unit: float) -> Table:
+    (view,), device = points.views, points.device
+    count, axes = view.shape
+    buckets = max(1 << (count - 1).bit_length(), _FEWEST_BUCKETS)
+    starts = creation.zeros(buckets + 1, int, device)
+    places, first_bad = creation.empty(count, types.vec2i, device), creation.full((), count, int, device)
+    _count[count](points, cells_per_unit, starts, places, first_bad)
+    if (bad := first_bad.item()) < count:
+        raise ValueError(f"a HashGrid needs finite points, but point {bad} is {points[bad].numpy().tolist()}")
+    _scan(starts)
+    arrived, order = creation.empty(count, int, device), creation.empty(count, int, device)
+    copies = creation.empty(count, types.vector(axes + 1, view.buffer.scalar), device)
+    _place[count](places, starts, arrived)
+    _settle[count](points, cells_per_unit, starts, arrived, order, copies)
+    return Table(cells_per_unit, starts, copies, order)
+
+
+def _scan(counts: Array) -> None:
+    """Replace each count by the sum of those before it."""
+    groups = -(-len(counts) // _FAN)
+    sums = creation.zeros(groups, int, counts.device)
+    if groups > 1:
+        _sum_groups[groups](counts, sums)
+        _scan(sums)
+    _scan_groups[groups](counts, sums)
+
+
+@kernel
+def _count(points: Any, cells_per_unit: Any, counts: Any, places: Any, first_bad: Any) -> None:
+    i = kg.tid()
+    p = points[i]
+    if every(kg.isfinite(p)):
+        bucket, _ = filed(p, cells_per_unit, len(counts) - 1)
+        places[i] = types.vec2i(bucket, kg.atomic_add(counts, bucket, 1))
+    else:
+        kg.atomic_min(first_bad, (), i)
+
+
+@kernel
+def _sum_groups(counts: Any, sums: Any) -> None:
+    group, total = kg.tid(), 0
+    for n in range(group * _FAN, kg.min(group * _FAN + _FAN, len(counts))):
+        total += counts[n]
+    sums[group] = total
+
+
+@kernel(check_races=False)  # Each thread keeps to its group, which the bounds of `n` do not show.
+def _scan_groups(counts: Any, sums: Any) -> None:
+    group = kg.tid()
+    total = sums[group]
+    for n in range(group * _FAN, kg.min(group * _FAN + _FAN, len(counts))):
+        counts[n], total = total, total + counts[n]
+
+
+@kernel
+def _place(places: Any, starts: Any, arrived: Any) -> None:
+    i = kg.tid()
+    bucket, rank = places[i]
+    arrived[starts[bucket] + rank] = i
+
+
+@kernel
+def _settle(points: Any, cells_per_unit: Any, starts: Any, arrived: Any, order: Any, copies: Any) -> None:
+    """Sort each bucket by index, so that no result depends on which thread came first."""
+    position = kg.tid()
+    i = arrived[position]
+    p = points[i]
+    bucket, tag = filed(p, cells_per_unit, len(starts) - 1)
+    start, stop = starts[bucket], starts[bucket + 1]
+    if stop - start <= _CROWD:
+        position = start
+        for n in range(start, stop):
+            position += int(arrived[n] < i)
+    order[position] = i
+    copies[position] = copies.dtype(p, tag)

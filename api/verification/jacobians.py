@@ -1,0 +1,257 @@
+"""Dense Jacobians: a row from each backward pass, or a column from each forward pass or difference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerngrad.arrays.pytree import arrays_in
+from kerngrad.autograd.functional import Pullback, Pushforward
+from kerngrad.autograd.nesting import nested_call
+from kerngrad.autograd.recorder import Journal
+from kerngrad.language import types
+from kerngrad.language.errors import GradientError
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Cause
+from kerngrad.verification import plots
+from kerngrad.verification.plots import Jacobians
+from kerngrad.verification.progress import Progress
+from kerngrad.verification.sandbox import Sandbox
+from kerngrad.verification.spec import Problem, Side
+
+_STEPS = {types.f32: 2.0**-8, types.f64: 2.0**-20}
+"""Near the cube root of the precision, where the errors of rounding and of truncation balance."""
+_EVALUATED_IN_A_SANDBOX = Cause(
+    "kg.jacobian or kg.gradcheck wrote this array, and the open block has not recorded that",
+    "Launch the kernel in the block itself, or take kg.detach(...) of the array for a constant.",
+)
+
+
+class Trials:
+    """The evaluations of one problem, each from the same state. The first is made at once.
+
+    Attributes:
+        inputs, outputs: those in the wanted blocks, by position.
+        values: what each of those outputs held after the first evaluation.
+    """
+
+    def __init__(self, problem: Problem, sandbox: Sandbox) -> None:
+        self._problem, self._sandbox = problem, sandbox
+        inputs, outputs = problem.columns(), problem.rows(problem.call())
+        self._pairs = problem.pairs(inputs, outputs)
+        self.inputs = {i: inputs[i] for i, _ in sorted(self._pairs)}
+        self.outputs = {o: outputs[o] for o in sorted({o for _, o in self._pairs})}
+        self.values = {o: side.read() for o, side in self.outputs.items()}
+        # An input that a function returns is still an input, and is restored.
+        restored = {view.buffer for view in _views(() if problem.outputs else problem.inputs)}
+        sandbox.keep([v for v in _views([side.value for side in outputs]) if v.buffer not in restored])
+        self.borrowed = [(a, a.copy()) for a in problem.outputs if isinstance(a, np.ndarray)]
+        sandbox.rewind()
+
+    def cheaper_first(self) -> tuple[str, str]:
+        """A column runs the function's Python again and a row does not, so reverse mode wins a tie."""
+        fewer_columns = _size(self.inputs) < _size(self.outputs)
+        return ("forward", "reverse") if fewer_columns else ("reverse", "forward")
+
+    def _evaluate(self) -> dict[int, Side]:
+        result = self._problem.call()
+        if self._problem.outputs:
+            return self.outputs
+        outputs = self._problem.rows(result)
+        for o, first in self.outputs.items():
+            if o >= len(outputs) or outputs[o].size != first.size:
+                raise ValueError(f"the size of `{first.name}` changes from one evaluation to the next")
+        return {o: outputs[o] for o in self.outputs}
+
+    def _blocks(self) -> Jacobians:
+        result = Jacobians()
+        for i, o in self._pairs:
+            columns, rows = self.inputs[i], self.outputs[o]
+            result[i, o] = np.zeros((rows.size, columns.size), np.result_type(rows.dtype, columns.dtype))
+            result.input_names[i], result.output_names[o] = columns.name, rows.name
+        return result
+
+    def _each_scalar(self, sides: dict[int, Side], what: str) -> Iterator[tuple[int, int, View]]:
+        with Progress(f"{self._problem.name}: {what}", _size(sides)) as progress:
+            for n, side in sides.items():
+                for position, scalar in enumerate(side.scalars()):
+                    yield n, position, scalar
+                    progress.step()
+
+    @contextlib.contextmanager
+    def _rewinding(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._sandbox.rewind()
+
+    def forward(self) -> Jacobians:
+        result = self._blocks()
+        active = [(view, None) for side in self.inputs.values() for view in side.views]
+        one = functools.cache(_one)
+        for i, column, scalar in self._each_scalar(self.inputs, "forward mode"):
+            push = Pushforward([*active, (scalar, one(scalar.buffer))])
+            with self._rewinding():
+                with push.recording():
+                    outputs = self._evaluate()
+                for o, side in outputs.items():
+                    if (i, o) in result:
+                        result[i, o][:, column] = side.read(push.tangent)
+        return result
+
+    def reverse(self, inspect: Callable[[Journal], None] | None = None) -> Jacobians:
+        """`inspect` is given the journal each time that it has been planned for an output."""
+        result, one, planned = self._blocks(), functools.cache(_one), None
+        pullback = Pullback([array for side in self.inputs.values() for array in side.arrays])
+        with self._rewinding(), contextlib.closing(pullback.journal):
+            with pullback.recording():
+                outputs = self._evaluate()
+            for o, row, scalar in self._each_scalar(outputs, "reverse mode"):
+                if o != planned:
+                    pullback.plan(outputs[planned := o].views)
+                    if inspect:
+                        inspect(pullback.journal)
+                gradient = pullback.run([(scalar, one(scalar.buffer))])
+                for i, side in self.inputs.items():
+                    if (i, o) in result:
+                        result[i, o][row] = side.read(gradient)
+        return result
+
+    def steps(self, eps: float | None, single: bool) -> dict[int, NDArray[np.float64]]:
+        """How far to move each float of each input. The default grows for one that would not notice it."""
+        if eps is not None:
+            return {i: np.full(side.size, float(eps)) for i, side in self.inputs.items()}
+        scalar = types.f32 if single else types.f64
+        relative = float(np.finfo(scalar.numpy).eps) ** (2 / 3)
+        sizes = {i: np.abs(side.read(), dtype=np.float64) for i, side in self.inputs.items()}
+        return {
+            i: np.maximum(_STEPS[scalar], relative * np.nan_to_num(x, posinf=0)) for i, x in sizes.items()
+        }
+
+    def differences(self, steps: dict[int, NDArray[np.float64]]) -> Jacobians:
+        result = self._blocks()
+        centres = {i: side.read().astype(np.float64) for i, side in self.inputs.items()}
+        for i, column, scalar in self._each_scalar(self.inputs, "differences"):
+            centre, step = float(centres[i][column]), float(steps[i][column])
+            high, low = (float(scalar.buffer.scalar(x)) for x in (centre + step, centre - step))
+            if high == low and math.isfinite(centre):
+                label = self.inputs[i].label(column)
+                raise ValueError(f"eps={step} is too small to change `{label}`, which is {centre}")
+            width = high - low if math.isfinite(centre) else 2 * step  # as it was stored, after rounding
+            above, below = self._values_with(scalar, high, i), self._values_with(scalar, low, i)
+            with np.errstate(all="ignore"):
+                for o in above:
+                    result[i, o][:, column] = np.subtract(above[o], below[o], dtype=np.float64) / width
+        return result
+
+    def _values_with(self, scalar: View, value: float, i: int) -> dict[int, NDArray[Any]]:
+        with self._rewinding():
+            recorders.write(scalar, np.array(value))
+            return {o: side.read() for o, side in self._evaluate().items() if (i, o) in self._pairs}
+
+
+def _size(sides: dict[int, Side]) -> int:
+    return sum(side.size for side in sides.values())
+
+
+def _views(values: Sequence[Any]) -> list[View]:
+    return [view for array in arrays_in(values) for view in array.views]
+
+
+def _one(like: Buffer) -> View:
+    view = like.device.dense(like.scalar, ())
+    like.device.write(view, np.ones(()))
+    return view
+
+
+@contextlib.contextmanager
+def trials_of(problem: Problem, perturbs: bool = False, wide: bool = False) -> Iterator[Trials]:
+    """Inputs are perturbed in copies, since they may be read-only or in use by other threads."""
+    sandbox = Sandbox(problem.private() if perturbs else (), wide)
+    with nested_call(_EVALUATED_IN_A_SANDBOX) as call:
+        with sandbox.open():
+            yield (trials := Trials(problem, sandbox))
+        # A function that was shown copies of live arrays has left no trace in `reached`.
+        if call.reached or any(recorders.is_live(view.buffer) for view in _views(problem.inputs)):
+            call.lost = {view.buffer for view in sandbox.kept() if view.buffer.scalar.kind == "f"}
+    for output, result in trials.borrowed:
+        if output.flags.writeable:
+            output[...] = result
+
+
+def check_eps(eps: float | None) -> None:
+    if eps is not None and not 0 < eps < math.inf:
+        raise ValueError(f"eps must be positive and finite, not {eps}")
+
+
+def jacobian(
+    fn: Any,
+    dim: Any = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    input_output_mask: Any = None,
+    plot_jacobians: bool = False,
+    mode: str = "auto",
+) -> Jacobians:
+    """A dict from `(input index, output index)` to a matrix of that output's floats by that input's.
+
+    Every evaluation starts from the arrays as they came, and draws the same random numbers. Afterwards the
+    outputs hold the result of one evaluation, and all else is as it was.
+
+    Args:
+        fn: a kernel, which is launched on `inputs + outputs`, or a function of `inputs` that returns arrays.
+        dim: the threads of a kernel.
+        inputs: the arguments. Those with `requires_grad` are differentiated by.
+        outputs: the last arguments, in which `fn` leaves its results.
+        input_output_mask: the (input, output) pairs that are wanted, each by name or by position.
+        plot_jacobians: whether to show `jacobian_plot` of the result.
+        mode: "forward" makes a pass for each column, and "reverse" one for each row. "auto" takes the one
+            with fewer, or the other if that has no rule.
+    """
+    problem = Problem(fn, dim, inputs, outputs, input_output_mask, mode)
+    show = plots.shower(plot_jacobians)
+    with trials_of(problem) as trials:
+        refusals = []
+        for each in trials.cheaper_first() if mode == "auto" else [mode]:
+            try:
+                result = trials.forward() if each == "forward" else trials.reverse()
+                break
+            except GradientError as refusal:
+                refusals.append(refusal)
+        else:
+            raise refusals[0]
+    show(result, f"Jacobian of {problem.name}")
+    return result
+
+
+def jacobian_fd(
+    fn: Any,
+    dim: Any = None,
+    inputs: Any = None,
+    outputs: Any = None,
+    input_output_mask: Any = None,
+    plot_jacobians: bool = False,
+    mode: str = "auto",
+    eps: float | None = None,
+) -> Jacobians:
+    """`jacobian` by central differences, for which `mode` makes no difference.
+
+    Each float is moved by `eps` each way. By default that is about 1e-6, or 4e-3 if an input or an output
+    holds f32, and more for a very large float.
+    """
+    problem = Problem(fn, dim, inputs, outputs, input_output_mask, mode)
+    check_eps(eps)
+    show = plots.shower(plot_jacobians)
+    with trials_of(problem, perturbs=True) as trials:
+        sides = [*trials.inputs.values(), *trials.outputs.values()]
+        single = any(view.buffer.scalar is types.f32 for side in sides for view in side.views)
+        result = trials.differences(trials.steps(eps, single))
+    show(result, f"Jacobian of {problem.name}, by differences")
+    return result

@@ -1,0 +1,228 @@
+"""`kg.CustomOp`: a step on the host with derivative rules of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerngrad.arrays.array import Array
+from kerngrad.arrays.creation import zeros_like
+from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped
+from kerngrad.autograd.nodes import Backward, Step, is_finite
+from kerngrad.autograd.opaque.monitor import Enclosure
+from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.taint import checksum
+from kerngrad.autograd.tangents import Tangents
+from kerngrad.language.errors import Frame, GradientError
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import blocks
+
+
+class CustomOp:
+    """Subclass it with `eval`, and `vjp` for reverse mode or `jvp` for forward mode. Then call `apply`.
+
+    The methods may launch kernels, run a tape or call NumPy, and nothing of that is recorded. Each call
+    of `apply` makes one instance, so `eval` may keep on `self` what the rules need.
+
+    The rules take one array for each output or input that holds floats, and return one for each input or
+    output that does, in a tuple if there are several. None stands for zeros.
+    """
+
+    def eval(self, *inputs: Any) -> Any:
+        """Return an array or a tuple. Arrays come as read-only copies, which later writes cannot change."""
+        raise NotImplementedError(f"{type(self).__name__} must define eval")
+
+    def vjp(self, *output_grads: Array) -> Any:
+        """Return the gradients of the inputs."""
+        raise NotImplementedError
+
+    def jvp(self, *input_duals: Array) -> Any:
+        """Return the tangents of the outputs."""
+        raise NotImplementedError
+
+    @classmethod
+    def apply(cls, *inputs: Any) -> Any:
+        """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
+        recorder, arrays = recorders.thread.recorder, _floats(inputs)
+        recorders.check_use(sources := [view for array in arrays for view in float_views(array)])
+        is_live = recorder.use if isinstance(recorder, Journal) else recorder and recorder.carries
+        live = [
+            view
+            for array in arrays
+            for view in float_views(array)
+            if recorder and is_live(view.buffer) and not recorders.is_constant(view.buffer)
+        ]
+        op = cls()
+        if live and isinstance(recorder, Tangents):
+            _require(op, "jvp")
+            if recorder.inner:
+                message = f"{cls.__name__} has no second derivative, as its rules are not recorded"
+                raise GradientError(
+                    message, [_frame(op)], "Write it with kernels, and use defjvp for the rule."
+                )
+        enclosure = Enclosure(f"{cls.__name__}.eval", in_framework=False) if recorder else None
+        with recorders.hidden():
+            result = _evaluate(op, inputs, {view.buffer for view in live}, enclosure)
+        if enclosure:
+            private = [
+                *arrays_in(result),
+                *(each for each in _kept(op, shared=False) if isinstance(each, Array)),
+            ]
+            enclosure.leave({view.buffer for array in private for view in array.views})
+        if live and isinstance(recorder, Tangents):
+            _push(op, recorder, inputs, live, result)
+        elif live:
+            recorder.custom(_Applied(op, inputs, live, _floats(result)))
+        if len(blocks.open) > (recorder is not None):
+            recorders.note_results(sources, [v.buffer for each in _floats(result) for v in float_views(each)])
+        return result
+
+
+def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], enclosure: Enclosure | None) -> Any:
+    pairs: list[tuple[View, View]] = []
+
+    def read_only(array: Array) -> Array:
+        copy = array.copy()
+        for view in copy.views:
+            view.buffer.foreign, view.buffer.writable = True, False
+        pairs.extend(zip(array.views, copy.views, strict=True))
+        return copy
+
+    copies = mapped(read_only, inputs)
+    arguments, varied = [copy for _, copy in pairs], [copy for view, copy in pairs if view.buffer in live]
+    with enclosure.open(arguments, varied) if enclosure else contextlib.nullcontext():
+        result = op.eval(*copies)
+        if not arrays_in(result):
+            raise TypeError(f"{type(op).__name__}.eval must return kg.Arrays, not {describe(result)}")
+        return mapped(Array.copy, result)  # The instance may keep its own.
+
+
+def _kept(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
+    """The arrays that are attributes of the instance: those that others can reach too, or the rest."""
+    found, attributes = [], vars(op)
+    for name in [name for name, value in attributes.items() if isinstance(value, Array | np.ndarray)]:
+        base = attributes[name]._base if isinstance(attributes[name], Array) else attributes[name].base
+        # A private one has two references here: that of the instance, and the argument.
+        if shared == (base is not None or sys.getrefcount(attributes[name]) > 2):
+            found.append(attributes[name])
+    return found
+
+
+def _floats(value: Any) -> list[Array]:
+    """The arrays that hold floats, in order, and as often as they occur."""
+    found: list[Array] = []
+    mapped(lambda array: found.append(array) or array, value)  # type: ignore[func-returns-value]
+    return [array for array in found if float_views(array)]
+
+
+_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By the id of an array, its latest copy, which serves all steps of a tape that find it unchanged."""
+
+
+def _contents(array: Array | NDArray[Any]) -> object:
+    if isinstance(array, Array):
+        return array.dtype, array.device, [(view.shape, checksum(view)) for view in array.views]
+    return array.dtype, array.shape, 0 if array.dtype.hasobject else checksum(array)
+
+
+def _saved(array: Array | NDArray[Any]) -> Any:
+    copy = _copies.get(id(array))
+    if type(copy) is not type(array) or _contents(copy) != _contents(array):
+        with recorders.paused():
+            copy = _copies[id(array)] = array.copy()
+    return copy
+
+
+def _frame(op: CustomOp, method: str = "eval") -> Frame:
+    code = getattr(getattr(type(op), method), "__code__", CustomOp.eval.__code__)
+    return Frame(code.co_filename, code.co_firstlineno, 1, method)
+
+
+def _require(op: CustomOp, rule: str) -> None:
+    if getattr(type(op), rule) is getattr(CustomOp, rule):
+        mode = "forward" if rule == "jvp" else "reverse"
+        message = f"a derivative passes through {type(op).__name__}, which has no rule for {mode} mode"
+        raise GradientError(message, [_frame(op)], f"Give it a method `{rule}`.")
+
+
+def _call(op: CustomOp, rule: str, arguments: Sequence[Array], wanted: Any) -> list[tuple[View, View]]:
+    """Run a rule, and give each view of floats in `wanted` with the derivative that it returned for that."""
+    result, targets = getattr(op, rule)(*arguments), _floats(wanted)
+    results = list(result) if isinstance(result, list | tuple) else [result]
+    if len(results) != len(targets) and isinstance(wanted, tuple) and len(results) == len(wanted):
+        results = [r for r, each in zip(results, wanted, strict=True) if _floats(each)]  # one for every input
+    what = f"{type(op).__name__}.{rule}"
+    if len(results) != len(targets):
+        message = f"{what} returned {len(results)} derivatives for {len(targets)} arrays that hold floats"
+        raise GradientError(message, [_frame(op, rule)], "Return one for each, or None for zeros.")
+    pairs: list[tuple[View, View]] = []
+    for target, data in zip(targets, results, strict=True):
+        if data is not None:
+            shape = data.views[0].shape if isinstance(data, Array) else getattr(data, "shape", None)
+            if shape != target.views[0].shape:
+                message = f"{what} returned {describe(data)} for {describe(target)}"
+                raise GradientError(message, [_frame(op, rule)], "A derivative has the shape of its array.")
+            (staged := zeros_like(target)).assign(data)
+            pairs += zip(float_views(target), float_views(staged), strict=True)
+    return pairs
+
+
+def _push(op: CustomOp, tangents: Tangents, inputs: Any, live: list[View], result: Any) -> None:
+    with recorders.hidden():
+        duals = [zeros_like(array) for array in _floats(inputs)]
+        for array, dual in zip(_floats(inputs), duals, strict=True):
+            for view, target in zip(array.views, dual.views, strict=True):
+                if view in live:
+                    recorders.copy(target, tangents.of(view))
+        for view, dual_view in _call(op, "jvp", duals, result):
+            recorders.copy(tangents.of(view), dual_view)
+
+
+class _Applied(Step):
+    __slots__ = ("inputs", "live", "op", "outputs", "saved")
+
+    def __init__(self, op: CustomOp, inputs: Any, live: list[View], outputs: list[Array]) -> None:
+        self.op = op
+        self.inputs = mapped(lambda array: array[...], inputs)  # The user's lists may change.
+        self.live = {view.buffer for view in live}
+        self.outputs = outputs
+        self.saved = [(array, _saved(array)) for array in _kept(op, shared=True)]
+        """The arrays on the instance that others may overwrite before `vjp` reads them, each with a copy."""
+        self.fresh = [view.buffer for array in outputs for view in float_views(array)]
+
+    def views(self) -> Sequence[View]:
+        return [view for array in (*_floats(self.inputs), *self.outputs) for view in array.views]
+
+    def plan(self, needed: set[Buffer]) -> bool:
+        if needed.isdisjoint(self.fresh):
+            return False
+        _require(self.op, "vjp")
+        for array, copy in self.saved:
+            if _contents(array) != _contents(copy):
+                with recorders.paused():  # The rule may write to it, and other steps may share the copy.
+                    vars(self.op).update({k: copy.copy() for k, v in vars(self.op).items() if v is array})
+        self.saved = []
+        needed.update(self.live)
+        return True
+
+    def reverse(self, backward: Backward) -> None:
+        with recorders.hidden():
+            grads = [zeros_like(array) for array in self.outputs]
+            for array, grad in zip(self.outputs, grads, strict=True):
+                for view, target in zip(float_views(array), float_views(grad), strict=True):
+                    recorders.copy(target, backward.shadow(view))
+            for view, share in _call(self.op, "vjp", grads, self.inputs):
+                if view.buffer in self.live:
+                    if backward.blames and not is_finite(share):
+                        message = (
+                            f"{type(self.op).__name__}.vjp returned a derivative that is NaN or infinite"
+                        )
+                        raise GradientError(message, [_frame(self.op, "vjp")])
+                    view.buffer.device.add(backward.shadow(view), share)

@@ -1,0 +1,177 @@
+"""`kg.FwdMode`: forward mode over a program of launches."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kerngrad.arrays import hostdata
+from kerngrad.arrays.array import Array
+from kerngrad.arrays.creation import zeros_like
+from kerngrad.arrays.pytree import describe, float_views
+from kerngrad.autograd import undo
+from kerngrad.autograd.tangents import Tangents
+from kerngrad.language.errors import GradientError
+from kerngrad.language.types import StructType
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import blocks
+
+
+class _Published(threading.local):
+    """The duals that this thread's blocks have left on arrays."""
+
+    def __init__(self) -> None:
+        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+_published = _Published()
+
+
+class _Expiry:
+    """Listens to writes as a tape does. A value that is written outside forward mode has no tangent."""
+
+    def save(self, view: View, finer: object) -> None:
+        buffer = view.buffer
+        if view.is_whole():
+            recorders.thread.lost_duals.pop(buffer, None)
+        if buffer.dual is None:
+            return
+        if view.is_whole():
+            _forget(buffer)
+        else:
+            with recorders.paused():
+                recorders.write(view.on(buffer.dual), np.zeros((), np.float32))
+
+    def save_all(self, buffer: Buffer) -> None:
+        """What others will write cannot be known."""
+
+
+_expiry = _Expiry()
+
+
+def _forget(buffer: Buffer) -> None:
+    buffer.dual = None
+    undo.unsubscribe(buffer, _expiry)
+
+
+class FwdMode:
+    """Pushes tangents through every launch and host write of the thread that enters it.
+
+        with kg.FwdMode(param=x, seed=direction):
+            simulate[n](x, y)
+        y.dual
+
+    Args:
+        loss: the array or arrays of interest. Every array gets its `dual`, so this changes nothing.
+        param: an array, or a list of them, to differentiate by.
+        seed: the tangent of each. By default it is 1 for the first scalar of the first, and 0 elsewhere.
+        clear_gradients: whether the duals that earlier blocks left count as zero.
+    """
+
+    def __init__(
+        self, loss: Any = None, param: Any = None, seed: Any = None, clear_gradients: bool = True
+    ) -> None:
+        for each in loss if isinstance(loss, list | tuple) else [] if loss is None else [loss]:
+            if not isinstance(each, Array):
+                raise TypeError(f"`loss` must be a kg.Array or a list of them, not {describe(each)}")
+        if param is None:
+            raise TypeError("name the array to differentiate by, as in FwdMode(param=x); `loss` comes first")
+        several = isinstance(param, list | tuple)
+        self._parameters = list(param) if several else [param]
+        if not self._parameters:
+            raise ValueError("`param` is empty: name at least one array to differentiate by")
+        for each in self._parameters:
+            if not isinstance(each, Array) or not float_views(each):
+                raise TypeError(
+                    f"`param` must be a kg.Array that holds floats, or a list of them, not {describe(each)}"
+                )
+        with recorders.paused():
+            self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
+        self._clear_gradients = clear_gradients
+        self._tangents: Tangents | None = None
+        self._entered = False
+
+    def __enter__(self) -> FwdMode:
+        recorders.refuse_nesting()
+        if self._entered:
+            raise GradientError("this FwdMode has been entered before", hint="Make a new kg.FwdMode(...).")
+        self._entered = True
+        with undo.lock:
+            for buffer in list(_published.buffers):
+                undo.unsubscribe(buffer, _expiry)
+                if self._clear_gradients:
+                    buffer.dual = None
+        self._tangents = Tangents(inherits=not self._clear_gradients)
+        if not self._clear_gradients:
+            self._tangents.monitor.lost.update(recorders.thread.lost_duals)
+        recorders.thread.lost_duals.clear()
+        sow(self._tangents, self._parameters, self._seeds)
+        blocks.enter(self._tangents)
+        recorders.thread.recorder, self._parameters, self._seeds = self._tangents, [], []
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._tangents is not None
+        recorders.thread.recorder, tangents, self._tangents = None, self._tangents, None
+        blocks.leave(tangents)
+        with undo.lock:
+            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(tangents.duals)
+            _published.buffers.clear()
+            for buffer, dual in kept.items():
+                if dual is not None:
+                    buffer.dual = dual
+                    undo.subscribe(buffer, _expiry)
+                    _published.buffers.add(buffer)
+            for buffer, cause in tangents.monitor.losses().items():
+                if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
+                    recorders.thread.lost_duals[buffer] = cause
+                    undo.subscribe(buffer, _expiry)
+                    _published.buffers.add(buffer)
+
+
+def sow(tangents: Tangents, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
+    # Backward, so that a default seed's 1 survives where parameters overlap.
+    for parameter, seed in reversed(list(zip(parameters, seeds, strict=True))):
+        for view, source in zip(float_views(parameter), float_views(seed), strict=True):
+            tangents.seed(view, source)
+
+
+def seeds_for(parameters: Sequence[Array], given: Any, name: str) -> list[Array]:
+    """A copy of each seed, laid out as its parameter's elements are."""
+    seeds = [zeros_like(parameter) for parameter in parameters]
+    if given is None:
+        first = float_views(seeds[0])[0].buffer
+        first.device.write(first.flat(0, min(first.nbytes, first.scalar.numpy.itemsize)), np.ones(()))
+        return seeds
+    if not isinstance(given, list | tuple | np.ndarray) or len(given) != len(seeds):
+        raise ValueError(
+            f"`{name}` must be a list with one entry for each of the {len(seeds)} arrays, as in [v]"
+        )
+    for seed, data in zip(seeds, given, strict=True):
+        try:
+            seed.assign(_fitted(data, seed))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"`{name}` does not suit {describe(seed)}: {error}") from None
+    return seeds
+
+
+def _fitted(data: Any, seed: Array) -> Any:
+    """The data in the seed's shape. It may be flat, but is never broadcast, which could hide a mistake."""
+    wanted = seed.views[0].shape
+    if isinstance(data, Array):
+        found = data.views[0].shape
+    elif hostdata.holds_arrays(data):
+        return data
+    else:
+        found = hostdata.split(data, seed.dtype, cast=False)[0].shape
+    if found == wanted:
+        return data
+    if len(found) > 1 or math.prod(found) != math.prod(wanted) or isinstance(seed.dtype, StructType):
+        raise ValueError(f"it has shape {found}")
+    return np.reshape(np.asarray(data), wanted)

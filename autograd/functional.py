@@ -1,0 +1,155 @@
+"""Derivatives of Python functions of arrays. Unlike `Tape` and `FwdMode`, these leave no trace on arrays.
+
+They go by the arrays that they are given, not by `requires_grad`, and touch no `grad` or `dual`. Call
+them inside `recording.hidden()`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from kerngrad.arrays.array import Array
+from kerngrad.arrays.creation import zeros_like
+from kerngrad.arrays.pytree import arrays_in, describe, float_views
+from kerngrad.autograd.checkpointing import CheckpointedJournal
+from kerngrad.autograd.forward import seeds_for
+from kerngrad.autograd.nesting import nested_call
+from kerngrad.autograd.nodes import Backward
+from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.tangents import Tangents
+from kerngrad.language.types import ScalarType
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import Cause
+
+_SECOND_ORDER = Cause(
+    "kg.hvp computed this array from one that carries a derivative, which the block has not seen",
+    "Take kg.detach(...) of it for a constant, or use kg.grad in a kernel, which every mode differentiates.",
+)
+
+
+class Pullback:
+    """A recording of what the block does, to be differentiated by what `inputs` hold before it."""
+
+    def __init__(self, inputs: Sequence[Array], checkpoint: bool = False) -> None:
+        self.journal = (CheckpointedJournal if checkpoint else Journal)(flags=False)
+        self._inputs = inputs
+        for buffer in dict.fromkeys(view.buffer for array in inputs for view in float_views(array)):
+            self.journal.parameter(buffer)
+            self.journal.use(buffer)  # or data from the host would set its value, and not overwrite it
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return recorders.block(self.journal)
+
+    def __call__(self, seeds: Sequence[tuple[Array, Array]], retain: bool = True) -> list[Array]:
+        """The gradient of each input, given outputs and a seed of the same form for each."""
+        views = [
+            pair for out, seed in seeds for pair in zip(float_views(out), float_views(seed), strict=True)
+        ]
+        self.plan([view for view, _ in views])
+        gradient = self.run(views, retain)
+        results = [zeros_like(array) for array in self._inputs]
+        for array, result in zip(self._inputs, results, strict=True):
+            for view, target in zip(float_views(array), float_views(result), strict=True):
+                recorders.copy(target, gradient(view))
+        return results
+
+    def plan(self, outputs: Sequence[View]) -> None:
+        """Get ready for any number of runs with seeds for these views, or for parts of them."""
+        self.journal.check_success()
+        self.journal.plan(outputs)
+
+    def run(self, seeds: Sequence[tuple[View, View]], retain: bool = True) -> Callable[[View], View]:
+        """One backward pass. The result maps a view of an input to its gradient."""
+        backward = Backward()
+        self.journal.start(backward, seeds)
+        self.journal.reverse(backward, retain)
+        self.journal.found([view for view, _ in seeds], [*backward.gradients.values()], retain)
+        return lambda view: view.on(backward.gradient(view.buffer))
+
+
+class Pushforward:
+    """Forward mode on what the block does. Each seed is the tangent of a view of floats before it."""
+
+    def __init__(self, seeds: Sequence[tuple[View, View | None]], inner: Journal | None = None) -> None:
+        """A view with no seed is active all the same, so that the same code serves other seeds."""
+        self.tangents = Tangents(inner)
+        for view, seed in seeds:
+            self.tangents.monitor.expect(view.buffer)
+            tangent = self.tangents.of(view)
+            if seed is not None:
+                with recorders.recorded_by(inner):
+                    recorders.copy(tangent, seed)
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return recorders.block(self.tangents)
+
+    def __call__(self, output: Array) -> Array:
+        """The tangent of an array, as a view."""
+        with self.recording():
+            return output.dual
+
+    def tangent(self, view: View) -> View:
+        """That of a view of floats, once the block has ended."""
+        self.tangents.monitor.check(view)
+        return self.tangents.of(view)
+
+
+@contextlib.contextmanager
+def restoring(values: Any) -> Iterator[None]:
+    """At the end of the block, put back what the arrays in a structure hold, and their duals."""
+    views = [view for array in arrays_in(values) for view in array.views]
+    saved = [
+        (v, v.buffer.device.dense_copy(v)) for v in views if v.buffer.writable and not v.layout.overlapping
+    ]
+    duals = [(view.buffer, view.buffer.dual) for view in views]
+    for buffer, _ in duals:
+        buffer.dual = None  # or the writes would end it
+    try:
+        yield
+    finally:
+        for view, copy in saved:
+            recorders.copy(view, copy)
+        for buffer, dual in duals:
+            buffer.dual = buffer.dual or dual
+
+
+def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
+    """The Hessian of `fn(*inputs)` times `vectors`, as one array for each array of floats in `inputs`.
+
+    `fn` launches kernels and returns an array of one element. It may overwrite `inputs`, which are restored.
+    `vectors` has one entry for each array of floats in `inputs`.
+    """
+    if not isinstance(inputs, list | tuple):
+        inputs, vectors = (
+            [inputs],
+            vectors if isinstance(vectors, list | tuple) and len(vectors) == 1 else [vectors],
+        )
+    if not (parameters := [array for array in arrays_in(inputs) if float_views(array)]):
+        raise ValueError("`inputs` has no kg.Array that holds floats")
+    if isinstance(vectors, list | tuple) and len(vectors) == len(inputs) != len(parameters):
+        pairs = [
+            (v, [a for a in arrays_in(x) if float_views(a)]) for v, x in zip(vectors, inputs, strict=True)
+        ]
+        vectors = [each for v, found in pairs if found for each in (arrays_in(v) if len(found) > 1 else [v])]
+    with nested_call(_SECOND_ORDER) as call, recorders.hidden(), restoring(inputs):
+        pullback = Pullback(parameters)
+        seeds = [view for seed in seeds_for(parameters, vectors, "vectors") for view in float_views(seed)]
+        views = [view for array in parameters for view in float_views(array)]
+        # Backward, so that where inputs overlap the first one's vector counts, as in FwdMode.
+        push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.journal)
+        with push.recording():
+            loss = fn(*inputs)
+        if not isinstance(loss, Array) or not isinstance(loss.dtype, ScalarType) or loss.dtype.kind != "f":
+            raise TypeError(f"`fn` must return a kg.Array of floats, not {describe(loss)}")
+        if math.prod(loss.shape) != 1:
+            raise ValueError(f"`fn` must return one number, not {describe(loss)}")
+        one = zeros_like(loss)
+        one.fill(1)
+        # The gradient of the slope along `vectors` is the product, since a Hessian is symmetric.
+        products = pullback([(push(loss), one)], retain=False)
+        call.lost = set(call.reached) - {view.buffer for array in arrays_in(inputs) for view in array.views}
+        return products

@@ -1,0 +1,376 @@
+"""Watches the function of a `CustomOp`, a `torch_op` or a `jax_op` for derivatives that would be lost.
+
+Only the function's arguments and results carry derivatives in and out. It may still reach other arrays, by a
+closure, a global, `self` or a kernel's captures. Reading one is refused if it is a parameter, or if an
+earlier call has left a derivative in it (`leftovers.py`), unless the function has first overwritten it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kerngrad.autograd.taint import Leftover, Marks, Window, checksum, follow, footprint, leftover_in, window
+from kerngrad.jit.launch import Launch
+from kerngrad.language.errors import Error, GradientError, calling_frame
+from kerngrad.runtime import recorders
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Access, Cause, Derivatives, Monitor, blocks
+
+if TYPE_CHECKING:
+    from kerngrad.autograd.opaque.trace import Transcript
+
+_MOST_NOTED = 64
+_uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
+"""The constants that a function has cached while its launches were skipped, with their checksums."""
+
+
+class _Staged(NamedTuple):
+    """What a function will write to a captured buffer, if JAX ever runs the call that it has traced."""
+
+    name: str
+    marks: Marks
+    contents: int
+    """The checksum of the buffer until then."""
+
+
+_staged: weakref.WeakKeyDictionary[Buffer, _Staged] = weakref.WeakKeyDictionary()
+
+
+class _Use:
+    """What a run has done with one buffer.
+
+    Attributes:
+        is_own: whether it is an argument, or the function has made it.
+        is_launched: whether a launch has written it, or what it is a copy of.
+        marks: the scalars that the function must not read, if any.
+        varies: whether it depends on an argument with a derivative.
+        writes: the window of each write, with its footprint if it has one.
+    """
+
+    __slots__ = ("is_launched", "is_own", "marks", "varies", "writes")
+
+    def __init__(self, is_own: bool, marks: Marks | None = None) -> None:
+        self.is_own, self.marks, self.varies, self.is_launched = is_own, marks, False, False
+        self.writes: set[tuple[Window, Hashable]] = set()
+
+
+class Enclosure(Monitor):
+    """One run of such a function. It is opened as a block that records nothing, and so hears of every access.
+
+    Make it where the function is called from, since it notes the block that is open there.
+
+    Args:
+        name: that of the function.
+        in_framework: whether PyTorch or JAX differentiates the call, and not the open block.
+        flags: whether an array with `requires_grad` is a parameter even if no block is open.
+        transcript: is told of each access that the function itself makes.
+        is_rehearsal: whether its launches are skipped, in which case nothing is checked.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        in_framework: bool,
+        flags: bool = False,
+        transcript: Transcript | None = None,
+        is_rehearsal: bool = False,
+    ) -> None:
+        super().__init__()
+        self._name, self._flags, self._transcript, self._is_rehearsal = name, flags, transcript, is_rehearsal
+        self._outer, self._is_constant = recorders.thread.recorder, recorders.thread.no_grad
+        self._block = None if in_framework else self._outer
+        self._enclosing: Enclosure | None = recorders.thread.enclosure
+        self._recorder: Any = None
+        """The one that records the function."""
+        self._uses: weakref.WeakKeyDictionary[Buffer, _Use] = weakref.WeakKeyDictionary()
+        self._noted: set[tuple[object, ...]] = set()
+        """The launches that would change nothing in `_uses`, since they have been noted before."""
+        self._is_following = False
+        self.nested = set()  # which keeps `blocks` alert
+
+    # As a block
+
+    @property
+    def monitor(self) -> Monitor:
+        return self
+
+    def carries(self, buffer: Buffer) -> bool:
+        return False
+
+    is_live = carries
+
+    @contextlib.contextmanager
+    def open(self, arguments: Sequence[View], varied: Iterable[View] = ()) -> Iterator[None]:
+        """`varied` are the arguments with derivatives. They need be named only if nothing records the run."""
+        for view in arguments:
+            self.own(view.buffer)
+            self._uses[view.buffer].writes.add((window(view), None))
+        for view in varied:
+            self._uses[view.buffer].varies = True
+        if self._transcript:
+            self._transcript.start(arguments)
+        thread = recorders.thread
+        self._recorder, thread.enclosure = thread.recorder, self
+        try:
+            with blocks.entered(self):  # type: ignore[arg-type]
+                yield
+        finally:
+            thread.enclosure = self._enclosing
+
+    def own(self, buffer: Buffer) -> None:
+        """Note a buffer that the function has made."""
+        self._uses[buffer] = _Use(is_own=True)
+        self._noted.clear()  # It may have the address of one that is gone.
+        if self._enclosing is not None and buffer not in self._enclosing._uses:
+            self._enclosing.own(buffer)
+
+    def own_parameter(self, buffer: Buffer) -> None:
+        """Note a buffer that is about to get `requires_grad`, for a tape of the function's own."""
+        self._use(buffer)  # It is judged as it is now.
+        if self._enclosing is not None:
+            self._enclosing.own_parameter(buffer)
+
+    def withholds(self, buffer: Buffer) -> bool:
+        """Whether converting a buffer would lose a derivative that the function must not read."""
+        enclosing = self._enclosing
+        return self._is_marked(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
+
+    def handles_alone(self, launch: Launch) -> bool:
+        """Note a launch, unless another monitor must hear of it too. That is quicker than an `Access`."""
+        if self._is_following:
+            return True
+        recorder = (thread := recorders.thread).recorder
+        for other in blocks.open:
+            if other is recorder:
+                is_concerned = bool(other.monitor.lost)
+            elif other is self._outer:
+                is_concerned = other.monitor.nested is not None
+            else:
+                is_concerned = other.monitor is not self
+            if is_concerned:
+                return False
+        for position, view in enumerate(launch.views):
+            buffer = view.buffer
+            is_compared = recorder is not None and buffer.views is None  # for writes by its other owner
+            if buffer.suspended or (buffer.foreign and (is_compared or position in launch.setting.written)):
+                return False
+        key = launch.setting, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
+        if key not in self._noted:
+            if len(self._noted) >= _MOST_NOTED:
+                self._noted.clear()
+            self._launched(launch)
+            self._noted.add(key)
+        elif self._transcript and recorder is self._recorder:
+            self._transcript.add_launch(launch)
+        return True
+
+    def missed(self, recorder: Derivatives, access: Access) -> None:
+        if self.thread != threading.get_ident() or self._is_following:
+            return
+        if access.launch is not None:
+            return self._launched(access.launch)
+        if self._transcript and recorders.thread.recorder is self._recorder:
+            self._transcript.add_write(access.writes, access.source)
+        self._check_reads(access.reads)
+        varies = any(self._use(view.buffer).varies for view in access.reads)
+        for view in access.writes:
+            use = self._use(view.buffer)
+            self._vary(use, varies or (use.varies and not access.replaces))
+            use.writes.add((window(view), None))
+            if isinstance(access.source, View):
+                use.is_launched |= self._use(access.source.buffer).is_launched
+            if use.marks:
+                use.marks.clear(window(view))
+
+    def _use(self, buffer: Buffer) -> _Use:
+        if (use := self._uses.get(buffer)) is None:
+            use = self._uses[buffer] = _Use(False, self._forbidden(buffer))
+        return use
+
+    def _forbidden(self, buffer: Buffer) -> Marks | None:
+        """The scalars of a captured buffer that have a derivative."""
+        if buffer.scalar.kind != "f" or self._is_rehearsal:
+            return None
+        is_live = self._outer is not None and not self._is_constant and self._outer.is_live(buffer)
+        leftover = leftover_in(buffer, self._block)
+        if self._block and not is_live:
+            return None
+        if (is_live and not (leftover and self._block)) or (self._flags and buffer.requires_grad):
+            return Marks.on_all_of(buffer)
+        return leftover
+
+    # Launches
+
+    def _launched(self, launch: Launch) -> None:
+        views, setting = launch.views, launch.setting
+        if _uncomputed:
+            self._check_computed([views[n] for n in setting.plan.reads.arrays])
+        uses, writes = [self._use(view.buffer) for view in views], {}
+        for n, (_, _, offset, shape) in setting.writes.of(views, launch.scalars).items():
+            key = None if uses[n].is_own else footprint(launch, n)
+            writes[n] = (views[n].offset + offset, shape, views[n].strides), key
+            uses[n].writes.add(writes[n])
+            uses[n].is_launched = True
+        if self._is_rehearsal and _staged:
+            self._check_staged([launch.region(setting.plan.reads, n) for n in setting.plan.reads.arrays])
+        if self._transcript and recorders.thread.recorder is self._recorder:
+            self._transcribe(launch, self._transcript, uses, writes)
+        for use in uses:
+            if use.marks:
+                self._check_launch(launch, uses, writes)
+                break
+        reads = setting.plan.reads.arrays
+        if sources := [n for n in reads if uses[n].varies and not recorders.is_constant(views[n].buffer)]:
+            # Only the compiler can say which arrays depend on these. For its own that hardly matters.
+            is_settled = all(uses[n].is_own or uses[n].varies for n in writes)
+            for n in writes if is_settled else _receivers(launch, sources):
+                self._vary(uses[n], True)
+
+    def _vary(self, use: _Use, varies: bool) -> None:
+        if use.varies != varies:
+            use.varies = varies
+            self._noted.clear()
+
+    def _transcribe(
+        self, launch: Launch, transcript: Transcript, uses: Sequence[_Use], writes: Mapping[int, Any]
+    ) -> None:
+        for n in launch.plan.reads.arrays:
+            buffer = launch.views[n].buffer
+            if n in writes and not (uses[n].is_own or self._is_rehearsal or transcript.knows(buffer)):
+                # The launch may well store each scalar before it loads it.
+                marks = Marks.on_all_of(buffer)
+                if buffer.scalar.kind == "f" and not self._follow(launch, {buffer: marks}):
+                    transcript.add_scratch([] if marks.meets(writes[n][0]) else [buffer])
+        transcript.add_launch(launch)
+
+    def _check_launch(self, launch: Launch, uses: Sequence[_Use], writes: Mapping[int, Any]) -> None:
+        views, reads = launch.views, launch.plan.reads
+        read = [
+            n
+            for n in reads.arrays
+            if uses[n].marks and not recorders.is_constant(views[n].buffer)
+            if self._is_marked(launch.region(reads, n))
+        ]
+        if read and not _receivers(launch, read):
+            read = []
+        doubtful = {views[n].buffer: marks for n in read if (marks := uses[n].marks)}
+        for n, (part, key) in writes.items():
+            if (marks := uses[n].marks) and marks.meets(part):
+                if key in marks.stores and views[n].buffer not in doubtful:
+                    marks.clear(part)  # It overwrites just what it wrote before.
+                else:
+                    doubtful[views[n].buffer] = marks
+        if doubtful and self._follow(launch, doubtful) and read:
+            raise self._refusal(views[read[0]].buffer)
+
+    def _follow(self, launch: Launch, marked: Mapping[Buffer, Marks]) -> bool:
+        self._is_following = True
+        try:
+            return follow(launch, marked)
+        finally:
+            self._is_following = False
+
+    # Other reads
+
+    def check_results(self, views: Sequence[View]) -> None:
+        """What the function returns may be a captured array itself, which counts as a read."""
+        self._check_reads(views)
+        if self._transcript:
+            self._transcript.add_reads(views)
+
+    def _check_computed(self, views: Iterable[View]) -> None:
+        for buffer in [view.buffer for view in views if view.buffer in _uncomputed]:
+            if self._use(buffer).writes or _uncomputed[buffer] != checksum(buffer.whole()):
+                _uncomputed.pop(buffer, None)
+            else:
+                raise Error(
+                    f"{self._name} reads an array that was never computed: it was cached while JAX traced "
+                    "the function, which skips its launches",
+                    [calling_frame()],
+                    "Discard the array, and compute it before the function is traced.",
+                )
+
+    def _check_staged(self, views: Iterable[View]) -> None:
+        """JAX may drop or reorder two calls that no argument connects, and then no run could tell."""
+        for view in views:
+            staged = _staged.get(view.buffer)
+            if staged is None or self._use(view.buffer).writes or not staged.marks.meets(window(view)):
+                continue
+            if staged.contents == checksum(view.buffer.whole()):
+                raise GradientError(
+                    f"{self._name} reads a captured array that an earlier call of {staged.name} writes, but "
+                    "JAX follows values and derivatives only through arguments and results",
+                    [calling_frame()],
+                    "Pass the state in as an argument and return it as a result.",
+                )
+            del _staged[view.buffer]
+
+    def _check_reads(self, views: Sequence[View]) -> None:
+        self._check_computed(views)
+        if self._is_rehearsal:
+            self._check_staged(views)
+        for view in views:
+            if self._is_marked(view) and not recorders.is_constant(view.buffer):
+                raise self._refusal(view.buffer)
+
+    def _is_marked(self, view: View) -> bool:
+        return (marks := self._use(view.buffer).marks) is not None and marks.meets(window(view))
+
+    def _refusal(self, buffer: Buffer) -> GradientError:
+        if isinstance(marks := self._use(buffer).marks, Leftover):
+            message = f"in which an earlier call of {marks.name} left a derivative"
+            hint = "Pass the state in as an argument and return it as a result"
+        else:
+            message, hint = "that is a parameter or depends on one", "Pass it as an argument"
+        return GradientError(
+            f"{self._name} reads a captured array {message}, but only its arguments can carry derivatives",
+            [calling_frame()],
+            f"{hint}, or read kg.detach(...) of it for a constant.",
+        )
+
+    # After the run
+
+    def leave(self, private: Collection[Buffer] = ()) -> None:
+        """Mark the derivatives that the run has left in arrays, apart from `private` ones."""
+        outer, recorder = self._outer, self._recorder
+        for buffer, use in list(self._uses.items()):
+            if not use.writes or buffer.is_dropped() or buffer in private:
+                continue
+            if self._is_rehearsal and use.is_own and use.is_launched and not use.varies:
+                _uncomputed[buffer] = checksum(buffer.whole())
+            if not self._is_rehearsal:
+                _staged.pop(buffer, None)
+            elif use.varies:
+                _staged[buffer] = staged = _Staged(self._name, Marks(buffer), checksum(buffer.whole()))
+                for part, _ in use.writes:
+                    staged.marks.add(part)
+            if self._is_rehearsal or buffer.scalar.kind != "f":
+                continue
+            leftover = leftover_in(buffer, self._block) if use.marks is None else use.marks
+            leftover = leftover if isinstance(leftover, Leftover) else None
+            varies = use.varies or (recorder is not None and recorder.carries(buffer))
+            was_live = outer is not None and not use.is_own and outer.carries(buffer)
+            if was_live or (varies and self._block):
+                outer.monitor.lose(buffer, self._cause())
+            if varies and (leftover or not was_live):
+                leftover = leftover or Leftover(buffer, self._name, self._block)
+                for part, key in use.writes:
+                    leftover.add(part)
+                    leftover.stores.update([key] if key else [])
+            if leftover and buffer.foreign and not use.is_own:
+                leftover.contents = checksum(buffer.whole())
+
+    def _cause(self) -> Cause:
+        return Cause(
+            f"{self._name} wrote to this array, but only its results can carry derivatives",
+            "Return the array as a result, or take kg.detach(...) of it for a constant.",
+        )
+
+
+def _receivers(launch: Launch, sources: Sequence[int]) -> Sequence[int]:
+    """The arrays into which a launch writes something that has a derivative by some arrays of floats."""
+    return launch.receivers(tuple([n for n in sources if launch.views[n].buffer.scalar.kind == "f"]))

@@ -1,0 +1,70 @@
+"""A digest of what one run of a function does, by which a later run is seen to do the same."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kerngrad.autograd.taint import checksum
+from kerngrad.jit.launch import Launch
+from kerngrad.runtime.memory import Buffer, View
+
+
+class Transcript:
+    """Hashes a run's launches and writes, and the contents of the arrays that it reads before it writes them.
+
+    Buffers are numbered as they are met, since each run has new ones.
+    """
+
+    def __init__(self) -> None:
+        self.digest = 0
+        self.scratch: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        """The buffers that it writes first."""
+        self._numbers: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
+        self._count = 0
+
+    def start(self, arguments: Iterable[View]) -> None:
+        for view in arguments:
+            self._number(view.buffer)
+
+    def knows(self, buffer: Buffer) -> bool:
+        return buffer in self._numbers
+
+    def add_launch(self, launch: Launch) -> None:
+        views = launch.views
+        if None in (numbers := [self._numbers.get(view.buffer) for view in views]):
+            self.add_reads([views[n] for n in launch.plan.reads.arrays])
+            self.add_scratch([views[n].buffer for n in launch.setting.written])
+            numbers = [self._number(view.buffer) for view in views]
+        places = [(view.offset, view.geometry.words) for view in views]
+        self._add(launch.program._key, launch.dim, launch.scalars, *numbers, *places)
+
+    def add_write(self, targets: Sequence[View], source: Any) -> None:
+        """A write from the host, of a view or of NumPy data."""
+        views = [source, *targets] if isinstance(source, View) else targets
+        if isinstance(source, View):
+            self.add_reads([source])
+        elif source is not None:
+            self._add(checksum(source))
+        self.add_scratch([view.buffer for view in targets])
+        self._add(*[(self._number(view.buffer), view.offset, view.geometry.words) for view in views])
+
+    def add_reads(self, views: Iterable[View]) -> None:
+        for view in views:
+            if not self.knows(view.buffer):
+                self._add(self._number(view.buffer), checksum(view.buffer.whole()))
+
+    def add_scratch(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            if not self.knows(buffer):
+                self._number(buffer)
+                self.scratch.add(buffer)
+
+    def _number(self, buffer: Buffer) -> int:
+        if buffer not in self._numbers:
+            self._numbers[buffer], self._count = self._count, self._count + 1
+        return self._numbers[buffer]
+
+    def _add(self, *parts: object) -> None:
+        self.digest = hash((self.digest, parts))

@@ -1,0 +1,269 @@
+"""What a launch may touch, worked out from its `dim`, its integer arguments and its arrays' shapes.
+
+Each integer is bounded by a `Form`: multiples of thread indices and loop counters, plus an interval.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kerngrad.jit.analysis.memo import Dim, Evaluator, Known
+from kerngrad.language import types
+from kerngrad.protocol.index_expr import Node, Touch
+from kerngrad.runtime.memory import View
+
+Box = tuple[tuple[int, int], ...]
+"""The least and the greatest index along some leading axes."""
+Region = tuple[int, int, int, tuple[int, ...]]
+"""A part of a view: its first byte, the one after its last, its offset (all from the view's) and shape."""
+
+_LIMITS = {name: (0, 1) if s.kind == "b" else s.limits for name, s in types.SCALARS.items() if s.kind != "f"}
+
+
+class Form(NamedTuple):
+    """A sum of `terms` and something from `low` to `high`. It lies between `least` and `most`.
+
+    A term is a variable and its weight. A variable is an axis of the launch or, if it is negative, a
+    loop's counter, together with its greatest value. Its least is 0.
+    """
+
+    terms: dict[tuple[int, int], int]
+    low: int
+    high: int
+    least: int
+    most: int
+
+
+def _between(low: int, high: int) -> Form:
+    return Form({}, low, high, low, high)
+
+
+def form(terms: dict[tuple[int, int], int], low: int, high: int) -> Form:
+    least, most = low, high
+    for (_, last), weight in terms.items():
+        least, most = (least, most + weight * last) if weight > 0 else (least + weight * last, most)
+    return Form(terms, low, high, least, most)
+
+
+def _variable(name: int, last: int) -> Form:
+    return Form({(name, last): 1}, 0, 0, 0, last) if last > 0 else _between(0, 0)
+
+
+def _add(x: Form, y: Form, factor: int = 1) -> Form:
+    terms = dict(x.terms)
+    for variable, weight in y.terms.items():
+        terms[variable] = terms.get(variable, 0) + factor * weight
+    low, high = sorted((factor * y.low, factor * y.high))
+    total = form({variable: w for variable, w in terms.items() if w}, x.low + low, x.high + high)
+    least, most = sorted((factor * y.least, factor * y.most))  # tighter where either has been clamped
+    return Form(*total[:3], max(total.least, x.least + least), min(total.most, x.most + most))
+
+
+def _corners(function: Callable[[int, int], int], x: Form, y: Form) -> Form:
+    """For a function that is monotonic in each argument."""
+    values = [function(a, b) for a in (x.least, x.most) for b in (y.least, y.most)]
+    return _between(min(values), max(values))
+
+
+def _multiply(x: Form, y: Form) -> Form:
+    if x.least == x.most:
+        x, y = y, x
+    return _add(_ZERO, x, y.least) if y.least == y.most else _corners(operator.mul, x, y)
+
+
+def _modulo(x: Form, y: Form) -> Form | None:
+    if y.least <= 0:
+        return None
+    if y.least == y.most and x.least // y.least == x.most // y.least:
+        return _add(x, y, -(x.least // y.least))
+    return _between(0, y.most - 1)
+
+
+def _select(condition: Form, x: Form, y: Form) -> Form:
+    if condition.least == condition.most:
+        return x if condition.least else y
+    return _between(min(x.least, y.least), max(x.most, y.most))
+
+
+def _mask(x: Form, y: Form) -> Form | None:
+    if x.least == x.most and y.least == y.most:
+        return _between(x.least & y.least, x.least & y.least)
+    limits = [form.most for form in (x, y) if form.least >= 0]
+    return _between(0, min(limits)) if limits else None
+
+
+def _negate(x: Form) -> Form:
+    return Form({variable: -w for variable, w in x.terms.items()}, -x.high, -x.low, -x.most, -x.least)
+
+
+def _min(x: Form, y: Form) -> Form:
+    """A clamped index, such as `min(i + 1, n - 1)`, keeps its terms."""
+    if y.most <= x.least or (len(y.terms) > len(x.terms) and x.most > y.least):
+        x, y = y, x
+    excess = max(x.most - y.least, 0)
+    return Form(x.terms, x.low - excess, x.high, min(x.least, y.least), min(x.most, y.most))
+
+
+def _equal(x: Form, y: Form) -> Form:
+    return _between(x.least == x.most == y.least == y.most, x.least <= y.most and y.least <= x.most)
+
+
+def _clipped(x: Form, least: int, most: int) -> Form:
+    least = max(x.least, least)
+    return _between(least, max(min(x.most, most), least))
+
+
+def _other_than(x: Form, y: Form) -> Form:
+    return _clipped(x, x.least + (x.least == y.least == y.most), x.most - (x.most == y.least == y.most))
+
+
+_ZERO, _ONE = _between(0, 0), _between(1, 1)
+_RULES: dict[str, Callable[..., Form | None]] = {
+    "add": _add,
+    "sub": lambda x, y: _add(x, y, -1),
+    "neg": _negate,
+    "mul": _multiply,
+    "floordiv": lambda x, y: _corners(operator.floordiv, x, y) if y.least > 0 else None,
+    "mod": _modulo,
+    "min": _min,
+    "max": lambda x, y: _negate(_min(_negate(x), _negate(y))),
+    "abs": lambda x: x if x.least >= 0 else _between(0, max(-x.least, x.most)),
+    "and": _mask,
+    "shl": lambda x, y: _add(_ZERO, x, 1 << y.least) if 0 <= y.least == y.most < 64 else None,
+    "shr": lambda x, y: _corners(operator.rshift, x, y) if 0 <= y.least <= y.most < 64 else None,
+    "lt": lambda x, y: _corners(lambda a, b: int(a < b), x, y),
+    "le": lambda x, y: _corners(lambda a, b: int(a <= b), x, y),
+    "eq": _equal,
+    "ne": lambda x, y: _add(_ONE, _equal(x, y), -1),
+    "in_range": lambda x, y: _ONE if x.least >= 0 and x.most < y.least else None,
+    "below": lambda x, y: _clipped(x, x.least, y.most - 1),
+    "at_most": lambda x, y: _clipped(x, x.least, y.most),
+    "above": lambda x, y: _clipped(x, y.least + 1, x.most),
+    "at_least": lambda x, y: _clipped(x, y.least, x.most),
+    "same_as": lambda x, y: _clipped(x, y.least, y.most),
+    "other_than": _other_than,
+    "select": _select,
+    "convert": lambda x: x,
+}
+"""An op without a rule, or a result that may have wrapped around, is anything that its type allows."""
+
+
+def forms(nodes: Sequence[Node], known: Known) -> list[Form]:
+    found: list[Form] = []
+    for position, node in enumerate(nodes):
+        if rule := _RULES.get(node.op):
+            made = rule(*[found[n] for n in node.operands])
+        elif node.op == "thread":
+            made = _variable(node.literal[0], known.dim[node.literal[0]] - 1)
+        elif node.op == "counter":
+            made = _variable(-1 - position, found[node.operands[0]].most - 1)
+        else:
+            made = None if (number := known.number(node)) is None else _between(number, number)
+        low, high = _LIMITS[node.type]
+        found.append(made if made and low <= made.least and made.most <= high else _between(low, high))
+    return found
+
+
+def box(touches: Sequence[Touch], values: Sequence[Form], view: View) -> Box:
+    """What the touches of one array may reach, within its bounds."""
+    return tuple(
+        (max(min(values[n].least for n in column), 0), min(max(values[n].most for n in column), extent - 1))
+        for extent, *column in zip(view.shape, *[touch.indices for touch in touches], strict=False)
+    )
+
+
+class Regions(Evaluator[dict[int, Region]]):
+    """The part of each array that some accesses may touch."""
+
+    is_literal = True
+
+    def answer(self, known: Known) -> dict[int, Region]:
+        values, regions = forms(self.nodes, known), {}
+        for array in self.arrays:
+            view, touches = known.views[array], [touch for touch in self.touches if touch.array == array]
+            regions[array] = region(view, box(touches, values, view))
+        return regions
+
+
+def region(view: View, part: Box) -> Region:
+    shape = (*[max(last - first + 1, 0) for first, last in part], *view.shape[len(part) :])
+    if 0 in shape:
+        return 0, 0, 0, shape
+    offset = sum([first * stride for (first, _), stride in zip(part, view.strides, strict=False)])
+    start, stop = offset, offset + view.buffer.scalar.numpy.itemsize
+    for extent, stride in zip(shape, view.strides, strict=True):
+        start, stop = start + (extent - 1) * min(stride, 0), stop + (extent - 1) * max(stride, 0)
+    return start, stop, offset, shape
+
+
+def within(view: View, part: Region) -> View:
+    _, _, offset, shape = part
+    if shape == view.shape:
+        return view
+    return View(view.buffer, view.offset + offset, shape, view.strides, view.rank)
+
+
+class Distinct(Evaluator[tuple[int, ...]]):
+    """The arrays of which no element can be touched by two threads, as in `y[i * n + j]`."""
+
+    def answer(self, known: Known) -> tuple[int, ...]:
+        values = forms(self.nodes, known)
+        return tuple(
+            array
+            for array in self.arrays
+            if are_distinct(
+                [t for t in self.touches if t.array == array], values, known.views[array], known.dim
+            )
+        )
+
+
+def are_distinct(touches: Sequence[Touch], values: Sequence[Form], view: View, dim: Dim) -> bool:
+    threads = {(axis, extent - 1) for axis, extent in enumerate(dim) if extent > 1}
+    clusters: list[list[tuple[Form, dict[tuple[int, int], int]]]] = []
+    reached = -math.inf
+    for form, pins in sorted((_bytes(t, values, view, dim) for t in touches), key=lambda pair: pair[0].least):
+        if form.least > reached:
+            clusters.append([])
+        clusters[-1].append((form, pins))
+        reached = max(reached, form.most)
+    for cluster in clusters:
+        # Each access must step as one of them does. Where it is pinned, it may be said to.
+        terms = max((form.terms for form, _ in cluster), key=len)
+        ends = []
+        for form, pins in cluster:
+            if {**{v: w for v, w in terms.items() if v in pins}, **form.terms} != terms:
+                return False
+            shift = sum(weight * pins.get(variable, 0) for variable, weight in terms.items())
+            ends += [form.low - shift, form.high - shift]
+        for variable in threads - terms.keys():
+            if len(places := {pins.get(variable) for _, pins in cluster}) > 1 or None in places:
+                return False
+        reach = max(ends) - min(ends)
+        for weight, last in sorted((abs(weight), last) for (_, last), weight in terms.items()):
+            if weight <= reach:
+                return False
+            reach += weight * last
+    return True
+
+
+def _bytes(
+    touch: Touch, values: Sequence[Form], view: View, dim: Dim
+) -> tuple[Form, dict[tuple[int, int], int]]:
+    """The bytes that an access touches, and the thread indices that it is pinned to."""
+    pins = {(a, dim[a] - 1): values[n].least for a, n in touch.pins if values[n].least == values[n].most}
+    touched = _between(0, view.buffer.scalar.numpy.itemsize - 1)
+    for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        index = values[touch.indices[axis]] if axis < len(touch.indices) else None
+        if index is None or (index.high - index.low >= extent):
+            index = _between(0, extent - 1)
+        touched = _add(touched, index, stride)
+    shift = sum(weight * pins.get(variable, 0) for variable, weight in touched.terms.items())
+    terms = {variable: weight for variable, weight in touched.terms.items() if variable not in pins}
+    # A loop that stays between two threads' steps is only a longer stretch of bytes.
+    step = min((abs(weight) for (name, _), weight in terms.items() if name >= 0), default=math.inf)
+    inner = {v: weight for v, weight in terms.items() if v[0] < 0 and abs(weight) < step}
+    stretch = form(inner, touched.low + shift, touched.high + shift)
+    return form({v: w for v, w in terms.items() if v not in inner}, stretch.least, stretch.most), pins

@@ -1,0 +1,203 @@
+"""What a launch's own numbers show about races.
+
+The `Screen` clears a launch by bounds on its indices. The `Prover` convicts one by running its index
+arithmetic for a sample of the threads, and finding two that race. What is left needs a rehearsal.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerngrad.jit.analysis import intervals
+from kerngrad.jit.analysis.memo import Dim, Evaluator, Known
+from kerngrad.language import types
+from kerngrad.language.errors import Frame
+from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION, Touch
+
+_ALL_THREADS = 4096
+_VERBS = {"load": "reads", "store": "stores to", "update": "updates", "atomic": "updates"}
+HINT = (
+    "The result would depend on the order in which threads run. Write to another array than the one that "
+    "is read, or split the work into two launches. To combine threads' values, use `+=` or an atomic."
+)
+
+
+class Party(NamedTuple):
+    """One side of a race."""
+
+    thread: tuple[int, ...]
+    kind: str
+    array: int
+    frames: Sequence[Frame]
+
+
+class Race(NamedTuple):
+    writer: Party
+    other: Party
+
+    def describe(self, names: Sequence[str], hint: str = HINT) -> tuple[str, Sequence[Frame], str]:
+        """The message, frames and hint of the error."""
+        (first, wrote, array, frames), (second, did, other, elsewhere) = self
+        one, another = (thread[0] if len(thread) == 1 else thread for thread in (first, second))
+        alias = "" if other == array else f" through `{names[other]}`"
+        message = (
+            f"threads race on `{names[array]}`: thread {one} {_VERBS[wrote]} an element that "
+            f"thread {another} {_VERBS[did]}{alias}"
+        )
+        return message, frames, "\n".join(["The other access:", *(f.render() for f in elsewhere), hint])
+
+
+def _shift(function: Callable[..., Any], x: Any, y: Any) -> Any:
+    return function(x, np.where((y < 0) | (y >= 8 * x.itemsize), 8 * x.itemsize, y).astype(y.dtype))
+
+
+_OPS: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs},
+    **{"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "select": np.where},
+    "shl": functools.partial(_shift, np.left_shift),
+    "shr": functools.partial(_shift, np.right_shift),
+    "in_range": lambda x, n: (x >= 0) & (x < n),
+    "convert": lambda x: x,
+}
+
+
+@functools.lru_cache(maxsize=16)
+def _sample(dim: Dim) -> NDArray[Any]:
+    """Threads, one in each column. Along an axis, two of them are any given distance apart."""
+    if math.prod(dim) <= _ALL_THREADS:
+        return np.indices(dim).reshape(len(dim), -1)
+    parts = [np.indices([min(extent, 4) for extent in dim]).reshape(len(dim), -1)]
+    for axis, extent in enumerate(dim):
+        step = min(math.isqrt(extent) + 2, extent, _ALL_THREADS)
+        places = np.r_[:step, 0 : extent : max(step - 2, extent // _ALL_THREADS, 1), extent - 1]
+        parts.append(line := np.tile(np.array(dim)[:, None] // 2, len(places)))
+        line[axis] = places
+    return np.concatenate(parts, axis=1)
+
+
+class Prover(Evaluator[Race | None]):
+    """Takes accesses whose indices and conditions are all known."""
+
+    def answer(self, known: Known) -> Race | None:
+        if math.prod(known.dim) < 2 or not self._may_meet(known):
+            return None
+        threads = _sample(known.dim)
+        numbers = np.ravel_multi_index(tuple(threads), known.dim)
+        known = known._replace(arguments={n: int(number) for n, number in known.arguments.items()})
+        values = self._evaluate(known, threads)
+        found: dict[str, list[NDArray[Any]]] = {touch.kind: [] for touch in self.touches}
+        for site, touch in enumerate(self.touches):
+            addresses, columns = _addresses(touch, values, known)
+            found[touch.kind].append(np.stack([addresses, numbers[columns], np.full(len(columns), site)]))
+        for kinds in CONFLICTS:
+            if set(kinds) <= found.keys() and (pair := _meeting(*(np.hstack(found[k]) for k in kinds))):
+                return Race(
+                    *(party(self.touches[site], np.unravel_index(n, known.dim)) for _, n, site in pair)
+                )
+        return None
+
+    def _may_meet(self, known: Known) -> bool:
+        """The quick test, which spares `x[t + 1, i] = x[t, i - 1]` the sampling at each step."""
+        values, parts = intervals.forms(self.nodes, known), {}
+        for array, kind in {(touch.array, touch.kind) for touch in self.touches}:
+            touches = [touch for touch in self.touches if (touch.array, touch.kind) == (array, kind)]
+            parts[array, kind] = intervals.box(touches, values, known.views[array])
+        return any(
+            (a_kind, b_kind) in CONFLICTS and not _are_apart(known, a, x, b, y)
+            for ((a, a_kind), x), ((b, b_kind), y) in itertools.product(parts.items(), repeat=2)
+        )
+
+    def _evaluate(self, known: Known, threads: NDArray[Any]) -> list[NDArray[Any]]:
+        """Each node, for some trips of its loops by the threads of the sample."""
+        values: list[NDArray[Any]] = []
+        with np.errstate(all="ignore"):
+            for node in self.nodes:
+                operands = [values[n] for n in node.operands]
+                if node.op == "thread":
+                    value = threads[None, node.literal[0]]
+                elif node.op == "counter":
+                    last = operands[0][:1] - 1
+                    value = np.concatenate([*(np.full_like(last, trip) for trip in range(3)), last])
+                else:
+                    number = known.number(node)
+                    value = _OPS[node.op](*operands) if number is None else np.array([[number]])
+                values.append(value.astype(types.SCALARS[node.type].numpy, copy=False))
+        return [np.broadcast_to(value, (4, threads.shape[1])) for value in values]
+
+
+class Screen(Evaluator[bool]):
+    """Whether two threads may make conflicting accesses, for all that the bounds of their indices show."""
+
+    def answer(self, known: Known) -> bool:
+        if math.prod(known.dim) < 2:
+            return False
+        values, kinds = intervals.forms(self.nodes, known), (*CONFLICTS, OBSERVATION)
+
+        def are_distinct(touches: Sequence[Touch]) -> bool:
+            return intervals.are_distinct(touches, values, known.views[touches[0].array], known.dim)
+
+        boxes = {t: intervals.box([t], values, known.views[t.array]) for t in self.touches}
+        owned = {n for n in self.arrays if are_distinct([t for t in self.touches if t.array == n])}
+        for first, second in itertools.product(self.touches, repeat=2):
+            same = first.array == second.array
+            if (first.kind, second.kind) not in kinds or (same and first.array in owned):
+                continue
+            if _are_apart(known, first.array, boxes[first], second.array, boxes[second]):
+                continue
+            if not (same and are_distinct([first, second])):
+                return True
+        return False
+
+
+def _are_apart(known: Known, a: int, x: intervals.Box, b: int, y: intervals.Box) -> bool:
+    """Whether a part of one array and a part of another, or of the same, have no byte in common."""
+    if a != b:
+        x, y = _bytes(known, a, x), _bytes(known, b, y)
+    return any(max(p[0], q[0]) > min(p[1], q[1]) for p, q in zip(x, y, strict=False))
+
+
+def party(touch: Touch, thread: Iterable[Any]) -> Party:
+    return Party(tuple(map(int, thread)), touch.kind, touch.array, touch.frames)
+
+
+def _bytes(known: Known, array: int, part: intervals.Box) -> intervals.Box:
+    view = known.views[array]
+    start, stop, _, _ = intervals.region(view, part)
+    return ((view.buffer.address + view.offset + start, view.buffer.address + view.offset + stop - 1),)
+
+
+def _addresses(
+    touch: Touch, values: Sequence[NDArray[Any]], known: Known
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Those of the scalars that an access touches, and for each the thread's column in the sample."""
+    view, count = known.views[touch.array], len(touch.indices)
+    made = values[touch.certain]
+    address = np.full(made.shape, view.buffer.address + view.offset, np.int64)
+    for node, extent, stride in zip(touch.indices, view.shape, view.strides, strict=False):
+        index = values[node].astype(np.int64)
+        made = made & (index >= 0) & (index < extent)
+        address += index * stride
+    block = np.zeros(1, np.int64)
+    for extent, stride in zip(view.shape[count:], view.strides[count:], strict=True):
+        block = np.add.outer(block, np.arange(min(extent, 8)) * stride).ravel()
+    return np.add.outer(address[made], block).ravel(), np.repeat(np.nonzero(made)[1], len(block))
+
+
+def _meeting(first: NDArray[Any], second: NDArray[Any]) -> tuple[list[int], list[int]] | None:
+    """A column of each with the same address (row 0) and different threads (row 1)."""
+    if not first.size:
+        return None
+    first = first[:, np.lexsort(first[1::-1])]
+    # Among those at one address, the least or the greatest thread differs from any given one, or none does.
+    for rival in (np.searchsorted(first[0], second[0]), np.searchsorted(first[0], second[0], "right") - 1):
+        rivals = first[:, rival.clip(0, first.shape[1] - 1)]
+        for n in np.flatnonzero((rivals[0] == second[0]) & (rivals[1] != second[1]))[:1]:
+            return rivals[:, n].tolist(), second[:, n].tolist()
+    return None

@@ -1,0 +1,195 @@
+"""Finds the compiled code that a launch needs, in memory or on disk, and compiles it if there is none.
+
+For each signature of a kernel, the steps that its compilations took (see `language/captures.py`) form a
+decision tree: each node takes a step, and its token picks the next node. A leaf holds the code.
+A kernel first tries the leaf of its last launch, whose guard takes the same steps in one function,
+and usually makes the launch too.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kerngrad.jit import guards
+from kerngrad.jit.program import Program, compiling
+from kerngrad.language import captures
+from kerngrad.language.captures import Reader, Step, Trace
+from kerngrad.language.types import ScalarType, host
+from kerngrad.runtime import cache, profiling
+from kerngrad.runtime.executable import SCALAR_WORDS
+from kerngrad.runtime.isolation import in_calling_thread, isolated
+from kerngrad.runtime.memory import View
+from kerngrad.spatial.sparse.launching import SparseProgram
+
+if TYPE_CHECKING:
+    from kerngrad.frontend.compile import Compiled
+
+_FEW = 3
+"""Up to so many tuples, adding them is quicker than unpacking them."""
+_TRACES_ON_DISK = 128
+"""How many of a signature's latest compilations a new process can find."""
+
+
+class Options(NamedTuple):
+    """What `@kg.kernel(...)` was told."""
+
+    precision: ScalarType | None
+    bounds_check: bool
+    check_races: bool | None
+
+
+@functools.lru_cache(maxsize=4096)
+def _reader(text: str) -> Reader:
+    function: Reader = eval(f"lambda v: ({text})", dict(guards.NAMES))
+    return function
+
+
+@isolated
+def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled, list[Step]]:
+    """Run the frontend on a kernel's function and arguments. What it reads is appended to `values`."""
+    with compiling(values[0].name, "import"):  # The frontend may run the user's code, so it takes no lock.
+        from kerngrad.frontend.compile import compile_kernel
+
+    trace = Trace(values, lambda text: in_calling_thread(_reader(text)))
+    with profiling.span(values[0].name, "compile", "frontend"):
+        return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.steps
+
+
+def _unlearned(*arguments: object) -> None:
+    """The guard that passes nothing."""
+
+
+class Specialization:
+    """A program, and how to get its arguments from the values that the steps gave."""
+
+    __slots__ = ("_arguments", "_steps", "_types", "_words", "guard", "program", "rank")
+
+    def __init__(self, program: Program, rank: int, steps: Sequence[Step]) -> None:
+        arrays, scalars, self._types, sparse = program.about
+        self.program: Any = SparseProgram(program) if sparse else program
+        self.rank = rank
+        self.guard: guards.Guard = _unlearned
+        """Takes a kernel's function, its arguments and `dim`, and gives None if they do not suit this.
+
+        Otherwise it makes the launch and gives (), or if that is of an unusual kind gives `arguments`.
+        """
+        views = [f"{array}.views" for array in arrays]
+        joined = " + ".join(views) if 0 < len(views) <= _FEW else f"({''.join(f'*{v}, ' for v in views)})"
+        self._arguments = joined, ", ".join(scalars)
+        self._steps = steps
+        self._words = struct.Struct("<" + "".join(SCALAR_WORDS.get(name, "q") for name in self._types))
+
+    def sparse(self) -> SparseProgram:
+        """The program, for a launch whose `dim` is a sparse grid."""
+        return self.program if isinstance(self.program, SparseProgram) else SparseProgram(self.program)
+
+    def views(self, values: list[Any]) -> tuple[View, ...]:
+        views: tuple[View, ...] = _reader(self._arguments[0])(values)
+        return views
+
+    def arguments(self, values: list[Any]) -> tuple[tuple[View, ...], bytes]:
+        numbers = _reader(f"[{self._arguments[1]}]")(values)
+        try:
+            return self.views(values), self._words.pack(*numbers)
+        except (OverflowError, struct.error):
+            return self.views(values), self._words.pack(*map(_saturated, numbers, self._types))
+
+    def learn(self, values: list[Any], check_races: bool | None) -> None:
+        """Make the guard, given the values of a launch that this suits."""
+        if self.guard is not _unlearned:
+            return
+        program, then = self.program, ["return views, scalars"]
+        given = {"pack": self._words.pack, "host": host, "float_type": host.float_type}
+        if type(program) is Program and (count := len(program.interface.names)):
+            given |= {"program": program, "settings": program.settings}
+            then = then if check_races or program.interface.draws else guards.shortcut(count, program.writes)
+        checked = [
+            "if host.float_type is not float_type: return",
+            "views, scalars = {}, pack({})".format(*self._arguments),
+        ]
+        self.guard = guards.guard(values, self._steps, checked, then, **given)
+
+
+def _saturated(number: Any, dtype: str) -> Any:
+    """A number that is too large for a float type becomes an infinity, as it does in a kernel."""
+    too_large = dtype[0] == "f" and abs(number) > float(np.finfo(f"float{dtype[1:]}").max)
+    return (math.inf if number > 0 else -math.inf) if too_large else number
+
+
+class _Node:
+    __slots__ = ("children", "read", "step", "token")
+
+    def __init__(self, step: Step) -> None:
+        self.step = step[:2]
+        self.read = _reader(step.text)
+        self.token = captures.TOKEN[step.mode]
+        self.children: dict[str, _Node | _Leaf] = {}
+
+
+class _Leaf:
+    __slots__ = ("specialization", "steps")
+
+    def __init__(self, steps: Sequence[Step], specialization: Specialization | None) -> None:
+        self.steps = steps
+        self.specialization = specialization
+        """None until the code has been loaded."""
+
+
+class Tree:
+    """The specializations of a kernel for one launch rank and one tuple of argument tokens."""
+
+    def __init__(self, identity: str, rank: int, options: Options) -> None:
+        self._key = cache.key("kernel", identity)
+        self._rank = rank
+        self._options = options
+        self._top: dict[str, _Node | _Leaf] = {}
+        for steps in self._stored():
+            self._insert(steps, None)
+
+    def find(self, values: list[Any]) -> Specialization:
+        """The code for a kernel's function and arguments. What its steps give is appended to `values`."""
+        count, node = len(values), self._top.get("")
+        try:
+            while type(node) is _Node:
+                values.append(value := node.read(values))
+                node = node.children.get(node.token(value))
+        except Exception:  # the frontend takes the same step, and explains what is wrong with it
+            node = None
+        if type(node) is _Leaf:
+            if node.specialization is None and (program := Program.load(self._key_of(node.steps))):
+                node.specialization = Specialization(program, self._rank, node.steps)
+            if node.specialization is not None:
+                return node.specialization
+        del values[count:]
+        return self._compile(values)
+
+    def _compile(self, values: list[Any]) -> Specialization:
+        (module, bindings), steps = translate(values, self._rank, self._options)
+        program = Program.create(self._key_of(steps), values[0].name, module, tuple(bindings))
+        made = Specialization(program, self._rank, steps)
+        self._insert(steps, made)
+        others = [stored for stored in self._stored() if stored != steps]
+        cache.store(self._key, json.dumps([*others, steps][-_TRACES_ON_DISK:]).encode())
+        return made
+
+    def _key_of(self, steps: Sequence[Step]) -> str:
+        return cache.key(self._key, json.dumps(steps))
+
+    def _stored(self) -> list[list[Step]]:
+        return [[Step(*step) for step in steps] for steps in json.loads(cache.load(self._key) or "[]")]
+
+    def _insert(self, steps: Sequence[Step], specialization: Specialization | None) -> None:
+        children, token = self._top, ""
+        for step in steps:
+            node = children.get(token)
+            if not isinstance(node, _Node) or node.step != step[:2]:
+                node = children[token] = _Node(step)
+            children, token = node.children, step.token
+        children[token] = _Leaf(steps, specialization)

@@ -1,0 +1,289 @@
+"""`@kg.kernel`: launching a function on a grid of threads, and looking at what it compiles to."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from kerngrad.arrays.array import allocate
+from kerngrad.jit.dispatch import Options, Specialization, Tree, translate
+from kerngrad.language import types
+from kerngrad.language.captures import argument_token
+from kerngrad.language.errors import CompileError
+from kerngrad.language.function import Function, func
+from kerngrad.language.pickling import wrapper_of
+from kerngrad.language.types import ArrayOf, DType, StructType
+from kerngrad.runtime.cpu.device import CPU
+from kerngrad.runtime.memory import MAX_EXTENT, View
+from kerngrad.spatial.sparse.grid import SparseGrid
+from kerngrad.spatial.sparse.launching import SparseProgram
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from kerngrad.protocol.summaries import Lowered
+
+MAX_RANK = 4
+_MAX_GUESSED_RANK = 8
+_TOO_MANY_THREADS = 2**63
+_PICKLED_CHECKS = {None: False, True: True, False: "never"}
+"""How a pickle spells `check_races`. In format 1, False stands for the default."""
+T = TypeVar("T")
+
+
+class Kernel:
+    """A function that runs once for each point of a grid: `kernel[dim](*args)`."""
+
+    def __init__(self, function: Function, options: Options) -> None:
+        functools.update_wrapper(
+            self, function.python, ("__module__", "__name__", "__qualname__", "__doc__"), ()
+        )
+        self._function = function
+        self._options = options
+        self._check_races = options.check_races
+        self._trees: dict[tuple[object, ...], Tree] = {}
+        self._latest: list[Specialization | None] = [None]
+        """That of the last launch, in a list which bound methods share."""
+        self._owner: tuple[Any, ...] = ()
+        """Holds `self`, if this is a bound method."""
+        code = function.code
+        plain = not (code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))
+        self._arity = code.co_argcount if plain else -1
+        """How many arguments need no binding, if they are all passed by position."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._function.__set_name__(owner, name)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Kernel:
+        if instance is None or self._owner:
+            return self
+        bound = object.__new__(Kernel)
+        bound.__dict__ = {**self.__dict__, "_owner": (instance,), "_arity": self._arity - 1}
+        return bound
+
+    def __repr__(self) -> str:
+        return f"<kerngrad kernel {self._function.code.co_qualname}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._owner:
+            return Kernel.__get__, (Kernel(self._function, self._options), *self._owner)
+        precision, bounds_check, check_races = self._options
+        return load_kernel, (self._function, precision, bounds_check, _PICKLED_CHECKS[check_races])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"a kernel needs the number of threads to run: write {self._function.name}[dim](...)")
+
+    __iter__ = None  # or Python would iterate by way of __getitem__, for ever
+
+    def __getitem__(self, dim: Any) -> Callable[..., None]:
+        """The launch with one thread for each point of `dim`: an int, up to four, or a sparse grid."""
+        if type(dim) is int and 0 <= dim <= MAX_EXTENT:
+            return MethodType(_launch, (self, (dim,), 1))  # the quickest way to bind an argument
+        if type(dim) is not tuple and isinstance(dim, SparseGrid):
+            return MethodType(_launch, (self, dim, dim.ndim))
+        return MethodType(_launch, (self, grid := _grid(dim), len(grid)))
+
+    def _search(self, values: list[Any], rank: int) -> tuple[Specialization, tuple[tuple[View, ...], bytes]]:
+        try:
+            found = self._specialization(values, rank)
+        except CompileError as error:
+            raise error.with_traceback(None)  # noqa: B904  The compiler's frames would bury the message.
+        if found is self._latest[0]:  # A guard pays only if launches repeat.
+            found.learn(values, self._check_races)
+        self._latest[0] = found
+        return found, found.arguments(values)
+
+    def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The function, and the value of each of its parameters."""
+        function, args = self._function, self._owner + args
+        for name, parameter in function.signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                raise CompileError(
+                    f"a kernel cannot take `**{name}`", [function.frame], "Name each parameter."
+                )
+        try:
+            bound = function.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{function.name}({', '.join(function.signature.parameters)}): {error}") from None
+        bound.apply_defaults()
+        return [function, *bound.arguments.values()]
+
+    def _specialization(self, values: list[Any], rank: int) -> Specialization:
+        wide = types.host.float_type is types.f64  # in gradcheck, where no array has a say
+        signature = (rank, wide, *map(argument_token, values))
+        if (tree := self._trees.get(signature)) is None:
+            options = self._options
+            if wide and options.precision is None:
+                options = options._replace(precision=types.f64)
+            tree = self._trees[signature] = Tree(repr((signature, options)), rank, options)
+        return tree.find(values)
+
+    def lower(
+        self, *args: Any, mode: str = "primal", target: str = "cpu", dim: Any = None, **kwargs: Any
+    ) -> Lowered:
+        """What a launch with these arguments compiles to, as `.mlir`, `.llvm` and `.asm`. Nothing runs.
+
+        `mode` is "primal", "forward" or "reverse", and `target` is "cpu" or a GPU such as "sm_90". Only
+        the number of axes in `dim` matters; by default there are as many as the kernel takes from `kg.tid()`.
+        """
+
+        def attempt(ranks: dict[str | None, int]) -> Lowered:
+            values = self._values(args, kwargs)
+            found = self._specialization(values, ranks.get(None, 1) if dim is None else len(_grid(dim)))
+            if isinstance(dim, SparseGrid) or isinstance(found.program, SparseProgram):
+                return found.sparse().lower(dim, found.views(values), mode, target)
+            lowered: Lowered = found.program.lower(found.views(values), mode, target)
+            return lowered
+
+        return _with_enough_axes(attempt)
+
+    def explain(self, *args: Any, dim: Any, mode: str = "primal", target: str = "cpu", **kwargs: Any) -> str:
+        """For each line of a launch's source: how it reaches memory, and which checks remain. Nothing
+        runs.
+        """
+        values, grid = self._values(args, kwargs), tuple(max(extent, 1) for extent in _grid(dim))
+        found = self._specialization(values, len(grid))
+        if isinstance(dim, SparseGrid):
+            return found.sparse().explain(dim, *found.arguments(values), mode, target)
+        return str(found.program.explain(grid, *found.arguments(values), mode, target))
+
+    def module_from_annotations(self) -> ModuleOp:
+        """The kernel's IR without arguments to go by: types follow annotations, and ranks follow use."""
+        function = self._function
+
+        def attempt(ranks: dict[str | None, int]) -> ModuleOp:
+            values = [function, *self._owner]
+            for name, parameter in list(function.signature.parameters.items())[len(self._owner) :]:
+                annotation = function.annotations.get(name)
+                if annotation is None and parameter.default is not parameter.empty:
+                    values.append(parameter.default)
+                else:
+                    values.append(_example(annotation, name, ranks))
+            return translate(values, ranks.get(None, 1), self._options)[0].module
+
+        return _with_enough_axes(attempt)
+
+
+def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> None:
+    kernel, grid, rank = bound
+    if kwargs or len(args) != kernel._arity:
+        args = tuple(kernel._values(args, kwargs)[1:])
+    elif kernel._owner:
+        args = kernel._owner + args
+    found = kernel._latest[0]
+    if (
+        found is None
+        or found.rank != rank
+        or (arguments := found.guard(kernel._function, args, grid)) is None
+    ):
+        found, arguments = kernel._search([kernel._function, *args], rank)
+    if arguments:
+        program = found.program if type(grid) is tuple else found.sparse()
+        program.launch(grid, arguments[0], arguments[1], kernel._check_races)
+
+
+def load_kernel(function: Function, precision: Any, bounds_check: bool, checks: bool | str) -> Kernel:
+    """The inverse of pickling. If this process has the kernel, it is that one, with its compiled code."""
+    check_races = next(given for given, spelt in _PICKLED_CHECKS.items() if spelt == checks)
+    found, options = wrapper_of(function.python), Options(precision, bounds_check, check_races)
+    if isinstance(found, Kernel) and found._options == options:
+        return found
+    return Kernel(function, options)
+
+
+def _with_enough_axes(attempt: Callable[[dict[str | None, int]], T]) -> T:
+    """Compile, with more axes each time that the code turns out to need them. None stands for the launch."""
+    from kerngrad.frontend.emitter import RankError
+
+    ranks: dict[str | None, int] = {}
+    while True:
+        try:
+            return attempt(ranks)
+        except RankError as error:
+            if not ranks.get(error.array, 0) < error.rank <= (_MAX_GUESSED_RANK if error.array else MAX_RANK):
+                raise
+            ranks[error.array] = error.rank
+
+
+def _example(annotation: object, name: str, ranks: dict[str | None, int]) -> Any:
+    """An argument for a parameter. One with no annotation gets an array of f32, which if 0-d is a number."""
+    if isinstance(annotation, StructType) and annotation.bundle:
+        return annotation(*(_example(t, f"{name}.{field}", ranks) for field, t in annotation.fields.items()))
+    if isinstance(annotation, DType):
+        return annotation()
+    if type(annotation) is tuple:
+        return tuple(_example(part, f"{name}[{n}]", ranks) for n, part in enumerate(annotation))
+    dtype = annotation.dtype if isinstance(annotation, ArrayOf) else None
+    return allocate((2,) * ranks.get(name, 0), types.resolve(dtype or types.f32), CPU, zero=True)
+
+
+def _grid(dim: Any) -> tuple[int, ...]:
+    if type(dim) is tuple and 0 < len(dim) <= MAX_RANK:
+        for extent in dim:
+            if type(extent) is not int or not 0 <= extent <= MAX_EXTENT:
+                break
+        else:
+            if len(dim) <= 2 or math.prod(dim) < _TOO_MANY_THREADS:
+                return dim
+    if isinstance(dim, SparseGrid):
+        return dim.shape
+    try:
+        extents = tuple(map(operator.index, dim if isinstance(dim, tuple | list) else (dim,)))
+    except TypeError:
+        raise TypeError(f"dim must be an int or a tuple of ints, not {dim!r}") from None
+    if len(extents) > MAX_RANK:
+        raise ValueError(f"dim has at most {MAX_RANK} axes, not {len(extents)}")
+    if extents and not 0 <= min(extents) <= max(extents) <= MAX_EXTENT:
+        raise ValueError(f"each extent of dim must be from 0 to {MAX_EXTENT}, not {dim!r}")
+    if math.prod(extents) >= _TOO_MANY_THREADS:
+        raise ValueError(
+            f"a launch must have fewer than 2**63 threads, and dim {dim!r} has {math.prod(extents)}"
+        )
+    return extents or (1,)  # the shape of a 0-d array has one point
+
+
+@overload
+def kernel(
+    function: Callable[..., Any],
+    /,
+    *,
+    precision: Any = None,
+    bounds_check: bool = True,
+    check_races: bool | None = None,
+) -> Kernel: ...
+@overload
+def kernel(
+    *, precision: Any = None, bounds_check: bool = True, check_races: bool | None = None
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Any = None,
+    /,
+    *,
+    precision: Any = None,
+    bounds_check: bool = True,
+    check_races: bool | None = None,
+) -> Any:
+    """Makes a function or a method into a kernel, which `kernel[dim](*args)` launches.
+
+    Args:
+        precision: `kg.f32` or `kg.f64`, to fix what `float` means. By default it follows the arrays.
+        bounds_check: False turns off the checks of indices, after which a bad one may corrupt memory.
+        check_races: what to do about a race that the compiler can neither prove nor rule out. By default
+            the first launch is checked, on a sample of its threads if it is large. True checks all threads
+            of every launch, which is slow, and False checks none.
+    """
+    if precision is not None:
+        precision = types.as_scalar(precision).pin(types.f32)
+        if precision.kind != "f":
+            raise TypeError(f"precision must be kg.f32 or kg.f64, not {precision}")
+    options = Options(precision, bool(bounds_check), None if check_races is None else bool(check_races))
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(func(function), options)
+
+    return decorate if function is None else decorate(function)

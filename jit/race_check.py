@@ -1,0 +1,142 @@
+"""Refuses a launch whose threads race: by a proof if there is one, and otherwise by a rehearsal.
+
+A rehearsal is a kernel of its own (see the pass `mark-accesses`). It runs on the CPU, one thread after
+another, and writes none of the user's arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from kerngrad.jit.analysis.races import HINT, Race, party
+from kerngrad.jit.analysis.sampling import every_thread, sample_threads
+from kerngrad.jit.launch import Launch
+from kerngrad.language import types
+from kerngrad.language.errors import CompileError, GradientError, KernelError
+from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION, SITE_BITS, State
+from kerngrad.protocol.summaries import Rehearsal
+from kerngrad.runtime import recorders
+from kerngrad.runtime.cpu.device import CPU
+from kerngrad.runtime.memory import Buffer, View
+
+_MOST_STOPS = 256
+"""A rehearsal ends once so many threads have stopped early, since each takes a return to Python."""
+_MOST_ATTEMPTS = 4
+"""So many launches that show little do not count as the first: those that fail, or touch nothing."""
+_WAY_OUT = f"{HINT} If any order will do, say so with @kg.kernel(check_races=False)."
+
+
+class _Limits(NamedTuple):
+    budget: int
+    """The ops that all threads may run."""
+    allowance: int
+    """Those that one thread may, at the least."""
+    rows: int
+    """The greatest size of the table of marks."""
+
+
+_SAMPLED, _THOROUGH = _Limits(1 << 28, 1 << 23, 1 << 20), _Limits(1 << 62, 1 << 34, 1 << 30)
+
+
+def check(launch: Launch, placement: object, thorough: bool) -> None:
+    """Raise if the launch races. Unless it is to be `thorough`, only the plan's first is rehearsed."""
+    plan, views, names = launch.plan, launch.views, launch.program.interface.names
+    if plan.prover and (proof := plan.prover.at(launch.dim, views, placement).of(views, launch.scalars)):
+        raise CompileError(*proof.describe(names))
+    recorder = recorders.thread.recorder
+    if getattr(recorder, "skips_launches", False):
+        return
+    if thorough or (plan.screen and (plan.raced or plan.rehearsals < _MOST_ATTEMPTS)):
+        suspects = plan.survey.rehearsal
+        races, inconclusive = _rehearse(launch, suspects, thorough) if suspects.sites else ([], False)
+        for race, site in races:
+            if thorough or (race.writer.kind, race.other.kind) != OBSERVATION:
+                plan.raced = True
+                raise KernelError(*race.describe(names, HINT if thorough else _WAY_OUT))
+            if site in suspects.carrying:
+                plan.observation = race
+        plan.rehearsals = plan.rehearsals + 1 if inconclusive else _MOST_ATTEMPTS
+    if plan.observation:
+        _refuse_derivative(launch, plan.observation)
+    elif not plan.raced and plan.rehearsals >= _MOST_ATTEMPTS:
+        plan.screen = None
+        launch.setting.watch(views, placement)
+
+
+def _refuse_derivative(launch: Launch, observation: Race) -> None:
+    """Reading what other threads' atomics leave is allowed, but has no derivative that we could give."""
+    recorder, views, writer = recorders.thread.recorder, launch.views, observation.writer.array
+    if recorder is None or recorders.thread.no_grad:
+        return
+    active = tuple(n for n, view in enumerate(views) if recorder.is_live(view.buffer))
+    if active and (
+        writer in active
+        or writer in launch.program.summary("flow", launch.plan.aliasing, active, ()).receivers
+    ):
+        message, frames, hint = observation.describe(
+            launch.program.interface.names,
+            "Read the result in a later launch, or treat what is read as a constant with kg.detach(...).",
+        )
+        raise GradientError(
+            f"a derivative would depend on the order of threads, since {message}", frames, hint
+        )
+
+
+def _rehearse(launch: Launch, suspects: Rehearsal, thorough: bool) -> tuple[list[tuple[Race, int]], bool]:
+    """The races that it finds, each with the number of its second access, and whether it showed little."""
+    code, dim = launch.program.variant(CPU, "marking", launch.plan.aliasing), launch.dim
+    threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
+    views = [_on_host(view, n in suspects.needed) for n, view in enumerate(launch.views)]
+    rows = min(1 << (8 * len(threads)).bit_length(), _SAMPLED.rows)
+    while True:
+        counts = State.DIM + len(dim), len(threads), len(views), rows, len(suspects.sites)
+        shapes = [
+            (count, extra.layout.shape[1] or 0) for count, extra in zip(counts, code.extras, strict=True)
+        ]
+        extras = [CPU.dense(types.i64, shape, 1, zero=True) for shape in shapes]
+        state, sample, places, _, meetings = (CPU.export(extra) for extra in extras)
+        state, sample[:, :-1] = state[:, 0], threads
+        state[State.DIM :], state[State.ROOM], state[State.BUDGET] = dim, rows // 2, limits.budget
+        state[State.ALLOWANCE] = max(limits.allowance, limits.budget // len(threads) * (not thorough))
+        for place, view in zip(places, launch.views, strict=True):
+            place[: 1 + len(view.strides)] = view.buffer.address + view.offset, *view.strides
+        failed = False
+        for _ in range(_MOST_STOPS):
+            try:
+                code.run((1,), [*views, *extras], launch.scalars)
+                break
+            except KernelError:
+                if state[State.ROOM] < 0:
+                    break
+                failed = failed or min(state[State.FUEL], state[State.PATIENCE]) >= 0
+        if state[State.ROOM] >= 0 or rows >= limits.rows:
+            return _races(suspects, threads, meetings), failed or state[State.ROOM] == rows // 2
+        rows = min(8 * rows, limits.rows)
+
+
+def _on_host(view: View, needed: bool) -> View:
+    """The view, or what stands for it on the CPU. One that is not `needed` has only its shape there."""
+    buffer = view.buffer
+    if buffer.device is CPU:
+        return view
+    if not needed or view.start == view.stop:
+        return view.on(Buffer(CPU, buffer.scalar, buffer.address, 0, None, buffer.padded))
+    copy = CPU.allocate(buffer.scalar, view.stop - view.start, False)
+    CPU.copy(copy.whole(), buffer.flat(view.start, view.stop))
+    return View(copy, view.offset - view.start, view.shape, view.strides, view.rank)
+
+
+def _races(suspects: Rehearsal, threads: NDArray[Any], meetings: NDArray[Any]) -> list[tuple[Race, int]]:
+    """Those of the `meetings`, with the gravest kind first."""
+    found, marks = [], meetings.reshape(-1, 2)
+    pairs: Sequence[list[int]] = marks[marks[:, 0] != 0].tolist()
+    for kinds in (*CONFLICTS, OBSERVATION):
+        for pair in (ordered for each in pairs for ordered in (each, each[::-1])):
+            sites = [mark % 2**SITE_BITS for mark in pair]
+            if tuple(suspects.sites[site].kind for site in sites) == kinds:
+                sides = zip(sites, ((mark >> SITE_BITS) - 1 for mark in pair), strict=True)
+                found.append((Race(*(party(suspects.sites[s], threads[n]) for s, n in sides)), sites[1]))
+    return found

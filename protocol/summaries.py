@@ -1,0 +1,105 @@
+"""What the compiler tells the tape about a kernel. These are cached, and need no compiler to read."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kerngrad.jit.analysis.intervals import Regions
+from kerngrad.language.errors import Frame
+from kerngrad.protocol.index_expr import Indexing, Touch
+from kerngrad.runtime.executable import ExtraArray
+
+Positions = tuple[int, ...]
+"""Some of a kernel's arrays, by their positions among its arrays."""
+
+
+class Interface(NamedTuple):
+    name: str
+    names: Sequence[str]
+    """What the user calls each array."""
+    writes: Mapping[int, Sequence[Frame]]
+    """The arrays that may be written, each with a place where it is."""
+    draws: bool
+    """Whether it draws random numbers, and so takes their key after its own scalars."""
+
+
+class Aliasing(NamedTuple):
+    """How the arrays of a launch share memory."""
+
+    groups: Positions
+    """For each array, the first of those that it may overlap, directly or not."""
+    twins: Positions
+    """For each array, the first that is the very same view."""
+
+
+class Rehearsal(NamedTuple):
+    """What the host must know to rehearse a launch."""
+
+    sites: Sequence[Touch]
+    """The accesses that may race, as `mark-accesses` numbers them."""
+    carrying: frozenset[int]
+    """The loads among them through which a derivative can pass."""
+    needed: Positions
+    """The arrays that the rehearsal reads."""
+
+
+class Survey(NamedTuple):
+    """How a kernel uses memory, when its arrays overlap in a given way."""
+
+    writes: Indexing
+    reads: Indexing
+    """Updates read too."""
+    stores: Indexing
+    """Those that may collide for all that the code shows, but which a launch may prove distinct."""
+    suspects: Indexing
+    """The accesses that may race, and of which a launch can know everything."""
+    doubts: Indexing
+    """All those that call for a rehearsal, unless a launch shows that they do not meet."""
+    rehearsal: Rehearsal
+    traffic: Mapping[int, int]
+    """For each array that is written, a guess at how many scalars a thread writes."""
+    colliding: Positions
+    """The arrays in which it may matter whose store comes last."""
+    repeatable: bool
+    """Whether nothing else depends on the order of the threads, apart from the rounding of `sums`."""
+    sums: Positions
+    """The arrays of floats that several threads may add to."""
+    prints: bool
+    certain_stores: Indexing
+    """With their conditions, those to each array of which no data decides what is overwritten."""
+
+
+class Flow(NamedTuple):
+    """How derivatives pass through a launch in which certain arrays are active."""
+
+    active: Positions
+    """Those of the active arrays that make a difference."""
+    reach: Mapping[int, Positions]
+    """For each of them, the arrays into which something that depends on it is written."""
+    receivers: Positions
+    """All of those together."""
+    reads: Regions
+    """The loads that the adjoint may repeat."""
+    distinct: Positions
+    """The arrays whose stores were taken not to collide."""
+    extras: Sequence[ExtraArray]
+    """What the recorded launch takes beyond the kernel's arrays. If nothing, it is the plain launch."""
+    steering: Positions
+    """The arrays whose contents may decide where the adjoint goes or what it touches."""
+
+
+class Tangent(NamedTuple):
+    """What the forward-mode version of a kernel takes and gives."""
+
+    receivers: Positions
+    """The arrays into which it writes something that depends on an active one."""
+    extras: Sequence[ExtraArray]
+
+
+class Lowered(NamedTuple):
+    """A kernel at three levels."""
+
+    mlir: str
+    """In the kernel dialect, as `kopt` reads it."""
+    llvm: str
+    asm: str
+    """Assembly for a CPU, or PTX."""

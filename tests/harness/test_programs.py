@@ -1,0 +1,153 @@
+"""Random programs against a plain-Python oracle, and tests of that machinery. See `programs/__init__.py`."""
+
+import ast
+import itertools
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import TEST_DEVICE
+from programs import oracle
+from programs.generator import Outline, generate
+from programs.generator.program import MODES
+from programs.runner import judge, standalone
+from programs.script import Script
+from programs.shrinker import shrink
+
+from kerngrad.dialects import kernel as k
+from kerngrad.passes.autodiff import rules
+
+PACKAGE = Path(__file__).parents[1] / "programs"
+
+
+def first(count, size):
+    return list(itertools.islice((n for n in itertools.count() if Outline.of(n).size == size), count))
+
+
+TINY = first(12, "tiny")
+if TEST_DEVICE == "cpu":
+    SEEDS = {"reverse": TINY + first(2, "chain") + first(1, "long"), "forward": TINY[:4], "hvp": TINY[:1]}
+else:
+    SEEDS = {"reverse": TINY[:5] + first(1, "chain"), "forward": TINY[:1], "hvp": TINY[:1]}
+CASES = [(seed, mode) for mode, seeds in SEEDS.items() for seed in seeds]
+
+
+@pytest.mark.parametrize("seed, mode", CASES)
+def test_a_random_program(seed, mode, device):
+    fault = judge(MODES[mode](generate(seed, numpy_arguments=device == "cpu")))
+    assert not fault, f"to shrink it: python tests/programs --seed {seed} --count 1 --device {device}"
+
+
+@pytest.mark.parametrize("seed", SEEDS["reverse"][:3])
+def test_a_random_program_without_the_optional_passes(seed, device, monkeypatch):
+    monkeypatch.setenv("KERNGRAD_OPTIMIZE", "0")
+    assert not judge(generate(seed, numpy_arguments=device == "cpu").reverse())
+
+
+def launching(*body, after=""):
+    """A script whose kernel has five threads and this body. `x` holds 0.25, 0.5, ... 1.25."""
+    lines = "".join(f"    {line}\n" for line in body)
+    takes_witness = "seen" in lines
+    return Script(
+        f"""
+@kg.kernel
+def f(x: kg.Array[float], y: kg.Array[float], n: kg.Array[int]{", seen: kg.Array[int]" * takes_witness}):
+    i = kg.tid()
+{lines}
+x = kg.array(np.arange(1, 6) / 4, real, requires_grad=True)
+y = kg.zeros(6, real)
+n = kg.zeros(1, int)
+with kg.Tape() as tape:
+    f[5](x, y, n{", witness(5)" * takes_witness})
+    {after}
+tape.backward(grads={{y: np.arange(1.0, 7.0)}})
+""",
+        64,
+    )
+
+
+@pytest.mark.cpu_only
+class TestOracle:
+    def test_it_imports_nothing_of_kerngrad(self):
+        code = "import sys, programs.generator; programs.generator.generate(0); print(*sys.modules)"
+        modules = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True).split()
+        assert "programs.oracle" in modules and "kerngrad" not in modules
+
+    def test_a_closed_form(self):
+        script = launching("v = x[i]", "for k in range(i):", "    v = v * x[i]", "y[i] = v")
+        expected, x, power = oracle.expect(script), np.arange(1, 6) / 4, np.arange(1, 6)
+        np.testing.assert_allclose(expected["y"].values[:5], x**power, rtol=1e-14)
+        np.testing.assert_allclose(expected["x.grad"].values, power * power * x ** (power - 1), rtol=1e-14)
+        assert expected["x.grad"].tolerances.max() < 1e-11
+
+    @pytest.mark.parametrize(
+        "body, reason",
+        [
+            (["y[i + 1] = y[i] + x[i]"], "race between load and store"),
+            (["y[i] = x[i]", "y[0] += x[i]"], "race between add and store"),
+            (["y[i] = kg.atomic_add(y, 5, x[i])"], "race between add and load"),
+            (["y[0] = x[i]"], "depends on the order of threads"),
+            (["y[kg.atomic_add(n, 0, 1)] = x[i]"], "not noted"),
+            (["y[i - 1] = x[i]"], "cannot index by -1"),
+            (["y[i] = x[i] if x[i] / 3.0 * 3.0 < 0.5 else 0.0"], "within rounding"),
+        ],
+    )
+    def test_it_refuses_what_has_no_single_answer(self, body, reason):
+        with pytest.raises(oracle.Invalid, match=reason):
+            oracle.expect(launching(*body))
+
+    @pytest.mark.parametrize(
+        "body, slope",
+        [
+            (["y[i] = max(x[i], like(x[i], 3.0 * x[i]))"], 2),
+            (["y[i] = kg.clamp(x[i], like(x[i], 3.0 * x[i]), 9.0)"], 1),
+            (["v = x[i]", "for k in (2, 3):", "    v = min(like(x[i], k * x[i]), v)", "y[i] = v"], 3),
+            (["p = Particle(kg.vec3(0.0, 0.0, 0.0), x[i])", "p.absorb(4.0 * x[i])", "y[i] = p.mass"], 5),
+        ],
+    )
+    def test_its_ties_and_methods(self, body, slope):
+        assert oracle.expect(launching(*body))["x.grad"].values.tolist() == [slope * n for n in range(1, 6)]
+
+    def test_it_follows_the_winner_of_colliding_stores(self):
+        script = launching("y[2] = x[i]", after="follow(y)")
+        expected = oracle.expect(script, [np.array([0, 0, 1.0, 0, 0, 0])])
+        assert expected["x.grad"].values.tolist() == [0, 0, 0, 3, 0]
+        with pytest.raises(oracle.Impossible, match="no thread wrote"):
+            oracle.expect(script, [np.array([0, 0, 0.9, 0, 0, 0])])
+
+    def test_it_follows_slots(self):
+        script = launching("y[noted(seen, i, kg.atomic_add(n, 0, 1))] = x[i]")
+        expected = oracle.expect(script, [np.array([[1, 4], [1, 0], [1, 3], [1, 1], [1, 2]])])
+        assert expected["x.grad"].values.tolist() == [5, 1, 4, 2, 3]
+        with pytest.raises(oracle.Impossible, match="atomics returned"):
+            oracle.expect(script, [np.array([[1, 0], [1, 0], [1, 1], [1, 2], [1, 3]])])
+
+
+@pytest.mark.cpu_only
+def test_a_planted_fault_is_found_and_shrunk(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNGRAD_CACHE_DIR", str(tmp_path / "faulty"))
+    with monkeypatch.context() as patch:
+        patch.setitem(rules.RULES, k.SqrtOp, (lambda d, r, x: d * (0.501 / r),))
+        # The shortest go first, since each step of shrinking compiles.
+        scripts = sorted((generate(seed).reverse() for seed in TINY[:10]), key=lambda each: len(each.body))
+        script, fault = next((script, fault) for script in scripts if (fault := judge(script)))
+        small, fault = shrink(script, fault, judge)
+        assert fault.kind == "a wrong gradient"
+        (kernel,) = [node for node in ast.parse(small.body).body if isinstance(node, ast.FunctionDef)]
+        assert len(kernel.body) <= 3 and "bend(" in small.body and len(small.body.splitlines()) <= 12
+
+        path = tmp_path / "reduced.py"
+        path.write_text(standalone(small, fault, "cpu"), encoding="utf-8")
+        with pytest.raises(AssertionError, match="Not equal to tolerance"):
+            runpy.run_path(str(path))
+    monkeypatch.setenv("KERNGRAD_CACHE_DIR", str(tmp_path / "sound"))
+    runpy.run_path(str(path))
+
+
+@pytest.mark.cpu_only
+def test_the_command_line():
+    command = [sys.executable, PACKAGE, "--count", "1", "--seed", str(TINY[0]), "--modes", "reverse"]
+    assert subprocess.check_output(command, text=True) == "after 1 programs: reverse 1 right\n"

@@ -1,0 +1,390 @@
+"""What is particular to a GPU: devices, host operations, errors that come late, threads and failures."""
+
+import gc
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import gpusim
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kerngrad as kg
+from kerngrad.language import types
+from kerngrad.protocol import cuda_abi
+
+pytestmark = pytest.mark.cuda
+
+
+@kg.kernel
+def square(x, y):
+    i = kg.tid()
+    y[i] = x[i] * x[i]
+
+
+@kg.kernel
+def total(x, loss):
+    loss[()] += x[kg.tid()]
+
+
+def python(code, tmp_path, **environment):
+    (tmp_path / "script.py").write_text("import kerngrad as kg\n" + textwrap.dedent(code))
+    command, env = [sys.executable, tmp_path / "script.py"], {**os.environ, **environment}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture
+def driver():
+    """The simulator's state, with nothing left to run and its records empty."""
+    kg.zeros(1).numpy()
+    gc.collect()
+    state = gpusim.driver()
+    state.launches.clear()
+    settings = state.memory_limit, state.schedule
+    yield state
+    state.memory_limit, state.schedule = settings
+
+
+# Devices and transfers
+
+
+def test_names():
+    assert kg.devices()[:2] == ["cpu", "cuda"]
+    assert kg.zeros(1, device="cuda:0").device == "cuda"
+    with pytest.raises(kg.DeviceError, match=r"cuda:99.*\n.*kg.devices"):
+        kg.zeros(1, device="cuda:99")
+
+
+def test_a_gradient_comes_back_through_every_device(rng):
+    data = rng.rand(5)
+    x = current = kg.array(data, device="cpu", requires_grad=True)
+    names = [*kg.devices()[1:3], "cpu"]
+    with kg.Tape() as tape:
+        for name in names:
+            moved = current[::-1].to(name)
+            current = kg.zeros_like(moved)
+            square[5](moved, current)
+    tape.backward(grads={current: np.ones(5)})
+    power = 2 ** len(names)
+    assert_allclose(x.grad.numpy(), power * data ** (power - 1))
+
+
+def test_a_launch_that_mixes_devices_names_the_parameter():
+    with pytest.raises(ValueError, match="`x` is on cuda, but `y` is on cpu"):
+        square[2](kg.zeros(2), np.zeros(2, np.float32))
+
+
+@pytest.mark.parametrize("source", types.SCALARS)
+def test_conversions_are_those_of_the_cpu(source):
+    special = [
+        0,
+        1,
+        -1,
+        2.5,
+        -2.5,
+        127,
+        128,
+        255,
+        300,
+        -300,
+        7e4,
+        3e9,
+        -3e9,
+        1e19,
+        -1e19,
+        1e30,
+        np.inf,
+        np.nan,
+    ]
+    on_cpu = kg.array(np.array(special), device="cpu").astype(types.SCALARS[source])
+    on_gpu = on_cpu.to("cuda")
+    for target in types.SCALARS.values():
+        assert_array_equal(on_gpu.astype(target).numpy(), on_cpu.astype(target).numpy(), str(target))
+
+
+def test_strided_broadcast_and_overlapping_copies(rng):
+    expected = rng.rand(4, 5, 6)
+    a = kg.array(expected)
+    cuts = [np.s_[1:, ::2, ::-1], np.s_[:-1, ::-2, :], np.s_[0, 1:4], np.s_[2, :3, :1], np.s_[3, 4, 5]]
+    for dst, src in itertools.combinations(cuts, 2):
+        if expected[dst].size >= expected[src].size:
+            a[dst] = a[src]
+            expected[dst] = expected[src].copy()
+            a[src] = expected[src] = rng.rand(*expected[src].shape)
+            assert_array_equal(a[dst].numpy(), expected[dst])
+    assert_array_equal(a.numpy(), expected)
+
+
+def test_host_data_may_change_once_it_has_been_passed():
+    data = np.arange(4.0)
+    a = kg.array(data)
+    data[:] = -1
+    assert a.numpy().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.simulated
+def test_recording_does_not_wait_for_the_gpu(driver):
+    x, y, loss = kg.ones(300, requires_grad=True), kg.zeros(300), kg.zeros(())
+
+    def record():
+        with kg.Tape() as tape:
+            loss.fill(0)
+            square[300](x, y)
+            square[300](y, y)
+            total[300](y[::-1].copy(), loss)
+        return tape
+
+    record()
+    before = driver.host_syncs
+    tape = record()
+    assert driver.host_syncs == before
+    tape.backward(loss)
+    assert driver.host_syncs <= before + 2  # one copy and its wait, to see whether a launch failed
+    assert x.grad.numpy().tolist() == [4] * 300
+
+
+# The grid
+
+
+@pytest.mark.parametrize("dim", [(1,), (700,), (9, 61), (3, 5, 7, 11)])
+def test_every_thread_runs_once_when_the_grid_is_shorter_than_the_launch(dim, monkeypatch):
+    @kg.kernel
+    def count(seen):
+        seen[kg.tid()] += 1
+
+    seen = kg.zeros(dim, int)
+    monkeypatch.setattr(seen.views[0].buffer.device.queue, "max_blocks", 2)
+    count[dim](seen)
+    assert (seen.numpy() == 1).all()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("schedule", ["lowest", "highest"])
+def test_divergent_lanes_merge_their_additions(schedule, driver, rng):
+    @kg.kernel
+    def spread(trips, w, out):
+        i = kg.tid()
+        for j in range(trips[i]):
+            if w[i] > 0.3:
+                out[j] += kg.vec2(w[i], 1.0)
+            else:
+                out[j // 2] += kg.vec2(-w[i], 2.0)
+
+    driver.schedule = schedule
+    trips, w = rng.randint(0, 9, 300).astype(np.int32), rng.rand(300)
+    out, expected = kg.zeros(8, kg.vec2d), np.zeros((8, 2))
+    spread[300](kg.array(trips), kg.array(w), out)
+    for count, weight in zip(trips, w, strict=True):
+        for j in range(count):
+            expected[j if weight > 0.3 else j // 2] += (weight, 1) if weight > 0.3 else (-weight, 2)
+    assert_allclose(out.numpy(), expected, atol=1e-12)
+    assert driver.counts.atomics < 2 * trips.sum() / 4
+
+
+@pytest.mark.simulated
+def test_a_sum_takes_one_atomic_a_block_and_an_owned_gradient_none(driver):
+    x, loss = kg.ones(2560, requires_grad=True), kg.zeros(())
+    with kg.Tape(loss=loss):
+        total[2560](x, loss)
+    assert (loss.item(), x.grad.numpy().tolist()) == (2560, [1] * 2560)
+    assert driver.counts.atomics == 2560 // cuda_abi.BLOCK_THREADS
+
+
+# Errors and prints
+
+
+def test_an_error_comes_once_and_the_device_goes_on():
+    x, y = kg.ones(4), kg.zeros(4)
+    square[5](x, y)
+    with pytest.raises(kg.BoundsError, match="index 4 is out of bounds for x"):
+        kg.synchronize()
+    square[4](kg.full(4, 3.0), y)
+    assert y.numpy().tolist() == [9] * 4
+
+
+def test_each_tape_with_a_failed_launch_refuses_and_no_other():
+    x, tapes = kg.ones(4, requires_grad=True), []
+    for n in (5, 4, 6):
+        with kg.Tape() as tape:
+            total[n](x, loss := kg.zeros(()))
+        tapes.append((tape, loss))
+    with pytest.raises(kg.BoundsError):
+        kg.synchronize()
+    for tape, loss in tapes[::2]:
+        with pytest.raises(kg.GradientError, match="failed"):
+            tape.backward(loss)
+    tapes[1][0].backward(tapes[1][1])
+    assert x.grad.numpy().tolist() == [1] * 4
+
+
+def test_more_tapes_than_tokens(monkeypatch):
+    monkeypatch.setattr(cuda_abi, "TOKENS", 3)
+    x, loss, tapes = kg.ones(1, requires_grad=True), kg.zeros(()), [kg.Tape() for _ in range(8)]
+    for tape in tapes:
+        with tape:
+            total[1](x, loss)
+    assert loss.item() == 8
+
+
+def test_prints_that_do_not_fit_are_counted(capsys):
+    @kg.kernel
+    def chatter():
+        print(kg.tid())
+
+    kept = (cuda_abi.STATUS_WORDS - cuda_abi.PRINTS) // 3
+    chatter[kept + 10]()
+    *lines, last = capsys.readouterr().out.splitlines()
+    assert len(set(map(int, lines))) == kept
+    assert "10 more prints" in last
+
+
+def test_a_failure_that_nobody_waits_for_is_shown_at_exit(tmp_path):
+    code = """
+    @kg.kernel
+    def fail(x):
+        x[7] = 1.0
+
+    fail[1](kg.zeros(2, device="cuda"))
+    """
+    assert "index 7 is out of bounds" in python(code, tmp_path).stderr
+
+
+# Threads, memory and processes
+
+
+def test_any_thread_may_launch_and_free_and_keeps_its_own_context():
+    from cuda.bindings import driver as cu
+
+    made = [kg.full(50, float(n), requires_grad=True) for n in range(4)]
+
+    def work(_):
+        x, y, loss = made.pop(), kg.zeros(50), kg.zeros(())
+        with kg.Tape(loss=loss):
+            square[50](x, y)
+            total[50](y, loss)
+        assert_array_equal(x.grad.numpy(), 2 * x.numpy())
+        del x, y, loss
+        return int(cu.cuCtxGetCurrent()[1])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [0] * 4
+
+
+def test_running_out_of_memory_loses_nothing():
+    x = kg.arange(3.0)
+    with pytest.raises(kg.DeviceError, match="out of memory") as caught:
+        kg.zeros((2**20, 2**22))
+    assert isinstance(caught.value, MemoryError)
+    assert x.copy().numpy().tolist() == [0, 1, 2]
+
+
+@pytest.mark.simulated
+def test_memory_is_returned_even_from_garbage_cycles(driver):
+    before = driver.leaks()["allocations"]
+    driver.memory_limit = driver.contexts[0].used + 2**22
+    for _ in range(5):
+        cycle = [kg.zeros(3 * 2**18)]
+        cycle.append(cycle)
+        del cycle
+    gc.collect()
+    assert driver.leaks()["allocations"] == before
+
+
+def test_a_forked_child_is_told_what_to_do_and_can_use_the_cpu(tmp_path):
+    code = """
+    import os
+    a = kg.ones(2, device="cuda")
+    if not (child := os.fork()):
+        try:
+            a.numpy()
+        except kg.DeviceError as error:
+            del a
+            kg.synchronize()
+            print(error, kg.devices(), kg.ones(1).item(), flush=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+    print(a.numpy())
+    """
+    out = python(code, tmp_path).stdout
+    assert "after fork" in out and '"spawn"' in out and "['cpu'] 1.0\n[1. 1.]" in out
+
+
+def test_a_fork_after_another_library_started_cuda_gets_the_same_advice(tmp_path):
+    code = """
+    import os
+    from cuda.bindings import driver
+    driver.cuInit(0)
+    if not (child := os.fork()):
+        try:
+            kg.ones(2, device="cuda")
+        except kg.DeviceError as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+    """
+    assert '"spawn"' in python(code, tmp_path).stdout
+
+
+def test_threads_that_load_one_kernel_at_once_do_not_unload_each_others(monkeypatch):
+    from kerngrad.runtime.cuda import strided
+
+    x, y, loaded, load = kg.zeros(2), kg.zeros(2), [], strided.Module
+    monkeypatch.setattr(modules := x.views[0].buffer.device._strided, "_modules", {})
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(strided, "Module", load)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(y.fill, 2.0).result()
+        loaded.extend(modules._modules.values())
+        return load(*arguments)
+
+    monkeypatch.setattr(strided, "Module", overtaken)
+    x.fill(1.0)
+    assert list(modules._modules.values()) == loaded
+    assert (x.numpy().tolist(), y.numpy().tolist()) == ([1, 1], [2, 2])
+
+
+REFUSAL = """
+try:
+    kg.zeros(1, device="cuda")
+except kg.DeviceError as error:
+    print(error)
+"""
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("setting", "value", "advice"),
+    [("DEVICES", "0", "nvidia-smi"), ("DRIVER_VERSION", "11080", "CUDA 11.8"), ("ARCH", "70", "Turing")],
+)
+def test_an_unfit_machine_gets_advice(setting, value, advice, tmp_path):
+    assert advice in python(REFUSAL, tmp_path, **{f"GPUSIM_{setting}": value}).stdout
+
+
+@pytest.mark.simulated
+def test_a_gpu_without_memory_pools(tmp_path):
+    code = "print(kg.arange(3, device='cuda').copy()[::-1].copy().numpy())"
+    done = python(code, tmp_path, GPUSIM_POOLS="0")
+    assert (done.stdout, done.stderr) == ("[2 1 0]\n", "")
+
+
+@pytest.mark.simulated
+def test_an_unchecked_access_that_ruins_the_context_says_so(tmp_path):
+    code = """
+    @kg.kernel(bounds_check=False)
+    def wild(x):
+        x[10**9] = 1.0
+
+    wild[1](kg.zeros(2, device="cuda"))
+    try:
+        kg.synchronize()
+    except kg.DeviceError as error:
+        print(error)
+    """
+    assert "bounds_check=False" in python(code, tmp_path).stdout
