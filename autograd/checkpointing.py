@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.autograd import undo
-from kerngrad.autograd.nodes import Backward, Launched, Step
-from kerngrad.autograd.recorder import Journal, run_step
+from kerngrad.autograd.nodes import Backward, LaunchNode, Node
+from kerngrad.autograd.recorder import TapeRecorder, run_step
 from kerngrad.autograd.segments import Segment, Segments
-from kerngrad.autograd.undo import History, Part, Past, Patch, Undo
+from kerngrad.autograd.undo import Part, Patch, RestoredMemory, Undo, UndoLog
 from kerngrad.jit.launch import Launch
 from kerngrad.language.errors import GradientError, KernelError
 from kerngrad.runtime import profiling, recorders
@@ -31,10 +31,10 @@ _WORTH_COMPARING = 4096
 class Replay:
     """The state of one segment's second run."""
 
-    def __init__(self, past: Past) -> None:
+    def __init__(self, past: RestoredMemory) -> None:
         self.past = past
-        self.entries: list[Step | Undo] = []
-        self.history = History(self.entries.append)
+        self.entries: list[Node | Undo] = []
+        self.history = UndoLog(self.entries.append)
         self.failure: BaseException | None = None
 
     def writable(self, view: View) -> View:
@@ -98,7 +98,7 @@ class Run(Event):
 
     __slots__ = ("launch", "pinned", "results", "step")
 
-    def __init__(self, launch: Launch, step: Launched | None) -> None:
+    def __init__(self, launch: Launch, step: LaunchNode | None) -> None:
         self.launch = launch
         self.step = step
         self.pinned: dict[int, View] = {}
@@ -111,7 +111,7 @@ class Run(Event):
             view = launch.views[position]
             if position in own:
                 if self.results is None:
-                    own[position] = own[position].on(Past().clone(own[position].buffer))
+                    own[position] = own[position].on(RestoredMemory().clone(own[position].buffer))
             elif view.buffer.borrowed:  # It is only stored to, and whatever reads it later has a copy.
                 own[position] = view.on(launch.device.allocate(view.buffer.scalar, view.buffer.nbytes, False))
             else:
@@ -132,7 +132,7 @@ class Run(Event):
             again.run(run, "quiet" if launch.plan.survey.prints else "primal")
 
 
-class CheckpointedJournal(Journal):
+class CheckpointingRecorder(TapeRecorder):
     history: Segments
 
     def __init__(self, flags: bool = True) -> None:
@@ -142,10 +142,10 @@ class CheckpointedJournal(Journal):
         self._inexact: set[Buffer] = set()
         """The buffers that a replay gives only to within the rounding of a sum across threads."""
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Node]:
         return [step for segment in self.history.segments for step in _steps(segment)]
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: Node) -> None:
         self.history.segments[-1].entries.append(step)
 
     def _happen(self, event: Event, views: list[View]) -> Segment:
@@ -177,7 +177,7 @@ class CheckpointedJournal(Journal):
             self._inexact.add(dst.buffer)
         super().copy(dst, src)
 
-    def _execute(self, launch: Launch, step: Launched | None) -> None:
+    def _execute(self, launch: Launch, step: LaunchNode | None) -> None:
         plan, views, event = launch.plan, launch.views, Run(launch, step)
         self._happen(event, [view for view in views if not view.buffer.foreign])
         written = [views[n].buffer for n in plan.writes.arrays]
@@ -187,7 +187,7 @@ class CheckpointedJournal(Journal):
         for n in plan.reads.arrays:
             buffer = views[n].buffer
             # A log suits only the very values that its launch saw.
-            logged = step and step.flow.extras and not repeatable and n in step.flow.reads.arrays
+            logged = step and step.flow.extras and not repeatable and n in step.route.regions.arrays
             if buffer.foreign or (logged and buffer in self._inexact):
                 event.pinned[n] = self.history.pin(views[n], _touched(launch, step, n))
             else:
@@ -226,7 +226,7 @@ class CheckpointedJournal(Journal):
         ]
 
     def reverse(self, backward: Backward, retain: bool) -> None:
-        segments, past = list(self.history.segments), Past()
+        segments, past = list(self.history.segments), RestoredMemory()
         if not retain:
             self.close()
         while segments:
@@ -240,7 +240,7 @@ class CheckpointedJournal(Journal):
             for buffer in [b for b in past.clones if b.borrowed or b in segment.born]:
                 del past.clones[buffer]
 
-    def _reverse_segment(self, segment: Segment, past: Past, backward: Backward) -> None:
+    def _reverse_segment(self, segment: Segment, past: RestoredMemory, backward: Backward) -> None:
         run = Replay(past)
         try:
             for entry in segment.entries:
@@ -252,7 +252,7 @@ class CheckpointedJournal(Journal):
                 else:
                     run.entries.append(entry)
             run.history.close()
-            backward.reverse(run.entries, Past())
+            backward.reverse(run.entries, RestoredMemory())
             for device in self.devices:
                 device.synchronize()
         except KernelError as error:
@@ -270,7 +270,7 @@ class CheckpointedJournal(Journal):
         self.history.segments = [Segment()]
 
 
-def _touched(launch: Launch, step: Launched | None, position: int) -> list[View]:
+def _touched(launch: Launch, step: LaunchNode | None, position: int) -> list[View]:
     """The parts of an array that the replay of a launch which reads it may touch."""
     plan = launch.plan
     if step and any(extra.role == "final" and extra.source == position for extra in step.flow.extras):
@@ -278,9 +278,9 @@ def _touched(launch: Launch, step: Launched | None, position: int) -> list[View]
     return [launch.region(each, position) for each in (plan.reads, plan.writes) if position in each.arrays]
 
 
-def _steps(segment: Segment) -> Iterator[Step]:
+def _steps(segment: Segment) -> Iterator[Node]:
     found = (entry.step if type(entry) is Run else entry for entry in segment.entries)
-    return (step for step in found if isinstance(step, Step))
+    return (step for step in found if isinstance(step, Node))
 
 
 def _is_intact(segment: Segment) -> bool:
@@ -290,6 +290,6 @@ def _is_intact(segment: Segment) -> bool:
     return not (lacking or segment.undos or segment.born)
 
 
-def _rewind(segment: Segment, past: Past) -> None:
+def _rewind(segment: Segment, past: RestoredMemory) -> None:
     for part in reversed(segment.undos):
         part.undo(past)

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped
-from kerngrad.autograd.nodes import Backward, Step, is_finite
+from kerngrad.autograd.nodes import Backward, Node, is_finite
 from kerngrad.autograd.opaque.monitor import Enclosure
-from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.taint import checksum
 from kerngrad.autograd.tangents import Tangents
 from kerngrad.language.errors import Frame, GradientError
@@ -52,7 +52,7 @@ class CustomOp:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
         recorder, arrays = recorders.thread.recorder, _floats(inputs)
         recorders.check_use(sources := [view for array in arrays for view in float_views(array)])
-        is_live = recorder.use if isinstance(recorder, Journal) else recorder and recorder.carries
+        is_live = recorder.use if isinstance(recorder, TapeRecorder) else recorder and recorder.carries
         live = [
             view
             for array in arrays
@@ -185,7 +185,7 @@ def _push(op: CustomOp, tangents: Tangents, inputs: Any, live: list[View], resul
             recorders.copy(tangents.of(view), dual_view)
 
 
-class _Applied(Step):
+class _Applied(Node):
     __slots__ = ("inputs", "live", "op", "outputs", "saved")
 
     def __init__(self, op: CustomOp, inputs: Any, live: list[View], outputs: list[Array]) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
-from kerngrad.autograd.checkpointing import CheckpointedJournal
+from kerngrad.autograd.checkpointing import CheckpointingRecorder
 from kerngrad.autograd.forward import seeds_for
 from kerngrad.autograd.nesting import nested_call
 from kerngrad.autograd.nodes import Backward
-from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.tangents import Tangents
 from kerngrad.language.types import ScalarType
 from kerngrad.runtime import recorders
@@ -35,14 +35,14 @@ class Pullback:
     """A recording of what the block does, to be differentiated by what `inputs` hold before it."""
 
     def __init__(self, inputs: Sequence[Array], checkpoint: bool = False) -> None:
-        self.journal = (CheckpointedJournal if checkpoint else Journal)(flags=False)
+        self.tape_recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(flags=False)
         self._inputs = inputs
         for buffer in dict.fromkeys(view.buffer for array in inputs for view in float_views(array)):
-            self.journal.parameter(buffer)
-            self.journal.use(buffer)  # or data from the host would set its value, and not overwrite it
+            self.tape_recorder.parameter(buffer)
+            self.tape_recorder.use(buffer)  # or data from the host would set its value, and not overwrite it
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return recorders.block(self.journal)
+        return recorders.block(self.tape_recorder)
 
     def __call__(self, seeds: Sequence[tuple[Array, Array]], retain: bool = True) -> list[Array]:
         """The gradient of each input, given outputs and a seed of the same form for each."""
@@ -59,22 +59,22 @@ class Pullback:
 
     def plan(self, outputs: Sequence[View]) -> None:
         """Get ready for any number of runs with seeds for these views, or for parts of them."""
-        self.journal.check_success()
-        self.journal.plan(outputs)
+        self.tape_recorder.check_success()
+        self.tape_recorder.plan(outputs)
 
     def run(self, seeds: Sequence[tuple[View, View]], retain: bool = True) -> Callable[[View], View]:
         """One backward pass. The result maps a view of an input to its gradient."""
         backward = Backward()
-        self.journal.start(backward, seeds)
-        self.journal.reverse(backward, retain)
-        self.journal.found([view for view, _ in seeds], [*backward.gradients.values()], retain)
+        self.tape_recorder.start(backward, seeds)
+        self.tape_recorder.reverse(backward, retain)
+        self.tape_recorder.found([view for view, _ in seeds], [*backward.gradients.values()], retain)
         return lambda view: view.on(backward.gradient(view.buffer))
 
 
 class Pushforward:
     """Forward mode on what the block does. Each seed is the tangent of a view of floats before it."""
 
-    def __init__(self, seeds: Sequence[tuple[View, View | None]], inner: Journal | None = None) -> None:
+    def __init__(self, seeds: Sequence[tuple[View, View | None]], inner: TapeRecorder | None = None) -> None:
         """A view with no seed is active all the same, so that the same code serves other seeds."""
         self.tangents = Tangents(inner)
         for view, seed in seeds:
@@ -140,7 +140,7 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
         seeds = [view for seed in seeds_for(parameters, vectors, "vectors") for view in float_views(seed)]
         views = [view for array in parameters for view in float_views(array)]
         # Backward, so that where inputs overlap the first one's vector counts, as in FwdMode.
-        push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.journal)
+        push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.tape_recorder)
         with push.recording():
             loss = fn(*inputs)
         if not isinstance(loss, Array) or not isinstance(loss.dtype, ScalarType) or loss.dtype.kind != "f":

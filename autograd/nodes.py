@@ -14,12 +14,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from kerngrad.autograd.adjoints import Demand, Route, blaming
+from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, blaming
 from kerngrad.autograd.backward import covers
-from kerngrad.autograd.undo import History, Past, Undo
+from kerngrad.autograd.undo import RestoredMemory, Undo, UndoLog
 from kerngrad.jit.launch import Launch
 from kerngrad.language import types
-from kerngrad.protocol.summaries import Flow, Positions
+from kerngrad.protocol.summaries import ActivitySummary, Positions
 from kerngrad.runtime import callsites, profiling
 from kerngrad.runtime.memory import Buffer, View
 
@@ -37,7 +37,7 @@ class Backward:
 
     def __init__(self, blames: bool = False) -> None:
         self.blames = blames
-        self.past = Past()
+        self.past = RestoredMemory()
         self.shadows: dict[Buffer, View] = {}
         """For each buffer, a view on the cotangents of what it holds at this point. Those absent are zero."""
         self.gradients: dict[Buffer, Buffer] = {}
@@ -82,7 +82,7 @@ class Backward:
             shadow = self.shadows[buffer] = view.on(shadow.buffer)
         return shadow
 
-    def _sample(self, step: Step) -> None:
+    def _sample(self, step: Node) -> None:
         """Move an f32 shadow that steps keep adding to into an f64 total, before it ignores their terms.
 
         Counting each step's additions would slow small launches. A shadow is met by as many samples as it
@@ -90,7 +90,7 @@ class Backward:
         """
         self._until_sample = _SAMPLING
         threads, buffers = 0, {view.buffer for view in step.views()}
-        if type(step) is Launched:
+        if type(step) is LaunchNode:
             launch = step.launch
             threads = math.prod(launch.dim)
             buffers -= {launch.views[position].buffer for position in launch.program.writes}
@@ -107,12 +107,12 @@ class Backward:
                 device.clear(shadow.buffer)
                 self._samples[id(buffer)] = 0
 
-    def reverse(self, entries: list[Step | Undo], past: Past) -> None:
+    def reverse(self, entries: list[Node | Undo], past: RestoredMemory) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
         self.past, totals = past, self.totals
         while entries:
             entry = entries.pop()
-            if not isinstance(entry, Step):
+            if not isinstance(entry, Node):
                 entry.undo(past)
                 continue
             if entry.planned:
@@ -129,7 +129,7 @@ class Backward:
                     self._ended[buffer.device, buffer.nbytes].append(shadow)
 
 
-class Step:
+class Node:
     """Abstract, but no `abc.ABC`, for which `isinstance` is slow."""
 
     __slots__ = ("fresh", "planned")
@@ -151,7 +151,7 @@ class Step:
         """Those that it keeps alive."""
 
 
-class Passive(Step):
+class InactiveLaunch(Node):
     """A launch through which no derivative passes. Only a summary shows it, so it keeps no array alive."""
 
     __slots__ = ("dim", "name", "written")
@@ -170,7 +170,7 @@ class Passive(Step):
         pass
 
 
-class Watch(Step):
+class Watch(Node):
     """Adds the cotangents that a view has at this point to its gradient."""
 
     __slots__ = ("cancelled", "view")
@@ -197,7 +197,7 @@ class Watch(Step):
             buffer.device.add(self.view.on(backward.gradient(buffer)), backward.shadow(self.view))
 
 
-class HostWrite(Step):
+class HostWrite(Node):
     """A write from the host: a copy of `source`, or constants if that is None."""
 
     __slots__ = ("source", "target")
@@ -231,15 +231,15 @@ class HostWrite(Step):
             target.buffer.device.write(shadow, _ZERO)
 
 
-class Launched(Step):
+class LaunchNode(Node):
     """`launch` says whose derivatives these are, and `actual`, which a replay changes, where values lie."""
 
     __slots__ = ("actual", "demand", "extras", "launch", "route", "site")
 
-    demand: Demand
+    demand: AdjointKey
     fresh: tuple[Buffer, ...]
 
-    def __init__(self, launch: Launch, route: Route, fresh: tuple[Buffer, ...]) -> None:
+    def __init__(self, launch: Launch, route: LaunchActivity, fresh: tuple[Buffer, ...]) -> None:
         self.launch = self.actual = launch
         self.route = route
         self.fresh = fresh
@@ -247,11 +247,11 @@ class Launched(Step):
         self.site = callsites.thread.site
 
     @property
-    def flow(self) -> Flow:
+    def flow(self) -> ActivitySummary:
         return self.route.flow
 
-    def on(self, actual: Launch) -> Launched:
-        step = Launched(self.launch, self.route, self.fresh)
+    def on(self, actual: Launch) -> LaunchNode:
+        step = LaunchNode(self.launch, self.route, self.fresh)
         step.actual, step.extras, step.demand, step.planned = actual, self.extras, self.demand, True
         step.site = self.site
         return step
@@ -259,7 +259,7 @@ class Launched(Step):
     def views(self) -> Sequence[View]:
         return self.launch.views
 
-    def need(self, history: History) -> None:
+    def need(self, history: UndoLog) -> None:
         """Have what the adjoint will read kept. Memory that others can write is saved at once."""
         views, foreign = self.actual.views, False
         regions = self.route.reads.of(views, self.actual.scalars)
@@ -278,7 +278,7 @@ class Launched(Step):
             if views[position].buffer in needed:
                 seeded += (position,)
         if (demand := route.demands.get(seeded)) is None:
-            demand = route.demands.setdefault(seeded, Demand(launch, route.flow, seeded))
+            demand = route.demands.setdefault(seeded, AdjointKey(launch, route.flow, seeded))
         for position in demand.sources:
             needed.add(views[position].buffer)
         self.demand = demand
@@ -293,7 +293,7 @@ class Launched(Step):
         assert adjoint is not None
         views = [*self.actual.views, *self.extras]
         if past.snapshots or past.clones:
-            for position in self.route.flow.reads.arrays:
+            for position in self.route.regions.arrays:
                 views[position] = past.view(views[position])
         if totals := backward.totals:  # The adjoint reads the shadows of what the launch wrote.
             for position in launch.program.writes:
@@ -319,7 +319,7 @@ def is_finite(view: View) -> bool:
     return bool(np.isfinite(view.buffer.device.peek(view)).all())
 
 
-def _save_foreign(history: History, views: Sequence[View], positions: Iterable[int]) -> None:
+def _save_foreign(history: UndoLog, views: Sequence[View], positions: Iterable[int]) -> None:
     for buffer in {views[position].buffer for position in positions}:
         if buffer.foreign:
             history.save_all(buffer)

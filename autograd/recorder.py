@@ -9,18 +9,18 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerngrad.autograd import residuals
-from kerngrad.autograd.adjoints import Demand, Route, meet
+from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, meet
 from kerngrad.autograd.loss_updates import LaterTerms
-from kerngrad.autograd.nodes import Backward, HostWrite, Launched, Passive, Step, Watch
-from kerngrad.autograd.undo import History, Past, Undo
+from kerngrad.autograd.nodes import Backward, HostWrite, InactiveLaunch, LaunchNode, Node, Watch
+from kerngrad.autograd.undo import RestoredMemory, Undo, UndoLog
 from kerngrad.jit.launch import Launch
 from kerngrad.jit.program import Program
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import recorders
 from kerngrad.runtime.device import Device
-from kerngrad.runtime.executable import Witness
+from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access, Cause, Monitor, blocks
+from kerngrad.runtime.monitor import Cause, MemoryUse, Monitor, blocks
 
 _GRADIENT = Cause(
     "this is a gradient that backward has found inside the block, which cannot differentiate it again",
@@ -28,15 +28,15 @@ _GRADIENT = Cause(
 )
 
 
-class Journal:
+class TapeRecorder:
     """What one tape has recorded. Without `flags`, its parameters are only those that it is told of."""
 
     def __init__(self, flags: bool = True) -> None:
         self._flags = flags
         self.monitor = Monitor()
         self._later_terms: LaterTerms | None = None
-        self.entries: list[Step | Undo] = []
-        self.history = History(self.entries.append)
+        self.entries: list[Node | Undo] = []
+        self.history = UndoLog(self.entries.append)
         self.varied: set[Buffer] = set()
         """The buffers that depend on a watched one. One of integers may hold the bits of such floats."""
         self.parameters: dict[Buffer, Watch] = {}
@@ -50,10 +50,10 @@ class Journal:
         self.failure: BaseException | None = None
         self._used: set[Buffer] = set()
 
-    def steps(self) -> list[Step]:
-        return [entry for entry in self.entries if isinstance(entry, Step)]
+    def steps(self) -> list[Node]:
+        return [entry for entry in self.entries if isinstance(entry, Node)]
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: Node) -> None:
         self.entries.append(step)
 
     def born(self, view: View) -> None:
@@ -88,7 +88,7 @@ class Journal:
             self.overwritten.add(buffer)
             self._append(HostWrite(buffer.whole(), None, [buffer]))
 
-    def custom(self, step: Step) -> None:
+    def custom(self, step: Node) -> None:
         """Add a step whose `fresh` buffers are its outputs."""
         self.varied.update(step.fresh)
         self.overwritten.update(step.fresh)
@@ -158,9 +158,9 @@ class Journal:
             distinct = setting.distinct and setting.distinct.of(views, launch.scalars)
             key = (active, distinct) if distinct else active
             if (route := setting.routes.get(key)) is None:
-                route = setting.routes[key] = Route(launch, active)
+                route = setting.routes[key] = LaunchActivity(launch, active)
             if route.matters:
-                step = Launched(launch, route, ())
+                step = LaunchNode(launch, route, ())
                 if foreign:
                     refuse_numpy_outputs(launch, route.receivers)
                 for position in launch.program.writes:
@@ -174,9 +174,9 @@ class Journal:
             self.failure = self.failure or error
             raise
 
-    def _execute(self, launch: Launch, step: Launched | None) -> None:
+    def _execute(self, launch: Launch, step: LaunchNode | None) -> None:
         if step is None:
-            self.entries.append(Passive(launch))
+            self.entries.append(InactiveLaunch(launch))
             return launch.run(self)
         self.entries.append(step)
         step.need(self.history)
@@ -210,11 +210,11 @@ class Journal:
         for view in seeded:
             self.monitor.check(view)
         needed = {view.buffer for view in seeded}
-        demands: dict[Program, dict[Demand, int]] = defaultdict(lambda: defaultdict(int))
+        demands: dict[Program, dict[AdjointKey, int]] = defaultdict(lambda: defaultdict(int))
         for step in reversed(self.steps()):
             planned = step.planned = step.plan(needed)
             needed.difference_update(step.fresh)
-            if planned and type(step) is Launched:
+            if planned and type(step) is LaunchNode:
                 demands[step.launch.program][step.demand] += 1
         for program, steps in demands.items():
             meet(program, steps)
@@ -227,13 +227,13 @@ class Journal:
         entries = list(self.entries)
         if not retain:
             self.close()
-        backward.reverse(entries, Past())
+        backward.reverse(entries, RestoredMemory())
 
     def found(self, seeded: Sequence[View], gradients: Sequence[Buffer], retain: bool) -> None:
         """Gradients depend on whatever the seeded arrays do, and no block has recorded how."""
         if not blocks.open:
             return
-        with recorders.monitored(Access(seeded, (), lambda _: gradients)):
+        with recorders.monitored(MemoryUse(seeded, (), lambda _: gradients)):
             for gradient in gradients if retain and self in blocks.open else ():
                 self.monitor.lose(gradient, _GRADIENT)
 
@@ -245,14 +245,14 @@ class Journal:
         self.entries.clear()
 
 
-def run_step(step: Launched, witness: Witness, quiet: bool = False) -> None:
+def run_step(step: LaunchNode, sink: ErrorSink, quiet: bool = False) -> None:
     """Run a launch so that it can be reversed."""
     launch, flow = step.actual, step.route.flow
     if not flow.extras:
-        launch.run(witness)
+        launch.run(sink)
         return
     variant = "recording", launch.plan.aliasing, flow.active, flow.distinct, quiet
-    step.extras = residuals.run_logged(launch, launch.program.variant(launch.device, *variant), witness)
+    step.extras = residuals.run_logged(launch, launch.program.variant(launch.device, *variant), sink)
 
 
 def refuse_numpy_outputs(launch: Launch, receivers: Sequence[int]) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerngrad.autograd.checkpointing import CheckpointedJournal, Run
-from kerngrad.autograd.nodes import Launched, Passive, Step
-from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.checkpointing import CheckpointingRecorder, Run
+from kerngrad.autograd.nodes import InactiveLaunch, LaunchNode, Node
+from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.retention import retained_by
 from kerngrad.autograd.undo import Snapshot
 from kerngrad.jit.launch import Launch
@@ -29,8 +29,12 @@ class _Row(NamedTuple):
     saved: list[_Saving]
 
 
-def summary(journal: Journal) -> Text:
-    rows = _checkpointed(journal) if isinstance(journal, CheckpointedJournal) else _plain(journal)
+def summary(tape_recorder: TapeRecorder) -> Text:
+    rows = (
+        _checkpointed(tape_recorder)
+        if isinstance(tape_recorder, CheckpointingRecorder)
+        else _plain(tape_recorder)
+    )
     cells = []
     for number, row in enumerate(rows, 1):
         head = [str(number), row.kernel, " x ".join(map(str, row.dim))]
@@ -40,7 +44,7 @@ def summary(journal: Journal) -> Text:
         for nbytes, what in row.saved or [_Saving(0, f"nothing: {why_not}")]:
             cells.append([*head, f"{nbytes:,}", what])
             head = [""] * 3
-    held, shares = retained_by(journal), []
+    held, shares = retained_by(tape_recorder), []
     if (rest := held.contents - sum(saving.nbytes for row in rows for saving in row.saved)) > 0:
         shares.append(f"{rest:,} are host data, or arrays that you have dropped and it still refers to")
     if held.records:
@@ -49,23 +53,25 @@ def summary(journal: Journal) -> Text:
     return Text(table(["launch", "kernel", "dim", "bytes", "saved"], cells, "><<><") + f"\n{total}.")
 
 
-def _plain(journal: Journal) -> list[_Row]:
+def _plain(tape_recorder: TapeRecorder) -> list[_Row]:
     """What a write saves counts for the last launch whose adjoint reads that array."""
     rows: list[_Row] = []
     readers: dict[Buffer, tuple[_Row, str]] = {}
     written: set[int] = set()
     """By the launch that has just run."""
     counted: set[Buffer] = set()
-    for entry in journal.entries:
-        if isinstance(entry, Launched):
+    for entry in tape_recorder.entries:
+        if isinstance(entry, LaunchNode):
             launch = entry.launch
             rows.append(_Row(launch.name, launch.dim, True, [*_logs(entry)]))
-            readers |= {launch.views[n].buffer: (rows[-1], _name(launch, n)) for n in entry.flow.reads.arrays}
+            readers |= {
+                launch.views[n].buffer: (rows[-1], _name(launch, n)) for n in entry.route.regions.arrays
+            }
             written = {id(launch.views[n].buffer) for n in launch.program.writes}
-        elif isinstance(entry, Passive):
+        elif isinstance(entry, InactiveLaunch):
             rows.append(_Row(entry.name, entry.dim, False, []))
             written = set(entry.written)
-        elif isinstance(entry, Step):
+        elif isinstance(entry, Node):
             written = set()
         else:
             buffer = entry.buffer if isinstance(entry, Snapshot) else entry.view.buffer
@@ -84,11 +90,11 @@ def _plain(journal: Journal) -> list[_Row]:
     return rows
 
 
-def _checkpointed(journal: CheckpointedJournal) -> list[_Row]:
+def _checkpointed(tape_recorder: CheckpointingRecorder) -> list[_Row]:
     """A checkpoint counts for the first launch after it."""
     rows: list[_Row] = []
     counted: set[Buffer] = set()
-    for segment in journal.history.segments:
+    for segment in tape_recorder.history.segments:
         first = len(rows)
         for run in (entry for entry in segment.entries if isinstance(entry, Run)):
             launch, saved = run.launch, [*_logs(run.step)] if run.step else []
@@ -106,7 +112,7 @@ def _checkpointed(journal: CheckpointedJournal) -> list[_Row]:
     return rows
 
 
-def _logs(step: Launched) -> Iterator[_Saving]:
+def _logs(step: LaunchNode) -> Iterator[_Saving]:
     log = 0
     for extra, view in zip(step.flow.extras, step.extras, strict=False):  # A replay may be what makes them.
         if extra.role == "final":

@@ -10,7 +10,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerngrad.autograd.undo import Finer, History, Part, Patch, lock
+from kerngrad.autograd.undo import Part, Patch, SparseSave, UndoLog, lock
 from kerngrad.runtime.memory import Buffer, View
 
 
@@ -57,7 +57,7 @@ class Segment:
         self.born.add(buffer)
         self.held.add(buffer)
 
-    def save(self, view: View, start: int, stop: int, finer: Finer | None) -> None:
+    def save(self, view: View, start: int, stop: int, finer: SparseSave | None) -> None:
         """Save what the view has between two bytes of its buffer, unless that was saved before."""
         buffer = view.buffer
         if buffer in self.born or not (gaps := self._saved.setdefault(buffer, Stretches()).gaps(start, stop)):
@@ -93,7 +93,7 @@ class Segment:
         self.used |= later.used
 
 
-class Segments(History):
+class Segments(UndoLog):
     """Needs are never dropped here, since a replay reads all that its launches read the first time."""
 
     def __init__(self, is_recording: Callable[[], bool]) -> None:
@@ -135,7 +135,7 @@ class Segments(History):
                     buffer.owner = None
                     segment.held.remove(buffer)
 
-    def save(self, view: View, finer: Finer | None) -> None:
+    def save(self, view: View, finer: SparseSave | None) -> None:
         start, stop = self._needs[view.buffer]
         start, stop = max(start, view.start), min(stop, view.stop)
         segment = self.segments[-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from kerngrad.arrays.array import Array
-from kerngrad.autograd.undo import Past
+from kerngrad.autograd.undo import RestoredMemory
 from kerngrad.jit.kernel import kernel
 from kerngrad.jit.launch import Launch
 from kerngrad.language import intrinsics as kg
@@ -56,21 +56,21 @@ class Scattered(NamedTuple):
     def nbytes(self) -> int:
         return self.places.nbytes + self.values.nbytes
 
-    def undo(self, past: Past) -> None:
+    def undo(self, past: RestoredMemory) -> None:
         if count := self.values.shape[0]:
             target = self.view.on(past.clone(self.view.buffer))
             with recorders.paused():
                 _scatter[count](_bits(target), _indices(self.places), _bits(self.values))
 
 
-def overwritten(launch: Launch, position: int, nbytes: int, witness: Any) -> Scattered | None:
+def overwritten(launch: Launch, position: int, nbytes: int, sink: Any) -> Scattered | None:
     """What a launch is about to overwrite in an array, if that can be listed in well under `nbytes`."""
     program, view, aliasing = launch.program, launch.views[position], launch.plan.aliasing
     if not program.summary("is_foreseeable", aliasing, position):
         return None
     lists = _room(view, nbytes)
     code = program.variant(launch.device, "overwrites", aliasing, position)
-    code.run(launch.dim, [*launch.views, *lists], launch.scalars, witness)
+    code.run(launch.dim, [*launch.views, *lists], launch.scalars, sink)
     return _trimmed(view, *lists)
 
 

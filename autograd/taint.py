@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from kerngrad.autograd import undo
 from kerngrad.autograd.tangents import Tangents
-from kerngrad.autograd.undo import Past
+from kerngrad.autograd.undo import RestoredMemory
 from kerngrad.jit.launch import Launch
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import recorders
@@ -188,7 +188,7 @@ def passed_on(launch: Launch) -> Iterator[None]:
 def footprint(launch: Launch, position: int) -> Hashable | None:
     """A key that launches share only if they overwrite the same part of an array. None if data decide."""
     stores = launch.plan.survey.certain_stores
-    if all(touch.array != position for touch in stores.touches):
+    if all(access.array != position for access in stores.accesses):
         return None
     numbers = [node.literal[0] for node in stores.nodes if node.op == "argument"]
     words = [launch.scalars[8 * n : 8 * n + 8] for n in numbers]
@@ -202,7 +202,7 @@ def follow(launch: Launch, marked: Mapping[Buffer, Marks]) -> bool:
     """
     if launch.plan.survey.prints:  # The trial would print too.
         return True
-    past, tangents, seeds = Past(), Tangents(), dict[Buffer, Any]()
+    past, tangents, seeds = RestoredMemory(), Tangents(), dict[Buffer, Any]()
     copies = {
         buffer: past.clone(buffer) for buffer in (launch.views[n].buffer for n in launch.program.writes)
     }

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.autograd.recorder import Journal, refuse_numpy_outputs
+from kerngrad.autograd.recorder import TapeRecorder, refuse_numpy_outputs
 from kerngrad.autograd.residuals import owner_table
 from kerngrad.jit.launch import Launch
 from kerngrad.language import types
@@ -33,7 +33,7 @@ class Tangents:
         inherits: whether the duals that earlier blocks left count.
     """
 
-    def __init__(self, inner: Journal | None = None, inherits: bool = False) -> None:
+    def __init__(self, inner: TapeRecorder | None = None, inherits: bool = False) -> None:
         self.inner = inner
         self.monitor = Monitor()
         self.duals: weakref.WeakKeyDictionary[Buffer, Buffer | None] = weakref.WeakKeyDictionary()

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.pytree import describe, float_views
 from kerngrad.autograd.backward import deposit
-from kerngrad.autograd.checkpointing import CheckpointedJournal
+from kerngrad.autograd.checkpointing import CheckpointingRecorder
 from kerngrad.autograd.nodes import Backward, is_finite
-from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.retention import retained_by
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import ScalarType
@@ -47,8 +47,8 @@ class Tape:
         self._loss = loss
         self._checkpoint = checkpoint
         self._clear_gradients = clear_gradients
-        self._journal: Journal | None = None
-        self._open: list[Journal] = []
+        self._journal: TapeRecorder | None = None
+        self._open: list[TapeRecorder] = []
         """The journal while the block lasts, which a `backward` inside it does not cut short."""
         self._watched: list[View] = []
         """What `zero` clears. It outlives the journal."""
@@ -59,7 +59,9 @@ class Tape:
             raise GradientError("this tape already holds a recording", hint="Make a new kg.Tape().")
         if self._loss is not None:
             self._loss.fill(0)
-        self._journal = recorders.thread.recorder = CheckpointedJournal() if self._checkpoint else Journal()
+        self._journal = recorders.thread.recorder = (
+            CheckpointingRecorder() if self._checkpoint else TapeRecorder()
+        )
         self._open.append(self._journal)
         blocks.enter(self._journal)
         self._watched = []
@@ -86,17 +88,17 @@ class Tape:
 
     def watch(self, *arrays: Array) -> None:
         """Ask for the derivative with respect to what the arrays hold now. It goes to their `grad`."""
-        journal = self._journal
-        if journal is None or recorders.thread.recorder is not journal:
+        tape_recorder = self._journal
+        if tape_recorder is None or recorders.thread.recorder is not tape_recorder:
             raise GradientError("watch() must be called inside the tape's block")
         for array in arrays:
             if not isinstance(array, Array) or not (views := float_views(array)):
                 raise TypeError(f"only a kg.Array that holds floats can be watched, not {describe(array)}")
             for view in views:
                 if not view.buffer.requires_grad:
-                    journal.watch(view)
+                    tape_recorder.watch(view)
                     recorders.gradient(view.buffer)
-                elif not journal.use(view.buffer) or view.buffer in journal.overwritten:
+                elif not tape_recorder.use(view.buffer) or view.buffer in tape_recorder.overwritten:
                     raise GradientError(
                         "this array has requires_grad, so its grad is for what it held before it was written",
                         hint="Go on with a copy() of it, and watch that.",
@@ -136,7 +138,7 @@ class Tape:
 
         return summary(self._recording())
 
-    def _recording(self) -> Journal:
+    def _recording(self) -> TapeRecorder:
         if self._journal is None:
             raise GradientError(
                 "this tape holds no recording: it was never entered, or backward has freed it",
@@ -147,45 +149,45 @@ class Tape:
     def _run(
         self, seeds: list[tuple[View, View]], retain: bool, replace: bool, check_nan: bool = False
     ) -> None:
-        journal = self._recording()
-        journal.check_success()
+        tape_recorder = self._recording()
+        tape_recorder.check_success()
         for view, _ in seeds:
-            journal.monitor.check(view)
-        seeds = [(view, seed) for view, seed in seeds if journal.use(view.buffer)]
+            tape_recorder.monitor.check(view)
+        seeds = [(view, seed) for view, seed in seeds if tape_recorder.use(view.buffer)]
         if not seeds:
             hint = "Set requires_grad=True on the inputs, and launch the kernels inside the tape's block."
             if self._loss is not None:
                 hint += " There, add to the loss with +=, since = makes a new array."
             raise GradientError("the loss does not depend on any array with requires_grad", hint=hint)
-        journal.plan([view for view, _ in seeds])
+        tape_recorder.plan([view for view, _ in seeds])
         with _lock:
-            journal.start(backward := Backward(), seeds)
+            tape_recorder.start(backward := Backward(), seeds)
             if check_nan:
-                journal.reverse(backward, retain=True)
+                tape_recorder.reverse(backward, retain=True)
                 if not all(is_finite(found.whole()) for found in backward.gradients.values()):
-                    _blame(journal, seeds)
+                    _blame(tape_recorder, seeds)
                 if not retain:
                     self._forget()
-                    journal.close()
+                    tape_recorder.close()
             else:
                 if not retain:
                     self._forget()
-                journal.reverse(backward, retain)
-            deposit(backward.gradients, [watch.view for watch in journal.watches] if replace else ())
+                tape_recorder.reverse(backward, retain)
+            deposit(backward.gradients, [watch.view for watch in tape_recorder.watches] if replace else ())
             gradients = [buffer.grad for buffer in backward.gradients if buffer.grad]
-            journal.found([view for view, _ in seeds], gradients, retain)
+            tape_recorder.found([view for view, _ in seeds], gradients, retain)
 
     def _forget(self) -> None:
-        if journal := self._journal:
-            self._watched, self._journal = [watch.view for watch in journal.watches], None
+        if tape_recorder := self._journal:
+            self._watched, self._journal = [watch.view for watch in tape_recorder.watches], None
 
 
-def _blame(journal: Journal, seeds: list[tuple[View, View]]) -> NoReturn:
+def _blame(tape_recorder: TapeRecorder, seeds: list[tuple[View, View]]) -> NoReturn:
     """Run backward again, with adjoints that look at each value."""
     if not all(is_finite(seed) for _, seed in seeds):
         raise GradientError("a seed in `grads` is NaN or infinite")
-    journal.start(backward := Backward(blames=True), seeds)
-    journal.reverse(backward, retain=True)
+    tape_recorder.start(backward := Backward(blames=True), seeds)
+    tape_recorder.reverse(backward, retain=True)
     raise GradientError(
         "a gradient is infinite though each thread's share is finite: their sum overflowed",
         hint="Scale the loss down, or use f64.",

@@ -29,7 +29,7 @@ class Snapshot(NamedTuple):
     start: int
     copy: Buffer
 
-    def undo(self, past: Past) -> None:
+    def undo(self, past: RestoredMemory) -> None:
         past.snapshots[self.buffer] = self
         past.clones.pop(self.buffer, None)
 
@@ -43,7 +43,7 @@ class Part(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def undo(self, past: Past) -> None:
+    def undo(self, past: RestoredMemory) -> None:
         """Put them back."""
 
 
@@ -61,16 +61,16 @@ class Patch(NamedTuple):
     def nbytes(self) -> int:
         return self.copy.buffer.nbytes
 
-    def undo(self, past: Past) -> None:
+    def undo(self, past: RestoredMemory) -> None:
         self.view.buffer.device.copy(self.view.on(past.clone(self.view.buffer)), self.copy)
 
 
 Undo = Snapshot | Part
-Finer = Callable[[], Part | None]
+SparseSave = Callable[[], Part | None]
 """Tries to save only the very scalars that a write will change, which are few."""
 
 
-class Past:
+class RestoredMemory:
     """Memory as it was at some point of a tape. Where nothing has been undone, it is the present."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class Past:
         return self.clones[buffer]
 
 
-class History:
+class UndoLog:
     """What one tape needs of memory. Whatever it saves, it hands to `keep`."""
 
     def __init__(self, keep: Callable[[Undo], None]) -> None:
@@ -128,7 +128,7 @@ class History:
                 buffer.tapes = self._alone
             needs[buffer] = start, stop
 
-    def save(self, view: View, finer: Finer | None) -> None:
+    def save(self, view: View, finer: SparseSave | None) -> None:
         """Save what is needed of a view, which is about to be overwritten."""
         buffer = view.buffer
         start, stop = self._needs[buffer]
@@ -180,9 +180,9 @@ class History:
 
 
 class Listener(Protocol):
-    """Is told before a buffer changes, as a `History` is."""
+    """Is told before a buffer changes, as a `UndoLog` is."""
 
-    def save(self, view: View, finer: Finer | None) -> None: ...
+    def save(self, view: View, finer: SparseSave | None) -> None: ...
 
     def save_all(self, buffer: Buffer) -> None: ...
 
@@ -215,7 +215,7 @@ class UpdateListener:
     def before_update(self, view: View) -> None:
         raise NotImplementedError
 
-    def save(self, view: View, finer: Finer | None) -> None:
+    def save(self, view: View, finer: SparseSave | None) -> None:
         raise NotImplementedError
 
     def save_all(self, buffer: Buffer) -> None:
@@ -245,14 +245,14 @@ def _tapes(buffer: Buffer) -> list[Listener]:
 def is_of_interest(view: View, part: Region) -> bool:
     """False if a write to a part of a view need not be announced, as no tape needs what is there."""
     for tape in view.buffer.tapes or ():
-        if type(history := tape()) is not History or (hull := history._needs.get(view.buffer)) is None:
+        if type(history := tape()) is not UndoLog or (hull := history._needs.get(view.buffer)) is None:
             return True
         if view.offset + part[0] < hull[1] and hull[0] < view.offset + part[1]:
             return True
     return False
 
 
-def before_write(view: View, finer: Finer | None = None) -> None:
+def before_write(view: View, finer: SparseSave | None = None) -> None:
     """Every write to a buffer that has `tapes` must call this first."""
     with lock:
         for history in _tapes(view.buffer):

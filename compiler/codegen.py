@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from kerngrad.protocol.code import Target
 from kerngrad.runtime.cpu import jit
-from kerngrad.runtime.executable import Target
 
 LARGE = 400_000
 """The characters that take LLVM about a second."""

@@ -12,7 +12,7 @@ from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import rewrite
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.dialects.types import f32, scalar_name
-from kerngrad.jit.analysis.assumptions import Outline, Premises
+from kerngrad.jit.analysis.assumptions import Assumptions, Signature
 from kerngrad.language.errors import CompileError, Frame
 from kerngrad.lowering import arrays, pipelines, reports
 from kerngrad.lowering.cpu import codegen, features
@@ -25,10 +25,18 @@ from kerngrad.passes.autodiff.detach import DetachLoads
 from kerngrad.passes.optimize.assume import questions, scattered
 from kerngrad.passes.summaries import flow, survey
 from kerngrad.passes.verify.kernel import verify
+from kerngrad.protocol.code import Code, ExtraArray, Role, Target
 from kerngrad.protocol.layout import Layout
-from kerngrad.protocol.summaries import Aliasing, Flow, Interface, Lowered, Positions, Survey, Tangent
+from kerngrad.protocol.summaries import (
+    ActivitySummary,
+    Aliasing,
+    Interface,
+    Lowered,
+    MemorySummary,
+    Positions,
+    Tangent,
+)
 from kerngrad.runtime.cpu import jit
-from kerngrad.runtime.executable import Code, ExtraArray, Target
 
 _STACK_BYTES = {"cpu": 8192, "cuda": 512}
 """What a thread may spend on the checkpoints of one loop. A GPU has that much for each resident thread."""
@@ -54,13 +62,13 @@ class Compiler:
         draws = any(type(op) is k.DrawOp for op in walk(func.block))
         return Interface(func.sym_name.data, [func.name_of(array) for array in position], places, draws)
 
-    def outline(self, recipe: tuple[Any, ...], target: Target) -> Outline:
+    def outline(self, recipe: tuple[Any, ...], target: Target) -> Signature:
         """Of the variant that a method of this class makes, given its name and then its arguments."""
         return outline_of(self._outlined.setdefault((recipe, target), self._variant(recipe, target)), target)
 
-    def code(self, recipe: tuple[Any, ...], target: Target, premises: Premises) -> Code:
+    def code(self, recipe: tuple[Any, ...], target: Target, assumptions: Assumptions) -> Code:
         module = self._outlined.pop((recipe, target), None)
-        return _build(self._variant(recipe, target) if module is None else module, target, premises)
+        return _build(self._variant(recipe, target) if module is None else module, target, assumptions)
 
     def _variant(self, recipe: tuple[Any, ...], target: Target) -> ModuleOp:
         name, *arguments = recipe
@@ -79,7 +87,7 @@ class Compiler:
             self._prepared[aliasing] = module
         return self._prepared[aliasing]
 
-    def survey(self, aliasing: Aliasing | None) -> Survey:
+    def survey(self, aliasing: Aliasing | None) -> MemorySummary:
         return survey(_func(self._prepare(aliasing)))
 
     def quiet(self, aliasing: Aliasing | None) -> ModuleOp:
@@ -136,7 +144,7 @@ class Compiler:
         pipelines.run("blame-non-finite", module)
         return module
 
-    def flow(self, aliasing: Aliasing | None, active: Positions, distinct: Positions) -> Flow:
+    def flow(self, aliasing: Aliasing | None, active: Positions, distinct: Positions) -> ActivitySummary:
         module = self._planned(aliasing, active, distinct)
         pipelines.run("replay-from-log", module)
         return flow(_func(module), sorted(self.interface().writes), distinct, _extras(_func(module)))
@@ -208,7 +216,7 @@ def _alias(module: ModuleOp, aliasing: Aliasing) -> None:
     _choose(module, "aliases", aliasing.groups)
     pipelines.run("insert-bounds-checks", module)  # while each access still has the name that was written
     own = _func(module).arrays
-    for array, twin in zip(own, aliasing.twins, strict=True):
+    for array, twin in zip(own, aliasing.must_alias, strict=True):
         if array is not own[twin]:
             array.replace_all_uses_with(own[twin])
 
@@ -218,7 +226,9 @@ def _extras(func: k.FuncOp) -> list[ExtraArray]:
         found = k.layout(array)
         return Layout(scalar_name(found.element), found.shape, found.strides, found.overlapping)
 
-    return [ExtraArray(role, source, layout(array)) for array, (role, source) in func.extra_arrays().items()]
+    return [
+        ExtraArray(Role(role), source, layout(array)) for array, (role, source) in func.extra_arrays().items()
+    ]
 
 
 def tidied(module: ModuleOp, verified: bool = False) -> ModuleOp:
@@ -228,48 +238,48 @@ def tidied(module: ModuleOp, verified: bool = False) -> ModuleOp:
     return module
 
 
-def outline_of(module: ModuleOp, target: Target) -> Outline:
+def outline_of(module: ModuleOp, target: Target) -> Signature:
     func = _func(module)
     traffic, asked = cost.additions(func), questions(func)
-    copiable = {*scattered(func), *(touch.array for touch in asked.touches if touch.kind == "other")}
+    copiable = {*scattered(func), *(access.array for access in asked.accesses if access.kind == "other")}
     shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
-    return Outline(asked, _extras(func), shared, target.kind == "cpu" and not func.library)
+    return Signature(asked, _extras(func), shared, target.kind == "cpu" and not func.library)
 
 
-def specialize(module: ModuleOp, premises: Premises) -> None:
-    options = " ".join(f"{name}={','.join(map(str, n))}" for name, n in premises.assumed().items() if n)
+def specialize(module: ModuleOp, assumptions: Assumptions) -> None:
+    options = " ".join(f"{name}={','.join(map(str, n))}" for name, n in assumptions.assumed().items() if n)
     pipelines.run(f"specialize{{{options}}}", module)
 
 
-def _to_llvm(module: ModuleOp, target: Target, premises: Premises) -> tuple[str, Code]:
+def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tuple[str, Code]:
     """The LLVM text of a tidied module, and all of the code but its image."""
     func = _func(module)
-    specialize(module, premises)
+    specialize(module, assumptions)
     additions, instructions, collides = cost.additions(func), cost.instructions(func), cost.collides(func)
     plans = {op.string("plan") for op in walk(func.block) if "plan" in op.attributes}
     if target.kind == "cpu":
-        pipelines.run(f"cpu{{{cpu_options(target, premises)}}}", module)
+        pipelines.run(f"cpu{{{cpu_options(target, assumptions)}}}", module)
     else:
         pipelines.run("cuda", module)
-    scratch = [(n, None if n in premises.copied else additions[n]) for n in arrays.scratch_arrays(module)]
+    scratch = [(n, None if n in assumptions.copied else additions[n]) for n in arrays.scratch_arrays(module)]
     sites, sums, banded = reports.sites(module), "uniform" in plans, "banded" in plans
     return emit(module), Code(b"", sites, scratch, instructions, sums, banded, frame_bytes(module), collides)
 
 
-def cpu_options(target: Target, premises: Premises) -> str:
+def cpu_options(target: Target, assumptions: Assumptions) -> str:
     has = cpu_of(target).features
-    flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={premises.narrow}"
+    flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={assumptions.narrow}"
     return f"lanes={target.lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()
 
 
-def _build(module: ModuleOp, target: Target, premises: Premises) -> Code:
-    text, code = _to_llvm(module, target, premises)
+def _build(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
+    text, code = _to_llvm(module, target, assumptions)
     return code._replace(image=generate(text, target))
 
 
 def show(module: ModuleOp, target: Target) -> Lowered:
     mlir = print_module(module, locations=True)
-    text, _ = _to_llvm(tidied(module), target, Premises())
+    text, _ = _to_llvm(tidied(module), target, Assumptions())
     if target.kind == "cpu":
         return Lowered(mlir, text, codegen.emit_assembly(text, jit.machine(cpu_of(target))))
     return Lowered(mlir, text, generate(text, target).decode())

@@ -6,12 +6,12 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.compiler.driver import cpu_options, outline_of, specialize, tidied
 from kerngrad.dialects import kernel as k
-from kerngrad.jit.analysis.assumptions import Judge
+from kerngrad.jit.analysis.assumptions import AssumptionChecker
 from kerngrad.language import sources, types
 from kerngrad.lowering import pipelines
 from kerngrad.lowering.remarks import remarks
+from kerngrad.protocol.code import Target
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.executable import Target
 from kerngrad.runtime.memory import View
 
 
@@ -23,10 +23,10 @@ def explain(
         log = CPU.dense(types.u32, (0,) * len(layout.shape))
         views.append(views[source] if role in k.MIRRORS else log)
     key = bytes(16)  # of the random numbers, if it draws any
-    premises, _ = Judge(outline)(dim, views, scalars + key)
-    specialize(module, premises)
+    assumptions, _ = AssumptionChecker(outline)(dim, views, scalars + key)
+    specialize(module, assumptions)
     gpu = target.kind != "cpu"
-    pipelines.run("cuda-threads" if gpu else f"cpu-threads{{{cpu_options(target, premises)}}}", module)
+    pipelines.run("cuda-threads" if gpu else f"cpu-threads{{{cpu_options(target, assumptions)}}}", module)
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}
     for func in module.ops:
         assert isinstance(func, k.FuncOp)

@@ -20,10 +20,10 @@ import numpy as np
 from kerngrad.jit import guards
 from kerngrad.jit.program import Program, compiling
 from kerngrad.language import captures
-from kerngrad.language.captures import Reader, Step, Trace
+from kerngrad.language.captures import Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
+from kerngrad.protocol.code import SCALAR_WORDS
 from kerngrad.runtime import cache, profiling
-from kerngrad.runtime.executable import SCALAR_WORDS
 from kerngrad.runtime.isolation import in_calling_thread, isolated
 from kerngrad.runtime.memory import View
 from kerngrad.spatial.sparse.launching import SparseProgram
@@ -52,7 +52,7 @@ def _reader(text: str) -> Reader:
 
 
 @isolated
-def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled, list[Step]]:
+def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled, list[Capture]]:
     """Run the frontend on a kernel's function and arguments. What it reads is appended to `values`."""
     with compiling(values[0].name, "import"):  # The frontend may run the user's code, so it takes no lock.
         from kerngrad.frontend.compile import compile_kernel
@@ -71,7 +71,7 @@ class Specialization:
 
     __slots__ = ("_arguments", "_steps", "_types", "_words", "guard", "program", "rank")
 
-    def __init__(self, program: Program, rank: int, steps: Sequence[Step]) -> None:
+    def __init__(self, program: Program, rank: int, steps: Sequence[Capture]) -> None:
         arrays, scalars, self._types, sparse = program.about
         self.program: Any = SparseProgram(program) if sparse else program
         self.rank = rank
@@ -126,7 +126,7 @@ def _saturated(number: Any, dtype: str) -> Any:
 class _Node:
     __slots__ = ("children", "read", "step", "token")
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Capture) -> None:
         self.step = step[:2]
         self.read = _reader(step.text)
         self.token = captures.TOKEN[step.mode]
@@ -136,13 +136,13 @@ class _Node:
 class _Leaf:
     __slots__ = ("specialization", "steps")
 
-    def __init__(self, steps: Sequence[Step], specialization: Specialization | None) -> None:
+    def __init__(self, steps: Sequence[Capture], specialization: Specialization | None) -> None:
         self.steps = steps
         self.specialization = specialization
         """None until the code has been loaded."""
 
 
-class Tree:
+class DispatchTree:
     """The specializations of a kernel for one launch rank and one tuple of argument tokens."""
 
     def __init__(self, identity: str, rank: int, options: Options) -> None:
@@ -179,13 +179,13 @@ class Tree:
         cache.store(self._key, json.dumps([*others, steps][-_TRACES_ON_DISK:]).encode())
         return made
 
-    def _key_of(self, steps: Sequence[Step]) -> str:
+    def _key_of(self, steps: Sequence[Capture]) -> str:
         return cache.key(self._key, json.dumps(steps))
 
-    def _stored(self) -> list[list[Step]]:
-        return [[Step(*step) for step in steps] for steps in json.loads(cache.load(self._key) or "[]")]
+    def _stored(self) -> list[list[Capture]]:
+        return [[Capture(*step) for step in steps] for steps in json.loads(cache.load(self._key) or "[]")]
 
-    def _insert(self, steps: Sequence[Step], specialization: Specialization | None) -> None:
+    def _insert(self, steps: Sequence[Capture], specialization: Specialization | None) -> None:
         children, token = self._top, ""
         for step in steps:
             node = children.get(token)

@@ -12,7 +12,7 @@ from typing import Any
 from kerngrad.arrays.array import Array, borrow
 from kerngrad.jit.launch import Launch
 from kerngrad.language import captures
-from kerngrad.language.captures import Mode, Step
+from kerngrad.language.captures import Capture, Mode
 from kerngrad.language.function import Function
 from kerngrad.runtime import profiling, recorders
 from kerngrad.runtime.memory import View
@@ -82,7 +82,7 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
 
 
 def guard(
-    values: Sequence[Any], steps: Sequence[Step], checked: Sequence[str], then: Sequence[str], **given: Any
+    values: Sequence[Any], steps: Sequence[Capture], checked: Sequence[str], then: Sequence[str], **given: Any
 ) -> Guard:
     """A function that takes the steps, and gives None unless all tokens are those of `values`.
 
@@ -104,7 +104,7 @@ def guard(
     passed, pinned = len(values) - len(steps), set[int]()
     body = [f"[{', '.join(f'v[{n}]' for n in range(1, passed))}] = args"]
     for n, value in enumerate(values):
-        step = steps[n - passed] if n >= passed else Step("", "argument", captures.argument_token(value))
+        step = steps[n - passed] if n >= passed else Capture("", "argument", captures.argument_token(value))
         quick, names[f"mark{n}"] = _quick_test(value, step.mode, n)
         names[f"kind{n}"], names[f"token{n}"] = type(value) if quick else None, step.token
         if value is range or (type(value) in (int, bool) and step.mode != "argument"):
@@ -118,7 +118,7 @@ def guard(
     return _define(["def function(v0, args, dim):", "try:", *body, "except Exception: return", *then], names)
 
 
-def _uses(step: Step) -> set[int]:
+def _uses(step: Capture) -> set[int]:
     return {int(number) for number in _VALUE.findall(step.text) if number}
 
 

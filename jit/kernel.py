@@ -11,7 +11,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from kerngrad.arrays.array import allocate
-from kerngrad.jit.dispatch import Options, Specialization, Tree, translate
+from kerngrad.jit.dispatch import DispatchTree, Options, Specialization, translate
 from kerngrad.language import types
 from kerngrad.language.captures import argument_token
 from kerngrad.language.errors import CompileError
@@ -46,7 +46,7 @@ class Kernel:
         self._function = function
         self._options = options
         self._check_races = options.check_races
-        self._trees: dict[tuple[object, ...], Tree] = {}
+        self._trees: dict[tuple[object, ...], DispatchTree] = {}
         self._latest: list[Specialization | None] = [None]
         """That of the last launch, in a list which bound methods share."""
         self._owner: tuple[Any, ...] = ()
@@ -120,7 +120,7 @@ class Kernel:
             options = self._options
             if wide and options.precision is None:
                 options = options._replace(precision=types.f64)
-            tree = self._trees[signature] = Tree(repr((signature, options)), rank, options)
+            tree = self._trees[signature] = DispatchTree(repr((signature, options)), rank, options)
         return tree.find(values)
 
     def lower(

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from kerngrad.autograd import undo
 from kerngrad.jit.analysis.intervals import Distinct, Regions, within
-from kerngrad.jit.analysis.memo import Answers
+from kerngrad.jit.analysis.memo import AnalysisCache
 from kerngrad.jit.analysis.races import Prover, Race, Screen
-from kerngrad.protocol.summaries import Aliasing, Positions, Survey
+from kerngrad.protocol.summaries import Aliasing, MemorySummary, Positions
 from kerngrad.runtime.device import Device
 from kerngrad.runtime.executable import Call
 from kerngrad.runtime.memory import View
 
 if TYPE_CHECKING:
-    from kerngrad.autograd.adjoints import Route
+    from kerngrad.autograd.adjoints import LaunchActivity
     from kerngrad.jit.program import Program
 
 _SPARSE_BYTES = 8192
@@ -25,18 +25,18 @@ _SPARSE_BYTES = 8192
 _SPARSE_RATIO = 16
 
 
-class Plan:
+class AccessAnalyses:
     """A program's survey, ready to be asked about launches whose arrays overlap in one way."""
 
-    def __init__(self, survey: Survey, aliasing: Aliasing | None, checked: bool = False) -> None:
+    def __init__(self, survey: MemorySummary, aliasing: Aliasing | None, checked: bool = False) -> None:
         """If it is `checked`, the first launch that may race is rehearsed."""
         self.survey = survey
         self.aliasing = aliasing
         self.writes = Regions(survey.writes)
         self.reads = Regions(survey.reads)
-        self.distinct = Distinct(survey.stores) if survey.stores.touches else None
-        self.prover = Prover(survey.suspects) if survey.suspects.touches else None
-        self.screen = Screen(survey.doubts) if checked and survey.doubts.touches else None
+        self.distinct = Distinct(survey.stores) if survey.stores.accesses else None
+        self.prover = Prover(survey.suspects) if survey.suspects.accesses else None
+        self.screen = Screen(survey.doubts) if checked and survey.doubts.accesses else None
         """None once a launch has passed its rehearsal."""
         self.rehearsals = 0
         self.raced = False
@@ -44,13 +44,18 @@ class Plan:
         """A load that a rehearsal found to pass on what another thread's atomic left."""
 
 
-class Setting:
+class BoundLaunch:
     """All that is worked out once for the launches of a program that differ only in scalars and addresses."""
 
     __slots__ = ("calls", "device", "dim", "distinct", "plan", "race", "routes", "writes", "written")
 
     def __init__(
-        self, plan: Plan, device: Device, dim: tuple[int, ...], views: Sequence[View], placement: object
+        self,
+        plan: AccessAnalyses,
+        device: Device,
+        dim: tuple[int, ...],
+        views: Sequence[View],
+        placement: object,
     ) -> None:
         self.plan = plan
         self.device = device
@@ -58,12 +63,12 @@ class Setting:
         self.written = plan.writes.arrays
         self.writes = plan.writes.at(dim, views)
         self.distinct = plan.distinct and plan.distinct.at(dim, views)
-        self.race: Answers[Any] | None = None
+        self.race: AnalysisCache[Any] | None = None
         """Its answer is true for a launch that needs `racecheck.check`."""
         self.watch(views, placement)
         self.calls: dict[str, Call] = {}
         """By the name of the variant."""
-        self.routes: dict[object, Route] = {}
+        self.routes: dict[object, LaunchActivity] = {}
         """By the arrays that are active, and those that are distinct."""
 
     def watch(self, views: Sequence[View], placement: object) -> None:
@@ -75,7 +80,7 @@ class Setting:
 class Launch:
     __slots__ = ("program", "scalars", "setting", "views")
 
-    def __init__(self, program: Program, setting: Setting, views: Sequence[View], scalars: bytes) -> None:
+    def __init__(self, program: Program, setting: BoundLaunch, views: Sequence[View], scalars: bytes) -> None:
         self.program = program
         self.setting = setting
         self.views = views
@@ -90,7 +95,7 @@ class Launch:
         return self.setting.device
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> AccessAnalyses:
         return self.setting.plan
 
     @property
@@ -101,7 +106,7 @@ class Launch:
         """The same launch on other memory."""
         return Launch(self.program, self.setting, views, self.scalars)
 
-    def run(self, witness: Any = None, variant: str = "primal") -> None:
+    def run(self, sink: Any = None, variant: str = "primal") -> None:
         setting, views = self.setting, self.views
         if variant not in setting.calls:
             code = self.program.variant(setting.device, variant, setting.plan.aliasing)
@@ -110,21 +115,21 @@ class Launch:
             if (view := views[position]).buffer.tapes:
                 part = setting.writes.of(views, self.scalars)[position]
                 if undo.is_of_interest(view, part):
-                    self._announce(position, within(view, part), witness)
-        setting.calls[variant](views, self.scalars, witness)
+                    self._announce(position, within(view, part), sink)
+        setting.calls[variant](views, self.scalars, sink)
 
-    def announce_writes(self, witness: Any) -> None:
+    def announce_writes(self, sink: Any) -> None:
         """As `run` does first."""
         for position, part in self.setting.writes.of(self.views, self.scalars).items():
             if undo.is_of_interest(self.views[position], part):
-                self._announce(position, within(self.views[position], part), witness)
+                self._announce(position, within(self.views[position], part), sink)
 
-    def _announce(self, position: int, region: View, witness: Any) -> None:
+    def _announce(self, position: int, region: View, sink: Any) -> None:
         nbytes, finer = region.geometry.nbytes, None
         if nbytes >= _SPARSE_BYTES and nbytes > _SPARSE_RATIO * self._written_bytes(position):
             from kerngrad.autograd.sparse_undo import overwritten
 
-            finer = functools.partial(overwritten, self, position, nbytes, witness)
+            finer = functools.partial(overwritten, self, position, nbytes, sink)
         if position in self.plan.reads.arrays:
             undo.before_update(region)
         undo.before_write(region, finer)

@@ -8,7 +8,7 @@ from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.launch import Launch
 from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access, Monitor, blocks
+from kerngrad.runtime.monitor import MemoryUse, Monitor, blocks
 
 
 def run_monitored(launch: Launch) -> None:
@@ -44,7 +44,7 @@ def _run(launch: Launch) -> None:
     if recorder is not None and recorder.monitor.lost:
         _recover(launch, recorder.monitor)
     reads = [view for view in _touched(launch, plan.reads) if not recorders.is_constant(view.buffer)]
-    with recorders.monitored(Access(reads, _touched(launch, plan.writes), receivers, launch=launch)):
+    with recorders.monitored(MemoryUse(reads, _touched(launch, plan.writes), receivers, launch=launch)):
         launch.run() if recorder is None else recorder.launch(launch)
 
 

@@ -11,17 +11,18 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kerngrad.jit.analysis.assumptions import Premises, Variant
+from kerngrad.jit.analysis.assumptions import Assumptions, Variant
 from kerngrad.jit.guards import inspector
-from kerngrad.jit.launch import Launch, Plan, Setting
+from kerngrad.jit.launch import AccessAnalyses, BoundLaunch, Launch
 from kerngrad.jit.monitoring import has_no_leftover, run_monitored
 from kerngrad.jit.rng import next_key
+from kerngrad.protocol.code import Target
 from kerngrad.protocol.summaries import Aliasing, Interface, Lowered, Positions
 from kerngrad.runtime import cache, profiling, recorders
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.device import Device, get_device
-from kerngrad.runtime.executable import Executable, Target
+from kerngrad.runtime.executable import Executable
 from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import View
 from kerngrad.runtime.monitor import blocks
@@ -68,8 +69,8 @@ class Program:
         self._compiler: Compiler | None = None
         self._loaded: dict[tuple[Any, ...], Variant] = {}
         self._summaries: dict[tuple[Any, ...], Any] = {}
-        self._plans: dict[Aliasing | None, Plan] = {}
-        self.settings: dict[tuple[object, ...], Setting] = {}
+        self._plans: dict[Aliasing | None, AccessAnalyses] = {}
+        self.settings: dict[tuple[object, ...], BoundLaunch] = {}
         """By the key that `guards.inspector` gives, and for views that overlap, their placement."""
         self._draws = interface.draws
         self._inspect = inspector(len(interface.names))
@@ -143,15 +144,15 @@ class Program:
         views: Sequence[View],
         placement: object,
         check_races: bool | None,
-    ) -> Setting:
+    ) -> BoundLaunch:
         device, aliasing = self._device_of(views), aliasing_of(views) if placement else None
         if (plan := self._plans.get(aliasing)) is None:
-            plan = self._plans[aliasing] = Plan(
+            plan = self._plans[aliasing] = AccessAnalyses(
                 self.summary("survey", aliasing), aliasing, check_races is None
             )
         if len(self.settings) >= _MOST_SETTINGS:
             self.settings.clear()
-        setting = self.settings[key] = Setting(plan, device, dim, views, placement or None)
+        setting = self.settings[key] = BoundLaunch(plan, device, dim, views, placement or None)
         return setting
 
     def _device_of(self, views: Sequence[View]) -> Device:
@@ -182,10 +183,10 @@ class Program:
         if found is None:
             target, program = device.target(), weakref.proxy(self)
 
-            def load(premises: Premises, broad: bool, long_rows: bool) -> Executable:
+            def load(assumptions: Assumptions, broad: bool, long_rows: bool) -> Executable:
                 hinted = target._replace(broad=broad, long_rows=long_rows) if target.kind == "cpu" else target
                 with profiling.span(program.interface.name, "compile", "loading"):
-                    return device.load(program._cached("code", recipe, hinted, premises))
+                    return device.load(program._cached("code", recipe, hinted, assumptions))
 
             found = self._loaded.setdefault(
                 (device, recipe), Variant(self._cached("outline", recipe, target), load)
@@ -249,7 +250,7 @@ class Program:
         from kerngrad.compiler.explain import explain
 
         aliasing = aliasing_of(views)
-        plan = Plan(self.summary("survey", aliasing), aliasing)
+        plan = AccessAnalyses(self.summary("survey", aliasing), aliasing)
         distinct = plan.distinct(dim, views, scalars + bytes(16)) if plan.distinct else ()
         with compiling(self.interface.name, "explain"):
             return explain(*self._inspected(views, mode, target, distinct), dim, views, scalars)
@@ -311,8 +312,8 @@ def aliasing_of(views: Sequence[View]) -> Aliasing | None:
         runs[position].append(position)
     groups = [min(runs.get(position, [position])) for position in range(len(views))]
     first: dict[object, int] = {}
-    twins = [
+    must_alias = [
         first.setdefault((groups[position], view.buffer, view.descriptor, view.layout), position)
         for position, view in enumerate(views)
     ]
-    return Aliasing(tuple(groups), tuple(twins))
+    return Aliasing(tuple(groups), tuple(must_alias))

@@ -17,7 +17,7 @@ from kerngrad.jit.launch import Launch
 from kerngrad.language import types
 from kerngrad.language.errors import CompileError, GradientError, KernelError
 from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION, SITE_BITS, State
-from kerngrad.protocol.summaries import Rehearsal
+from kerngrad.protocol.summaries import RaceCheckSummary
 from kerngrad.runtime import recorders
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View
@@ -85,7 +85,9 @@ def _refuse_derivative(launch: Launch, observation: Race) -> None:
         )
 
 
-def _rehearse(launch: Launch, suspects: Rehearsal, thorough: bool) -> tuple[list[tuple[Race, int]], bool]:
+def _rehearse(
+    launch: Launch, suspects: RaceCheckSummary, thorough: bool
+) -> tuple[list[tuple[Race, int]], bool]:
     """The races that it finds, each with the number of its second access, and whether it showed little."""
     code, dim = launch.program.variant(CPU, "marking", launch.plan.aliasing), launch.dim
     threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
@@ -129,7 +131,9 @@ def _on_host(view: View, needed: bool) -> View:
     return View(copy, view.offset - view.start, view.shape, view.strides, view.rank)
 
 
-def _races(suspects: Rehearsal, threads: NDArray[Any], meetings: NDArray[Any]) -> list[tuple[Race, int]]:
+def _races(
+    suspects: RaceCheckSummary, threads: NDArray[Any], meetings: NDArray[Any]
+) -> list[tuple[Race, int]]:
     """Those of the `meetings`, with the gravest kind first."""
     found, marks = [], meetings.reshape(-1, 2)
     pairs: Sequence[list[int]] = marks[marks[:, 0] != 0].tolist()

@@ -41,7 +41,7 @@ class Host(NamedTuple):
     """Whether it is part of the language, so that what is read from it need not be recorded."""
 
 
-class Step(NamedTuple):
+class Capture(NamedTuple):
     text: str
     mode: Mode
     token: str
@@ -208,7 +208,7 @@ class Trace:
 
     def __init__(self, values: list[Any], reader: Callable[[str], Reader]) -> None:
         self.values = values
-        self.steps: list[Step] = []
+        self.steps: list[Capture] = []
         self._reader = reader
         self._known: dict[tuple[str, Mode], Host] = {}
 
@@ -216,7 +216,7 @@ class Trace:
         """Take a step, unless it has been taken already. What the step raises is the caller's to explain."""
         if (text, mode) not in self._known:
             value = self._reader(text)(self.values)
-            self.steps.append(Step(text, mode, TOKEN[mode](value)))
+            self.steps.append(Capture(text, mode, TOKEN[mode](value)))
             self._known[text, mode] = Host(value, f"v[{len(self.values)}]")
             self.values.append(value)
         return self._known[text, mode]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Effect, Op, Value, integer_attr, walk
 from kerngrad.dialects.types import is_float
-from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.cost import frequencies
@@ -16,14 +15,14 @@ from kerngrad.passes.analysis.races import carrying, doubts, race_kind, rehearse
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.autodiff.claims import are_settled
 from kerngrad.passes.autodiff.reverse import differentiate
-from kerngrad.protocol.index_expr import Touch
-from kerngrad.protocol.summaries import Flow, Positions, Rehearsal, Survey
-from kerngrad.runtime.executable import ExtraArray
+from kerngrad.protocol.code import ExtraArray
+from kerngrad.protocol.index_expr import Access
+from kerngrad.protocol.summaries import ActivitySummary, MemorySummary, Positions, RaceCheckSummary
 
 _TAG = "origin"
 
 
-def survey(func: k.FuncOp) -> Survey:
+def survey(func: k.FuncOp) -> MemorySummary:
     """Of a kernel as `prepare` gives it."""
     accesses, footprints = Accesses(func), Footprints(func)
     repeats = Repeats(accesses)
@@ -48,7 +47,7 @@ def survey(func: k.FuncOp) -> Survey:
             )
         elif not repeats.are_few(updates):  # How these round depends on the version of the code.
             sums.update(position[op.array] for op in updates)
-    touches = {op: footprints.touches[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
+    touches = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
     repeatable = repeatable and not any(k.RELAXED in op.attributes for op in touches)
     # Indices convict no access that atomics may order.
     fenced = k.FenceOp in map(type, walk(func.block))
@@ -57,11 +56,11 @@ def survey(func: k.FuncOp) -> Survey:
     for op, times in frequencies(func.block):
         if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp:
             traffic[position[op.array]] = traffic.get(position[op.array], 0) + times * len(op.values)
-    writes = [op for op in footprints.touches if type(op) is not k.LoadOp]
+    writes = [op for op in footprints.accesses if type(op) is not k.LoadOp]
     uncertain = {op.array for op in writes if type(op) is not k.StoreOp or not footprints.is_certain(op)}
-    return Survey(
+    return MemorySummary(
         writes=footprints.of(writes),
-        reads=footprints.of(op for op in footprints.touches if type(op) is not k.StoreOp),
+        reads=footprints.of(op for op in footprints.accesses if type(op) is not k.StoreOp),
         stores=footprints.of(doubtful),
         suspects=footprints.of((), guarded=True, also=certain),
         doubts=footprints.of((), also=[touches[op] for op in doubts(accesses)]),
@@ -75,17 +74,19 @@ def survey(func: k.FuncOp) -> Survey:
     )
 
 
-def _rehearsal(accesses: Accesses, sites: Mapping[k.AccessOp, Touch]) -> Rehearsal:
+def _rehearsal(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:
     func, ops = accesses.func, rehearsed(accesses) if sites else ()
     needed, passing = {op.array for op in ops if isinstance(op, k.AccessOp)}, carrying(func, sites)
-    return Rehearsal(
+    return RaceCheckSummary(
         sites=[*sites.values()],
         carrying=frozenset(n for n, op in enumerate(sites) if op in passing),
         needed=tuple(n for n, array in enumerate(func.arrays) if array in needed),
     )
 
 
-def flow(func: k.FuncOp, writes: Sequence[int], distinct: Positions, extras: Sequence[ExtraArray]) -> Flow:
+def flow(
+    func: k.FuncOp, writes: Sequence[int], distinct: Positions, extras: Sequence[ExtraArray]
+) -> ActivitySummary:
     """Of a kernel that is ready for `autodiff-reverse`, and which this differentiates."""
     own, activity = func.arrays[: len(func.arrays) - len(extras)], Activity(func)
     position = {array: n for n, array in enumerate(own)}
@@ -100,18 +101,18 @@ def flow(func: k.FuncOp, writes: Sequence[int], distinct: Positions, extras: Seq
     # The adjoint's own indices are hard to bound, as its loops run backward. Its loads keep their tags.
     footprints = Footprints(func)
     loads = [
-        op for op, touch in footprints.touches.items() if touch.kind == "load" and touch.array < len(own)
+        op for op, touch in footprints.accesses.items() if touch.kind == "load" and touch.array < len(own)
     ]
     for n, load in enumerate(loads):
         load.attributes[_TAG] = integer_attr(n)
     differentiate(func, activity)
     needed = live(func)
     tags = {op.integer(_TAG) for op in walk(func.block) if _TAG in op.attributes and op in needed}
-    reads = Regions(footprints.of(loads[n] for n in sorted(tags)))
-    steering = sorted(map(func.arrays.index, _steering(func, needed)))
-    if steering and steering[-1] >= len(own):  # Any value may pass through a shadow.
-        steering = [*range(len(own))]
-    return Flow(tuple(reach), reach, receivers, reads, distinct, extras, tuple(steering))
+    reads = footprints.of(loads[n] for n in sorted(tags))
+    control_inputs = sorted(map(func.arrays.index, _steering(func, needed)))
+    if control_inputs and control_inputs[-1] >= len(own):  # Any value may pass through a shadow.
+        control_inputs = [*range(len(own))]
+    return ActivitySummary(tuple(reach), reach, receivers, reads, distinct, extras, tuple(control_inputs))
 
 
 def _steering(func: k.FuncOp, needed: set[Op | Value]) -> set[Value]:

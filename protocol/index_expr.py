@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kerngrad.language.errors import Frame
 
 
-class Node(NamedTuple):
+class IndexExpr(NamedTuple):
     """An integer or a boolean that a thread computes.
 
     `op` is the name of an element-wise op of the kernel dialect, or one of these:
@@ -28,7 +28,7 @@ class Node(NamedTuple):
     literal: tuple[int, ...] = ()
 
 
-class Touch(NamedTuple):
+class Access(NamedTuple):
     """One access to an array."""
 
     array: int
@@ -42,16 +42,16 @@ class Touch(NamedTuple):
     frames: Sequence[Frame]
 
 
-class Indexing(NamedTuple):
+class AccessSet(NamedTuple):
     """Some of a kernel's accesses, and the nodes that they need."""
 
-    nodes: Sequence[Node]
-    touches: Sequence[Touch]
+    nodes: Sequence[IndexExpr]
+    accesses: Sequence[Access]
 
 
-def pruned(nodes: Sequence[Node], touches: Sequence[Touch]) -> Indexing:
+def pruned(nodes: Sequence[IndexExpr], accesses: Sequence[Access]) -> AccessSet:
     """The touches, with only the nodes that they need."""
-    needed = {n for t in touches for n in (t.certain, *t.indices, *(node for _, node in t.pins))}
+    needed = {n for t in accesses for n in (t.certain, *t.indices, *(node for _, node in t.pins))}
     for n in reversed(range(len(nodes))):
         if n in needed:
             needed.update(nodes[n].operands)
@@ -61,7 +61,7 @@ def pruned(nodes: Sequence[Node], touches: Sequence[Touch]) -> Indexing:
     def renumbered(numbers: Iterable[int]) -> tuple[int, ...]:
         return tuple(new[n] for n in numbers)
 
-    return Indexing(
+    return AccessSet(
         [nodes[n]._replace(operands=renumbered(nodes[n].operands)) for n in kept],
         [
             t._replace(
@@ -69,7 +69,7 @@ def pruned(nodes: Sequence[Node], touches: Sequence[Touch]) -> Indexing:
                 certain=new[t.certain],
                 pins=tuple((axis, new[node]) for axis, node in t.pins),
             )
-            for t in touches
+            for t in accesses
         ],
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from kerngrad.language.errors import BoundsError, Frame, GradientError, KernelError
 
 
-class LogFull(Exception):
+class ResidualsFull(Exception):
     """A recorded launch ran out of room for its log, and must be run again with more."""
 
 
@@ -27,7 +27,7 @@ class Site(NamedTuple):
 
     def exception(self, words: Sequence[int]) -> Exception:
         if self.error == "log":
-            return LogFull()
+            return ResidualsFull()
         kind = {"bounds": BoundsError, "gradient": GradientError}.get(self.error, KernelError)
         text = self.text(words)
         message, _, hint = text.partition("\n") if kind is GradientError else (text, "", "")

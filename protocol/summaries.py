@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.language.errors import Frame
-from kerngrad.protocol.index_expr import Indexing, Touch
-from kerngrad.runtime.executable import ExtraArray
+from kerngrad.protocol.code import ExtraArray
+from kerngrad.protocol.index_expr import Access, AccessSet
 
 Positions = tuple[int, ...]
 """Some of a kernel's arrays, by their positions among its arrays."""
@@ -27,14 +26,14 @@ class Aliasing(NamedTuple):
 
     groups: Positions
     """For each array, the first of those that it may overlap, directly or not."""
-    twins: Positions
+    must_alias: Positions
     """For each array, the first that is the very same view."""
 
 
-class Rehearsal(NamedTuple):
+class RaceCheckSummary(NamedTuple):
     """What the host must know to rehearse a launch."""
 
-    sites: Sequence[Touch]
+    sites: Sequence[Access]
     """The accesses that may race, as `mark-accesses` numbers them."""
     carrying: frozenset[int]
     """The loads among them through which a derivative can pass."""
@@ -42,19 +41,19 @@ class Rehearsal(NamedTuple):
     """The arrays that the rehearsal reads."""
 
 
-class Survey(NamedTuple):
+class MemorySummary(NamedTuple):
     """How a kernel uses memory, when its arrays overlap in a given way."""
 
-    writes: Indexing
-    reads: Indexing
+    writes: AccessSet
+    reads: AccessSet
     """Updates read too."""
-    stores: Indexing
+    stores: AccessSet
     """Those that may collide for all that the code shows, but which a launch may prove distinct."""
-    suspects: Indexing
+    suspects: AccessSet
     """The accesses that may race, and of which a launch can know everything."""
-    doubts: Indexing
+    doubts: AccessSet
     """All those that call for a rehearsal, unless a launch shows that they do not meet."""
-    rehearsal: Rehearsal
+    rehearsal: RaceCheckSummary
     traffic: Mapping[int, int]
     """For each array that is written, a guess at how many scalars a thread writes."""
     colliding: Positions
@@ -64,11 +63,11 @@ class Survey(NamedTuple):
     sums: Positions
     """The arrays of floats that several threads may add to."""
     prints: bool
-    certain_stores: Indexing
+    certain_stores: AccessSet
     """With their conditions, those to each array of which no data decides what is overwritten."""
 
 
-class Flow(NamedTuple):
+class ActivitySummary(NamedTuple):
     """How derivatives pass through a launch in which certain arrays are active."""
 
     active: Positions
@@ -77,13 +76,13 @@ class Flow(NamedTuple):
     """For each of them, the arrays into which something that depends on it is written."""
     receivers: Positions
     """All of those together."""
-    reads: Regions
+    reads: AccessSet
     """The loads that the adjoint may repeat."""
     distinct: Positions
     """The arrays whose stores were taken not to collide."""
     extras: Sequence[ExtraArray]
     """What the recorded launch takes beyond the kernel's arrays. If nothing, it is the plain launch."""
-    steering: Positions
+    control_inputs: Positions
     """The arrays whose contents may decide where the adjoint goes or what it touches."""
 
 

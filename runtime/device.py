@@ -18,7 +18,8 @@ from kerngrad.runtime.memory import Buffer, View, dense_strides
 
 if TYPE_CHECKING:
     from kerngrad.language.types import ScalarType
-    from kerngrad.runtime.executable import Code, Executable, Target
+    from kerngrad.protocol.code import Code, Target
+    from kerngrad.runtime.executable import Executable
 
 
 class Device(abc.ABC):

@@ -67,7 +67,7 @@ class Derivatives(Protocol):
         """Whether it has, or the buffer is a parameter that the block has yet to use."""
 
 
-class Access(NamedTuple):
+class MemoryUse(NamedTuple):
     """A launch or a host write, as a monitor sees it."""
 
     reads: Sequence[View]
@@ -118,7 +118,7 @@ class Monitor:
 
     # What the block records
 
-    def before(self, recorder: Derivatives, access: Access) -> None:
+    def before(self, recorder: Derivatives, access: MemoryUse) -> None:
         for view in access.reads:
             self.check(view)
             if view.buffer.foreign:
@@ -133,7 +133,7 @@ class Monitor:
             else:
                 self._compare(view)
 
-    def after(self, recorder: Derivatives, access: Access) -> None:
+    def after(self, recorder: Derivatives, access: MemoryUse) -> None:
         for view in access.writes:
             buffer = view.buffer
             if not buffer.foreign:
@@ -208,7 +208,7 @@ class Monitor:
 
     # What it does not
 
-    def missed(self, recorder: Derivatives, access: Access) -> None:
+    def missed(self, recorder: Derivatives, access: MemoryUse) -> None:
         """Note an access that the recorder does not see, and which is about to happen."""
         written = {view.buffer for view in access.writes}
         if self.thread == threading.get_ident():

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kerngrad.autograd import undo
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access, Cause, Derivatives, blocks
+from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, blocks
 
 
 class Recorder(Derivatives, Protocol):
@@ -92,7 +92,7 @@ def is_live(buffer: Buffer) -> bool:
 
 
 @contextlib.contextmanager
-def monitored(access: Access) -> Iterator[None]:
+def monitored(access: MemoryUse) -> Iterator[None]:
     """Tell the open blocks of an access by this thread, which the `with` statement makes."""
     ours = thread.recorder, getattr(thread.recorder, "inner", None)
     recording = [each for each in blocks.open if each in ours]
@@ -118,13 +118,13 @@ def check_host_data(data: NDArray[Any]) -> None:
 
 def check_use(views: Sequence[View]) -> None:
     """Refuse a use of the views, by other means than a launch or a copy, that would lose a derivative."""
-    with monitored(Access([view for view in views if not is_constant(view.buffer)], (), lambda _: ())):
+    with monitored(MemoryUse([view for view in views if not is_constant(view.buffer)], (), lambda _: ())):
         pass
 
 
 def note_results(sources: Sequence[View], results: Sequence[Buffer]) -> None:
     """Tell other threads' blocks that buffers were computed from views, not by a launch or a copy."""
-    access = Access([view for view in sources if not is_constant(view.buffer)], (), lambda _: results)
+    access = MemoryUse([view for view in sources if not is_constant(view.buffer)], (), lambda _: results)
     for each in blocks.open:
         if each.monitor.thread != threading.get_ident():
             each.monitor.missed(each, access)
@@ -133,7 +133,7 @@ def note_results(sources: Sequence[View], results: Sequence[Buffer]) -> None:
 def write(view: View, data: NDArray[Any]) -> None:
     """Store constants, broadcast to the view's shape."""
     if blocks.open and blocks.are_concerned(view.buffer.foreign):
-        with monitored(Access((), (view,), lambda _: (), view.is_whole(), source=data)):
+        with monitored(MemoryUse((), (view,), lambda _: (), view.is_whole(), source=data)):
             return _write(view, data)
     _write(view, data)
 
@@ -150,7 +150,7 @@ def copy(dst: View, src: View) -> None:
     """Store `src`, converted and broadcast. Derivatives flow through."""
     if blocks.open and blocks.are_concerned(dst.buffer.foreign or src.buffer.foreign):
         reads = (src,) if carries_over(dst, src) else ()
-        with monitored(Access(reads, (dst,), lambda _: (dst.buffer,), dst.is_whole(), source=src)):
+        with monitored(MemoryUse(reads, (dst,), lambda _: (dst.buffer,), dst.is_whole(), source=src)):
             return _copy(dst, src)
     _copy(dst, src)
 

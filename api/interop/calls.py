@@ -191,7 +191,7 @@ class Recorded(NamedTuple):
     def depends(self, output: int) -> bool:
         """Whether an output depends on any of those inputs. An empty one launches nothing, so it may."""
         is_empty = any(not view.nbytes for view in self.inputs.values())
-        return is_empty or self.pullback.journal.carries(self.outputs[output].buffer)
+        return is_empty or self.pullback.tape_recorder.carries(self.outputs[output].buffer)
 
     def gradients(self, seeds: Sequence[Array | None], retain: bool = True) -> dict[int, Array]:
         """By the position of each input, given a seed or None for each output."""

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.autograd.nodes import Launched
-from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.nodes import LaunchNode
+from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.language import types
 from kerngrad.language.errors import CompileError, GradientError
 from kerngrad.verification import plots
-from kerngrad.verification.jacobians import Trials, check_eps, trials_of
+from kerngrad.verification.jacobians import JacobianEvaluator, check_eps, evaluator_for
 from kerngrad.verification.plots import Jacobians
-from kerngrad.verification.spec import Pair, Problem
+from kerngrad.verification.spec import JacobianSpec, Pair
 
 _RTOL, _ATOL = 1e-5, 1e-7
 _SINGLE_RTOL, _SINGLE_ATOL = 1e-2, 1e-3
@@ -65,60 +65,64 @@ def gradcheck(
         atol: by default 1e-7, and what the rounding of an output does to its differences.
         raise_exception: whether a mismatch raises a `GradientError` that names the worst entry.
     """
-    problem = Problem(fn, dim, inputs, outputs, input_output_mask, mode)
+    spec = JacobianSpec(fn, dim, inputs, outputs, input_output_mask, mode)
     check_eps(eps)
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise ValueError(f"{name} must be finite and not negative, not {tolerance}")
     show = plots.shower(plot_jacobians)
     try:
-        with trials_of(problem, perturbs=True, wide=True) as trials:
-            report, obstacle = _check(trials, mode, eps, rtol, atol), ""
+        with evaluator_for(spec, perturbs=True, wide=True) as evaluator:
+            report, obstacle = _check(evaluator, mode, eps, rtol, atol), ""
     except (TypeError, CompileError) as error:
         # Such as an array of f64 for a pinned parameter. Any other mistake is raised again below.
         report, obstacle = None, str(error).splitlines()[0] if str(error) else type(error).__name__
     if report is None:
-        with trials_of(problem, perturbs=True) as trials:
-            report = _check(trials, mode, eps, rtol, atol)
+        with evaluator_for(spec, perturbs=True) as evaluator:
+            report = _check(evaluator, mode, eps, rtol, atol)
     if report.pinned:
         cause = f" In f64 it does not run: {obstacle}." if obstacle else ""
         warnings.warn(
-            f"gradcheck: pinned f32 remains in {problem.name}, {report.pinned}, so the tolerances are "
+            f"gradcheck: pinned f32 remains in {spec.name}, {report.pinned}, so the tolerances are "
             f"loosened to rtol={report.tolerances.rtol:g} and atol={report.tolerances.atol:g}.{cause}",
             stacklevel=2,
         )
-    show(report.errors, f"Derivatives of {problem.name}, less their differences")
+    show(report.errors, f"Derivatives of {spec.name}, less their differences")
     if report.mismatch and raise_exception:
         raise GradientError(
-            f"the derivatives of {problem.name} do not match its central differences.\n{report.mismatch}",
+            f"the derivatives of {spec.name} do not match its central differences.\n{report.mismatch}",
             hint="Look for a wrong custom rule, a kg.detach, a race, or a kink or a NaN near these inputs.",
         )
     return report.mismatch is None
 
 
-def _check(trials: Trials, mode: str, eps: float | None, rtol: float | None, atol: float | None) -> _Report:
+def _check(
+    evaluator: JacobianEvaluator, mode: str, eps: float | None, rtol: float | None, atol: float | None
+) -> _Report:
     places: list[str | None] = []
-    for side in (*trials.inputs.values(), *trials.outputs.values()):
+    for side in (*evaluator.inputs.values(), *evaluator.outputs.values()):
         places += [f"in `{side.name}`" for view in side.views if view.buffer.scalar is types.f32]
     derivatives: dict[str, Jacobians] = {}
     # The recording shows what lies on the way to an output, so a check of forward mode tries it too.
     with contextlib.suppress(*[GradientError] * (mode == "forward")):
-        derivatives["reverse"] = trials.reverse(lambda journal: places.append(_single_precision(journal)))
+        derivatives["reverse"] = evaluator.reverse(
+            lambda tape_recorder: places.append(_single_precision(tape_recorder))
+        )
     if mode != "reverse":
         with contextlib.suppress(*[GradientError] * (mode == "auto")):
-            derivatives = {**(derivatives if mode == "auto" else {}), "forward": trials.forward()}
+            derivatives = {**(derivatives if mode == "auto" else {}), "forward": evaluator.forward()}
     pinned = next(filter(None, places), None)
-    tolerances, steps = _tolerances(rtol, atol, bool(pinned)), trials.steps(eps, bool(pinned))
-    expected = trials.differences(steps)
+    tolerances, steps = _tolerances(rtol, atol, bool(pinned)), evaluator.steps(eps, bool(pinned))
+    expected = evaluator.differences(steps)
     with np.errstate(all="ignore"):
         allowed = {
             (i, o): tolerances.atol
             + tolerances.rtol * np.abs(block)
-            + tolerances.rounding * np.nan_to_num(np.abs(trials.values[o]), posinf=0)[:, None] / steps[i]
+            + tolerances.rounding * np.nan_to_num(np.abs(evaluator.values[o]), posinf=0)[:, None] / steps[i]
             for (i, o), block in expected.items()
         }
         mismatches = {
-            name: _mismatch(trials, name, found, expected, allowed) for name, found in derivatives.items()
+            name: _mismatch(evaluator, name, found, expected, allowed) for name, found in derivatives.items()
         }
         errors = derivatives[max(derivatives, key=lambda name: mismatches[name] is not None)]
         for pair, block in errors.items():
@@ -134,11 +138,11 @@ def _tolerances(rtol: float | None, atol: float | None, single: bool) -> _Tolera
     return _Tolerances(rtol, _ATOL, rounding) if atol is None else _Tolerances(rtol, atol, 0.0)
 
 
-def _single_precision(journal: Journal) -> str | None:
+def _single_precision(tape_recorder: TapeRecorder) -> str | None:
     """Where a value is rounded to f32 in the steps that are planned."""
-    carriers = journal.varied | journal.overwritten
-    for step in (step for step in journal.steps() if step.planned):
-        if isinstance(step, Launched):
+    carriers = tape_recorder.varied | tape_recorder.overwritten
+    for step in (step for step in tape_recorder.steps() if step.planned):
+        if isinstance(step, LaunchNode):
             program, aliasing = step.launch.program, step.launch.plan.aliasing
             if (frames := program.summary("single_precision", aliasing, step.flow.active)) is not None:
                 line = f" ({frames[0].filename}:{frames[0].lineno})" if frames else ""
@@ -149,7 +153,11 @@ def _single_precision(journal: Journal) -> str | None:
 
 
 def _mismatch(
-    trials: Trials, mode: str, found: Jacobians, expected: Jacobians, allowed: dict[Pair, NDArray[Any]]
+    evaluator: JacobianEvaluator,
+    mode: str,
+    found: Jacobians,
+    expected: Jacobians,
+    allowed: dict[Pair, NDArray[Any]],
 ) -> str | None:
     """A sentence on the entry that exceeds its tolerance by the largest factor, if any does."""
     candidates, count = [], 0
@@ -168,7 +176,7 @@ def _mismatch(
     *_, i, o, row, column = max(candidates)
     return (
         f"In {mode} mode {count} of {sum(block.size for block in found.values())} entries are off. "
-        f"The worst is d {trials.outputs[o].label(row)} / d {trials.inputs[i].label(column)} "
+        f"The worst is d {evaluator.outputs[o].label(row)} / d {evaluator.inputs[i].label(column)} "
         f"(block {i, o}, row {row}, column {column}): "
         f"it is {found[i, o][row, column]:.9g}, and differences give {expected[i, o][row, column]:.9g}."
     )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kerngrad.arrays.pytree import arrays_in
 from kerngrad.autograd.functional import Pullback, Pushforward
 from kerngrad.autograd.nesting import nested_call
-from kerngrad.autograd.recorder import Journal
+from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.language import types
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import recorders
@@ -24,7 +24,7 @@ from kerngrad.verification import plots
 from kerngrad.verification.plots import Jacobians
 from kerngrad.verification.progress import Progress
 from kerngrad.verification.sandbox import Sandbox
-from kerngrad.verification.spec import Problem, Side
+from kerngrad.verification.spec import FlatArgument, JacobianSpec
 
 _STEPS = {types.f32: 2.0**-8, types.f64: 2.0**-20}
 """Near the cube root of the precision, where the errors of rounding and of truncation balance."""
@@ -34,7 +34,7 @@ _EVALUATED_IN_A_SANDBOX = Cause(
 )
 
 
-class Trials:
+class JacobianEvaluator:
     """The evaluations of one problem, each from the same state. The first is made at once.
 
     Attributes:
@@ -42,17 +42,17 @@ class Trials:
         values: what each of those outputs held after the first evaluation.
     """
 
-    def __init__(self, problem: Problem, sandbox: Sandbox) -> None:
-        self._problem, self._sandbox = problem, sandbox
-        inputs, outputs = problem.columns(), problem.rows(problem.call())
-        self._pairs = problem.pairs(inputs, outputs)
+    def __init__(self, spec: JacobianSpec, sandbox: Sandbox) -> None:
+        self._spec, self._sandbox = spec, sandbox
+        inputs, outputs = spec.columns(), spec.rows(spec.call())
+        self._pairs = spec.pairs(inputs, outputs)
         self.inputs = {i: inputs[i] for i, _ in sorted(self._pairs)}
         self.outputs = {o: outputs[o] for o in sorted({o for _, o in self._pairs})}
         self.values = {o: side.read() for o, side in self.outputs.items()}
         # An input that a function returns is still an input, and is restored.
-        restored = {view.buffer for view in _views(() if problem.outputs else problem.inputs)}
+        restored = {view.buffer for view in _views(() if spec.outputs else spec.inputs)}
         sandbox.keep([v for v in _views([side.value for side in outputs]) if v.buffer not in restored])
-        self.borrowed = [(a, a.copy()) for a in problem.outputs if isinstance(a, np.ndarray)]
+        self.borrowed = [(a, a.copy()) for a in spec.outputs if isinstance(a, np.ndarray)]
         sandbox.rewind()
 
     def cheaper_first(self) -> tuple[str, str]:
@@ -60,11 +60,11 @@ class Trials:
         fewer_columns = _size(self.inputs) < _size(self.outputs)
         return ("forward", "reverse") if fewer_columns else ("reverse", "forward")
 
-    def _evaluate(self) -> dict[int, Side]:
-        result = self._problem.call()
-        if self._problem.outputs:
+    def _evaluate(self) -> dict[int, FlatArgument]:
+        result = self._spec.call()
+        if self._spec.outputs:
             return self.outputs
-        outputs = self._problem.rows(result)
+        outputs = self._spec.rows(result)
         for o, first in self.outputs.items():
             if o >= len(outputs) or outputs[o].size != first.size:
                 raise ValueError(f"the size of `{first.name}` changes from one evaluation to the next")
@@ -78,8 +78,8 @@ class Trials:
             result.input_names[i], result.output_names[o] = columns.name, rows.name
         return result
 
-    def _each_scalar(self, sides: dict[int, Side], what: str) -> Iterator[tuple[int, int, View]]:
-        with Progress(f"{self._problem.name}: {what}", _size(sides)) as progress:
+    def _each_scalar(self, sides: dict[int, FlatArgument], what: str) -> Iterator[tuple[int, int, View]]:
+        with Progress(f"{self._spec.name}: {what}", _size(sides)) as progress:
             for n, side in sides.items():
                 for position, scalar in enumerate(side.scalars()):
                     yield n, position, scalar
@@ -106,18 +106,18 @@ class Trials:
                         result[i, o][:, column] = side.read(push.tangent)
         return result
 
-    def reverse(self, inspect: Callable[[Journal], None] | None = None) -> Jacobians:
+    def reverse(self, inspect: Callable[[TapeRecorder], None] | None = None) -> Jacobians:
         """`inspect` is given the journal each time that it has been planned for an output."""
         result, one, planned = self._blocks(), functools.cache(_one), None
         pullback = Pullback([array for side in self.inputs.values() for array in side.arrays])
-        with self._rewinding(), contextlib.closing(pullback.journal):
+        with self._rewinding(), contextlib.closing(pullback.tape_recorder):
             with pullback.recording():
                 outputs = self._evaluate()
             for o, row, scalar in self._each_scalar(outputs, "reverse mode"):
                 if o != planned:
                     pullback.plan(outputs[planned := o].views)
                     if inspect:
-                        inspect(pullback.journal)
+                        inspect(pullback.tape_recorder)
                 gradient = pullback.run([(scalar, one(scalar.buffer))])
                 for i, side in self.inputs.items():
                     if (i, o) in result:
@@ -157,7 +157,7 @@ class Trials:
             return {o: side.read() for o, side in self._evaluate().items() if (i, o) in self._pairs}
 
 
-def _size(sides: dict[int, Side]) -> int:
+def _size(sides: dict[int, FlatArgument]) -> int:
     return sum(side.size for side in sides.values())
 
 
@@ -172,16 +172,18 @@ def _one(like: Buffer) -> View:
 
 
 @contextlib.contextmanager
-def trials_of(problem: Problem, perturbs: bool = False, wide: bool = False) -> Iterator[Trials]:
+def evaluator_for(
+    spec: JacobianSpec, perturbs: bool = False, wide: bool = False
+) -> Iterator[JacobianEvaluator]:
     """Inputs are perturbed in copies, since they may be read-only or in use by other threads."""
-    sandbox = Sandbox(problem.private() if perturbs else (), wide)
+    sandbox = Sandbox(spec.private() if perturbs else (), wide)
     with nested_call(_EVALUATED_IN_A_SANDBOX) as call:
         with sandbox.open():
-            yield (trials := Trials(problem, sandbox))
+            yield (evaluator := JacobianEvaluator(spec, sandbox))
         # A function that was shown copies of live arrays has left no trace in `reached`.
-        if call.reached or any(recorders.is_live(view.buffer) for view in _views(problem.inputs)):
+        if call.reached or any(recorders.is_live(view.buffer) for view in _views(spec.inputs)):
             call.lost = {view.buffer for view in sandbox.kept() if view.buffer.scalar.kind == "f"}
-    for output, result in trials.borrowed:
+    for output, result in evaluator.borrowed:
         if output.flags.writeable:
             output[...] = result
 
@@ -215,19 +217,19 @@ def jacobian(
         mode: "forward" makes a pass for each column, and "reverse" one for each row. "auto" takes the one
             with fewer, or the other if that has no rule.
     """
-    problem = Problem(fn, dim, inputs, outputs, input_output_mask, mode)
+    spec = JacobianSpec(fn, dim, inputs, outputs, input_output_mask, mode)
     show = plots.shower(plot_jacobians)
-    with trials_of(problem) as trials:
+    with evaluator_for(spec) as evaluator:
         refusals = []
-        for each in trials.cheaper_first() if mode == "auto" else [mode]:
+        for each in evaluator.cheaper_first() if mode == "auto" else [mode]:
             try:
-                result = trials.forward() if each == "forward" else trials.reverse()
+                result = evaluator.forward() if each == "forward" else evaluator.reverse()
                 break
             except GradientError as refusal:
                 refusals.append(refusal)
         else:
             raise refusals[0]
-    show(result, f"Jacobian of {problem.name}")
+    show(result, f"Jacobian of {spec.name}")
     return result
 
 
@@ -246,12 +248,12 @@ def jacobian_fd(
     Each float is moved by `eps` each way. By default that is about 1e-6, or 4e-3 if an input or an output
     holds f32, and more for a very large float.
     """
-    problem = Problem(fn, dim, inputs, outputs, input_output_mask, mode)
+    spec = JacobianSpec(fn, dim, inputs, outputs, input_output_mask, mode)
     check_eps(eps)
     show = plots.shower(plot_jacobians)
-    with trials_of(problem, perturbs=True) as trials:
-        sides = [*trials.inputs.values(), *trials.outputs.values()]
+    with evaluator_for(spec, perturbs=True) as evaluator:
+        sides = [*evaluator.inputs.values(), *evaluator.outputs.values()]
         single = any(view.buffer.scalar is types.f32 for side in sides for view in side.views)
-        result = trials.differences(trials.steps(eps, single))
-    show(result, f"Jacobian of {problem.name}, by differences")
+        result = evaluator.differences(evaluator.steps(eps, single))
+    show(result, f"Jacobian of {spec.name}, by differences")
     return result

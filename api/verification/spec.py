@@ -21,7 +21,7 @@ Pair = tuple[int, int]
 """The positions of an input and of an output."""
 
 
-class Side:
+class FlatArgument:
     """An input or an output. Its floats are the columns or the rows of a block.
 
     They come array by array and element by element, with the fields of a struct in order within each.
@@ -86,7 +86,7 @@ def _path(value: Any, array: Array) -> str:
     return ""
 
 
-class Problem:
+class JacobianSpec:
     """The arguments that the three functions share, checked."""
 
     def __init__(self, fn: Any, dim: Any, inputs: Any, outputs: Any, mask: Any, mode: str) -> None:
@@ -113,26 +113,28 @@ class Problem:
         """The buffers of floats among the arguments."""
         return {view.buffer for a in arrays_in([self.inputs, self.outputs]) for view in float_views(a)}
 
-    def columns(self) -> list[Side]:
-        return [Side(name, value, True) for name, value in zip(self._names, self.inputs, strict=False)]
+    def columns(self) -> list[FlatArgument]:
+        return [
+            FlatArgument(name, value, True) for name, value in zip(self._names, self.inputs, strict=False)
+        ]
 
     def call(self) -> Any:
         return self._call(*self.inputs, *self.outputs)
 
-    def rows(self, result: Any) -> list[Side]:
+    def rows(self, result: Any) -> list[FlatArgument]:
         """The outputs of a call that returned `result`."""
         if self.outputs:
-            return list(map(Side, self._names[len(self.inputs) :], self.outputs))
+            return list(map(FlatArgument, self._names[len(self.inputs) :], self.outputs))
         if isinstance(result, Array):
-            return [Side("output", result)]
+            return [FlatArgument("output", result)]
         if not arrays_in(result):
             raise TypeError(f"{self.name} must return kg.Arrays, not {describe(result)}")
         items = parts(result) or {}
         keys = getattr(result, "_fields", items)
         names = [key if isinstance(key, str) else f"output {n}" for n, key in enumerate(keys)]
-        return list(map(Side, names, items.values()))
+        return list(map(FlatArgument, names, items.values()))
 
-    def pairs(self, inputs: Sequence[Side], outputs: Sequence[Side]) -> list[Pair]:
+    def pairs(self, inputs: Sequence[FlatArgument], outputs: Sequence[FlatArgument]) -> list[Pair]:
         """The blocks that are wanted."""
         if self._mask is not None:
             pairs = [(_find(i, inputs, "input"), _find(o, outputs, "output")) for i, o in self._mask]
@@ -181,7 +183,7 @@ def _entries(mask: Any) -> list[Any]:
     return entries
 
 
-def _find(key: Any, sides: Sequence[Side], role: str) -> int:
+def _find(key: Any, sides: Sequence[FlatArgument], role: str) -> int:
     names = [side.name for side in sides]
     if isinstance(key, str) and key in names:
         position = names.index(key)

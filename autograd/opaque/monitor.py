@@ -18,7 +18,7 @@ from kerngrad.jit.launch import Launch
 from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Access, Cause, Derivatives, Monitor, blocks
+from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, Monitor, blocks
 
 if TYPE_CHECKING:
     from kerngrad.autograd.opaque.trace import Transcript
@@ -140,7 +140,7 @@ class Enclosure(Monitor):
         return self._is_marked(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
 
     def handles_alone(self, launch: Launch) -> bool:
-        """Note a launch, unless another monitor must hear of it too. That is quicker than an `Access`."""
+        """Note a launch, unless another monitor must hear of it too. That is quicker than an `MemoryUse`."""
         if self._is_following:
             return True
         recorder = (thread := recorders.thread).recorder
@@ -168,7 +168,7 @@ class Enclosure(Monitor):
             self._transcript.add_launch(launch)
         return True
 
-    def missed(self, recorder: Derivatives, access: Access) -> None:
+    def missed(self, recorder: Derivatives, access: MemoryUse) -> None:
         if self.thread != threading.get_ident() or self._is_following:
             return
         if access.launch is not None:

@@ -6,12 +6,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kerngrad.jit.analysis.intervals import Box, Form, Regions, are_distinct, box, form, forms, region
-from kerngrad.jit.analysis.memo import Dim, Evaluator, Known
-from kerngrad.protocol.index_expr import Indexing, Touch, pruned
+from kerngrad.jit.analysis.intervals import (
+    AffineInterval,
+    Box,
+    Regions,
+    are_distinct,
+    box,
+    form,
+    intervals_of,
+    region,
+)
+from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
+from kerngrad.protocol.code import ExtraArray
+from kerngrad.protocol.index_expr import Access, AccessSet, pruned
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import pool
-from kerngrad.runtime.executable import Call, Executable, ExtraArray, Witness
+from kerngrad.runtime.executable import Call, ErrorSink, Executable
 from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
@@ -27,7 +37,7 @@ _WIDEST_SITE = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
 
 
-class Premises(NamedTuple):
+class Assumptions(NamedTuple):
     """The options of the pass `assume`, and one of `fold-last-axis`."""
 
     checks: tuple[int, ...] = ()
@@ -40,15 +50,15 @@ class Premises(NamedTuple):
     def assumed(self) -> dict[str, tuple[int, ...]]:
         return {name: numbers for name, numbers in self._asdict().items() if name != "narrow"}
 
-    def implies(self, other: Premises) -> bool:
+    def implies(self, other: Assumptions) -> bool:
         pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
         return self.narrow >= other.narrow and all(set(ours) >= set(theirs) for ours, theirs in pairs)
 
 
-class Outline(NamedTuple):
+class Signature(NamedTuple):
     """What is known of a variant of a kernel before it is compiled to machine code."""
 
-    questions: Indexing
+    questions: AccessSet
     """Touches of these kinds:
 
         check     the condition of a check, whose number is in `array`
@@ -65,24 +75,24 @@ class Outline(NamedTuple):
     """Whether it is worth a version for narrow launches."""
 
 
-class Judge(Evaluator[tuple[Premises, int]]):
+class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
     """Gives the premises that hold, and how far apart along the first axis banded threads may meet."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Signature) -> None:
         super().__init__(outline.questions, measured=outline.traffic)
         self._traffic = outline.traffic
         self._folds = outline.folds
         self._checks, self._updates, self._parts, self._others = (
-            _by_array(self.touches, kind) for kind in ("check", "update", "part", "other")
+            _by_array(self.accesses, kind) for kind in ("check", "update", "part", "other")
         )
-        self._loops, self._revisits = (_by_array(self.touches, kind) for kind in ("loops", "revisits"))
+        self._loops, self._revisits = (_by_array(self.accesses, kind) for kind in ("loops", "revisits"))
 
-    def answer(self, known: Known) -> tuple[Premises, int]:
-        values, views = forms(self.nodes, known), known.views
-        checks = tuple(n for n, (touch,) in self._checks.items() if values[touch.indices[0]].least == 1)
-        owned, reaches = self._tame(known, values)
-        tame, threads, workers = {*owned, *reaches}, math.prod(known.dim), pool.num_threads()
-        parts = {n: box(touches, values, views[n]) for n, touches in self._parts.items() if n not in tame}
+    def answer(self, params: LaunchParams) -> tuple[Assumptions, int]:
+        values, views = intervals_of(self.nodes, params), params.views
+        checks = tuple(n for n, (access,) in self._checks.items() if values[access.indices[0]].least == 1)
+        owned, reaches = self._tame(params, values)
+        tame, threads, workers = {*owned, *reaches}, math.prod(params.dim), pool.num_threads()
+        parts = {n: box(accesses, values, views[n]) for n, accesses in self._parts.items() if n not in tame}
         copied, apart = [], []
         for n, traffic in self._traffic.items():
             start, stop, _, _ = region(views[n], parts.get(n, ()))
@@ -91,32 +101,34 @@ class Judge(Evaluator[tuple[Premises, int]]):
         for n, others in self._others.items():
             if n not in tame and all(_are_apart(parts[n], box([t], values, views[n])) for t in others):
                 apart.append(n)
-        narrow = self._folds and _is_narrow(known.dim)
-        premises = Premises(checks, owned, tuple(reaches), tuple(copied), tuple(apart), narrow)
-        return premises, max(reaches.values(), default=0)
+        narrow = self._folds and _is_narrow(params.dim)
+        assumptions = Assumptions(checks, owned, tuple(reaches), tuple(copied), tuple(apart), narrow)
+        return assumptions, max(reaches.values(), default=0)
 
-    def _tame(self, known: Known, values: Sequence[Form]) -> tuple[tuple[int, ...], dict[int, int]]:
+    def _tame(
+        self, params: LaunchParams, values: Sequence[AffineInterval]
+    ) -> tuple[tuple[int, ...], dict[int, int]]:
         """The owned arrays, and the reach in each banded one."""
-        if self._updates and min(known.dim) < 2:  # What holds only for one row is not worth its own code.
-            known = known._replace(dim=tuple(max(extent, 2) for extent in known.dim))
-            values = forms(self.nodes, known)
+        if self._updates and min(params.dim) < 2:  # What holds only for one row is not worth its own code.
+            params = params._replace(dim=tuple(max(extent, 2) for extent in params.dim))
+            values = intervals_of(self.nodes, params)
         owned, reaches = [], {}
-        for array, touches in self._updates.items():
-            if are_distinct(touches, values, known.views[array], known.dim):
+        for array, accesses in self._updates.items():
+            if are_distinct(accesses, values, params.views[array], params.dim):
                 if _are_few(self._revisits.get(array, ()), values, ()):
                     owned.append(array)
-            elif (reach := _band(touches, values, known.dim)) is not None and _are_few(
-                self._loops.get(array, ()), values, known.dim
+            elif (reach := _band(accesses, values, params.dim)) is not None and _are_few(
+                self._loops.get(array, ()), values, params.dim
             ):
                 reaches[array] = int(reach)
         return tuple(owned), reaches
 
 
-def _by_array(touches: Sequence[Touch], kind: str) -> dict[int, list[Touch]]:
-    found: dict[int, list[Touch]] = {}
-    for touch in touches:
-        if touch.kind == kind:
-            found.setdefault(touch.array, []).append(touch)
+def _by_array(accesses: Sequence[Access], kind: str) -> dict[int, list[Access]]:
+    found: dict[int, list[Access]] = {}
+    for access in accesses:
+        if access.kind == kind:
+            found.setdefault(access.array, []).append(access)
     return found
 
 
@@ -132,16 +144,16 @@ def _are_apart(first: Box, second: Box) -> bool:
     return any(high < start or end < low for (low, high), (start, end) in zip(first, second, strict=False))
 
 
-def _are_few(touches: Sequence[Touch], values: Sequence[Form], dim: Dim) -> bool:
+def _are_few(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> bool:
     """Whether each touch reaches an element few enough times for f32, in its loops and the threads of `dim`.
 
     Of the variables in an index, each has only as many values at one element as the smaller steps can make up
     for. So `k` has one value in `8 * k + j` if `j` is less than 8, and `i` has as many in `i + j` as `j` has.
     """
-    for touch in touches:
-        counters = [variable for _, node in touch.pins for variable in values[node].terms]
+    for access in accesses:
+        counters = [variable for _, node in access.pins for variable in values[node].terms]
         choices = {name: last + 1 for name, last in counters} | dict(enumerate(dim))
-        for index in (values[node] for node in touch.indices):
+        for index in (values[node] for node in access.indices):
             reach = index.high - index.low
             for step, name, last in sorted((abs(w), name, last) for (name, last), w in index.terms.items()):
                 if name in choices:
@@ -152,10 +164,10 @@ def _are_few(touches: Sequence[Touch], values: Sequence[Form], dim: Dim) -> bool
     return True
 
 
-def _band(touches: Sequence[Touch], values: Sequence[Form], dim: Dim) -> int | None:
+def _band(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> int | None:
     """If each thread adds near its own place, as in a stencil: how many rows away it may meet another."""
     reach, stepping = None, set[int]()
-    for column in zip(*[touch.indices for touch in touches], strict=False):
+    for column in zip(*[access.indices for access in accesses], strict=False):
         indices = [values[node] for node in column]
         steps = [{axis: w for (axis, _), w in index.terms.items() if axis >= 0} for index in indices]
         # What each index adds to its multiples of the thread's.
@@ -178,47 +190,49 @@ class Variant:
     pages_per_thread = 2
     """The room that its log is given first, on a device that has to guess. It grows with experience."""
 
-    def __init__(self, outline: Outline, load: Callable[[Premises, bool, bool], Executable]) -> None:
+    def __init__(self, outline: Signature, load: Callable[[Assumptions, bool, bool], Executable]) -> None:
         """`load` is also told whether the launch is broad, and whether it has long rows."""
         self.extras = outline.extras
-        self._judge = Judge(outline)
-        nodes, touches = outline.questions
-        self._parts = Regions(pruned(nodes, [touch for touch in touches if touch.kind == "part"]))
+        self._judge = AssumptionChecker(outline)
+        nodes, accesses = outline.questions
+        self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._load = load
-        self._versions: dict[Premises, Executable] = {}
+        self._versions: dict[Assumptions, Executable] = {}
 
-    def run(self, dim: Dim, views: Sequence[View], scalars: bytes, witness: Witness | None = None) -> None:
-        self.bind(dim, views, scalars)(views, scalars, witness)
+    def run(self, dim: Dim, views: Sequence[View], scalars: bytes, sink: ErrorSink | None = None) -> None:
+        self.bind(dim, views, scalars)(views, scalars, sink)
 
     def bind(self, dim: Dim, views: Sequence[View], scalars: bytes) -> Call:
         """What runs this launch, and every other that differs only in its scalars and addresses."""
         verdicts = self._judge.at(dim, views)
         parts = self._parts.at(dim, views).of if self._parts.arrays else None
-        calls: dict[tuple[Premises, int], Call] = {}
+        calls: dict[tuple[Assumptions, int], Call] = {}
         by_scalars: dict[bytes, Call] = {}
 
-        def choose(views: Sequence[View], verdict: tuple[Premises, int]) -> Call:
+        def choose(views: Sequence[View], verdict: tuple[Assumptions, int]) -> Call:
             executable = self._versions.get(verdict[0]) or self._version(verdict[0], dim)
             return calls.setdefault(verdict, executable.bind(dim, views, verdict[1], parts))
 
-        def call(views: Sequence[View], scalars: bytes, witness: Witness | None) -> None:
+        def call(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
             if (found := by_scalars.get(scalars)) is None:
                 verdict = verdicts.of(views, scalars)
                 found = calls.get(verdict) or choose(views, verdict)
                 if len(by_scalars) < _REMEMBERED:
                     by_scalars[scalars] = found
-            found(views, scalars, witness)
+            found(views, scalars, sink)
 
         return call if self._judge.arguments else choose(views, verdicts.of(views, scalars))
 
-    def _version(self, premises: Premises, dim: Dim) -> Executable:
+    def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         crowded, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
-        for known, executable in list(self._versions.items()):
-            if (crowded or threads < _WORTH_A_VERSION) and premises.implies(known):
+        for params, executable in list(self._versions.items()):
+            if (crowded or threads < _WORTH_A_VERSION) and assumptions.implies(params):
                 return executable
-        premises = Premises() if crowded else premises
-        dim = dim[:-1] if premises.narrow else dim
-        return self._versions.setdefault(premises, self._load(premises, _is_broad(dim), _has_long_rows(dim)))
+        assumptions = Assumptions() if crowded else assumptions
+        dim = dim[:-1] if assumptions.narrow else dim
+        return self._versions.setdefault(
+            assumptions, self._load(assumptions, _is_broad(dim), _has_long_rows(dim))
+        )
 
 
 def _is_narrow(dim: Dim) -> bool:

@@ -1,6 +1,6 @@
-"""What a launch may touch, worked out from its `dim`, its integer arguments and its arrays' shapes.
+"""Interval analysis: what a launch may touch, given its `dim`, its integer arguments and its arrays.
 
-Each integer is bounded by a `Form`: multiples of thread indices and loop counters, plus an interval.
+An `AffineInterval` bounds each integer: multiples of thread indices and loop counters, plus an interval.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kerngrad.jit.analysis.memo import Dim, Evaluator, Known
+from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
 from kerngrad.language import types
-from kerngrad.protocol.index_expr import Node, Touch
+from kerngrad.protocol.index_expr import Access, IndexExpr
 from kerngrad.runtime.memory import View
 
 Box = tuple[tuple[int, int], ...]
@@ -23,7 +23,7 @@ Region = tuple[int, int, int, tuple[int, ...]]
 _LIMITS = {name: (0, 1) if s.kind == "b" else s.limits for name, s in types.SCALARS.items() if s.kind != "f"}
 
 
-class Form(NamedTuple):
+class AffineInterval(NamedTuple):
     """A sum of `terms` and something from `low` to `high`. It lies between `least` and `most`.
 
     A term is a variable and its weight. A variable is an axis of the launch or, if it is negative, a
@@ -37,44 +37,44 @@ class Form(NamedTuple):
     most: int
 
 
-def _between(low: int, high: int) -> Form:
-    return Form({}, low, high, low, high)
+def _between(low: int, high: int) -> AffineInterval:
+    return AffineInterval({}, low, high, low, high)
 
 
-def form(terms: dict[tuple[int, int], int], low: int, high: int) -> Form:
+def form(terms: dict[tuple[int, int], int], low: int, high: int) -> AffineInterval:
     least, most = low, high
     for (_, last), weight in terms.items():
         least, most = (least, most + weight * last) if weight > 0 else (least + weight * last, most)
-    return Form(terms, low, high, least, most)
+    return AffineInterval(terms, low, high, least, most)
 
 
-def _variable(name: int, last: int) -> Form:
-    return Form({(name, last): 1}, 0, 0, 0, last) if last > 0 else _between(0, 0)
+def _variable(name: int, last: int) -> AffineInterval:
+    return AffineInterval({(name, last): 1}, 0, 0, 0, last) if last > 0 else _between(0, 0)
 
 
-def _add(x: Form, y: Form, factor: int = 1) -> Form:
+def _add(x: AffineInterval, y: AffineInterval, factor: int = 1) -> AffineInterval:
     terms = dict(x.terms)
     for variable, weight in y.terms.items():
         terms[variable] = terms.get(variable, 0) + factor * weight
     low, high = sorted((factor * y.low, factor * y.high))
     total = form({variable: w for variable, w in terms.items() if w}, x.low + low, x.high + high)
     least, most = sorted((factor * y.least, factor * y.most))  # tighter where either has been clamped
-    return Form(*total[:3], max(total.least, x.least + least), min(total.most, x.most + most))
+    return AffineInterval(*total[:3], max(total.least, x.least + least), min(total.most, x.most + most))
 
 
-def _corners(function: Callable[[int, int], int], x: Form, y: Form) -> Form:
+def _corners(function: Callable[[int, int], int], x: AffineInterval, y: AffineInterval) -> AffineInterval:
     """For a function that is monotonic in each argument."""
     values = [function(a, b) for a in (x.least, x.most) for b in (y.least, y.most)]
     return _between(min(values), max(values))
 
 
-def _multiply(x: Form, y: Form) -> Form:
+def _multiply(x: AffineInterval, y: AffineInterval) -> AffineInterval:
     if x.least == x.most:
         x, y = y, x
     return _add(_ZERO, x, y.least) if y.least == y.most else _corners(operator.mul, x, y)
 
 
-def _modulo(x: Form, y: Form) -> Form | None:
+def _modulo(x: AffineInterval, y: AffineInterval) -> AffineInterval | None:
     if y.least <= 0:
         return None
     if y.least == y.most and x.least // y.least == x.most // y.least:
@@ -82,46 +82,48 @@ def _modulo(x: Form, y: Form) -> Form | None:
     return _between(0, y.most - 1)
 
 
-def _select(condition: Form, x: Form, y: Form) -> Form:
+def _select(condition: AffineInterval, x: AffineInterval, y: AffineInterval) -> AffineInterval:
     if condition.least == condition.most:
         return x if condition.least else y
     return _between(min(x.least, y.least), max(x.most, y.most))
 
 
-def _mask(x: Form, y: Form) -> Form | None:
+def _mask(x: AffineInterval, y: AffineInterval) -> AffineInterval | None:
     if x.least == x.most and y.least == y.most:
         return _between(x.least & y.least, x.least & y.least)
     limits = [form.most for form in (x, y) if form.least >= 0]
     return _between(0, min(limits)) if limits else None
 
 
-def _negate(x: Form) -> Form:
-    return Form({variable: -w for variable, w in x.terms.items()}, -x.high, -x.low, -x.most, -x.least)
+def _negate(x: AffineInterval) -> AffineInterval:
+    return AffineInterval(
+        {variable: -w for variable, w in x.terms.items()}, -x.high, -x.low, -x.most, -x.least
+    )
 
 
-def _min(x: Form, y: Form) -> Form:
+def _min(x: AffineInterval, y: AffineInterval) -> AffineInterval:
     """A clamped index, such as `min(i + 1, n - 1)`, keeps its terms."""
     if y.most <= x.least or (len(y.terms) > len(x.terms) and x.most > y.least):
         x, y = y, x
     excess = max(x.most - y.least, 0)
-    return Form(x.terms, x.low - excess, x.high, min(x.least, y.least), min(x.most, y.most))
+    return AffineInterval(x.terms, x.low - excess, x.high, min(x.least, y.least), min(x.most, y.most))
 
 
-def _equal(x: Form, y: Form) -> Form:
+def _equal(x: AffineInterval, y: AffineInterval) -> AffineInterval:
     return _between(x.least == x.most == y.least == y.most, x.least <= y.most and y.least <= x.most)
 
 
-def _clipped(x: Form, least: int, most: int) -> Form:
+def _clipped(x: AffineInterval, least: int, most: int) -> AffineInterval:
     least = max(x.least, least)
     return _between(least, max(min(x.most, most), least))
 
 
-def _other_than(x: Form, y: Form) -> Form:
+def _other_than(x: AffineInterval, y: AffineInterval) -> AffineInterval:
     return _clipped(x, x.least + (x.least == y.least == y.most), x.most - (x.most == y.least == y.most))
 
 
 _ZERO, _ONE = _between(0, 0), _between(1, 1)
-_RULES: dict[str, Callable[..., Form | None]] = {
+_RULES: dict[str, Callable[..., AffineInterval | None]] = {
     "add": _add,
     "sub": lambda x, y: _add(x, y, -1),
     "neg": _negate,
@@ -151,40 +153,43 @@ _RULES: dict[str, Callable[..., Form | None]] = {
 """An op without a rule, or a result that may have wrapped around, is anything that its type allows."""
 
 
-def forms(nodes: Sequence[Node], known: Known) -> list[Form]:
-    found: list[Form] = []
+def intervals_of(nodes: Sequence[IndexExpr], params: LaunchParams) -> list[AffineInterval]:
+    found: list[AffineInterval] = []
     for position, node in enumerate(nodes):
         if rule := _RULES.get(node.op):
             made = rule(*[found[n] for n in node.operands])
         elif node.op == "thread":
-            made = _variable(node.literal[0], known.dim[node.literal[0]] - 1)
+            made = _variable(node.literal[0], params.dim[node.literal[0]] - 1)
         elif node.op == "counter":
             made = _variable(-1 - position, found[node.operands[0]].most - 1)
         else:
-            made = None if (number := known.number(node)) is None else _between(number, number)
+            made = None if (number := params.number(node)) is None else _between(number, number)
         low, high = _LIMITS[node.type]
         found.append(made if made and low <= made.least and made.most <= high else _between(low, high))
     return found
 
 
-def box(touches: Sequence[Touch], values: Sequence[Form], view: View) -> Box:
+def box(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View) -> Box:
     """What the touches of one array may reach, within its bounds."""
     return tuple(
         (max(min(values[n].least for n in column), 0), min(max(values[n].most for n in column), extent - 1))
-        for extent, *column in zip(view.shape, *[touch.indices for touch in touches], strict=False)
+        for extent, *column in zip(view.shape, *[access.indices for access in accesses], strict=False)
     )
 
 
-class Regions(Evaluator[dict[int, Region]]):
+class Regions(LaunchAnalysis[dict[int, Region]]):
     """The part of each array that some accesses may touch."""
 
     is_literal = True
 
-    def answer(self, known: Known) -> dict[int, Region]:
-        values, regions = forms(self.nodes, known), {}
+    def answer(self, params: LaunchParams) -> dict[int, Region]:
+        values, regions = intervals_of(self.nodes, params), {}
         for array in self.arrays:
-            view, touches = known.views[array], [touch for touch in self.touches if touch.array == array]
-            regions[array] = region(view, box(touches, values, view))
+            view, accesses = (
+                params.views[array],
+                [access for access in self.accesses if access.array == array],
+            )
+            regions[array] = region(view, box(accesses, values, view))
         return regions
 
 
@@ -206,25 +211,27 @@ def within(view: View, part: Region) -> View:
     return View(view.buffer, view.offset + offset, shape, view.strides, view.rank)
 
 
-class Distinct(Evaluator[tuple[int, ...]]):
+class Distinct(LaunchAnalysis[tuple[int, ...]]):
     """The arrays of which no element can be touched by two threads, as in `y[i * n + j]`."""
 
-    def answer(self, known: Known) -> tuple[int, ...]:
-        values = forms(self.nodes, known)
+    def answer(self, params: LaunchParams) -> tuple[int, ...]:
+        values = intervals_of(self.nodes, params)
         return tuple(
             array
             for array in self.arrays
             if are_distinct(
-                [t for t in self.touches if t.array == array], values, known.views[array], known.dim
+                [t for t in self.accesses if t.array == array], values, params.views[array], params.dim
             )
         )
 
 
-def are_distinct(touches: Sequence[Touch], values: Sequence[Form], view: View, dim: Dim) -> bool:
+def are_distinct(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View, dim: Dim) -> bool:
     threads = {(axis, extent - 1) for axis, extent in enumerate(dim) if extent > 1}
-    clusters: list[list[tuple[Form, dict[tuple[int, int], int]]]] = []
+    clusters: list[list[tuple[AffineInterval, dict[tuple[int, int], int]]]] = []
     reached = -math.inf
-    for form, pins in sorted((_bytes(t, values, view, dim) for t in touches), key=lambda pair: pair[0].least):
+    for form, pins in sorted(
+        (_bytes(t, values, view, dim) for t in accesses), key=lambda pair: pair[0].least
+    ):
         if form.least > reached:
             clusters.append([])
         clusters[-1].append((form, pins))
@@ -250,13 +257,13 @@ def are_distinct(touches: Sequence[Touch], values: Sequence[Form], view: View, d
 
 
 def _bytes(
-    touch: Touch, values: Sequence[Form], view: View, dim: Dim
-) -> tuple[Form, dict[tuple[int, int], int]]:
+    access: Access, values: Sequence[AffineInterval], view: View, dim: Dim
+) -> tuple[AffineInterval, dict[tuple[int, int], int]]:
     """The bytes that an access touches, and the thread indices that it is pinned to."""
-    pins = {(a, dim[a] - 1): values[n].least for a, n in touch.pins if values[n].least == values[n].most}
+    pins = {(a, dim[a] - 1): values[n].least for a, n in access.pins if values[n].least == values[n].most}
     touched = _between(0, view.buffer.scalar.numpy.itemsize - 1)
     for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
-        index = values[touch.indices[axis]] if axis < len(touch.indices) else None
+        index = values[access.indices[axis]] if axis < len(access.indices) else None
         if index is None or (index.high - index.low >= extent):
             index = _between(0, extent - 1)
         touched = _add(touched, index, stride)

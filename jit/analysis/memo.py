@@ -6,8 +6,8 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from kerngrad.jit.analysis.symbolic import Trial
-from kerngrad.protocol.index_expr import Indexing, Node
+from kerngrad.jit.analysis.symbolic import PathConstraints
+from kerngrad.protocol.index_expr import AccessSet, IndexExpr
 from kerngrad.runtime.memory import View
 
 T = TypeVar("T")
@@ -20,13 +20,13 @@ _WORDS = {"i8": "b7x", "u8": "B7x", "bool": "B7x", "i16": "h6x", "u16": "H6x", "
 _UNKNOWN: Any = object()
 
 
-class Known(NamedTuple):
+class LaunchParams(NamedTuple):
     dim: Dim
     views: Sequence[View]
     arguments: Mapping[int, int]
-    """They may be `Affine`."""
+    """They may be `SymInt`."""
 
-    def number(self, node: Node) -> int | None:
+    def number(self, node: IndexExpr) -> int | None:
         """The value of a node that is given by the launch."""
         match node.op:
             case "constant":
@@ -40,15 +40,15 @@ class Known(NamedTuple):
         return None
 
 
-class Evaluator(Generic[T]):
+class LaunchAnalysis(Generic[T]):
     """A question. It may depend on `dim`, integer arguments, and the shapes and strides of arrays."""
 
     is_literal = False
-    """Whether an answer is the value of its own repr. Only then may it hold `Affine` numbers."""
+    """Whether an answer is the value of its own repr. Only then may it hold `SymInt` numbers."""
 
-    def __init__(self, indexing: Indexing, measured: Iterable[int] = ()) -> None:
-        self.nodes, self.touches = indexing
-        self.arrays = tuple(sorted({touch.array for touch in self.touches if touch.kind != "check"}))
+    def __init__(self, indexing: AccessSet, measured: Iterable[int] = ()) -> None:
+        self.nodes, self.accesses = indexing
+        self.arrays = tuple(sorted({access.array for access in self.accesses if access.kind != "check"}))
         arguments = {node.literal[0]: node.type for node in self.nodes if node.op == "argument"}
         words = [_WORDS.get(t, "Q" if t == "u64" else "q") if (t := arguments.get(n)) else "8x"
                  for n in range(max(arguments, default=-1) + 1)]  # fmt: skip
@@ -57,28 +57,28 @@ class Evaluator(Generic[T]):
         self._measured = sorted(
             {*self.arrays, *measured, *(n.literal[0] for n in self.nodes if n.op == "extent")}
         )
-        self._answers: dict[tuple[Any, ...], Answers[T]] = {}
+        self._answers: dict[tuple[Any, ...], AnalysisCache[T]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (Indexing(self.nodes, self.touches),)
+        return type(self), (AccessSet(self.nodes, self.accesses),)
 
     def __call__(self, dim: Dim, views: Sequence[View], scalars: bytes) -> T:
         return self.at(dim, views).of(views, scalars)
 
-    def at(self, dim: Dim, views: Sequence[View], placement: object = None) -> Answers[T]:
+    def at(self, dim: Dim, views: Sequence[View], placement: object = None) -> AnalysisCache[T]:
         """For all launches on arrays like these. `placement` tells apart the ways in which they overlap."""
         key = dim, placement, *[views[n].geometry for n in self._measured]
         if (answers := self._answers.get(key)) is None:
             if len(self._answers) >= _MEMORY:
                 self._answers.clear()
-            answers = self._answers[key] = Answers(self, dim)
+            answers = self._answers[key] = AnalysisCache(self, dim)
         return answers
 
-    def answer(self, known: Known) -> T:
+    def answer(self, params: LaunchParams) -> T:
         raise NotImplementedError
 
 
-class Answers(Generic[T]):
+class AnalysisCache(Generic[T]):
     """Those for launches that differ only in their scalars, and in where their arrays lie.
 
     Once an integer is seen to change, as `t` does in `x[t + 1, i]`, the question is worked through with
@@ -97,7 +97,7 @@ class Answers(Generic[T]):
         "_varying",
     )
 
-    def __init__(self, evaluator: Evaluator[T], dim: Dim) -> None:
+    def __init__(self, evaluator: LaunchAnalysis[T], dim: Dim) -> None:
         self._evaluator = evaluator
         self._dim = dim
         self._unpack = evaluator.unpack
@@ -116,19 +116,21 @@ class Answers(Generic[T]):
         return answer
 
     def _find(self, views: Sequence[View], scalars: bytes) -> T:
-        numbers, known = self._unpack(scalars), self._known
-        if numbers in known:
+        numbers, params = self._unpack(scalars), self._known
+        if numbers in params:
             # Where a float changes with each launch, its bytes would crowd out all else.
             self._retries += 1
-            return known.setdefault(scalars, known[numbers]) if self._retries < _RETRIES else known[numbers]
+            return (
+                params.setdefault(scalars, params[numbers]) if self._retries < _RETRIES else params[numbers]
+            )
         for rule in self._rules:
             if (answer := rule(*numbers)) is not _UNKNOWN:
                 break
         else:
             answer = self._work_out(views, numbers)
-        if len(known) >= 2 * _MEMORY:
-            known = self._known = {}
-        known[numbers] = known[scalars] = answer
+        if len(params) >= 2 * _MEMORY:
+            params = self._known = {}
+        params[numbers] = params[scalars] = answer
         return answer
 
     def _work_out(self, views: Sequence[View], numbers: tuple[int, ...]) -> T:
@@ -138,7 +140,7 @@ class Answers(Generic[T]):
         # A trial is slow, and with an index such as `t % 2` its rule covers nothing else.
         if not self._varying or (self._misses > _EAGER_TRIALS and self._misses.bit_count() > 1):
             return self._ask(views, numbers)
-        trial = Trial(numbers, [n for n in range(len(numbers)) if n not in self._varying])
+        trial = PathConstraints(numbers, [n for n in range(len(numbers)) if n not in self._varying])
         answer = self._ask(views, trial.unknowns)
         text = repr(answer) if self._evaluator.is_literal else "answer"
         rule: Callable[..., T] = trial.function(text, answer=answer, otherwise=_UNKNOWN)
@@ -147,4 +149,4 @@ class Answers(Generic[T]):
 
     def _ask(self, views: Sequence[View], numbers: Sequence[int]) -> T:
         arguments = dict(zip(self._evaluator.arguments, numbers, strict=True))
-        return self._evaluator.answer(Known(self._dim, views, arguments))
+        return self._evaluator.answer(LaunchParams(self._dim, views, arguments))

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.jit.analysis import intervals
-from kerngrad.jit.analysis.memo import Dim, Evaluator, Known
+from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
 from kerngrad.language import types
 from kerngrad.language.errors import Frame
-from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION, Touch
+from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION, Access
 
 _ALL_THREADS = 4096
 _VERBS = {"load": "reads", "store": "stores to", "update": "updates", "atomic": "updates"}
@@ -82,39 +82,39 @@ def _sample(dim: Dim) -> NDArray[Any]:
     return np.concatenate(parts, axis=1)
 
 
-class Prover(Evaluator[Race | None]):
+class Prover(LaunchAnalysis[Race | None]):
     """Takes accesses whose indices and conditions are all known."""
 
-    def answer(self, known: Known) -> Race | None:
-        if math.prod(known.dim) < 2 or not self._may_meet(known):
+    def answer(self, params: LaunchParams) -> Race | None:
+        if math.prod(params.dim) < 2 or not self._may_meet(params):
             return None
-        threads = _sample(known.dim)
-        numbers = np.ravel_multi_index(tuple(threads), known.dim)
-        known = known._replace(arguments={n: int(number) for n, number in known.arguments.items()})
-        values = self._evaluate(known, threads)
-        found: dict[str, list[NDArray[Any]]] = {touch.kind: [] for touch in self.touches}
-        for site, touch in enumerate(self.touches):
-            addresses, columns = _addresses(touch, values, known)
-            found[touch.kind].append(np.stack([addresses, numbers[columns], np.full(len(columns), site)]))
+        threads = _sample(params.dim)
+        numbers = np.ravel_multi_index(tuple(threads), params.dim)
+        params = params._replace(arguments={n: int(number) for n, number in params.arguments.items()})
+        values = self._evaluate(params, threads)
+        found: dict[str, list[NDArray[Any]]] = {access.kind: [] for access in self.accesses}
+        for site, access in enumerate(self.accesses):
+            addresses, columns = _addresses(access, values, params)
+            found[access.kind].append(np.stack([addresses, numbers[columns], np.full(len(columns), site)]))
         for kinds in CONFLICTS:
             if set(kinds) <= found.keys() and (pair := _meeting(*(np.hstack(found[k]) for k in kinds))):
                 return Race(
-                    *(party(self.touches[site], np.unravel_index(n, known.dim)) for _, n, site in pair)
+                    *(party(self.accesses[site], np.unravel_index(n, params.dim)) for _, n, site in pair)
                 )
         return None
 
-    def _may_meet(self, known: Known) -> bool:
+    def _may_meet(self, params: LaunchParams) -> bool:
         """The quick test, which spares `x[t + 1, i] = x[t, i - 1]` the sampling at each step."""
-        values, parts = intervals.forms(self.nodes, known), {}
-        for array, kind in {(touch.array, touch.kind) for touch in self.touches}:
-            touches = [touch for touch in self.touches if (touch.array, touch.kind) == (array, kind)]
-            parts[array, kind] = intervals.box(touches, values, known.views[array])
+        values, parts = intervals.intervals_of(self.nodes, params), {}
+        for array, kind in {(access.array, access.kind) for access in self.accesses}:
+            accesses = [access for access in self.accesses if (access.array, access.kind) == (array, kind)]
+            parts[array, kind] = intervals.box(accesses, values, params.views[array])
         return any(
-            (a_kind, b_kind) in CONFLICTS and not _are_apart(known, a, x, b, y)
+            (a_kind, b_kind) in CONFLICTS and not _are_apart(params, a, x, b, y)
             for ((a, a_kind), x), ((b, b_kind), y) in itertools.product(parts.items(), repeat=2)
         )
 
-    def _evaluate(self, known: Known, threads: NDArray[Any]) -> list[NDArray[Any]]:
+    def _evaluate(self, params: LaunchParams, threads: NDArray[Any]) -> list[NDArray[Any]]:
         """Each node, for some trips of its loops by the threads of the sample."""
         values: list[NDArray[Any]] = []
         with np.errstate(all="ignore"):
@@ -126,61 +126,61 @@ class Prover(Evaluator[Race | None]):
                     last = operands[0][:1] - 1
                     value = np.concatenate([*(np.full_like(last, trip) for trip in range(3)), last])
                 else:
-                    number = known.number(node)
+                    number = params.number(node)
                     value = _OPS[node.op](*operands) if number is None else np.array([[number]])
                 values.append(value.astype(types.SCALARS[node.type].numpy, copy=False))
         return [np.broadcast_to(value, (4, threads.shape[1])) for value in values]
 
 
-class Screen(Evaluator[bool]):
+class Screen(LaunchAnalysis[bool]):
     """Whether two threads may make conflicting accesses, for all that the bounds of their indices show."""
 
-    def answer(self, known: Known) -> bool:
-        if math.prod(known.dim) < 2:
+    def answer(self, params: LaunchParams) -> bool:
+        if math.prod(params.dim) < 2:
             return False
-        values, kinds = intervals.forms(self.nodes, known), (*CONFLICTS, OBSERVATION)
+        values, kinds = intervals.intervals_of(self.nodes, params), (*CONFLICTS, OBSERVATION)
 
-        def are_distinct(touches: Sequence[Touch]) -> bool:
-            return intervals.are_distinct(touches, values, known.views[touches[0].array], known.dim)
+        def are_distinct(accesses: Sequence[Access]) -> bool:
+            return intervals.are_distinct(accesses, values, params.views[accesses[0].array], params.dim)
 
-        boxes = {t: intervals.box([t], values, known.views[t.array]) for t in self.touches}
-        owned = {n for n in self.arrays if are_distinct([t for t in self.touches if t.array == n])}
-        for first, second in itertools.product(self.touches, repeat=2):
+        boxes = {t: intervals.box([t], values, params.views[t.array]) for t in self.accesses}
+        owned = {n for n in self.arrays if are_distinct([t for t in self.accesses if t.array == n])}
+        for first, second in itertools.product(self.accesses, repeat=2):
             same = first.array == second.array
             if (first.kind, second.kind) not in kinds or (same and first.array in owned):
                 continue
-            if _are_apart(known, first.array, boxes[first], second.array, boxes[second]):
+            if _are_apart(params, first.array, boxes[first], second.array, boxes[second]):
                 continue
             if not (same and are_distinct([first, second])):
                 return True
         return False
 
 
-def _are_apart(known: Known, a: int, x: intervals.Box, b: int, y: intervals.Box) -> bool:
+def _are_apart(params: LaunchParams, a: int, x: intervals.Box, b: int, y: intervals.Box) -> bool:
     """Whether a part of one array and a part of another, or of the same, have no byte in common."""
     if a != b:
-        x, y = _bytes(known, a, x), _bytes(known, b, y)
+        x, y = _bytes(params, a, x), _bytes(params, b, y)
     return any(max(p[0], q[0]) > min(p[1], q[1]) for p, q in zip(x, y, strict=False))
 
 
-def party(touch: Touch, thread: Iterable[Any]) -> Party:
-    return Party(tuple(map(int, thread)), touch.kind, touch.array, touch.frames)
+def party(access: Access, thread: Iterable[Any]) -> Party:
+    return Party(tuple(map(int, thread)), access.kind, access.array, access.frames)
 
 
-def _bytes(known: Known, array: int, part: intervals.Box) -> intervals.Box:
-    view = known.views[array]
+def _bytes(params: LaunchParams, array: int, part: intervals.Box) -> intervals.Box:
+    view = params.views[array]
     start, stop, _, _ = intervals.region(view, part)
     return ((view.buffer.address + view.offset + start, view.buffer.address + view.offset + stop - 1),)
 
 
 def _addresses(
-    touch: Touch, values: Sequence[NDArray[Any]], known: Known
+    access: Access, values: Sequence[NDArray[Any]], params: LaunchParams
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Those of the scalars that an access touches, and for each the thread's column in the sample."""
-    view, count = known.views[touch.array], len(touch.indices)
-    made = values[touch.certain]
+    view, count = params.views[access.array], len(access.indices)
+    made = values[access.certain]
     address = np.full(made.shape, view.buffer.address + view.offset, np.int64)
-    for node, extent, stride in zip(touch.indices, view.shape, view.strides, strict=False):
+    for node, extent, stride in zip(access.indices, view.shape, view.strides, strict=False):
         index = values[node].astype(np.int64)
         made = made & (index >= 0) & (index < extent)
         address += index * stride

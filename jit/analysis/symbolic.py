@@ -1,6 +1,6 @@
 """Integers that note what is asked of them, so that one run of a function stands for many.
 
-A function of some integers is run on `Affine` numbers. Each comparison that it makes limits the integers
+A function of some integers is run on `SymInt` numbers. Each comparison that it makes limits the integers
 for which it would have gone the same way, and whatever is not linear pins them to their present values.
 
     trial = Trial([5])
@@ -19,7 +19,7 @@ from typing import Any
 Slopes = tuple[int, ...]
 
 
-class Trial:
+class PathConstraints:
     """One run. The integers at the positions in `fixed` stay plain, and it stands only for those values."""
 
     def __init__(self, numbers: Sequence[int], fixed: Sequence[int] = ()) -> None:
@@ -28,7 +28,7 @@ class Trial:
         """How far each weighted sum of the integers may move from where it is."""
         self.unknowns: list[Any] = []
         for position, number in enumerate(numbers):
-            unknown = Affine(self, number, tuple([int(n == position) for n in range(len(numbers))]))
+            unknown = SymInt(self, number, tuple([int(n == position) for n in range(len(numbers))]))
             self.unknowns.append(int(unknown) if position in fixed else unknown)
 
     def limit(self, slopes: Slopes, low: float, high: float) -> None:
@@ -55,12 +55,12 @@ def _pinning(function: Callable[[int, int], int]) -> tuple[Callable[[Any, Any], 
     return lambda x, y: function(int(x), int(y)), lambda y, x: function(int(x), int(y))
 
 
-class Affine:
+class SymInt:
     """A number that moves by `slopes` with the integers of a trial. Its repr is an expression in those."""
 
     __slots__ = ("slopes", "trial", "value")
 
-    def __init__(self, trial: Trial, value: int, slopes: Slopes) -> None:
+    def __init__(self, trial: PathConstraints, value: int, slopes: Slopes) -> None:
         self.trial = trial
         self.value = value
         self.slopes = slopes
@@ -77,14 +77,14 @@ class Affine:
         return hash(int(self))
 
     def __add__(self, other: Any) -> Any:
-        if type(other) is not Affine:
-            return Affine(self.trial, self.value + other, self.slopes)
+        if type(other) is not SymInt:
+            return SymInt(self.trial, self.value + other, self.slopes)
         value, slopes = self.value + other.value, tuple(map(operator.add, self.slopes, other.slopes))
-        return Affine(self.trial, value, slopes) if any(slopes) else value
+        return SymInt(self.trial, value, slopes) if any(slopes) else value
 
     def __mul__(self, other: Any) -> Any:
         factor = int(other)
-        return factor and Affine(self.trial, self.value * factor, tuple([s * factor for s in self.slopes]))
+        return factor and SymInt(self.trial, self.value * factor, tuple([s * factor for s in self.slopes]))
 
     __radd__, __rmul__ = __add__, __mul__
     __floordiv__, __rfloordiv__ = _pinning(operator.floordiv)
@@ -118,14 +118,14 @@ class Affine:
         return not self < other
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, int | Affine) and not (self < other or self > other)
+        return isinstance(other, int | SymInt) and not (self < other or self > other)
 
     def __bool__(self) -> bool:
         return self != 0
 
 
-def _is_negative(x: Affine | int) -> bool:
-    if not isinstance(x, Affine):
+def _is_negative(x: SymInt | int) -> bool:
+    if not isinstance(x, SymInt):
         return x < 0
     if x.value < 0:
         x.trial.limit(x.slopes, -math.inf, -x.value - 1)

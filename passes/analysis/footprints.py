@@ -11,7 +11,7 @@ from kerngrad.dialects.base import Op, Value, ops, producer, string_attr
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import ArrayType, info, scalar_name
-from kerngrad.protocol.index_expr import Indexing, Node, Touch, pruned
+from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr, pruned
 
 _UNDERSTOOD = frozenset(
     [
@@ -50,21 +50,21 @@ class Footprints:
     """The index arithmetic of one kernel."""
 
     def __init__(self, func: k.FuncOp) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[IndexExpr] = []
         self.exact: list[bool] = []
         """For each node, whether nothing unknown goes into it."""
-        self.touches: dict[k.AccessOp, Touch] = {}
+        self.accesses: dict[k.AccessOp, Access] = {}
         self.checks: list[int] = []
         """The condition of each check, in program order."""
-        self._numbers: dict[Node, int] = {}
+        self._numbers: dict[IndexExpr, int] = {}
         self._of: dict[Value, int] = {}
         self._positions = {array: n for n, array in enumerate(func.arrays)}
         scalars = [argument for argument in func.block.args if not isinstance(argument.type, ArrayType)]
         for n, scalar in enumerate(scalars):
             self._define(scalar, "argument", literal=(n,))
-        self._visit(func.block, _Place(self._add(Node("constant", "bool", literal=(1,))), (), {}))
+        self._visit(func.block, _Place(self._add(IndexExpr("constant", "bool", literal=(1,))), (), {}))
 
-    def _add(self, node: Node) -> int:
+    def _add(self, node: IndexExpr) -> int:
         if node.op == "unknown" or node.op == "counter" or node not in self._numbers:
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
@@ -75,7 +75,7 @@ class Footprints:
         self, value: Value, op: str, operands: Iterable[Value] = (), literal: Sequence[int] = ()
     ) -> None:
         if info(value.type).kind in "iub":
-            node = Node(op, scalar_name(value.type), tuple(map(self.node, operands)), tuple(literal))
+            node = IndexExpr(op, scalar_name(value.type), tuple(map(self.node, operands)), tuple(literal))
             self._of[value] = self._add(node)
 
     def node(self, value: Value) -> int:
@@ -84,16 +84,16 @@ class Footprints:
         return self._of[value]
 
     def negation(self, condition: Value) -> int:
-        return self._logic("eq", self.node(condition), self._add(Node("constant", "bool", literal=(0,))))
+        return self._logic("eq", self.node(condition), self._add(IndexExpr("constant", "bool", literal=(0,))))
 
     def _logic(self, op: str, *operands: int) -> int:
-        return self._add(Node(op, "bool", operands))
+        return self._add(IndexExpr(op, "bool", operands))
 
     def _visit(self, block: Block, place: _Place) -> None:
         for op in ops(block):
             if isinstance(op, k.AccessOp):
                 indices, array = tuple(map(self.node, op.indices)), self._positions[op.array]
-                self.touches[op] = Touch(array, kind_of(op), indices, *place[:2], frames(op.location))
+                self.accesses[op] = Access(array, kind_of(op), indices, *place[:2], frames(op.location))
             elif type(op) is k.IfOp:
                 self._branch(op, place)
             elif type(op) is k.LoopOp:
@@ -110,11 +110,11 @@ class Footprints:
 
     def _rules(self, op: k.CustomOp) -> None:
         """What the rules of a call load. Only an adjoint does, and where is not worked out."""
-        never = self._add(Node("constant", "bool", literal=(0,)))
+        never = self._add(IndexExpr("constant", "bool", literal=(0,)))
         for rule in filter(None, map(op.rule, k.RULE_KINDS)):
             for load, array in op.loads(rule).items():
                 indices, position = tuple(map(self.node, load.indices)), self._positions[array]
-                self.touches[load] = Touch(position, "load", indices, never, (), frames(load.location))
+                self.accesses[load] = Access(position, "load", indices, never, (), frames(load.location))
 
     def _compute(self, op: Op) -> None:
         if type(op) is k.ConstantOp and type(op.number.data) is int:
@@ -136,7 +136,7 @@ class Footprints:
                 if relation == "same_as" and self.nodes[subject].op == "thread":
                     pins.append((self.nodes[subject].literal[0], other))
                 operands = self._narrow(subject, narrowed), self._narrow(other, place.narrowed)
-                narrowed[subject] = self._add(Node(relation, self.nodes[subject].type, operands))
+                narrowed[subject] = self._add(IndexExpr(relation, self.nodes[subject].type, operands))
             self._visit(block, _Place(self._logic("and", place.certain, taken), tuple(pins), narrowed))
         for result, *choices in zip(op.outputs, *map(k.yielded, op.blocks), strict=True):
             self._define(result, "select", [op.condition, *choices])
@@ -169,20 +169,20 @@ class Footprints:
         self._define(counter, "counter", [op.count])
         runs = self._logic("in_range", self.node(counter), self.node(op.count))
         if k.constant_value(k.yielded(op.block)[0]) != 1:  # Only its first trip is certain.
-            zero = self._add(Node("constant", scalar_name(counter.type), literal=(0,)))
+            zero = self._add(IndexExpr("constant", scalar_name(counter.type), literal=(0,)))
             runs = self._logic("and", runs, self._logic("eq", self.node(counter), zero))
         self._visit(op.block, place._replace(certain=self._logic("and", place.certain, runs)))
 
     def is_certain(self, op: k.AccessOp) -> bool:
         """Whether a launch can tell exactly which threads make this access, and where."""
-        touch = self.touches[op]
+        touch = self.accesses[op]
         return all(self.exact[n] for n in (touch.certain, *touch.indices))
 
     def of(
-        self, accesses: Iterable[k.AccessOp], guarded: bool = False, also: Iterable[Touch] = ()
-    ) -> Indexing:
+        self, accesses: Iterable[k.AccessOp], guarded: bool = False, also: Iterable[Access] = ()
+    ) -> AccessSet:
         """These accesses, with only the nodes that they need. Their conditions are kept if `guarded`."""
-        touches = [*(self.touches[op] for op in accesses), *also]
+        touches = [*(self.accesses[op] for op in accesses), *also]
         touches = touches if guarded else [touch._replace(certain=-1, frames=()) for touch in touches]
         touches = list(dict.fromkeys(touch._replace(frames=tuple(touch.frames)) for touch in touches))
         return pruned(self.nodes, touches)
@@ -203,6 +203,6 @@ class PrintFootprints(ThreadPass):
         for op, _, operands, literal in footprints.nodes:
             name = ("" if op == "constant" else op) + "_".join(map(str, literal))
             texts.append(f"{name}({', '.join(texts[n] for n in operands)})"[:200] if operands else name)
-        for access, touch in footprints.touches.items():
+        for access, touch in footprints.accesses.items():
             access.attributes["at"] = string_attr(", ".join(texts[n] for n in touch.indices))
             access.attributes["certain"] = string_attr("yes" if footprints.is_certain(access) else "no")

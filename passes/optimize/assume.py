@@ -16,10 +16,10 @@ from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.legalize.atomics import demote
 from kerngrad.passes.optimize.accumulation import choose_plans
-from kerngrad.protocol.index_expr import Indexing, Touch
+from kerngrad.protocol.index_expr import Access, AccessSet
 
 
-def questions(func: k.FuncOp) -> Indexing:
+def questions(func: k.FuncOp) -> AccessSet:
     """What a launch has to evaluate to choose the options of `assume`. See `jit/analysis/assumptions.py`."""
     accesses, footprints = Accesses(func), Footprints(func)
     repeats, doubtful = Repeats(accesses), list[k.AccessOp]()
@@ -32,7 +32,7 @@ def questions(func: k.FuncOp) -> Indexing:
         if alone and not any(accesses.invariant.issuperset(op.indices) for op in sums):
             doubtful += sums
     conditions = footprints.checks + [footprints.negation(op.condition) for op in _rare_branches(func)]
-    checks = [Touch(n, "check", (node,), -1, (), ()) for n, node in enumerate(conditions)]
+    checks = [Access(n, "check", (node,), -1, (), ()) for n, node in enumerate(conditions)]
     parts = [touch for array in func.arrays for touch in _parts(repeats, footprints, array)]
     loops = [touch for op in doubtful if op in repeats.nests for touch in _loops(repeats, footprints, op)]
     return footprints.of(doubtful, also=checks + parts + loops)
@@ -44,15 +44,15 @@ def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
     return [op for op in ifs if period(op) > 1 and op.blocks[1].first_op is op.blocks[1].last_op]
 
 
-def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Touch]:
+def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Access]:
     """An addition of f32, with the counters of the loops that may bring it back to an element."""
     nest = repeats.nests[op]
     for kind, loops in ("revisits", nest.revisiting), ("loops", nest.loops):
         counters = tuple((n, footprints.node(loop.block.args[0])) for n, loop in enumerate(loops))
-        yield footprints.touches[op]._replace(kind=kind, pins=counters)
+        yield footprints.accesses[op]._replace(kind=kind, pins=counters)
 
 
-def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[Touch]:
+def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[Access]:
     """If all of an array's sums begin with indices that threads share, as `x[t, j]` does: those indices.
 
     Then come the accesses that a launch may show to lie elsewhere, as `u[t % 2]` does from `u[(t + 1) % 2]`.
@@ -69,7 +69,7 @@ def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[T
     if k.layout(array).overlapping or any(op.array is not array for op in doubts):
         doubts = []
     for kind, found in ("part", sums), ("other", doubts):
-        for touch in (footprints.touches[op] for op in found):
+        for touch in (footprints.accesses[op] for op in found):
             yield touch._replace(kind=kind, indices=touch.indices[:shared], pins=())
 
 

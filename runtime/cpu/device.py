@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.language.types import ScalarType
+from kerngrad.protocol.code import Code, Target
 from kerngrad.runtime.cpu import blocks, jit, pool
 from kerngrad.runtime.cpu.blocks import address_of
 from kerngrad.runtime.device import Device, convert
-from kerngrad.runtime.executable import Code, Executable, Target
+from kerngrad.runtime.executable import Executable
 from kerngrad.runtime.fenv import in_default_environment
 from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import Buffer, View, foreign_view

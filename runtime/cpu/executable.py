@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from kerngrad.jit.analysis.assumptions import is_worth_copies
 from kerngrad.jit.analysis.intervals import Region
+from kerngrad.protocol.code import Code
 from kerngrad.protocol.reports import Site
 from kerngrad.runtime.cpu import blocks, jit, pool
 from kerngrad.runtime.cpu.blocks import address_of
-from kerngrad.runtime.executable import Call, Code, Executable, Parts, Witness
+from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import View
 
 _WORTH_A_WORKER = 100_000
@@ -124,7 +125,7 @@ class _Scratch:
             copies.append(copy)
         return copies, spacing
 
-    def run(self, views: Sequence[View], scalars: bytes, witness: Witness | None) -> None:
+    def run(self, views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
         copies, spacing = self._lay_out(views, self._parts(views, scalars)) if self._parts else self._whole
         workers = min(self._useful, pool.num_threads())
         # It is put back only once it has been merged, and so is zero again.

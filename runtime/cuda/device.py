@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kerngrad.language import types
 from kerngrad.language.errors import Error
 from kerngrad.language.types import ScalarType
+from kerngrad.protocol.code import Code, Target
 from kerngrad.runtime.cuda import exchange
 from kerngrad.runtime.cuda.driver import cu, is_inherited
 from kerngrad.runtime.cuda.executable import CudaExecutable
@@ -20,7 +21,7 @@ from kerngrad.runtime.cuda.queue import Queue
 from kerngrad.runtime.cuda.status import Status
 from kerngrad.runtime.cuda.strided import Strided, is_dense
 from kerngrad.runtime.device import Device, convert, cuda_name
-from kerngrad.runtime.executable import Code, Executable, Target
+from kerngrad.runtime.executable import Executable
 from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import Buffer, View
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from kerngrad.jit.analysis.intervals import within
 from kerngrad.language import types
 from kerngrad.protocol import cuda_abi
+from kerngrad.protocol.code import Code
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cuda.queue import Module
-from kerngrad.runtime.executable import Call, Code, Executable, Parts, Witness
+from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import Buffer, View
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class CudaExecutable(Executable):
         self._waits = any(site.error in ("", "log", "gradient") for site in code.sites)
 
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
-        return lambda views, scalars, witness: self.run(dim, parts, views, scalars, witness)
+        return lambda views, scalars, sink: self.run(dim, parts, views, scalars, sink)
 
     def run(
         self,
@@ -51,7 +52,7 @@ class CudaExecutable(Executable):
         parts: Parts | None,
         views: Sequence[View],
         scalars: bytes,
-        witness: Witness | None,
+        sink: ErrorSink | None,
     ) -> None:
         device, threads = self._device, math.prod(dim)
         arguments, sums = b"".join([*[view.descriptor for view in views], scalars]), []
@@ -75,7 +76,7 @@ class CudaExecutable(Executable):
         with status.lock:
             if self._waits:
                 status.collect()
-            token = status.token(self.code.sites, witness) if self.code.sites else 0
+            token = status.token(self.code.sites, sink) if self.code.sites else 0
             header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token, residuals)
             device.queue.launch(self._module.function, threads, header + arguments, self._max_blocks)
             for view, wide in sums:

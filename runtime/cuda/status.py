@@ -10,12 +10,12 @@ import numpy as np
 
 from kerngrad.language.errors import KernelError
 from kerngrad.protocol import cuda_abi
-from kerngrad.protocol.reports import LogFull, Site
+from kerngrad.protocol.reports import ResidualsFull, Site
 from kerngrad.runtime import callsites
 from kerngrad.runtime.callsites import CallSite
 from kerngrad.runtime.cuda.driver import cu
 from kerngrad.runtime.cuda.queue import Queue
-from kerngrad.runtime.executable import Witness
+from kerngrad.runtime.executable import ErrorSink
 
 
 class Status:
@@ -28,22 +28,22 @@ class Status:
         self._block = queue.allocate(8 * cuda_abi.STATUS_WORDS)
         self.address = self._block.address
         self._tokens: dict[tuple[object, ...], int] = {}
-        self._launches: list[tuple[Sequence[Site], weakref.ref[Witness] | None, CallSite | None]] = []
+        self._launches: list[tuple[Sequence[Site], weakref.ref[ErrorSink] | None, CallSite | None]] = []
         self._clear()
 
-    def token(self, sites: Sequence[Site], witness: Witness | None) -> int:
+    def token(self, sites: Sequence[Site], sink: ErrorSink | None) -> int:
         """A number for a launch. Those of the same code on the same tape share one."""
         caller = callsites.thread.site
-        token = self._tokens.get(key := (id(sites), id(witness), caller and caller.key))
-        if token is not None and self._witness(token) is witness:
+        token = self._tokens.get(key := (id(sites), id(sink), caller and caller.key))
+        if token is not None and self._witness(token) is sink:
             return token
         if len(self._launches) == cuda_abi.TOKENS:
             self.collect()
         token = self._tokens[key] = len(self._launches)
-        self._launches.append((sites, None if witness is None else weakref.ref(witness), caller))
+        self._launches.append((sites, None if sink is None else weakref.ref(sink), caller))
         return token
 
-    def _witness(self, token: int) -> Witness | None:
+    def _witness(self, token: int) -> ErrorSink | None:
         reference = self._launches[token][1]
         return None if reference is None else reference()
 
@@ -60,7 +60,7 @@ class Status:
             self._launches.clear()
             if any(counters):
                 self._clear()
-        if text and not isinstance(failure, LogFull):  # That launch will run again.
+        if text and not isinstance(failure, ResidualsFull):  # That launch will run again.
             sys.stdout.write(text)
         if failure is not None:
             try:
@@ -81,9 +81,9 @@ class Status:
             return error
 
         for token in np.flatnonzero(self._read(cuda_abi.FAILED_TOKENS, len(self._launches))).tolist():
-            if site.error != "log" and (witness := self._witness(token)) is not None:
+            if site.error != "log" and (sink := self._witness(token)) is not None:
                 unreported = KernelError("a thread failed on the GPU, while an earlier failure was pending")
-                witness.failure = witness.failure or (exception() if token == first else unreported)
+                sink.failure = sink.failure or (exception() if token == first else unreported)
         return exception()
 
     def _printed(self, counters: list[int]) -> str:

@@ -6,7 +6,7 @@ from differences import assert_close, check_program, doubles, integers, paramete
 
 import kerngrad as kg
 from kerngrad.jit.analysis.intervals import Distinct, Regions
-from kerngrad.protocol.index_expr import Indexing, Node, Touch
+from kerngrad.protocol.index_expr import Access, AccessSet, Node
 
 LARGE = 6000
 
@@ -170,7 +170,7 @@ def test_footprints_hold_what_is_touched_and_distinct_stores_are_distinct(rng):
     for _ in range(3000):
         nodes, dim = [], tuple(map(int, rng.randint(1, 5, 2)))
         indices = [random_index(rng, nodes, 3) for _ in range(rng.randint(1, 3))]
-        indexing = Indexing(nodes, [Touch(0, "store", (n,), -1, (), ()) for n, _ in indices])
+        indexing = AccessSet(nodes, [Access(0, "store", (n,), -1, (), ()) for n, _ in indices])
         with np.errstate(all="ignore"):
             touched = {
                 (place, thread)

@@ -8,8 +8,8 @@ import pytest
 
 import kerngrad as kg
 from kerngrad.jit.analysis.intervals import Distinct, Regions
-from kerngrad.jit.analysis.memo import Known
-from kerngrad.protocol.index_expr import Indexing, Node, Touch
+from kerngrad.jit.analysis.memo import LaunchParams
+from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr
 from kerngrad.runtime.cpu import blocks
 
 
@@ -80,14 +80,17 @@ def test_a_rule_for_a_range_of_arguments_agrees_with_each_of_them(rng):
         ["add", "sub", "add", "sub", "mul", "min", "max", "floordiv", "mod", "and", "shl", "lt", "eq"],
     )
     for _ in range(60):
-        nodes = [Node("thread", "i32", (), (0,)), *(Node("argument", "i32", (), (n,)) for n in range(2))]
-        nodes += [Node("constant", "i32", (), (int(n),)) for n in rng.randint(1, 5, 2)]
+        nodes = [
+            IndexExpr("thread", "i32", (), (0,)),
+            *(IndexExpr("argument", "i32", (), (n,)) for n in range(2)),
+        ]
+        nodes += [IndexExpr("constant", "i32", (), (int(n),)) for n in rng.randint(1, 5, 2)]
         for op in rng.choice(ops, 3):
-            nodes.append(Node(str(op), "i32", tuple(rng.randint(len(nodes), size=2).tolist())))
-        touches = [Touch(0, "store", (int(rng.randint(8)), n), -1, (), ()) for n in (6, 7)]
-        for question in Regions(Indexing(nodes, touches)), Distinct(Indexing(nodes, touches)):
+            nodes.append(IndexExpr(str(op), "i32", tuple(rng.randint(len(nodes), size=2).tolist())))
+        touches = [Access(0, "store", (int(rng.randint(8)), n), -1, (), ()) for n in (6, 7)]
+        for question in Regions(AccessSet(nodes, touches)), Distinct(AccessSet(nodes, touches)):
             for numbers in rng.randint(-3, 12, (40, 2)):
-                expected = question.answer(Known((4,), views, dict(enumerate(numbers.tolist()))))
+                expected = question.answer(LaunchParams((4,), views, dict(enumerate(numbers.tolist()))))
                 assert question((4,), views, numbers.astype("<i8").tobytes()) == expected
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import kerngrad as kg
 from kerngrad.compiler.driver import Compiler
-from kerngrad.jit.analysis.assumptions import Premises
+from kerngrad.jit.analysis.assumptions import Assumptions
+from kerngrad.protocol.code import Target
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.executable import Target
 
 pytestmark = pytest.mark.cpu_only
 
@@ -65,7 +65,7 @@ def test_a_kernel_and_its_adjoint(name, monkeypatch, rng):
     assert present in lowered.asm and absent not in lowered.asm
     if not can_run(cpu):
         for recipe in [("primal", None), ("adjoint", None, (0,), (), (2, 3))]:
-            image = Compiler(lowered.mlir).code(recipe, target, Premises()).image
+            image = Compiler(lowered.mlir).code(recipe, target, Assumptions()).image
             assert image[:4] == b"\x7fELF" and int.from_bytes(image[18:20], "little") == elf_machine
         return
     with kg.Tape(loss=loss):

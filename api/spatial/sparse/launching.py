@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.arrays.array import Array
-from kerngrad.autograd.undo import Past
+from kerngrad.autograd.undo import RestoredMemory
 from kerngrad.jit.program import Program, aliasing_of
 from kerngrad.jit.rng import next_key
 from kerngrad.language import types
@@ -157,7 +157,7 @@ class _Launch:
 
     def _rehearse(self) -> bool:
         """Run on copies of what the kernel writes, and say whether the sets were large enough."""
-        program, copies = self.program("rehearse"), Past()
+        program, copies = self.program("rehearse"), RestoredMemory()
         sets = self._make_room()
         views, scalars = self.arguments(sets)
         for n in self.owner.dense.writes:

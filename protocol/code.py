@@ -1,0 +1,83 @@
+"""Compiled code, as the compiler hands it to a device and as the cache keeps it."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from kerngrad.protocol.layout import Layout
+from kerngrad.protocol.reports import Site
+
+SCALAR_WORDS = {"f32": "d", "f64": "d", "u64": "Q", "bool": "?7x"}
+"""How `struct` packs a scalar argument into its 8-byte word, where that is not as "q".
+
+An f32 goes as an f64, and the kernel rounds it, since `struct` would do that in the caller's rounding mode.
+"""
+
+
+class Target(NamedTuple):
+    """What to compile for. Its repr is part of cache keys."""
+
+    kind: str
+    """"cpu" or "cuda"."""
+    architecture: str
+    lanes: int = 0
+    """On the CPU, the SIMD width if it is not the machine's own."""
+    broad: bool = False
+    """Whether the launch that asks for the code could fill the widest groups of lanes."""
+    long_rows: bool = False
+    """Whether it is large, and each of its rows fills a group. See the pass `vectorize`."""
+
+
+class Role(StrEnum):
+    """What an extra array is for."""
+
+    SHADOW = "shadow"
+    """The cotangents of an array, in reverse mode."""
+    TANGENT = "tangent"
+    """The tangents of an array, in forward mode."""
+    OWNER = "owner"
+    """Zeros, in which the threads that store to one element of an array elect the winner."""
+    FINAL = "final"
+    """An array as the launch left it, which tells whose atomic won."""
+    FINAL_OWNER = "final_owner"
+    """An `OWNER` array as the launch left it."""
+    SLOT = "slot"
+    """A residual that each thread stores once."""
+    PAGES = "pages"
+    """The residuals of loops, in pages that threads take as they need them."""
+    PAGE_COUNT = "page_count"
+    """How many of the `PAGES` have been taken."""
+    COUNT = "count"
+    """The length of a list of an array's scalars. Entries beyond the list's capacity are counted too."""
+    PLACES = "places"
+    """The indices of each entry of that list."""
+    VALUES = "values"
+    """A number for each entry of that list."""
+    MARKS = "marks"
+    """The state and the tables of an instrumented run, which looks for races."""
+
+
+class ExtraArray(NamedTuple):
+    """An argument that a pass added after the kernel's own arrays."""
+
+    role: Role
+    source: int
+    layout: Layout
+
+
+class Code(NamedTuple):
+    image: bytes
+    """An object file, or PTX."""
+    sites: Sequence[Site]
+    scratch: Sequence[tuple[int, int | None]]
+    """Each array that takes scratch copies, and how many scalars a thread may add to it. None if it must."""
+    cost: int
+    """An estimate of the instructions in one thread."""
+    sums: bool
+    """Whether all threads add to one element."""
+    banded: bool
+    """Whether threads of nearby rows must not run at the same time. See the pass `assume`."""
+    stack: int = 0
+    """The bytes of its locals."""
+    collides: bool = False
+    """Whether it adds to f32 elements with atomics, even if it has all of its scratch copies."""
