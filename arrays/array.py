@@ -32,10 +32,10 @@ else:
 _set = object.__setattr__
 
 
-class Token:
+class DispatchKey:
     """Stands for all that a kernel is specialised on in an array: its element type and layouts.
 
-    Tokens are interned, so they hash and compare by identity. The repr is the same in every process.
+    Keys are interned, so they hash and compare by identity. The repr is the same in every process.
     """
 
     __slots__ = ("dtype", "text")
@@ -49,7 +49,7 @@ class Token:
 
 
 # By the ids of the type and the layouts, which are interned and stay alive. A struct type has its own.
-_tokens: dict[tuple[int, ...], Token] = {}
+_dispatch_keys: dict[tuple[int, ...], DispatchKey] = {}
 
 
 class Array(Operators, Generic[Element]):
@@ -64,11 +64,11 @@ class Array(Operators, Generic[Element]):
         dtype: the element type.
     """
 
-    __slots__ = ("__weakref__", "_base", "dtype", "shape", "token", "views")
+    __slots__ = ("__weakref__", "_base", "dispatch_key", "dtype", "shape", "views")
 
     dtype: DType
     shape: tuple[int, ...]
-    token: Token
+    dispatch_key: DispatchKey
     views: tuple[View, ...]
     """One for each leaf of `dtype`."""
     _base: Array | None
@@ -80,11 +80,11 @@ class Array(Operators, Generic[Element]):
             key: tuple[int, ...] = (id(dtype), id(first.layout))
         else:
             key = (id(dtype), *[id(view.layout) for view in views])
-        tokens = _tokens
+        keys = _dispatch_keys
         if type(dtype) is StructType:
-            tokens = dtype.array_tokens
+            keys = dtype.array_keys
             _set(self, "__class__", _ArrayOfStructs)
-        _set(self, "token", tokens.get(key) or tokens.setdefault(key, Token(dtype, views)))
+        _set(self, "dispatch_key", keys.get(key) or keys.setdefault(key, DispatchKey(dtype, views)))
         _set(self, "dtype", dtype)
         _set(self, "views", views)
         _set(self, "shape", first.shape[: first.rank])

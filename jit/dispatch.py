@@ -1,8 +1,8 @@
 """Finds the compiled code that a launch needs, in memory or on disk, and compiles it if there is none.
 
-For each signature of a kernel, the steps that its compilations took (see `language/captures.py`) form a
-decision tree: each node takes a step, and its token picks the next node. A leaf holds the code.
-A kernel first tries the leaf of its last launch, whose guard takes the same steps in one function,
+For each signature of a kernel, the captures of its compilations (see `language/captures.py`) form a
+decision tree: each node evaluates a capture, and its key picks the next node. A leaf holds the code.
+A kernel first tries the leaf of its last launch, whose guard evaluates the same captures in one function,
 and usually makes the launch too.
 """
 
@@ -19,8 +19,7 @@ import numpy as np
 
 from kerngrad.jit import guards
 from kerngrad.jit.program import Program, compiling
-from kerngrad.language import captures
-from kerngrad.language.captures import Capture, Reader, Trace
+from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
 from kerngrad.protocol.code import SCALAR_WORDS
 from kerngrad.runtime import cache, profiling
@@ -59,7 +58,7 @@ def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled,
 
     trace = Trace(values, lambda text: in_calling_thread(_reader(text)))
     with profiling.span(values[0].name, "compile", "frontend"):
-        return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.steps
+        return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.captures
 
 
 def _unlearned(*arguments: object) -> None:
@@ -67,11 +66,11 @@ def _unlearned(*arguments: object) -> None:
 
 
 class Specialization:
-    """A program, and how to get its arguments from the values that the steps gave."""
+    """A program, and how to get its arguments from the values that the captures gave."""
 
-    __slots__ = ("_arguments", "_steps", "_types", "_words", "guard", "program", "rank")
+    __slots__ = ("_arguments", "_captures", "_types", "_words", "guard", "program", "rank")
 
-    def __init__(self, program: Program, rank: int, steps: Sequence[Capture]) -> None:
+    def __init__(self, program: Program, rank: int, captures: Sequence[Capture]) -> None:
         arrays, scalars, self._types, sparse = program.about
         self.program: Any = SparseProgram(program) if sparse else program
         self.rank = rank
@@ -83,7 +82,7 @@ class Specialization:
         views = [f"{array}.views" for array in arrays]
         joined = " + ".join(views) if 0 < len(views) <= _FEW else f"({''.join(f'*{v}, ' for v in views)})"
         self._arguments = joined, ", ".join(scalars)
-        self._steps = steps
+        self._captures = captures
         self._words = struct.Struct("<" + "".join(SCALAR_WORDS.get(name, "q") for name in self._types))
 
     def sparse(self) -> SparseProgram:
@@ -114,7 +113,7 @@ class Specialization:
             "if host.float_type is not float_type: return",
             "views, scalars = {}, pack({})".format(*self._arguments),
         ]
-        self.guard = guards.guard(values, self._steps, checked, then, **given)
+        self.guard = guards.guard(values, self._captures, checked, then, **given)
 
 
 def _saturated(number: Any, dtype: str) -> Any:
@@ -124,72 +123,75 @@ def _saturated(number: Any, dtype: str) -> Any:
 
 
 class _Node:
-    __slots__ = ("children", "read", "step", "token")
+    __slots__ = ("capture", "children", "key", "read")
 
-    def __init__(self, step: Capture) -> None:
-        self.step = step[:2]
-        self.read = _reader(step.text)
-        self.token = captures.TOKEN[step.mode]
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture[:2]
+        self.read = _reader(capture.text)
+        self.key = KEY_OF[capture.mode]
         self.children: dict[str, _Node | _Leaf] = {}
 
 
 class _Leaf:
-    __slots__ = ("specialization", "steps")
+    __slots__ = ("captures", "specialization")
 
-    def __init__(self, steps: Sequence[Capture], specialization: Specialization | None) -> None:
-        self.steps = steps
+    def __init__(self, captures: Sequence[Capture], specialization: Specialization | None) -> None:
+        self.captures = captures
         self.specialization = specialization
         """None until the code has been loaded."""
 
 
 class DispatchTree:
-    """The specializations of a kernel for one launch rank and one tuple of argument tokens."""
+    """The specializations of a kernel for one launch rank and one tuple of argument keys."""
 
     def __init__(self, identity: str, rank: int, options: Options) -> None:
         self._key = cache.key("kernel", identity)
         self._rank = rank
         self._options = options
         self._top: dict[str, _Node | _Leaf] = {}
-        for steps in self._stored():
-            self._insert(steps, None)
+        for captures in self._stored():
+            self._insert(captures, None)
 
     def find(self, values: list[Any]) -> Specialization:
-        """The code for a kernel's function and arguments. What its steps give is appended to `values`."""
+        """The code for a kernel's function and arguments. What its captures give is appended to `values`."""
         count, node = len(values), self._top.get("")
         try:
             while type(node) is _Node:
                 values.append(value := node.read(values))
-                node = node.children.get(node.token(value))
-        except Exception:  # the frontend takes the same step, and explains what is wrong with it
+                node = node.children.get(node.key(value))
+        except Exception:  # the frontend evaluates the same capture, and explains what is wrong with it
             node = None
         if type(node) is _Leaf:
-            if node.specialization is None and (program := Program.load(self._key_of(node.steps))):
-                node.specialization = Specialization(program, self._rank, node.steps)
+            if node.specialization is None and (program := Program.load(self._key_of(node.captures))):
+                node.specialization = Specialization(program, self._rank, node.captures)
             if node.specialization is not None:
                 return node.specialization
         del values[count:]
         return self._compile(values)
 
     def _compile(self, values: list[Any]) -> Specialization:
-        (module, bindings), steps = translate(values, self._rank, self._options)
-        program = Program.create(self._key_of(steps), values[0].name, module, tuple(bindings))
-        made = Specialization(program, self._rank, steps)
-        self._insert(steps, made)
-        others = [stored for stored in self._stored() if stored != steps]
-        cache.store(self._key, json.dumps([*others, steps][-_TRACES_ON_DISK:]).encode())
+        (module, bindings), captures = translate(values, self._rank, self._options)
+        program = Program.create(self._key_of(captures), values[0].name, module, tuple(bindings))
+        made = Specialization(program, self._rank, captures)
+        self._insert(captures, made)
+        others = [stored for stored in self._stored() if stored != captures]
+        cache.store(self._key, json.dumps([*others, captures][-_TRACES_ON_DISK:]).encode())
         return made
 
-    def _key_of(self, steps: Sequence[Capture]) -> str:
-        return cache.key(self._key, json.dumps(steps))
+    def _key_of(self, captures: Sequence[Capture]) -> str:
+        return cache.key(self._key, json.dumps(captures))
 
     def _stored(self) -> list[list[Capture]]:
-        return [[Capture(*step) for step in steps] for steps in json.loads(cache.load(self._key) or "[]")]
+        return [
+            [Capture(*capture) for capture in captures]
+            for captures in json.loads(cache.load(self._key) or "[]")
+        ]
 
-    def _insert(self, steps: Sequence[Capture], specialization: Specialization | None) -> None:
-        children, token = self._top, ""
-        for step in steps:
-            node = children.get(token)
-            if not isinstance(node, _Node) or node.step != step[:2]:
-                node = children[token] = _Node(step)
-            children, token = node.children, step.token
-        children[token] = _Leaf(steps, specialization)
+    def _insert(self, captures: Sequence[Capture], specialization: Specialization | None) -> None:
+        children, key = self._top, ""
+        for capture in captures:
+            node = children.get(key)
+            if not isinstance(node, _Node) or node.capture != capture[:2]:
+                node = children[key] = _Node(capture)
+            children, key = node.children, capture.key
+        children[key] = _Leaf(captures, specialization)

@@ -11,15 +11,14 @@ from typing import Any
 
 from kerngrad.arrays.array import Array, borrow
 from kerngrad.jit.launch import Launch
-from kerngrad.language import captures
-from kerngrad.language.captures import Capture, Mode
+from kerngrad.language.captures import HELPERS, KEY_OF, Capture, Mode, argument_key
 from kerngrad.language.function import Function
 from kerngrad.runtime import profiling, recorders
 from kerngrad.runtime.memory import View
 from kerngrad.runtime.monitor import blocks
 
-NAMES = {**captures.HELPERS, "borrow": borrow}
-"""What the text of a step may use."""
+NAMES = {**HELPERS, "borrow": borrow}
+"""What the text of a capture may use."""
 _RUNTIME = {
     "Launch": Launch,
     "blocks": blocks,
@@ -82,48 +81,57 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
 
 
 def guard(
-    values: Sequence[Any], steps: Sequence[Capture], checked: Sequence[str], then: Sequence[str], **given: Any
+    values: Sequence[Any],
+    captures: Sequence[Capture],
+    checked: Sequence[str],
+    then: Sequence[str],
+    **given: Any,
 ) -> Guard:
-    """A function that takes the steps, and gives None unless all tokens are those of `values`.
+    """A function that evaluates the captures, and gives None unless all keys are those of `values`.
 
-    If they are, it goes on with the lines `checked`, which may fail as a step may, and `then`.
-    `values` are those of one launch, with what its steps gave. The function keeps none of the user's alive.
-    A step that raises is left to the frontend, which takes it again and explains what is wrong.
+    If they are, it goes on with the lines `checked`, which may fail as a capture may, and `then`.
+    `values` are those of one launch, and of its captures. The function keeps none of the user's alive.
+    A capture that raises is left to the frontend, which evaluates it again and explains what is wrong.
 
         def function(v0, args, dim):
             try:
                 [v1] = args
-                if not (type(v1) is kind1 and v1.token is mark1 or argument_token(v1) == token1): return
+                if not (type(v1) is kind1 and v1.dispatch_key is mark1 or argument_key(v1) == key1): return
                 v2 = v0.python.__closure__[0].cell_contents
-                if not (type(v2) is kind2 or capture_token(v2) == token2): return
+                if not (type(v2) is kind2 or capture_key(v2) == key2): return
                 views, scalars = v1.views, pack(v2)
             except Exception: return
             return views, scalars
     """
-    names = {**NAMES, **_RUNTIME, **given, **{f"{mode}_token": f for mode, f in captures.TOKEN.items()}}
-    passed, pinned = len(values) - len(steps), set[int]()
+    names = {**NAMES, **_RUNTIME, **given, **{f"{mode}_key": f for mode, f in KEY_OF.items()}}
+    passed, pinned = len(values) - len(captures), set[int]()
     body = [f"[{', '.join(f'v[{n}]' for n in range(1, passed))}] = args"]
     for n, value in enumerate(values):
-        step = steps[n - passed] if n >= passed else Capture("", "argument", captures.argument_token(value))
-        quick, names[f"mark{n}"] = _quick_test(value, step.mode, n)
-        names[f"kind{n}"], names[f"token{n}"] = type(value) if quick else None, step.token
-        if value is range or (type(value) in (int, bool) and step.mode != "argument"):
+        capture = captures[n - passed] if n >= passed else Capture("", "argument", argument_key(value))
+        quick, names[f"mark{n}"] = _quick_test(value, capture.mode, n)
+        names[f"kind{n}"], names[f"key{n}"] = type(value) if quick else None, capture.key
+        if value is range or (type(value) in (int, bool) and capture.mode != "argument"):
             pinned.add(n)
-        if quick and names[f"mark{n}"] is value and step.text.startswith("static(") and _uses(step) <= pinned:
+        if (
+            quick
+            and names[f"mark{n}"] is value
+            and capture.text.startswith("static(")
+            and _uses(capture) <= pinned
+        ):
             body.append(f"v[{n}] = mark{n}")  # such as `range(3)`, which cannot have changed
             continue
-        body += [f"v[{n}] = {_inlined(step.text, values)}"] if step.text else []
-        body.append(f"if not ({quick or False} or {step.mode}_token(v[{n}]) == token{n}): return")
+        body += [f"v[{n}] = {_inlined(capture.text, values)}"] if capture.text else []
+        body.append(f"if not ({quick or False} or {capture.mode}_key(v[{n}]) == key{n}): return")
     body = [f"    {_VALUE.sub(lambda m: f'v{m[1]}' if m[1] else m[0], line)}" for line in (*body, *checked)]
     return _define(["def function(v0, args, dim):", "try:", *body, "except Exception: return", *then], names)
 
 
-def _uses(step: Capture) -> set[int]:
-    return {int(number) for number in _VALUE.findall(step.text) if number}
+def _uses(capture: Capture) -> set[int]:
+    return {int(number) for number in _VALUE.findall(capture.text) if number}
 
 
 def _inlined(text: str, values: Sequence[Any]) -> str:
-    """Most steps read a global, which needs no call. If it is deleted, the guard fails as it should."""
+    """Most captures read a global, which needs no call. If it is deleted, the guard fails as it should."""
     if not (parts := re.fullmatch(r"lookup\(v\[(\d+)\], ('\w+')\)", text)):
         return text
     scope, name = f"v[{parts[1]}].python.__globals__", parts[2]
@@ -133,12 +141,12 @@ def _inlined(text: str, values: Sequence[Any]) -> str:
 
 
 def _quick_test(value: Any, mode: Mode, n: int) -> tuple[str, Any]:
-    """A cheap test that passes only if `v[n]` has the token of `value`, or none, and its `mark`."""
+    """A cheap test that passes only if `v[n]` has the key of `value`, or none, and its `mark`."""
     kind, x, same_kind = type(value), f"v[{n}]", f"type(v[{n}]) is kind{n}"
     if issubclass(kind, Array):
-        return f"{same_kind} and {x}.token is mark{n}", value.token
+        return f"{same_kind} and {x}.dispatch_key is mark{n}", value.dispatch_key
     if kind is Function:
-        return f"{same_kind} and {x}.token == mark{n}", value.token
+        return f"{same_kind} and {x}.dispatch_key == mark{n}", value.dispatch_key
     if kind is ModuleType or value is range:
         return f"{x} is mark{n}", value
     if kind in (int, bool) and mode != "argument":

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from kerngrad.arrays.array import allocate
 from kerngrad.jit.dispatch import DispatchTree, Options, Specialization, translate
 from kerngrad.language import types
-from kerngrad.language.captures import argument_token
+from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, func
 from kerngrad.language.pickling import wrapper_of
@@ -115,7 +115,7 @@ class Kernel:
 
     def _specialization(self, values: list[Any], rank: int) -> Specialization:
         wide = types.host.float_type is types.f64  # in gradcheck, where no array has a say
-        signature = (rank, wide, *map(argument_token, values))
+        signature = (rank, wide, *map(argument_key, values))
         if (tree := self._trees.get(signature)) is None:
             options = self._options
             if wide and options.precision is None:

@@ -1,9 +1,9 @@
 """What a compilation reads from the host, recorded so that later launches can check it without compiling.
 
-A launch starts a list `v` with the kernel's function and its arguments. Each read is a *step*: a Python
-expression on that list, such as `v[1].gain`, whose value is appended to it. A *token* is the part of a
-value that compiled code depends on. Code is valid for any launch on which its steps give the same tokens.
-Steps and tokens are text, so they keep no object alive and mean the same in every process.
+A launch starts a list `v` with the kernel's function and its arguments. Each read is a *capture*: a Python
+expression on that list, such as `v[1].gain`, whose value is appended to it. A *key* is the part of a
+value that compiled code depends on. Code is valid for any launch on which its captures give the same keys.
+Captures and keys are text, so they keep no object alive and mean the same in every process.
 """
 
 import builtins
@@ -44,32 +44,32 @@ class Host(NamedTuple):
 class Capture(NamedTuple):
     text: str
     mode: Mode
-    token: str
+    key: str
 
 
-# Tokens
+# Keys
 
 
-def _struct_token(value: StructValue) -> str:
-    return " ".join([value._dtype.key, *[argument_token(getattr(value, n)) for n in value._dtype.fields]])
+def _struct_key(value: StructValue) -> str:
+    return " ".join([value._dtype.key, *[argument_key(getattr(value, n)) for n in value._dtype.fields]])
 
 
-def _class_token(value: type) -> str:
+def _class_key(value: type) -> str:
     if isinstance(declared := value.__dict__.get("_dtype"), StructType):
         return f"struct {declared.key}"
     return f"class {value.__module__}.{value.__qualname__}"
 
 
-_Tokenizer = Callable[[Any], str]
-_TOKENS: list[tuple[Any, _Tokenizer]] = [
-    (ArrayBase, lambda array: array.token.text),
-    (Function, lambda function: function.token),
-    (MethodType, lambda method: f"method {argument_token(method.__func__)}"),
+_KeyFunction = Callable[[Any], str]
+_KEY_FUNCTIONS: list[tuple[Any, _KeyFunction]] = [
+    (ArrayBase, lambda array: array.dispatch_key.text),
+    (Function, lambda function: function.dispatch_key),
+    (MethodType, lambda method: f"method {argument_key(method.__func__)}"),
     (Intrinsic, repr),
     (TensorValue, lambda value: value.dtype.key),
-    (StructValue, _struct_token),
+    (StructValue, _struct_key),
     (DType | ArrayOf, lambda dtype: f"type {dtype.key}"),
-    (type, _class_token),
+    (type, _class_key),
     (ModuleType, lambda module: f"module {module.__name__}"),
     (BuiltinFunctionType | FunctionType, lambda f: f"def {f.__module__}.{f.__qualname__}"),
     (str, str.__repr__),
@@ -77,40 +77,40 @@ _TOKENS: list[tuple[Any, _Tokenizer]] = [
 ]
 
 
-def _tokenizer(cls: type, mode: Mode) -> _Tokenizer:
+def _key_function_for(cls: type, mode: Mode) -> _KeyFunction:
     name = f"{cls.__module__}.{cls.__qualname__}"
     if issubclass(cls, int | np.integer | np.bool_) and mode != "argument":
         return lambda number: f"{name} {int(number):x}"
     if issubclass(cls, float | np.floating) and mode == "static":
         return lambda number: f"{name} {float(number).hex()} {np.signbit(number)}"
     if cls in (tuple, list) and mode != "capture":
-        return lambda items: f"({', '.join([TOKEN[mode](item) for item in items])})"
+        return lambda items: f"({', '.join([KEY_OF[mode](item) for item in items])})"
     if issubclass(cls, tuple | list):
         return lambda items: f"{name} of {len(items)}"
-    return next((token for family, token in _TOKENS if issubclass(cls, family)), lambda _: name)
+    return next((key for family, key in _KEY_FUNCTIONS if issubclass(cls, family)), lambda _: name)
 
 
-def _token_function(mode: Mode) -> _Tokenizer:
-    by_class: dict[type, _Tokenizer] = {}
+def _key_function(mode: Mode) -> _KeyFunction:
+    by_class: dict[type, _KeyFunction] = {}
 
-    def token(value: Any) -> str:
+    def key(value: Any) -> str:
         try:
-            tokenizer = by_class[type(value)]
+            key_of = by_class[type(value)]
         except KeyError:
             if len(by_class) > 512:  # classes that are defined over and over must not pile up
                 by_class.clear()
-            tokenizer = by_class[type(value)] = _tokenizer(type(value), mode)
-        return tokenizer(value)
+            key_of = by_class[type(value)] = _key_function_for(type(value), mode)
+        return key_of(value)
 
-    return token
+    return key
 
 
 _MODES: tuple[Mode, ...] = ("argument", "capture", "static")
-TOKEN = {mode: _token_function(mode) for mode in _MODES}
-argument_token: _Tokenizer = TOKEN["argument"]
+KEY_OF = {mode: _key_function(mode) for mode in _MODES}
+argument_key: _KeyFunction = KEY_OF["argument"]
 
 
-# What steps may call
+# What captures may call
 
 
 def lookup(function: Function, name: str) -> Any:
@@ -204,19 +204,19 @@ Reader = Callable[[list[Any]], Any]
 
 
 class Trace:
-    """The reads of one compilation. `reader` turns the text of a step into a function of `v`."""
+    """The reads of one compilation. `reader` turns the text of a capture into a function of `v`."""
 
     def __init__(self, values: list[Any], reader: Callable[[str], Reader]) -> None:
         self.values = values
-        self.steps: list[Capture] = []
+        self.captures: list[Capture] = []
         self._reader = reader
         self._known: dict[tuple[str, Mode], Host] = {}
 
     def read(self, text: str, mode: Mode = "capture") -> Host:
-        """Take a step, unless it has been taken already. What the step raises is the caller's to explain."""
+        """Evaluate and record a capture, once. The caller explains what it raises."""
         if (text, mode) not in self._known:
             value = self._reader(text)(self.values)
-            self.steps.append(Capture(text, mode, TOKEN[mode](value)))
+            self.captures.append(Capture(text, mode, KEY_OF[mode](value)))
             self._known[text, mode] = Host(value, f"v[{len(self.values)}]")
             self.values.append(value)
         return self._known[text, mode]

@@ -69,7 +69,7 @@ class Function:
 
     def _define(self, kind: str, rule: Function) -> Function:
         self.rules = dict(sorted({**self.rules, kind: rule}.items()))
-        vars(self).pop("token", None)
+        vars(self).pop("dispatch_key", None)
         return rule
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -104,7 +104,7 @@ class Function:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        vars(self).pop("token", None)
+        vars(self).pop("dispatch_key", None)
 
     @property
     def frame(self) -> Frame:
@@ -133,7 +133,7 @@ class Function:
         return found
 
     @cached_property
-    def token(self) -> str:
+    def dispatch_key(self) -> str:
         """A digest of all that the compiler reads from the function itself, the same in every process."""
         code = self.code
         described = [(name, _describe(annotation)) for name, annotation in self.annotations.items()]

@@ -50,7 +50,7 @@ class Gradient(Function):
         return {name: each for name, each in self.function.annotations.items() if name != "return"}
 
     @cached_property
-    def token(self) -> str:
+    def dispatch_key(self) -> str:
         """It leaves out the function, which a compilation reads by a step of its own."""
         return f"grad {self.argnums} {list(self.rules)}"
 

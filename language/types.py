@@ -284,7 +284,7 @@ class StructType(DType):
             for leaf in t.leaves
         )
         self._pins: dict[str, StructType] = {}
-        self.array_tokens: dict[tuple[int, ...], Any] = {}
+        self.array_keys: dict[tuple[int, ...], Any] = {}
         """Those of its arrays. A global table would keep the class alive, with all that its methods see."""
 
     def pin(self, float_type: ScalarType) -> StructType:

@@ -17,7 +17,7 @@ from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros
 from kerngrad.arrays.pytree import arrays_in, float_views, mapped
 from kerngrad.jit.shape_inference import rehearsing
-from kerngrad.language.captures import argument_token
+from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError, GradientError, calling_frame
 from kerngrad.language.function import Function
 from kerngrad.language.types import ArrayOf, DType
@@ -91,8 +91,8 @@ class ElementwiseCall:
 
     def key(self) -> object:
         """Stands for the function and the types of its arguments."""
-        tokens = [argument_token(x.array) if type(x) is Whole else argument_token(x) for x in self._operands]
-        return self.function.code, self.function.token, self._expression, self.whole, *tokens
+        keys = [argument_key(x.array) if type(x) is Whole else argument_key(x) for x in self._operands]
+        return self.function.code, self.function.dispatch_key, self._expression, self.whole, *keys
 
 
 def positional_names(function: Function, count: int) -> list[str]:

@@ -11,7 +11,7 @@ from kerngrad.arrays.creation import zeros
 from kerngrad.arrays.pytree import arrays_in, mapped
 from kerngrad.jit.kernel import kernel
 from kerngrad.language import types
-from kerngrad.language.captures import argument_token
+from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import Error, calling_frame
 from kerngrad.language.function import Function, func
 from kerngrad.language.gradient import Gradient, grad
@@ -55,7 +55,9 @@ def _launch(gradient: Gradient, args: tuple[Any, ...], form: Any) -> Any:
     calls = elementwise_calls(gradient, args, {}, annotations)
     attempts = [(call.key(), functools.partial(call.run, _tuples(form))) for call in calls]
     if not any(call.whole for call in calls):
-        return first_to_compile([((gradient.code, gradient.token, argument_token(args)), once), *attempts])
+        return first_to_compile(
+            [((gradient.code, gradient.dispatch_key, argument_key(args)), once), *attempts]
+        )
     return first_to_compile(attempts)
 
 

@@ -213,7 +213,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 isolation.inherited.append(_thread)  # The frontend must see the arrays that the launch will get.
-_SLOTS = {name: vars(Array)[name] for name in ("views", "dtype", "token")}
+_SLOTS = {name: vars(Array)[name] for name in ("views", "dtype", "dispatch_key")}
 
 
 def _property(name: str) -> property:

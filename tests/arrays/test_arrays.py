@@ -477,9 +477,9 @@ def test_descriptors_and_layouts():
     assert (view.start, view.stop) == (12, 240)
     assert view.layout[:4] == ("f32", (None, None, 3), (None, 12, 4), False)
     assert a[:, ::2].views[0].layout.strides == (None, None, None)
-    assert a.token is a[::-1, 1:].token
+    assert a.dispatch_key is a[::-1, 1:].dispatch_key
     unpadded = borrow(np.zeros((1, 1, 3), np.float32), kg.vec3)
-    assert len({a.token, a[0].token, a[:, ::2].token, a.astype(kg.f64).token, unpadded.token}) == 5
+    assert len({x.dispatch_key for x in (a, a[0], a[:, ::2], a.astype(kg.f64), unpadded)}) == 5
 
 
 def test_adding_sums_over_what_the_target_would_repeat():

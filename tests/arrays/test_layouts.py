@@ -150,5 +150,5 @@ def test_optimizers_and_jacobians(rng):
 @pytest.mark.cpu_only
 def test_one_kernel_with_whole_vector_accesses_serves_every_length():
     short, long = (kg.ones((2, n), kg.vec3, layout="soa") for n in (5, 1000))
-    assert short.token is long.token
+    assert short.dispatch_key is long.dispatch_key
     assert "x: vector load, vector store" in advance.explain(long, 0, dim=1000)

@@ -36,7 +36,7 @@ class Leaf(NamedTuple):
     layout: Layout
 
 
-class _Token(NamedTuple):
+class _DispatchKey(NamedTuple):
     text: str
 
 
@@ -141,8 +141,8 @@ class SparseGrid(SparseBase):
         return tuple([Leaf(self, n, view.layout) for n, view in enumerate(self._like.views)])
 
     @property
-    def token(self) -> _Token:
-        return _Token(f"Sparse{self._like.token.text} {self.form}")
+    def dispatch_key(self) -> _DispatchKey:
+        return _DispatchKey(f"Sparse{self._like.dispatch_key.text} {self.form}")
 
     def become(self, topology: Topology, pool: Array) -> None:
         sandbox.before_rebinding(self, "topology", "pool")
