@@ -117,14 +117,14 @@ class AtomicOp(MemoryOp):
 
 
 @irdl_op_definition
-class ContributeOp(MemoryOp):
+class BufferedAddOp(MemoryOp):
     """An atomic addition on the CPU that stays accurate over millions of terms.
 
     `thread` tells threads apart. Once two have added to an address, their terms may reach it as late as the
     end of the launch. So may any term whose thread is `ANY_THREAD`.
     """
 
-    name = "machine.contribute"
+    name = "machine.buffered_add"
     ANY_THREAD: ClassVar[int] = -1
     address = operand_def(i64)
     value = operand_def(f32)

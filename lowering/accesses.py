@@ -20,8 +20,8 @@ class LowerAccesses(ThreadPass):
     """Split each access into an address and a machine access, following the plan of an accumulation.
 
     A block moves as one record if it is contiguous, and otherwise scalar by scalar. Booleans are bytes.
-    Additions to neighbouring elements become one record too. With `ledger`, which is for the CPU, an f32
-    accumulation that needs an atomic becomes a `machine.contribute`, if its term may be held back.
+    Additions to neighbouring elements become one record too. With `buffered`, which is for the CPU, an f32
+    accumulation that needs an atomic becomes a `machine.buffered_add`, if its term may be held back.
 
         %v = kernel.load %x[%i] : f32    ->    %a = kernel.address %x[%i] : i64
                                                %v = machine.load %a : f32
@@ -29,7 +29,7 @@ class LowerAccesses(ThreadPass):
 
     name = "lower-accesses"
 
-    ledger: bool = False
+    buffered: bool = False
 
     def run(self, func: k.FuncOp) -> None:
         ordered = any(type(op) in (k.AtomicOp, k.FenceOp) for op in walk(func.block))
@@ -40,7 +40,7 @@ class LowerAccesses(ThreadPass):
             if op not in joined:
                 # After an atomic, any thread may look at the element, and must then see every term.
                 may_wait = not ordered or op.attributes.get("plan") == string_attr("scattered")
-                return _accumulate(b, op, func, self.ledger and may_wait)
+                return _accumulate(b, op, func, self.buffered and may_wait)
             waiting[op] = op.indices, op.values
             if all(each in waiting for each in joined[op]):
                 address = _address(b, op.array, waiting[joined[op][0]][0])
@@ -111,17 +111,17 @@ def _thread_number(b: Builder, func: k.FuncOp) -> Value:
     return number.value
 
 
-def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, ledger: bool) -> tuple[()]:
+def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) -> tuple[()]:
     plan = op.plan.data if op.plan else "atomic"
 
     def thread() -> Value:
         unread = plan == "scattered"
-        return b.constant(machine.ContributeOp.ANY_THREAD, i64) if unread else _thread_number(b, func)
+        return b.constant(machine.BufferedAddOp.ANY_THREAD, i64) if unread else _thread_number(b, func)
 
     def atomically() -> None:
         for address, part in _records(b, op, whole=False):
-            if ledger and op.values[0].type is f32:
-                b.make(machine.ContributeOp, [address, *op.values[part], thread()])
+            if buffered and op.values[0].type is f32:
+                b.make(machine.BufferedAddOp, [address, *op.values[part], thread()])
             else:
                 _atomic(b, "add", address, op.values[part])
 

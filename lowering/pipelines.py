@@ -85,7 +85,7 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "lower-accesses{ledger=true},legalize-arithmetic,expand-math,fold-last-axis,"
+    "cpu-threads": "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"
     "plan-compaction,vectorize",
     "cpu": "cpu-threads,lower-arrays,map-to-workers,poll-host,to-llvm",
     "cuda-threads": "lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",

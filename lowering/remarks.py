@@ -22,7 +22,7 @@ _SCALAR: dict[type[Op], str] = {
     simd.AddTotalsOp: "scalar add",
     machine.SumOp: "sum in registers",
     machine.AtomicOp: "atomic",
-    machine.ContributeOp: "atomic",
+    machine.BufferedAddOp: "atomic",
 }
 
 

@@ -2,14 +2,15 @@
 
 **The launch.** The entry point `kernel` takes one parameter by value: a block of 8-byte words, each with
 its number in the low bytes. The first `HEADER_WORDS` are the four extents of the launch (padded with 1s
-at the end), the address of a status block, a token that identifies the launch in reports, and a table of
-residuals. The kernel's own words follow, with each f32 as an f64. The extents' product must be below 2**62.
+at the end), the address of a status block, a token that identifies the launch in reports, and a compensation
+table. The kernel's own words follow, with each f32 as an f64. The extents' product must be below 2**62.
 
 Blocks have exactly `BLOCK_THREADS` threads, and the grid has one axis of any length: a GPU thread runs
 every n-th thread of the launch, for n threads in the grid. Each block ends a sum with one atomic addition.
 
-**The table of residuals** keeps what rounding takes off atomic additions of f32, until it is enough to be
-added. It is 2**n zeroed entries of `RESIDUAL_BYTES`, and its word is its address plus n, or 0 for none.
+**The compensation table** holds the compensation terms of atomic additions of f32: their rounding errors,
+kept until they are large enough to be added. It is 2**n zeroed entries of `COMPENSATION_ENTRY_BYTES`, and its
+word is its address plus n, or 0 for none.
 
 **The status block** is `STATUS_WORDS` words of device memory, which many launches may share. It is how
 threads report without a trap, which would ruin the context. A report is a record of words: the launch's
@@ -19,7 +20,7 @@ The host zeroes the words before `PRINTS` at first, and again each time that it 
 
 BLOCK_THREADS = 256
 HEADER_WORDS = 7
-RESIDUAL_BYTES = 16
+COMPENSATION_ENTRY_BYTES = 16
 MAX_ARGUMENT_WORDS = 32764 // 8
 """The most that CUDA passes to a kernel."""
 

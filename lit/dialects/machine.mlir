@@ -10,8 +10,8 @@ kernel.func @all(%a: i64, %x: f32, %n: i32, %c: i1) attributes {target = "cpu"} 
   machine.add_to %a, %u, %v
   // CHECK: machine.sum %a, %x
   machine.sum %a, %x
-  // CHECK: machine.contribute %a, %x, %a
-  machine.contribute %a, %x, %a
+  // CHECK: machine.buffered_add %a, %x, %a
+  machine.buffered_add %a, %x, %a
   // CHECK: %old = machine.atomic %a, %u, %v {kind = "cas"} : f32
   %old = machine.atomic %a, %u, %v {kind = "cas"} : f32
   %local = kernel.local : !kernel.local<f32, 2>
@@ -84,7 +84,7 @@ kernel.func @boolean(%a: i64, %c: i1) {
 
 kernel.func @wide_term(%a: i64, %x: f64) {
   // expected-error @below {{f32}}
-  machine.contribute %a, %x, %a
+  machine.buffered_add %a, %x, %a
   kernel.yield
 }
 

@@ -1,5 +1,5 @@
 // RUN: kopt %s -p lower-accesses --split-input-file --verify-diagnostics | filecheck %s
-// RUN: kopt %s -p 'lower-accesses{ledger=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=LEDGER
+// RUN: kopt %s -p 'lower-accesses{buffered=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=BUFFERED
 
 !floats = !kernel.array<f32[?], [4]>
 
@@ -61,15 +61,15 @@ kernel.func @scattered(%x: !floats, %i: i32, %v: f32) {
 }
 
 // Only a thread that may load its own sum has to be told from the others. An atomic in the kernel rules out delay.
-// LEDGER-LABEL: @plans
-// LEDGER-NOT:   machine.contribute
-// LEDGER-LABEL: @scattered
-// LEDGER:       %[[ANY:.*]] = kernel.constant -1 : i64
-// LEDGER:       machine.contribute %{{.*}}, %v, %[[ANY]]
-// LEDGER-LABEL: @read_back
-// LEDGER:       %[[ID:.*]] = kernel.thread_id
-// LEDGER:       %[[THREAD:.*]] = kernel.convert %[[ID]] : i64
-// LEDGER:       machine.contribute %{{.*}}, %v, %[[THREAD]]
+// BUFFERED-LABEL: @plans
+// BUFFERED-NOT:   machine.buffered_add
+// BUFFERED-LABEL: @scattered
+// BUFFERED:       %[[ANY:.*]] = kernel.constant -1 : i64
+// BUFFERED:       machine.buffered_add %{{.*}}, %v, %[[ANY]]
+// BUFFERED-LABEL: @read_back
+// BUFFERED:       %[[ID:.*]] = kernel.thread_id
+// BUFFERED:       %[[THREAD:.*]] = kernel.convert %[[ID]] : i64
+// BUFFERED:       machine.buffered_add %{{.*}}, %v, %[[THREAD]]
 kernel.func @read_back(%x: !floats, %i: i32, %v: f32) {
   kernel.accumulate %x[%i], %v {plan = "atomic"}
   kernel.yield

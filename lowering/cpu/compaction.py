@@ -82,7 +82,7 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
         )
         placed.update(value for value in op.outputs if follows and value in varies)
     for op in walk(loop.block):
-        if isinstance(op, k.PrintOp | machine.AtomicOp | machine.ContributeOp):
+        if isinstance(op, k.PrintOp | machine.AtomicOp | machine.BufferedAddOp):
             return f"it has a {op.name}"
         if isinstance(op, machine.MemoryOp) and op.inputs[0] in placed:
             return "it accesses memory by the thread's index"

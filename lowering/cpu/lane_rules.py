@@ -43,7 +43,7 @@ def _atomic(v: Lanes, op: machine.AtomicOp) -> Sequence[Value]:
     return one_by_one(v, op)
 
 
-def _contribute(v: Lanes, op: machine.ContributeOp) -> Sequence[Value]:
+def _buffered_add(v: Lanes, op: machine.BufferedAddOp) -> Sequence[Value]:
     if op.address in v.varying:
         return one_by_one(v, op)
     thread = v.values[op.thread]
@@ -128,10 +128,10 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.AddToOp: _add_to,
     machine.SumOp: _sum,
     machine.AtomicOp: _atomic,
-    machine.ContributeOp: _contribute,
+    machine.BufferedAddOp: _buffered_add,
     machine.FunctionOp: one_by_one,
 }
 """For ops that take or give a varying value, or whose effect each thread must have."""
 
-EACH_THREAD = (k.PrintOp, machine.AddToOp, machine.SumOp, machine.AtomicOp, machine.ContributeOp)
+EACH_THREAD = (k.PrintOp, machine.AddToOp, machine.SumOp, machine.AtomicOp, machine.BufferedAddOp)
 """The ops that do more when more threads run them."""

@@ -31,8 +31,8 @@ _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
-_TAKE, _REPORT, _CONTRIBUTE, _LEDGER, _DIRECTION = 0, 1, 2, 3, 7
-"""The words of a seat. See `runtime/cpu/pool.py`."""
+_TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _DIRECTION = 0, 1, 2, 3, 7
+"""The words of a `WorkerContext`. See `runtime/cpu/pool.py`."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class MapToWorkers(KernelPass):
     then the kernel's arguments. If the rows are not 0, a chunk spans at least so many along the first axis,
     and the worker takes only the even chunks in round 0 and the odd ones in round 1. It keeps each
     `machine.sum` in a wide register until it is done, and returns 1 after a check has failed. An f32
-    argument comes as an f64, and atomic additions of f32 go through the worker's ledger.
+    argument comes as an f64, and atomic additions of f32 go through the worker's `AccumulatorCache`.
 
-        kernel.func @f(%x: i64) {     kernel.func @f(%arguments, %seat, %worker, %workers) {
+        kernel.func @f(%x: i64) {     kernel.func @f(%arguments, %context, %worker, %workers) {
           ...                    ->     kernel.loop {
-        }                                 %chunk = machine.callback %take, %seat, %count
+        }                                 %chunk = machine.callback %take, %context, %count
                                           kernel.loop { ... }
     """
 
@@ -72,7 +72,7 @@ class _Worker:
     def __init__(self, func: k.FuncOp) -> None:
         self.func = func
         self.b = b = Builder(Block(arg_types=[i64] * 4), func.location)
-        for argument, name in zip(b.entry.args, ("arguments", "seat", "worker", "workers"), strict=True):
+        for argument, name in zip(b.entry.args, ("arguments", "context", "worker", "workers"), strict=True):
             argument.name_hint = name
         self.launch_dims = [self.word(axis) for axis in range(func.integer("rank"))]
         self.dims = self.launch_dims[: func.lane_axis + 1]
@@ -122,7 +122,7 @@ class _Worker:
             machine.BatchOp: lambda b, op: [self.covered],
             machine.WorkerOp: lambda b, op: [b.entry.args[2]],
             machine.SumOp: lambda b, op: _add(b, sums[op], op.value),
-            machine.ContributeOp: lambda b, op: _contribute(b, op.inputs)[:0],
+            machine.BufferedAddOp: lambda b, op: _buffered_add(b, op.inputs)[:0],
             machine.AtomicOp: lambda b, op: _atomic(b, op) if op in atomics else None,
         }
         rewrite(func, rules)
@@ -220,23 +220,25 @@ def call_host(b: Builder, site: int, words: Value) -> Value:
     return _call_pool(b, _REPORT, [reporter, b.constant(site, i64), words], i32).ne(0).value
 
 
-def _from_seat(b: Builder, word: int) -> Value:
+def _from_context(b: Builder, word: int) -> Value:
     return b.make(machine.LoadOp, [(Expr(b, b.entry.args[1]) + 8 * word).value], [i64])[0]
 
 
 def _call_pool(b: Builder, word: int, arguments: Sequence[Value], type: Attribute) -> Expr:
-    return Expr(b, b.make(machine.CallbackOp, [_from_seat(b, word), b.entry.args[1], *arguments], [type])[0])
+    function, context = _from_context(b, word), b.entry.args[1]
+    return Expr(b, b.make(machine.CallbackOp, [function, context, *arguments], [type])[0])
 
 
-def _contribute(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:
-    return b.make(machine.CallbackOp, [_from_seat(b, _CONTRIBUTE), _from_seat(b, _LEDGER), *operands], [f32])
+def _buffered_add(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:
+    function, cache = _from_context(b, _BUFFERED_ADD), _from_context(b, _CACHE)
+    return b.make(machine.CallbackOp, [function, cache, *operands], [f32])
 
 
 def _atomic(b: Builder, op: machine.AtomicOp) -> Sequence[Value] | None:
-    """The ledger holds back no term as long as all come under the number of one thread."""
+    """The accumulator cache holds back no term as long as all come under the number of one thread."""
     if op.kind.data != "add" or op.output.type is not f32:
         return None
-    return _contribute(b, [*op.inputs, b.constant(0, i64)])
+    return _buffered_add(b, [*op.inputs, b.constant(0, i64)])
 
 
 def give_up(b: Builder) -> None:

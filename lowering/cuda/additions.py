@@ -2,7 +2,7 @@
 
 The hardware's addition of f32 flushes subnormals to zero, so a term that is small enough for that to matter
 takes a loop of compare-and-swap. And an element ignores more of each term the larger it grows. So if a term
-is small beside its element, its rounding error goes to the launch's table of residuals, and from there back
+is small beside its element, its rounding error goes to the launch's compensation table, and from there back
 to the element. Both ways are functions in `additions.ll`.
 """
 
@@ -28,7 +28,7 @@ def source() -> str:
 
 
 def add(address: Expr, term: Expr, table: Expr | None) -> Expr:
-    """Add a term, and give the old value. Without a `table`, or if that is 0, no residual is kept."""
+    """Add a term, and give the old value. Without a `table`, or if that is 0, no rounding error is kept."""
     b = address.builder
     if term.type is not f32:
         return intrinsics.atomic("add", address, term)

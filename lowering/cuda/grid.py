@@ -19,7 +19,7 @@ from kerngrad.lowering.cuda.sums import Sums, Target
 from kerngrad.lowering.reports import number_sites, reported, to_word
 from kerngrad.protocol import cuda_abi
 
-_HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "residuals": i64}
+_HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "compensation": i64}
 _CPU_ONLY = (machine.ExitOp, machine.AbandonOp, machine.CallbackOp, machine.AddressOfOp)
 
 
@@ -86,7 +86,7 @@ class _Entry(Rebuilder):
         b = Builder(block, func.location)
         words = zip(func.block.args, block.args[cuda_abi.HEADER_WORDS :], strict=True)
         super().__init__(b, {old: b.convert(new, f32) if old.type is f32 else new for old, new in words})
-        *dims, self.status, self.token, self.residuals = (
+        *dims, self.status, self.token, self.compensation = (
             Expr(b, word) for word in block.args[: cuda_abi.HEADER_WORDS]
         )
         self.func, self.dims, self.sites = func, dims[: func.integer("rank")], number_sites(func)
@@ -108,7 +108,7 @@ class _Entry(Rebuilder):
 
     def build(self, sums: Sequence[machine.SumOp]) -> None:
         b = self.b
-        self.sums = Sums(b, [self.target(op) for op in sums], self.residuals)
+        self.sums = Sums(b, [self.target(op) for op in sums], self.compensation)
         thread, block, blocks = intrinsics.position(b)
         first = block.convert(u64) * cuda_abi.BLOCK_THREADS + thread.convert(u64)
         stride = blocks.convert(u64) * cuda_abi.BLOCK_THREADS
@@ -160,9 +160,9 @@ class _Entry(Rebuilder):
             case machine.AtomicOp() if op.kind.data == "add" and op.output.type is f32:
                 address, term = (Expr(b, operand) for operand in operands)
                 if op.output.first_use is None:
-                    additions.add_unseen(address, term, self.residuals)
+                    additions.add_unseen(address, term, self.compensation)
                     return [term.value]
-                return [additions.add(address, term, self.residuals).value]
+                return [additions.add(address, term, self.compensation).value]
             case k.CheckOp():
                 b.if_(b.op(k.NotOp, operands[0]), lambda: self.fail(op, operands[1:]))
             case k.PauseOp():  # The thread that it waits for may have failed, and will never act.

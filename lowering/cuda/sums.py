@@ -37,9 +37,9 @@ def _wide(type: Attribute) -> Attribute:
 class Sums:
     """The running totals of a GPU thread. Each is a local of one slot, which LLVM keeps in a register."""
 
-    def __init__(self, b: Builder, targets: Sequence[Target], residuals: Expr) -> None:
+    def __init__(self, b: Builder, targets: Sequence[Target], compensation: Expr) -> None:
         self.b = b
-        self.residuals = residuals
+        self.compensation = compensation
         self.slot = b.constant(0, i32)
         self.totals: dict[Target, Value] = {}
         for target in dict.fromkeys(targets):
@@ -98,7 +98,7 @@ class Sums:
             total = reduce(add, [part.bit_cast(_wide(type)) for part in parts])
 
             def add_to_memory() -> None:
-                additions.add(address, total.convert(type), self.residuals)
+                additions.add(address, total.convert(type), self.compensation)
 
             b.if_(total.ne(0).value, add_to_memory)
 

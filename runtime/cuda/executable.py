@@ -25,8 +25,9 @@ _WORTH_A_COPY = 256
 """In terms."""
 _MERGES_PER_ATOMIC = 8
 _BINADES = 32
-"""About how many a growing element passes through. Each takes an entry in the table of residuals."""
-_RESIDUALS_OF_SUMS, _RESIDUALS_OF_LOOPS, _MOST_RESIDUALS = 1 << 14, 1 << 18, 1 << 24
+"""About how many a growing element passes through. Each takes an entry in the compensation table."""
+_ENTRIES_FOR_SUMS, _ENTRIES_FOR_LOOPS, _MOST_ENTRIES = 1 << 14, 1 << 18, 1 << 24
+_ENTRY_BYTES = cuda_abi.COMPENSATION_ENTRY_BYTES
 
 _pack_header = struct.Struct("<4q3Q").pack
 _pack_scratch = struct.Struct("<2Q").pack
@@ -70,29 +71,29 @@ class CudaExecutable(Executable):
             else:
                 arguments += _pack_scratch(0, 0)
                 collides |= narrow
-        table = self._residuals(views, threads, collides)
-        residuals = table.address + (table.nbytes // cuda_abi.RESIDUAL_BYTES).bit_length() - 1 if table else 0
+        table = self._compensation_table(views, threads, collides)
+        table_word = table.address + (table.nbytes // _ENTRY_BYTES).bit_length() - 1 if table else 0
         status = device.status
         with status.lock:
             if self._waits:
                 status.collect()
             token = status.token(self.code.sites, sink) if self.code.sites else 0
-            header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token, residuals)
+            header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token, table_word)
             device.queue.launch(self._module.function, threads, header + arguments, self._max_blocks)
             for view, wide in sums:
                 device.add_wide(view, wide)
             if self._waits:
                 status.collect()
 
-    def _residuals(self, views: Sequence[View], threads: int, collides: bool) -> Buffer | None:
+    def _compensation_table(self, views: Sequence[View], threads: int, collides: bool) -> Buffer | None:
         """The table for a launch, if that may round an f32 element too often. See `protocol/cuda_abi.py`."""
         if collides:
-            wanted = min(max(2 * threads, _RESIDUALS_OF_LOOPS), _MOST_RESIDUALS)
+            wanted = min(max(2 * threads, _ENTRIES_FOR_LOOPS), _MOST_ENTRIES)
         elif self.code.sums and threads > MOST_ROUNDINGS * cuda_abi.BLOCK_THREADS:
-            wanted = _RESIDUALS_OF_SUMS
+            wanted = _ENTRIES_FOR_SUMS
         else:
             return None
         scalars = sum(view.nbytes // 4 for view in views if view.buffer.scalar is types.f32)
         if not (entries := min(wanted, _BINADES * scalars)):
             return None
-        return self._device.allocate(types.u64, cuda_abi.RESIDUAL_BYTES << (entries - 1).bit_length(), True)
+        return self._device.allocate(types.u64, _ENTRY_BYTES << (entries - 1).bit_length(), True)

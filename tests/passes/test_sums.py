@@ -87,7 +87,7 @@ def weigh(at, weight, out):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("others", [1, 200_000], ids=["beside one", "among more than a ledger holds"])
+@pytest.mark.parametrize("others", [1, 200_000], ids=["beside one", "among more than the cache holds"])
 def test_millions_of_terms_beside_what_the_kernel_reads(others, threads, rng):
     at = rng.permutation(np.append(np.zeros(MILLIONS, int), np.arange(others).repeat(3) + 1))
     cells = kg.array(np.full((others + 1, 2), [100, TENTH]), kg.vec2)

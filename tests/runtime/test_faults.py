@@ -100,7 +100,7 @@ def test_ctrl_c_stops_any_long_launch(run):
         x, total = kg.ones(100_000), kg.zeros(())
         spin[len(x)](x, len(x)), count[1, 1, 1](total), nested[1](x, 1), chatter[1](0)
         assert interrupted(lambda: spin[len(x)](x, 0))
-        for _ in range(4):  # Here the caller may be done, and waiting for a helper.
+        for _ in range(4):  # Here the caller may be done, and waiting for a worker.
             assert interrupted(lambda: spin[len(x)](x, len(x) - 1))
         assert interrupted(lambda: count[10**6, 10**6, 10**6](total))
         assert interrupted(lambda: nested[1](x, 100_000))

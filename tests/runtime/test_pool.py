@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cpu_only
 
 JOBS = """
 ; arguments: hits, count, failing item. Takes one item at a time and adds 1 to its entry in hits.
-define i32 @visit(ptr %arguments, ptr %seat, i64 %worker, i64 %workers) {
+define i32 @visit(ptr %arguments, ptr %context, i64 %worker, i64 %workers) {
 entry:
   %fields = load { ptr, i64, i64 }, ptr %arguments
   %hits = extractvalue { ptr, i64, i64 } %fields, 0
@@ -28,8 +28,8 @@ entry:
   %failing = extractvalue { ptr, i64, i64 } %fields, 2
   br label %take
 take:
-  %taker = load ptr, ptr %seat
-  %k = call i64 %taker(ptr %seat, i64 %count)
+  %taker = load ptr, ptr %context
+  %k = call i64 %taker(ptr %context, i64 %count)
   %more = icmp sge i64 %k, 0
   br i1 %more, label %item, label %done
 item:
@@ -43,21 +43,21 @@ done:
   ret i32 0
 }
 
-; arguments: seats, failing worker. Marks its seat and counts itself in the word after the last, then
-; waits until every worker has come. Helpers also touch the far end of 12 MB of stack.
+; arguments: arrivals, failing worker. Marks its arrival and counts itself in the word after the last, then
+; waits until every worker has come. The pool's threads also touch the far end of 12 MB of stack.
 declare i32 @sched_yield()
 define i32 @meet(ptr %arguments, ptr %own, i64 %worker, i64 %workers) {
 entry:
   %fields = load { ptr, i64 }, ptr %arguments
-  %seats = extractvalue { ptr, i64 } %fields, 0
+  %arrivals = extractvalue { ptr, i64 } %fields, 0
   %failing = extractvalue { ptr, i64 } %fields, 1
-  %helper = icmp ne i64 %worker, 0
-  %bytes = select i1 %helper, i64 12000000, i64 1
+  %pooled = icmp ne i64 %worker, 0
+  %bytes = select i1 %pooled, i64 12000000, i64 1
   %stack = alloca i8, i64 %bytes
   store volatile i8 1, ptr %stack
-  %seat = getelementptr i64, ptr %seats, i64 %worker
-  atomicrmw add ptr %seat, i64 1 monotonic
-  %counter = getelementptr i64, ptr %seats, i64 %workers
+  %arrival = getelementptr i64, ptr %arrivals, i64 %worker
+  atomicrmw add ptr %arrival, i64 1 monotonic
+  %counter = getelementptr i64, ptr %arrivals, i64 %workers
   atomicrmw add ptr %counter, i64 1 monotonic
   br label %wait
 wait:
@@ -83,9 +83,9 @@ def visit(count, workers, failing=-1):
 
 
 def meet(workers, failing=-1):
-    seats = np.zeros(workers + 1, np.int64)
-    arguments = struct.pack("Pq", seats.ctypes.data, failing)
-    return pool.run(LIBRARY.address("meet"), arguments, workers), seats[:workers]
+    arrivals = np.zeros(workers + 1, np.int64)
+    arguments = struct.pack("Pq", arrivals.ctypes.data, failing)
+    return pool.run(LIBRARY.address("meet"), arguments, workers), arrivals[:workers]
 
 
 def python(code, **environment):
@@ -111,12 +111,12 @@ def test_every_item_is_done_once(workers):
 
 
 @pytest.mark.parametrize("pause", [0.0, 0.05], ids=["spinning", "asleep"])
-def test_helpers_come_and_get_dense_numbers(pause):
+def test_workers_come_and_get_dense_numbers(pause):
     for workers in (6, 2, 4, 6):
         time.sleep(pause)
-        participants, seats = meet(workers)
+        participants, arrivals = meet(workers)
         assert participants == workers
-        assert (seats == 1).all()
+        assert (arrivals == 1).all()
 
 
 def test_a_failure_negates_the_result_of_that_job_only():
@@ -144,7 +144,7 @@ def test_a_job_that_finds_the_pool_busy_runs_inline():
     inner = []
 
     @Job
-    def job(arguments, seat, worker, workers):
+    def job(arguments, context, worker, workers):
         if worker == 0:
             inner.append(meet(4)[0])
         return 0
@@ -157,10 +157,10 @@ def test_a_worker_takes_its_own_share_first_and_every_other_job_runs_backward():
     orders = []
 
     @Job
-    def job(arguments, seat, worker, workers):
-        take = Take(ctypes.c_size_t.from_address(seat).value)
+    def job(arguments, context, worker, workers):
+        take = Take(ctypes.c_size_t.from_address(context).value)
         if worker == 0:
-            orders.append([take(seat, 7) for _ in range(9)])
+            orders.append([take(context, 7) for _ in range(9)])
         return 0
 
     for workers in (1, 1, 2, 2):
@@ -174,7 +174,7 @@ def test_a_launcher_joins_its_arguments_and_follows_the_number_of_threads():
     seen = set()
 
     @Job
-    def job(arguments, seat, worker, workers):
+    def job(arguments, context, worker, workers):
         seen.add((ctypes.string_at(arguments, 12), workers))
         return 0
 
@@ -204,7 +204,7 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), meet(3)[0])
     assert python(code) == "4 3"
 
 
-def test_the_process_exits_cleanly_while_helpers_spin():
+def test_the_process_exits_cleanly_while_workers_spin():
     assert python("print(meet(8)[0])") == "8"
 
 

@@ -1,15 +1,15 @@
 // RUN: kopt %s -p map-to-workers --split-input-file --verify-diagnostics | filecheck %s
 
 // The kernel's second argument is word 9, after the header's eight.
-// CHECK-LABEL: @chunks(%arguments: i64, %seat: i64, %worker: i64, %workers: i64)
+// CHECK-LABEL: @chunks(%arguments: i64, %context: i64, %worker: i64, %workers: i64)
 // CHECK-SAME:  target = "cpu"
 // CHECK-DAG:   %[[OFFSET:.*]] = kernel.constant 72 : i64
 // CHECK-DAG:   %[[FOUR:.*]] = kernel.constant 4 : i32
 // CHECK:       %[[WORD:.*]] = kernel.add %arguments, %[[OFFSET]]
 // CHECK-NEXT:  %at = machine.load %[[WORD]] : i64
 // CHECK:       kernel.loop
-// CHECK-NEXT:    %[[TAKE:.*]] = machine.load %seat
-// CHECK-NEXT:    machine.callback %[[TAKE]], %seat,
+// CHECK-NEXT:    %[[TAKE:.*]] = machine.load %context
+// CHECK-NEXT:    machine.callback %[[TAKE]], %context,
 // CHECK:         %[[I:.*]] = kernel.mul %{{.*}}, %[[FOUR]]
 // CHECK-NEXT:    machine.store %at, %[[I]]
 // CHECK-NEXT:    machine.store %at, %worker
@@ -65,7 +65,7 @@ kernel.func @sums(%at: i64, %v: f32, %w: f32) {
   kernel.yield
 }
 
-// An f32 comes as an f64, and its atomic addition goes through the ledger, under one thread's number.
+// An f32 comes as an f64, and its atomic addition is buffered, under one thread's number.
 // CHECK-LABEL: @atomic_f32
 // CHECK:       %[[WIDE:.*]] = machine.load %{{.*}} : f64
 // CHECK-NEXT:  %v = kernel.convert %[[WIDE]] : f32
@@ -77,17 +77,17 @@ kernel.func @atomic_f32(%at: i64, %v: f32) {
   kernel.yield
 }
 
-// CHECK-LABEL: @contributions
+// CHECK-LABEL: @buffered_adds
 // CHECK:       machine.callback %{{[0-9]+}}, %{{[0-9]+}}, %at, %v, %thread
-kernel.func @contributions(%at: i64, %v: f32, %thread: i64) {
-  machine.contribute %at, %v, %thread
+kernel.func @buffered_adds(%at: i64, %v: f32, %thread: i64) {
+  machine.buffered_add %at, %v, %thread
   kernel.yield
 }
 
 // -----
 
 // CHECK:       kernel.sites = [{{.*}}hello{{.*}}too small
-// CHECK:       %[[ANSWER:.*]] = machine.callback %{{.*}}, %seat, {{.*}} : i32
+// CHECK:       %[[ANSWER:.*]] = machine.callback %{{.*}}, %context, {{.*}} : i32
 // CHECK-NEXT:  %[[STOPS:.*]] = kernel.ne %[[ANSWER]]
 // CHECK-NEXT:  kernel.if %[[STOPS]] {
 // CHECK-NEXT:    machine.exit

@@ -246,15 +246,15 @@ kernel.func @effects_of_each_thread(%at: i64, %n: i32) {
 }
 
 // The lanes' total is one thread's only if just one of them runs.
-// CHECK-LABEL: @contributions
+// CHECK-LABEL: @buffered_adds
 // CHECK:       %[[ALONE:.*]] = kernel.eq
 // CHECK:       %[[THREAD:.*]] = kernel.select %[[ALONE]],
 // CHECK:       %[[TOTAL:.*]] = simd.reduce {{.*}} : f32
-// CHECK-NEXT:  machine.contribute %at, %[[TOTAL]], %[[THREAD]]
-kernel.func @contributions(%at: i64, %v: f32) {
+// CHECK-NEXT:  machine.buffered_add %at, %[[TOTAL]], %[[THREAD]]
+kernel.func @buffered_adds(%at: i64, %v: f32) {
   %i = kernel.thread_id {axis = 0} : i32
   %thread = kernel.convert %i : i64
-  machine.contribute %at, %v, %thread
+  machine.buffered_add %at, %v, %thread
   kernel.yield
 }
 

@@ -1,7 +1,7 @@
 // RUN: kopt %s -p map-to-grid --split-input-file --verify-diagnostics | kopt --split-input-file | filecheck %s
 
 // The index has 64 bits, and its remainder is the position along the last axis.
-// CHECK-LABEL: @indices(%dim_a: i32, %dim_b: i32, %dim_c: i32, %dim_d: i32, %status: i64, %token: i64, %residuals: i64, %a: i64)
+// CHECK-LABEL: @indices(%dim_a: i32, %dim_b: i32, %dim_c: i32, %dim_d: i32, %status: i64, %token: i64, %compensation: i64, %a: i64)
 // CHECK-SAME:  target = "cuda"
 // CHECK:       llvm.nvvm.read.ptx.sreg.tid.x
 // CHECK:       kernel.loop %{{.*}} (%[[INDEX:\w+]] = %{{.*}}) {
@@ -49,14 +49,14 @@ kernel.func @sum(%a: i64, %n: i64, %x: f32) {
 
 // -----
 
-// An f32 comes as an f64. Its atomic addition keeps subnormals, and the residual of a small term.
+// An f32 comes as an f64. Its atomic addition keeps subnormals, and the rounding error of a small term.
 // CHECK-LABEL: @atomic_f32
 // CHECK-SAME:  %x: f64
 // CHECK:       %[[X:.*]] = kernel.convert %x : f32
 // CHECK:       %[[OLD:.*]] = kernel.if
 // CHECK-NEXT:    machine.call %a, %[[X]] {callee = "kerngrad_add_tiny"}
 // CHECK:         machine.atomic %a, %[[X]] {kind = "add"}
-// CHECK:       machine.call %residuals, %a, %[[OLD]], %[[X]] {callee = "kerngrad_compensate"}
+// CHECK:       machine.call %compensation, %a, %[[OLD]], %[[X]] {callee = "kerngrad_compensate"}
 // CHECK:       machine.store %a, %[[OLD]]
 kernel.func @atomic_f32(%a: i64, %x: f32) {
   %old = machine.atomic %a, %x {kind = "add"} : f32
