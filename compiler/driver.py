@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp, UnitAttr
+from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.compiler.codegen import cpu_of, generate
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, integer_attr, walk
+from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.rewriting import rewrite
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.dialects.types import f32, scalar_name
 from kerngrad.jit.analysis.assumptions import Assumptions, Signature
@@ -20,8 +19,10 @@ from kerngrad.lowering.llvm.emit import emit
 from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.claims import settle
 from kerngrad.passes.autodiff.detach import DetachLoads
+from kerngrad.passes.configure.activity import SetActivity
+from kerngrad.passes.configure.aliasing import SetAliasing
+from kerngrad.passes.configure.disjoint import MarkDisjoint
 from kerngrad.passes.optimize.assume import questions, scattered
 from kerngrad.passes.summaries import flow, survey
 from kerngrad.passes.verify.kernel import verify
@@ -82,7 +83,7 @@ class Compiler:
         if aliasing not in self._prepared:
             module = self._source.clone()
             if aliasing:
-                _alias(module, aliasing)
+                pipelines.run([SetAliasing(aliasing.groups, aliasing.must_alias)], module)
             pipelines.run("prepare", module)
             self._prepared[aliasing] = module
         return self._prepared[aliasing]
@@ -91,7 +92,9 @@ class Compiler:
         return survey(_func(self._prepare(aliasing)))
 
     def quiet(self, aliasing: Aliasing | None) -> ModuleOp:
-        return _silenced(self.primal(aliasing))
+        module = self.primal(aliasing)
+        pipelines.run("drop-prints", module)
+        return module
 
     def marking(self, aliasing: Aliasing | None) -> ModuleOp:
         module = self.quiet(aliasing)
@@ -100,7 +103,7 @@ class Compiler:
 
     def overwrites(self, aliasing: Aliasing | None, position: int) -> ModuleOp:
         module = self.primal(aliasing)
-        pipelines.run(f"list-overwrites{{array={position}}}", module)
+        pipelines.run(f"inspect-writes{{arrays={position}}}", module)
         return module
 
     def is_foreseeable(self, aliasing: Aliasing | None, position: int) -> bool:
@@ -113,8 +116,7 @@ class Compiler:
     def _planned(self, aliasing: Aliasing | None, active: Positions, distinct: Positions) -> ModuleOp:
         """With its log planned. Which outputs will be seeded is not known yet, so all may be."""
         module = self.primal(aliasing)
-        _choose(module, "active", active)
-        settle(_func(module), distinct)
+        pipelines.run([SetActivity(active=active), MarkDisjoint(distinct)], module)
         pipelines.run("plan", module)
         return module
 
@@ -122,8 +124,8 @@ class Compiler:
         self, aliasing: Aliasing | None, active: Positions, distinct: Positions, quiet: bool
     ) -> ModuleOp:
         module = self._planned(aliasing, active, distinct)
-        pipelines.run("instrument-record", module)
-        return _silenced(module) if quiet else module
+        pipelines.run("instrument-record,drop-prints" if quiet else "instrument-record", module)
+        return module
 
     def adjoint(
         self,
@@ -134,7 +136,7 @@ class Compiler:
         target: Target,
     ) -> ModuleOp:
         module = self._planned(aliasing, active, distinct)
-        _choose(module, "seeded", seeded)
+        pipelines.run([SetActivity(seeded=seeded)], module)
         pipelines.run(f"adjoint{{stack_bytes={_STACK_BYTES[target.kind]}}}", module)
         return module
 
@@ -152,7 +154,7 @@ class Compiler:
     def single_precision(self, aliasing: Aliasing | None, active: Positions) -> Sequence[Frame] | None:
         """The place of the first f32 value between an active array and a written one, if there is any."""
         module = self.primal(aliasing)
-        _choose(module, "active", active)
+        pipelines.run([SetActivity(active=active)], module)
         func = _func(module)
         ops, flow = list(walk(func.block)), Activity(func)
         # No derivative passes through the body of a function with a rule, but its rounding does.
@@ -176,16 +178,14 @@ class Compiler:
     ) -> tuple[ModuleOp, Tangent]:
         """`order` is 2 if a tape will differentiate the result."""
         module = self.primal(aliasing)
-        _choose(module, "active", active)
+        pipelines.run([SetActivity(active=active), MarkDisjoint(distinct)], module)
         func = _func(module)
-        settle(func, distinct)
         activity, arrays = Activity(func), func.arrays
         receivers = [n for n in sorted(self.interface().writes) if activity.receives_derivative(arrays[n])]
         pipelines.run(f"tangent{{order={order}}}", module)
         summary = Tangent(tuple(receivers), _extras(func))
-        for attribute in ("active", "aliases", "extras") if standalone else ():
-            func.attributes.pop(attribute, None)
-        func.attributes["checked"] = func.attributes["ordered"] = UnitAttr()
+        if standalone:
+            pipelines.run("make-standalone", module)
         return module, summary
 
     def sparse(self, arrangement: Any, mode: str) -> tuple[ModuleOp, bool]:
@@ -199,26 +199,8 @@ class Compiler:
         return module, None
 
 
-def _silenced(module: ModuleOp) -> ModuleOp:
-    rewrite(_func(module), {k.PrintOp: lambda b, op: ()})
-    return module
-
-
 def _func(module: ModuleOp) -> k.FuncOp:
     return cast(k.FuncOp, module.ops.first)
-
-
-def _choose(module: ModuleOp, attribute: str, positions: Sequence[int]) -> None:
-    _func(module).attributes[attribute] = ArrayAttr([integer_attr(n) for n in positions])
-
-
-def _alias(module: ModuleOp, aliasing: Aliasing) -> None:
-    _choose(module, "aliases", aliasing.groups)
-    pipelines.run("insert-bounds-checks", module)  # while each access still has the name that was written
-    own = _func(module).arrays
-    for array, twin in zip(own, aliasing.must_alias, strict=True):
-        if array is not own[twin]:
-            array.replace_all_uses_with(own[twin])
 
 
 def _extras(func: k.FuncOp) -> list[ExtraArray]:

@@ -8,6 +8,7 @@ from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.rewriting import ThreadPass, copy_op, rewrite
 from kerngrad.dialects.types import i1
+from kerngrad.passes.configure.positions import arrays_at
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,7 @@ class DetachLoads(ThreadPass):
     arrays: tuple[int, ...] = ()
 
     def run(self, func: k.FuncOp) -> None:
-        for position in self.arrays:
-            if not 0 <= position < len(func.arrays):
-                raise self.refuse(func, f"there is no array {position}")
-        chosen = {func.arrays[position] for position in self.arrays}
+        chosen = set(arrays_at(self, func, self.arrays))
 
         def detach(b: Builder, op: k.AccessOp) -> Sequence[Value] | None:
             if op.array not in chosen or op.outputs[0].type is i1:

@@ -19,7 +19,7 @@ from kerngrad.passes.autodiff.claims import settle
 from kerngrad.passes.sparse.structure import Structure, parameters, quotient, remainder
 from kerngrad.protocol.sparse_layout import Blocking
 
-MODES = ("plain", "note", "grow")
+MODES = ("plain", "inspect", "grow")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class LowerGrids(ThreadPass):
         forms: the `Blocking` of each grid.
         grids: for each array, the number of its grid, or -1 if it is dense.
         over: the grid whose active cells are the threads, if any. The launch is then (slots, cells).
-        mode: what a write does about its block. In "plain" that must be active. In "note" it is put in
+        mode: what a write does about its block. In "plain" that must be active. In "inspect" it is put in
             the grid's set, and nothing is written. In "grow" an inactive one is put in the set, and its
             place there is its place among the slots that follow the active ones.
     """
@@ -193,9 +193,9 @@ class _Lowering(Rebuilder):
     def _access(self, grid: Structure, op: k.AccessOp) -> Sequence[Value]:
         b, outer, writes = self.b, self._outer(op), type(op) is not k.LoadOp
         own = all(self._is_own(index, axis) for axis, index in enumerate(outer))
-        if writes and self.mode == "note":
+        if writes and self.mode == "inspect":
             if not (own and grid is self.over) and not self._is_between_others(grid, op):
-                grid.note(self._block_of(grid, outer))
+                grid.request(self._block_of(grid, outer))
             return ()
         places = [self._along(grid, axis, index) for axis, index in enumerate(outer)]
         if own and grid is self.over:

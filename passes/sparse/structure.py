@@ -13,8 +13,8 @@ from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import array_type, i32, i64, info, u32, u64
 from kerngrad.protocol.sparse_layout import Blocking, Level
 
-_PROBES, _PROBES_TO_NOTE = 256, 32
-"""A set in which a key finds no place within so many is full. Noting can start again, so it stops early."""
+_PROBES, _PROBES_TO_REQUEST = 256, 32
+"""A set in which a key finds no place within so many is full. An inspector can rerun, so it stops early."""
 
 
 def quotient(x: Expr, n: int) -> Expr:
@@ -56,12 +56,12 @@ class Structure:
             found = Expr(self.b, self.b.load(self.tree, [(found + _index(level, block)).value])[0])
         return found
 
-    def note(self, block: Sequence[Expr]) -> None:
+    def request(self, block: Sequence[Expr]) -> None:
         """Put a block in the set, or mark that as full."""
         key = self._key(block)
 
         def insert() -> None:
-            self.place(block, True, _PROBES_TO_NOTE)
+            self.place(block, True, _PROBES_TO_REQUEST)
 
         self.b.if_(self._entry(self._home(key)).ne(key).value, insert)
 

@@ -52,7 +52,7 @@ class SparseProgram:
         if self.dense.interface.draws:
             launch.scalars += next_key()
         if launch.written:
-            noting = launch.program("note")
+            noting = launch.program("inspect")
             if not noting.about:
                 return launch.run_growing(check_races)
             if noting.writes:

@@ -1,4 +1,8 @@
-// RUN: kopt %s -p list-overwrites,simplify --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p 'inspect-writes{arrays=0},simplify' --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p 'inspect-writes{arrays=0 output=stores},simplify' --split-input-file --verify-diagnostics | filecheck %s --check-prefix STORES
+// RUN: not kopt %s -p 'inspect-writes{output=table}' --split-input-file 2>&1 | filecheck %s --check-prefix OPTION
+
+// OPTION: output must be one of list, stores
 
 // CHECK-LABEL: @scale
 // CHECK-SAME:  extras = ["count 0", "places 0", "values 0"]
@@ -10,6 +14,11 @@
 // CHECK-NEXT:    kernel.store %values_0_[%[[N]]], %[[OLD]]
 // CHECK-NOT:   kernel.store
 // CHECK-NOT:   kernel.sin
+// STORES-LABEL: @scale
+// STORES:       %[[ZERO:.*]] = kernel.constant 0.0
+// STORES:       %[[J:.*]] = kernel.load %at[
+// STORES-NEXT:  kernel.store %x[%[[J]]], %[[ZERO]]
+// STORES-NEXT:  kernel.yield
 kernel.func @scale(%x: !kernel.array<f32[?], [4]>, %at: !kernel.array<i32[?], [4]>, %v: f32) {
   %i = kernel.thread_id {axis = 0} : i32
   %j = kernel.load %at[%i] : i32

@@ -1,0 +1,26 @@
+"""Turns a derived kernel into the source of other variants."""
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import UnitAttr
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.rewriting import ThreadPass
+
+
+@dataclass(frozen=True)
+class MakeStandalone(ThreadPass):
+    """Make the result of the `tangent` pipeline an ordinary kernel, which `prepare` can take again.
+
+    Its extra arrays become plain arguments, and its own launches say what is active and what overlaps.
+    It is marked as having had `insert-bounds-checks` and `order-atomics`.
+
+        attributes {active = [0], extras = ["tangent 0"]}    ->    attributes {checked, ordered}
+    """
+
+    name = "make-standalone"
+
+    def run(self, func: k.FuncOp) -> None:
+        for attribute in ("active", "aliases", "extras"):
+            func.attributes.pop(attribute, None)
+        func.attributes["checked"] = func.attributes["ordered"] = UnitAttr()
