@@ -3,6 +3,7 @@
 import typing as _typing
 
 from kerngrad import optim
+from kerngrad import storage as _storage
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import (
     arange,
@@ -424,3 +425,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_storage.install({name: globals()[name] for name in (*__all__, "map")})

@@ -314,11 +314,6 @@ class Array(Operators, Generic[Element]):
         """
         return converted(self, dtype, self.views[0].buffer.device)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from kerngrad import storage
-
-        return storage.load_array, (storage.FORMAT, storage.describe_array(self))
-
     def __copy__(self) -> Array:
         """As `copy()`, except that the copy of an array with `requires_grad` has that too."""
         result = self.copy()

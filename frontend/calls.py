@@ -33,7 +33,7 @@ from kerngrad.frontend.terms import (
 from kerngrad.language import intrinsics
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
-from kerngrad.language.function import Annotation, Category, Function, LibraryFunction
+from kerngrad.language.function import Annotation, Category, Function, LibraryFunction, is_kernel
 from kerngrad.language.gradient import Gradient
 from kerngrad.language.types import ArrayOf, DType, TensorType
 
@@ -97,8 +97,7 @@ def _is_inlined(callee: Term) -> bool:
 
 
 def _how_to_call(value: object) -> str:
-    called = value.func if isinstance(value, partial) else value
-    if "kerngrad.jit.kernel" in (type(called).__module__, getattr(called, "__module__", None)):
+    if is_kernel(value.func if isinstance(value, partial) else value):
         return "A kernel cannot launch another. Move the code that they share into a @kg.func."
     if isinstance(value, FunctionType | MethodType) and not str(value.__module__).startswith(
         ("kerngrad", "numpy")

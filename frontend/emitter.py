@@ -15,20 +15,13 @@ from kerngrad.dialects.locations import location
 from kerngrad.dialects.types import SCALARS
 from kerngrad.frontend.source import Source
 from kerngrad.frontend.terms import Weak
-from kerngrad.language.errors import CompileError, Frame
+from kerngrad.language.errors import CompileError, Frame, RankError
 from kerngrad.language.types import ScalarType
 
 MAX_OPS = 100_000
 """An op that moves a vector counts once for each component."""
 MAX_EFFORT = 600_000
 """The most syntax nodes and scalar operations that one compilation evaluates, folded or not."""
-
-
-class RankError(CompileError):
-    """The code needs an array, or the launch if `array` is None, to have more axes than it has."""
-
-    array: str | None
-    rank: int
 
 
 class Mark(NamedTuple):

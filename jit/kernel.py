@@ -14,8 +14,8 @@ from kerngrad.arrays.array import allocate
 from kerngrad.jit.dispatch import DispatchTree, Options, Specialization, translate
 from kerngrad.language import types
 from kerngrad.language.captures import argument_key
-from kerngrad.language.errors import CompileError
-from kerngrad.language.function import Function, func
+from kerngrad.language.errors import CompileError, RankError
+from kerngrad.language.function import Function, KernelBase, func
 from kerngrad.language.pickling import wrapper_of
 from kerngrad.language.types import ArrayOf, DType, StructType
 from kerngrad.runtime.cpu.device import CPU
@@ -36,7 +36,7 @@ _PICKLED_CHECKS = {None: False, True: True, False: "never"}
 T = TypeVar("T")
 
 
-class Kernel:
+class Kernel(KernelBase):
     """A function that runs once for each point of a grid: `kernel[dim](*args)`."""
 
     def __init__(self, function: Function, options: Options) -> None:
@@ -198,8 +198,6 @@ def load_kernel(function: Function, precision: Any, bounds_check: bool, checks: 
 
 def _with_enough_axes(attempt: Callable[[dict[str | None, int]], T]) -> T:
     """Compile, with more axes each time that the code turns out to need them. None stands for the launch."""
-    from kerngrad.frontend.emitter import RankError
-
     ranks: dict[str | None, int] = {}
     while True:
         try:

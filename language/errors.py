@@ -76,6 +76,13 @@ class CompileError(Error):
     __module__ = "kerngrad"
 
 
+class RankError(CompileError):
+    """The code needs an array, or the launch if `array` is None, to have more axes than it has."""
+
+    array: str | None
+    rank: int
+
+
 class GradientError(Error):
     """The derivative that was asked for cannot be given."""
 

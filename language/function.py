@@ -160,6 +160,17 @@ class Function:
         return text
 
 
+class KernelBase:
+    """The base of what `@kg.kernel` makes, by which lower layers recognise a kernel."""
+
+
+def is_kernel(value: object) -> bool:
+    """Whether `value` is a kernel, or a `kernel[dim]`: a method of a tuple that starts with the kernel."""
+    if isinstance(value, MethodType) and type(value.__self__) is tuple and value.__self__:
+        value = value.__self__[0]
+    return isinstance(value, KernelBase)
+
+
 class LibraryFunction(Function):
     """A built-in that is written in the kernel language.
 

@@ -120,7 +120,7 @@ class Snapshot:
         with contextlib.suppress(AttributeError):
             found |= object.__getattribute__(value, "__dict__")
         # kerngrad's own code reads the insides of a vector, a struct or a grid, and PyTorch's a module's.
-        is_ours = any(cls.__module__.startswith("kerngrad.") for cls in classes)
+        is_ours = any(cls.__module__.partition(".")[0] == "kerngrad" for cls in classes)
         if is_ours and type(value).__module__.startswith("kerngrad.runtime"):
             return
         for table in ("_parameters", "_buffers", "_modules"):
