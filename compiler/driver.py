@@ -18,6 +18,7 @@ from kerngrad.lowering.cpu import codegen, features
 from kerngrad.lowering.llvm.emit import emit
 from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.passes.analysis import cost
+from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.detach import DetachLoads
 from kerngrad.passes.configure.activity import SetActivity
@@ -58,7 +59,7 @@ class Compiler:
     def interface(self) -> Interface:
         func = _func(self._source)
         position = {array: n for n, array in enumerate(func.arrays)}
-        writes = [op for op in walk(func.block) if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp]
+        writes = [op for op in walk(func.block) if is_access(op) and op.EFFECTS.writes]
         places = {position[op.array]: frames(op.location) for op in reversed(writes)}
         draws = any(type(op) is k.DrawOp for op in walk(func.block))
         return Interface(func.sym_name.data, [func.name_of(array) for array in position], places, draws)

@@ -5,8 +5,7 @@
 Operand types are not repeated, since every value is defined before it is used.
 """
 
-from collections.abc import Iterator, Sequence
-from enum import Enum
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import ClassVar, Self, cast
 
@@ -17,26 +16,51 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from kerngrad.dialects.types import info
+from kerngrad.dialects.interfaces import UNKNOWN_EFFECTS, EffectKind, Effects, MemoryEffect, Resource
+from kerngrad.dialects.types import LocalType, info
 
 Value = SSAValue[Attribute]
 
 MAX_NESTING = 100
 """Of branches and loops. Passes and xDSL's parser recurse on them, within Python's usual 1000 frames."""
 
-
-class Effect(Enum):
-    """How freely a pass may treat an op. For an op with regions, ask the ops inside."""
-
-    PURE = "may be shared, dropped, and run where the program would not have run it"
-    READ = "may be dropped if its results are unused"
-    WRITE = "must run exactly when the program says"
+_HARMLESS = frozenset([Resource.CONTROL, Resource.HOST, Resource.MEMORY_ORDER, Resource.SCHEDULE])
+"""The resources that no value of a thread is read from."""
 
 
 class Op(IRDLOperation):
     """An op of one of kerngrad's dialects."""
 
-    EFFECT: ClassVar[Effect] = Effect.WRITE
+    EFFECTS: ClassVar[Effects] = UNKNOWN_EFFECTS
+
+    def memory_effects(self) -> list[MemoryEffect]:
+        """What the op may read, write and update, apart from what the ops in its regions do."""
+        return [
+            MemoryEffect(kind, self._operands[resource] if isinstance(resource, int) else resource)
+            for kind, resource in self.EFFECTS.declared
+        ]
+
+    def written(self, among: Collection[Value]) -> Collection[Value]:
+        """The arrays or locals, `among` the given ones, that the op may write or update."""
+        if not self.EFFECTS.writes:
+            return ()
+        targets = [resource for kind, resource in self.memory_effects() if kind is not EffectKind.READ]
+        if Resource.ANYTHING in targets or Resource.MEMORY in targets:
+            return among
+        return [target for target in targets if not isinstance(target, Resource) and target in among]
+
+    def side_effects(self) -> list[Value | Resource]:
+        """What the op may write or update, apart from the thread's locals, which nothing else can see."""
+        return [
+            resource
+            for kind, resource in self.memory_effects()
+            if kind is not EffectKind.READ
+            and (isinstance(resource, Resource) or not isinstance(resource.type, LocalType))
+        ]
+
+    def is_repeatable(self) -> bool:
+        """Whether a derivative may run the op again: it changes no array, and draws no random number."""
+        return not self.EFFECTS.writes or _HARMLESS.issuperset(self.side_effects())
 
     @property
     def inputs(self) -> tuple[Value, ...]:

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ArrayAttr, LocationAttr, ModuleOp, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, Region
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, integer_attr, string_attr
+from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
 from kerngrad.dialects.folding import fit, fold
 from kerngrad.dialects.kernel import Number, constant_value
 from kerngrad.dialects.locations import UNKNOWN
@@ -71,7 +71,7 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Add any op, and give its results. A pure one that is already in scope is not added again."""
         key = None
-        if op.EFFECT is Effect.PURE:
+        if op.EFFECTS.pure:
             key = (op, *map(id, operands), *map(id, types), *attributes.values())
             if (known := self._shared.get(key)) is not None:
                 return known

@@ -26,7 +26,6 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
 
 from kerngrad.dialects.base import (
-    Effect,
     Op,
     Value,
     defined_ops,
@@ -35,6 +34,7 @@ from kerngrad.dialects.base import (
     require_kind,
     require_types,
 )
+from kerngrad.dialects.interfaces import CONTROL_FLOW, PINNED, PURE, Effects, Resource
 from kerngrad.dialects.kernel.arithmetic import BinaryOp, CastOp
 from kerngrad.dialects.kernel.control import FuncOp
 from kerngrad.dialects.kernel.memory import verify_atomic
@@ -56,7 +56,7 @@ class MemoryOp(Op):
 @irdl_op_definition
 class LoadOp(MemoryOp):
     name = "machine.load"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = Effects(reads=[Resource.MEMORY])
     address = operand_def(i64)
     loaded = var_result_def()
 
@@ -67,6 +67,7 @@ class LoadOp(MemoryOp):
 @irdl_op_definition
 class StoreOp(MemoryOp):
     name = "machine.store"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
     address = operand_def(i64)
     values = var_operand_def()
 
@@ -79,6 +80,7 @@ class AddToOp(MemoryOp):
     """Add to the worker's own scratch memory. A GPU has one worker, so there the additions are atomic."""
 
     name = "machine.add_to"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
     address = operand_def(i64)
     values = var_operand_def()
 
@@ -95,6 +97,7 @@ class SumOp(MemoryOp):
     """
 
     name = "machine.sum"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
     address = operand_def(i64)
     value = operand_def()
 
@@ -107,6 +110,7 @@ class AtomicOp(MemoryOp):
     """`kernel.atomic` at an address. It orders no other access."""
 
     name = "machine.atomic"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
     address = operand_def(i64)
     values = var_operand_def()
     kind = attr_def(StringAttr)
@@ -125,6 +129,7 @@ class BufferedAddOp(MemoryOp):
     """
 
     name = "machine.buffered_add"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
     ANY_THREAD: ClassVar[int] = -1
     address = operand_def(i64)
     value = operand_def(f32)
@@ -133,9 +138,10 @@ class BufferedAddOp(MemoryOp):
 
 @irdl_op_definition
 class AddressOfOp(Op):
-    """The address of a local's first slot, for a call on the CPU."""
+    """The address of a local's first slot, for a call on the CPU. The local then escapes."""
 
     name = "machine.address_of"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
     local = operand_def(LocalType)
     result = result_def(i64)
 
@@ -145,7 +151,7 @@ class SharedOp(Op):
     """Like `kernel.local`, but all threads of a GPU block see the same slots."""
 
     name = "machine.shared"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     result = result_def(LocalType)
 
 
@@ -154,7 +160,7 @@ class WorkerOp(Op):
     """The number of the worker that runs this thread."""
 
     name = "machine.worker"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     result = result_def(i64)
 
 
@@ -163,7 +169,7 @@ class BatchOp(Op):
     """How many groups of lanes this run of the body covers: from 1 to the function's `batch`."""
 
     name = "machine.batch"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     result = result_def(i32)
 
 
@@ -172,7 +178,7 @@ class QuotientOp(BinaryOp):
     """Integer division that rounds toward zero. The divisor must not be 0, and the result must fit."""
 
     name = "machine.quotient"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     KINDS: ClassVar[str] = "iu"
 
 
@@ -202,7 +208,7 @@ class FunctionOp(ExternalOp):
     """Call a function of scalars that has no effects, such as one of libm or libdevice."""
 
     name = "machine.function"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     callee = attr_def(StringAttr)
 
 
@@ -230,6 +236,7 @@ class ExitOp(Op):
     """Return at once, from any depth. A CPU worker returns a status, which is 0 for success."""
 
     name = "machine.exit"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     status = opt_operand_def(i32)
 
 
@@ -241,6 +248,7 @@ class AbandonOp(Op):
     """
 
     name = "machine.abandon"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     depth = attr_def(IntegerAttr)
     """Which of the ops around it to give up. The outermost is 0."""
 
@@ -258,6 +266,7 @@ class ReturnOp(Op):
     """What `machine.exit` and a function's last yield become: the end of a block, and of the call."""
 
     name = "machine.return"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     status = opt_operand_def(i32)
     traits = traits_def(IsTerminator())
 
@@ -268,6 +277,7 @@ class ReturnOp(Op):
 class BranchOp(Op):
     """`op %operands... {attributes} [^successors...]`"""
 
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     traits = traits_def(IsTerminator())
 
     def print(self, printer: Printer) -> None:

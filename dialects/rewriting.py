@@ -14,7 +14,7 @@ from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.locations import frames
@@ -61,6 +61,11 @@ def _is_low(op: Op) -> bool:
     if not op.name.startswith("kernel.") or type(op) in (k.AddressOp, k.ScratchOp):
         return True
     return any(info(value.type).lanes for value in op.outputs)
+
+
+def unknown_effects(op: Op) -> CompileError:
+    """The error for an op that may touch memory in a way that an analysis or a pass cannot follow."""
+    return CompileError(f"the memory effects of {op.name} are not known", frames(op.location))
 
 
 Rule = Callable[[Builder, Any], Sequence[Value] | None]
@@ -114,7 +119,7 @@ def sweep(func: k.FuncOp) -> None:
         for op in reversed(ops(block)):
             for region in op.regions:
                 visit(region.block)
-            if op.EFFECT is not Effect.WRITE and all(value.first_use is None for value in op.outputs):
+            if not op.EFFECTS.writes and all(value.first_use is None for value in op.outputs):
                 _erase(op)
 
     for block in reversed(func.body.blocks):
@@ -222,7 +227,7 @@ def hoist(b: Builder, value: Value, known: dict[Value, Value]) -> Value:
             pending.pop()
             continue
         op = producer(pending[-1])
-        assert op is not None and op.EFFECT is Effect.PURE
+        assert op is not None and op.EFFECTS.pure
         if missing := [operand for operand in op.inputs if operand not in known]:
             pending += missing
         else:

@@ -10,7 +10,8 @@ from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Dialect
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, result_def, var_operand_def, var_result_def
 
-from kerngrad.dialects.base import Effect, Op, Value, defined_ops, require, require_kind, require_types
+from kerngrad.dialects.base import Op, Value, defined_ops, require, require_kind, require_types
+from kerngrad.dialects.interfaces import PURE, Effects, Resource
 from kerngrad.dialects.types import i32, i64, info, with_lanes
 
 
@@ -21,7 +22,7 @@ def _lanes(vector: Value, kinds: str = "fiub") -> int:
 
 
 class LaneOp(Op):
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     result = result_def()
 
 
@@ -139,7 +140,7 @@ class LoadOp(MemoryOp):
     """At least one lane must be on."""
 
     name = "simd.load"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = Effects(reads=[Resource.MEMORY])
     address = operand_def()
     mask = operand_def()
     loaded = var_result_def()
@@ -151,6 +152,7 @@ class LoadOp(MemoryOp):
 @irdl_op_definition
 class StoreOp(MemoryOp):
     name = "simd.store"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
     address = operand_def()
     mask = operand_def()
     values = var_operand_def()
@@ -164,6 +166,7 @@ class AddToOp(MemoryOp):
     """Add to memory that no other worker uses. Lanes may collide."""
 
     name = "simd.add_to"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
     address = operand_def()
     mask = operand_def()
     values = var_operand_def()
@@ -180,6 +183,7 @@ class AddTotalsOp(Op):
     """
 
     name = "simd.add_totals"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
     address = operand_def(i64)
     values = var_operand_def()
 
@@ -195,6 +199,7 @@ class PackOp(MemoryOp):
     """Store the lanes that are on without gaps. What follows them, up to a whole vector, is unspecified."""
 
     name = "simd.pack"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
     address = operand_def(i64)
     mask = operand_def()
     value = operand_def()

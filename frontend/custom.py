@@ -187,7 +187,7 @@ class Rules:
             self._check_signature(rule.value, kind, [*primals, *derivatives])
             self._inline(shared, rule, args, subject, what)
         for op in walk(block):
-            if isinstance(op, k.AccessOp | k.DrawOp) and type(op) is not k.LoadOp:
+            if not op.is_repeatable():
                 raise CompileError(
                     "a derivative rule cannot write to an array or draw a random number",
                     frames(op.location),

@@ -32,7 +32,7 @@ class LowerAccesses(ThreadPass):
     buffered: bool = False
 
     def run(self, func: k.FuncOp) -> None:
-        ordered = any(type(op) in (k.AtomicOp, k.FenceOp) for op in walk(func.block))
+        ordered = any(type(op) is k.AtomicOp or op.EFFECTS.orders for op in walk(func.block))
         joined = {op: run for run in runs(func) if len(run) > 1 for op in run}
         waiting: dict[Op, tuple[Sequence[Value], Sequence[Value]]] = {}
 

@@ -41,9 +41,10 @@ def _rows(accesses: Accesses, block: Block) -> Iterator[dict[int, k.AccumulateOp
                 (op.array, op.string("plan"), others, frozenset(last.terms.items())),
             )
             rows.setdefault(key, {}).setdefault(last.offset, op)
-        elif op.regions or (isinstance(op, k.AccessOp) and type(op) is not k.AccumulateOp):
-            for ended in [row for row in rows if len(op.regions) or row[0] == accesses.group[op.inputs[0]]]:
-                yield rows.pop(ended)
+        elif op.regions or op.EFFECTS.orders:
+            yield from map(rows.pop, list(rows))
+        elif isinstance(op, k.AccessOp) and type(op) is not k.AccumulateOp:
+            yield from map(rows.pop, [row for row in rows if row[0] == accesses.group[op.array]])
     yield from rows.values()
 
 

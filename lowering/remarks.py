@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Effect, Op, Value, producer, walk
+from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import info
 from kerngrad.language.errors import Frame
@@ -68,6 +68,6 @@ def _array_of(address: Value) -> tuple[Value | None, bool]:
         op = producer(pending.pop())
         if op is not None and type(op) in (k.AddressOp, k.ScratchOp):
             found[type(op)] = op.inputs[0]
-        elif op is not None and type(op) is not k.IfOp and op.EFFECT is Effect.PURE:
+        elif op is not None and type(op) is not k.IfOp and op.EFFECTS.pure:
             pending += op.inputs
     return found.get(k.AddressOp), k.ScratchOp in found

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, integer_attr, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
@@ -54,9 +54,9 @@ def survey(func: k.FuncOp) -> MemorySummary:
     certain = [touch for op, touch in touches.items() if footprints.is_certain(op) and not fenced]
     traffic: dict[int, int] = {}
     for op, times in frequencies(func.block):
-        if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp:
+        if isinstance(op, k.AccessOp) and op.EFFECTS.writes:
             traffic[position[op.array]] = traffic.get(position[op.array], 0) + times * len(op.values)
-    writes = [op for op in footprints.accesses if type(op) is not k.LoadOp]
+    writes = [op for op in footprints.accesses if op.EFFECTS.writes]
     uncertain = {op.array for op in writes if type(op) is not k.StoreOp or not footprints.is_certain(op)}
     return MemorySummary(
         writes=footprints.of(writes),
@@ -127,6 +127,6 @@ def _steering(func: k.FuncOp, needed: set[Op | Value]) -> set[Value]:
             roots += controls(op)
         elif type(op) in (k.GetOp, k.SetOp):
             roots.append(op.inputs[1])
-        elif op.EFFECT is not Effect.PURE:
+        elif not op.EFFECTS.pure:
             roots += op.inputs
     return {op.array for op in live(func, roots=roots) if isinstance(op, k.AccessOp)}

@@ -11,7 +11,8 @@ from xdsl.irdl import attr_def, irdl_attr_definition, irdl_op_definition, operan
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
-from kerngrad.dialects.base import Effect, Op, Value, producer, require, require_kind, require_types
+from kerngrad.dialects.base import Op, Value, producer, require, require_kind, require_types
+from kerngrad.dialects.interfaces import PURE, Effects
 from kerngrad.dialects.types import info, like
 
 Number = int | float
@@ -54,7 +55,7 @@ class ConstantOp(Op):
     """`%x = kernel.constant 1.5 : f32`. A vector constant has the value in every lane."""
 
     name = "kernel.constant"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     number = attr_def(NumberAttr)
     result = result_def()
 
@@ -85,7 +86,7 @@ def constant_value(value: Value) -> Number | None:
 class ElementwiseOp(Op):
     """An op whose operands share one type, of one of the `KINDS`."""
 
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     KINDS: ClassVar[str] = "f"
     COMMUTES: ClassVar[bool] = False
     PREDICATE: ClassVar[bool] = False

@@ -23,7 +23,6 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, IsTerminator
 
 from kerngrad.dialects.base import (
-    Effect,
     Op,
     Value,
     integer_attr,
@@ -35,6 +34,7 @@ from kerngrad.dialects.base import (
     require_types,
     string_attr,
 )
+from kerngrad.dialects.interfaces import CONTROL_FLOW, PINNED, PURE, Effects, Resource
 from kerngrad.dialects.kernel.arithmetic import UnlikelyOp
 from kerngrad.dialects.kernel.memory import layout
 from kerngrad.dialects.types import ArrayType, i1, i32, info, is_float
@@ -62,6 +62,7 @@ class YieldOp(Op):
     """Ends a block, and hands values to the op around it."""
 
     name = "kernel.yield"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     values = var_operand_def()
     traits = traits_def(IsTerminator())
 
@@ -256,6 +257,7 @@ class IfOp(Op):
     """Run one of two blocks, and give what it yields."""
 
     name = "kernel.if"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     condition = operand_def(i1)
     chosen = var_result_def()
     then_region = region_def("single_block")
@@ -304,6 +306,7 @@ class LoopOp(Op):
     """
 
     name = "kernel.loop"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     count = operand_def()
     initial = var_operand_def()
     final = var_result_def()
@@ -352,7 +355,7 @@ class LoopOp(Op):
 
 
 class LaunchAxisOp(Op):
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     axis = attr_def(IntegerAttr)
     result = result_def(i32)
 
@@ -385,7 +388,7 @@ class CommonBoundOp(Op):
     """Some number that is at least the operand, and the same for all threads that run in lockstep."""
 
     name = "kernel.common_bound"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     operand = operand_def()
     result = result_def()
 
@@ -399,6 +402,7 @@ class DrawOp(Op):
     """The thread's next random number. Its `kind` is "uniform", in [0, 1), or "normal"."""
 
     name = "kernel.draw"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.RANDOM])
     kind = attr_def(StringAttr)
     result = result_def()
 
@@ -429,6 +433,7 @@ class CheckOp(ReportOp):
     """
 
     name = "kernel.check"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.HOST, Resource.CONTROL])
     condition = operand_def(i1)
     values = var_operand_def()
     error = attr_def(StringAttr)
@@ -444,6 +449,7 @@ class PrintOp(ReportOp):
     """Write the message to Python's standard output. It includes its own newline."""
 
     name = "kernel.print"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.HOST])
     values = var_operand_def()
 
     def verify_(self) -> None:

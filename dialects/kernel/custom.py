@@ -15,7 +15,8 @@ from typing import ClassVar, cast
 from xdsl.dialects.builtin import IntegerAttr, StringAttr, SymbolRefAttr
 from xdsl.irdl import attr_def, irdl_op_definition, opt_attr_def, var_operand_def, var_result_def
 
-from kerngrad.dialects.base import Effect, Op, Value, require, require_kind, require_types, walk
+from kerngrad.dialects.base import Op, Value, require, require_kind, require_types, walk
+from kerngrad.dialects.interfaces import PURE, Effects
 from kerngrad.dialects.kernel.control import FuncOp, yielded
 from kerngrad.dialects.kernel.memory import LoadOp
 
@@ -27,7 +28,7 @@ class SealOp(Op):
     """The arguments of one call, without their derivatives, which its rule accounts for."""
 
     name = "kernel.seal"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     arguments = var_operand_def()
     sealed = var_result_def()
 
@@ -46,7 +47,7 @@ class CustomOp(Op):
     """
 
     name = "kernel.custom"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     everything = var_operand_def()
     arity = attr_def(IntegerAttr)
     jvp = opt_attr_def(SymbolRefAttr)

@@ -9,7 +9,8 @@ from typing import ClassVar
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr
 from xdsl.irdl import attr_def, irdl_op_definition, opt_attr_def, var_operand_def, var_result_def
 
-from kerngrad.dialects.base import Effect, Op, Value, require, require_kind, require_types
+from kerngrad.dialects.base import Op, Value, require, require_kind, require_types
+from kerngrad.dialects.interfaces import PURE, Effects
 from kerngrad.dialects.kernel.arithmetic import BinaryOp
 
 
@@ -21,7 +22,7 @@ class FactorsOp(Op):
     """
 
     name = "kernel.factors"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     everything = var_operand_def()
     size = attr_def(IntegerAttr)
     differentiated = opt_attr_def(UnitAttr)

@@ -11,9 +11,8 @@ from typing import ClassVar, cast
 
 from xdsl.irdl import irdl_op_definition, operand_def, var_operand_def, var_result_def
 
-from kerngrad.dialects.base import Effect, Op, producer, require, require_kind, require_types, walk
-from kerngrad.dialects.kernel.control import DrawOp
-from kerngrad.dialects.kernel.memory import AccessOp, LoadOp
+from kerngrad.dialects.base import Op, producer, require, require_kind, require_types, walk
+from kerngrad.dialects.interfaces import PINNED, Effects
 
 
 @irdl_op_definition
@@ -21,7 +20,7 @@ class VaryOp(Op):
     """Its operands, as new variables. It is never shared, so two gradients cannot confuse theirs."""
 
     name = "kernel.vary"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     point = var_operand_def()
     variables = var_result_def()
 
@@ -36,7 +35,7 @@ class GradientOp(Op):
     """The derivatives of `value` by the `variables`, which are all the results of one `kernel.vary`."""
 
     name = "kernel.gradient"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     value = operand_def()
     variables = var_operand_def()
     slopes = var_result_def()
@@ -57,7 +56,7 @@ class GradientOp(Op):
 
     def impurities(self) -> list[Op]:
         """The writes and draws among its contents. There may be none, since the body is run again."""
-        return [op for op in self.contents() if isinstance(op, AccessOp | DrawOp) and type(op) is not LoadOp]
+        return [op for op in self.contents() if not op.is_repeatable()]
 
     def verify_(self) -> None:
         start = producer(self.inputs[1]) if len(self.inputs) > 1 else None

@@ -21,7 +21,6 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kerngrad.dialects.base import (
-    Effect,
     Op,
     Value,
     integer_attr,
@@ -30,6 +29,7 @@ from kerngrad.dialects.base import (
     require_kind,
     require_types,
 )
+from kerngrad.dialects.interfaces import PINNED, PURE, EffectKind, Effects, Resource
 from kerngrad.dialects.types import ArrayLayout, ArrayType, LocalType, Slots, i1, i32, i64, info, like
 
 
@@ -98,7 +98,15 @@ atomics and loads by which threads synchronize, each of which has a `kernel.fenc
 
 
 class AccessOp(IndexedOp):
-    """An op that touches an array's memory. It does not check its indices: `kernel.check` does."""
+    """An op that touches an array's memory. It does not check its indices: `kernel.check` does.
+
+    Its one effect is on the block at its indices, and analyses rely on that.
+    """
+
+    @property
+    def effect(self) -> EffectKind:
+        ((kind, _),) = self.EFFECTS.declared
+        return kind
 
     def verify_block(self, moved: tuple[Value, ...], what: str) -> None:
         array = layout(self.array)
@@ -110,7 +118,7 @@ class AccessOp(IndexedOp):
 @irdl_op_definition
 class LoadOp(AccessOp):
     name = "kernel.load"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = Effects(reads=[0])
     loaded = var_result_def()
 
     def verify_(self) -> None:
@@ -122,6 +130,7 @@ class LoadOp(AccessOp):
 @irdl_op_definition
 class StoreOp(AccessOp):
     name = "kernel.store"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[0])
 
     def verify_(self) -> None:
         self.verify_indices()
@@ -136,6 +145,7 @@ class CreditOp(AccessOp):
     """
 
     name = "kernel.credit"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[0])
 
     def verify_(self) -> None:
         self.verify_indices()
@@ -151,6 +161,7 @@ class AccumulateOp(AccessOp):
     """`array[indices] += values`, safe when threads collide. `plan-accumulation` chooses how."""
 
     name = "kernel.accumulate"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[0])
     plan = opt_attr_def(StringAttr)
 
     def verify_(self) -> None:
@@ -182,6 +193,7 @@ class AtomicOp(AccessOp):
     """
 
     name = "kernel.atomic"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[0])
     kind = attr_def(StringAttr)
     result = result_def()
 
@@ -196,6 +208,7 @@ class FenceOp(Op):
     """No access moves across it, as seen by a thread that synchronizes with this one through atomics."""
 
     name = "kernel.fence"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY_ORDER])
 
 
 @irdl_op_definition
@@ -203,6 +216,7 @@ class PauseOp(Op):
     """Says that the thread is waiting for another, which must get the chance to run."""
 
     name = "kernel.pause"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.SCHEDULE])
 
 
 @irdl_op_definition
@@ -210,7 +224,7 @@ class DimOp(Op):
     """The extent of an array along one axis."""
 
     name = "kernel.dim"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     array = operand_def(ArrayType)
     axis = attr_def(IntegerAttr)
     result = result_def(i32)
@@ -224,7 +238,7 @@ class IsActiveOp(IndexedOp):
     """Whether an element of an array that stands for a sparse grid is active. See `lower-grids`."""
 
     name = "kernel.is_active"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     result = result_def(i1)
 
     def verify_(self) -> None:
@@ -237,7 +251,7 @@ class AddressOp(IndexedOp):
     """The byte address of the block at some indices. An address is meaningful only if they are in bounds."""
 
     name = "kernel.address"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     result = result_def()
 
     def verify_(self) -> None:
@@ -257,7 +271,7 @@ class ScratchOp(Op):
     """
 
     name = "kernel.scratch"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     array = operand_def(ArrayType)
     present = result_def(i1)
     origin = result_def(i64)
@@ -268,7 +282,7 @@ class LocalOp(Op):
     """Slots that belong to the thread, until the end of the block. They start out unspecified."""
 
     name = "kernel.local"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = PINNED
     result = result_def(LocalType)
 
 
@@ -277,7 +291,7 @@ class GetOp(Op):
     """Read a slot of a local."""
 
     name = "kernel.get"
-    EFFECT: ClassVar[Effect] = Effect.READ
+    EFFECTS: ClassVar[Effects] = Effects(reads=[0])
     local = operand_def(LocalType)
     slot = operand_def(i32)
     result = result_def()
@@ -291,6 +305,7 @@ class SetOp(Op):
     """Write a slot of a local."""
 
     name = "kernel.set"
+    EFFECTS: ClassVar[Effects] = Effects(writes=[0])
     local = operand_def(LocalType)
     slot = operand_def(i32)
     value = operand_def()

@@ -5,7 +5,8 @@ from typing import ClassVar
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, result_def, var_operand_def
 
-from kerngrad.dialects.base import Effect, Op, require, require_kind, require_types
+from kerngrad.dialects.base import Op, require, require_kind, require_types
+from kerngrad.dialects.interfaces import PURE, Effects
 from kerngrad.dialects.types import i1
 
 
@@ -19,7 +20,7 @@ class SingularOp(Op):
     """
 
     name = "kernel.singular"
-    EFFECT: ClassVar[Effect] = Effect.PURE
+    EFFECTS: ClassVar[Effects] = PURE
     value = operand_def()
     condition = operand_def(i1)
     sources = var_operand_def()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Effect, Op, Value, integer_attr, ops, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, ops, walk
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i64, info
 from kerngrad.lowering.cpu import features
@@ -77,12 +77,12 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
     placed: set[Value] = set()  # the values that follow from the thread's index, and so may run in order
     for op in walk(func.block):
         sources = [*op.inputs, *(value for region in op.regions for value in k.yielded(region.block))]
-        follows = (op.EFFECT is Effect.PURE or type(op) is k.IfOp) and all(
+        follows = (op.EFFECTS.pure or type(op) is k.IfOp) and all(
             value in placed or value not in varies for value in sources
         )
         placed.update(value for value in op.outputs if follows and value in varies)
     for op in walk(loop.block):
-        if isinstance(op, k.PrintOp | machine.AtomicOp | machine.BufferedAddOp):
+        if op.EFFECTS.updates and not isinstance(op, machine.AddToOp | machine.SumOp):  # Those commute.
             return f"it has a {op.name}"
         if isinstance(op, machine.MemoryOp) and op.inputs[0] in placed:
             return "it accesses memory by the thread's index"
@@ -109,7 +109,7 @@ def crossing(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Nee
     before, rest = body[: body.index(loop)], body[body.index(loop) + 1 :]
     fixed = set[Value](func.block.args)
     for op in before:
-        if op.EFFECT is Effect.PURE and fixed.issuperset(op.inputs):
+        if op.EFFECTS.pure and fixed.issuperset(op.inputs):
             fixed.update(op.outputs)
 
     def needs(used: Iterable[Value], in_loop: bool) -> Needs:
@@ -118,7 +118,7 @@ def crossing(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Nee
             if outputs := [value for value in op.outputs if value in wanted]:
                 first = outputs[0]
                 known = first in fixed and not (in_loop and first in varies)
-                if known or (op.EFFECT is Effect.PURE and first.type is i64):
+                if known or (op.EFFECTS.pure and first.type is i64):
                     found.redone.append(op)
                     wanted.update(op.inputs)
                 else:

@@ -132,6 +132,3 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.FunctionOp: one_by_one,
 }
 """For ops that take or give a varying value, or whose effect each thread must have."""
-
-EACH_THREAD = (k.PrintOp, machine.AddToOp, machine.SumOp, machine.AtomicOp, machine.BufferedAddOp)
-"""The ops that do more when more threads run them."""

@@ -14,7 +14,7 @@ from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Effect, Op, Value, integer_attr, producer, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, producer, walk
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i32, i64, info, local_type, with_lanes
 from kerngrad.lowering.cpu.lanes import Lanes
@@ -70,7 +70,7 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, Plan]:
         if gains[row] < _FEWEST_ACCESSES or len(rows[row]) > room:
             continue
         own, all_users = {site.op for site in rows[row]}, users[groups[row.array]]
-        written = any(type(op) is not machine.LoadOp for op in all_users)
+        written = any(op.EFFECTS.writes or not op.EFFECTS.reads for op in all_users)  # or it escapes
         others = all_users - own if written else set()
         bypassing = set(map(k.outermost, others))
         direct = all(isinstance(op, machine.MemoryOp) for op in others)
@@ -136,7 +136,7 @@ def _changes(value: Value, loop: Op) -> bool:
     while pending:
         value = pending.pop()
         if loop.is_ancestor(value.owner) and value.owner is not loop:
-            if (op := producer(value)) is None or op.EFFECT is not Effect.PURE:
+            if (op := producer(value)) is None or not op.EFFECTS.pure:
                 return True
             pending += [operand for operand in op.inputs if operand not in seen]
             seen.update(op.inputs)

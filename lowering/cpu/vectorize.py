@@ -16,7 +16,7 @@ from kerngrad.dialects.types import i32, info
 from kerngrad.lowering.cpu import features
 from kerngrad.lowering.cpu.addressing import elementwise
 from kerngrad.lowering.cpu.compaction import obstacle
-from kerngrad.lowering.cpu.lane_rules import EACH_THREAD, RULES
+from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.regrouping import Regrouping
 from kerngrad.lowering.cpu.rows import RowCache, plan_rows
@@ -100,7 +100,7 @@ class Vectorizer(Lanes):
 
     def whole_body(self, func: k.FuncOp) -> None:
         """Copy it, with a cache for each row that is worth one."""
-        fenced = k.FenceOp in map(type, walk(func.block))  # A cache would hold stores back past it.
+        fenced = any(op.EFFECTS.orders for op in walk(func.block))  # A cache would hold stores back.
         plans = {} if fenced else plan_rows(func, self.varying)
         caches = {row: RowCache(self, row, plan, func.arrays.index(row.array)) for row, plan in plans.items()}
         self.cached = {site.op: caches[row] for row, plan in plans.items() for site in plan.sites}
@@ -127,7 +127,7 @@ class Vectorizer(Lanes):
             self.b.location = op.location
             self.values.update(zip(op.outputs, self.op(op), strict=True))
             sources = [*op.inputs, *(value for region in op.regions for value in k.yielded(region.block))]
-            if type(op) not in (k.LoopOp, k.GetOp, machine.AtomicOp, machine.LoadOp) and all(
+            if not (op.EFFECTS.reads or type(op) is k.LoopOp) and all(
                 value in self.computed or value not in self.varying for value in sources
             ):
                 self.computed.update(op.outputs)
@@ -139,7 +139,8 @@ class Vectorizer(Lanes):
             return self.divergent_loop(op) if op in self.varying else self.uniform_loop(op)
         if op in self.cached:
             return self.cached[op].access(op)
-        if type(op) not in EACH_THREAD and self.varying.isdisjoint(op.inputs + op.outputs):
+        # An update does more when more threads run it, even on uniform operands.
+        if not op.EFFECTS.updates and self.varying.isdisjoint(op.inputs + op.outputs):
             return copy_op(self.b, op, self.new(op.inputs))
         return elementwise(self, op) if isinstance(op, k.ElementwiseOp) else RULES[type(op)](self, op)
 

@@ -8,7 +8,7 @@ from xdsl.ir import Attribute, Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Effect, Op, Value, ops, string_attr, walk
+from kerngrad.dialects.base import Op, Value, ops, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import KernelPass, Rule, hoist, rewrite, set_body, sweep
@@ -61,7 +61,7 @@ class MapToWorkers(KernelPass):
             raise self.refuse(func, "a batch has from one to a million groups")
         fixed = set[Value](func.block.args)
         for op in walk(func.block):
-            if op.EFFECT is Effect.PURE and type(op) not in _CHANGING and fixed.issuperset(op.inputs):
+            if op.EFFECTS.pure and type(op) not in _CHANGING and fixed.issuperset(op.inputs):
                 fixed.update(op.outputs)
             if type(op) is machine.SumOp and op.address not in fixed:
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")

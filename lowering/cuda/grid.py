@@ -9,7 +9,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Effect, Op, Value, integer_attr, producer, string_attr, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, producer, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, set_body, sweep
@@ -68,7 +68,7 @@ class MapToGrid(KernelPass):
 
 def _may_be_hoisted(op: Op) -> bool:
     """A quotient may, since `legalize-arithmetic` has made it safe for any operands."""
-    harmless = op.EFFECT is Effect.PURE or type(op) in (machine.QuotientOp, machine.FunctionOp)
+    harmless = op.EFFECTS.pure or type(op) in (machine.QuotientOp, machine.FunctionOp)
     return harmless and type(op) is not k.ThreadIdOp
 
 

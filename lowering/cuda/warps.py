@@ -8,7 +8,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import KernelPass, copy_op, rewrite
@@ -35,7 +35,8 @@ class MergeInWarps(KernelPass):
     def run(self, func: k.FuncOp) -> None:
         if func.lanes or func.target:
             raise self.refuse(func, "it takes one thread's program, as lower-accesses gives")
-        if k.FenceOp in map(type, walk(func.block)):  # A fence orders only what its own thread has added.
+        # A fence orders only what its own thread has added.
+        if any(op.EFFECTS.orders for op in walk(func.block)):
             return
         differing = varying(func)
         runs = {op: run for run in _runs(func.block) if run[0].inputs[0] not in differing for op in run}
@@ -55,7 +56,7 @@ def _runs(block: Block) -> Iterator[list[Op]]:
     """The additions whose results are unused, in runs whose addresses lie a constant apart."""
     run: list[Op] = []
     for op in ops(block):
-        if op.EFFECT is Effect.PURE:
+        if op.EFFECTS.pure:
             continue
         adds = type(op) is machine.AddToOp or (
             type(op) is machine.AtomicOp and op.kind.data == "add" and op.output.first_use is None

@@ -6,13 +6,15 @@ small constant still differ, and one that has wrapped fails its bounds check fir
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
-from kerngrad.dialects.types import info
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
+from kerngrad.dialects.interfaces import EffectKind, Resource
+from kerngrad.dialects.rewriting import unknown_effects
+from kerngrad.dialects.types import ArrayType, info
 
 Atom = Value | int
 """A value that is no sum of others, or the number of an axis for the thread's index along it."""
@@ -34,10 +36,23 @@ _MAX_TERMS = 16
 """Keeps a long integer sum from taking quadratic time."""
 _MAX_WEIGHT = 1024
 """A thread's index times much more than this is a hash, which wraps around and so may collide."""
+_ANY_ARRAY = Resource.ANYTHING, Resource.MEMORY
+
+
+def is_access(op: Op) -> TypeGuard[k.AccessOp]:
+    """Whether an op touches an array. One that may do so anywhere but at its indices is refused."""
+    if not op.EFFECTS.declared:
+        return False
+    if isinstance(op, k.AccessOp) and [resource for _, resource in op.EFFECTS.declared] == [0]:
+        return True
+    for _, resource in op.memory_effects():
+        if resource in _ANY_ARRAY if isinstance(resource, Resource) else type(resource.type) is ArrayType:
+            raise unknown_effects(op)
+    return False
 
 
 class Accesses:
-    """The memory accesses of one kernel."""
+    """The memory accesses of one kernel. It refuses a kernel that has an op with unknown effects."""
 
     def __init__(self, func: k.FuncOp) -> None:
         self.func = func
@@ -45,6 +60,8 @@ class Accesses:
         self.by_group: dict[int, list[k.AccessOp]] = defaultdict(list)
         self.invariant: set[Value] = set(func.block.args)
         """The values that pure ops compute from the arguments, and which are thus equal in all threads."""
+        self.fenced = False
+        """Whether the kernel has a fence, past which a thread may see what others have written."""
         self._linear: dict[Value, Linear] = {}
         self._trips: dict[Atom, int] = {}
         self._in_loop: set[Atom] = set()
@@ -58,9 +75,10 @@ class Accesses:
                     self._trips[op.block.args[0]] = int(trips)
             for region in op.regions:
                 self._scan(region.block, in_loop or type(op) is k.LoopOp)
-            if isinstance(op, k.AccessOp):
+            self.fenced |= op.EFFECTS.orders
+            if is_access(op):
                 self.by_group[self.group[op.array]].append(op)
-            elif op.EFFECT is Effect.PURE:
+            elif op.EFFECTS.pure:
                 if type(op) is not k.ThreadIdOp and self.invariant.issuperset(op.inputs):
                     self.invariant.update(op.outputs)
                 if (form := self._decompose(op)) and len(form.terms) <= _MAX_TERMS:
@@ -92,6 +110,16 @@ class Accesses:
 
     def of_kind(self, group: int, *kinds: type[k.AccessOp]) -> list[k.AccessOp]:
         return [op for op in self.by_group[group] if type(op) in kinds]
+
+    def other_than(self, group: int, kind: type[k.AccessOp]) -> list[k.AccessOp]:
+        return [op for op in self.by_group[group] if type(op) is not kind]
+
+    def with_effect(self, group: int, *kinds: EffectKind) -> list[k.AccessOp]:
+        return [op for op in self.by_group[group] if op.effect in kinds]
+
+    def writes(self, group: int) -> list[k.AccessOp]:
+        """The accesses that write or update the arrays of an alias group."""
+        return [op for op in self.by_group[group] if op.EFFECTS.writes]
 
     def are_owned(self, accesses: Sequence[k.AccessOp]) -> bool:
         """Whether no element can be touched by these accesses in two different threads."""
@@ -140,7 +168,7 @@ class Accesses:
         shared = self._shared_loads()
 
         def writes(block: Block) -> list[k.AccessOp]:
-            return [op for op in walk(block) if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp]
+            return [op for op in walk(block) if isinstance(op, k.AccessOp) and op.EFFECTS.writes]
 
         def visit(block: Block, earlier: dict[int, list[k.AccessOp]]) -> None:
             def note(written: Iterable[k.AccessOp]) -> None:
@@ -148,7 +176,7 @@ class Accesses:
                     earlier.setdefault(self.group[op.array], []).append(op)
 
             for op in ops(block):
-                if type(op) is k.LoadOp:
+                if isinstance(op, k.AccessOp) and not op.EFFECTS.writes:
                     own = earlier.get(self.group[op.array], ())
                     if not all(self.never_meet(op, w, False) for w in own) or op in shared:
                         found.add(op)
@@ -168,11 +196,11 @@ class Accesses:
 
     def _shared_loads(self) -> set[Op]:
         """The loads that may see another thread's write without a race."""
-        fenced, found = k.FenceOp in map(type, walk(self.func.block)), set[Op]()
+        found = set[Op]()
         for group, members in self.by_group.items():
-            loads = self.of_kind(group, k.LoadOp)
+            loads = self.with_effect(group, EffectKind.READ)
             found.update(op for op in loads if k.RELAXED in op.attributes)
-            if fenced and len(loads) < len(members) and not self.are_owned(members):
+            if self.fenced and len(loads) < len(members) and not self.are_owned(members):
                 found.update(loads)
         return found
 

@@ -10,6 +10,8 @@ from kerngrad.passes.analysis.graph import Graph
 _EXPONENTIAL = (k.ExpOp, k.Exp2Op, k.Expm1Op, k.SinhOp, k.CoshOp, k.PowOp)
 _BACK_IN_RANGE = (k.LogOp, k.Log2Op, k.Log10Op, k.CosOp, k.AcosOp)
 """These give an ordinary number for a tiny one."""
+_NEW_VARIABLES = (k.SealOp, k.VaryOp, k.GradientOp, k.FactorsOp)
+"""Their results are treated like a kernel's arguments: other code accounts for the operands' derivatives."""
 
 
 def exponentials(func: k.FuncOp) -> set[Hashable]:
@@ -25,6 +27,8 @@ def exponentials(func: k.FuncOp) -> set[Hashable]:
             graph.link(op.values, op.outputs)
         elif type(op) is k.SingularOp:
             graph.link([op.value], op.outputs)
-        else:
+        elif op.regions:
             graph.link_merges(op)
+        elif not (op.EFFECTS.reads or isinstance(op, _NEW_VARIABLES)):
+            graph.link(op.inputs, op.outputs)
     return graph.downstream(sources)

@@ -8,9 +8,11 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, producer, string_attr
+from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import ArrayType, info, scalar_name
+from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr, pruned
 
 _UNDERSTOOD = frozenset(
@@ -22,8 +24,12 @@ _UNDERSTOOD = frozenset(
 )
 
 
+_KINDS = {EffectKind.READ: "load", EffectKind.WRITE: "store", EffectKind.UPDATE: "update"}
+
+
 def kind_of(op: k.AccessOp) -> str:
-    return "load" if type(op) is k.LoadOp else "store" if type(op) is k.StoreOp else "update"
+    """What `Access.kind` calls the effect of an access."""
+    return _KINDS[op.effect]
 
 
 class _Place(NamedTuple):
@@ -91,7 +97,7 @@ class Footprints:
 
     def _visit(self, block: Block, place: _Place) -> None:
         for op in ops(block):
-            if isinstance(op, k.AccessOp):
+            if is_access(op):
                 indices, array = tuple(map(self.node, op.indices)), self._positions[op.array]
                 self.accesses[op] = Access(array, kind_of(op), indices, *place[:2], frames(op.location))
             elif type(op) is k.IfOp:

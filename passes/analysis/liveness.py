@@ -6,7 +6,7 @@ from typing import cast
 from xdsl.ir import BlockArgument, OpResult
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, producer, walk
+from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.passes.analysis.graph import controls, merges
 
 
@@ -25,7 +25,7 @@ def live(
         if op.regions:
             for sources, targets in merges(op):
                 merged.update(dict.fromkeys(targets, sources + targets))
-        elif op.EFFECT is Effect.WRITE and type(op) not in (k.YieldOp, k.SetOp):
+        elif op.EFFECTS.writes and type(op) is not k.YieldOp and op.side_effects():
             pending.append(op)
     if roots is not None:
         pending = [*roots]
@@ -44,5 +44,6 @@ def live(
         skipped = values_only and type(op) is k.RecordedOp
         pending += controls(op) if op.regions else op.inputs[skipped:]
         if type(op) is k.LocalOp:
-            pending += [use.operation for use in op.output.uses if type(use.operation) is k.SetOp]
+            users = (cast(Op, use.operation) for use in op.output.uses)
+            pending += [user for user in users if user.written(op.outputs)]
     return found

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Value, ops, walk
+from kerngrad.dialects.base import Value, ops, walk
 
 
 class Numbering:
@@ -35,8 +35,8 @@ class Numbering:
         for op in ops(block):
             # A load early in a loop may see what a later op wrote in the trip before.
             for inner in walk(op.block) if type(op) is k.LoopOp else [op]:
-                if isinstance(inner, k.AccessOp) and type(inner) is not k.LoadOp:
-                    self._versions[self._group[inner.array]] += 1
+                for array in inner.written(self._group):
+                    self._versions[self._group[array]] += 1
             key: Hashable = op
             if op.regions:
                 for region in op.regions:
@@ -44,7 +44,7 @@ class Numbering:
                 key = type(op), self.of(op.inputs), *(self.of(k.yielded(r.block)) for r in op.regions)
             elif type(op) is k.LoadOp:
                 key = self.of(op.inputs), self._versions[self._group[op.array]]
-            elif op.EFFECT is Effect.PURE:
+            elif op.EFFECTS.pure:
                 key = type(op), self.of(op.inputs), *op.attributes.values()
             self._define(
                 op.outputs, op if type(op) is k.ConstantOp and type(op.number.data) is float else key

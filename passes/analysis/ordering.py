@@ -64,13 +64,13 @@ class Ordering:
         link([op.parent_op()], [op])
         if op.regions:
             link(controls(op), [op, *op.outputs])
-        elif type(op) is k.SetOp:
-            link([op, *op.inputs[1:]], [op.local])
         elif isinstance(op, k.AccessOp):
             contents = self.accesses.group[op.array]
             link(op.indices, [op])
             link([op, contents], op.outputs)
             link([op, *op.values] if op.values else (), [contents])
+        elif op.EFFECTS.writes:
+            link([op, *op.inputs], op.written(op.inputs))  # a local
 
     def _steered_loop(self, op: k.AccessOp) -> k.LoopOp | None:
         """The innermost loop around an acquire whose exit depends on what that gives."""
@@ -80,7 +80,7 @@ class Ordering:
 
     def _may_be_a_signal(self, op: k.AccessOp) -> bool:
         """A plain load of a float is taken for data, unless a loop that computes no float spins on it."""
-        if type(op) is not k.LoadOp or not is_float(op.outputs[0].type):
+        if op.EFFECTS.writes or not is_float(op.outputs[0].type):
             return True
         if (loop := self._steered_loop(op)) is None or any(is_float(value.type) for value in loop.outputs):
             return False
@@ -119,7 +119,7 @@ class Ordering:
         """
         accesses = self.accesses
         for members in accesses.by_group.values():
-            if all(type(op) is k.LoadOp for op in members) or accesses.are_owned(members):
+            if not any(op.EFFECTS.writes for op in members) or accesses.are_owned(members):
                 continue
             acquired = [op for op in members if self.is_guarded(op)]
             for first in members if acquired else ():
@@ -164,7 +164,7 @@ class Ordering:
                 continue
             unlocks = [each for each in releases if not is_read(each)]
             meet = (not self.accesses.never_meet(x, y, True) for x, y in product(unlocks, self.acquires))
-            claimed = is_claimed(second) and (is_claimed(first) or type(second) is not k.LoadOp)
+            claimed = is_claimed(second) and (is_claimed(first) or second.EFFECTS.writes)
             private = not waited and (first.array is not second.array or self._are_own(first, second))
             if any(meet) or not (claimed or private):
                 found |= {first, second}
@@ -181,7 +181,7 @@ class Ordering:
         # Threads may share a cell that they add to, if they also count their arrivals by that cell.
         cells = {root for root in roots if type(producer(root)) is not k.ThreadIdOp}
         counted = any(not cells.isdisjoint(self._roots(op)) for op in self.acquires)
-        return type(first) in (k.LoadOp, k.StoreOp) or not counted
+        return not first.EFFECTS.updates or not counted
 
     def _roots(self, op: k.AccessOp) -> set[Value]:
         """The values that the indices are sums and products of, but for invariants and loop counters.

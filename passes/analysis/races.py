@@ -14,7 +14,7 @@ from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION
 
 def race_kind(op: k.AccessOp) -> str:
     """One of `KINDS`. An atomic still counts as one after it has been replaced by something cheaper."""
-    atomic = type(op) is k.AtomicOp or (type(op) is not k.LoadOp and k.RELAXED in op.attributes)
+    atomic = type(op) is k.AtomicOp or (op.EFFECTS.writes and k.RELAXED in op.attributes)
     return "atomic" if atomic else kind_of(op)
 
 
@@ -67,7 +67,7 @@ def rehearsed(accesses: Accesses) -> set[Op | Value]:
     while True:
         needed = live(func, roots=roots)
         read = {accesses.group[op.array] for op in needed if isinstance(op, k.AccessOp)}
-        writes = [op for n in read for op in accesses.by_group[n] if type(op) is not k.LoadOp]
+        writes = [op for group in read for op in accesses.writes(group)]
         if needed.issuperset(writes):
             return needed
         roots += writes

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops
+from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.types import f32
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.protocol.sums import MOST_ROUNDINGS
@@ -45,7 +45,7 @@ class Repeats:
         for op in ops(block):
             for region in op.regions:
                 self._scan(region.block, [*loops, op] if type(op) is k.LoopOp else loops)
-            depth = self._depth(op.inputs) if op.EFFECT is Effect.PURE else len(loops)
+            depth = self._depth(op.inputs) if op.EFFECTS.pure else len(loops)
             depths.update(dict.fromkeys(op.outputs, depth))
             if type(op) is k.AccumulateOp and op.values[0].type is f32:
                 depth = self._depth(op.indices)

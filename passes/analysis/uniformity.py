@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, string_attr, walk
 from kerngrad.dialects.rewriting import KernelPass
+from kerngrad.dialects.types import LocalType
 from kerngrad.passes.analysis.graph import Graph, controls
 
 
@@ -20,12 +20,12 @@ def varying(func: k.FuncOp) -> set[Hashable]:
             graph.link(controls(op), [op])
             # Not a loop's arguments: the lanes that remain have all made as many trips.
             graph.link([op], op.outputs)
-        elif type(op) is k.SetOp:
-            graph.link([op.slot, op.value, *_regions_between(op, op.local.owner.parent_op())], [op.local])
+        elif op.EFFECTS.writes:
+            sources += op.outputs  # Each thread runs it in turn, so an atomic gives each another result.
+            for local in op.written([x for x in op.inputs if type(x.type) is LocalType]):
+                graph.link([*op.inputs, *_regions_between(op, local.owner.parent_op())], [local])
         elif type(op) is k.ThreadIdOp:
             sources += op.outputs * (op.integer("axis") == func.lane_axis)
-        elif type(op) in (k.AtomicOp, machine.AtomicOp):
-            sources += op.outputs
         elif type(op) is not k.CommonBoundOp:
             graph.link(op.inputs, op.outputs)
     return graph.downstream(sources)

@@ -22,6 +22,8 @@ from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
 
 _MOST_CHOICES = 16
 """Each keeps a copy of all that the loop carries."""
+_ADDING = k.AccumulateOp, k.AtomicOp
+"""The writes whose adjoints leave the shadow as it is, so that they can be reversed in any order."""
 
 
 def loop(sweep: Sweep, op: k.LoopOp, stack_bytes: int) -> Pullback | None:
@@ -29,17 +31,17 @@ def loop(sweep: Sweep, op: k.LoopOp, stack_bytes: int) -> Pullback | None:
         sweep.repeat(op)
         return None
     accesses = sweep.shadowed_accesses(op)
-    loaded = {access.array for access in accesses if type(access) is k.LoadOp}
+    loaded = {access.array for access in accesses if not access.EFFECTS.writes}
     group = sweep.activity.accesses.group
     through_memory = any(
-        type(access) in (k.StoreOp, k.CreditOp)
-        or (type(access) is not k.LoadOp and any(group[access.array] == group[other] for other in loaded))
+        (access.EFFECTS.writes and type(access) not in _ADDING)
+        or (access.EFFECTS.writes and any(group[access.array] == group[other] for other in loaded))
         for access in accesses
     )
     active = active_slots(sweep.activity, op)
     others = [slot for slot in active if not is_sum(sweep.activity, op, slot)]
     chains = {slot: chain for slot in others[:_MOST_CHOICES] if (chain := choice(sweep.activity, op, slot))}
-    writes = any(type(access) is not k.LoadOp for access in accesses)
+    writes = any(access.EFFECTS.writes for access in accesses)
     if through_memory or len(chains) < len(others) or (chains and writes):
         return _backward(sweep, op, active, stack_bytes)
     if not chains:

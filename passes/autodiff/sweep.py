@@ -10,11 +10,14 @@ from typing import Any
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import Resource
+from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder
 from kerngrad.dialects.types import f32
+from kerngrad.language.errors import CompileError
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.rules import Derivative, primals, terms
 from kerngrad.passes.summation import BLOCK
@@ -35,14 +38,16 @@ class Replay(Rebuilder):
         return self.shortcuts[op]() if op in self.shortcuts else self.recompute(op)
 
     def recompute(self, op: Op) -> Sequence[Value]:
-        if type(op) is k.AtomicOp or op in self._clobbered:
-            assert isinstance(op, k.AccessOp)
+        """Copy an op, or leave it out if it only has a side effect. One that allows neither is refused."""
+        if isinstance(op, k.AccessOp) and (type(op) is k.AtomicOp or op in self._clobbered):
             guess = self.b.load(self.values[op.array], self.new(op.indices))
             self.guesses[producer(guess[0])] = op
             return guess
         if type(op) is k.RecordedOp:
             return self.new(op.inputs[-1:])
-        if op.EFFECT is Effect.WRITE and not op.regions and type(op) is not k.SetOp:
+        if op.EFFECTS.writes and not op.regions and (effects := op.side_effects()):
+            if op.results or Resource.ANYTHING in effects or Resource.MEMORY in effects:
+                raise CompileError(f"{op.name} can be neither replayed nor left out", frames(op.location))
             return ()
         return super().op(op)
 
@@ -163,7 +168,7 @@ class Sweep:
 
     def is_inactive(self, op: Op) -> bool:
         """Whether an op with regions has no adjoint."""
-        writes = any(type(access) is not k.LoadOp for access in self.shadowed_accesses(op))
+        writes = any(access.EFFECTS.writes for access in self.shadowed_accesses(op))
         return not writes and not any(map(self.activity.is_active, op.outputs))
 
 

@@ -81,7 +81,7 @@ class _Inspector(Replay):
         if type(op) is k.CheckOp:
             if self._checks == "all" or (self._checks == "asserts" and op.error.data == "kernel"):
                 self.b.make(k.CheckOp, self.new(op.inputs), (), op.attributes)
-        elif isinstance(op, k.AccessOp) and type(op) is not k.LoadOp and op.array in self._targets:
+        elif isinstance(op, k.AccessOp) and op.EFFECTS.writes and op.array in self._targets:
             self._report(op)
         elif isinstance(op, k.CustomOp):  # An inspector is never differentiated.
             return self.new(op.values)

@@ -85,7 +85,7 @@ class _Blamer(Rebuilder):
             (self._blames[results[0]],) = b.make(k.LocalOp, (), [local_type(i32, k.slots(op.output)[1])])
         elif type(op) is k.SetOp and is_float(op.value.type):
             b.set(self._blames[operands[0]], operands[1], self._blame(operands[2]))
-        elif isinstance(op, k.AccessOp) and op.array in self._shadows and type(op) is not k.LoadOp:
+        elif isinstance(op, k.AccessOp) and op.array in self._shadows and op.EFFECTS.writes:
             blames = [self._judged(value, [self._blame(value)]) for value in self.new(op.values)]
             b.set(self._verdict, self._zero, self._first([self.verdict().value, *blames]))
         for result in results:

@@ -9,7 +9,7 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.expr import Expr, Operand, where
-from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, unknown_effects
 from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read
@@ -22,6 +22,8 @@ _OPS_PER_SCALAR = 32
 """What a look into the table costs, in fuel."""
 _PATIENCE = 16
 """No other thread runs meanwhile, so a wait that does not end at once will never end."""
+_AS_ATOMIC: dict[type[Op], str] = {k.StoreOp: "exch", k.AccumulateOp: "add"}
+"""For each plain write, the kind of atomic that leaves the same value."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class _Rehearsal(Rebuilder):
             return self.new(op.values)
         if type(op) is k.PauseOp:
             self.spend(State.PATIENCE, 1)
-        if type(op) in (k.PauseOp, k.FenceOp, k.PrintOp, k.CreditOp):
+        if type(op) in (k.PauseOp, k.FenceOp, k.PrintOp, k.CreditOp):  # One thread runs, and prints nothing.
             return ()
         return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
 
@@ -196,7 +198,8 @@ class _Rehearsal(Rebuilder):
             else bits.convert(like(original.type, "u")).bit_cast(original.type)
         )
         if op.values:
-            kind = op.string("kind") if type(op) is k.AtomicOp else "exch" if type(op) is k.StoreOp else "add"
+            if (kind := op.string("kind") if type(op) is k.AtomicOp else _AS_ATOMIC.get(type(op))) is None:
+                raise unknown_effects(op)
             new = updated(kind, old, self.new(op.values if type(op) is k.AtomicOp else op.values[n : n + 1]))
             self.table[place] = _to_word(new) ^ _to_word(original)
         return old.value

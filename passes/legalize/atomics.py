@@ -7,6 +7,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
 from kerngrad.dialects.types import f32, is_float, like
 from kerngrad.passes.analysis.accesses import Accesses, loop_depth
@@ -40,7 +41,7 @@ class DemoteAtomics(ThreadPass):
         owned: set[Op] = set()
         for group in list(accesses.by_group):
             atomics = accesses.of_kind(group, k.AtomicOp)
-            if atomics and accesses.are_owned(atomics + accesses.of_kind(group, k.AccumulateOp)):
+            if atomics and accesses.are_owned(accesses.with_effect(group, EffectKind.UPDATE)):
                 owned.update(atomics)
         rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if op in owned else None})
 

@@ -4,10 +4,11 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value
+from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
 from kerngrad.dialects.types import i32, i64, info
+from kerngrad.passes.analysis.accesses import is_access
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
             array = mirrored.get(op.array, op.array)
             _check(b, array, op.indices, names[array])
 
-    rewrite(func, dict.fromkeys([k.LoadOp, k.StoreOp, k.AccumulateOp, k.AtomicOp], check))
+    # A credit repeats the indices of the atomic before it.
+    kinds: set[type[Op]] = {type(op) for op in walk(func.block) if is_access(op)}
+    rewrite(func, dict.fromkeys(kinds - {k.CreditOp}, check))
 
 
 def _check(b: Builder, array: Value, indices: tuple[Value, ...], name: str) -> None:

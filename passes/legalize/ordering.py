@@ -63,7 +63,7 @@ class OrderAtomics(ThreadPass):
         def fence(b: Builder, op: k.AccessOp) -> Sequence[Value] | None:
             if k.ORDERED not in op.attributes:
                 return None
-            if type(op) is not k.LoadOp:
+            if op.EFFECTS.writes:
                 b.make(k.FenceOp)
             results = _atomically(b, op) if op in plain else None
             if is_read(op):

@@ -46,7 +46,7 @@ class RaiseUpdates(ThreadPass):
         accesses, shared = Accesses(func), []
         for array in arrays:
             own = [op for op in accesses.by_group[accesses.group[array]] if op.array is array]
-            writes = [op for op in own if type(op) is not k.LoadOp]
+            writes = [op for op in own if op.EFFECTS.writes]
             if not (accesses.are_owned(writes) or _tell_the_thread(accesses, writes)):
                 shared += own
         if shared and (updates := _Finder(accesses, shared).updates()):
@@ -233,8 +233,8 @@ class _Finder:
         """The writes that may change an element after it is loaded and before it is stored."""
         accesses, order = self._accesses, self._order
         loops = {op for op in _enclosing(load).keys() ^ _enclosing(store).keys() if type(op) is k.LoopOp}
-        for op in accesses.by_group[accesses.group[load.array]]:
-            if type(op) is k.LoadOp or accesses.never_meet(op, store, False):
+        for op in accesses.writes(accesses.group[load.array]):
+            if accesses.never_meet(op, store, False):
                 continue
             if (loops and not loops.isdisjoint(_enclosing(op))) or (
                 order[load] < order[op] < order[store]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, producer, string_attr
+from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
@@ -41,11 +42,11 @@ def choose_plans(repeats: Repeats, group: int) -> dict[k.AccessOp, str]:
     if not (sums := accesses.of_kind(group, k.AccumulateOp)):
         return {}
     assumed = {op.string("plan") for op in sums if "plan" in op.attributes}
-    if "owned" in assumed or repeats.are_private(sums + accesses.of_kind(group, k.AtomicOp)):
+    if "owned" in assumed or repeats.are_private(accesses.with_effect(group, EffectKind.UPDATE)):
         return dict.fromkeys(sums, "owned")
     if "banded" in assumed:
         return dict.fromkeys(sums, "banded")
-    others = accesses.of_kind(group, k.LoadOp, k.StoreOp, k.AtomicOp)
+    others = accesses.other_than(group, k.AccumulateOp)
     plans = {op: _plan(accesses, op, others) for op in sums}
     copied = [
         op for op in sums if plans[op] == "scattered" and op.attributes.get("plan") == string_attr("copied")

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, string_attr, walk
+from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.rewriting import ThreadPass, replace, rewrite, sweep
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
@@ -26,7 +27,7 @@ def questions(func: k.FuncOp) -> AccessSet:
     for group in accesses.by_group:
         sums = accesses.of_kind(group, k.AccumulateOp)
         doubtful += [] if sums else _bit_updates(accesses, group)
-        if not sums or accesses.of_kind(group, k.AtomicOp) or repeats.are_private(sums):
+        if not sums or sums != accesses.with_effect(group, EffectKind.UPDATE) or repeats.are_private(sums):
             continue
         alone = all(op.array is sums[0].array for op in sums) and not k.layout(sums[0].array).overlapping
         if alone and not any(accesses.invariant.issuperset(op.indices) for op in sums):
@@ -64,7 +65,7 @@ def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[A
         return
     if not (shared := min(len(list(takewhile(accesses.invariant.__contains__, op.indices))) for op in sums)):
         return
-    others = [op for op in group if type(op) in (k.LoadOp, k.StoreOp, k.AtomicOp)]
+    others = [op for op in group if type(op) is not k.AccumulateOp]
     doubts = [op for op in others if not all(accesses.never_meet(op, sum, True) for sum in sums)]
     if k.layout(array).overlapping or any(op.array is not array for op in doubts):
         doubts = []

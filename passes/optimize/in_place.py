@@ -50,12 +50,12 @@ def add_in_place(repeats: Repeats) -> None:
 
 def _unobserved(accesses: Accesses, op: k.AccessOp, nest: Nest) -> Sequence[k.LoopOp]:
     """The innermost loops around an addition that keep to its element, and touch that in no other way."""
-    others = accesses.of_kind(accesses.group[op.array], k.LoadOp, k.StoreOp, k.AtomicOp)
+    others = accesses.other_than(accesses.group[op.array], k.AccumulateOp)
     loops = () if k.RELAXED in op.attributes else nest.loops[nest.depth :]
     while loops and others:
         inside = set(walk(loops[0].block))
         # Past a fence, another thread may read the element.
-        if k.FenceOp not in map(type, inside) and all(
+        if not any(each.EFFECTS.orders for each in inside) and all(
             accesses.never_meet(op, other, False) for other in others if other in inside
         ):
             break

@@ -7,7 +7,7 @@ from typing import cast
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops, walk
+from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, sweep
 from kerngrad.passes.analysis.liveness import live
 
@@ -22,7 +22,7 @@ Cell = tuple[Value | k.Number, ...]
 class Simplify(ThreadPass):
     """Fold, share, forward stores to loads, turn cheap branches into selects, and drop what is dead.
 
-    Every value that remains is the same bit for bit.
+    Every value that remains is the same bit for bit. No load is reused across an op that may write its array.
 
         kernel.store %y[%i], %v
         %w = kernel.load %y[%i]       ->    kernel.store %y[%i], %v
@@ -43,8 +43,7 @@ class _Simplifier(Rebuilder):
         super().__init__(fresh_body(func), {})
         self.live = live(func)
         self.group = func.alias_groups()
-        writes = (op for op in walk(func.block) if isinstance(op, k.AccessOp) and type(op) is not k.LoadOp)
-        self.written = {self.group[op.array] for op in writes}
+        self.written = {self.group[array] for op in walk(func.block) for array in op.written(self.group)}
         self.memory: dict[int, dict[Cell, Value]] = {}
         """For each alias group, the scalars whose contents are known here."""
         self.checked: set[Value] = set()
@@ -81,9 +80,11 @@ class _Simplifier(Rebuilder):
             if condition in self.checked or k.constant_value(condition) == 1:
                 return ()
             self.checked.add(condition)
-        if type(op) is k.FenceOp:
+        elif isinstance(op, k.AccessOp) and not op.EFFECTS.orders:
+            return self.access(op)
+        elif op.EFFECTS.writes:
             self.forget_writes([op])
-        return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
+        return super().op(op)
 
     def access(self, op: k.AccessOp) -> Sequence[Value]:
         array, indices, values = self.values[op.array], self.new(op.indices), self.new(op.values)
@@ -106,17 +107,17 @@ class _Simplifier(Rebuilder):
     def forget_writes(self, inside: Iterable[Op]) -> None:
         """Forget what some ops may write. After a fence, that includes what other threads may have."""
         for op in inside:
-            if type(op) is k.FenceOp:
+            if op.EFFECTS.orders:
                 self.memory = {
                     group: cells for group, cells in self.memory.items() if group not in self.written
                 }
-            elif isinstance(op, k.AccessOp) and type(op) is not k.LoadOp:
-                self.memory.pop(self.group[op.array], None)
+            for array in op.written(self.group):
+                self.memory.pop(self.group[array], None)
 
     def cost(self, op: Op) -> float:
         """What it costs to run `op` where it would not have run: infinity if that is not allowed."""
         if type(op) is not k.IfOp:
-            return getattr(op, "COST", 0) if op.EFFECT is Effect.PURE else float("inf")
+            return getattr(op, "COST", 0) if op.EFFECTS.pure else float("inf")
         if op.is_unlikely:
             return float("inf")
         if op not in self.costs:

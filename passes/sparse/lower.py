@@ -12,9 +12,11 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, producer, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, set_body
 from kerngrad.dialects.types import array_type, i1, i32, i64, info
-from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.language.errors import CompileError
+from kerngrad.passes.analysis.accesses import Accesses, is_access
 from kerngrad.passes.autodiff.claims import settle
 from kerngrad.passes.sparse.structure import Structure, parameters, quotient, remainder
 from kerngrad.protocol.sparse_layout import Blocking
@@ -147,7 +149,7 @@ class _Lowering(Rebuilder):
             if isinstance(op, k.AccessOp) and op.array in grids:
                 for axis, (base, offset) in enumerate(map(_split, self._outer(op))):
                     self._offsets[base].add(offset)
-                    if type(op) is not k.LoadOp:
+                    if op.EFFECTS.writes:
                         self._written[self._line(op, axis)].add(offset)
 
     def visit(self, grid: Structure, origins: Value) -> Value:
@@ -187,11 +189,12 @@ class _Lowering(Rebuilder):
             return [grid.shape[op.integer("axis")].value]
         if type(op) is k.IsActiveOp:
             return [self._is_active(grid, op).value]
-        assert isinstance(op, k.AccessOp)
+        if not is_access(op):
+            raise CompileError(f"{op.name} cannot take a sparse grid", frames(op.location))
         return self._access(grid, op)
 
     def _access(self, grid: Structure, op: k.AccessOp) -> Sequence[Value]:
-        b, outer, writes = self.b, self._outer(op), type(op) is not k.LoadOp
+        b, outer, writes = self.b, self._outer(op), op.EFFECTS.writes
         own = all(self._is_own(index, axis) for axis, index in enumerate(outer))
         if writes and self.mode == "inspect":
             if not (own and grid is self.over) and not self._is_between_others(grid, op):

@@ -55,7 +55,7 @@ def _verify_covered(op: k.CustomOp, activity: Activity) -> None:
 def _verify_reads(op: k.CustomOp, rule: k.FuncOp, activity: Activity) -> None:
     """In an adjoint, a rule sees the memory that the launch started with."""
     accesses, loads = activity.accesses, op.loads(rule)
-    written = {accesses.group[write.array] for write in _writes_before(op, accesses.func)} if loads else set()
+    written = {accesses.group[array] for array in _written_before(op, accesses.func)} if loads else set()
     for load, array in loads.items():
         if accesses.group[array] in written and load in live(rule):
             raise GradientError(
@@ -66,17 +66,16 @@ def _verify_reads(op: k.CustomOp, rule: k.FuncOp, activity: Activity) -> None:
             )
 
 
-def _writes_before(op: Op, func: k.FuncOp) -> Iterable[k.AccessOp]:
-    """Those that a thread may have made when it gets to `op`, on this trip of a loop or an earlier one."""
-    last, parent = op, op.parent_op()
+def _written_before(op: Op, func: k.FuncOp) -> Iterable[Value]:
+    """The arrays that a thread may have written when it gets to `op`, on this trip of a loop or before."""
+    last, parent, arrays = op, op.parent_op(), func.arrays
     while parent is not None:
         last = cast(Op, parent.block.last_op) if type(parent) is k.LoopOp else last
         parent = parent.parent_op()
     for other in walk(func.block):
         if other is last:
             return
-        if isinstance(other, k.AccessOp) and type(other) is not k.LoadOp:
-            yield other
+        yield from other.written(arrays)
 
 
 _TERMS: dict[type[Op], tuple[tuple[int, ...], ...]] = {

@@ -74,8 +74,8 @@ def _verify_ordered(op: Op, activity: Activity, reverse: bool) -> None:
 def _verify_sole_writer(op: k.AtomicOp, activity: Activity) -> None:
     """The winner of such an atomic is known by the element's final value, which nothing else may change."""
     accesses = activity.accesses
-    for other in accesses.of_kind(accesses.group[op.array], k.StoreOp, k.AccumulateOp, k.AtomicOp):
-        alike = type(other) is k.AtomicOp and other.kind.data != "add"
+    for other in accesses.writes(accesses.group[op.array]):
+        alike = type(other) is k.CreditOp or (type(other) is k.AtomicOp and other.kind.data != "add")
         if not alike and not accesses.never_meet(op, other, across_threads=True):
             raise _refusal(
                 op,

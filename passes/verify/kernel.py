@@ -47,7 +47,7 @@ def _verify_rules(table: Region) -> None:
             raise _error(rule, "only plain functions may stand among a kernel's rules")
         _verify_form(rule)
         for op in walk(rule.block):
-            if isinstance(op, k.AccessOp | k.DrawOp) and type(op) is not k.LoadOp:
+            if not op.is_repeatable():
                 raise _error(op, "a rule cannot write to an array or draw a random number")
     for rule in table.ops:
         _verify_region(rule, rule.regions[0], set())

@@ -17,7 +17,7 @@ import numpy as np
 from xdsl.ir import Attribute, Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, producer, walk
+from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import replace
@@ -103,7 +103,7 @@ def _origins(op: k.FactorsOp, activity: Activity) -> list[Value]:
         seen.add(value)
         if (source := producer(value)) is None:
             found += [value] if cast(Block, value.owner).is_ancestor(op) else []
-        elif source.regions or source.EFFECT is Effect.PURE:
+        elif source.regions or source.EFFECTS.pure:
             pending += [operand for inner in contents(source) for operand in inner.inputs]
         else:
             found.append(value)

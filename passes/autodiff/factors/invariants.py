@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops
+from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i1, i32, is_float
 from kerngrad.passes.analysis.activity import carriers
@@ -40,7 +40,7 @@ def dependents(frame: Frame) -> Dependents:
             leaves = type(user) is k.YieldOp and user.parent is frame.op.parent
             if frame.owns(user) and type(user) is k.CompleteOp:
                 completed = True
-            elif frame.owns(user) or leaves or isinstance(user, k.AccessOp | k.GradientOp | k.SetOp):
+            elif frame.owns(user) or leaves or type(user) is k.GradientOp or user.written(user.inputs):
                 exits.append((user, use.index))
             elif type(user) is k.YieldOp or user.regions:
                 owner = user if user.regions else cast(Op, user.parent_op())
@@ -85,7 +85,7 @@ def _gather(block: Block, marks: set[Op]) -> list[list[k.InvariantOp]]:
     groups, sunk, results, ordered = [], list[Op](), set[Value](), False
     for op in ops(block):
         inner = list(contents(op))
-        has_effects = any(each.EFFECT is not Effect.PURE and not each.regions for each in inner)
+        has_effects = any(not each.EFFECTS.pure and not each.regions for each in inner)
         follows = (ordered and has_effects) or any(not results.isdisjoint(each.inputs) for each in inner)
         if sunk and (op is block.last_op or (op in marks and follows)):
             for each in sunk:

@@ -1,12 +1,12 @@
 """Forward mode over a program slice: the ops through which a decomposition's results reach some values."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import cast
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Effect, Op, Value, ops, producer, walk
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder
@@ -72,10 +72,10 @@ class Slice:
             loop = cast(Op, loop.parent_op())
         group = self.activity.accesses.group
         repeats = [loop] if between and loop is not self._end else []
-        written = {group[write.array] for op in [*between, *repeats] for write in _writes(op)}
+        written = {group[array] for op in [*between, *repeats] for array in _written(op, group)}
         for op in contents(original):
-            written.update(group[write.array] for write in (_writes(op) if type(op) is not k.IfOp else ()))
-            same = op.EFFECT is Effect.PURE or (type(op) is k.LoadOp and group[op.array] not in written)
+            written.update(group[array] for array in (_written(op, group) if type(op) is not k.IfOp else ()))
+            same = op.EFFECTS.pure or (type(op) is k.LoadOp and group[op.array] not in written)
             if op in self.needed and not op.regions and not same:
                 return False
         return True
@@ -104,7 +104,7 @@ class Slice:
         `gaps`, and what the matrix is made from.
         """
         frame, group = self.frame, self.activity.accesses.group
-        reads = (op for outer in self._later for op in contents(outer) if op.EFFECT is not Effect.PURE)
+        reads = (op for outer in self._later for op in contents(outer) if not op.EFFECTS.pure)
         fetched = [value for op in reads if not op.regions for value in op.outputs]
         moving = [*frame.origins, *self.gaps(), *filter(self.activity.is_active, fetched)]
         arrays = {group[op.array] for op in map(producer, moving) if type(op) is k.LoadOp}
@@ -136,8 +136,9 @@ class Slice:
         return forward.dense(self._wanted)
 
 
-def _writes(op: Op) -> list[k.AccessOp]:
-    return [each for each in contents(op) if isinstance(each, k.AccessOp) and type(each) is not k.LoadOp]
+def _written(op: Op, arrays: Collection[Value]) -> list[Value]:
+    """The arrays that an op, or one inside it, may write."""
+    return [array for each in contents(op) for array in each.written(arrays)]
 
 
 class _Unchanged(dict[Value, Value]):
