@@ -1,7 +1,7 @@
 // Every line below is written as it prints, so the output is checked against this file itself.
+// RUN: kopt %s --print-debuginfo | kopt --print-debuginfo | filecheck %s
 // RUN: kopt %s -o %t.printed
 // RUN: grep -v -e '^ *//' -e '^$' %s | sed 's/ loc(.*//' | diff - %t.printed
-// RUN: kopt %s --print-debuginfo | kopt --print-debuginfo | filecheck %s
 
 builtin.module {
   kernel.func @constants() attributes {rank = 1 : i64} {
