@@ -52,7 +52,7 @@ class LowerAccesses(ThreadPass):
             k.StoreOp: _store,
             k.AccumulateOp: accumulate,
             k.AtomicOp: lambda b, op: _atomic(b, op.kind.data, _address(b, op.array, op.indices), op.values),
-            k.CreditOp: lambda b, op: (),
+            k.MarkWinnerOp: lambda b, op: (),
         }
         rewrite(func, rules)
 

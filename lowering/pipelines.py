@@ -45,7 +45,7 @@ _HOMES = {
     "differentiate-factors": "passes.autodiff.factors.differentiate.DifferentiateFactors",
     "legalize-rules": "passes.autodiff.linear.LegalizeRules",
     "expand-gradients": "passes.autodiff.gradient.ExpandGradients",
-    "claim-stores": "passes.autodiff.claims.ClaimStores",
+    "resolve-write-conflicts": "passes.autodiff.conflicts.ResolveWriteConflicts",
     "plan-log": "passes.autodiff.log.PlanLog",
     "instrument-record": "passes.autodiff.log.InstrumentRecord",
     "replay-from-log": "passes.autodiff.log.ReplayFromLog",
@@ -78,10 +78,10 @@ PIPELINES = {
     "prepare": "expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
     "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
-    "plan": "legalize-rules,differentiate-factors,claim-stores,plan-log",
+    "plan": "legalize-rules,differentiate-factors,resolve-write-conflicts,plan-log",
     "adjoint": "verify-differentiable,replay-from-log,autodiff-reverse,simplify,insert-bounds-checks",
-    "tangent": "legalize-rules,differentiate-factors,claim-stores{credits=false},autodiff-forward,simplify,"
-    "insert-bounds-checks",
+    "tangent": "legalize-rules,differentiate-factors,resolve-write-conflicts{credits=false},"
+    "autodiff-forward,simplify,insert-bounds-checks",
     "forward": "prepare,tangent",
     "record": "prepare,plan,instrument-record",
     "reverse": "prepare,plan,adjoint",

@@ -13,7 +13,7 @@ from kerngrad.passes.analysis.graph import controls
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.analysis.races import carrying, doubts, race_kind, rehearsed, suspects
 from kerngrad.passes.analysis.repeats import Repeats
-from kerngrad.passes.autodiff.claims import are_settled
+from kerngrad.passes.autodiff.conflicts import are_resolved
 from kerngrad.passes.autodiff.reverse import differentiate
 from kerngrad.protocol.code import ExtraArray
 from kerngrad.protocol.index_expr import Access
@@ -30,7 +30,7 @@ def survey(func: k.FuncOp) -> MemorySummary:
     doubtful, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
     for group in accesses.by_group:
         stores = accesses.of_kind(group, k.StoreOp)
-        if not are_settled(stores) and not accesses.are_owned(stores):
+        if not are_resolved(stores) and not accesses.are_owned(stores):
             if len(arrays := {op.array for op in stores}) == 1 and not k.layout(stores[0].array).overlapping:
                 doubtful += stores
             if len(stores) > 1 or not accesses.invariant.issuperset(stores[0].values):

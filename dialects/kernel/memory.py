@@ -138,13 +138,13 @@ class StoreOp(AccessOp):
 
 
 @irdl_op_definition
-class CreditOp(AccessOp):
+class MarkWinnerOp(AccessOp):
     """Claims that an atomic has left this value in the element for good. It does nothing when it runs.
 
     It is differentiated as a store. If several threads claim one element, one gets the derivative.
     """
 
-    name = "kernel.credit"
+    name = "kernel.mark_winner"
     EFFECTS: ClassVar[Effects] = Effects(updates=[0])
 
     def verify_(self) -> None:

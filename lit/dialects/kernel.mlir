@@ -91,7 +91,7 @@ builtin.module {
     %old = kernel.atomic %x[%i, %i], %a, %b {kind = "cas"} : f32
     kernel.fence
     kernel.pause
-    kernel.credit %x[%i, %i], %b
+    kernel.mark_winner %x[%i, %i], %b
     %n = kernel.dim %x {axis = 0 : i64} : i32
     %at = kernel.address %x[%i] : i64
     %active = kernel.is_active %x[%i] : i1

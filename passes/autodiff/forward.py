@@ -13,7 +13,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
 from kerngrad.dialects.types import is_float, like
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.claims import contested, loads_after
+from kerngrad.passes.autodiff.conflicts import conflicting, loads_after
 from kerngrad.passes.autodiff.custom import rule_operands
 from kerngrad.passes.autodiff.rules import Derivative, primals, terms
 from kerngrad.passes.autodiff.singular import singular
@@ -46,9 +46,9 @@ class AutodiffForward(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         activity, arrays = Activity(func), func.arrays
         verify_differentiable(func, activity, rules=("jvp",))
-        for write in contested(activity):
+        for write in conflicting(activity):
             if type(write) is k.StoreOp:
-                raise self.refuse(write, "threads may collide here: run claim-stores first")
+                raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
         for op in walk(func.block):
             if type(op) is k.VaryOp:
                 raise self.refuse(op, "a gradient has no tangent yet: run expand-gradients first")

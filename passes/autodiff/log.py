@@ -19,7 +19,7 @@ from kerngrad.dialects.rewriting import Carrier, ThreadPass, fresh_body, set_bod
 from kerngrad.dialects.types import SCALARS, array_type, i1, i32, i64, info, like, u32, u64
 from kerngrad.passes.analysis.accesses import loop_depth
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.claims import thread_number
+from kerngrad.passes.autodiff.conflicts import thread_number
 from kerngrad.passes.autodiff.reverse import differentiate
 
 _LOGGED = "logged"
@@ -84,8 +84,8 @@ class _Logger(Carrier):
     @classmethod
     def apply(cls, func: k.FuncOp, writing: bool) -> None:
         logged = [op for op in walk(func.block) if op.attributes.pop(_LOGGED, None) and op.results]
-        credits = writing and any(type(op) is k.CreditOp for op in walk(func.block))
-        if logged or credits:
+        marks = writing and any(type(op) is k.MarkWinnerOp for op in walk(func.block))
+        if logged or marks:
             logger = cls(func, logged, writing)
             logger.block(func.block, logger.b.entry.args)
             set_body(func, logger.b)
@@ -111,7 +111,7 @@ class _Logger(Carrier):
         super().__init__(b, self.paged, cursor)  # the page, and the word within it
 
     def op(self, op: Op) -> Sequence[Value]:
-        if self.writing and type(op) is k.CreditOp:
+        if self.writing and type(op) is k.MarkWinnerOp:
             return ()
         results = super().op(op)
         if op not in self.slots and op not in self.paged:

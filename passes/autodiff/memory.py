@@ -4,7 +4,7 @@
     x[i] += v      ->   v' += x'[i]
     x[i] = v       ->   v' += x'[i];  x'[i] = 0     since what x[i] held before has no effect
 
-In a race-free kernel no other thread reads an element that this one stores to, and `claim-stores`
+In a race-free kernel no other thread reads an element that this one stores to, and `resolve-write-conflicts`
 has left one writer for each, so that last pair needs no atomic.
 """
 
@@ -31,7 +31,7 @@ def load(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
 
 
 def write(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
-    """For every access but a load. Of an atomic other than an addition, a `kernel.credit` takes care."""
+    """For every access but a load. Of an atomic other than an addition, a `kernel.mark_winner` takes care."""
     sweep.repeat(op)
     if op.array not in sweep.shadows or (type(op) is k.AtomicOp and op.kind.data != "add"):
         return None
@@ -40,7 +40,9 @@ def write(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
         b, shadow, indices = sweep.b, sweep.shadows[op.array], sweep.replay.new(op.indices)
         zero = b.constant(0.0, k.layout(shadow).element)
         parts = (
-            (b.atomic("exch", shadow, indices, zero),) if type(op) is k.CreditOp else b.load(shadow, indices)
+            (b.atomic("exch", shadow, indices, zero),)
+            if type(op) is k.MarkWinnerOp
+            else b.load(shadow, indices)
         )
         if type(op) is k.StoreOp:
             b.store(shadow, indices, [zero] * len(parts))

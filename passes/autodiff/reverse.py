@@ -9,7 +9,7 @@ from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.autodiff import branches, custom, loops, memory, singular
-from kerngrad.passes.autodiff.claims import contested
+from kerngrad.passes.autodiff.conflicts import conflicting
 from kerngrad.passes.autodiff.sweep import Construct, Replay, Sweep
 from kerngrad.passes.verify.differentiable import verify_differentiable
 
@@ -40,8 +40,8 @@ class AutodiffReverse(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         activity = Activity(func)
         verify_differentiable(func, activity)
-        for write in contested(activity):
-            raise self.refuse(write, "threads may collide here: run claim-stores first")
+        for write in conflicting(activity):
+            raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
         for op in walk(func.block):
             if type(op) is k.DrawOp:
                 raise self.refuse(op, "a draw cannot be replayed: run expand-random first")
@@ -71,7 +71,7 @@ def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> l
         k.CustomOp: custom.call,
         k.SingularOp: singular.adjoint,
         k.LoadOp: memory.load,
-        **dict.fromkeys([k.StoreOp, k.AccumulateOp, k.AtomicOp, k.CreditOp], memory.write),
+        **dict.fromkeys([k.StoreOp, k.AccumulateOp, k.AtomicOp, k.MarkWinnerOp], memory.write),
     }
     replay = Replay(b, {}, activity.clobbered)
     sweep = Sweep(

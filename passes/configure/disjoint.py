@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.rewriting import ThreadPass
-from kerngrad.passes.autodiff.claims import settle
+from kerngrad.passes.autodiff.conflicts import mark_disjoint
 from kerngrad.passes.configure.positions import arrays_at
 
 
@@ -14,7 +14,7 @@ class MarkDisjoint(ThreadPass):
 
     A launch can often prove that from its own numbers. Those stores then need no owner table.
 
-        kernel.store %y[%j], %v    ->    kernel.store %y[%j], %v {settled}
+        kernel.store %y[%j], %v    ->    kernel.store %y[%j], %v {resolved}
     """
 
     name = "mark-disjoint"
@@ -23,4 +23,4 @@ class MarkDisjoint(ThreadPass):
 
     def run(self, func: k.FuncOp) -> None:
         arrays_at(self, func, self.arrays)
-        settle(func, self.arrays)
+        mark_disjoint(func, self.arrays)

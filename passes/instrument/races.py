@@ -158,7 +158,7 @@ class _Rehearsal(Rebuilder):
             return self.new(op.values)
         if type(op) is k.PauseOp:
             self.spend(State.PATIENCE, 1)
-        if type(op) in (k.PauseOp, k.FenceOp, k.PrintOp, k.CreditOp):  # One thread runs, and prints nothing.
+        if type(op) in (k.PauseOp, k.FenceOp, k.PrintOp, k.MarkWinnerOp):  # One thread runs, in silence.
             return ()
         return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
 

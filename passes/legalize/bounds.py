@@ -47,7 +47,7 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
 
     # A credit repeats the indices of the atomic before it.
     kinds: set[type[Op]] = {type(op) for op in walk(func.block) if is_access(op)}
-    rewrite(func, dict.fromkeys(kinds - {k.CreditOp}, check))
+    rewrite(func, dict.fromkeys(kinds - {k.MarkWinnerOp}, check))
 
 
 def _check(b: Builder, array: Value, indices: tuple[Value, ...], name: str) -> None:

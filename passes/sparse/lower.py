@@ -17,7 +17,7 @@ from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, set_body
 from kerngrad.dialects.types import array_type, i1, i32, i64, info
 from kerngrad.language.errors import CompileError
 from kerngrad.passes.analysis.accesses import Accesses, is_access
-from kerngrad.passes.autodiff.claims import settle
+from kerngrad.passes.autodiff.conflicts import mark_disjoint
 from kerngrad.passes.sparse.structure import Structure, parameters, quotient, remainder
 from kerngrad.protocol.sparse_layout import Blocking
 
@@ -54,7 +54,7 @@ class LowerGrids(ThreadPass):
         accesses, arrays = Accesses(func), func.arrays
         # Different cells stay different in the pool, though nothing could show that afterwards.
         stores = [accesses.of_kind(accesses.group[array], k.StoreOp) for array in arrays]
-        settle(func, [n for n, each in enumerate(stores) if each and accesses.are_owned(each)])
+        mark_disjoint(func, [n for n, each in enumerate(stores) if each and accesses.are_owned(each)])
 
         number = {array: n for array, n in zip(arrays, self.grids, strict=True) if n >= 0}
         b = _builder(func, [_pool(x) if x in number else x.type for x in func.block.args])

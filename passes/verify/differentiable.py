@@ -75,7 +75,7 @@ def _verify_sole_writer(op: k.AtomicOp, activity: Activity) -> None:
     """The winner of such an atomic is known by the element's final value, which nothing else may change."""
     accesses = activity.accesses
     for other in accesses.writes(accesses.group[op.array]):
-        alike = type(other) is k.CreditOp or (type(other) is k.AtomicOp and other.kind.data != "add")
+        alike = type(other) is k.MarkWinnerOp or (type(other) is k.AtomicOp and other.kind.data != "add")
         if not alike and not accesses.never_meet(op, other, across_threads=True):
             raise _refusal(
                 op,

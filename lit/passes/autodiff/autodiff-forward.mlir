@@ -72,7 +72,7 @@ kernel.func @read_back(%x: !kernel.array<f32[?], [4]>, %top: !kernel.array<f32[?
 kernel.func @unclaimed(%x: !kernel.array<f32[?], [4]>, %y: !kernel.array<f32[], []>) {
   %i = kernel.thread_id {axis = 0} : i32
   %v = kernel.load %x[%i] : f32
-  // expected-error @below {{run claim-stores first}}
+  // expected-error @below {{run resolve-write-conflicts first}}
   kernel.store %y[], %v
   kernel.yield
 }

@@ -188,7 +188,7 @@ kernel.func @product(%x: !floats, %y: !floats, %n: i32, %start: f32, %go: i1) {
 // CHECK-NEXT:  kernel.accumulate %x_shadow[%i], %[[D]]
 kernel.func @credit(%x: !floats, %y: !floats, %i: i32) {
   %v = kernel.load %x[%i] : f32
-  kernel.credit %y[%i], %v
+  kernel.mark_winner %y[%i], %v
   kernel.yield
 }
 
@@ -207,7 +207,7 @@ kernel.func @detached(%x: !floats, %y: !floats, %i: i32) attributes {active = [0
 !floats = !kernel.array<f32[?], [4]>
 kernel.func @colliding(%x: !floats, %y: !floats, %i: i32) {
   %v = kernel.load %x[%i] : f32
-  // expected-error @below {{run claim-stores first}}
+  // expected-error @below {{run resolve-write-conflicts first}}
   kernel.store %y[%i], %v
   kernel.yield
 }

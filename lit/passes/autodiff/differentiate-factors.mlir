@@ -1,5 +1,5 @@
 // RUN: kopt %s -p differentiate-factors --split-input-file --verify-diagnostics | filecheck %s
-// RUN: not kopt %s -p claim-stores,autodiff-reverse --split-input-file 2>&1 | filecheck %s --check-prefix=EARLY
+// RUN: not kopt %s -p resolve-write-conflicts,autodiff-reverse --split-input-file 2>&1 | filecheck %s --check-prefix=EARLY
 
 // EARLY: run differentiate-factors first
 

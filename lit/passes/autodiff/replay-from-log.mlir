@@ -40,10 +40,10 @@ kernel.func @pages(%x: !kernel.array<f64[?], [8]>, %n: i32, %go: i1) {
 // CHECK-LABEL: @unmarked
 // CHECK-NOT:   extras
 // CHECK-NEXT:  %v = kernel.load
-// CHECK-NEXT:  kernel.credit
+// CHECK-NEXT:  kernel.mark_winner
 kernel.func @unmarked(%x: !floats, %j: i32) {
   %v = kernel.load %x[%j] : f32
-  kernel.credit %x[%j], %v
+  kernel.mark_winner %x[%j], %v
   kernel.yield
 }
 

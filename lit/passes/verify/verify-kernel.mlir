@@ -267,7 +267,7 @@ kernel.func @store_nothing(%x: !kernel.array<f32[?], [4]>, %i: i32) {
 
 kernel.func @credit_of_a_block(%x: !kernel.array<f32[?, 2], [8, 4]>, %i: i32, %v: f32) {
   // expected-error @below {{it takes one scalar}}
-  kernel.credit %x[%i], %v, %v
+  kernel.mark_winner %x[%i], %v, %v
   kernel.yield
 }
 

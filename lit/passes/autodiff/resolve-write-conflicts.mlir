@@ -1,4 +1,4 @@
-// RUN: kopt %s -p claim-stores --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p resolve-write-conflicts --split-input-file --verify-diagnostics | filecheck %s
 
 !floats = !kernel.array<f32[?], [4]>
 !ints = !kernel.array<i32[?], [4]>
@@ -13,7 +13,7 @@
 // CHECK-NEXT:  %[[MINE:.*]] = kernel.eq %[[FIRST]], %[[ME]]
 // CHECK-NEXT:  %[[WINS:.*]] = kernel.or %[[FREE]], %[[MINE]]
 // CHECK-NEXT:  kernel.if %[[WINS]] {
-// CHECK-NEXT:    kernel.store %y[%j], %v {settled}
+// CHECK-NEXT:    kernel.store %y[%j], %v {resolved}
 kernel.func @scatter(%x: !floats, %y: !floats, %j: i32) {
   %i = kernel.thread_id {axis = 0} : i32
   %v = kernel.load %x[%i] : f32
@@ -25,9 +25,9 @@ kernel.func @scatter(%x: !floats, %y: !floats, %j: i32) {
 // CHECK-LABEL: @whole_blocks
 // CHECK:       kernel.atomic %y_owner[%j,
 // CHECK-NOT:   kernel.atomic
-// CHECK:       kernel.store %y[%j], %v, %v {settled}
+// CHECK:       kernel.store %y[%j], %v, %v {resolved}
 // CHECK:       kernel.atomic %y_owner[%k,
-// CHECK:       kernel.store %y[%k], %c, %c {settled}
+// CHECK:       kernel.store %y[%k], %c, %c {resolved}
 kernel.func @whole_blocks(%x: !floats, %y: !points, %j: i32, %k: i32, %c: f32) {
   %v = kernel.load %x[%j] : f32
   kernel.store %y[%j], %v, %v
@@ -59,13 +59,13 @@ kernel.func @overlapping_views(%x: !floats, %y: !floats, %z: !floats) attributes
 // The winner wrote the final value over a different one.
 // CHECK-LABEL: @maximum
 // CHECK-SAME:  extras = ["final 1"]
-// CHECK:       %old = kernel.atomic %y[%j], %v {kind = "max", settled}
+// CHECK:       %old = kernel.atomic %y[%j], %v {kind = "max", resolved}
 // CHECK-NEXT:  kernel.load %y_final[%j]
 // CHECK:       %[[LAST:.*]] = kernel.eq
 // CHECK:       %[[CHANGED:.*]] = kernel.ne
 // CHECK-NEXT:  %[[WON:.*]] = kernel.and %[[LAST]], %[[CHANGED]]
 // CHECK-NEXT:  kernel.if %[[WON]] {
-// CHECK-NEXT:    kernel.credit %y[%j], %v
+// CHECK-NEXT:    kernel.mark_winner %y[%j], %v
 kernel.func @maximum(%x: !floats, %y: !floats, %j: i32) {
   %v = kernel.load %x[%j] : f32
   %old = kernel.atomic %y[%j], %v {kind = "max"} : f32
@@ -76,7 +76,7 @@ kernel.func @maximum(%x: !floats, %y: !floats, %j: i32) {
 // CHECK-LABEL: @read_back
 // CHECK-SAME:  extras = ["final 1", "final_owner 1", "owner 1"]
 // CHECK:       kernel.load %y_final_owner[%j]
-// CHECK:       kernel.credit %y[%j], %v
+// CHECK:       kernel.mark_winner %y[%j], %v
 // CHECK:       kernel.store %y_owner[%j]
 // CHECK-NEXT:  %w = kernel.load %y[%j]
 kernel.func @read_back(%x: !floats, %y: !floats, %z: !floats, %j: i32) {
@@ -87,10 +87,10 @@ kernel.func @read_back(%x: !floats, %y: !floats, %z: !floats, %j: i32) {
   kernel.yield
 }
 
-// CHECK-LABEL: @uncontested
-// CHECK-NOT:   {{extras|settled}}
+// CHECK-LABEL: @no_conflict
+// CHECK-NOT:   {{extras|resolved}}
 // CHECK:       kernel.yield
-kernel.func @uncontested(%x: !floats, %own: !floats, %flat: !floats, %sum: !floats, %n: !ints, %j: i32, %c: f32) {
+kernel.func @no_conflict(%x: !floats, %own: !floats, %flat: !floats, %sum: !floats, %n: !ints, %j: i32, %c: f32) {
   %i = kernel.thread_id {axis = 0} : i32
   %v = kernel.load %x[%i] : f32
   kernel.store %own[%i], %v
@@ -102,7 +102,7 @@ kernel.func @uncontested(%x: !floats, %own: !floats, %flat: !floats, %sum: !floa
 
 // -----
 
-// expected-error @below {{claim-stores: it takes one thread's program in the kernel dialect}}
+// expected-error @below {{resolve-write-conflicts: it takes one thread's program in the kernel dialect}}
 kernel.func @lowered(%address: i64, %v: f32) {
   machine.store %address, %v
   kernel.yield

@@ -15,11 +15,11 @@ from kerngrad.dialects.types import array_type, is_float, like
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.ordering import handed_over
 
-_SETTLED = "settled"
+_RESOLVED = "resolved"
 """The attribute of a write that this pass has dealt with."""
 
 
-def contested(activity: Activity) -> list[k.AccessOp]:
+def conflicting(activity: Activity) -> list[k.AccessOp]:
     """The stores and the overwriting atomics for which it matters, and is not known, who wins."""
     accesses, found, ordered = activity.accesses, [], handed_over(activity.accesses)
     for group, members in accesses.by_group.items():
@@ -32,23 +32,23 @@ def contested(activity: Activity) -> list[k.AccessOp]:
             found += stores
         if activity.is_varied(members[0].array):
             found += [op for op in accesses.of_kind(group, k.AtomicOp) if op.string("kind") != "add"]
-    return [op for op in found if _SETTLED not in op.attributes]
+    return [op for op in found if _RESOLVED not in op.attributes]
 
 
-def are_settled(stores: Sequence[k.AccessOp]) -> bool:
-    return all(_SETTLED in op.attributes for op in stores)
+def are_resolved(stores: Sequence[k.AccessOp]) -> bool:
+    return all(_RESOLVED in op.attributes for op in stores)
 
 
-def settle(func: k.FuncOp, positions: Sequence[int]) -> None:
+def mark_disjoint(func: k.FuncOp, positions: Sequence[int]) -> None:
     """Declare that the stores to some arrays do not collide, as a launch may know."""
     arrays = {func.arrays[position] for position in positions}
     for op in walk(func.block):
         if type(op) is k.StoreOp and op.array in arrays:
-            op.attributes[_SETTLED] = UnitAttr()
+            op.attributes[_RESOLVED] = UnitAttr()
 
 
 @dataclass(frozen=True)
-class ClaimStores(ThreadPass):
+class ResolveWriteConflicts(ThreadPass):
     """Decide which of the threads that may overwrite one element carries its derivative.
 
     Of colliding stores any one may win, so the first thread to put its name in a zeroed `owner`
@@ -63,14 +63,14 @@ class ClaimStores(ThreadPass):
     atomic that wrote to an element with a `final_owner` is credited, as a store would be.
     """
 
-    name = "claim-stores"
+    name = "resolve-write-conflicts"
 
     credits: bool = True
     """False leaves atomics alone, for forward mode."""
 
     def run(self, func: k.FuncOp) -> None:
         activity = Activity(func)
-        chosen = [op for op in contested(activity) if self.credits or type(op) is k.StoreOp]
+        chosen = [op for op in conflicting(activity) if self.credits or type(op) is k.StoreOp]
         mirrors: dict[tuple[str, Value], Value] = {}
         readers = loads_after(activity, chosen)
         read_back = {activity.accesses.group[op.array] for op in readers}
@@ -86,7 +86,7 @@ class ClaimStores(ThreadPass):
             mirror("owner" if type(op) is k.StoreOp else "final", op.array)
             if type(op) is k.AtomicOp and activity.accesses.group[op.array] in read_back:
                 mirror("final_owner", op.array)
-            op.attributes[_SETTLED] = UnitAttr()
+            op.attributes[_RESOLVED] = UnitAttr()
         for op in readers:
             mirror("owner", op.array)
         pending: set[Op] = set(chosen)
@@ -147,12 +147,12 @@ def _claim(b: Builder, func: k.FuncOp, op: k.StoreOp, owners: Value, whole: bool
     for cell, indices, values in parts:
         first = Expr(b, b.atomic("cas", owners, cell, me.lift(0).value, me.value))
 
-        def settled_store(indices: Sequence[Value] = indices, values: Sequence[Value] = values) -> None:
+        def resolved_store(indices: Sequence[Value] = indices, values: Sequence[Value] = values) -> None:
             b.store(op.array, indices, values)
             assert b.block.last_op is not None
-            b.block.last_op.attributes[_SETTLED] = UnitAttr()
+            b.block.last_op.attributes[_RESOLVED] = UnitAttr()
 
-        b.if_((first.eq(0) | first.eq(me)).value, settled_store)
+        b.if_((first.eq(0) | first.eq(me)).value, resolved_store)
 
 
 def _credit(b: Builder, op: k.AtomicOp, finals: Value, owners: Value | None) -> None:
@@ -167,4 +167,4 @@ def _credit(b: Builder, op: k.AtomicOp, finals: Value, owners: Value | None) -> 
         won &= old.bit_cast(bits).eq(Expr(b, op.values[0]).bit_cast(bits))
     elif op.kind.data != "exch":  # a tie goes to what the element held
         won &= old.bit_cast(bits).ne(value.bit_cast(bits))
-    b.if_(won.value, lambda: b.indexed(k.CreditOp, op.array, op.indices, [value.value]))
+    b.if_(won.value, lambda: b.indexed(k.MarkWinnerOp, op.array, op.indices, [value.value]))
