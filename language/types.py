@@ -11,15 +11,13 @@ from __future__ import annotations
 import math
 import operator
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from kerngrad.language.lazy import cached_property
-
-if TYPE_CHECKING:
-    from kerngrad.language.values import StructValue, TensorValue
 
 MAX_COMPONENTS = 4096
 """The most scalars in one vector, matrix or struct. Each becomes a value of its own in compiled code."""
@@ -154,6 +152,9 @@ TensorKind = Literal["vector", "matrix", "quat"]
 class TensorType(DType):
     """A vector, a matrix (stored row by row) or a quaternion (x, y, z, w). Made by `tensor_type`."""
 
+    make_value: ClassVar[Callable[[TensorType, Sequence[Any]], Any]]
+    """Makes a value on the host from a constructor's arguments. `values.py` sets it."""
+
     def __init__(self, kind: TensorKind, shape: tuple[int, ...], scalar: ScalarType) -> None:
         self.kind = kind
         self.shape = shape
@@ -178,10 +179,8 @@ class TensorType(DType):
     def pin(self, float_type: ScalarType) -> TensorType:
         return self.of(float_type) if self.scalar is unpinned else self
 
-    def __call__(self, *components: Any) -> TensorValue:
-        from kerngrad.language.values import TensorValue
-
-        return TensorValue.build(self, components)
+    def __call__(self, *components: Any) -> Any:
+        return TensorType.make_value(self, components)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tensor_type, (self.kind, self.shape, self.scalar)
@@ -310,8 +309,8 @@ class StructType(DType):
         ]
         return any(member is function for member in (*members, *accessors))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> StructValue:
-        value: StructValue = object.__new__(self.cls)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        value = object.__new__(self.cls)
         value._initialize(self, args, kwargs)
         return value
 

@@ -175,6 +175,9 @@ class TensorValue:
     __rmul__ = _arithmetic(np.multiply, True)
 
 
+TensorType.make_value = TensorValue.build
+
+
 def wrap(data: NDArray[Any], like: ScalarType) -> Any:
     """A number, vector or matrix for NumPy `data`, with components of type `like` if `data` fits that."""
     scalar = like if storage(like) == data.dtype else types.as_scalar(data.dtype)
