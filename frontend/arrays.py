@@ -11,11 +11,11 @@ from math import prod
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.promotion import assemble, cast, convert, emit, flatten, operate
+from kerngrad.frontend.promotion import cast, convert, emit, from_scalars, operate, to_scalars
 from kerngrad.frontend.terms import (
     ArrayRef,
+    ArrayShape,
     Scalar,
-    Shape,
     Term,
     Weak,
     array_number,
@@ -63,7 +63,7 @@ def check_index(b: Emitter, index: Scalar, extent: Term, subject: str, shape: Se
         )
 
 
-def on_chosen(
+def for_selected_array(
     b: Emitter, array: ArrayRef, action: Callable[[tuple[Value, ...]], Sequence[Value]]
 ) -> Sequence[Value]:
     """Do something to the kernel's arguments for an array, in a branch for each array that it may be."""
@@ -78,12 +78,12 @@ def on_chosen(
 
 
 def _extent(b: Emitter, array: ArrayRef, axis: int) -> Scalar:
-    return Scalar(types.i32, on_chosen(b, array, lambda arrays: [b.dim(arrays[0], axis)])[0])
+    return Scalar(types.i32, for_selected_array(b, array, lambda arrays: [b.dim(arrays[0], axis)])[0])
 
 
-def shape_of(b: Emitter, array: ArrayRef) -> Shape:
+def shape_of(b: Emitter, array: ArrayRef) -> ArrayShape:
     taken = len(array.indices)
-    shape = Shape(_extent(b, array, axis) for axis in range(taken, taken + array.rank))
+    shape = ArrayShape(_extent(b, array, axis) for axis in range(taken, taken + array.rank))
     shape.array = array
     return shape
 
@@ -137,7 +137,9 @@ def field(b: Emitter, array: ArrayRef, name: str) -> ArrayRef:
 
     which = None
     if array.others:
-        (number,) = on_chosen(b, array, lambda arrays: [emit(b, array_number(of(arrays)), types.i32)])
+        (number,) = for_selected_array(
+            b, array, lambda arrays: [emit(b, array_number(of(arrays)), types.i32)]
+        )
         which = Scalar(types.i32, number)
     stored, dtype = (types.as_dtype(t.fields[name]) for t in (array.stored, array.dtype))
     first, *others = map(of, array.choices)
@@ -164,13 +166,15 @@ def loaded(b: Emitter, term: Term) -> Term:
 
 def load(b: Emitter, element: ArrayRef) -> Term:
     indices = [position.value for position in element.indices]
-    values = on_chosen(b, element, lambda arrays: [value for a in arrays for value in b.load(a, indices)])
-    return convert(b, assemble(element.stored, iter(values)), element.dtype)
+    values = for_selected_array(
+        b, element, lambda arrays: [value for a in arrays for value in b.load(a, indices)]
+    )
+    return convert(b, from_scalars(element.stored, iter(values)), element.dtype)
 
 
 def stored_values(b: Emitter, element: ArrayRef, term: Term) -> list[Value]:
     """The scalars of `term`, converted to be written to an element."""
-    return flatten(b, convert(b, loaded(b, term), element.stored, f"a value for `{element.name}`"))
+    return to_scalars(b, convert(b, loaded(b, term), element.stored, f"a value for `{element.name}`"))
 
 
 def store(b: Emitter, element: ArrayRef, term: Term, accumulate: bool = False) -> None:
@@ -184,7 +188,7 @@ def store(b: Emitter, element: ArrayRef, term: Term, accumulate: bool = False) -
             )
         return ()
 
-    on_chosen(b, element, write)
+    for_selected_array(b, element, write)
 
 
 def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence[Value]]) -> Term:
@@ -196,7 +200,9 @@ def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence
             b.atomic(kind, target[0], cell, *values) for cell, *values in zip(cells, *operands, strict=True)
         ]
 
-    return convert(b, assemble(element.stored, iter(on_chosen(b, element, update))), element.dtype)
+    return convert(
+        b, from_scalars(element.stored, iter(for_selected_array(b, element, update))), element.dtype
+    )
 
 
 def require_element(b: Emitter, array: ArrayRef) -> None:

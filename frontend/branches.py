@@ -25,8 +25,8 @@ from kerngrad.frontend.scope import (
     meet,
 )
 from kerngrad.frontend.source import Position
-from kerngrad.frontend.templates import UNSET, common, fill, holes, spill, template_key
 from kerngrad.frontend.terms import WEAK_INT, ArrayRef, Term, Unusable, Weak, is_number, scalar_type, type_of
+from kerngrad.frontend.treedefs import UNSET, flatten, join_terms, treedef_key, treedef_of, unflatten
 
 Action = Callable[[], None]
 
@@ -67,7 +67,7 @@ class Fork:
         self._load_lone_elements()
         first, second = (path.variables for path in paths)
         s.variables, s.defined = {}, meet(paths[0].defined, paths[1].defined)
-        templates, terms = {}, {}
+        treedefs, terms = {}, {}
         for name in first | second:
             both = [first.get(name, UNSET), second.get(name, UNSET)]
             if both[0] is both[1]:
@@ -78,13 +78,16 @@ class Fork:
                         s, name, both[side], both[1 - side], path.variables
                     ):
                         both[side] = UNSET
-                templates[name], terms[name] = common(b, both[0], both[1], name not in (RESULT, CHOICE)), both
-        spilled = []
+                treedefs[name], terms[name] = (
+                    join_terms(b, both[0], both[1], name not in (RESULT, CHOICE)),
+                    both,
+                )
+        flattened = []
         for side, path in enumerate(paths):
             with b.inside(path.block):
-                spilled.append([v for n in templates for v in spill(b, templates[n], terms[n][side])])
+                flattened.append([v for n in treedefs for v in flatten(b, treedefs[n], terms[n][side])])
         # The flags mostly move together, and most components of a vector not at all.
-        pairs = list(zip(*spilled, strict=True))
+        pairs = list(zip(*flattened, strict=True))
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[0] is not pair[1]]
         for side, path in enumerate(paths):
             with b.inside(path.block):
@@ -93,8 +96,8 @@ class Fork:
             zip(distinct, b.if_op(self.condition.value, paths[0].block, paths[1].block), strict=True)
         )
         results = (merged.get(pair, pair[0]) for pair in pairs)
-        for name, template in templates.items():
-            s.variables[name] = fill(template, results, chosen=True)
+        for name, treedef in treedefs.items():
+            s.variables[name] = unflatten(treedef, results, chosen=True)
 
 
 def is_left_out(s: Scope, name: str, exited: Term, other: Term, flags: dict[str, Term]) -> bool:
@@ -105,15 +108,15 @@ def is_left_out(s: Scope, name: str, exited: Term, other: Term, flags: dict[str,
     """
     if name[0] == "<" or exited is UNSET or other is UNSET:
         return False
-    joined = common(s.b, exited, other)
-    alike = template_key(holes(exited)) == template_key(holes(other))
+    joined = join_terms(s.b, exited, other)
+    alike = treedef_key(treedef_of(exited)) == treedef_key(treedef_of(other))
     if alike and not isinstance(joined, Unusable):
         return False
     if flags[RETURNED] is True or (s.exits.broken is None and s.exits.continued is None):
         return True
     if isinstance(joined, Unusable) or not _is_harmless(exited, other):
-        s.findings.retyped.add(name)
-    return name in s.findings.retyped
+        s.inferred.retyped.add(name)
+    return name in s.inferred.retyped
 
 
 def _is_harmless(exited: Term, other: Term) -> bool:
@@ -164,8 +167,8 @@ def unless_exited(s: Scope, action: Action, after: Position) -> None:
 
     def running() -> None:
         s.variables |= RUNNING
-        s.take_aside(BROKEN)
-        s.take_aside(CONTINUED)
+        s.pop_stashed(BROKEN)
+        s.pop_stashed(CONTINUED)
         action()
 
     branch(s, s.variables[SKIPPING], exited, running, after)

@@ -14,8 +14,8 @@ from kerngrad.frontend.constructors import construct
 from kerngrad.frontend.expressions import evaluate_all, named_type
 from kerngrad.frontend.intrinsics import RULES, Rule
 from kerngrad.frontend.places import items_of, read
-from kerngrad.frontend.promotion import as_float, convert, convert_field, settled_type, through
-from kerngrad.frontend.scope import RESULT, Compilation, Findings, Returning, Scope, handles
+from kerngrad.frontend.promotion import as_float, concrete_type, convert, convert_field, viewed_as
+from kerngrad.frontend.scope import RESULT, Compilation, InferredTypes, Returning, Scope, handles
 from kerngrad.frontend.source import Source, source_of
 from kerngrad.frontend.static import evaluate_static
 from kerngrad.frontend.terms import (
@@ -153,7 +153,7 @@ def conform(s: Scope, term: Term, annotation: Annotation, what: str) -> Term:
     if annotation is None:
         return term
     if isinstance(annotation, ArrayOf):
-        return through(b, convert_field(b, term, annotation, what), annotation.dtype)
+        return viewed_as(b, convert_field(b, term, annotation, what), annotation.dtype)
     term = loaded(b, term)
     if is_sequence(term):
         term = items_of(s, term)
@@ -166,7 +166,7 @@ def conform(s: Scope, term: Term, annotation: Annotation, what: str) -> Term:
                 "Pass that many items, or change the annotation.",
             )
         return tuple(conform(s, item, part, what) for item, part in zip(term, annotation, strict=True))
-    dtype = settled_type(b, type_of(term))
+    dtype = concrete_type(b, type_of(term))
     if not isinstance(dtype, DType) or not annotation.accepts(dtype):
         raise b.error(
             f"{what} must be {annotation.description}, not {describe(term)}",
@@ -181,7 +181,7 @@ def conform(s: Scope, term: Term, annotation: Annotation, what: str) -> Term:
 def inline(shared: Compilation, host: Host, arguments: dict[str, Term], returning: Returning = None) -> Term:
     """Emit a function's body, and give its result. All of its arguments are copies."""
     if isinstance(host.value, Gradient):
-        s = Scope(shared, host, shared.b.source, Findings(), returning)
+        s = Scope(shared, host, shared.b.source, InferredTypes(), returning)
         result = gradient.call(s, arguments)
         return returning(s, result) if returning else result
     s = expand(shared, host, arguments, returning)
@@ -223,23 +223,23 @@ def _run(
     b = shared.b
     if isinstance(source.node, ast.AsyncFunctionDef):
         raise b.error("an `async` function cannot be used in a kernel", "Use a plain function.")
-    findings = shared.findings.setdefault(
-        (host.value, term_key(tuple(arguments.values())), returning), Findings()
+    inferred = shared.inferred.setdefault(
+        (host.value, term_key(tuple(arguments.values())), returning), InferredTypes()
     )
     undo = b.mark()
     while True:
-        s, retyped = Scope(shared, host, source, findings, returning), len(findings.retyped)
+        s, retyped = Scope(shared, host, source, inferred, returning), len(inferred.retyped)
         s.receiver = methods.receiver(host.value, arguments)
         try:
             for name, term in arguments.items():
                 s.bind(name, term)
             s.execute(source.body)
         except CompileError:
-            if len(findings.retyped) == retyped:  # otherwise the error may be the fault of a join
+            if len(inferred.retyped) == retyped:  # otherwise the error may be the fault of a join
                 raise
-        if len(findings.retyped) == retyped:
+        if len(inferred.retyped) == retyped:
             break
-        findings.loops.clear()
+        inferred.loops.clear()
         undo()
     liveness.refuse_lost_writes(s)
     result = s.variables.get(RESULT)

@@ -20,7 +20,7 @@ from kerngrad.dialects.types import SCALARS, array_type
 from kerngrad.frontend.arrays import load
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.operators import compare
-from kerngrad.frontend.promotion import convert, emit, through
+from kerngrad.frontend.promotion import convert, emit, viewed_as
 from kerngrad.frontend.terms import (
     WEAK_FLOAT,
     WEAK_INT,
@@ -75,7 +75,9 @@ class Captures:
     def bindings(self) -> Bindings:
         texts = []
         for path, (scalar, name) in self._scalars.items():
-            dtypes = [t for t in (scalar.dtype, *self.b.met.get(scalar.value, ())) if t.kind in "iu"]
+            dtypes = [
+                t for t in (scalar.dtype, *self.b.int_conversions.get(scalar.value, ())) if t.kind in "iu"
+            ]
             for dtype in dict.fromkeys(_held(t).name for t in dtypes):
                 low, high = types.scalar_named(dtype).limits
                 complaint = f"`{escaped(name)}` is {{}}, which does not fit in {dtype}"
@@ -258,7 +260,7 @@ class Captures:
             scalar = Scalar(dtype, self._argument(ir_type(dtype), name), host.path)
             self._scalars[host.path] = scalar, name
             if dtype is WEAK_INT:
-                self.b.met[scalar.value] = []
+                self.b.int_conversions[scalar.value] = []
         return self._scalars[host.path][0]
 
     def _tensor(self, host: Host, dtype: TensorType, name: str) -> Tensor:
@@ -301,7 +303,7 @@ class Captures:
         """The term for one of the kernel's own parameters, through which loads convert to `float`."""
         term = self.declared(host, annotation, name)
         if isinstance(term, ArrayRef):
-            return through(self.b, term, element_type(annotation.value, term.stored))
+            return viewed_as(self.b, term, element_type(annotation.value, term.stored))
         return term
 
 

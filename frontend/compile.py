@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from kerngrad.dialects.builder import kernel_module
 from kerngrad.frontend import calls, loops, python, sparse, statements  # noqa: F401  (they register rules)
 from kerngrad.frontend.captures import Bindings, Captures, element_type
-from kerngrad.frontend.custom import Rules
+from kerngrad.frontend.custom import DerivativeRules
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.scope import Compilation
 from kerngrad.frontend.source import source_of
@@ -93,7 +93,7 @@ def _compile(captures: Captures, function: Function) -> Compiled:
         arguments[name] = captures.parameter(argument, annotation, name)
         if isinstance(argument.value, ArrayBase) and isinstance(annotation.value, DType):
             _refuse_lost_updates(b, name, annotation.value)
-    rules = Rules(captures)
+    rules = DerivativeRules(captures)
     shared = Compilation(b, captures, calls.call, statements.execute, rules.call)
     try:
         calls.inline(shared, Host(function, "v[0]"), arguments)

@@ -20,20 +20,24 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, hoist
 from kerngrad.dialects.types import is_float
-from kerngrad.frontend import calls, crossing, markers  # noqa: F401  (it registers rules)
+from kerngrad.frontend import calls, markers  # noqa: F401  (it registers rules)
 from kerngrad.frontend.captures import Captures
-from kerngrad.frontend.crossing import (
+from kerngrad.frontend.emitter import SourceContext
+from kerngrad.frontend.operands import (
+    derivative_like,
+    derivative_of,
     floats_in,
+    from_operands,
     is_strong,
-    listed,
-    mapped,
-    put_together,
-    take_apart,
+    map_floats,
+    read_sequences,
+    structure_key,
+    to_operands,
+    variables_in,
     with_floats,
 )
-from kerngrad.frontend.emitter import Position
-from kerngrad.frontend.promotion import settle
-from kerngrad.frontend.scope import Compilation, Findings, Scope
+from kerngrad.frontend.promotion import concretize
+from kerngrad.frontend.scope import Compilation, InferredTypes, Scope
 from kerngrad.frontend.source import source_of
 from kerngrad.frontend.terms import Term
 from kerngrad.language.captures import Host
@@ -45,7 +49,7 @@ MAX_ORDER = 8
 
 
 @dataclass(eq=False)
-class _Call:
+class _RuleInstance:
     """The first call of a function with arguments of one form."""
 
     function: Host
@@ -53,33 +57,33 @@ class _Call:
     result: Term
     types: list[Attribute]
     """Those of the operands of its `kernel.custom`."""
-    position: Position
+    position: SourceContext
     symbols: dict[str, Attribute]
-    drafts: list[Block] = field(default_factory=list)
+    bodies: list[Block] = field(default_factory=list)
     """The body of each rule, which still uses the kernel's own constants and arguments."""
     refusal: str = ""
 
 
-class _Inside(NamedTuple):
+class _CurrentRule(NamedTuple):
     """The call whose rule is being compiled, as that rule sees it."""
 
-    form: Hashable
+    structure_key: Hashable
     variables: list[Value]
     result: Term
 
 
-class Rules:
+class DerivativeRules:
     """The custom rules of one kernel."""
 
     def __init__(self, captures: Captures) -> None:
         self._b = captures.b
         self._captures = captures
-        self._calls: dict[Hashable, _Call] = {}
-        self._by_symbol: dict[Attribute | None, _Call] = {}
-        self._inside: _Inside | None = None
+        self._calls: dict[Hashable, _RuleInstance] = {}
+        self._by_symbol: dict[Attribute | None, _RuleInstance] = {}
+        self._current: _CurrentRule | None = None
 
-    def _form(self, term: Term) -> Hashable:
-        return crossing.form(
+    def _structure_key(self, term: Term) -> Hashable:
+        return structure_key(
             term, lambda host: id((host if host.fixed else self._captures.first(host)).value)
         )
 
@@ -87,27 +91,27 @@ class Rules:
 
     def call(self, s: Scope, function: Host, arguments: dict[str, Term]) -> Term:
         b = self._b
-        arguments = {name: listed(s, term) for name, term in arguments.items()}
+        arguments = {name: read_sequences(s, term) for name, term in arguments.items()}
         given = tuple(arguments.values())
-        form = self._form((function, given))
-        if self._inside and self._inside[:2] == (form, crossing.variables_in(given)):
-            return self._inside.result
-        slots, rest = take_apart(b, given)
-        result = mapped(self._body(s.shared, function, arguments), lambda x: settle(b, x))
+        signature = self._structure_key((function, given))
+        if self._current and self._current[:2] == (signature, variables_in(given)):
+            return self._current.result
+        slots, rest = to_operands(b, given)
+        result = map_floats(self._body(s.shared, function, arguments), lambda x: concretize(b, x))
         values = [x.value for x in floats_in(result)]
         if not values:
             return result
-        operands = [*slots, *values, *rest, *take_apart(b, result).rest]
+        operands = [*slots, *values, *rest, *to_operands(b, result).rest]
         # The rule sees a float of the result as a variable, even if the body gave a constant.
         unknown = Block(arg_types=[value.type for value in values]).args
-        key = form, self._form(seen := with_floats(result, unknown))
+        key = signature, self._structure_key(seen := with_floats(result, unknown))
         if (call := self._calls.get(key)) is None:
             name = re.sub(r"[^A-Za-z0-9_]", "", function.value.name) or "function"
             symbols: dict[str, Attribute] = {
                 kind: SymbolRefAttr(f"{name}_{kind}{len(self._calls) or ''}") for kind in function.value.rules
             }
             types = [operand.type for operand in operands]
-            call = self._calls[key] = _Call(function, arguments, seen, types, b.position, symbols)
+            call = self._calls[key] = _RuleInstance(function, arguments, seen, types, b.position, symbols)
             self._by_symbol |= dict.fromkeys(symbols.values(), call)
         attributes = {"arity": integer_attr(len(slots)), **call.symbols}
         return with_floats(result, b.make(k.CustomOp, operands, [v.type for v in values], attributes))
@@ -122,7 +126,7 @@ class Rules:
         def seal(x: Term) -> Term:
             return replace(x, value=next(sealed)) if is_strong(x) else x
 
-        result = calls.inline(shared, function, {name: mapped(x, seal) for name, x in arguments.items()})
+        result = calls.inline(shared, function, {name: map_floats(x, seal) for name, x in arguments.items()})
         for op in _ops_after(b.block, before):
             if isinstance(op, k.AccessOp) and op.values and is_float(op.values[0].type):
                 _refuse_write(op, strong, function.value)
@@ -141,29 +145,29 @@ class Rules:
             try:
                 if orders[call] > MAX_ORDER:
                     raise b.error(f"it would take rules that are nested more than {MAX_ORDER} deep")
-                call.drafts = [self._draft(shared, call, kind) for kind in call.symbols]
+                call.bodies = [self._compile_rule(shared, call, kind) for kind in call.symbols]
             except CompileError as error:
                 if orders[call] == 1:
                     raise
                 # Only a higher derivative needs it, and perhaps nobody will ask for that.
                 name, hint = call.function.value.name, error.hint
                 call.refusal = f"this derivative of `{name}` cannot be compiled: {error.message}\n{hint}"
-            for nested in self._calls_in(call.drafts):
+            for nested in self._calls_in(call.bodies):
                 if nested not in orders:
                     orders[nested] = orders[call] + 1
                     queue.append(nested)
         b.position = outer
         return self._outline(queue)
 
-    def _call_of(self, op: Op) -> _Call | None:
+    def _call_of(self, op: Op) -> _RuleInstance | None:
         symbol = op.attributes.get("jvp", op.attributes.get("vjp"))
         return self._by_symbol.get(symbol) if type(op) is k.CustomOp else None
 
-    def _calls_in(self, blocks: Sequence[Block]) -> list[_Call]:
+    def _calls_in(self, blocks: Sequence[Block]) -> list[_RuleInstance]:
         inner = (op for block in blocks for op in walk(block)) if self._calls else ()
         return [call for call in map(self._call_of, inner) if call]
 
-    def _draft(self, shared: Compilation, call: _Call, kind: str) -> Block:
+    def _compile_rule(self, shared: Compilation, call: _RuleInstance, kind: str) -> Block:
         b, function = self._b, call.function
         rule = self._captures.follow(function, f".rules[{kind!r}]", lambda f: f.rules[kind], kind)
         given = tuple(call.arguments.values())
@@ -172,16 +176,16 @@ class Rules:
         with b.inside(Block(arg_types=call.types + taken)) as block:
             operands = iter(block.args)
             slots, values = list(islice(operands, arity)), list(islice(operands, count))
-            given = put_together(given, iter(slots), operands)
-            result = put_together(call.result, iter(values), operands)
-            self._inside = _Inside(self._form((function, given)), crossing.variables_in(given), result)
+            given = from_operands(given, iter(slots), operands)
+            result = from_operands(call.result, iter(values), operands)
+            self._current = _CurrentRule(self._structure_key((function, given)), variables_in(given), result)
             primals = _spread(function.value, given)
             holders = {name: term for name, term in primals.items() if floats_in(term)}
             if kind == "jvp":
-                derivatives = {f"d{n}": crossing.derivative_like(b, x, operands) for n, x in holders.items()}
+                derivatives = {f"d{n}": derivative_like(b, x, operands) for n, x in holders.items()}
                 subject, what = result, f"the tangent of the result of {function.value.name}()"
             else:
-                derivatives = {"cotangent": crossing.derivative_like(b, result, operands)}
+                derivatives = {"cotangent": derivative_like(b, result, operands)}
                 subject, what = tuple(holders.values()), f"the cotangent of {_names(holders)}"
             args = [*primals.values(), *derivatives.values()]
             self._check_signature(rule.value, kind, [*primals, *derivatives])
@@ -213,18 +217,20 @@ class Rules:
     ) -> None:
         """Emit a rule, and yield the derivative of `subject` that it returns."""
         b, outer = self._b, self._b.position
-        returns: dict[ast.AST, Position] = {}
+        returns: dict[ast.AST, SourceContext] = {}
 
         def returning(s: Scope, term: Term) -> Term:
             returns[b.node] = b.position
-            return tuple(crossing.derivative_of(b, subject, listed(s, term), what))
+            return tuple(derivative_of(b, subject, read_sequences(s, term), what))
 
         source = source_of(rule.value)
         at_rule = (
-            outer if isinstance(rule.value, LibraryFunction) else Position(b.frames, source, source.node, "")
+            outer
+            if isinstance(rule.value, LibraryFunction)
+            else SourceContext(b.frames, source, source.node, "")
         )
         b.position = at_rule
-        arguments = calls.bind(Scope(shared, rule, source, Findings(), None), rule, args, {})
+        arguments = calls.bind(Scope(shared, rule, source, InferredTypes(), None), rule, args, {})
         b.position = outer
         result = calls.inline(shared, rule, arguments, returning)
         b.position = at_rule
@@ -235,32 +241,32 @@ class Rules:
         b.yield_([x.value for x in result])
         b.position = outer
 
-    def _outline(self, done: Sequence[_Call]) -> list[k.FuncOp]:
+    def _outline(self, done: Sequence[_RuleInstance]) -> list[k.FuncOp]:
         """Make functions of the drafts. Every call passes on all of the kernel's arguments that any uses."""
-        entry, drafts = self._b.entry, [draft for call in done for draft in call.drafts]
-        context = _arguments_behind(entry, [value for draft in drafts for value in _borrowed(entry, draft)])
-        for op in [op for block in (entry, *drafts) for op in walk(block)] if done else ():
+        entry, bodies = self._b.entry, [body for call in done for body in call.bodies]
+        context = _arguments_behind(entry, [value for body in bodies for value in _free_values(entry, body)])
+        for op in [op for block in (entry, *bodies) for op in walk(block)] if done else ():
             if (call := self._call_of(op)) and call.refusal:
                 op.attributes = {"arity": op.attributes["arity"], "refusal": string_attr(call.refusal)}
             elif call:
                 op.operands = [*op.inputs, *context]
         rules = [
-            self._function(symbol, draft, len(call.types), context)
+            self._function(symbol, body, len(call.types), context)
             for call in done
-            for symbol, draft in zip(call.symbols.values(), call.drafts, strict=False)
+            for symbol, body in zip(call.symbols.values(), call.bodies, strict=False)
         ]
-        for draft in drafts:
-            draft.drop_all_references()
+        for body in bodies:
+            body.drop_all_references()
         return rules
 
-    def _function(self, symbol: Attribute, draft: Block, operands: int, context: Sequence[Value]) -> k.FuncOp:
-        assert isinstance(symbol, SymbolRefAttr) and draft.last_op is not None
-        taken, location = [*draft.args[:operands], *context, *draft.args[operands:]], draft.last_op.location
+    def _function(self, symbol: Attribute, body: Block, operands: int, context: Sequence[Value]) -> k.FuncOp:
+        assert isinstance(symbol, SymbolRefAttr) and body.last_op is not None
+        taken, location = [*body.args[:operands], *context, *body.args[operands:]], body.last_op.location
         b = Builder(Block(arg_types=[value.type for value in taken]), location)
         known: dict[Value, Value] = dict(zip(taken, b.entry.args, strict=True))
-        for value in _borrowed(self._b.entry, draft):
+        for value in _free_values(self._b.entry, body):
             hoist(b, value, known)
-        results = Rebuilder(b, known).block(draft, [known[argument] for argument in draft.args])
+        results = Rebuilder(b, known).block(body, [known[argument] for argument in body.args])
         b.location = location
         b.yield_(results)
         attributes = {"sym_name": symbol.root_reference, "rank": integer_attr(self._b.rank)}
@@ -302,9 +308,9 @@ def _refuse_write(op: k.AccessOp, arguments: Sequence[Value], function: Function
     op.operands = [op.array, *op.indices, *values]
 
 
-def _borrowed(entry: Block, draft: Block) -> list[Value]:
+def _free_values(entry: Block, body: Block) -> list[Value]:
     """The values of the kernel's that a draft uses: arguments, and pure ops on them that were shared."""
-    used = dict.fromkeys(value for op in walk(draft) for value in op.inputs)
+    used = dict.fromkeys(value for op in walk(body) for value in op.inputs)
     return [value for value in used if value.owner is entry or value.owner.parent is entry]
 
 

@@ -31,7 +31,7 @@ class Mark(NamedTuple):
     effects: int
 
 
-class Position(NamedTuple):
+class SourceContext(NamedTuple):
     """The attributes of an `Emitter` that say where in the source it is."""
 
     callers: tuple[Frame, ...]
@@ -57,7 +57,7 @@ class Emitter(Builder):
         """The user's code that is being evaluated. It stays at the call while a built-in is inlined."""
         self.builtin = ""
         """The name of that built-in."""
-        self.met: dict[Value, list[ScalarType]] = {}
+        self.int_conversions: dict[Value, list[ScalarType]] = {}
         """The types that each weak integer argument has been converted to, and so must fit."""
         self.effects: list[Operation] = []
         """The ops so far that write to an array or print."""
@@ -66,11 +66,11 @@ class Emitter(Builder):
         self._size = self._effort = self._depth = 0
 
     @property
-    def position(self) -> Position:
-        return Position(self.callers, self.source, self.node, self.builtin)
+    def position(self) -> SourceContext:
+        return SourceContext(self.callers, self.source, self.node, self.builtin)
 
     @position.setter
-    def position(self, position: Position) -> None:
+    def position(self, position: SourceContext) -> None:
         self.callers, self.source, self.node, self.builtin = position
 
     @property

@@ -7,12 +7,12 @@ from kerngrad.dialects.base import producer
 from kerngrad.dialects.locations import frames
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.captures import literal
-from kerngrad.frontend.crossing import derivative_like, floats_in, listed, mapped, with_floats
 from kerngrad.frontend.intrinsics import rule
-from kerngrad.frontend.promotion import settle
+from kerngrad.frontend.operands import derivative_like, floats_in, map_floats, read_sequences, with_floats
+from kerngrad.frontend.promotion import concretize
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.templates import parts_of
 from kerngrad.frontend.terms import ArrayRef, Method, Term, describe, is_number, scalar_type
+from kerngrad.frontend.treedefs import children_of
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.gradient import Gradient, grad
@@ -28,8 +28,8 @@ def _grad(s: Scope, f: Term, argnums: Term = 0) -> Term:
         )
     if (numbers := literal(argnums)) is None:
         raise s.b.error("argnums must be known at compile time", "Use a literal, or kg.static(...).")
-    step = "gradient_of({}, {}, True)" if isinstance(f, Method) else "grad({}, {})"
-    made = s.captures.read(step.format(function.path, numbers), "kg.grad(...)")
+    capture = "gradient_of({}, {}, True)" if isinstance(f, Method) else "grad({}, {})"
+    made = s.captures.read(capture.format(function.path, numbers), "kg.grad(...)")
     return Method(made, f.owner) if isinstance(f, Method) else s.captures.term(made, "kg.grad(...)")
 
 
@@ -55,7 +55,7 @@ def call(s: Scope, arguments: dict[str, Term]) -> Term:
             f"kg.grad needs a function that returns one float, but {name}() returns {describe(result)}",
             "Differentiate one component, or a sum of them, in a function of its own.",
         )
-    slopes = b.make(k.GradientOp, [settle(b, result).value, *variables], types)
+    slopes = b.make(k.GradientOp, [concretize(b, result).value, *variables], types)
     for op in cast(k.GradientOp, producer(slopes[0])).impurities():
         what = "draws a random number" if type(op) is k.DrawOp else "writes to an array"
         raise CompileError(
@@ -73,7 +73,7 @@ def _is_keyword_only(gradient: Gradient, name: str) -> bool:
 
 
 def _differentiable(s: Scope, term: Term, what: str) -> Term:
-    term = listed(s, loaded(s.b, term))
+    term = read_sequences(s, loaded(s.b, term))
     if _holds_array(term):
         raise s.b.error(
             f"kg.grad cannot differentiate by an array, and {what} is or holds one",
@@ -85,8 +85,8 @@ def _differentiable(s: Scope, term: Term, what: str) -> Term:
             "Pass a float, or choose another argument with argnums. It counts `self` unless the method "
             "is bound.",
         )
-    return mapped(term, lambda x: settle(s.b, x))
+    return map_floats(term, lambda x: concretize(s.b, x))
 
 
 def _holds_array(term: Term) -> bool:
-    return isinstance(term, ArrayRef) or any(map(_holds_array, parts_of(term) or ()))
+    return isinstance(term, ArrayRef) or any(map(_holds_array, children_of(term) or ()))

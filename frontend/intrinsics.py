@@ -18,7 +18,6 @@ from kerngrad.frontend.operators import arithmetic_type, elementwise, on_floats,
 from kerngrad.frontend.places import spread
 from kerngrad.frontend.promotion import as_float, cast, common_type, convert, emit, operate
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.templates import choose
 from kerngrad.frontend.terms import (
     ArrayRef,
     Scalar,
@@ -31,6 +30,7 @@ from kerngrad.frontend.terms import (
     is_tuple,
     scalar_type,
 )
+from kerngrad.frontend.treedefs import choose
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import types
 from kerngrad.language.types import ScalarType, StructType, TensorType

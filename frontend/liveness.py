@@ -13,7 +13,7 @@ from kerngrad.frontend.terms import Struct, Tensor, Term
 from kerngrad.language.errors import CompileError
 from kerngrad.language.values import AXES
 
-Step = ast.AST | None
+ProgramPoint = ast.AST | None
 """A node of the control-flow graph: a simple statement, or a part of another's header. None is the end."""
 
 
@@ -42,18 +42,24 @@ class Reads:
     """Which parts of its variables a finished call may read after each of its statements."""
 
     def __init__(self, s: Scope) -> None:
-        self._following: dict[ast.AST, list[Step]] = {}
+        self._following: dict[ast.AST, list[ProgramPoint]] = {}
         self._link(s.source.body, None, None, None)
-        self._steps = {node: step for step in self._following for node in _own_nodes(step)}
-        self._parents = {child: node for node in self._steps for child in ast.iter_child_nodes(node)}
+        self._points = {node: point for point in self._following for node in _own_nodes(point)}
+        self._parents = {child: node for node in self._points for child in ast.iter_child_nodes(node)}
         self._parts = {write.node for write in s.writes}
         # A statement that only writes to a part of a variable reads that variable for the write's sake alone.
-        self._only_writes = {self._steps[write.node]: write for write in s.writes if write.alone}
+        self._only_writes = {self._points[write.node]: write for write in s.writes if write.alone}
         for write in s.writes:
-            if not write.alone or _has_other_targets(self._steps[write.node]):
-                self._only_writes.pop(self._steps[write.node], None)
+            if not write.alone or _has_other_targets(self._points[write.node]):
+                self._only_writes.pop(self._points[write.node], None)
 
-    def _link(self, statements: Sequence[ast.stmt], after: Step, broken: Step, continued: Step) -> Step:
+    def _link(
+        self,
+        statements: Sequence[ast.stmt],
+        after: ProgramPoint,
+        broken: ProgramPoint,
+        continued: ProgramPoint,
+    ) -> ProgramPoint:
         """Add some statements to the graph, and give their first step."""
         edges = self._following
         for node in reversed(statements):
@@ -69,7 +75,11 @@ class Reads:
                 edges[node.target], edges[node.iter] = [self._link(node.body, node, after, node)], [node]
                 after = node.iter
             else:
-                exits: dict[type, Step] = {ast.Break: broken, ast.Continue: continued, ast.Return: None}
+                exits: dict[type, ProgramPoint] = {
+                    ast.Break: broken,
+                    ast.Continue: continued,
+                    ast.Return: None,
+                }
                 edges[node], after = [exits.get(type(node), after)], node
         return after
 
@@ -79,8 +89,8 @@ class Reads:
         while pending:
             if (each := pending.pop()).seen:
                 return False
-            for step in self._readers(each):
-                other = self._only_writes.get(step)
+            for point in self._readers(each):
+                other = self._only_writes.get(point)
                 if other is None or root(other.node).id != root(write.node).id:
                     return False
                 if other.node not in found:
@@ -90,11 +100,11 @@ class Reads:
 
     def _readers(self, write: Write) -> Iterator[ast.AST]:
         """The steps that may read a written part before its variable is assigned anew."""
-        variable, first = root(write.node), self._steps[write.node]
+        variable, first = root(write.node), self._points[write.node]
         written = self._path(variable, write.term, write.node)
 
-        def reads(step: ast.AST, but: ast.AST | None = None) -> bool:
-            names = (n for n in _own_nodes(step) if isinstance(n, ast.Name) and n.id == variable.id)
+        def reads(point: ast.AST, but: ast.AST | None = None) -> bool:
+            names = (n for n in _own_nodes(point) if isinstance(n, ast.Name) and n.id == variable.id)
             paths = (self._path(n, write.term) for n in names if n is not but and self._is_read(n))
             return any(all(x == y for x, y in zip(path, written, strict=False)) for path in paths)
 
@@ -104,13 +114,13 @@ class Reads:
             yield first
         pending, visited = list(self._following[first]), set()
         while pending:
-            if (step := pending.pop()) is None or step in visited:
+            if (point := pending.pop()) is None or point in visited:
                 continue
-            visited.add(step)
-            if reads(step):
-                yield step
-            if not _assigns(step, variable.id):
-                pending += self._following[step]
+            visited.add(point)
+            if reads(point):
+                yield point
+            if not _assigns(point, variable.id):
+                pending += self._following[point]
 
     def _chain(self, name: ast.Name) -> Iterator[ast.expr]:
         """A variable, and the attributes and subscripts that are applied to it in turn."""
@@ -146,8 +156,8 @@ class Reads:
         return path
 
 
-def _own_nodes(step: ast.AST) -> Iterator[ast.AST]:
-    return iter(()) if isinstance(step, ast.For) else ast.walk(step)
+def _own_nodes(point: ast.AST) -> Iterator[ast.AST]:
+    return iter(()) if isinstance(point, ast.For) else ast.walk(point)
 
 
 def _constant_indices(node: ast.expr) -> list[int] | None:
@@ -160,9 +170,9 @@ def _constant_indices(node: ast.expr) -> list[int] | None:
     return numbers if len(numbers) == len(parts) else None
 
 
-def _targets(step: ast.AST) -> Iterator[ast.expr]:
+def _targets(point: ast.AST) -> Iterator[ast.expr]:
     """What an assignment or a loop assigns to, with tuples taken apart."""
-    pending = list(step.targets) if isinstance(step, ast.Assign) else [step]
+    pending = list(point.targets) if isinstance(point, ast.Assign) else [point]
     while pending:
         if isinstance(node := pending.pop(), ast.Tuple | ast.List):
             pending += node.elts
@@ -170,9 +180,9 @@ def _targets(step: ast.AST) -> Iterator[ast.expr]:
             yield node
 
 
-def _assigns(step: ast.AST, name: str) -> bool:
-    return any(isinstance(target, ast.Name) and target.id == name for target in _targets(step))
+def _assigns(point: ast.AST, name: str) -> bool:
+    return any(isinstance(target, ast.Name) and target.id == name for target in _targets(point))
 
 
-def _has_other_targets(step: ast.AST) -> bool:
-    return len(list(_targets(step))) > 1
+def _has_other_targets(point: ast.AST) -> bool:
+    return len(list(_targets(point))) > 1

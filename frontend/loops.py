@@ -33,11 +33,10 @@ from kerngrad.frontend.scope import (
 )
 from kerngrad.frontend.source import assigned_names, end, start
 from kerngrad.frontend.statements import assign
-from kerngrad.frontend.templates import UNSET, common, fill, holes, settled_holes, spill, template_key
 from kerngrad.frontend.terms import (
     ArrayRef,
-    Batched,
-    Counted,
+    ChunkedIterator,
+    CountedIterator,
     Scalar,
     Struct,
     Term,
@@ -50,6 +49,15 @@ from kerngrad.frontend.terms import (
     term_key,
     type_of,
 )
+from kerngrad.frontend.treedefs import (
+    UNSET,
+    concretize_treedef,
+    flatten,
+    join_terms,
+    treedef_key,
+    treedef_of,
+    unflatten,
+)
 from kerngrad.language import neighbours, types
 from kerngrad.language.errors import CompileError
 
@@ -61,12 +69,12 @@ Trip = Callable[[Scalar], tuple[Term, Defined]]
 @handles(ast.For)
 def _for(s: Scope, node: ast.For) -> None:
     items = s.evaluate(node.iter)
-    if not isinstance(items, Batched):
+    if not isinstance(items, ChunkedIterator):
         items = s.at(node.iter, lambda *_: sequences.iterable(s, items))
     outer, s.exits = s.exits, Exits()
-    if isinstance(items, Batched):
-        _in_batches(s, node, items)
-    elif isinstance(items, Counted):
+    if isinstance(items, ChunkedIterator):
+        _emit_chunked_loop(s, node, items)
+    elif isinstance(items, CountedIterator):
 
         def trip(counter: Scalar) -> tuple[Term, Defined]:
             before = s.defined
@@ -100,14 +108,16 @@ def _run_body(s: Scope, node: Loop, item: Term = None) -> None:
         s.items.update(assigned_names([node.target]))
     s.execute(node.body)
     s.defined = meet(s.defined, s.exits.continued)
-    if aside := s.take_aside(CONTINUED):
-        branch(s, s.variables[SKIPPING], lambda: s.variables.update(aside), lambda: None, end(node.body[-1]))
+    if stashed := s.pop_stashed(CONTINUED):
+        branch(
+            s, s.variables[SKIPPING], lambda: s.variables.update(stashed), lambda: None, end(node.body[-1])
+        )
 
 
-RULES[neighbours.batched] = lambda s, *parts: Batched(*parts)
+RULES[neighbours.chunked_iterator] = lambda s, *parts: ChunkedIterator(*parts)
 
 
-def _in_batches(s: Scope, node: ast.For, items: Batched) -> None:
+def _emit_chunked_loop(s: Scope, node: ast.For, items: ChunkedIterator) -> None:
     """Two loops, one inside the other, which `break` leaves together."""
     cursor, found = f"<cursor {start(node)}>", f"<found {start(node)}>"
 
@@ -116,21 +126,21 @@ def _in_batches(s: Scope, node: ast.For, items: Batched) -> None:
 
     def item(counter: Scalar) -> tuple[Term, Defined]:
         before = s.defined
-        term, s.variables[found] = call(items.take, s.variables[found])
+        term, s.variables[found] = call(items.next_item, s.variables[found])
         _run_body(s, node, term)
         return True, before
 
-    def batch(counter: Scalar) -> tuple[Term, Defined]:
+    def next_chunk(counter: Scalar) -> tuple[Term, Defined]:
         before = s.defined
         count, s.variables[found], s.variables[cursor], more = call(
-            items.batch, items.sought, s.variables[cursor]
+            items.next_chunk, items.search, s.variables[cursor]
         )
         _emit_loop(s, node, count, item, own=found, inner=True)
         return more, before
 
     s.variables[cursor] = items.cursor
     trips = select(s.b, items.more, cast(s.b, k.UNBOUNDED, types.i64), 0)
-    _emit_loop(s, node, trips, batch, own=cursor)
+    _emit_loop(s, node, trips, next_chunk, own=cursor)
 
 
 def _unroll(s: Scope, node: ast.For, items: Sequence[Term]) -> None:
@@ -151,11 +161,11 @@ def _unroll(s: Scope, node: ast.For, items: Sequence[Term]) -> None:
 
         unless_exited(s, trip, start(node))
         states.append(dict(s.variables))
-    ties.settle_unrolled(s.b, states, previous)
+    ties.break_ties_in_unrolled_loop(s.b, states, previous)
     s.unrolling = outer
 
 
-Templates = dict[str, Term]
+Treedefs = dict[str, Term]
 """That of each variable which the trips of a loop hand on. It is `Unusable` if its types have no join."""
 
 
@@ -171,56 +181,58 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
     live = {n: before[n] for n in before if n == own or (n in defined and s.is_needed(n, start(node)))}
     mentioned = {name.id for part in code for name in ast.walk(part) if isinstance(name, ast.Name)}
     key = node, own, *((name, term_key(term)) for name, term in live.items() if name in mentioned)
-    templates = s.findings.loops.get(key) or {n: holes(live[n]) for n in (*assigned, own) if n in live}
+    treedefs = s.inferred.loops.get(key) or {n: treedef_of(live[n]) for n in (*assigned, own) if n in live}
     restore = s.mark()
     while True:
         block, failure = Block(arg_types=[count.value.type]), None
-        kept = {n: x for n, x in before.items() if n not in templates and n not in assigned and n != RESULT}
-        carried = {n: t for n, t in templates.items() if not isinstance(t, Unusable)}
-        lost = {n: t for n, t in templates.items() if n not in carried}
-        s.variables = kept | lost | {n: fill(t, _add_arguments(s, block, t)) for n, t in carried.items()}
+        kept = {n: x for n, x in before.items() if n not in treedefs and n not in assigned and n != RESULT}
+        carried = {n: t for n, t in treedefs.items() if not isinstance(t, Unusable)}
+        lost = {n: t for n, t in treedefs.items() if n not in carried}
+        s.variables = kept | lost | {n: unflatten(t, _add_arguments(s, block, t)) for n, t in carried.items()}
         first, outer = dict(s.variables), s.carried
         s.defined, s.carried = defined.difference(lost), outer.union(carried)
         try:
             with b.inside(block):
                 again, ended = trip(Scalar(count.dtype, block.args[0]))
-                wider = templates | _after_trip(s, first, carried, live)
-            unsettled = list(wider)
+                wider = treedefs | _after_trip(s, first, carried, live)
+            to_concretize = list(wider)
         except CompileError as error:
             # It may be the fault of a literal that has no type yet, above all of one that has met a byte.
             weak = [name for name in carried if isinstance(type_of(first[name]), Weak)]
-            unsettled = [name for name in weak if is_narrow(type_of(s.variables.get(name)))] or list(carried)
-            wider, failure = dict(templates), error
-        wider |= {name: settled_holes(b, wider[name]) for name in unsettled}
-        if [*map(template_key, wider.values())] == [*map(template_key, templates.values())]:
+            to_concretize = [name for name in weak if is_narrow(type_of(s.variables.get(name)))] or list(
+                carried
+            )
+            wider, failure = dict(treedefs), error
+        wider |= {name: concretize_treedef(b, wider[name]) for name in to_concretize}
+        if [*map(treedef_key, wider.values())] == [*map(treedef_key, treedefs.values())]:
             break
         restore()
-        templates = wider
+        treedefs = wider
     if failure:
         raise failure
-    s.findings.loops[key] = templates
+    s.inferred.loops[key] = treedefs
     s.carried, s.defined = outer, ended
 
-    initial = [value for name, template in carried.items() for value in spill(b, template, before[name])]
+    initial = [value for name, treedef in carried.items() for value in flatten(b, treedef, before[name])]
     with b.inside(block):
         go = all_of(b, [again, negation(b, s.variables[STOPPING])])
-        for name, template in _set_within(s, node, [n for n in assigned if n not in carried], inner).items():
-            carried[name] = template
-            initial += spill(b, template, UNSET)
-            _add_arguments(s, block, template)
-        last = (value for n, t in carried.items() for value in spill(b, t, s.variables.get(n, UNSET)))
+        for name, treedef in _set_within(s, node, [n for n in assigned if n not in carried], inner).items():
+            carried[name] = treedef
+            initial += flatten(b, treedef, UNSET)
+            _add_arguments(s, block, treedef)
+        last = (value for n, t in carried.items() for value in flatten(b, t, s.variables.get(n, UNSET)))
         b.yield_([emit(b, go, types.bool_), *last])
-    ties.settle_loop(b, block)
+    ties.break_ties_in_loop(b, block)
     results = iter(b.loop_op(count.value, initial, block))
-    s.variables = kept | lost | {n: fill(t, results, chosen=True) for n, t in carried.items()}
+    s.variables = kept | lost | {n: unflatten(t, results, chosen=True) for n, t in carried.items()}
     s.variables.pop(own, None)
 
 
-def _add_arguments(s: Scope, block: Block, template: Term) -> Iterator[Value]:
-    return iter([block.insert_arg(zero.type, len(block.args)) for zero in spill(s.b, template, UNSET)])
+def _add_arguments(s: Scope, block: Block, treedef: Term) -> Iterator[Value]:
+    return iter([block.insert_arg(zero.type, len(block.args)) for zero in flatten(s.b, treedef, UNSET)])
 
 
-def _after_trip(s: Scope, first: Templates, carried: Templates, live: dict[str, Term]) -> Templates:
+def _after_trip(s: Scope, first: Treedefs, carried: Treedefs, live: dict[str, Term]) -> Treedefs:
     """The templates that fit both what a trip started with and what it has left."""
     found = {}
     for name, term in live.items():
@@ -228,26 +240,26 @@ def _after_trip(s: Scope, first: Templates, carried: Templates, live: dict[str, 
         if name in carried and last is not UNSET:
             if s.variables[STOPPING] is True and is_left_out(s, name, last, first[name], s.variables):
                 del s.variables[name]  # No path goes on to another trip.
-            elif isinstance(joined := common(s.b, first[name], last, variable=True), Unusable):
+            elif isinstance(joined := join_terms(s.b, first[name], last, variable=True), Unusable):
                 found[name] = Unusable(
                     f"it is {describe(term)} before the loop and {describe(last)} after a trip"
                 )
             else:
-                found[name] = holes(joined)
+                found[name] = treedef_of(joined)
         elif name not in carried and isinstance(first.get(name), Struct) and last is not first[name]:
-            found[name] = holes(term)  # A method has changed it, which the syntax does not show.
+            found[name] = treedef_of(term)  # A method has changed it, which the syntax does not show.
     return found
 
 
-def _set_within(s: Scope, node: Loop, assigned: Sequence[str], inner: bool) -> Templates:
+def _set_within(s: Scope, node: Loop, assigned: Sequence[str], inner: bool) -> Treedefs:
     """The templates of the variables that no later trip reads, but that are needed after the loop."""
     visible, after = meet(s.defined, s.exits.broken) or frozenset(), end(node.body[-1])
     names = [n for n in assigned if (n in visible or node.orelse) and s.is_needed(n, after)]
-    aside = [name for name in s.variables if name.startswith(BROKEN)]
-    names += [*aside, RESULT, RETURNED, *[STOPPING] * bool(node.orelse or inner or aside)]
+    stashed = [name for name in s.variables if name.startswith(BROKEN)]
+    names += [*stashed, RESULT, RETURNED, *[STOPPING] * bool(node.orelse or inner or stashed)]
     terms = {name: s.variables[name] for name in names if name in s.variables}
     return {
-        name: holes(term, keep_constants=isinstance(type_of(term), Weak))
+        name: treedef_of(term, keep_constants=isinstance(type_of(term), Weak))
         for name, term in terms.items()
         if not (name in RUNNING and term is False)
     }
@@ -256,18 +268,18 @@ def _set_within(s: Scope, node: Loop, assigned: Sequence[str], inner: bool) -> T
 def _leave(s: Scope, node: Loop, outer: Exits) -> None:
     """Clear the loop's flags, and run its `else` clause."""
     broken, s.exits = s.exits.broken, outer
-    aside = s.take_aside(BROKEN)
+    stashed = s.pop_stashed(BROKEN)
 
     def stopped() -> None:
         s.defined = broken
-        s.variables |= aside
+        s.variables |= stashed
         s.variables[SKIPPING] = s.variables[STOPPING] = s.variables[RETURNED]
 
     def ended() -> None:
         s.variables |= RUNNING
         s.execute(node.orelse)
 
-    if node.orelse or (aside and s.defined is not None):
+    if node.orelse or (stashed and s.defined is not None):
         branch(s, s.variables[STOPPING], stopped, ended, end(node))
     else:
         broken = meet(broken, s.defined)

@@ -2,8 +2,8 @@
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import integer_attr, string_attr
-from kerngrad.frontend.crossing import floats_in, is_strong, mapped, with_floats
 from kerngrad.frontend.intrinsics import rule
+from kerngrad.frontend.operands import floats_in, is_strong, map_floats, with_floats
 from kerngrad.frontend.promotion import cast
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import Scalar, Term, known
@@ -25,7 +25,7 @@ def _singular(
             return x
         return Scalar(x.dtype, s.b.make(k.SingularOp, [x.value, *rest], [x.value.type], attributes)[0])
 
-    return mapped(value, mark)
+    return map_floats(value, mark)
 
 
 @rule(markers.unlikely)

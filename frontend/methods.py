@@ -86,7 +86,7 @@ def call_on(
             return expand(function, arguments | {name: place}).variables.get(RESULT)
     elif changes:
         statement, old = s.statement[0], place.read()
-        if place.fixed:
+        if place.read_only:
             raise lost_change(b, function)
         # The call is all of its statement, as `p.step()` and `p += q` are.
         unused = result is None or b.node is (

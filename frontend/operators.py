@@ -19,11 +19,11 @@ from kerngrad.frontend.promotion import (
     as_float,
     cast,
     common_type,
+    concrete_scalar_type,
+    concretize,
     emit,
     join_scalars,
     operate,
-    settle,
-    settled,
 )
 from kerngrad.frontend.terms import (
     ArrayRef,
@@ -70,7 +70,7 @@ def elementwise(b: Emitter, what: str, function: Callable[..., Term], *operands:
             "Build one operand again with the shape of the other, as in kg.vec2(v.x, v.y).",
         )
     columns = [x.items if type(x) is Tensor else [x] * tensors[0].size for x in operands]
-    items = tuple([settle(b, function(*row)) for row in zip(*columns, strict=True)])
+    items = tuple([concretize(b, function(*row)) for row in zip(*columns, strict=True)])
     return Tensor(tensors[-1].of(items[0].dtype), items)
 
 
@@ -350,4 +350,4 @@ def select(b: Emitter, condition: Term, x: Term, y: Term) -> Term:
     if type(condition) is bool and is_literal(x) and is_literal(y):
         return (float if dtype.kind == "f" else int if dtype.kind != "b" else bool)(x if condition else y)
     value = b.select(emit(b, condition, types.bool_), emit(b, x, dtype), emit(b, y, dtype))
-    return Scalar(dtype, value, chosen=settled(b, dtype) is not dtype)
+    return Scalar(dtype, value, chosen=concrete_scalar_type(b, dtype) is not dtype)

@@ -18,16 +18,15 @@ from kerngrad.dialects.base import producer
 from kerngrad.frontend import arrays
 from kerngrad.frontend.arrays import FromEnd
 from kerngrad.frontend.operators import all_of, binary, select, shaped
-from kerngrad.frontend.promotion import convert, convert_field, flatten, operate, settled
+from kerngrad.frontend.promotion import concrete_scalar_type, convert, convert_field, operate, to_scalars
 from kerngrad.frontend.scope import Scope, Write, handles
 from kerngrad.frontend.source import root
-from kerngrad.frontend.templates import choose
 from kerngrad.frontend.terms import (
     ArrayRef,
+    ArrayShape,
     Method,
     Place,
     Scalar,
-    Shape,
     Struct,
     Tensor,
     Term,
@@ -38,6 +37,7 @@ from kerngrad.frontend.terms import (
     known,
     type_of,
 )
+from kerngrad.frontend.treedefs import choose
 from kerngrad.language import captures, types
 from kerngrad.language.captures import MAX_ITEMS, Host
 from kerngrad.language.function import Function
@@ -49,7 +49,7 @@ def _constant(s: Scope, term: Term, what: str, hint: str = "") -> Place:
     def refuse(_: Term) -> NoReturn:
         raise s.b.error(f"a kernel cannot assign to {what}", hint or "Use a variable or an array's element.")
 
-    return Place(lambda: term, refuse, fixed=True)
+    return Place(lambda: term, refuse, read_only=True)
 
 
 def temporary(term: Term) -> Place:
@@ -250,7 +250,7 @@ def _item(s: Scope, sequence: Term, index: Term, name: str) -> Term:
     count = len(items)
     position = arrays.as_index(b, index, count)
     if (number := known(position)) is not None:
-        if isinstance(sequence, Shape) and not 0 <= number < count:
+        if isinstance(sequence, ArrayShape) and not 0 <= number < count:
             raise arrays.too_few_axes(b, sequence.array, int(number + 1 if number > 0 else count - number))
         if 0 <= number < count:
             return (
@@ -320,7 +320,7 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
         term = convert(b, arrays.loaded(b, term), dtype, f"this part of {describe(tensor)}")
         items, scalar = list(_present(s, outer, tensor).items), tensor.dtype.scalar
         for holds, offsets in cases:
-            for n, value in zip(offsets, flatten(b, term), strict=True):
+            for n, value in zip(offsets, to_scalars(b, term), strict=True):
                 items[n] = select(b, holds, Scalar(scalar, value), items[n])
         outer.write(Tensor(tensor.dtype, tuple(items)))
 
@@ -388,14 +388,19 @@ def _field(s: Scope, outer: Place, struct: Struct, node: ast.Attribute) -> Place
         outer.write(replace(present, fields=present.fields | {name: term}))
 
     return Place(
-        lambda: _present(s, outer, struct).fields[name], write_field, outer.node and node, fixed=outer.fixed
+        lambda: _present(s, outer, struct).fields[name],
+        write_field,
+        outer.node and node,
+        read_only=outer.read_only,
     )
 
 
 def _property(s: Scope, term: Term, name: str) -> Term:
     b = s.b
     if name == "dtype" and isinstance(term, ArrayRef | Tensor | Scalar):
-        return Host(term.dtype if not isinstance(term, Scalar) else settled(b, term.dtype), fixed=True)
+        return Host(
+            term.dtype if not isinstance(term, Scalar) else concrete_scalar_type(b, term.dtype), fixed=True
+        )
     if isinstance(term, ArrayRef | Tensor):
         shape = arrays.shape_of(b, term) if isinstance(term, ArrayRef) else term.dtype.shape
         if name == "size":

@@ -35,15 +35,15 @@ class NoJoin(Exception):
     """Two types have nothing in common."""
 
 
-def settled(b: Emitter, dtype: ScalarType) -> ScalarType:
+def concrete_scalar_type(b: Emitter, dtype: ScalarType) -> ScalarType:
     """The type that a number takes if it never meets another."""
     return b.float if dtype is WEAK_FLOAT else types.i32 if dtype is WEAK_INT else dtype
 
 
-def settled_type(b: Emitter, dtype: TermType) -> TermType:
+def concrete_type(b: Emitter, dtype: TermType) -> TermType:
     if isinstance(dtype, tuple):
-        return tuple(settled_type(b, part) for part in dtype)
-    return settled(b, dtype) if isinstance(dtype, ScalarType) else dtype
+        return tuple(concrete_type(b, part) for part in dtype)
+    return concrete_scalar_type(b, dtype) if isinstance(dtype, ScalarType) else dtype
 
 
 def same_type(x: TermType, y: TermType) -> bool:
@@ -59,7 +59,9 @@ def join_scalars(b: Emitter, x: ScalarType, y: ScalarType) -> ScalarType:
         return WEAK_FLOAT
     if isinstance(x, Weak) or isinstance(y, Weak):
         weak, strong = (x, y) if isinstance(x, Weak) else (y, x)
-        return strong if strong.kind in ("f" if weak is WEAK_FLOAT else "fiu") else settled(b, weak)
+        return (
+            strong if strong.kind in ("f" if weak is WEAK_FLOAT else "fiu") else concrete_scalar_type(b, weak)
+        )
     narrow, wide = sorted((x, y), key=lambda t: (t.kind == "f", t.bits, t.kind == "u"))
     if narrow.kind == "i" and wide.kind == "u":
         raise NoJoin
@@ -92,7 +94,7 @@ def common_type(b: Emitter, numbers: Sequence[Term]) -> ScalarType:
             "Cast one of them, as in kg.u32(x) or kg.i64(x).",
         ) from None
     if chosen := [x for x in numbers if type(x) is Scalar and x.chosen]:
-        return holding(b, at_least_i32(settled(b, dtype)), chosen)
+        return widened_to_fit(b, at_least_i32(concrete_scalar_type(b, dtype)), chosen)
     b.narrowings += is_narrow(dtype) and any(t is WEAK_INT for t in dtypes)
     return dtype
 
@@ -101,7 +103,7 @@ def at_least_i32(dtype: ScalarType) -> ScalarType:
     return types.i32 if is_narrow(dtype) else dtype
 
 
-def holding(b: Emitter, dtype: ScalarType, numbers: Sequence[Term]) -> ScalarType:
+def widened_to_fit(b: Emitter, dtype: ScalarType, numbers: Sequence[Term]) -> ScalarType:
     """An integer type, or else i64 if one of these weak numbers may be a literal that does not fit it."""
     if dtype.kind not in "iu":
         return dtype
@@ -110,7 +112,7 @@ def holding(b: Emitter, dtype: ScalarType, numbers: Sequence[Term]) -> ScalarTyp
     literals = [int(n) for n in map(k.constant_value, values) if n is not None]
     if dtype.bits < 64 and not all(map(dtype.holds, literals)):
         return types.i64
-    for number in (*literals, *(Scalar(WEAK_INT, value) for value in values if value in b.met)):
+    for number in (*literals, *(Scalar(WEAK_INT, value) for value in values if value in b.int_conversions)):
         emit(b, number, dtype)  # for its check that the number fits
     return dtype
 
@@ -143,8 +145,8 @@ def emit(b: Emitter, number: Term, dtype: ScalarType) -> Value:
                 "`~` of a boolean is used as a number here, on which Python and NumPy disagree",
                 "Write `not b` for 0 or 1, or ~int(b) for -1 or -2.",
             )
-        if number.dtype is WEAK_INT and dtype.kind in "iu" and number.value in b.met:
-            b.met[number.value].append(dtype)
+        if number.dtype is WEAK_INT and dtype.kind in "iu" and number.value in b.int_conversions:
+            b.int_conversions[number.value].append(dtype)
         return number.value if number.dtype is dtype else b.convert(number.value, ir_type(dtype))
     if type(number) is float and dtype.kind in "iu":
         number = int(dtype(number)) if not isinstance(dtype, Weak) else int(types.i64(number))
@@ -164,8 +166,8 @@ def cast(b: Emitter, number: Term, dtype: ScalarType) -> Scalar:
     return Scalar(dtype, emit(b, number, dtype), chosen=chosen)
 
 
-def settle(b: Emitter, number: Term) -> Scalar:
-    return cast(b, number, settled(b, scalar_type(number)))
+def concretize(b: Emitter, number: Term) -> Scalar:
+    return cast(b, number, concrete_scalar_type(b, scalar_type(number)))
 
 
 def convert(b: Emitter, term: Term, dtype: TermType, what: str = "the value") -> Term:
@@ -233,22 +235,22 @@ def convert_field(b: Emitter, term: Term, declared: DType | ArrayOf, what: str) 
     return term
 
 
-def through(b: Emitter, array: ArrayRef, declared: DType | None) -> ArrayRef:
+def viewed_as(b: Emitter, array: ArrayRef, declared: DType | None) -> ArrayRef:
     """The array as a parameter with this element type sees it."""
     return array if declared is None else replace(array, dtype=declared.pin(b.float))
 
 
-def flatten(b: Emitter, term: Term) -> list[Value]:
+def to_scalars(b: Emitter, term: Term) -> list[Value]:
     """The scalars of a number, a vector, a matrix or a struct, in the order of its type's leaves."""
     if isinstance(term, Struct):
-        return [value for field in term.fields.values() for value in flatten(b, field)]
+        return [value for field in term.fields.values() for value in to_scalars(b, field)]
     return [x.value for x in term.items] if isinstance(term, Tensor) else [emit(b, term, scalar_type(term))]
 
 
-def assemble(dtype: DType, values: Iterator[Value]) -> Term:
+def from_scalars(dtype: DType, values: Iterator[Value]) -> Term:
     """The inverse of `flatten`."""
     if isinstance(dtype, StructType):
-        return Struct(dtype, {n: assemble(types.as_dtype(t), values) for n, t in dtype.fields.items()})
+        return Struct(dtype, {n: from_scalars(types.as_dtype(t), values) for n, t in dtype.fields.items()})
     if isinstance(dtype, TensorType):
         return Tensor(dtype, tuple(Scalar(dtype.scalar, next(values)) for _ in range(dtype.size)))
     assert isinstance(dtype, ScalarType)
@@ -257,7 +259,7 @@ def assemble(dtype: DType, values: Iterator[Value]) -> Term:
 
 def zero(b: Emitter, dtype: DType) -> Term:
     scalars = (leaf.scalar for leaf in dtype.leaves for _ in range(prod(leaf.shape)))
-    return assemble(dtype, (b.constant(0, ir_type(scalar)) for scalar in scalars))
+    return from_scalars(dtype, (b.constant(0, ir_type(scalar)) for scalar in scalars))
 
 
 def operate(b: Emitter, op: type[k.ElementwiseOp], dtype: ScalarType, *numbers: Term) -> Scalar:

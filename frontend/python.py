@@ -11,11 +11,11 @@ from kerngrad.frontend import arrays, operators, sequences, text
 from kerngrad.frontend.expressions import apply_operator, named_type
 from kerngrad.frontend.intrinsics import RULES, rule
 from kerngrad.frontend.places import items_of, outer_host
-from kerngrad.frontend.promotion import cast, emit, settled_type
+from kerngrad.frontend.promotion import cast, concrete_type, emit
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
-    Counted,
+    CountedIterator,
     Tensor,
     Term,
     describe,
@@ -56,9 +56,9 @@ def _len(s: Scope, x: Term, /) -> Term:
         return s.captures.read(f"len({x.path})", "len()").value
     if isinstance(x, Tensor):
         return x.dtype.shape[0]
-    if isinstance(x, range | Counted):
+    if isinstance(x, range | CountedIterator):
         items = sequences.iterable(s, x)
-        assert isinstance(items, Counted)
+        assert isinstance(items, CountedIterator)
         return RULES[max](s, cast(s.b, items.count, types.i32), 0)
     if is_tuple(x) or isinstance(x, str):
         return len(x)
@@ -78,7 +78,7 @@ def _super(s: Scope) -> Term:
 
 @rule(type)
 def _type(s: Scope, x: Term, /) -> Term:
-    if not isinstance(dtype := settled_type(s.b, type_of(x)), DType):
+    if not isinstance(dtype := concrete_type(s.b, type_of(x)), DType):
         raise s.b.error(
             f"type() takes a number, a vector or a struct, not {describe(x)}",
             "For the type of the elements of an array, use its dtype.",
@@ -97,7 +97,7 @@ def _isinstance(s: Scope, x: Term, classes: Term, /) -> Term:
             f"isinstance() takes a type such as float or kg.vec3, not {describe(classes)}",
             "Pass a type, or a tuple of types.",
         )
-    return settled_type(s.b, type_of(x)) is dtype
+    return concrete_type(s.b, type_of(x)) is dtype
 
 
 def _to_integer(rounding: Callable[..., object], s: Scope, x: Term, /) -> Term:

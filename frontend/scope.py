@@ -31,7 +31,7 @@ RESULT = "<result>"
 CHOICE = "<choice>"
 """The value of a conditional expression, on its way out of the branches."""
 BROKEN, CONTINUED = "<broken> ", "<continued> "
-"""Prefixes for the names under which `break` and `continue` put aside the variables in `Findings.retyped`."""
+"""Prefixes of the names under which `break` and `continue` stash `InferredTypes.retyped`."""
 RUNNING = {SKIPPING: False, STOPPING: False, RETURNED: False}
 
 Defined = frozenset[str] | None
@@ -51,7 +51,7 @@ class Exits:
 
 
 @dataclass
-class Findings:
+class InferredTypes:
     """What earlier passes over a function have learnt about its variables."""
 
     loops: dict[Hashable, dict[str, Term]] = field(default_factory=dict)
@@ -85,7 +85,7 @@ class Compilation:
     """These three are handed in, since the modules that define them import those that need them."""
     stack: list[tuple[int, ...]] = field(default_factory=list)
     """Identifies each call in progress, to find recursion."""
-    findings: dict[object, Findings] = field(default_factory=dict)
+    inferred: dict[object, InferredTypes] = field(default_factory=dict)
     """By function and arguments, so that a like call need not find them again."""
 
 
@@ -118,7 +118,12 @@ def _copied(state: object) -> object:
 
 class Scope:
     def __init__(
-        self, shared: Compilation, function: Host, source: Source, findings: Findings, returning: Returning
+        self,
+        shared: Compilation,
+        function: Host,
+        source: Source,
+        inferred: InferredTypes,
+        returning: Returning,
     ) -> None:
         self.shared = shared
         self.returning = returning
@@ -129,7 +134,7 @@ class Scope:
         self.is_library = isinstance(function.value, LibraryFunction)
         self.variables: dict[str, Term] = dict(RUNNING)
         self.defined: Defined = frozenset()
-        self.findings = findings
+        self.inferred = inferred
         self.annotated: dict[str, TermType] = {}
         self.result_type: TermType = None
         self.receiver: str | None = None
@@ -192,9 +197,9 @@ class Scope:
 
         return restore
 
-    def take_aside(self, prefix: str) -> dict[str, Term]:
+    def pop_stashed(self, prefix: str) -> dict[str, Term]:
         """Remove the variables that one kind of exit has put aside, and give them under their own names."""
-        names = [name for name in self.variables if name.startswith(prefix)] if self.findings.retyped else []
+        names = [name for name in self.variables if name.startswith(prefix)] if self.inferred.retyped else []
         return {name.removeprefix(prefix): self.variables.pop(name) for name in names}
 
     def is_needed(self, name: str, after: Position) -> bool:

@@ -9,12 +9,12 @@ from kerngrad.frontend import arrays
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.operators import arithmetic_type, binary, select
 from kerngrad.frontend.places import items_of
-from kerngrad.frontend.promotion import cast, operate, settled
+from kerngrad.frontend.promotion import cast, concrete_scalar_type, operate
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
-    Batched,
-    Counted,
+    ChunkedIterator,
+    CountedIterator,
     Scalar,
     Term,
     describe,
@@ -25,17 +25,19 @@ from kerngrad.frontend.terms import (
 from kerngrad.language import types
 
 
-def iterable(s: Scope, term: Term) -> Counted | tuple[Term, ...]:
+def iterable(s: Scope, term: Term) -> CountedIterator | tuple[Term, ...]:
     b = s.b
     if isinstance(term, range):
         return _counted(b, term.start, term.stop, term.step)
-    if isinstance(term, Batched):
+    if isinstance(term, ChunkedIterator):
         raise b.error(f"only a plain `for` can run over {describe(term)}", "Count in a variable instead.")
     if isinstance(term, ArrayRef):
         if not term.rank:
             raise arrays.too_few_axes(b, term, 1)
-        return Counted(arrays.shape_of(b, term)[0], lambda n: arrays.finish(b, arrays.index(b, term, [n])))
-    return term if isinstance(term, Counted) else items_of(s, term)
+        return CountedIterator(
+            arrays.shape_of(b, term)[0], lambda n: arrays.finish(b, arrays.index(b, term, [n]))
+        )
+    return term if isinstance(term, CountedIterator) else items_of(s, term)
 
 
 def make_range(s: Scope, first: Term, stop: Term = None, step: Term = 1, /) -> Term:
@@ -45,15 +47,17 @@ def make_range(s: Scope, first: Term, stop: Term = None, step: Term = 1, /) -> T
         if not is_number(bound) or scalar_type(bound).kind == "f":
             raise b.error(f"range() takes integers, not {describe(bound)}", "Cast it with int(), or use //.")
     numbers = [known(bound) for bound in bounds]
-    plain = all(settled(b, scalar_type(bound)) is types.i32 for bound in bounds)
+    plain = all(concrete_scalar_type(b, scalar_type(bound)) is types.i32 for bound in bounds)
     if plain and None not in numbers and numbers[2]:
         return range(*(int(number or 0) for number in numbers))
     return _counted(b, *bounds)
 
 
-def _counted(b: Emitter, start: Term, stop: Term, step: Term) -> Counted:
+def _counted(b: Emitter, start: Term, stop: Term, step: Term) -> CountedIterator:
     sign = known(step)
-    dtype = settled(b, arithmetic_type(b, start, stop, *([step] if isinstance(step, Scalar) else [])))
+    dtype = concrete_scalar_type(
+        b, arithmetic_type(b, start, stop, *([step] if isinstance(step, Scalar) else []))
+    )
     start, stop = cast(b, start, dtype), cast(b, stop, dtype)
     # A negative literal step also suits unsigned bounds.
     step = cast(b, int(dtype(sign)) if sign and sign < 0 and dtype.kind == "u" else step, dtype)
@@ -62,7 +66,7 @@ def _counted(b: Emitter, start: Term, stop: Term, step: Term) -> Counted:
         return operate(b, k.AddOp, dtype, operate(b, k.MulOp, dtype, counter, step), start)
 
     if sign == 1 and known(start) == 0:
-        return Counted(stop, item)
+        return CountedIterator(stop, item)
     b.check(operate(b, k.NeOp, dtype, step, 0).value, "kernel", "the step of range() is zero")
     down = sign < 0 if sign else operate(b, k.LtOp, dtype, step, 0)
     low, high = select(b, down, stop, start), select(b, down, start, stop)
@@ -75,33 +79,39 @@ def _counted(b: Emitter, start: Term, stop: Term, step: Term) -> Counted:
         count = operate(b, k.AddOp, unsigned, last, 1)
     count = select(b, operate(b, k.LtOp, dtype, low, high), count, 0)
     trips = known(count)
-    return Counted(cast(b, count, dtype) if trips is not None and dtype.holds(int(trips)) else count, item)
+    return CountedIterator(
+        cast(b, count, dtype) if trips is not None and dtype.holds(int(trips)) else count, item
+    )
 
 
 def make_reversed(s: Scope, sequence: Term, /) -> Term:
     b = s.b
     if isinstance(sequence, range):
         return sequence[::-1]
-    if not isinstance(items := iterable(s, sequence), Counted):
+    if not isinstance(items := iterable(s, sequence), CountedIterator):
         return items[::-1]
     dtype = items.count.dtype
     last = operate(b, k.SubOp, dtype, items.count, 1)
-    return Counted(items.count, lambda n: items.item(operate(b, k.SubOp, dtype, last, n)))
+    return CountedIterator(items.count, lambda n: items.item(operate(b, k.SubOp, dtype, last, n)))
 
 
 def make_enumerate(s: Scope, sequence: Term, start: Term = 0) -> Term:
     b = s.b
-    if not isinstance(items := iterable(s, sequence), Counted):
+    if not isinstance(items := iterable(s, sequence), CountedIterator):
         return tuple((binary(b, ast.Add, start, n), item) for n, item in enumerate(items))
-    return Counted(items.count, lambda n: (binary(b, ast.Add, start, cast(b, n, types.i32)), items.item(n)))
+    return CountedIterator(
+        items.count, lambda n: (binary(b, ast.Add, start, cast(b, n, types.i32)), items.item(n))
+    )
 
 
 def make_zip(s: Scope, *sequences: Term) -> Term:
     b, found = s.b, [iterable(s, sequence) for sequence in sequences]
-    counted: Sequence[Counted] = [items for items in found if isinstance(items, Counted)]
+    counted: Sequence[CountedIterator] = [items for items in found if isinstance(items, CountedIterator)]
     if not found or len(counted) < len(found):
         return tuple(zip(*(items_of(s, sequence) for sequence in sequences), strict=False))
     counts = [items.count for items in counted]
     dtype = counts[0].dtype if all(count.dtype is counts[0].dtype for count in counts) else types.i64
     count = reduce(lambda x, y: operate(b, k.MinOp, dtype, x, y), counts)
-    return Counted(count, lambda n: tuple(items.item(cast(b, n, items.count.dtype)) for items in counted))
+    return CountedIterator(
+        count, lambda n: tuple(items.item(cast(b, n, items.count.dtype)) for items in counted)
+    )

@@ -30,4 +30,4 @@ def _is_active(s: Scope, grid: Term, *index: Term) -> Term:
             inside = b.op(k.AndOp, inside, b.op(k.InRangeOp, *bounds))
         return (inside,)
 
-    return Scalar(types.bool_, arrays.on_chosen(b, grid, ask)[0])
+    return Scalar(types.bool_, arrays.for_selected_array(b, grid, ask)[0])

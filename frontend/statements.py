@@ -23,7 +23,7 @@ from kerngrad.frontend.scope import (
     meet,
 )
 from kerngrad.frontend.source import end
-from kerngrad.frontend.terms import ArrayRef, Scalar, Shape, Term, Text, describe, describe_type, type_of
+from kerngrad.frontend.terms import ArrayRef, ArrayShape, Scalar, Term, Text, describe, describe_type, type_of
 from kerngrad.frontend.updates import assigned_value
 from kerngrad.language import types
 from kerngrad.language.captures import Host
@@ -75,22 +75,22 @@ def _expression(s: Scope, node: ast.Expr) -> None:
 # Exits
 
 
-def _put_aside(s: Scope, node: ast.stmt, prefix: str) -> None:
-    for name in sorted(s.findings.retyped.intersection(s.defined or (), s.variables)):
+def _stash(s: Scope, node: ast.stmt, prefix: str) -> None:
+    for name in sorted(s.inferred.retyped.intersection(s.defined or (), s.variables)):
         if s.is_needed(name, end(node)):
             s.variables[prefix + name] = s.variables[name]
 
 
 @handles(ast.Continue)
 def _continue(s: Scope, node: ast.Continue) -> None:
-    _put_aside(s, node, CONTINUED)
+    _stash(s, node, CONTINUED)
     s.exits.continued, s.defined = meet(s.exits.continued, s.defined), None
     s.variables[SKIPPING] = True
 
 
 @handles(ast.Break)
 def _break(s: Scope, node: ast.Break) -> None:
-    _put_aside(s, node, BROKEN)
+    _stash(s, node, BROKEN)
     s.exits.broken, s.defined = meet(s.exits.broken, s.defined), None
     s.variables |= {SKIPPING: True, STOPPING: True}
 
@@ -199,7 +199,7 @@ def _unpack(s: Scope, target: ast.Tuple | ast.List, term: Term) -> None:
         term = (term,)
     items = items_of(s, term)
     if len(items) < count - len(stars) or (len(items) > count and not stars):
-        if isinstance(term, Shape) and count > len(items):
+        if isinstance(term, ArrayShape) and count > len(items):
             raise arrays.too_few_axes(b, term.array, count)
         if items and all(type(x) is Scalar and type(producer(x.value)) is k.ThreadIdOp for x in items):
             raise _launch_rank_error(s, count)

@@ -5,7 +5,7 @@ import ast
 from kerngrad.frontend.captures import literal
 from kerngrad.frontend.places import items_of, outer_host
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.terms import Counted, Scalar, Struct, Tensor, Term, describe, known
+from kerngrad.frontend.terms import CountedIterator, Scalar, Struct, Tensor, Term, describe, known
 
 
 def evaluate_static(s: Scope, node: ast.expr) -> Term:
@@ -17,10 +17,12 @@ def evaluate_static(s: Scope, node: ast.expr) -> Term:
     if not s.is_library and (names := _bindings(s, node)) is not None:
         text = ast.unparse(node)
         table = ", ".join(f"{name!r}: {value}" for name, value in names.items())
-        step = f"static({f'({text})'!r}, {{{table}}})"
-        return s.captures.term(s.captures.read(step, text, "static"), text, "static")
+        capture = f"static({f'({text})'!r}, {{{table}}})"
+        return s.captures.term(s.captures.read(capture, text, "static"), text, "static")
     term = s.evaluate(node)
-    if isinstance(term, Counted | Tensor | Struct) or (isinstance(term, Scalar) and known(term) is None):
+    if isinstance(term, CountedIterator | Tensor | Struct) or (
+        isinstance(term, Scalar) and known(term) is None
+    ):
         raise s.b.error(
             f"kg.static needs a value that is known at compile time, but {describe(term)} here is not",
             "Use only constants, arguments and the host's variables in it, or leave kg.static out.",

@@ -99,7 +99,7 @@ def array_number(arrays: tuple[Value, ...]) -> int:
     return cast(BlockArgument, arrays[0]).index
 
 
-class Shape(tuple[Term, ...]):
+class ArrayShape(tuple[Term, ...]):
     """`array.shape`, which remembers the array for the sake of errors."""
 
     array: ArrayRef
@@ -114,7 +114,7 @@ class Place(NamedTuple):
     """The expression, if it is a variable or a part of one."""
     computed: bool = False
     """Set for a property, which is read and written by calls."""
-    fixed: bool = False
+    read_only: bool = False
     """Set if it cannot be written, as a captured value cannot."""
 
 
@@ -127,7 +127,7 @@ class Method:
 
 
 @dataclass(slots=True, eq=False)
-class Counted:
+class CountedIterator:
     """Something to loop over whose length is known only at run time."""
 
     count: Scalar
@@ -136,7 +136,7 @@ class Counted:
 
 
 @dataclass(slots=True, eq=False)
-class Batched:
+class ChunkedIterator:
     """Something to loop over whose items are found a batch at a time, by two library functions.
 
     while more:
@@ -146,11 +146,11 @@ class Batched:
     """
 
     table: Term
-    sought: Term
+    search: Term
     cursor: Term
     more: Term
-    batch: Host
-    take: Host
+    next_chunk: Host
+    next_item: Host
 
 
 @dataclass(slots=True, eq=False)
@@ -187,7 +187,7 @@ def scalar_type(term: Term) -> ScalarType:
 
 
 def is_tuple(term: Term) -> bool:
-    return type(term) in (tuple, Shape)
+    return type(term) in (tuple, ArrayShape)
 
 
 def is_sequence(term: Term) -> bool:
@@ -256,11 +256,17 @@ def describe(term: Term) -> str:
     if isinstance(term, Host):
         name = getattr(term.value, "__name__", term.value if isinstance(term.value, DType) else None)
         return f"`{name}`" if name is not None else f"a Python {type(term.value).__name__} object"
-    if isinstance(term, Batched):
+    if isinstance(term, ChunkedIterator):
         return "a HashGrid's query"
     if (dtype := type_of(term)) is not None:
         return describe_type(dtype)
-    names = {str: "a string", Text: "a string", range: "a range", Counted: "a range", Method: "a method"}
+    names = {
+        str: "a string",
+        Text: "a string",
+        range: "a range",
+        CountedIterator: "a range",
+        Method: "a method",
+    }
     return names.get(type(term), "None" if term is None else "a value that depends on a branch")
 
 

@@ -18,24 +18,26 @@ from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.folding import fit
 from kerngrad.dialects.types import is_float
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.templates import parts_of
 from kerngrad.frontend.terms import Scalar, Tensor, Term, is_literal
+from kerngrad.frontend.treedefs import children_of
 
 Update = tuple[Value | float, Value | float]
 """What a value is before a trip and after it. A float stands for a constant of any type."""
 
 
-def settle_loop(b: Emitter, body: Block) -> None:
+def break_ties_in_loop(b: Emitter, body: Block) -> None:
     """Give one winner to each running minimum or maximum of a loop whose body is not attached to it yet."""
     for update in zip(body.args[1:], k.yielded(body)[1:], strict=True):
-        _settle(b, [update])
+        _break_ties(b, [update])
     for indices, history in _element_updates(ops(body)):
         # An element that a counter picks is updated once, as by `a[k] = max(a[k], 0.0)`.
         if not any(_is_counter(value, body) for value in _closure(indices, _operands)):
-            _settle(b, history)
+            _break_ties(b, history)
 
 
-def settle_unrolled(b: Emitter, states: Sequence[Mapping[str, Term]], previous: Operation | None) -> None:
+def break_ties_in_unrolled_loop(
+    b: Emitter, states: Sequence[Mapping[str, Term]], previous: Operation | None
+) -> None:
     """The same for a loop that has been unrolled after the op `previous`.
 
     `states` are the variables before its first trip, and after each trip.
@@ -46,14 +48,14 @@ def settle_unrolled(b: Emitter, states: Sequence[Mapping[str, Term]], previous: 
         op = op.prev_op
     for _, history in _element_updates(emitted[::-1]):
         if len(history) > 1:
-            _settle(b, history)
+            _break_ties(b, history)
     updates: dict[Hashable, list[Update]] = defaultdict(list)
     for before, after in pairwise(states):
         for name, term in after.items():
             for place, update in _changes((name,), before.get(name), term):
                 updates[place].append(update)
     for history in updates.values():
-        _settle(b, history)
+        _break_ties(b, history)
 
 
 def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list[Update]]]:
@@ -93,7 +95,7 @@ def _changes(place: tuple[Hashable, ...], old: Term, new: Term) -> Iterator[tupl
     if all(is_literal(x) or type(x) is Scalar for x in (old, new)):
         yield place, (_key(old), _key(new))
         return
-    before, after = (x.items if type(x) is Tensor else parts_of(x) or () for x in (old, new))
+    before, after = (x.items if type(x) is Tensor else children_of(x) or () for x in (old, new))
     for position, pair in enumerate(zip(before, after, strict=False)):
         yield from _changes((*place, position), *pair)
 
@@ -105,7 +107,7 @@ def _key(number: Term) -> Value | float:
     return number.value if constant is None else constant
 
 
-def _settle(b: Emitter, history: Sequence[Update]) -> None:
+def _break_ties(b: Emitter, history: Sequence[Update]) -> None:
     """Look at all that a loop does to one value."""
     chains = [_Chain(old, new) for old, new in history]
     extremes = [op for chain in chains for op in chain.extremes]

@@ -14,7 +14,7 @@ _NAMED = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascomp
 """The instructions whose argument is written in the text: a constant, a name or an operator."""
 
 
-class Compiled:
+class CompiledFile:
     """The text of a file, and the code of each function in it. It is compiled when first asked."""
 
     def __init__(self, lines: list[str]) -> None:

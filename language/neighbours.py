@@ -31,7 +31,7 @@ _TAGS = 4096
 """Rows that are fewer than this apart on each axis have different tags, and f32 holds each tag exactly."""
 _FARTHEST = 2.0**62
 """Cells beyond this one are merged with it."""
-_BATCH = 32
+_CHUNK = 32
 """The bits of a u32."""
 
 
@@ -48,7 +48,7 @@ class Table:
     """The index that each of those had in the user's array."""
 
 
-def batched(table: Any, sought: Any, cursor: Any, more: Any, batch: Any, take: Any) -> Any:
+def chunked_iterator(table: Any, search: Any, cursor: Any, more: Any, next_chunk: Any, next_item: Any) -> Any:
     """Something that `for` runs over in batches. See `frontend.terms.Batched`."""
     raise TypeError("a query runs only in a kernel")
 
@@ -78,7 +78,7 @@ def _tag(y: Any, z: Any) -> Any:
 
 
 @_library
-def filed(p: Any, cells_per_unit: Any, buckets: Any) -> Any:
+def bucket_and_tag(p: Any, cells_per_unit: Any, buckets: Any) -> Any:
     """The bucket and the tag of a point."""
     x, y = _wrapped(cell_of(p[0], cells_per_unit)), _wrapped(cell_of(p[1], cells_per_unit))
     z = _wrapped(cell_of(p[2], cells_per_unit)) if len(p) == 3 else u32(0)
@@ -108,9 +108,9 @@ def _count_bits(x: Any) -> Any:
 
 
 @_library
-def _batch(table: Any, sought: Any, cursor: Any) -> Any:
+def _next_chunk(table: Any, search: Any, cursor: Any) -> Any:
     """Test the next points of a row. The batch is the position of the first, and a bit for each."""
-    (centre, scales, limit), (x, y, z), (width, height, depth), everywhere = sought
+    (centre, scales, limit), (x, y, z), (width, height, depth), everywhere = search
     dy, dz, done = cursor
     starts, points = table.starts, table.points
     buckets, total = len(starts) - 1, len(points)
@@ -122,7 +122,7 @@ def _batch(table: Any, sought: Any, cursor: Any) -> Any:
     stop = starts[bucket + width - kg.where(wraps, buckets, 0)] + kg.where(wraps, total, 0)
     left = kg.where(everywhere, total, stop - start) - done
     first = start + done - kg.where(start + done >= total, total, 0)
-    size = kg.min(kg.min(left, total - first), _BATCH)
+    size = kg.min(kg.min(left, total - first), _CHUNK)
 
     here, hits = scales.dtype(centre, _tag(y + u32(dy), z + u32(dz))), u32(0)
     for n in range(size):
@@ -140,8 +140,8 @@ def _batch(table: Any, sought: Any, cursor: Any) -> Any:
 
 
 @_library
-def _take(table: Any, batch: Any) -> Any:
-    first, hits = batch
+def _next_item(table: Any, chunk: Any) -> Any:
+    first, hits = chunk
     lowest = i32(hits) & -i32(hits)
     n = (kg.bit_cast(f32(lowest), i32) >> 23 & 0xFF) - 127  # the exponent of a power of two
     return table.order[first + n], (first, hits ^ u32(lowest))
@@ -177,6 +177,6 @@ def query(self: Any, p: RealVector, radius: Real) -> Any:
         kg.where(everywhere, real(0), real(2.0**500 if real is f64 else 2.0**62)),
     )
     scales = vector(axes + 1, real)(centre.dtype(scale), apart)
-    sought = (centre, scales, (bound * scale) * (bound * scale)), (x, y, z), extents, everywhere
+    search = (centre, scales, (bound * scale) * (bound * scale)), (x, y, z), extents, everywhere
     more = (bound >= 0) & every(kg.isfinite(centre))
-    return batched(hash_grid, sought, (i32(0), i32(0), i32(0)), more, _batch, _take)
+    return chunked_iterator(hash_grid, search, (i32(0), i32(0), i32(0)), more, _next_chunk, _next_item)

@@ -16,7 +16,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from kerngrad.language.bytecode import Compiled
+from kerngrad.language.bytecode import CompiledFile
 
 
 class Found(NamedTuple):
@@ -33,7 +33,7 @@ class Found(NamedTuple):
 class _Version(NamedTuple):
     """One text of a file."""
 
-    text: Compiled
+    text: CompiledFile
     spec: object
     """The `__spec__` of the module that used it last. Each import and each reload has its own."""
 
@@ -68,20 +68,20 @@ def _search(code: CodeType, scope: dict[str, Any]) -> Found:
 
     is_ours = str(scope.get("__name__")).startswith("kerngrad.")  # Comparing those would slow each import.
 
-    def suits(text: Compiled) -> bool:
+    def suits(text: CompiledFile) -> bool:
         return is_ours or text.has(code) or (not exact and text.resembles(code))
 
-    def chosen(text: Compiled) -> Found:
+    def chosen(text: CompiledFile) -> Found:
         _keep(filename, text, spec)
         return Found(code, text.lines, False)
 
     if lines := _registered(filename):
-        return chosen(Compiled(lines))
+        return chosen(CompiledFile(lines))
     known = _versions.get(filename, [])
     for version in known:
         if version.spec is spec and suits(version.text):
             return chosen(version.text)
-    if (present := _read(filename)) and suits(text := Compiled(present)):
+    if (present := _read(filename)) and suits(text := CompiledFile(present)):
         return chosen(text)
     for version in known:  # The function is from before a reload.
         if suits(version.text):
@@ -110,14 +110,14 @@ def _read(filename: str) -> list[str] | None:
     return []
 
 
-def _keep(filename: str, text: Compiled, spec: object) -> None:
+def _keep(filename: str, text: CompiledFile, spec: object) -> None:
     others = [version for version in _versions.get(filename, ()) if version.text.lines != text.lines]
     _versions[filename] = [_Version(text, spec), *others]
 
 
 def remember(filename: str, lines: list[str]) -> None:
     """Keep the text of a file that came from another process."""
-    _keep(filename, Compiled(lines), None)
+    _keep(filename, CompiledFile(lines), None)
 
 
 def line(filename: str, number: int) -> str:

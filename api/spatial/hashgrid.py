@@ -10,7 +10,7 @@ from kerngrad.jit.kernel import kernel
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import neighbours, types
 from kerngrad.language.library.numbers import all as every
-from kerngrad.language.neighbours import Table, filed
+from kerngrad.language.neighbours import Table, bucket_and_tag
 from kerngrad.language.types import ScalarType, TensorType
 from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import View
@@ -104,7 +104,7 @@ def _sorted(points: Array, cells_per_unit: float) -> Table:
     arrived, order = creation.empty(count, int, device), creation.empty(count, int, device)
     copies = creation.empty(count, types.vector(axes + 1, view.buffer.scalar), device)
     _place[count](places, starts, arrived)
-    _settle[count](points, cells_per_unit, starts, arrived, order, copies)
+    _sort_buckets[count](points, cells_per_unit, starts, arrived, order, copies)
     return Table(cells_per_unit, starts, copies, order)
 
 
@@ -123,7 +123,7 @@ def _count(points: Any, cells_per_unit: Any, counts: Any, places: Any, first_bad
     i = kg.tid()
     p = points[i]
     if every(kg.isfinite(p)):
-        bucket, _ = filed(p, cells_per_unit, len(counts) - 1)
+        bucket, _ = bucket_and_tag(p, cells_per_unit, len(counts) - 1)
         places[i] = types.vec2i(bucket, kg.atomic_add(counts, bucket, 1))
     else:
         kg.atomic_min(first_bad, (), i)
@@ -153,12 +153,14 @@ def _place(places: Any, starts: Any, arrived: Any) -> None:
 
 
 @kernel
-def _settle(points: Any, cells_per_unit: Any, starts: Any, arrived: Any, order: Any, copies: Any) -> None:
+def _sort_buckets(
+    points: Any, cells_per_unit: Any, starts: Any, arrived: Any, order: Any, copies: Any
+) -> None:
     """Sort each bucket by index, so that no result depends on which thread came first."""
     position = kg.tid()
     i = arrived[position]
     p = points[i]
-    bucket, tag = filed(p, cells_per_unit, len(starts) - 1)
+    bucket, tag = bucket_and_tag(p, cells_per_unit, len(starts) - 1)
     start, stop = starts[bucket], starts[bucket + 1]
     if stop - start <= _CROWD:
         position = start

@@ -12,13 +12,12 @@ from kerngrad.dialects.base import Value
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.places import items_of
-from kerngrad.frontend.promotion import cast, convert, settle, settled, settled_type
+from kerngrad.frontend.promotion import cast, concrete_scalar_type, concrete_type, concretize, convert
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.templates import holes, parts_of, with_parts
 from kerngrad.frontend.terms import (
     ArrayRef,
-    Batched,
-    Counted,
+    ChunkedIterator,
+    CountedIterator,
     Method,
     Scalar,
     Struct,
@@ -35,6 +34,7 @@ from kerngrad.frontend.terms import (
     scalar_type,
     type_of,
 )
+from kerngrad.frontend.treedefs import children_of, treedef_of, with_children
 from kerngrad.language.captures import Host
 
 Change = Callable[[Term], Term]
@@ -44,36 +44,36 @@ def _same(term: Term) -> Term:
     return term
 
 
-def mapped(term: Term, floats: Change, others: Change = _same, hidden: Change = _same) -> Term:
+def map_floats(term: Term, floats: Change, others: Change = _same, hidden: Change = _same) -> Term:
     """A term with a function applied to each of its floats, and another to the rest of its leaves.
 
     The numbers in an array's row or in a bound method have no derivatives, and go to `hidden`.
     """
     if isinstance(term, Tensor):
-        return Tensor(term.dtype, tuple(mapped(item, floats, others) for item in term.items))
-    if (parts := parts_of(term)) is None:
+        return Tensor(term.dtype, tuple(map_floats(item, floats, others) for item in term.items))
+    if (parts := children_of(term)) is None:
         return floats(term) if is_number(term) and scalar_type(term).kind == "f" else others(term)
     if isinstance(term, ArrayRef | Method):
         floats = others = hidden
-    return with_parts(term, [mapped(part, floats, others, hidden) for part in parts])
+    return with_children(term, [map_floats(part, floats, others, hidden) for part in parts])
 
 
 def floats_in(term: Term) -> list[Term]:
     found: list[Term] = []
-    mapped(term, found.append)
+    map_floats(term, found.append)
     return found
 
 
-def listed(s: Scope, term: Term) -> Term:
+def read_sequences(s: Scope, term: Term) -> Term:
     """With the host's tuples and lists read, since the floats in them count."""
     if type(term) is tuple or (isinstance(term, Host) and type(term.value) in (tuple, list)):
-        return tuple(listed(s, item) for item in items_of(s, term))
+        return tuple(read_sequences(s, item) for item in items_of(s, term))
     return term
 
 
 def with_floats(term: Term, values: Iterable[Value]) -> Term:
     remaining = iter(values)
-    return mapped(term, lambda x: Scalar(x.dtype, next(remaining)))
+    return map_floats(term, lambda x: Scalar(x.dtype, next(remaining)))
 
 
 def varies(term: Term) -> bool:
@@ -83,7 +83,7 @@ def varies(term: Term) -> bool:
 
 def variables_in(term: Term) -> list[Value]:
     found: list[Term] = []
-    mapped(term, found.append, found.append, found.append)
+    map_floats(term, found.append, found.append, found.append)
     return [leaf.value for leaf in found if varies(leaf)]
 
 
@@ -97,11 +97,11 @@ class Operands(NamedTuple):
     rest: list[Value]
 
 
-def take_apart(b: Emitter, term: Term) -> Operands:
+def to_operands(b: Emitter, term: Term) -> Operands:
     found = Operands([], [])
 
     def slot(number: Term) -> None:
-        found.slots.append(settle(b, number).value)
+        found.slots.append(concretize(b, number).value)
         if not is_strong(number):
             other(number)
 
@@ -109,34 +109,34 @@ def take_apart(b: Emitter, term: Term) -> Operands:
         if varies(leaf):
             found.rest.append(leaf.value)
 
-    mapped(term, slot, other, other)
+    map_floats(term, slot, other, other)
     return found
 
 
-def put_together(term: Term, slots: Iterator[Value], rest: Iterator[Value]) -> Term:
-    """The inverse of `take_apart`, on other values."""
+def from_operands(term: Term, slots: Iterator[Value], rest: Iterator[Value]) -> Term:
+    """The inverse of `to_operands`, on other values."""
 
     def slot(number: Term) -> Term:
         value = next(slots)
         return replace(number, value=value) if is_strong(number) else other(number)
 
     def other(leaf: Term) -> Term:
-        if isinstance(leaf, Text | Counted | Batched):
-            return holes(leaf)
+        if isinstance(leaf, Text | CountedIterator | ChunkedIterator):
+            return treedef_of(leaf)
         return replace(leaf, value=next(rest)) if varies(leaf) else leaf
 
-    return mapped(term, slot, other, other)
+    return map_floats(term, slot, other, other)
 
 
-def form(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
-    """All about a term but the values that `take_apart` gives."""
+def structure_key(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
+    """All about a term but the values that `to_operands` gives."""
     if isinstance(term, Scalar):
         return term.dtype.key, isinstance(term.dtype, Weak), term.chosen, varies(term) or term.value
     if isinstance(term, Host):
         return identify(term)
-    if isinstance(term, Text | Counted | Batched | Unusable):
+    if isinstance(term, Text | CountedIterator | ChunkedIterator | Unusable):
         return Unusable
-    parts = term.items if isinstance(term, Tensor) else parts_of(term)
+    parts = term.items if isinstance(term, Tensor) else children_of(term)
     if parts is None:
         return repr(term)
     kind: Hashable = id(term.dtype) if isinstance(term, Tensor | Struct) else None
@@ -144,7 +144,7 @@ def form(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
         kind = id(term.stored), id(term.dtype), term.choices
     elif isinstance(term, Method):
         kind = identify(term.function)
-    return kind, *(form(part, identify) for part in parts)
+    return kind, *(structure_key(part, identify) for part in parts)
 
 
 def derivative_like(b: Emitter, term: Term, values: Iterator[Value]) -> Term:
@@ -153,7 +153,7 @@ def derivative_like(b: Emitter, term: Term, values: Iterator[Value]) -> Term:
     def zero(leaf: Term) -> Term:
         return type(leaf)() if is_literal(leaf) else cast(b, 0, leaf.dtype) if is_number(leaf) else leaf
 
-    return mapped(term, lambda x: Scalar(settled(b, scalar_type(x)), next(values)), zero)
+    return map_floats(term, lambda x: Scalar(concrete_scalar_type(b, scalar_type(x)), next(values)), zero)
 
 
 def derivative_of(b: Emitter, term: Term, given: Term, what: str) -> list[Scalar]:
@@ -161,7 +161,7 @@ def derivative_of(b: Emitter, term: Term, given: Term, what: str) -> list[Scalar
     if not is_tuple(term):
         if not floats_in(term):
             return []
-        return floats_in(convert(b, loaded(b, given), settled_type(b, type_of(term)), what))
+        return floats_in(convert(b, loaded(b, given), concrete_type(b, type_of(term)), what))
     items = term if is_tuple(given) and len(given) == len(term) else [x for x in term if floats_in(x)]
     if len(items) == 1 and items is not term:
         given = (given,)
