@@ -22,7 +22,7 @@ __all__ = ["SGD", "Adam"]
 
 
 class _Slot:
-    """An array of floats, or one such field of an array of structs, and what is remembered about it."""
+    """A parameter, which is an array of floats or one such field of structs, and its optimizer state."""
 
     def __init__(self, view: View) -> None:
         # Vectors and matrices count as more axes of scalars, so that one kernel serves them all.
@@ -32,13 +32,14 @@ class _Slot:
         self.kept: list[Array] = []
 
     def averages(self, count: int) -> list[Array]:
+        """The first `count` moving averages of the parameter, which start as zeros."""
         while len(self.kept) < count:
             self.kept.append(zeros_like(self.value))
         return self.kept
 
 
 def _is_group_with_settings(item: object) -> bool:
-    """As PyTorch takes them. Its settings would be ignored."""
+    """Whether `item` is a PyTorch parameter group with settings, which would be ignored."""
     return isinstance(item, Mapping) and "params" in item and len(item) > 1
 
 
@@ -71,7 +72,7 @@ class _Optimizer(abc.ABC):
             zero_grad(self._params)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Users store this. The slots refer to memory, so they are made again from the parameters."""
+        """The attributes to pickle. Slots refer to memory, so only their steps and averages are stored."""
         if any(array.base_views is not array.views for array in self._params):
             raise TypeError(
                 "an optimizer of a view cannot be pickled or copied, since the view would be cut loose"
@@ -150,7 +151,7 @@ class Adam(_Optimizer):
 
     def _update(self, slot: _Slot, grad: Array) -> None:
         (m, v), (first, second), t = slot.averages(2), map(float, self.betas), slot.steps + 1
-        # Worked out here, so that no thread computes in f64.
+        # These are computed on the host, so that no thread computes in f64.
         weights = (first, 1 - first, second, 1 - second)
         scales = (float(self.lr) / (1 - first**t), 1 / math.sqrt(1 - second**t), float(self.eps))
         operands = {"x": slot.value, "grad": grad, "m": m, "v": v, "numbers": weights + scales, "rule": _adam}
@@ -174,7 +175,7 @@ def _check_range(name: str, value: Any, limit: float = math.inf) -> None:
 
 
 def _distinct(arrays: list[Array]) -> list[View]:
-    """Each view of floats once. A scalar that two of them share would be stepped twice."""
+    """The views of floats in `arrays`, each once. Overlaps are refused, since they would be stepped twice."""
     by_buffer: dict[Buffer, dict[bytes, View]] = {}
     for view in itertools.chain.from_iterable(map(float_views, arrays)):
         check_writable(view)

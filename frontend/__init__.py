@@ -1,16 +1,20 @@
 """Python to the kernel dialect.
 
-The frontend is a partial evaluator over the syntax tree. It computes what is known at compile time, and
-emits scalar ops for the rest: every call is inlined, and vectors, matrices and structs are taken apart.
+The frontend is a partial evaluator over the syntax tree. It computes what is known at compile time, and emits
+scalar ops for the rest: every call is inlined, and vectors, matrices and structs undergo scalar replacement.
+It builds SSA form directly, with the results of `if` and loop ops in place of phi nodes.
 
-    compile.py                            the entry point
+    compile                               the entry point
     terms, promotion, operators, arrays   what expressions evaluate to, and the ops on those
-    scope, branches, templates            the variables of one inlined call, and how paths merge
+    scope, branches, treedefs             the variables of one inlined call, and how paths merge
     expressions, places, statements,
     updates, loops, calls, methods,
     static, text                          one construct of Python each
-    liveness                              writes to copies that nothing reads
     constructors, intrinsics, python,
-    sequences                             the rules of built-ins
+    sequences, markers, sparse            the rules of built-ins
+    custom, gradient, operands            `defjvp` and `defvjp`, `kg.grad`, and the operands of their ops
+    liveness, ties                        dead writes to copies, and the derivative of a running extreme
     captures, source, emitter             the host's objects, the function's text, and the IR being built
+
+It may import language, protocol, dialects and xDSL.
 """

@@ -29,16 +29,16 @@ from kerngrad.language.types import DType, StructType, TensorType
 
 
 class FromEnd(int):
-    """A negative number that is written in a subscript."""
+    """A negative literal in a subscript, which counts from the end of the axis."""
 
 
 def as_index(b: Emitter, term: Term, extent: Term) -> Scalar:
-    """An index, in 32 bits or more. Only one that counts from the end needs the axis's extent."""
+    """`term` as an integer of 32 bits or more. `extent` is used only for a `FromEnd`."""
     if isinstance(term, FromEnd):
         position = operate(b, k.AddOp, types.i32, extent, int(term))
         if term == -1 or not b.checked:
             return position
-        # Past the start it stays as it was written, which is what the error should show.
+        # An index before the start stays as it was written, which is what the error should show.
         past = operate(b, k.LtOp, types.i32, position, 0)
         return Scalar(types.i32, b.select(past.value, emit(b, int(term), types.i32), position.value))
     term = loaded(b, term)
@@ -52,6 +52,7 @@ def as_index(b: Emitter, term: Term, extent: Term) -> Scalar:
 
 
 def check_index(b: Emitter, index: Scalar, extent: Term, subject: str, shape: Sequence[Term]) -> None:
+    """Emit a bounds check of one index, unless checks are off. `subject` and `shape` go in the error."""
     if b.checked:
         dtype = types.i64 if index.dtype.bits == 64 else types.i32
         fields = "({},)" if len(shape) == 1 else f"({', '.join(['{}'] * len(shape))})"
@@ -66,7 +67,7 @@ def check_index(b: Emitter, index: Scalar, extent: Term, subject: str, shape: Se
 def for_selected_array(
     b: Emitter, array: ArrayRef, action: Callable[[tuple[Value, ...]], Sequence[Value]]
 ) -> Sequence[Value]:
-    """Do something to the kernel's arguments for an array, in a branch for each array that it may be."""
+    """Apply `action` to the array's IR arguments, in a branch for each array that it may be."""
 
     def among(choices: Sequence[tuple[Value, ...]]) -> Sequence[Value]:
         if len(choices) == 1:
@@ -128,7 +129,7 @@ def _part_type(dtype: TensorType, indices: int) -> DType:
 
 
 def field(b: Emitter, array: ArrayRef, name: str) -> ArrayRef:
-    """One field of each struct."""
+    """The array, row or element that one field of an array of structs makes up."""
     assert isinstance(array.stored, StructType) and isinstance(array.dtype, StructType)
     wanted = [leaf.path[0] == name for leaf in array.stored.leaves]
 
@@ -160,7 +161,7 @@ def finish(b: Emitter, array: ArrayRef) -> Term:
 
 
 def loaded(b: Emitter, term: Term) -> Term:
-    """The term itself, or the element if it is a 0-d array. For places where only a value will do."""
+    """The element if `term` is a 0-d array, and otherwise `term`. For places where only a value will do."""
     return load(b, term) if type(term) is ArrayRef and not term.rank else term
 
 
@@ -206,6 +207,7 @@ def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence
 
 
 def require_element(b: Emitter, array: ArrayRef) -> None:
+    """Refuse a write to an array that has axes left to index."""
     if array.rank:
         rank = len(array.indices) + array.rank
         raise b.error(

@@ -1,8 +1,9 @@
 """Branches, and the merging of variables after them.
 
-An exit is not a jump. What follows `if c: return` goes in the other branch, and what follows a statement
-that only may have exited is guarded by the `SKIPPING` flag. So a path that has exited merges with the others
-in the IR before it meets them in the program, and its types must not be joined with theirs yet.
+Control flow stays structured, so an *exit* (`break`, `continue` or `return`) is not a jump. What follows `if
+c: return` goes in the other branch, and what follows a statement that only may have exited is predicated on
+the `SKIPPING` flag. So a path that has exited merges with the others in the IR before it meets them in the
+program, and its types must not be joined with theirs yet.
 """
 
 from collections.abc import Callable
@@ -38,7 +39,7 @@ class _Path(NamedTuple):
 
 
 class Fork:
-    """The two branches of an `if` on a run-time condition, while they are being filled."""
+    """The two branches of an `if` on a run-time condition, while their ops are being emitted."""
 
     def __init__(self, s: Scope, condition: Term) -> None:
         self.s = s
@@ -46,7 +47,7 @@ class Fork:
         self.paths = [_Path(Block(), dict(s.variables), s.defined) for _ in range(2)]
 
     def run(self, side: int, action: Action) -> None:
-        """Add to the first or the second branch."""
+        """Emit `action` at the end of branch 0, for a true condition, or of branch 1."""
         s = self.s
         block, s.variables, s.defined = self.paths[side]
         with s.b.inside(block):
@@ -54,7 +55,7 @@ class Fork:
         self.paths[side] = _Path(block, s.variables, s.defined)
 
     def _load_lone_elements(self) -> None:
-        """A 0-d array that meets a value from the other branch stands for its element."""
+        """Load each 0-d array that is about to be merged with a value from the other branch."""
         for path, other in (self.paths, self.paths[::-1]):
             for name, term in path.variables.items():
                 if type(term) is ArrayRef and type_of(other.variables.get(name)) is not None:
@@ -62,7 +63,7 @@ class Fork:
                         path.variables[name] = loaded(self.s.b, term)
 
     def close(self, after: Position) -> None:
-        """Emit the `if`, with a result for each scalar that differs and is needed after this position."""
+        """Emit the `if`, with a result for each scalar that differs and is live at the position `after`."""
         s, b, paths = self.s, self.s.b, self.paths
         self._load_lone_elements()
         first, second = (path.variables for path in paths)
@@ -86,7 +87,7 @@ class Fork:
         for side, path in enumerate(paths):
             with b.inside(path.block):
                 flattened.append([v for n in treedefs for v in flatten(b, treedefs[n], terms[n][side])])
-        # The flags mostly move together, and most components of a vector not at all.
+        # Equal pairs share a result. The flags mostly change together, and most components not at all.
         pairs = list(zip(*flattened, strict=True))
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[0] is not pair[1]]
         for side, path in enumerate(paths):
@@ -101,10 +102,10 @@ class Fork:
 
 
 def is_left_out(s: Scope, name: str, exited: Term, other: Term, flags: dict[str, Term]) -> bool:
-    """Whether a variable's value on a path that has exited must be kept from joining that on another.
+    """Whether a variable's value on a path that has exited is left out of the join with another path.
 
-    After a `return` nothing reads it. A `break` or a `continue` has put it aside, or will do so in the
-    next pass over the function, which this asks for.
+    After a `return`, nothing reads the value. A `break` or a `continue` stashes it if the variable is in
+    `InferredTypes.retyped`. Adding a variable there makes the function be evaluated again.
     """
     if name[0] == "<" or exited is UNSET or other is UNSET:
         return False
@@ -130,7 +131,7 @@ def _is_harmless(exited: Term, other: Term) -> bool:
 
 
 def branch(s: Scope, condition: Term, then: Action, otherwise: Action, after: Position) -> None:
-    """Do one of two things. If the condition is known, the other is not even compiled."""
+    """Emit `then` or `otherwise`. If the condition is known, the other one is not even compiled."""
     if type(condition := truth(s.b, condition)) is bool:
         (then if condition else otherwise)()
         return
@@ -141,7 +142,7 @@ def branch(s: Scope, condition: Term, then: Action, otherwise: Action, after: Po
 
 
 def conditional(s: Scope, condition: Term, then: Callable[[], Term], otherwise: Callable[[], Term]) -> Term:
-    """The value of one of two expressions. Only that one runs."""
+    """The value of `then() if condition else otherwise()`. Only the chosen side runs."""
 
     def keep(evaluate: Callable[[], Term]) -> Action:
         def action() -> None:
@@ -160,7 +161,7 @@ def conditional(s: Scope, condition: Term, then: Callable[[], Term], otherwise: 
 
 
 def unless_exited(s: Scope, action: Action, after: Position) -> None:
-    """Do something on the paths that have taken no exit."""
+    """Emit `action` for the paths that have taken no `break`, `continue` or `return`."""
 
     def exited() -> None:
         s.variables[SKIPPING], s.defined = True, None

@@ -56,6 +56,7 @@ def _call(s: Scope, node: ast.Call) -> Term:
 
 
 def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) -> Term:
+    """Emit a call of any callable term, and give its result."""
     if isinstance(callee, Method):
         function, place = callee.function, callee.place
         # The arguments may have changed the object since the method was looked up.
@@ -91,12 +92,13 @@ def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) 
 
 
 def _is_inlined(callee: Term) -> bool:
-    """Whether it is a function that is called by its body alone."""
+    """Whether `callee` is a function whose call is just its body: not a gradient, and with no rules."""
     function = callee.value if isinstance(callee, Host) else None
     return isinstance(function, Function) and not function.rules and not isinstance(function, Gradient)
 
 
 def _how_to_call(value: object) -> str:
+    """The hint for an error about an object that a kernel cannot call."""
     if is_kernel(value.func if isinstance(value, partial) else value):
         return "A kernel cannot launch another. Move the code that they share into a @kg.func."
     if isinstance(value, FunctionType | MethodType) and not str(value.__module__).startswith(
@@ -191,7 +193,7 @@ def inline(shared: Compilation, host: Host, arguments: dict[str, Term], returnin
 
 
 def expand(shared: Compilation, host: Host, arguments: dict[str, Term], returning: Returning = None) -> Scope:
-    """Emit a function's body, and give its scope as that ends."""
+    """Emit a function's body, and give its scope as it is at the end."""
     b, function = shared.b, host.value
     # A method may call itself on another object, and a function may be passed another function.
     identity = (id(function), *(id(x.value) for x in arguments.values() if isinstance(x, Host)))
@@ -220,6 +222,7 @@ def expand(shared: Compilation, host: Host, arguments: dict[str, Term], returnin
 def _run(
     shared: Compilation, host: Host, source: Source, arguments: dict[str, Term], returning: Returning
 ) -> Scope:
+    """Evaluate a function's body, again and again until no more variables turn out to be `retyped`."""
     b = shared.b
     if isinstance(source.node, ast.AsyncFunctionDef):
         raise b.error("an `async` function cannot be used in a kernel", "Use a plain function.")

@@ -48,7 +48,7 @@ class Bindings(NamedTuple):
     """How a launch supplies the arguments of the IR function, as expressions on its list `v`."""
 
     arrays: list[str]
-    """Each stands for all of its views."""
+    """One expression for each array, which supplies an IR argument for each of its views."""
     scalars: list[str]
     scalar_types: list[str]
     sparse: bool
@@ -56,16 +56,18 @@ class Bindings(NamedTuple):
 
 
 def part(host: Host, suffix: str, value: Any) -> Host:
-    """Something inside an object that the object's own token describes already."""
+    """A part of `host` that the key of `host` covers already, so that it needs no capture of its own."""
     return Host(value, host.path and host.path + suffix, host.fixed)
 
 
 class Captures:
+    """Turns Python objects into terms, and adds an argument to the IR function for each that may vary."""
+
     def __init__(self, b: Emitter, trace: Trace) -> None:
         self.b = b
         self.trace = trace
         self.names: list[str] = []
-        """Those of the IR function's arguments."""
+        """The names of the IR function's arguments."""
         self.arrays: dict[str, ArrayRef] = {}
         self.grids: set[Value] = set()
         """The arguments that stand for sparse grids."""
@@ -89,7 +91,7 @@ class Captures:
     # Reads
 
     def read(self, text: str, what: str, mode: Mode = "capture") -> Host:
-        """Take a step. `what` is the code that it stands for."""
+        """Evaluate and record the capture `text`. An error calls it `what`, as the user wrote it."""
         try:
             return self.trace.read(text, mode)
         except Exception as error:
@@ -98,7 +100,7 @@ class Captures:
             raise self.b.error(f"evaluating `{what}` raised {type(error).__name__}: {error}") from error
 
     def follow(self, host: Host, suffix: str, get: Callable[[Any], Any], name: str) -> Term:
-        """An attribute or an item of an object. `get` does what `suffix` says."""
+        """The term for an attribute or an item of `host`, which `suffix` spells and `get` fetches."""
         if not host.fixed:
             return self.term(self.read(f"{host.path}{suffix}", name), name)
         try:
@@ -110,7 +112,7 @@ class Captures:
         return self.follow(host, f".{attribute}", lambda value: getattr(value, attribute), name)
 
     def items(self, host: Host, name: str) -> tuple[Term, ...]:
-        """All of a Python tuple or list."""
+        """The terms for all the items of a Python tuple or list."""
         if len(host.value) > MAX_ITEMS:
             raise self.b.error(f"`{name}` has more than {MAX_ITEMS} items", "Put the data in a kg.array.")
         return tuple(self.item(host, n, name) for n in range(len(host.value)))
@@ -124,7 +126,7 @@ class Captures:
         return self.follow(host, f"[{text}]", lambda value: value[plain], f"{name}[{text}]")
 
     def struct_class(self, dtype: StructType) -> Host:
-        """The class of a struct, found by way of something that has been read."""
+        """The class of a struct type, with a path through a value that the trace holds already."""
         for slot, value in enumerate(self.trace.values):
             for position, found in enumerate(structs_in(value)):
                 if found.cls is dtype.cls:
@@ -175,14 +177,14 @@ class Captures:
         return self._array(host, None, name) if _is_array(value) else host
 
     def first(self, host: Host) -> Host:
-        """The way by which an object was first reached, so that an array with two names is passed once."""
+        """The first path by which an object was reached, so that an array with two names is passed once."""
         first = self._first_seen.setdefault(id(host.value), host)
         if first.path != host.path:
             self.trace.read(f"{host.path} is {first.path}")
         return first
 
     def declared(self, host: Host, annotation: Host, name: str) -> Term:
-        """The term for a parameter or a field. One that does not suit its type is the launch's error."""
+        """The term for an annotated parameter or field. A value of another type raises TypeError."""
         value, declared = host.value, annotation.value
         if isinstance(declared, ArrayOf):
             if not _is_array(value):
@@ -214,7 +216,7 @@ class Captures:
         return self._scalar(host, types.as_scalar(dtype), name)
 
     def _fitted(self, term: Term, dtype: DType, name: str) -> Term:
-        """A loaded argument as its declared type. An integer that does not fit fails the launch."""
+        """A loaded argument in its declared type, with a run-time check that each integer fits."""
         target = dtype.leaves[0].scalar
         for number in term.items if isinstance(term, Tensor) else [term]:
             if not isinstance(number, Scalar) or number.dtype.kind not in "iu" or target.kind not in "iu":
@@ -308,7 +310,7 @@ class Captures:
 
 
 def element_type(annotation: object, stored: DType) -> DType:
-    """The type that a kernel's parameter declares for an array's elements, or in effect does."""
+    """The element type that a kernel's parameter declares. Without one, stored floats count as `float`."""
     declared = annotation.dtype if isinstance(annotation, ArrayOf) else annotation
     if isinstance(declared, DType):
         return declared
@@ -320,7 +322,7 @@ def element_type(annotation: object, stored: DType) -> DType:
 
 
 def literal(term: Term) -> str | None:
-    """An expression that a step can use for a term, if the host knows its value."""
+    """The text by which a capture can refer to a term, or None if the host does not know its value."""
     if is_tuple(term):
         parts = [literal(item) for item in term]
         return None if None in parts else f"({''.join(f'{text}, ' for text in parts)})"

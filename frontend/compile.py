@@ -21,6 +21,8 @@ from kerngrad.language.types import ArrayBase, DType, ScalarType
 
 
 class Compiled(NamedTuple):
+    """The IR of a kernel, and how a launch supplies its arguments."""
+
     module: ModuleOp
     bindings: Bindings
 
@@ -64,7 +66,7 @@ def _parameters(trace: Trace, function: Function) -> list[tuple[Host, Host, str]
 
 
 def _deciding_types(captures: Captures, function: Function) -> list[ScalarType]:
-    """The types that are stored where the parameters say `float`."""
+    """The float types that the arguments store where their parameters say `float`."""
     found = []
     for argument, annotation, name in _parameters(captures.trace, function):
         stored: DType | None = None
@@ -110,7 +112,7 @@ def _compile(captures: Captures, function: Function) -> Compiled:
 
 
 def _refuse_lost_updates(b: Emitter, name: str, dtype: DType) -> None:
-    """A parameter of a value's type copies its 0-d array. If it is only added to, the array was meant."""
+    """Refuse `x += ...` on a parameter that copies a 0-d array and is never read: the array was meant."""
     nodes = list(ast.walk(b.source.node))
     if any(isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load) for n in nodes):
         return

@@ -1,7 +1,7 @@
 """Calls of functions that have derivative rules, and the rules themselves. See `dialects/kernel/custom.py`.
 
-A rule is compiled after the kernel, once for each form of arguments that its function is called with.
-It may call more such functions, its own among them, whose rules then serve the next order of derivative.
+A rule is compiled after the kernel, once for each structure of arguments that its function is called with. It
+may call more such functions, its own among them, whose rules then serve the next order of derivative.
 """
 
 import ast
@@ -45,27 +45,27 @@ from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
 
 MAX_ORDER = 8
-"""Ends the chain of rules that each call their function with a new constant, as in `power(x, n - 1)`."""
+"""The deepest nesting of rules. It ends a chain such as that of `power(x, n - 1)` in its own rule."""
 
 
 @dataclass(eq=False)
 class _RuleInstance:
-    """The first call of a function with arguments of one form."""
+    """A function's rules, specialized to one structure of arguments, and the first call that had it."""
 
     function: Host
     arguments: dict[str, Term]
     result: Term
     types: list[Attribute]
-    """Those of the operands of its `kernel.custom`."""
+    """The types of the operands of the call's `kernel.custom`."""
     position: SourceContext
     symbols: dict[str, Attribute]
     bodies: list[Block] = field(default_factory=list)
-    """The body of each rule, which still uses the kernel's own constants and arguments."""
+    """The body of each rule. Until it is outlined, it uses the kernel's constants and arguments."""
     refusal: str = ""
 
 
 class _CurrentRule(NamedTuple):
-    """The call whose rule is being compiled, as that rule sees it."""
+    """The call whose rule is being compiled. If the rule repeats that call, it reuses `result`."""
 
     structure_key: Hashable
     variables: list[Value]
@@ -73,7 +73,7 @@ class _CurrentRule(NamedTuple):
 
 
 class DerivativeRules:
-    """The custom rules of one kernel."""
+    """Emits one kernel's calls of functions with custom rules, and compiles those rules."""
 
     def __init__(self, captures: Captures) -> None:
         self._b = captures.b
@@ -90,6 +90,7 @@ class DerivativeRules:
     # Calls
 
     def call(self, s: Scope, function: Host, arguments: dict[str, Term]) -> Term:
+        """Inline a function, and pass its result through a `kernel.custom` that names its rules."""
         b = self._b
         arguments = {name: read_sequences(s, term) for name, term in arguments.items()}
         given = tuple(arguments.values())
@@ -117,6 +118,7 @@ class DerivativeRules:
         return with_floats(result, b.make(k.CustomOp, operands, [v.type for v in values], attributes))
 
     def _body(self, shared: Compilation, function: Host, arguments: dict[str, Term]) -> Term:
+        """Inline a function, with its arguments cut off from the derivative, which its rule gives."""
         b = self._b
         strong = [x.value for x in floats_in(tuple(arguments.values())) if is_strong(x)]
         if not strong:
@@ -135,7 +137,7 @@ class DerivativeRules:
     # Rules
 
     def finish(self, shared: Compilation) -> list[k.FuncOp]:
-        """Compile the rules that the finished kernel refers to, nearest first."""
+        """Compile the rules that the finished kernel refers to, breadth first, and outline them."""
         b, outer = self._b, self._b.position
         shared.stack = [()]  # as if the kernel had called them
         orders = dict.fromkeys(self._calls_in([b.entry]), 1)
@@ -242,7 +244,7 @@ class DerivativeRules:
         b.position = outer
 
     def _outline(self, done: Sequence[_RuleInstance]) -> list[k.FuncOp]:
-        """Make functions of the drafts. Every call passes on all of the kernel's arguments that any uses."""
+        """Outline the rules' bodies as functions. Each call passes every kernel argument that any uses."""
         entry, bodies = self._b.entry, [body for call in done for body in call.bodies]
         context = _arguments_behind(entry, [value for body in bodies for value in _free_values(entry, body)])
         for op in [op for block in (entry, *bodies) for op in walk(block)] if done else ():
@@ -295,7 +297,10 @@ def _ops_after(block: Block, last: Operation | None) -> list[Op]:
 
 
 def _refuse_write(op: k.AccessOp, arguments: Sequence[Value], function: Function) -> None:
-    """Make what a sealed body writes depend on its arguments again, by way of an op that has no rule."""
+    """Make it an error to differentiate a write in the body of a function that has a rule.
+
+    The written values are made to depend on the function's arguments again, through an op that has no rule.
+    """
     assert op.parent is not None
     b = Builder(op.parent, op.location)
     b.anchor = op
@@ -309,12 +314,13 @@ def _refuse_write(op: k.AccessOp, arguments: Sequence[Value], function: Function
 
 
 def _free_values(entry: Block, body: Block) -> list[Value]:
-    """The values of the kernel's that a draft uses: arguments, and pure ops on them that were shared."""
+    """The free values of a rule's body: the kernel's arguments, and pure ops on them that CSE shared."""
     used = dict.fromkeys(value for op in walk(body) for value in op.inputs)
     return [value for value in used if value.owner is entry or value.owner.parent is entry]
 
 
 def _arguments_behind(entry: Block, values: Sequence[Value]) -> list[Value]:
+    """The kernel's arguments from which these values are computed."""
     pending, found = list(values), set(values)
     while pending:
         if op := producer(pending.pop()):

@@ -1,4 +1,4 @@
-"""The builder that the frontend uses. It knows where in the user's source it is, and can take ops back."""
+"""The frontend's IR builder. It tracks the position in the user's source, and can roll ops back."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -19,12 +19,14 @@ from kerngrad.language.errors import CompileError, Frame, RankError
 from kerngrad.language.types import ScalarType
 
 MAX_OPS = 100_000
-"""An op that moves a vector counts once for each component."""
+"""The most ops in one kernel. An op that moves a vector counts once for each component."""
 MAX_EFFORT = 600_000
 """The most syntax nodes and scalar operations that one compilation evaluates, folded or not."""
 
 
 class Mark(NamedTuple):
+    """The state of an `Emitter` that a rollback returns to."""
+
     last: Operation | None
     shared: int
     size: int
@@ -45,6 +47,8 @@ def ir_type(dtype: ScalarType) -> Attribute:
 
 
 class Emitter(Builder):
+    """A builder for one kernel, which also holds the launch's precision and bounds the work of compiling."""
+
     def __init__(self, source: Source, float_type: ScalarType, rank: int, checked: bool) -> None:
         super().__init__(Block())
         self.float = float_type
@@ -56,7 +60,7 @@ class Emitter(Builder):
         self.node: ast.expr | ast.stmt = source.node
         """The user's code that is being evaluated. It stays at the call while a built-in is inlined."""
         self.builtin = ""
-        """The name of that built-in."""
+        """The name of the built-in that is being inlined, if any."""
         self.int_conversions: dict[Value, list[ScalarType]] = {}
         """The types that each weak integer argument has been converted to, and so must fit."""
         self.effects: list[Operation] = []
@@ -120,10 +124,11 @@ class Emitter(Builder):
         return super().op(op, *operands, type=type)
 
     def copying(self, items: int) -> None:
-        """Account for a pass over the items of a value, each far quicker than a step of evaluation."""
+        """Charge the compilation for copying `items` items, each far cheaper than evaluating a node."""
         self.spend(items // 16)
 
     def spend(self, steps: int = 1) -> None:
+        """Charge the compilation for some work, and refuse a kernel that has grown too large."""
         self._effort += steps
         if self._effort > MAX_EFFORT or self._size > MAX_OPS:
             raise CompileError(
@@ -133,7 +138,7 @@ class Emitter(Builder):
             )
 
     def mark(self) -> Callable[[], None]:
-        """A function that removes what is added to the present block from now on."""
+        """A function that rolls back all that is added to the present block from now on."""
         block, position = self.block, self.position
         mark = Mark(block.last_op, len(self._scope), self._size, len(self.effects))
 

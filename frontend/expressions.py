@@ -127,7 +127,7 @@ def truth(s: Scope, term: Term) -> Term:
 
 
 def condition(s: Scope, node: ast.expr) -> Term:
-    """Whether an expression is true, as a Python bool if that is known and otherwise as a `Scalar`."""
+    """The truth of an expression: a Python bool if it is known, and otherwise a `Scalar`."""
     return s.at(node, _condition)
 
 

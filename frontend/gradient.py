@@ -20,7 +20,7 @@ from kerngrad.language.gradient import Gradient, grad
 
 @rule(grad)
 def _grad(s: Scope, f: Term, argnums: Term = 0) -> Term:
-    """The host makes the gradient, as a step that each launch repeats."""
+    """`kg.grad(f)` in a kernel. The host makes the `Gradient`, in a capture that each launch repeats."""
     function = f.function if isinstance(f, Method) else f
     if not isinstance(function, Host) or function.path is None:
         raise s.b.error(

@@ -37,10 +37,12 @@ from kerngrad.language.types import ScalarType, StructType, TensorType
 
 Rule = Callable[..., Term]
 RULES: dict[object, Rule] = {}
-"""By the object that the user calls."""
+"""The rule of each built-in, by the object that the user calls."""
 
 
 def rule(*callees: object) -> Callable[[Rule], Rule]:
+    """A decorator that registers a function as the rule of these built-ins."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(callees, function))
         return function
@@ -128,14 +130,14 @@ def _split(b: Emitter, op: type[k.ElementwiseOp], dtype: ScalarType, x: Term, y:
     operands = [emit(b, number, dtype) for number in (x, y, 0.5)]
     if None not in map(k.constant_value, operands):
         return Scalar(dtype, b.op(op, *operands[:2]))
-    # It is not shared with an equal op, since `ties.py` may yet give one of the two a winner.
+    # Made without CSE, since `ties.py` may yet break the tie of one of two equal ops.
     splitting = k.SplitMinOp if op is k.MinOp else k.SplitMaxOp
     made = splitting.create(operands=operands, result_types=[operands[0].type], location=b.location)
     return Scalar(dtype, b.insert(made).output)
 
 
 def _extreme(python: Callable[..., Any], op: type[k.ElementwiseOp], s: Scope, *operands: Term) -> Term:
-    """Of two operands, a tie is split. Any other number of them is a reduction, which has one winner."""
+    """The rule of min and max. Two operands split a tie. Any other number is a reduction, with one winner."""
     b, is_pair = s.b, len(operands) == 2
 
     def apply(x: Term, y: Term) -> Term:

@@ -1,7 +1,7 @@
-"""Refuses a write to a part of a copy that nothing reads afterwards, since it was meant for the original.
+"""Refuses a dead write to a part of a copy, since it was meant for the original.
 
-The copies are a function's arguments and a loop's items. Liveness is found on the syntax tree, so a read
-counts even in a branch that is not compiled.
+The copies are a function's arguments and a loop's items. Liveness analysis runs on a control-flow graph of
+the syntax tree, so a read counts even in a branch that is not compiled.
 """
 
 import ast
@@ -14,15 +14,16 @@ from kerngrad.language.errors import CompileError
 from kerngrad.language.values import AXES
 
 ProgramPoint = ast.AST | None
-"""A node of the control-flow graph: a simple statement, or a part of another's header. None is the end."""
+"""A node of the control-flow graph: a simple statement, or part of another's header. None is the exit."""
 
 
 def refuse_lost_writes(s: Scope) -> None:
+    """Raise a CompileError if a finished call has a dead write to an argument or a loop's item."""
     writes = [write for write in s.writes if root(write.node).id != s.receiver]
     if s.is_library or not writes:
         return
     reads = Reads(s)
-    # From the last, since that one's fault is plainest if an earlier write is read only by it.
+    # Last write first: if an earlier one is read only by it, the last is the clearer one to report.
     for write in reversed({write.node: write for write in writes}.values()):
         if reads.misses(write):
             name = root(write.node).id
@@ -39,7 +40,7 @@ def refuse_lost_writes(s: Scope) -> None:
 
 
 class Reads:
-    """Which parts of its variables a finished call may read after each of its statements."""
+    """Liveness for a finished call: which parts of its variables may be read after each statement."""
 
     def __init__(self, s: Scope) -> None:
         self._following: dict[ast.AST, list[ProgramPoint]] = {}
@@ -60,7 +61,7 @@ class Reads:
         broken: ProgramPoint,
         continued: ProgramPoint,
     ) -> ProgramPoint:
-        """Add some statements to the graph, and give their first step."""
+        """Add statements to the graph, and give their entry. The other arguments are their successors."""
         edges = self._following
         for node in reversed(statements):
             if isinstance(node, ast.If):
@@ -84,7 +85,7 @@ class Reads:
         return after
 
     def misses(self, write: Write) -> bool:
-        """Whether nothing reads what a write has written, other than for the sake of more such writes."""
+        """Whether a write is dead: nothing reads what it wrote, except to make more dead writes."""
         pending, found = [write], {write.node}
         while pending:
             if (each := pending.pop()).seen:
@@ -99,7 +100,7 @@ class Reads:
         return True
 
     def _readers(self, write: Write) -> Iterator[ast.AST]:
-        """The steps that may read a written part before its variable is assigned anew."""
+        """The points that may read the part that `write` wrote, before its variable is assigned anew."""
         variable, first = root(write.node), self._points[write.node]
         written = self._path(variable, write.term, write.node)
 
@@ -133,7 +134,7 @@ class Reads:
             )
 
     def _is_read(self, name: ast.Name) -> bool:
-        """A target may be read too: by `+=`, by a property's setter, or to find the array in a field."""
+        """Whether a use of a variable reads it. A target may: for `+=`, a setter, or an array in a field."""
         *_, whole = self._chain(name)
         is_stored = isinstance(getattr(whole, "ctx", None), ast.Store) and (
             whole is name or whole in self._parts

@@ -1,7 +1,7 @@
 """Loops. One over a tuple, a vector or a `kg.static(...)` is unrolled; any other is a `kernel.loop`.
 
-A variable that a `kernel.loop` carries has the join of its types before the loop and after a trip. The body
-is evaluated again until that stays the same.
+A loop-carried variable has the join of its types before the loop and after a trip. That is found by
+fixed-point iteration: the body is evaluated again until no type changes.
 """
 
 import ast
@@ -63,7 +63,7 @@ from kerngrad.language.errors import CompileError
 
 Loop = ast.For | ast.While
 Trip = Callable[[Scalar], tuple[Term, Defined]]
-"""Emits a loop's body. Gives whether to go on if there was no exit, and what is defined if it then ends."""
+"""Emits a loop's body. Gives whether the loop goes on, barring an exit, and what is defined if it ends."""
 
 
 @handles(ast.For)
@@ -101,7 +101,7 @@ def _while(s: Scope, node: ast.While) -> None:
 
 
 def _run_body(s: Scope, node: Loop, item: Term = None) -> None:
-    """One trip, at whose end the paths that took a `continue` meet the others."""
+    """Emit one trip of a loop. At its end, the paths that took a `continue` merge with the others."""
     s.exits.continued = None
     if isinstance(node, ast.For):
         assign(s, node.target, item)
@@ -118,7 +118,7 @@ RULES[neighbours.chunked_iterator] = lambda s, *parts: ChunkedIterator(*parts)
 
 
 def _emit_chunked_loop(s: Scope, node: ast.For, items: ChunkedIterator) -> None:
-    """Two loops, one inside the other, which `break` leaves together."""
+    """Emit a `for` over a `ChunkedIterator` as two nested loops, which `break` leaves together."""
     cursor, found = f"<cursor {start(node)}>", f"<found {start(node)}>"
 
     def call(function: Term, *arguments: Term) -> Term:
@@ -144,6 +144,7 @@ def _emit_chunked_loop(s: Scope, node: ast.For, items: ChunkedIterator) -> None:
 
 
 def _unroll(s: Scope, node: ast.For, items: Sequence[Term]) -> None:
+    """Emit a copy of the loop's body for each item."""
     outer, s.unrolling = s.unrolling, s.unrolling or start(node)
     assigned = assigned_names(node.body)
     states, previous = [dict(s.variables)], s.b.block.last_op
@@ -166,11 +167,15 @@ def _unroll(s: Scope, node: ast.For, items: Sequence[Term]) -> None:
 
 
 Treedefs = dict[str, Term]
-"""That of each variable which the trips of a loop hand on. It is `Unusable` if its types have no join."""
+"""The treedef of each loop-carried variable. It is `Unusable` if the variable's types have no join."""
 
 
 def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", inner: bool = False) -> None:
-    """`own` is a hidden variable that lasts as long as the loop. An `inner` loop hands on its `break`."""
+    """Emit a `kernel.loop` of at most `count` trips, with the variables that it carries.
+
+    `own` names a hidden variable that lasts as long as the loop. A `break` in an `inner` loop also leaves the
+    loop around it.
+    """
     b, before, defined = s.b, s.variables, s.defined
     assert defined is not None
     code = [node.target if isinstance(node, ast.For) else node.test, *node.body]
@@ -197,7 +202,7 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
                 wider = treedefs | _after_trip(s, first, carried, live)
             to_concretize = list(wider)
         except CompileError as error:
-            # It may be the fault of a literal that has no type yet, above all of one that has met a byte.
+            # A weak variable may have caused the error, above all one that met a byte. Retry it concretized.
             weak = [name for name in carried if isinstance(type_of(first[name]), Weak)]
             to_concretize = [name for name in weak if is_narrow(type_of(s.variables.get(name)))] or list(
                 carried
@@ -229,11 +234,12 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
 
 
 def _add_arguments(s: Scope, block: Block, treedef: Term) -> Iterator[Value]:
+    """Give a loop's block an argument for each scalar of `treedef`."""
     return iter([block.insert_arg(zero.type, len(block.args)) for zero in flatten(s.b, treedef, UNSET)])
 
 
 def _after_trip(s: Scope, first: Treedefs, carried: Treedefs, live: dict[str, Term]) -> Treedefs:
-    """The templates that fit both what a trip started with and what it has left."""
+    """The treedefs that fit the variables both at the start of a trip and at its end."""
     found = {}
     for name, term in live.items():
         last = s.variables.get(name, UNSET)
@@ -252,7 +258,7 @@ def _after_trip(s: Scope, first: Treedefs, carried: Treedefs, live: dict[str, Te
 
 
 def _set_within(s: Scope, node: Loop, assigned: Sequence[str], inner: bool) -> Treedefs:
-    """The templates of the variables that no later trip reads, but that are needed after the loop."""
+    """The treedefs of the variables that no later trip reads, but that are live after the loop."""
     visible, after = meet(s.defined, s.exits.broken) or frozenset(), end(node.body[-1])
     names = [n for n in assigned if (n in visible or node.orelse) and s.is_needed(n, after)]
     stashed = [name for name in s.variables if name.startswith(BROKEN)]

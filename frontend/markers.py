@@ -1,4 +1,4 @@
-"""The rules of what `language/library/markers.py` declares."""
+"""The rules of the annotations that `language/library/markers.py` declares."""
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import integer_attr, string_attr

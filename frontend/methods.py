@@ -23,9 +23,9 @@ from kerngrad.language.types import StructType
 
 
 def callee(s: Scope, node: ast.Call) -> tuple[Term, Sequence[ast.expr]]:
-    """What a call calls, and the arguments that are left to evaluate.
+    """The function that a call calls, and the arguments that are left to evaluate.
 
-    For `Class.method(p)` that is the bound method, as for `p.method()`.
+    `Class.method(p)` gives the bound method, as `p.method()` does.
     """
     called = s.at(node.func, lambda *_: read(s, resolve(s, node.func)))
     function = called.value if isinstance(called, Host) else None
@@ -48,7 +48,7 @@ def receiver(function: Function, arguments: dict[str, Term]) -> str | None:
 
 
 def changes_of(method: Scope) -> list[Write]:
-    """The writes of a finished call to its object."""
+    """The writes that a finished call of a method made to its `self`."""
     changes = [change for change in method.writes if root(change.node).id == method.receiver]
     if changes and method.receiver in method.rebound:
         raise CompileError(
@@ -60,6 +60,7 @@ def changes_of(method: Scope) -> list[Write]:
 
 
 def lost_change(b: Emitter, function: Host) -> CompileError:
+    """The error for a method that changes an object of which it has only a copy."""
     return b.error(
         f"`{function.value.name}` changes its object, but here it gets a copy, so the change would be lost",
         "Call it directly on a variable, a field or an array's element. A captured struct cannot change, nor "
@@ -88,7 +89,7 @@ def call_on(
         statement, old = s.statement[0], place.read()
         if place.read_only:
             raise lost_change(b, function)
-        # The call is all of its statement, as `p.step()` and `p += q` are.
+        # The result is unused if the call is a whole statement, as `p.step()` and `p += q` are.
         unused = result is None or b.node is (
             statement.value if isinstance(statement, ast.Expr) else statement
         )

@@ -1,7 +1,7 @@
-"""How terms cross from a call into its function's derivative rule, which takes only scalars.
+"""Terms as the scalar operands of the ops for custom derivative rules and `kg.grad`.
 
-Each float has a *slot*, for which the rule takes or gives a derivative. A number that is known, or is an
-argument of the kernel, crosses as it is, so that `kg.static` works on it in the rule as in the function.
+Each float has a *slot*: an operand for which a rule takes or gives a derivative. A number that is known, or
+is an argument of the kernel, reaches the rule unchanged, so `kg.static` works on it there too.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -45,9 +45,9 @@ def _same(term: Term) -> Term:
 
 
 def map_floats(term: Term, floats: Change, others: Change = _same, hidden: Change = _same) -> Term:
-    """A term with a function applied to each of its floats, and another to the rest of its leaves.
+    """`term` with `floats` applied to each of its floats, and `others` to its other leaves.
 
-    The numbers in an array's row or in a bound method have no derivatives, and go to `hidden`.
+    The numbers in an array's row or in a bound method have no derivatives. `hidden` is applied to those.
     """
     if isinstance(term, Tensor):
         return Tensor(term.dtype, tuple(map_floats(item, floats, others) for item in term.items))
@@ -59,29 +59,32 @@ def map_floats(term: Term, floats: Change, others: Change = _same, hidden: Chang
 
 
 def floats_in(term: Term) -> list[Term]:
+    """The floats in `term` that can have derivatives, in the order of their slots."""
     found: list[Term] = []
     map_floats(term, found.append)
     return found
 
 
 def read_sequences(s: Scope, term: Term) -> Term:
-    """With the host's tuples and lists read, since the floats in them count."""
+    """`term` with the host's tuples and lists replaced by their items, whose floats have slots too."""
     if type(term) is tuple or (isinstance(term, Host) and type(term.value) in (tuple, list)):
         return tuple(read_sequences(s, item) for item in items_of(s, term))
     return term
 
 
 def with_floats(term: Term, values: Iterable[Value]) -> Term:
+    """`term` with `values` in place of its floats."""
     remaining = iter(values)
     return map_floats(term, lambda x: Scalar(x.dtype, next(remaining)))
 
 
 def varies(term: Term) -> bool:
-    """Whether it is a number that the thread computes."""
+    """Whether `term` is a number that the thread computes, and not a constant or a kernel's argument."""
     return type(term) is Scalar and term.path is None and known(term) is None
 
 
 def variables_in(term: Term) -> list[Value]:
+    """The IR values of all the numbers in `term` that the thread computes."""
     found: list[Term] = []
     map_floats(term, found.append, found.append, found.append)
     return [leaf.value for leaf in found if varies(leaf)]
@@ -93,11 +96,14 @@ def is_strong(number: Term) -> bool:
 
 
 class Operands(NamedTuple):
+    """The operands for a term: one for each float, and the other numbers that the thread computes."""
+
     slots: list[Value]
     rest: list[Value]
 
 
 def to_operands(b: Emitter, term: Term) -> Operands:
+    """Flatten a term into operands."""
     found = Operands([], [])
 
     def slot(number: Term) -> None:
@@ -114,7 +120,7 @@ def to_operands(b: Emitter, term: Term) -> Operands:
 
 
 def from_operands(term: Term, slots: Iterator[Value], rest: Iterator[Value]) -> Term:
-    """The inverse of `to_operands`, on other values."""
+    """The inverse of `to_operands`: a term like `term`, made of other IR values."""
 
     def slot(number: Term) -> Term:
         value = next(slots)
@@ -129,7 +135,7 @@ def from_operands(term: Term, slots: Iterator[Value], rest: Iterator[Value]) -> 
 
 
 def structure_key(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
-    """All about a term but the values that `to_operands` gives."""
+    """A key that is equal for two terms if they differ only in the values that `to_operands` gives."""
     if isinstance(term, Scalar):
         return term.dtype.key, isinstance(term.dtype, Weak), term.chosen, varies(term) or term.value
     if isinstance(term, Host):
@@ -157,7 +163,7 @@ def derivative_like(b: Emitter, term: Term, values: Iterator[Value]) -> Term:
 
 
 def derivative_of(b: Emitter, term: Term, given: Term, what: str) -> list[Scalar]:
-    """What `given` holds for each float in `term`. A tuple may leave out the items that have none."""
+    """The scalars that `given` holds for the floats of `term`. A tuple may omit items without floats."""
     if not is_tuple(term):
         if not floats_in(term):
             return []

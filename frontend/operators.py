@@ -75,7 +75,7 @@ def elementwise(b: Emitter, what: str, function: Callable[..., Term], *operands:
 
 
 def arithmetic_type(b: Emitter, *numbers: Term) -> ScalarType:
-    """As `common_type`, with booleans counting as integers."""
+    """The `common_type` of some numbers, with booleans counting as integers."""
     dtype = common_type(b, numbers)
     return types.i32 if dtype.kind == "b" else dtype
 
@@ -94,7 +94,7 @@ class Operator(NamedTuple):
     op: type[k.ElementwiseOp]
     rule: Callable[[Emitter, "Operator", Term, Term], Term]
     method: str
-    """What a struct defines to take part."""
+    """The stem of the special method by which a struct overloads the operator."""
 
 
 def _plain(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
@@ -113,7 +113,7 @@ def _multiply(b: Emitter, dtype: ScalarType, x: Term, y: Term) -> Scalar:
         and second is not None
         and not dtype.holds(int(first * second))
     ):
-        # The builder would fold and wrap it, before `widen-products` can see whether it is used as a float.
+        # The builder would fold and wrap the product before `widen-products` sees if it becomes a float.
         return Scalar(dtype, b.make(k.MulOp, [emit(b, x, dtype), emit(b, y, dtype)], [ir_type(dtype)])[0])
     return operate(b, k.MulOp, dtype, x, y)
 
@@ -176,7 +176,7 @@ def power(b: Emitter, x: Term, y: Term, floats: bool = False) -> Term:
         value = operate(b, k.DivOp, dtype, 1, product)
         if exponent == -1 or known(value) is not None:
             return value
-        # That rounds best, but its derivative would pass through the square of the product, and out of range.
+        # `value` rounds best, but its derivative holds the square of the product, which may overflow.
         in_range = _multiplied(b, operate(b, k.DivOp, dtype, 1, base), -int(exponent))
         return operate(b, k.RecordedOp, dtype, in_range, value)
     if exponent == 0.5:
@@ -235,7 +235,7 @@ def _on_numbers(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
 
 
 def _on_literals(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
-    """None where the answer is an error, which is left to the rule since the code may never run."""
+    """An operator on two literals, or None if Python raises. That is no error yet: the code may never run."""
     if float in (type(x), type(y)) or how.symbol == "/" or (how.symbol == "**" and y < 0):
         return on_floats(b, how.python, x, y) if "f" in how.op.KINDS else None
     growth = {"**": (abs(x).bit_length() - 1) * y, "<<": y if x else 0, "*": x.bit_length() + y.bit_length()}
@@ -250,7 +250,7 @@ def _on_literals(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
 
 
 def binary(b: Emitter, kind: type[ast.operator], x: Term, y: Term) -> Term:
-    """An operator on each component, or for `@` the matrix product."""
+    """Apply a binary operator to each component, or for `@` take the matrix product."""
     if kind is ast.MatMult:
         return _matrix_product(b, numeric(b, x, "`@`"), numeric(b, y, "`@`"))
     how = BINARY[kind]
@@ -286,7 +286,7 @@ def shaped(items: Sequence[Scalar], shape: tuple[int, ...]) -> Term:
 
 
 def unary(b: Emitter, kind: type[ast.unaryop], term: Term) -> Term:
-    """`+`, `-` or `~`."""
+    """Apply `+`, `-` or `~` to each component."""
 
     def apply(x: Term) -> Term:
         if kind is ast.Invert:
@@ -345,7 +345,7 @@ def any_of(b: Emitter, flags: Sequence[Term]) -> Term:
 
 
 def select(b: Emitter, condition: Term, x: Term, y: Term) -> Term:
-    """One of two numbers. A choice between weak numbers is weak too."""
+    """`x if condition else y` for two numbers, without a branch. A choice between weak numbers is weak."""
     dtype, condition = common_type(b, (x, y)), truth(b, condition)
     if type(condition) is bool and is_literal(x) and is_literal(y):
         return (float if dtype.kind == "f" else int if dtype.kind != "b" else bool)(x if condition else y)

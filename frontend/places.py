@@ -59,6 +59,7 @@ def temporary(term: Term) -> Place:
 
 
 def resolve(s: Scope, node: ast.expr) -> Place | ArrayRef:
+    """The place that an expression refers to. Its indices are evaluated, but nothing is loaded yet."""
     if isinstance(node, ast.Name) and node.id in s.source.locals:
         if isinstance(element := s.variables.get(node.id), ArrayRef) and element.element:
             return element  # the object of a method: see `methods.py`
@@ -78,7 +79,7 @@ def resolve(s: Scope, node: ast.expr) -> Place | ArrayRef:
 
 
 def resolve_once(s: Scope, node: ast.expr) -> Place | ArrayRef:
-    """A place that can be read many times. For a property, that is the copy which its getter returns."""
+    """As `resolve`, for a place that will be read several times: a property's getter is called once."""
     if isinstance(place := resolve(s, node), Place) and place.computed:
         return _constant(s, place.read(), "a part of a property's value", "Assign to the field behind it.")
     return place
@@ -89,7 +90,7 @@ def read(s: Scope, place: Place | ArrayRef) -> Term:
 
 
 def write(s: Scope, place: Place | ArrayRef, term: Term, alone: bool = True, seen: bool = False) -> None:
-    """Change an element, or an object that a variable holds. The flags are those of a `Write`."""
+    """Write to an array's element, or to an object in a variable. For `alone` and `seen`, see `Write`."""
     if isinstance(place, ArrayRef):
         arrays.require_element(s.b, place)
         return arrays.store(s.b, place, term)
@@ -191,7 +192,7 @@ def _index_term(s: Scope, node: ast.expr) -> Term:
 
 
 def spread(terms: Sequence[Term]) -> list[Term]:
-    """Indices, with each vector or tuple among them standing for its components."""
+    """A list of indices, with each vector or tuple among them replaced by its components."""
     nested = (x.items if isinstance(x, Tensor) else x if is_tuple(x) else [x] for x in terms)
     return [item for items in nested for item in items]
 
@@ -274,7 +275,7 @@ def _item(s: Scope, sequence: Term, index: Term, name: str) -> Term:
 
 
 def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term], node: ast.expr) -> Place:
-    """Part of a vector or a matrix. A run-time index selects among all that it may be."""
+    """The place of a part of a vector or a matrix. A run-time index becomes a chain of selects."""
     b, shape = s.b, tensor.dtype.shape
     if len(indices) > len(shape):
         raise b.error(
@@ -328,7 +329,7 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
 
 
 def _present(s: Scope, place: Place, earlier: Tensor | Struct) -> Term:
-    """What a place holds now. A method may have changed it since it was resolved, as in `p.a += p.step()`."""
+    """What a place holds now. A method may have changed it since it was resolved: `p.a += p.step()`."""
     if type_of(term := place.read()) is not earlier.dtype:
         raise s.b.error(
             f"{describe(earlier)} is replaced by {describe(term)} while a part of it is in use",

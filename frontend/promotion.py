@@ -1,4 +1,8 @@
-"""The join of two types, and conversions between types."""
+"""Type promotion: the join of two types, and conversions between types.
+
+A Python number has a weak type, as in JAX: it takes the type of whatever it meets. One that meets nothing is
+*concretized*, to `float` or i32.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -32,15 +36,16 @@ from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, Tens
 
 
 class NoJoin(Exception):
-    """Two types have nothing in common."""
+    """Two types have no common type to promote to."""
 
 
 def concrete_scalar_type(b: Emitter, dtype: ScalarType) -> ScalarType:
-    """The type that a number takes if it never meets another."""
+    """The default type for a weak one: `float` or i32. Any other type is kept."""
     return b.float if dtype is WEAK_FLOAT else types.i32 if dtype is WEAK_INT else dtype
 
 
 def concrete_type(b: Emitter, dtype: TermType) -> TermType:
+    """`dtype` with each weak type in it replaced by its default type."""
     if isinstance(dtype, tuple):
         return tuple(concrete_type(b, part) for part in dtype)
     return concrete_scalar_type(b, dtype) if isinstance(dtype, ScalarType) else dtype
@@ -69,7 +74,7 @@ def join_scalars(b: Emitter, x: ScalarType, y: ScalarType) -> ScalarType:
 
 
 def join(b: Emitter, x: TermType, y: TermType) -> TermType:
-    """The narrowest type that both convert to."""
+    """The narrowest type that both x and y convert to. Raises `NoJoin` if there is none."""
     if x is y or x is None or y is None:
         return y if x is None else x
     if isinstance(x, ScalarType) and isinstance(y, ScalarType):
@@ -104,7 +109,7 @@ def at_least_i32(dtype: ScalarType) -> ScalarType:
 
 
 def widened_to_fit(b: Emitter, dtype: ScalarType, numbers: Sequence[Term]) -> ScalarType:
-    """An integer type, or else i64 if one of these weak numbers may be a literal that does not fit it."""
+    """`dtype`, or i64 if one of these weak integers may be a literal that does not fit `dtype`."""
     if dtype.kind not in "iu":
         return dtype
     weak = [x.value for x in numbers if type(x) is Scalar and x.dtype is WEAK_INT]
@@ -118,7 +123,7 @@ def widened_to_fit(b: Emitter, dtype: ScalarType, numbers: Sequence[Term]) -> Sc
 
 
 def _alternatives(values: Sequence[Value]) -> Iterator[Value]:
-    """All that these values may be, behind the branches that choose them."""
+    """The values that these may equal, found by looking through selects and the results of branches."""
     pending, seen = list(values), set()
     while pending:
         if (value := pending.pop()) in seen:
@@ -160,6 +165,7 @@ def emit(b: Emitter, number: Term, dtype: ScalarType) -> Value:
 
 
 def cast(b: Emitter, number: Term, dtype: ScalarType) -> Scalar:
+    """A number in another type, by the rules of an explicit cast."""
     if type(number) is Scalar and number.dtype is dtype:
         return number
     chosen = isinstance(dtype, Weak) and type(number) is Scalar and number.chosen
@@ -167,6 +173,7 @@ def cast(b: Emitter, number: Term, dtype: ScalarType) -> Scalar:
 
 
 def concretize(b: Emitter, number: Term) -> Scalar:
+    """A number as a `Scalar`, in its default type if it is weak."""
     return cast(b, number, concrete_scalar_type(b, scalar_type(number)))
 
 
@@ -223,6 +230,7 @@ def _convert_number(b: Emitter, number: Term, dtype: ScalarType, what: str) -> T
 
 
 def convert_field(b: Emitter, term: Term, declared: DType | ArrayOf, what: str) -> Term:
+    """`term` as the value of a struct's field, which may be declared as an array."""
     if isinstance(declared, DType):
         return aliased(convert(b, term, declared, what))
     if not isinstance(term, ArrayRef) or not (
@@ -236,7 +244,7 @@ def convert_field(b: Emitter, term: Term, declared: DType | ArrayOf, what: str) 
 
 
 def viewed_as(b: Emitter, array: ArrayRef, declared: DType | None) -> ArrayRef:
-    """The array as a parameter with this element type sees it."""
+    """The array, with its loads converted to the element type that a parameter declares."""
     return array if declared is None else replace(array, dtype=declared.pin(b.float))
 
 

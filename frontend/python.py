@@ -162,7 +162,10 @@ def _in_library(function: LibraryFunction, s: Scope, *args: Term, **kwargs: Term
 def _from_math(
     python: Callable[..., Term], written: LibraryFunction, s: Scope, *args: Term, **kwargs: Term
 ) -> Term:
-    """On literals, Python's own function keeps the result weak. The limit keeps `factorial` quick."""
+    """The rule of a function of `math`.
+
+    On literals it is Python's own function, which keeps the result weak. The limit keeps `factorial` quick.
+    """
     if args and not kwargs and all(type(x) is float or (is_literal(x) and abs(x) < 1000) for x in args):
         with contextlib.suppress(ValueError, TypeError, ArithmeticError):
             return python(*args)

@@ -23,9 +23,9 @@ from kerngrad.language.function import LibraryFunction
 
 # `break`, `continue` and `return` set flags, which are variables with names that no user can write.
 SKIPPING = "<skipping>"
-"""Some exit has been taken, so the following statements do not run."""
+"""The flag that a `break`, `continue` or `return` has been taken, so that no more statements run."""
 STOPPING = "<stopping>"
-"""That exit leaves the innermost loop."""
+"""The flag that a `break` or a `return` has been taken, so that the innermost loop ends."""
 RETURNED = "<returned>"
 RESULT = "<result>"
 CHOICE = "<choice>"
@@ -44,7 +44,7 @@ def meet(x: Defined, y: Defined) -> Defined:
 
 @dataclass
 class Exits:
-    """What is defined at the `break` and the `continue` statements of a loop."""
+    """The variables that are defined at every `break` of a loop, and at every `continue`."""
 
     broken: Defined = None
     continued: Defined = None
@@ -52,10 +52,10 @@ class Exits:
 
 @dataclass
 class InferredTypes:
-    """What earlier passes over a function have learnt about its variables."""
+    """What earlier evaluations of a function's body have found out about its variables' types."""
 
     loops: dict[Hashable, dict[str, Term]] = field(default_factory=dict)
-    """The template of each variable that a loop carries, by the loop and what it starts with."""
+    """The treedef of each loop-carried variable, by the loop and the terms that it starts with."""
     retyped: set[str] = field(default_factory=set)
     """The variables that have one type at a `break` or a `continue`, and another on the path that goes on."""
 
@@ -65,32 +65,32 @@ class Write(NamedTuple):
 
     node: ast.expr
     term: Term
-    """What the variable held."""
+    """What the variable held before the write."""
     frames: tuple[Frame, ...]
     alone: bool
-    """Whether its statement does nothing else."""
+    """Whether the write's statement has no other effect."""
     seen: bool
-    """Whether a method made it, and put the new value to some use itself."""
+    """Whether the write was made by a method that itself used the new value."""
 
 
 @dataclass
 class Compilation:
-    """What all calls in a kernel share."""
+    """The state that all the inlined calls in one kernel share."""
 
     b: Emitter
     captures: Captures
     call: Callable[[Scope, Term, Sequence[Term], dict[str, Term]], Term]
     execute: Callable[[Scope, Sequence[ast.stmt]], None]
     call_with_rules: Callable[[Scope, Host, dict[str, Term]], Term]
-    """These three are handed in, since the modules that define them import those that need them."""
+    """`call`, `execute` and this are passed in, since importing their modules here would be a cycle."""
     stack: list[tuple[int, ...]] = field(default_factory=list)
     """Identifies each call in progress, to find recursion."""
     inferred: dict[object, InferredTypes] = field(default_factory=dict)
-    """By function and arguments, so that a like call need not find them again."""
+    """The inferred types by function and arguments, so that a similar call need not find them again."""
 
 
 Returning = Callable[["Scope", Term], Term] | None
-"""What the caller does to a result, at the `return` statement, where an error in it belongs."""
+"""Converts a function's result. It runs at the `return` statement, so that its errors point there."""
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: dict[type[ast.AST], Callable[..., Any]] = {}
 
@@ -117,6 +117,8 @@ def _copied(state: object) -> object:
 
 
 class Scope:
+    """The variables and the control-flow state of one inlined call. Handlers take it as `s`."""
+
     def __init__(
         self,
         shared: Compilation,
@@ -175,7 +177,7 @@ class Scope:
         return self.shared.call(self, callee, args, kwargs or {})
 
     def bind(self, name: str, term: Term) -> None:
-        """Assign to a variable. Only an annotation converts the value."""
+        """Assign to a variable. The value is converted only if the variable is annotated."""
         if name in self.annotated:
             term = convert(self.b, term, self.annotated[name], f"`{name}`")
         self.variables[name] = term
@@ -184,11 +186,11 @@ class Scope:
 
     @property
     def effects(self) -> int:
-        """A count of what has been done other than to compute values and bind names to them."""
+        """The number of side effects so far: writes to arrays or to parts of variables, and prints."""
         return len(self.b.effects) + self.changes
 
     def mark(self) -> Callable[[], None]:
-        """A function that takes back all that is evaluated from now on, for another attempt."""
+        """A function that rolls back all that is evaluated from now on, for another attempt."""
         undo, state = self.b.mark(), {name: _copied(vars(self)[name]) for name in _STATE}
 
         def restore() -> None:
@@ -198,12 +200,12 @@ class Scope:
         return restore
 
     def pop_stashed(self, prefix: str) -> dict[str, Term]:
-        """Remove the variables that one kind of exit has put aside, and give them under their own names."""
+        """Remove the variables that one kind of exit has stashed, and give them under their own names."""
         names = [name for name in self.variables if name.startswith(prefix)] if self.inferred.retyped else []
         return {name.removeprefix(prefix): self.variables.pop(name) for name in names}
 
     def is_needed(self, name: str, after: Position) -> bool:
-        """Whether a variable may be read once execution has passed a point of the source."""
+        """Whether a variable may be live once execution has passed the position `after`."""
         if name[0] == "<" or name in self.carried or name == self.receiver:
             return True
         return self.source.last_read.get(name, (0, 0)) >= min(after, self.unrolling or after)

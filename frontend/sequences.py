@@ -26,6 +26,7 @@ from kerngrad.language import types
 
 
 def iterable(s: Scope, term: Term) -> CountedIterator | tuple[Term, ...]:
+    """What a `for` over `term` runs over: a `CountedIterator`, or the items if it is to be unrolled."""
     b = s.b
     if isinstance(term, range):
         return _counted(b, term.start, term.stop, term.step)

@@ -69,7 +69,7 @@ def root(node: ast.expr) -> ast.Name:
 
 
 def assigned_names(nodes: Iterable[ast.AST]) -> dict[str, bool]:
-    """The variables that this code may change, and for each whether it may be bound to something new."""
+    """The variables that the nodes may change, each with whether it may be rebound, not just updated."""
     found: dict[str, bool] = {}
     updated: set[ast.AST] = set()
     for node in (inner for outer in nodes for inner in ast.walk(outer)):

@@ -1,4 +1,4 @@
-"""`kg.is_active`. In all else the frontend takes a sparse grid for an array: see `lower-grids`."""
+"""The rule of `kg.is_active`. Elsewhere the frontend treats a sparse grid as an array: see `lower-grids`."""
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value

@@ -31,6 +31,7 @@ from kerngrad.language.types import DType
 
 
 def execute(s: Scope, statements: Sequence[ast.stmt]) -> None:
+    """Emit a block of statements. Those after a possible exit are predicated on `SKIPPING`."""
     for position, statement in enumerate(statements):
         if s.defined is None:
             return
@@ -45,7 +46,7 @@ def execute(s: Scope, statements: Sequence[ast.stmt]) -> None:
 
 
 def _if(s: Scope, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
-    """If just one branch always exits, `rest` goes in the other. Tells whether it did."""
+    """Emit an `if`. If just one branch always exits, emit `rest` in the other, and return True."""
     test = condition(s, node.test)
     if type(test) is bool:
         s.execute(node.body if test else node.orelse)
@@ -76,6 +77,7 @@ def _expression(s: Scope, node: ast.Expr) -> None:
 
 
 def _stash(s: Scope, node: ast.stmt, prefix: str) -> None:
+    """At a `break` or a `continue`, copy each live variable that is `retyped` to a hidden name."""
     for name in sorted(s.inferred.retyped.intersection(s.defined or (), s.variables)):
         if s.is_needed(name, end(node)):
             s.variables[prefix + name] = s.variables[name]
@@ -152,7 +154,7 @@ def _annotated_assign(s: Scope, node: ast.AnnAssign) -> None:
 
 
 def _annotation(s: Scope, node: ast.expr) -> DType | None:
-    """The type that a variable's annotation names, if it is one of ours and not just for a type checker."""
+    """The type that a variable's annotation names, or None if it is only meant for a type checker."""
     if not isinstance(node, ast.Name | ast.Attribute | ast.Call):
         return None
     term = s.evaluate(node)

@@ -9,10 +9,10 @@ from kerngrad.frontend.terms import CountedIterator, Scalar, Struct, Tensor, Ter
 
 
 def evaluate_static(s: Scope, node: ast.expr) -> Term:
-    """Python evaluates the expression, as a step that each launch repeats, and the result is compiled in.
+    """Evaluate the argument of `kg.static` in Python, as a capture, and compile the result in.
 
-    An expression that mentions something which exists only in the kernel, as `range(len(v))` does, is
-    beyond Python. The frontend evaluates that one, and it must come out as a constant.
+    Python cannot evaluate an expression that mentions something which exists only in the kernel, as
+    `range(len(v))` does. The frontend evaluates that one, and it must come out as a constant.
     """
     if not s.is_library and (names := _bindings(s, node)) is not None:
         text = ast.unparse(node)
@@ -31,7 +31,7 @@ def evaluate_static(s: Scope, node: ast.expr) -> Term:
 
 
 def _bindings(s: Scope, node: ast.expr) -> dict[str, str] | None:
-    """How a step gets each variable that the expression reads, or None if there is one that it cannot get."""
+    """The text by which a capture gets each variable of the expression, or None if one has no such text."""
     names = [inner for inner in ast.walk(node) if isinstance(inner, ast.Name)]
     own = {name.id for name in names if isinstance(name.ctx, ast.Store)}
     own |= {inner.arg for inner in ast.walk(node) if isinstance(inner, ast.arg)}

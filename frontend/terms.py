@@ -22,7 +22,7 @@ from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 
 Term: TypeAlias = Any
 TermType: TypeAlias = DType | tuple["TermType", ...] | None
-"""None for whatever is not made of numbers."""
+"""The type of a term. It is None for a term that is not made of numbers."""
 
 
 class Weak(ScalarType):
@@ -40,30 +40,38 @@ _CONSTANT_TYPES = {int: WEAK_INT, float: WEAK_FLOAT, bool: types.bool_}
 
 @dataclass(slots=True, eq=False)
 class Scalar:
+    """A number that is an IR value."""
+
     dtype: ScalarType
     value: Value
     path: str | None = None
-    """Where a launch finds it, if it comes straight from the host."""
+    """The expression on `v` that gives the number, if it comes straight from the host."""
     chosen: bool = False
-    """Set on a weak number that differs between threads, on which arithmetic in 64 bits would be dear."""
+    """Set on a weak number that a branch or a select chose. Arithmetic on it in 64 bits would be slow."""
     inverted: bool = False
-    """Set on `~b` of a boolean. As a number that is 0 or 1 in NumPy, but -1 or -2 in Python."""
+    """Set on `~b` of a boolean, which as a number is 0 or 1 in NumPy, but -1 or -2 in Python."""
 
 
 @dataclass(slots=True, eq=False)
 class Tensor:
+    """A vector, a matrix or a quaternion, as its scalars."""
+
     dtype: TensorType
     items: tuple[Scalar, ...]
-    """Row by row."""
+    """The components, row by row."""
 
 
 @dataclass(slots=True, eq=False)
 class Struct:
+    """A struct, as a term for each field."""
+
     dtype: StructType
     fields: dict[str, Term]
     fresh: bool = False
-    """Set from its construction until it is passed on or put in a field. Python too would have no other
-    reference to it, so a method may change it as a temporary."""
+    """Set on a temporary: from its construction until it is passed on or put in a field.
+
+    Python too would have no other reference to it, so a method may change it.
+    """
 
 
 @dataclass(slots=True, eq=False)
@@ -75,14 +83,14 @@ class ArrayRef:
     """An argument of the kernel for each leaf of the element type."""
     stored: DType
     dtype: DType
-    """What loads give, which may differ from `stored` in precision."""
+    """The type that loads give, which may differ from `stored` in precision."""
     path: str | None = None
     indices: tuple[Scalar, ...] = ()
     element: bool = False
     others: tuple[tuple[Value, ...], ...] = ()
-    """What it may be instead of `arrays`, if that depends on a run-time condition."""
+    """The alternatives to `arrays`, if a run-time condition chose among several arrays."""
     which: Term = None
-    """Then, the `array_number` of the one that it is."""
+    """If there are `others`, the `array_number` of the array that was chosen."""
 
     @property
     def choices(self) -> tuple[tuple[Value, ...], ...]:
@@ -95,7 +103,7 @@ class ArrayRef:
 
 
 def array_number(arrays: tuple[Value, ...]) -> int:
-    """Tells an array from the kernel's others at run time."""
+    """The number that tells an array from the kernel's other arrays at run time."""
     return cast(BlockArgument, arrays[0]).index
 
 
@@ -106,43 +114,45 @@ class ArrayShape(tuple[Term, ...]):
 
 
 class Place(NamedTuple):
-    """What an expression refers to, if that is not in an array."""
+    """An lvalue that is not in an array: something that an expression reads, and an assignment writes."""
 
     read: Callable[[], Term]
     write: Callable[[Term], None]
     node: ast.expr | None = None
-    """The expression, if it is a variable or a part of one."""
+    """The expression, if the place is a variable or a part of one."""
     computed: bool = False
     """Set for a property, which is read and written by calls."""
     read_only: bool = False
-    """Set if it cannot be written, as a captured value cannot."""
+    """Set if the place cannot be written, as a captured value cannot."""
 
 
 @dataclass(slots=True, eq=False)
 class Method:
+    """A bound method: a function and its `self`."""
+
     function: Host
     owner: Term
     place: Place | ArrayRef | None = None
-    """Where the owner is, for as long as the method is about to be called."""
+    """Where `owner` is stored, so that a call can change it. It is dropped unless a call follows."""
 
 
 @dataclass(slots=True, eq=False)
 class CountedIterator:
-    """Something to loop over whose length is known only at run time."""
+    """An iterable whose length is known only at run time, such as a range or an array."""
 
     count: Scalar
     item: Callable[[Scalar], Term]
-    """Takes a counter of the type of `count`."""
+    """Gives the item for a loop's counter, which has the type of `count`."""
 
 
 @dataclass(slots=True, eq=False)
 class ChunkedIterator:
-    """Something to loop over whose items are found a batch at a time, by two library functions.
+    """An iterable whose items two library functions find a chunk at a time. A `for` over it means:
 
     while more:
-        count, found, cursor, more = batch(table, sought, cursor)
+        count, chunk, cursor, more = next_chunk(table, search, cursor)
         for _ in range(count):
-            item, found = take(table, found)
+            item, chunk = next_item(table, chunk)
     """
 
     table: Term
@@ -191,22 +201,22 @@ def is_tuple(term: Term) -> bool:
 
 
 def is_sequence(term: Term) -> bool:
-    """Whether it is a tuple or a list of the host's, whose items are read only as they are needed."""
+    """Whether `term` is a tuple or a list of the host's, whose items are read only when needed."""
     return isinstance(term, Host) and isinstance(term.value, tuple | list)
 
 
 def is_literal(term: Term) -> bool:
-    """Whether it is a Python number."""
+    """Whether `term` is a Python number."""
     return type(term) in _CONSTANT_TYPES
 
 
 def is_integer_literal(term: Term) -> bool:
-    """Whether it is a Python int, or one of several that a branch has chosen from."""
+    """Whether `term` is a Python int, or a choice among several that a branch has made."""
     return type(term) is int or (type(term) is Scalar and term.dtype is WEAK_INT and term.chosen)
 
 
 def is_narrow(dtype: TermType) -> bool:
-    """Whether it is an integer type of fewer than 32 bits."""
+    """Whether `dtype` is an integer type of fewer than 32 bits."""
     return isinstance(dtype, ScalarType) and dtype.kind in "iu" and dtype.bits < 32
 
 
@@ -215,7 +225,7 @@ def is_number(term: Term) -> bool:
 
 
 def known(term: Term) -> int | float | None:
-    """The number that a term is at compile time, if it is one."""
+    """The value of a term that is a number known at compile time, and otherwise None."""
     if type(term) is not Scalar:
         return term if is_literal(term) else None
     number = k.constant_value(term.value)
@@ -223,7 +233,7 @@ def known(term: Term) -> int | float | None:
 
 
 def term_key(term: Term) -> Hashable:
-    """All about a term that the types of the values computed from it may depend on."""
+    """A key for all about `term` on which the types of values computed from it may depend."""
     if is_tuple(term):
         return tuple(map(term_key, term))
     if isinstance(term, Struct):
@@ -243,7 +253,7 @@ def term_key(term: Term) -> Hashable:
 
 
 def aliased(term: Term) -> Term:
-    """A term, once something else may refer to it. See `Struct.fresh`."""
+    """`term` as it is once something else may refer to it: no longer `Struct.fresh`."""
     if type(term) is tuple:
         return tuple(map(aliased, term))
     return Struct(term.dtype, term.fields) if type(term) is Struct and term.fresh else term

@@ -1,9 +1,9 @@
-"""Gives a running minimum or maximum one winner at a tie.
+"""Breaks ties in a running minimum or maximum, so that one candidate gets all of the derivative.
 
-`min(a, b)` and `max(a, b)` give each operand half, so that a smooth function that is spelt with them has
-its true slope. For a value that a loop updates in no other way, halves would favour the later candidates, so
-there the first operand gets all, as in a reduction. An unrolled loop leaves no trace in the IR, which is why
-the frontend settles this, whenever it has finished a loop.
+At a tie, `min(a, b)` and `max(a, b)` give each operand half, so that a smooth function that is spelt with
+them has its true slope. For a value that a loop updates in no other way, halves would favour the later
+candidates, so there the first operand gets all, as in a reduction. An unrolled loop leaves no trace in the
+IR, which is why the frontend decides this, whenever it has finished a loop.
 """
 
 from collections import defaultdict
@@ -22,11 +22,11 @@ from kerngrad.frontend.terms import Scalar, Tensor, Term, is_literal
 from kerngrad.frontend.treedefs import children_of
 
 Update = tuple[Value | float, Value | float]
-"""What a value is before a trip and after it. A float stands for a constant of any type."""
+"""A value before a trip and after it. A float stands for a constant of any type."""
 
 
 def break_ties_in_loop(b: Emitter, body: Block) -> None:
-    """Give one winner to each running minimum or maximum of a loop whose body is not attached to it yet."""
+    """Break the ties of each running minimum or maximum in a loop's body, which has no parent yet."""
     for update in zip(body.args[1:], k.yielded(body)[1:], strict=True):
         _break_ties(b, [update])
     for indices, history in _element_updates(ops(body)):
@@ -38,9 +38,9 @@ def break_ties_in_loop(b: Emitter, body: Block) -> None:
 def break_ties_in_unrolled_loop(
     b: Emitter, states: Sequence[Mapping[str, Term]], previous: Operation | None
 ) -> None:
-    """The same for a loop that has been unrolled after the op `previous`.
+    """Break the ties of each running minimum or maximum in a loop unrolled after the op `previous`.
 
-    `states` are the variables before its first trip, and after each trip.
+    `states` are the variables before the first trip, and after each trip.
     """
     emitted, op = [], b.block.last_op
     while op is not None and op is not previous:
@@ -59,7 +59,10 @@ def break_ties_in_unrolled_loop(
 
 
 def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list[Update]]]:
-    """The indices of each scalar that is loaded and then stored, in an array that has no other writes."""
+    """The indices and the updates of each scalar that is loaded and then stored.
+
+    Arrays that are also accumulated into, or updated atomically, are left out.
+    """
     loaded: dict[tuple[Value, ...], Op] = {}
     updates: dict[tuple[tuple[Value, ...], int], list[Update]] = defaultdict(list)
     summed = set()
@@ -84,7 +87,7 @@ def _operands(value: Value) -> Sequence[Value]:
 
 
 def _is_counter(value: Value, body: Block) -> bool:
-    """Whether it is the counter or a carried value of this loop, or of one inside it."""
+    """Whether `value` is the counter or a carried value of the loop with this body, or of an inner one."""
     return isinstance(value, BlockArgument) and body.is_ancestor(value.block)
 
 
@@ -108,7 +111,7 @@ def _key(number: Term) -> Value | float:
 
 
 def _break_ties(b: Emitter, history: Sequence[Update]) -> None:
-    """Look at all that a loop does to one value."""
+    """Give ties to the first operand, if all of a loop's updates of a value are minima, or all maxima."""
     chains = [_Chain(old, new) for old, new in history]
     extremes = [op for chain in chains for op in chain.extremes]
     # A constant has no identity: in `y[k] = max(x[k], 0.0)`, that zero is not the one that y[k] held.
@@ -123,7 +126,7 @@ def _break_ties(b: Emitter, history: Sequence[Update]) -> None:
 
 
 class _Chain:
-    """The ops by which one trip may keep a value: minima, maxima, conversions and the ends of branches."""
+    """The ops through which a value may survive one trip: minima, maxima, conversions and merges."""
 
     def __init__(self, old: Value | float, new: Value | float) -> None:
         self.old, self._new = old, new
@@ -140,7 +143,7 @@ class _Chain:
         return value is self.old
 
     def _candidates(self, value: Value) -> Sequence[Value]:
-        """The values of which this is one."""
+        """For a min, a max, a conversion or a merge, the operands that `value` may equal."""
         op, found = producer(value), self._merged(value)
         if not is_float(value.type) or self._is_old(value):
             return ()
@@ -151,7 +154,7 @@ class _Chain:
         return found
 
     def _merged(self, value: Value) -> Sequence[Value]:
-        """The values that meet in this one where paths join."""
+        """If `value` is where paths merge (a phi), the values that flow into it."""
         if isinstance(value, BlockArgument):
             op, slot = value.block.parent_op(), value.index - 1
         else:
@@ -163,7 +166,7 @@ class _Chain:
         return op.inputs[1:] if type(op) is k.SelectOp else ()
 
     def is_pure(self) -> bool:
-        """Whether each path that does not keep the value replaces it by one that is not computed from it."""
+        """Whether each path either keeps the old value, or replaces it by one not computed from it."""
         if isinstance(self.old, int | float) or isinstance(self._new, int | float):
             return True
         ends = [self._new, *(x for value in self._kept - {self.old} for x in self._merged(value))]
@@ -176,6 +179,7 @@ class _Chain:
 
 
 def _closure(starts: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    """The values that can be reached from `starts` by way of `neighbours`."""
     reached = set(starts)
     pending = list(reached)
     while pending:

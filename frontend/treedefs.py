@@ -1,7 +1,10 @@
-"""How terms cross the border of an `if` or a loop, which passes only scalars.
+"""How terms pass through an `if` or a loop, whose operands and results are only scalars.
 
-A *template* is a term with a `Placeholder` for each part that may differ between paths. `spill` gives the
-scalars that one path puts in the holes, and `fill` makes a term of the op's results.
+A *treedef*, as for JAX's pytrees, is the structure of a term: a term with a `Placeholder` for each part that
+may differ between paths. `flatten` gives one path's scalars for the placeholders, and `unflatten` makes a
+term of the op's results.
+
+    x = (1.0, a)  on one path, and  x = (y, a)  on the other     treedef: (Placeholder(f32), a)
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -50,14 +53,17 @@ UNSET = object()
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
+    """A number, vector or matrix in a treedef, of which only the type is known."""
+
     dtype: DType
 
 
 class Mismatch(Exception):
-    """A term does not fit a template."""
+    """A term does not fit a treedef."""
 
 
 def children_of(term: Term) -> Sequence[Term] | None:
+    """The terms inside a struct, a tuple, a method or an array reference. None for any other term."""
     if isinstance(term, Struct):
         return [*term.fields.values()]
     if isinstance(term, ArrayRef):
@@ -66,6 +72,7 @@ def children_of(term: Term) -> Sequence[Term] | None:
 
 
 def with_children(term: Term, parts: Sequence[Term]) -> Term:
+    """`term` with other terms in place of its `children_of`."""
     if isinstance(term, Struct):
         return Struct(term.dtype, dict(zip(term.fields, parts, strict=True)))
     if isinstance(term, ArrayRef):
@@ -76,13 +83,13 @@ def with_children(term: Term, parts: Sequence[Term]) -> Term:
 
 
 def with_alternatives(array: ArrayRef, choices: Iterable[tuple[Value, ...]]) -> ArrayRef:
-    """An array that is allowed to be some others as well."""
+    """An array reference that may, at run time, be one of `choices` as well."""
     _, *others = dict.fromkeys([*array.choices, *choices])
     return replace(array, others=tuple(others))
 
 
 def same_node(x: Term, y: Term) -> bool:
-    """Whether two terms are equal, but for their parts."""
+    """Whether two terms are equal, apart from their children."""
     if is_tuple(x) and is_tuple(y):
         return len(x) == len(y)
     if type(x) is not type(y):
@@ -105,7 +112,7 @@ def same_node(x: Term, y: Term) -> bool:
 
 
 def treedef_of(term: Term, keep_constants: bool = False) -> Term:
-    """The template in which every number may vary."""
+    """The treedef in which every number of `term` may vary, or every one that is not a constant."""
     if (parts := children_of(term)) is not None:
         return with_children(term, [treedef_of(part, keep_constants) for part in parts])
     if isinstance(term, Text | CountedIterator | ChunkedIterator):
@@ -119,7 +126,7 @@ def treedef_of(term: Term, keep_constants: bool = False) -> Term:
 
 
 def treedef_key(treedef: Term) -> Hashable:
-    """Equal for two templates that have the same holes."""
+    """A key that is equal for two treedefs if they have the same placeholders."""
     if isinstance(treedef, Placeholder):
         return id(treedef.dtype)
     kind = treedef.choices if isinstance(treedef, ArrayRef) else id(type(treedef))
@@ -127,7 +134,7 @@ def treedef_key(treedef: Term) -> Hashable:
 
 
 def concretize_treedef(b: Emitter, treedef: Term) -> Term:
-    """A template in which weak numbers have their default types."""
+    """`treedef` with the default type for each weak placeholder."""
     if is_tuple(treedef):
         return tuple(concretize_treedef(b, part) for part in treedef)
     is_weak = isinstance(treedef, Placeholder) and isinstance(treedef.dtype, Weak)
@@ -135,7 +142,10 @@ def concretize_treedef(b: Emitter, treedef: Term) -> Term:
 
 
 def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
-    """The template that two terms fit. A `variable` with an integer literal on one path is at least i32."""
+    """The treedef that both terms fit, or an `Unusable`.
+
+    A `variable` that holds an integer literal on one path is at least i32.
+    """
     if x is UNSET or y is UNSET:
         return treedef_of(y if x is UNSET else x, keep_constants=True)
     if x is y or isinstance(x, Unusable) or isinstance(y, Unusable):
@@ -164,6 +174,7 @@ def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
 
 
 def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
+    """The scalars that `term` has at the placeholders of `treedef`, converted to their types."""
     if isinstance(treedef, Placeholder):
         dtype = treedef.dtype
         if term is UNSET:
@@ -185,6 +196,7 @@ def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
 
 
 def unflatten(treedef: Term, values: Iterator[Value], chosen: bool = False) -> Term:
+    """The inverse of `flatten`: a term with `values` at the placeholders. See `Scalar.chosen`."""
     if isinstance(treedef, Placeholder):
         term = from_scalars(treedef.dtype, values)
         return replace(term, chosen=True) if chosen and isinstance(treedef.dtype, Weak) else term
@@ -193,7 +205,7 @@ def unflatten(treedef: Term, values: Iterator[Value], chosen: bool = False) -> T
 
 
 def choose(b: Emitter, condition: Value, x: Term, y: Term) -> Term:
-    """One of two terms that have both been evaluated."""
+    """`x if condition else y` for two terms that have both been evaluated, as selects."""
     treedef = join_terms(b, x, y)
     pairs = zip(flatten(b, treedef, x), flatten(b, treedef, y), strict=True)
     return unflatten(treedef, (b.select(condition, p, q) for p, q in pairs), chosen=True)

@@ -26,7 +26,7 @@ from kerngrad.language import types
 from kerngrad.language.errors import CompileError
 from kerngrad.language.types import StructType, TensorType
 
-# Accumulators
+# Updates of integer literals
 
 
 def assigned_value(s: Scope, targets: Sequence[ast.expr], value: ast.expr) -> Term:
@@ -52,7 +52,7 @@ def _typed(b: Emitter, term: Term, like: Term) -> Term:
 
 
 def _accumulating(s: Scope, names: Sequence[str], evaluate: Callable[[], Term]) -> Term:
-    """The next value of variables that hold integer literals, in tuples too, and are updated from those.
+    """Evaluate an update of the variables `names`, which hold integer literals, perhaps in tuples.
 
     A literal takes the type of what it meets, but a sum of bytes must not wrap at 256. So if one has met a
     narrow integer, the value is computed again, with the variables in 32 bits or more.
@@ -98,7 +98,7 @@ def _augmented_assign(s: Scope, node: ast.AugAssign) -> None:
 def _update(
     s: Scope, node: ast.AugAssign, place: Place | ArrayRef, old: Term, assign: Callable[[Term], None]
 ) -> None:
-    """As Python does it: by the struct's in-place method if it has one, and otherwise by the operator."""
+    """Emit `x op= y` as Python does: by a struct's in-place method if it has one, else by the operator."""
     kind, term = type(node.op), s.evaluate(node.value)
     name = f"__i{'matmul' if kind is ast.MatMult else BINARY[kind].method}__"
     if not has_method(old, name):
@@ -111,7 +111,7 @@ def _update(
 
 
 def _returns_self(method: Method) -> bool:
-    """If so, the result of an in-place method is where it belongs already, and storing it could only race."""
+    """Whether an in-place method always returns `self`. Storing that result could only race."""
     source, name = source_of(method.function.value), method.function.value.code.co_varnames[0]
     results = [node.value for node in ast.walk(source.node) if isinstance(node, ast.Return)]
     is_self = all(isinstance(result, ast.Name) and result.id == name for result in results)
@@ -137,7 +137,7 @@ def _update_element(s: Scope, node: ast.AugAssign, element: ArrayRef) -> None:
 
 
 def _combine(s: Scope, element: ArrayRef, kind: type[ast.operator], term: Term) -> None:
-    """Update an element in a way that is safe when threads collide."""
+    """Update an element by an accumulation or an atomic, which are safe when threads collide."""
     b, dtype, what = s.b, element.stored, f"{BINARY[kind].symbol}="
     scalar = dtype.leaves[0].scalar
 

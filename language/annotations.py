@@ -28,7 +28,7 @@ def local_names(annotations: Iterable[object], module: Mapping[str, Any]) -> dic
 
 
 def evaluate(annotation: object, module: dict[str, Any], names: Mapping[str, Any]) -> object:
-    """The object that an annotation stands for. A quoted one may have been quoted again by `__future__`."""
+    """The object that an annotation stands for. `__future__` quotes even one that is quoted already."""
     for _ in range(2):
         if isinstance(annotation, str):
             annotation = eval(annotation, module, names)

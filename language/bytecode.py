@@ -15,7 +15,7 @@ _NAMED = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascomp
 
 
 class CompiledFile:
-    """The text of a file, and the code of each function in it. It is compiled when first asked."""
+    """The text of a file, and the code of each function in it. The text is compiled on first use."""
 
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
@@ -26,9 +26,9 @@ class CompiledFile:
         return any(ours == code or _contents(ours) == _contents(code) for ours in self._namesakes(code))
 
     def resembles(self, code: CodeType) -> bool:
-        """Whether code that an import hook has added to has each constant, name and operator of the text.
+        """Whether code that an import hook has rewritten still has each constant, name and operator.
 
-        Assertions are left out, since hooks replace those.
+        Assertions are not compared, since hooks such as pytest's replace them.
         """
         if not (namesakes := self._namesakes(code)):
             return False
@@ -40,7 +40,7 @@ class CompiledFile:
         )
 
     def _namesakes(self, code: CodeType) -> list[CodeType]:
-        """Those of its name that start on its line."""
+        """The file's code objects that have the name and the first line of `code`."""
         flags = code.co_flags & _FUTURE
         if flags not in self._codes:
             found: dict[tuple[str, int], list[CodeType]] = {}
@@ -66,7 +66,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _contents(code: CodeType) -> list[object]:
-    """What `==` compares, but with constants as text, since a NaN that Python has folded equals nothing."""
+    """The parts of `code` that `==` compares. Constants are text, since a NaN would equal nothing."""
     return [
         (each.replace(co_consts=()), [_text(constant) for constant in each.co_consts])
         for each in nested(code)

@@ -1,8 +1,10 @@
-"""What a compilation reads from the host, recorded so that later launches can check it without compiling.
+"""What a compilation reads from Python, recorded so that later launches can check it without compiling.
 
-A launch starts a list `v` with the kernel's function and its arguments. Each read is a *capture*: a Python
-expression on that list, such as `v[1].gain`, whose value is appended to it. A *key* is the part of a
-value that compiled code depends on. Code is valid for any launch on which its captures give the same keys.
+A launch starts a list `v` with the kernel's function and its arguments. Each further read is a *capture*: a
+Python expression on that list, such as `v[1].gain`, whose value is appended to it. A value's *key* is the
+part of it that compiled code depends on, such as an array's element type and layout. The code is valid for
+any launch on which its captures give the same keys, which is what a guard tests.
+
 Captures and keys are text, so they keep no object alive and mean the same in every process.
 """
 
@@ -29,7 +31,10 @@ MAX_NESTED_ITEMS = 16 * MAX_ITEMS
 """The most items in a tuple, with those of the tuples inside it."""
 
 Mode = Literal["argument", "capture", "static"]
-"""Which numbers are compiled in: none, the integers and booleans, or all."""
+"""Which numbers in a value are compiled in, and so are part of its key.
+
+In an "argument" none are, in a "capture" the integers and booleans, and under `kg.static` all.
+"""
 
 
 class Host(NamedTuple):
@@ -38,10 +43,12 @@ class Host(NamedTuple):
     value: Any
     path: str | None = None
     fixed: bool = False
-    """Whether it is part of the language, so that what is read from it need not be recorded."""
+    """Whether the object is part of the language, so that reads from it need not be recorded."""
 
 
 class Capture(NamedTuple):
+    """One read of a compilation: an expression on `v`, and the key that its value had."""
+
     text: str
     mode: Mode
     key: str
@@ -78,6 +85,7 @@ _KEY_FUNCTIONS: list[tuple[Any, _KeyFunction]] = [
 
 
 def _key_function_for(cls: type, mode: Mode) -> _KeyFunction:
+    """The function that gives the key of an instance of `cls`."""
     name = f"{cls.__module__}.{cls.__qualname__}"
     if issubclass(cls, int | np.integer | np.bool_) and mode != "argument":
         return lambda number: f"{name} {int(number):x}"
@@ -91,6 +99,7 @@ def _key_function_for(cls: type, mode: Mode) -> _KeyFunction:
 
 
 def _key_function(mode: Mode) -> _KeyFunction:
+    """The function that gives the key of any value in one mode. It dispatches on a cached class."""
     by_class: dict[type, _KeyFunction] = {}
 
     def key(value: Any) -> str:
@@ -107,10 +116,11 @@ def _key_function(mode: Mode) -> _KeyFunction:
 
 _MODES: tuple[Mode, ...] = ("argument", "capture", "static")
 KEY_OF = {mode: _key_function(mode) for mode in _MODES}
+"""For each mode, the function that gives a value's key."""
 argument_key: _KeyFunction = KEY_OF["argument"]
 
 
-# What captures may call
+# What the text of a capture may call
 
 
 def lookup(function: Function, name: str) -> Any:
@@ -125,11 +135,12 @@ def _expression(text: str) -> CodeType:
 
 
 def static(text: str, names: dict[str, Any]) -> Any:
-    """The value of an expression. Whatever has to be iterated to be known becomes a tuple."""
+    """Evaluate the expression of a `kg.static`. Iterables become tuples, so that they have a key."""
     return _frozen(eval(_expression(text), names), [MAX_NESTED_ITEMS])
 
 
 def _frozen(value: Any, room: list[int]) -> Any:
+    """`value` with its iterables as nested tuples. `room` holds how many more items are allowed."""
     if isinstance(value, np.ndarray) and value.size <= MAX_NESTED_ITEMS:
         return _frozen(value.tolist(), room)
     opaque = (str, ArrayBase, TensorValue, Mapping)
@@ -165,12 +176,12 @@ def structs_in(value: Any) -> Iterator[StructType]:
 
 
 def struct_class(value: Any, position: int) -> type:
-    """The class of one of `structs_in(value)`."""
+    """The class of the struct type at `position` in `structs_in(value)`."""
     return next(itertools.islice(structs_in(value), position, None)).cls
 
 
 def fitted(number: Any, low: int, high: int, complaint: str) -> Any:
-    """An integer that is about to be passed to compiled code."""
+    """`number`, after a check that it fits the integer type in which compiled code takes it."""
     if low <= number <= high:
         return number
     raise ValueError(complaint.format(number))
@@ -198,13 +209,13 @@ HELPERS: dict[str, Any] = {
     "inf": float("inf"),
     "nan": float("nan"),
 }
-"""The API adds `borrow(data, dtype)`, which makes an array of NumPy data."""
+"""The names that the text of a capture may use. `jit/` adds `borrow`, which wraps NumPy data."""
 
 Reader = Callable[[list[Any]], Any]
 
 
 class Trace:
-    """The reads of one compilation. `reader` turns the text of a capture into a function of `v`."""
+    """The captures of one compilation. `reader` turns the text of a capture into a function of `v`."""
 
     def __init__(self, values: list[Any], reader: Callable[[str], Reader]) -> None:
         self.values = values

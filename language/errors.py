@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kerngrad.language import sources
 
 _LIBRARIES = {"kerngrad", "numpy", "scipy", "torch", "jax", "contextlib", "functools", "None"}
-"""Code that kerngrad generates has no module name."""
+"""The packages whose frames are not the user's. Code that kerngrad generates has the name "None"."""
 
 
 class Frame(NamedTuple):
@@ -43,7 +43,7 @@ def calling_frame() -> Frame:
 
 
 def _width(character: str) -> int:
-    """The columns that it takes in a terminal."""
+    """The number of columns that a character takes in a terminal."""
     return 0 if unicodedata.combining(character) else 1 + (unicodedata.east_asian_width(character) in "WF")
 
 

@@ -38,9 +38,9 @@ class Function:
     """A function that kernels can call. On the host it runs as plain Python, unless it has rules to keep."""
 
     on_host: ClassVar[Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]]
-    """Runs a call that Python makes of a function with rules. That may take a launch, so the API sets it."""
+    """Runs a call from Python of a function that has rules. That may take a launch, so `api/` sets it."""
     is_edited = False
-    """Whether the text that its code came from is lost, since the file was edited before it could be read."""
+    """Whether the function's text is lost, because its file was edited before the text was read."""
 
     def __init__(self, python: Callable[..., Any]) -> None:
         if not isinstance(python, FunctionType):
@@ -51,7 +51,7 @@ class Function:
         self.code, self.lines, self.is_edited = sources.find(python)
         self._names = annotation_text.local_names(python.__annotations__.values(), python.__globals__)
         self.rules: dict[str, Function] = {}
-        """Its custom derivative rules, by kind: "jvp" or "vjp"."""
+        """The custom derivative rules, by kind: "jvp" or "vjp"."""
 
     def defjvp(self, rule: Callable[..., Any]) -> Function:
         """Decorates `rule(*args, *tangents) -> tangent`, which then gives this function's derivatives.
@@ -83,7 +83,7 @@ class Function:
         return Function.on_host(self, args, kwargs) if self.rules else self.interpret(args, kwargs)
 
     def interpret(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run the body as Python, on copies of the vectors and structs that it is given, but for `self`."""
+        """Run the body as Python. Vectors and structs are passed as copies, except a method's `self`."""
 
         def passed(value: Any) -> Any:
             if isinstance(value, TensorValue) or (isinstance(value, StructValue) and not value._dtype.bundle):
@@ -108,7 +108,7 @@ class Function:
 
     @property
     def frame(self) -> Frame:
-        """Where the definition starts."""
+        """The position at which the definition starts."""
         return Frame(self.code.co_filename, self.code.co_firstlineno, 1, self.name)
 
     @cached_property
@@ -117,7 +117,10 @@ class Function:
 
     @cached_property
     def annotations(self) -> dict[str, Annotation]:
-        """By parameter, and "return". Evaluated at first use, so they may name types defined further down."""
+        """The annotation of each parameter, and of "return".
+
+        They are evaluated on first use, so they may name types that are defined further down the file.
+        """
         found = {}
         for name, written in self.python.__annotations__.items():
             try:
@@ -197,7 +200,7 @@ def func(function: Callable[..., Any]) -> Function:
 
 
 def load_function(python: FunctionType, lines: list[str]) -> Function:
-    """The inverse of pickling. A function that came by value brings its text, as this machine may lack it."""
+    """Unpickle a function. One that was pickled by value brings its text, which this machine may lack."""
     if isinstance(found := wrapper_of(python), Function):
         return found
     function, module = Function(python), sys.modules.get(python.__module__)

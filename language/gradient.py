@@ -19,7 +19,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class Gradient(Function):
-    """What `kg.grad` gives. It has the parameters and the source of its `function`, and rules of its own."""
+    """What `kg.grad` returns. It has the parameters and the source of `function`, and rules of its own."""
 
     def __init__(self, function: Function, argnums: Argnums) -> None:
         self.function = function
@@ -51,11 +51,11 @@ class Gradient(Function):
 
     @cached_property
     def dispatch_key(self) -> str:
-        """It leaves out the function, which a compilation reads by a step of its own."""
+        """The key leaves out `function`, which a compilation reads by a capture of its own."""
         return f"grad {self.argnums} {list(self.rules)}"
 
     def by_position(self, arguments: Mapping[str, T]) -> dict[str, T]:
-        """Those of a call's arguments that `argnums` counts, by name, with each of the `*args` by itself."""
+        """A call's positional arguments, which `argnums` counts, by name. `*args` is expanded."""
         found: dict[str, T] = {}
         for name, parameter in self.signature.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -66,7 +66,7 @@ class Gradient(Function):
         return found
 
     def chosen(self, names: Sequence[str]) -> list[str]:
-        """Those that `argnums` picks from the names of a call's positional arguments."""
+        """The names that `argnums` picks from those of a call's positional arguments."""
         return _pick(self.argnums, names, self.function)
 
 
@@ -86,7 +86,7 @@ def grad(f: Any, argnums: int | Sequence[int] = 0) -> Any:
 
 
 def gradient_of(f: Any, argnums: Any, bound: bool = False) -> Gradient:
-    """If the function is `bound`, its first parameter is not for `argnums` to count."""
+    """`kg.grad` of a plain function. If it is `bound`, `argnums` does not count its first parameter."""
     if isinstance(f, Intrinsic | BuiltinFunctionType):
         f = _calling(f)
     if not isinstance(f, Function | FunctionType):
@@ -115,7 +115,7 @@ def _pick(argnums: Argnums, names: Sequence[str], function: Function) -> list[st
 
 
 class _Calling(LibraryFunction):
-    """An intrinsic or a function of `math`, as a function with a body."""
+    """A function whose body calls an intrinsic or a function of `math`, so that `kg.grad` can take it."""
 
     def __init__(self, builtin: Any) -> None:
         def call(*args: Any) -> Any:

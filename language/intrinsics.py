@@ -1,7 +1,7 @@
-"""The built-ins that the compiler implements itself. Those written in the kernel language are in `library`.
+"""The built-ins that the frontend implements. Those written in the kernel language are in `library`.
 
-Each is declared here once. The body is what it means on the host and for constants; `frontend/intrinsics.py`
-emits it. A `@math_function` needs nothing there: it becomes the IR's operation of the same name.
+Each is declared here once. Its body gives its meaning on the host and on constants, and its rule in
+`frontend/intrinsics.py` emits its IR. A `@math_function` needs no rule: it becomes the op of the same name.
 """
 
 import builtins
@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def array_among(values: Iterable[Any]) -> Any:
-    """The first `kg.Array` among a call's arguments or their items, if any. It takes over the call."""
+    """The first `kg.Array` among a call's arguments or their items, to which the call is dispatched."""
     for value in values:
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, types.ArrayBase):
@@ -82,7 +82,7 @@ class MathFunction(Elementwise):
 
 
 class Declaring(Protocol):
-    """A decorator that editors and type checkers see through, to a built-in's signature and docstring."""
+    """The type of a decorator that keeps a built-in's signature and docstring visible to editors."""
 
     def __call__(self, function: F, /) -> F: ...
 
@@ -125,7 +125,7 @@ def components(x: Any) -> Any:
 
 @intrinsic
 def widened(x: Any) -> Any:
-    """The `components` as terms of a sum: integers of fewer than 32 bits become i32."""
+    """The `components` of x, ready to be summed: integers of fewer than 32 bits become i32."""
     return tuple(int(item) if isinstance(item, np.integer) else item for item in components(x))
 
 

@@ -1,4 +1,4 @@
-"""An attribute that is worked out on first use."""
+"""A cached property that is safe across `fork`."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any

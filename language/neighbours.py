@@ -1,11 +1,11 @@
-"""The part of `kg.HashGrid` that runs in kernels: where a point is filed, and how a query finds it.
+"""The part of `kg.HashGrid` that runs in kernels: the spatial hash of a point, and the radius query.
 
-A *row* is a line of cells along x. Only rows are hashed, and a row's cells take consecutive buckets, so
-a query reads one run of the sorted points for each row that it touches. Rows may share buckets. Each
-point therefore carries its row's *tag*, and counts only in the run of that row.
+A *row* is a line of cells along x. Only rows are hashed, and a row's cells take consecutive buckets, so a
+query reads one run of the sorted points for each row that it touches. Rows may share buckets. Each point
+therefore carries its row's *tag*, and counts only in the run of that row.
 
-A query tests a batch of points in a loop without branches, and then runs its body for those that
-passed. So SIMD lanes and a warp's threads stay busy, though few of the points are in range.
+A query tests a chunk of points in a loop without branches, and then runs its body for those that passed. So
+SIMD lanes and a warp's threads stay busy, though few of the points are in range.
 """
 
 from collections.abc import Callable
@@ -30,32 +30,32 @@ _library: Callable[[Callable[..., Any]], Any] = _InKernels
 _TAGS = 4096
 """Rows that are fewer than this apart on each axis have different tags, and f32 holds each tag exactly."""
 _FARTHEST = 2.0**62
-"""Cells beyond this one are merged with it."""
+"""The largest coordinate of a cell. Cells beyond it are merged with it."""
 _CHUNK = 32
-"""The bits of a u32."""
+"""The most points in a chunk, which has one bit of a u32 for each."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """What one build made. Nothing writes to its arrays afterwards."""
+    """The result of one build of a `HashGrid`. Nothing writes to its arrays afterwards."""
 
     cells_per_unit: float
     starts: Any
-    """Where each bucket starts in the sorted points, then their number. The buckets are a power of two."""
+    """Each bucket's start in `points`, and then their length. The number of buckets is a power of two."""
     points: Any
-    """Sorted by bucket. Each has its tag as one more component."""
+    """The points, sorted by bucket. Each has its tag as one more component."""
     order: Any
-    """The index that each of those had in the user's array."""
+    """The index that each of `points` had in the user's array."""
 
 
 def chunked_iterator(table: Any, search: Any, cursor: Any, more: Any, next_chunk: Any, next_item: Any) -> Any:
-    """Something that `for` runs over in batches. See `frontend.terms.Batched`."""
+    """An iterable that a kernel's `for` runs over in chunks. See `frontend.terms.ChunkedIterator`."""
     raise TypeError("a query runs only in a kernel")
 
 
 @_library
 def cell_of(x: Any, cells_per_unit: Any) -> Any:
-    """As a whole f64. It never decreases as `x` grows, and does not depend on the launch's precision."""
+    """The cell of a coordinate, as a whole f64. It is monotonic, and the same in either precision."""
     return kg.min(kg.max(kg.floor(f64(x) * cells_per_unit), -_FARTHEST), _FARTHEST)
 
 
@@ -87,7 +87,7 @@ def bucket_and_tag(p: Any, cells_per_unit: Any, buckets: Any) -> Any:
 
 @_library
 def _cells_near(x: Any, reach: Any, cells_per_unit: Any) -> Any:
-    """The first cell along one axis, and how many there are."""
+    """Along one axis, the first cell within `reach` of x, and the number of such cells."""
     first = cell_of(f64(x) - reach, cells_per_unit)
     return _wrapped(first), cell_of(f64(x) + reach, cells_per_unit) - first + 1
 
@@ -102,6 +102,7 @@ def _scale_for(radius: Any) -> Any:
 
 @_library
 def _count_bits(x: Any) -> Any:
+    """The population count of a u32."""
     pairs = (x & 0x55555555) + (x >> 1 & 0x55555555)
     nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
     return i32(((nibbles + (nibbles >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24)
@@ -109,7 +110,10 @@ def _count_bits(x: Any) -> Any:
 
 @_library
 def _next_chunk(table: Any, search: Any, cursor: Any) -> Any:
-    """Test the next points of a row. The batch is the position of the first, and a bit for each."""
+    """Test the next points of a row. Gives the number of hits, the chunk, the cursor, and whether to go on.
+
+    A chunk is the position of its first point, and a mask with a bit for each hit.
+    """
     (centre, scales, limit), (x, y, z), (width, height, depth), everywhere = search
     dy, dz, done = cursor
     starts, points = table.starts, table.points
@@ -141,6 +145,7 @@ def _next_chunk(table: Any, search: Any, cursor: Any) -> Any:
 
 @_library
 def _next_item(table: Any, chunk: Any) -> Any:
+    """The index of a chunk's first hit, and the chunk without that hit."""
     first, hits = chunk
     lowest = i32(hits) & -i32(hits)
     n = (kg.bit_cast(f32(lowest), i32) >> 23 & 0xFF) - 127  # the exponent of a power of two
@@ -164,7 +169,7 @@ def query(self: Any, p: RealVector, radius: Real) -> Any:
     x, width = _cells_near(centre[0], reach, hash_grid.cells_per_unit)
     y, height = _cells_near(centre[1], reach, hash_grid.cells_per_unit)
     z, depth = _cells_near(centre[2], reach, hash_grid.cells_per_unit) if axes == 3 else (u32(0), f64(1))
-    # To test every point, as one run, is then cheaper than to go by cells.
+    # With so many cells in range, it is cheaper to test every point, as one run.
     everywhere = (width * height * depth >= len(hash_grid.starts)) | (kg.max(height, depth) > _TAGS)
     extents = (
         kg.where(everywhere, 1, i32(width)),

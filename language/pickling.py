@@ -7,7 +7,7 @@ _PATH = ".__wrapped__"
 
 
 def wrapper_of(function: Any) -> Any:
-    """What a decorator left under the function's name in its module, or None."""
+    """The object that a decorator bound to the function's name in its module, or None."""
     found: Any = sys.modules.get(getattr(function, "__module__", ""))
     for name in getattr(function, "__qualname__", "").removesuffix(_PATH).split("."):
         found = getattr(found, name, None)
@@ -15,7 +15,7 @@ def wrapper_of(function: Any) -> Any:
 
 
 def findable(function: Any) -> Any:
-    """The function, named so that a pickler finds it inside the wrapper that has taken its name."""
+    """`function`, renamed so that pickle finds it as the `__wrapped__` of the object that took its name."""
     if wrapper_of(function) is not None and not function.__qualname__.endswith(_PATH):
         function.__qualname__ += _PATH
     return function

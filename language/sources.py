@@ -1,7 +1,7 @@
-"""Where the text of a function is kept: in a file, in a notebook's cell, or by the prompt.
+"""Finds the text of a function: in a file, in a notebook's cell, or in the history of the prompt.
 
 Python keeps a function's code but not its text, and a file may be edited while the program runs. So each
-text that has served a function is kept, and a text serves only the functions whose code it compiles to.
+version of a file that has been used is kept, and it is used only for the functions whose code it compiles to.
 """
 
 from __future__ import annotations
@@ -23,25 +23,25 @@ class Found(NamedTuple):
     """The source of a function."""
 
     code: CodeType
-    """Its code, under a file name that errors can show."""
+    """The function's code, under a file name that errors can show."""
     lines: list[str]
-    """All the lines of that file, or none."""
+    """All the lines of the function's file. Empty if they cannot be found."""
     is_edited: bool
-    """Whether there are none because the file no longer holds the function as Python loaded it."""
+    """Whether `lines` is empty because the file no longer holds the function as Python loaded it."""
 
 
 class _Version(NamedTuple):
-    """One text of a file."""
+    """One version of the text of a file."""
 
     text: CompiledFile
     spec: object
-    """The `__spec__` of the module that used it last. Each import and each reload has its own."""
+    """The `__spec__` of the module that last used this version. Each import or reload has its own."""
 
 
 _versions: dict[str, list[_Version]] = {}
-"""By file name, with the one that was used last at the front."""
+"""The known versions of each file, most recently used first."""
 _found: dict[int, list[str]] = {}
-"""By the id of a live code object, since equal code may come from other files."""
+"""The lines found for each live code object. The key is its id, since equal code may be in other files."""
 
 
 def find(function: FunctionType) -> Found:
@@ -66,7 +66,8 @@ def _search(code: CodeType, scope: dict[str, Any]) -> Found:
     # Only Python's own loader is known to compile a file as it stands. pytest's rewrites each `assert`.
     exact = type(loader) is SourceFileLoader or (loader is None and os.path.isfile(filename))
 
-    is_ours = str(scope.get("__name__")).startswith("kerngrad.")  # Comparing those would slow each import.
+    # The text of kerngrad's own functions is trusted, since comparing it would slow each import.
+    is_ours = str(scope.get("__name__")).startswith("kerngrad.")
 
     def suits(text: CompiledFile) -> bool:
         return is_ours or text.has(code) or (not exact and text.resembles(code))
@@ -95,7 +96,7 @@ def _search(code: CodeType, scope: dict[str, Any]) -> Found:
 
 
 def _registered(filename: str) -> list[str]:
-    """The lines that a notebook or the like has put in `linecache`. Those have no time of change."""
+    """The lines that a notebook or the like has put in `linecache`, which have no modification time."""
     entry: Any = linecache.cache.get(filename, ())
     return entry[2] if len(entry) == 4 and entry[1] is None else []
 
@@ -129,7 +130,7 @@ def line(filename: str, number: int) -> str:
 
 
 def label(filename: str) -> str:
-    """As a traceback shows it. IPython files each cell under a made-up name, and knows the user's for it."""
+    """A file's name as a traceback shows it. IPython knows a readable name for each of its cells."""
     parts = (shell := _ipython()) and shell.compile.format_code_name(filename)
     return " ".join(parts) if parts else f'File "{filename}"'
 

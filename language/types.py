@@ -35,14 +35,14 @@ class DType:
     """The type of a value. Calling it makes one, in a kernel or on the host."""
 
     name: str
-    """As the user writes it."""
+    """The type as the user writes it."""
     key: str
-    """Describes the type in full, and is the same in every process."""
+    """A full description of the type, which is the same in every process."""
     leaves: tuple[Leaf, ...]
 
     @cached_property
     def pinned(self) -> bool:
-        """Whether no part of it follows the launch's precision."""
+        """Whether no part of the type follows the launch's precision."""
         return all(leaf.scalar is not unpinned for leaf in self.leaves)
 
     @cached_property
@@ -270,7 +270,7 @@ class StructType(DType):
         self.cls = cls
         self.fields = fields
         self.generic: StructType = generic or self
-        """The type as it was declared."""
+        """The type as it was declared, before any pinning."""
         self.name = cls.__name__ + suffix
         self.key = f"{cls.__name__}({', '.join(f'{name}: {t.key}' for name, t in fields.items())})"
         self.bundle: bool = any(
@@ -284,7 +284,7 @@ class StructType(DType):
         )
         self._pins: dict[str, StructType] = {}
         self.array_keys: dict[tuple[int, ...], Any] = {}
-        """Those of its arrays. A global table would keep the class alive, with all that its methods see."""
+        """The dispatch keys of arrays of this type. A global table would keep the class alive."""
 
     def pin(self, float_type: ScalarType) -> StructType:
         if self.pinned or float_type is unpinned:
@@ -324,7 +324,7 @@ class StructType(DType):
 
 
 def load_struct(cls: type[Any], fields: dict[str, DType | ArrayOf]) -> StructType:
-    """The inverse of pickling. A class that comes by value gets its attributes only after this."""
+    """Unpickle a struct type. A class that was pickled by value gets its attributes only after this."""
     declared: StructType = vars(cls).get("_dtype") or StructType(cls, fields)
     return declared
 

@@ -28,7 +28,7 @@ def storage(scalar: ScalarType) -> np.dtype[Any]:
 
 
 def refuse_masked(data: object) -> None:
-    """A conversion would drop the mask, and take what lies under it for data."""
+    """Raise TypeError for a masked array, since a conversion would take masked entries for data."""
     # NumPy imports the module on first use, and until then there are no such arrays.
     if isinstance(data, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(
@@ -37,7 +37,10 @@ def refuse_masked(data: object) -> None:
 
 
 def _require_constant(data: object, depth: int = 3) -> None:
-    """NumPy would read an array in `data` as plain numbers. No value takes lists nested past `depth`."""
+    """Refuse `data` that holds an array with a derivative, which NumPy would read as plain numbers.
+
+    Lists are searched to `depth`, since no value takes deeper ones.
+    """
     refuse_masked(data)
     if isinstance(data, list | tuple):
         for part in data if depth else ():
@@ -89,7 +92,7 @@ class TensorValue:
 
     @staticmethod
     def build(dtype: TensorType, parts: Sequence[Any]) -> TensorValue:
-        """From components, from shorter vectors or rows, from one number to fill with, or from nothing."""
+        """A value from its components, from shorter vectors or rows, from one number, or from none."""
         _require_constant(parts)
         items = [item for part in parts for item in np.asarray(part, dtype=object).flat]
         if not parts or (len(parts) == 1 and np.ndim(parts[0]) == 0):
@@ -199,7 +202,7 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 class StructValue:
-    """What `@kg.struct` adds to a class. An assignment to a field converts and copies the value."""
+    """The base that `@kg.struct` gives a class. An assignment to a field converts and copies the value."""
 
     _dtype: StructType
 
@@ -328,7 +331,7 @@ def to_leaves(value: Any, dtype: DType) -> list[NDArray[Any]]:
 
 
 def from_leaves(arrays: Sequence[NDArray[Any]], dtype: DType) -> Any:
-    """The host value whose leaves these are."""
+    """The inverse of `to_leaves`: the host value of type `dtype` that has these leaves."""
     remaining = iter(arrays)
 
     def build(part: Any) -> Any:

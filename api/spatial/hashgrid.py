@@ -17,12 +17,12 @@ from kerngrad.runtime.memory import View
 from kerngrad.verification import sandbox
 
 _MOST_POINTS = 2**29
-"""So that positions and buckets, which wrap around, stay within i32."""
+"""The most points in a grid, so that positions and buckets, which wrap around, stay within i32."""
 _FEWEST_BUCKETS = 64
 _FAN = 48
-"""How many counts a thread sums. Were it a power of two, lanes would compete for cache sets."""
+"""How many counts a thread sums in the scan. With a power of two, lanes would compete for cache sets."""
 _CROWD = 1024
-"""A bucket with more points is left in the order of their arrival, since sorting it is quadratic."""
+"""The most points in a bucket that is sorted, which is quadratic. A larger one stays in order of arrival."""
 
 
 class HashGrid:
@@ -92,6 +92,7 @@ def _as_vectors(data: Any) -> Array:
 
 
 def _sorted(points: Array, cells_per_unit: float) -> Table:
+    """The table of some points, by a counting sort on their buckets."""
     (view,), device = points.views, points.device
     count, axes = view.shape
     buckets = max(1 << (count - 1).bit_length(), _FEWEST_BUCKETS)
@@ -109,7 +110,7 @@ def _sorted(points: Array, cells_per_unit: float) -> Table:
 
 
 def _scan(counts: Array) -> None:
-    """Replace each count by the sum of those before it."""
+    """Replace each count by the sum of those before it: an exclusive prefix sum, as a tree of kernels."""
     groups = -(-len(counts) // _FAN)
     sums = creation.zeros(groups, int, counts.device)
     if groups > 1:
@@ -120,6 +121,7 @@ def _scan(counts: Array) -> None:
 
 @kernel
 def _count(points: Any, cells_per_unit: Any, counts: Any, places: Any, first_bad: Any) -> None:
+    """Count the points of each bucket, and note each point's bucket and its rank there in `places`."""
     i = kg.tid()
     p = points[i]
     if every(kg.isfinite(p)):
@@ -147,6 +149,7 @@ def _scan_groups(counts: Any, sums: Any) -> None:
 
 @kernel
 def _place(places: Any, starts: Any, arrived: Any) -> None:
+    """Scatter the points' indices to their buckets, in the order in which `_count` met them."""
     i = kg.tid()
     bucket, rank = places[i]
     arrived[starts[bucket] + rank] = i

@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 ZERO_COLOR, NAN_COLOR, INFINITY_COLOR = "white", "black", "limegreen"
 _MAX_CELLS = 256
-"""Along one side of the whole picture. With more, a cell could fall between two pixels."""
+"""The most cells along one side of the picture. With more, a cell could fall between two pixels."""
 _LEAST_SHARE = 0.2
-"""The width or height of a block, next to that of the largest."""
+"""The least width or height of a block, as a fraction of that of the largest."""
 
 
 class Jacobians(dict[tuple[int, int], NDArray[Any]]):
@@ -35,7 +35,7 @@ def _require_matplotlib() -> None:
 
 
 def shower(wanted: bool) -> Callable[[Jacobians, str], None]:
-    """What `plot_jacobians` does with a result and its title. Without Matplotlib, this fails early."""
+    """The function that shows a result for `plot_jacobians=wanted`. Without Matplotlib, this fails early."""
 
     def show(jacobians: Jacobians, title: str) -> None:
         if wanted:
@@ -136,7 +136,7 @@ def _shares(sizes: dict[int, int]) -> dict[int, float]:
 
 
 def _pooled(block: NDArray[np.float64], share: float) -> NDArray[np.float64]:
-    """No more rows than can be seen. Of the entries that a cell covers, it shows a NaN or the largest."""
+    """`block` with its rows max-pooled to as many as can be seen. A NaN wins over any number."""
     count = max(1, int(_MAX_CELLS * share))
     if len(block) <= count:
         return block

@@ -8,7 +8,7 @@ from kerngrad.language.types import DType, ScalarType, TensorType
 
 
 class _Builtin(LibraryFunction):
-    """On the host, it also applies to each element of arrays."""
+    """A library function that, on the host, also applies to each element of arrays."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (array := array_among((*args, *kwargs.values()))) is not None:

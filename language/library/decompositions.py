@@ -127,7 +127,7 @@ def _symmetric(m: Any) -> Any:
 
 @builtin
 def _direction(x: Any, y: Any, tiny: Any) -> Any:
-    """The cosine and the sine of the angle of (x, y). Near 0 it is taken to lie on the x axis."""
+    """The cosine and the sine of the angle of (x, y). A point near 0 is taken to lie on the x axis."""
     lost = abs(x) + abs(y) < tiny
     x, y = where(lost, where(x < 0, -1, 1), x), where(lost, 0, y)
     length = sqrt(x * x + y * y)
@@ -136,7 +136,7 @@ def _direction(x: Any, y: Any, tiny: Any) -> Any:
 
 @builtin
 def _diagonalizing(pp: Any, qq: Any, pq: Any, tiny: Any) -> Any:
-    """The cosine and the sine of the smallest turn that makes [[pp, pq], [pq, qq]] diagonal."""
+    """The cosine and the sine of the smallest rotation that makes [[pp, pq], [pq, qq]] diagonal."""
     difference = pp - qq
     across = where(difference < 0, -2 * pq, 2 * pq)
     return _direction(abs(difference) + sqrt(difference * difference + across * across), across, tiny)
@@ -152,7 +152,7 @@ def _turned(m: Any, p: Any, q: Any, c: Any, s: Any) -> Any:
 
 @builtin
 def _swapped(m: Any, p: Any, swap: Any) -> Any:
-    """m with rows p and p + 1 exchanged if `swap`. One changes its sign, so a rotation stays one."""
+    """m with rows p and p + 1 exchanged if `swap`. One row is negated, which keeps the determinant."""
     first, second = m[p], m[p + 1]
     m[p], m[p + 1] = where(swap, second, first), where(swap, -first, second)
     return m
@@ -160,7 +160,7 @@ def _swapped(m: Any, p: Any, swap: Any) -> Any:
 
 @builtin
 def _is_diagonal(m: Any) -> Any:
-    """Whether a symmetric matrix is, to rounding. With NaNs it is, so that no sweep is spent on them."""
+    """Whether a symmetric matrix is diagonal, to rounding. NaNs count as such, so they cost no sweep."""
     epsilon, tiny, unfinished = _epsilon(m), _tiny(m), False
     for p in static(range(len(m))):
         for q in static(range(p + 1, len(m))):
@@ -170,13 +170,13 @@ def _is_diagonal(m: Any) -> Any:
 
 @builtin
 def _most_sweeps(n: Any) -> Any:
-    """One rotation settles a 2 by 2 matrix. Any other converges quadratically, far within this bound."""
+    """A bound on Jacobi sweeps. One is enough for 2 by 2, and larger matrices converge quadratically."""
     return 1 if n <= 2 else 4 * n
 
 
 @builtin
 def _start(a: Any) -> Any:
-    """The identity, or NaNs for the NaNs of `_scaled`."""
+    """The rotation that an iteration starts from: the identity, or NaNs if `_scaled` gave NaNs."""
     return identity(len(a), a.dtype.scalar) + (a[0, 0] - a[0, 0])
 
 

@@ -66,7 +66,7 @@ def length(v: RealVector) -> Any:
 
 @builtin
 def _length(v: Any, problem: Any, way_out: Any) -> Any:
-    """At 0, a second derivative is refused in these words."""
+    """The length of v. At 0 a second derivative is refused, with `problem` and `way_out` as the error."""
     squared = dot(v, v)
     size = sqrt(squared)
     if unlikely(_is_extreme(squared, v)):
@@ -127,7 +127,7 @@ def _halves(v: Any) -> Any:
 
 @builtin
 def _is_extreme(size: Any, x: Any) -> Any:
-    """Whether the square of a size, as derivatives hold it, may leave the range of the components of x."""
+    """Whether the square of `size`, which derivatives hold, may overflow or underflow the type of x."""
     limit = 2.0**56 if x.dtype.scalar is f32 else 2.0**480
     return clamp(size, 1 / limit, limit) != size  # One mask is quicker to test than the union of two.
 
@@ -220,9 +220,10 @@ def determinant(m: Square) -> Any:
 
 @builtin
 def _determinant_by_elimination(m: RealSquare) -> Any:
-    """The last two rows are left to the polynomial, and complete pivoting moves any singularity there.
+    """The determinant by Gaussian elimination with complete pivoting, down to a 2 by 2 block.
 
-    So a pivot is zero only where the first and the second derivatives are zero too.
+    Pivoting moves any singularity into that block, whose determinant is a polynomial. So a pivot is zero only
+    where the first and the second derivatives are zero too.
     """
     pivots, parity = m[0][2:], type(m[0, 0])(1)
     for step in static(range(len(pivots))):
@@ -274,7 +275,7 @@ def _balanced(m: Any) -> Any:
 
 @builtin
 def _divided(m: Any, units: Any) -> Any:
-    """Each row of m by its own unit."""
+    """m with each row divided by its entry of `units`."""
     result = m * 1.0
     for r in static(range(len(m))):
         result[r] = m[r] * (1 / units[r])
@@ -298,7 +299,7 @@ def solve(m: RealSquare, b: RealTensor) -> Any:
 
 @builtin
 def _clear_column(m: RealSquare, b: RealTensor, c: Any) -> Any:
-    """A step of Gaussian elimination with partial pivoting: m, b in step with it, and the parity."""
+    """Eliminate column c, with partial pivoting. Gives m, b after the same row operations, and the parity."""
     n = len(m)
     parity = type(m[0, 0])(1)
     for r in static(range(c + 1, n)):

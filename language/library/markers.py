@@ -1,4 +1,4 @@
-"""What the library tells the compiler about its own results. On the host, these change nothing."""
+"""Annotations by which the library tells the compiler about its results. On the host they do nothing."""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ def lerp(a: Reals, b: Reals, t: Reals) -> Any:
 @builtin
 def smoothstep(low: Reals, high: Reals, x: Reals) -> Any:
     """A cubic that rises from 0, at `low`, to 1, at `high`, and is flat outside them."""
-    # It is symmetric. From the nearer end, the slope does not cancel.
+    # The cubic is symmetric. Evaluated from the nearer end, its slope suffers no cancellation.
     upper = signbit(abs(high - x) - abs(x - low))
     t = clamp(cw_div(where(upper, high - x, x - low), high - low), 0, 1)
     rise = cw_mul(cw_mul(t, t), 3 - 2 * t)

@@ -192,7 +192,7 @@ def isqrt(n: Any) -> Any:
 
 @builtin
 def _times(count: Any, factor: Any) -> Any:
-    """A count times a positive factor. Python's product would not wrap, and neither may this."""
+    """A count times a positive factor. It must not wrap, since Python's product would not."""
     product = count * factor
     assert product >= 0 and product // factor == count, "the result overflows; cast the argument with kg.i64"
     return product

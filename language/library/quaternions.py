@@ -70,7 +70,7 @@ def quat_to_rotvec(q: Quaternion) -> Any:
 
 @builtin
 def _series(coefficients: Any, x: Any, like: Any) -> Any:
-    """A polynomial by Horner's rule. If the vector `like` holds f32, its first half is enough."""
+    """A polynomial by Horner's rule. If the vector `like` holds f32, half of the coefficients are enough."""
     count = len(coefficients) // 2 + 1 if like.dtype.scalar is f32 else len(coefficients)
     total = coefficients[count - 1] * x
     for n in static(range(count - 2, 0, -1)):

@@ -6,7 +6,7 @@
 import numpy as np
 
 import kerngrad as kg
-from kerngrad.frontend.emitter import RankError
+from kerngrad.frontend.emitter import RankError  # where 0.1.0 has it
 from kerngrad.language.errors import DeviceMemoryError, Frame
 
 
