@@ -10,7 +10,7 @@ import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import kerngrad as kg
-from kerngrad.language.bytecode import Compiled, nested
+from kerngrad.language.bytecode import CompiledFile, nested
 
 pytestmark = pytest.mark.cpu_only
 
@@ -95,10 +95,10 @@ def test_code_that_an_import_hook_has_rewritten_is_still_compared():
     text = "def f(x):\n    assert x > 0, 'no'\n    for k in range(2):\n        x += 2.0\n    return x\n"
     rewrite_asserts(tree := ast.parse(text), text.encode())
     _, code = nested(compile(tree, "hooked.py", "exec"))
-    same, other = (Compiled(each.splitlines(True)) for each in (text, text.replace("2.0", "3.0")))
+    same, other = (CompiledFile(each.splitlines(True)) for each in (text, text.replace("2.0", "3.0")))
     assert (same.has(code), same.resembles(code), other.resembles(code)) == (False, True, False)
 
 
 def test_a_constant_that_python_folds_to_nan_is_no_edit():
     text = "def f():\n    return 1e999 - 1e999\n"
-    assert Compiled(text.splitlines(True)).has([*nested(compile(text, "nan.py", "exec"))][1])
+    assert CompiledFile(text.splitlines(True)).has([*nested(compile(text, "nan.py", "exec"))][1])
