@@ -41,6 +41,7 @@ _HOMES = {
     "legalize-isnan": "passes.legalize.isnan.LegalizeIsnan",
     "legalize-arithmetic": "passes.legalize.arithmetic.LegalizeArithmetic",
     "expand-strong-zero": "passes.legalize.strong_zero.ExpandStrongZero",
+    "expand-compare-and-store": "passes.legalize.compare_and_store.ExpandCompareAndStore",
     "expand-singular": "passes.legalize.singular.ExpandSingular",
     "differentiate-factors": "passes.autodiff.factors.differentiate.DifferentiateFactors",
     "legalize-rules": "passes.autodiff.linear.LegalizeRules",
@@ -80,12 +81,13 @@ PIPELINES = {
     "form-fma,expand-gradients",
     "plan": "legalize-rules,differentiate-factors,resolve-write-conflicts,plan-log",
     "adjoint": "verify-differentiable,replay-from-log,autodiff-reverse,simplify,insert-bounds-checks",
-    "tangent": "legalize-rules,differentiate-factors,resolve-write-conflicts{credits=false},"
+    "tangent": "legalize-rules,differentiate-factors,resolve-write-conflicts{mode=forward},"
     "autodiff-forward,simplify,insert-bounds-checks",
     "forward": "prepare,tangent",
     "record": "prepare,plan,instrument-record",
     "reverse": "prepare,plan,adjoint",
-    "tidy": "expand-singular,expand-strong-zero,legalize-isnan,simplify,elide-bounds-checks",
+    "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,simplify,"
+    "elide-bounds-checks",
     "specialize": "assume,plan-accumulation",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.

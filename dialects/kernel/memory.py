@@ -74,7 +74,7 @@ class IndexedOp(Op):
         printer.print_operand(self.array)
         with printer.in_square_brackets():
             printer.print_list(self.indices, printer.print_operand)
-        for value in self.values:
+        for value in self.inputs[1 + len(self.indices) :]:
             printer.print_string(", ")
             printer.print_operand(value)
         self.print_tail(printer, hidden=["index_count"])
@@ -137,20 +137,70 @@ class StoreOp(AccessOp):
         self.verify_block(self.values, "the values")
 
 
+def _verify_comparison(op: AccessOp) -> None:
+    op.verify_indices()
+    op.verify_block(op.values, "the value")
+    require(len(op.values) == 1, "it takes one scalar")
+    require_kind(op.values[0], "f", "the value")
+    require(op.string("compare") in ("bits", "values"), 'it must compare "bits" or "values"')
+
+
 @irdl_op_definition
 class MarkWinnerOp(AccessOp):
-    """Claims that an atomic has left this value in the element for good. It does nothing when it runs.
+    """Says that an atomic has just written this value to the element. It does nothing when it runs.
 
-    It is differentiated as a store. If several threads claim one element, one gets the derivative.
+    It is differentiated as a store if the element keeps the value. See `passes/autodiff/winners.py`.
     """
 
     name = "kernel.mark_winner"
     EFFECTS: ClassVar[Effects] = Effects(updates=[0])
+    compare = attr_def(StringAttr)
+    """How to tell that the element has the value: by its "bits", or as "values", so that the zeros tie."""
 
     def verify_(self) -> None:
-        self.verify_indices()
-        self.verify_block(self.values, "the value")
-        require(len(self.values) == 1, "it takes one scalar")
+        _verify_comparison(self)
+
+
+@irdl_op_definition
+class CompareAndStoreOp(AccessOp):
+    """Store a float if another array has an expected value at the same indices, as one indivisible step.
+
+        kernel.compare_and_store %array[%j], %value, %compared, %expected, %locks {compare = "bits"}
+
+    It is the tangent of a `kernel.mark_winner`. Analyses see only the store: an atomic of the same thread has
+    just touched the compared element, and `locks` is all zeros before and after.
+    """
+
+    name = "kernel.compare_and_store"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[0])
+    compare = attr_def(StringAttr)
+    """As for `kernel.mark_winner`."""
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return super().values[:-3]
+
+    @property
+    def compared(self) -> Value:
+        return self.inputs[-3]
+
+    @property
+    def expected(self) -> Value:
+        return self.inputs[-2]
+
+    @property
+    def locks(self) -> Value:
+        return self.inputs[-1]
+
+    def verify_(self) -> None:
+        _verify_comparison(self)
+        own = layout(self.array)
+        require_types([self.expected], [own.element], "the expected value")
+        for array, element in ((self.compared, own.element), (self.locks, like(own.element, "u"))):
+            alike = isinstance(array.type, ArrayType) and layout(array).shape == own.shape
+            require(
+                alike and layout(array).element == element, f"it needs an array of {element} of its shape"
+            )
 
 
 PLANS = ("owned", "banded", "uniform", "scattered", "copied", "atomic")

@@ -4,6 +4,10 @@
 // RUN: grep -v -e '^ *//' -e '^$' %s | sed 's/ loc(.*//' | diff - %t.printed
 
 builtin.module {
+  kernel.func @paired(%d: !kernel.array<f32[], []>, %y: !kernel.array<f32[], []>, %locks: !kernel.array<ui32[], []>, %v: f32) attributes {rank = 1 : i64} {
+    kernel.compare_and_store %d[], %v, %y, %v, %locks {compare = "values"}
+    kernel.yield
+  }
   kernel.func @constants() attributes {rank = 1 : i64} {
     %tenth = kernel.constant 0.1 : f64
     %tiny = kernel.constant 5.0e-324 : f64
@@ -91,7 +95,7 @@ builtin.module {
     %old = kernel.atomic %x[%i, %i], %a, %b {kind = "cas"} : f32
     kernel.fence
     kernel.pause
-    kernel.mark_winner %x[%i, %i], %b
+    kernel.mark_winner %x[%i, %i], %b {compare = "bits"}
     %n = kernel.dim %x {axis = 0 : i64} : i32
     %at = kernel.address %x[%i] : i64
     %active = kernel.is_active %x[%i] : i1

@@ -39,7 +39,7 @@ kernel.func @plans(%x: !floats, %i: i32, %v: f32, %w: f32) {
   kernel.accumulate %x[%i], %v {plan = "atomic"}
   kernel.accumulate %x[%i], %w
   %old = kernel.atomic %x[%i], %v, %w {kind = "cas"} : f32
-  kernel.mark_winner %x[%i], %w
+  kernel.mark_winner %x[%i], %w {compare = "bits"}
   kernel.yield
 }
 

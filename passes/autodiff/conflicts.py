@@ -1,4 +1,4 @@
-"""Gives each element that several threads may write one writer, who carries its derivative."""
+"""Write conflicts: of the threads that may overwrite one element, exactly one carries its derivative."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +11,17 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
-from kerngrad.dialects.types import array_type, is_float, like
+from kerngrad.dialects.types import array_type, i1, is_float, like
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.ordering import handed_over
+from kerngrad.passes.legalize.compare_and_store import are_equal
 
-_RESOLVED = "resolved"
-"""The attribute of a write that this pass has dealt with."""
+RESOLVED = "resolved"
+"""The attribute of a write that has no conflict, or whose conflicts have been resolved."""
 
 
 def conflicting(activity: Activity) -> list[k.AccessOp]:
-    """The stores and the overwriting atomics for which it matters, and is not known, who wins."""
+    """The unresolved writes that may overwrite another thread's value, where a derivative is at stake."""
     accesses, found, ordered = activity.accesses, [], handed_over(activity.accesses)
     for group, members in accesses.by_group.items():
         if not members or not is_float(k.layout(members[0].array).element):
@@ -32,94 +33,122 @@ def conflicting(activity: Activity) -> list[k.AccessOp]:
             found += stores
         if activity.is_varied(members[0].array):
             found += [op for op in accesses.of_kind(group, k.AtomicOp) if op.string("kind") != "add"]
-    return [op for op in found if _RESOLVED not in op.attributes]
+            found += accesses.of_kind(group, k.CompareAndStoreOp)
+    return [op for op in found if RESOLVED not in op.attributes]
 
 
-def are_resolved(stores: Sequence[k.AccessOp]) -> bool:
-    return all(_RESOLVED in op.attributes for op in stores)
+def are_resolved(writes: Sequence[k.AccessOp]) -> bool:
+    return all(RESOLVED in op.attributes for op in writes)
 
 
 def mark_disjoint(func: k.FuncOp, positions: Sequence[int]) -> None:
-    """Declare that the stores to some arrays do not collide, as a launch may know."""
+    """Declare that no two threads store to the same element of the arrays at `positions`."""
     arrays = {func.arrays[position] for position in positions}
     for op in walk(func.block):
         if type(op) is k.StoreOp and op.array in arrays:
-            op.attributes[_RESOLVED] = UnitAttr()
+            op.attributes[RESOLVED] = UnitAttr()
+
+
+def table_of(func: k.FuncOp, role: str, array: Value) -> Value | None:
+    """The extra array that has a `role` for `array`, if `resolve-write-conflicts` has added one."""
+    wanted = k.Extra(role, func.arrays.index(array))
+    return next((table for table, extra in func.extra_arrays().items() if extra == wanted), None)
 
 
 @dataclass(frozen=True)
 class ResolveWriteConflicts(ThreadPass):
     """Decide which of the threads that may overwrite one element carries its derivative.
 
-    Of colliding stores any one may win, so the first thread to put its name in a zeroed `owner`
-    array does, and the others skip theirs:
+    Of colliding stores any one may win. So the first thread to put its number in a zeroed `owner` table
+    does, and the others skip their stores:
 
         kernel.store %y[%j], %v     ->    %first = kernel.atomic %y_owner[%j], %nobody, %me {kind = "cas"}
                                           kernel.if %first_is_nobody_or_me { kernel.store %y[%j], %v }
 
-    An atomic cannot be skipped. It is credited with the element if it wrote the value that the array's
-    `final` copy has. Only the adjoint reads that copy. A value that did not stay matters too if its thread
-    loaded it. Without a race that thread has the element to itself, so such a load claims it, and each
-    atomic that wrote to an element with a `final_owner` is credited, as a store would be.
+    A `min`, `max`, `exch` or `cas` cannot be skipped, and is left as it is. The winner is a thread that
+    wrote the value that the element keeps, so each write is marked. `winners.py` differentiates the marks.
+
+        %old = kernel.atomic %y[%j], %v {kind = "max"}    ->    %old = kernel.atomic ...
+                                                                kernel.if %v_is_above_old {
+                                                                  kernel.mark_winner %y[%j], %v
+                                                                }
+
+    Attributes:
+        mode: "forward" or "reverse". It chooses the tables that are added for the marks' derivatives.
     """
 
     name = "resolve-write-conflicts"
 
-    credits: bool = True
-    """False leaves atomics alone, for forward mode."""
+    mode: str = "reverse"
 
     def run(self, func: k.FuncOp) -> None:
+        if self.mode not in ("forward", "reverse"):
+            raise self.refuse(func, "the mode must be forward or reverse")
         activity = Activity(func)
-        chosen = [op for op in conflicting(activity) if self.credits or type(op) is k.StoreOp]
-        mirrors: dict[tuple[str, Value], Value] = {}
-        readers = loads_after(activity, chosen)
-        read_back = {activity.accesses.group[op.array] for op in readers}
-
-        def mirror(role: str, array: Value) -> None:
-            if (role, array) not in mirrors:
-                layout = k.layout(array)
-                element = layout.element if role == "final" else like(layout.element, "u")
-                alike = array_type(element, layout.shape, layout.strides, layout.overlapping)
-                mirrors[role, array] = func.add_array(alike, k.Extra(role, func.arrays.index(array)))
-
-        for op in chosen:
-            mirror("owner" if type(op) is k.StoreOp else "final", op.array)
-            if type(op) is k.AtomicOp and activity.accesses.group[op.array] in read_back:
-                mirror("final_owner", op.array)
-            op.attributes[_RESOLVED] = UnitAttr()
-        for op in readers:
-            mirror("owner", op.array)
-        pending: set[Op] = set(chosen)
+        writes = conflicting(activity)
+        readers = _loads_after(activity, writes) if self.mode == "reverse" else []
+        self._add_tables(func, activity, writes, readers)
+        pending: set[Op] = {*writes, *readers}
+        stores = [op for op in writes if type(op) is k.StoreOp]
+        group, blocks = activity.accesses.group, dict[int, set[tuple[Value, int]]]()
+        for number in {group[op.array] for op in stores}:
+            blocks[number] = {
+                (op.array, len(op.indices)) for op in activity.accesses.of_kind(number, k.StoreOp)
+            }
+        for op in writes:
+            op.attributes[RESOLVED] = UnitAttr()
 
         def store(b: Builder, op: k.StoreOp) -> Sequence[Value] | None:
             if op not in pending:
                 return None
-            # Where all stores move equal blocks of one array, a block's first scalar speaks for it.
-            rivals = activity.accesses.of_kind(activity.accesses.group[op.array], k.StoreOp)
-            shapes.setdefault(op.array, {(rival.array, len(rival.indices)) for rival in rivals})
-            _claim(b, func, op, mirrors["owner", op.array], whole=len(shapes[op.array]) == 1)
+            # Where all stores move equal blocks of one array, a block's first scalar stands for it.
+            _store_if_owner(b, func, op, whole=len(blocks[group[op.array]]) == 1)
             return ()
 
         def atomic(b: Builder, op: k.AtomicOp) -> None:
             if op in pending:
                 b.anchor = op.next_op
-                _credit(b, op, mirrors["final", op.array], mirrors.get(("final_owner", op.array)))
+                _mark_if_written(b, op)
 
         def load(b: Builder, op: k.LoadOp) -> None:
-            if op in readers:
-                owners = mirrors["owner", op.array]
-                me = thread_number(b, func, k.layout(owners).element) + 1
+            if op in pending:
+                owners, me = _owner_table(b, func, op.array)
                 for cell, value in zip(b.components(op.array, op.indices), op.outputs, strict=True):
                     if value.first_use:
                         b.store(owners, cell, [me.value])
 
-        shapes: dict[Value, set[tuple[Value, int]]] = {}
         rewrite(func, {k.StoreOp: store, k.AtomicOp: atomic, k.LoadOp: load})
 
+    def _add_tables(
+        self, func: k.FuncOp, activity: Activity, writes: Sequence[k.AccessOp], readers: Sequence[k.AccessOp]
+    ) -> None:
+        """Add the extra arrays that `writes` need. `readers` record in an `owner` table what they load."""
+        group = activity.accesses.group
+        read_back = {group[op.array] for op in readers}
+        for op in writes:
+            if type(op) is k.StoreOp or self.mode == "forward":
+                _add_table(func, "owner", op.array)
+                continue
+            _add_table(func, "final", op.array)
+            if type(op) is k.CompareAndStoreOp:
+                _add_table(func, "final", op.compared)
+            if group[op.array] in read_back:
+                _add_table(func, "final_owner", op.array)
+        for op in readers:
+            _add_table(func, "owner", op.array)
 
-def loads_after(activity: Activity, writes: Sequence[k.AccessOp]) -> list[k.AccessOp]:
-    """The loads that may pass on the derivative of what an atomic among `writes` has left."""
-    accesses, atomics = activity.accesses, [op for op in writes if type(op) is k.AtomicOp]
+
+def _add_table(func: k.FuncOp, role: str, array: Value) -> None:
+    if table_of(func, role, array) is None:
+        layout = k.layout(array)
+        element = layout.element if role == "final" else like(layout.element, "u")
+        alike = array_type(element, layout.shape, layout.strides, layout.overlapping)
+        func.add_array(alike, k.Extra(role, func.arrays.index(array)))
+
+
+def _loads_after(activity: Activity, writes: Sequence[k.AccessOp]) -> list[k.AccessOp]:
+    """The loads that may pass on the derivative of what one of `writes`, other than a store, has left."""
+    accesses, atomics = activity.accesses, [op for op in writes if type(op) is not k.StoreOp]
     loads = [op for group in accesses.by_group for op in accesses.of_kind(group, k.LoadOp)]
     return [
         op
@@ -138,8 +167,16 @@ def thread_number(b: Builder, func: k.FuncOp, type: Attribute) -> Expr:
     return number
 
 
-def _claim(b: Builder, func: k.FuncOp, op: k.StoreOp, owners: Value, whole: bool) -> None:
-    me = thread_number(b, func, k.layout(owners).element) + 1
+def _owner_table(b: Builder, func: k.FuncOp, array: Value) -> tuple[Value, Expr]:
+    """The `owner` table of an array, and what this thread is called in it. Zero is nobody."""
+    owners = table_of(func, "owner", array)
+    assert owners is not None
+    return owners, thread_number(b, func, k.layout(owners).element) + 1
+
+
+def _store_if_owner(b: Builder, func: k.FuncOp, op: k.StoreOp, whole: bool) -> None:
+    """Claim the elements of a store, as a `whole` or one by one, and store those that this thread gets."""
+    owners, me = _owner_table(b, func, op.array)
     scalars = b.components(op.array, op.indices)
     parts = (
         [(scalars[0], op.indices, op.values)] if whole else zip(scalars, scalars, zip(op.values), strict=True)
@@ -150,21 +187,19 @@ def _claim(b: Builder, func: k.FuncOp, op: k.StoreOp, owners: Value, whole: bool
         def resolved_store(indices: Sequence[Value] = indices, values: Sequence[Value] = values) -> None:
             b.store(op.array, indices, values)
             assert b.block.last_op is not None
-            b.block.last_op.attributes[_RESOLVED] = UnitAttr()
+            b.block.last_op.attributes[RESOLVED] = UnitAttr()
 
         b.if_((first.eq(0) | first.eq(me)).value, resolved_store)
 
 
-def _credit(b: Builder, op: k.AtomicOp, finals: Value, owners: Value | None) -> None:
-    old, value, bits = Expr(b, op.output), Expr(b, op.values[-1]), like(op.output.type, "u")
-    won = Expr(b, b.load(finals, op.indices)[0]).bit_cast(bits).eq(value.bit_cast(bits))
-    if owners is not None:
-        claimed = Expr(b, b.load(owners, op.indices)[0]).ne(0)
-        if op.kind.data in ("min", "max"):
-            claimed &= (value < old if op.kind.data == "min" else value > old) | old.apply(k.IsNanOp)
-        won |= claimed
-    if op.kind.data == "cas":
-        won &= old.bit_cast(bits).eq(Expr(b, op.values[0]).bit_cast(bits))
-    elif op.kind.data != "exch":  # a tie goes to what the element held
-        won &= old.bit_cast(bits).ne(value.bit_cast(bits))
-    b.if_(won.value, lambda: b.indexed(k.MarkWinnerOp, op.array, op.indices, [value.value]))
+def _mark_if_written(b: Builder, op: k.AtomicOp) -> None:
+    kind, old, value = op.kind.data, Expr(b, op.output), Expr(b, op.values[-1])
+    if kind == "exch":
+        wrote = b.constant(1, i1)
+    elif kind == "cas":
+        wrote = are_equal(old, Expr(b, op.values[0]), "bits").value
+    else:  # A tie goes to what the element held, even between two NaNs or two zeros.
+        replaces_nan = old.apply(k.IsNanOp) & ~value.apply(k.IsNanOp)
+        wrote = ((value < old if kind == "min" else value > old) | replaces_nan).value
+    compare = "bits" if kind in ("exch", "cas") else "values"
+    b.if_(wrote, lambda: b.indexed(k.MarkWinnerOp, op.array, op.indices, [value.value], compare=compare))

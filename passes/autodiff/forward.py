@@ -11,13 +11,13 @@ from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
-from kerngrad.dialects.types import is_float, like
+from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.conflicts import conflicting, loads_after
+from kerngrad.passes.autodiff import winners
+from kerngrad.passes.autodiff.conflicts import RESOLVED, conflicting
 from kerngrad.passes.autodiff.custom import rule_operands
 from kerngrad.passes.autodiff.rules import Derivative, primals, terms
 from kerngrad.passes.autodiff.singular import singular
-from kerngrad.passes.instrument.lists import ScalarList
 from kerngrad.passes.verify.differentiable import verify_differentiable
 
 
@@ -25,9 +25,7 @@ from kerngrad.passes.verify.differentiable import verify_differentiable
 class AutodiffForward(ThreadPass):
     """Make a kernel compute tangents as well, in a `tangent` array beside each array that has one.
 
-    The winner of an `atomic_min`, `max`, `exch` or `cas` is known only when the launch ends. So each that
-    writes lists its place, its value and its tangent, and the runtime then stores the tangents of the values
-    that stayed. If the thread may load the element again, the tangent is also stored at once.
+    The result is an ordinary kernel, which reverse mode can differentiate.
 
         %v = kernel.load %x[%i]           %v = kernel.load %x[%i]
         %s = kernel.sin %v          ->    %dv = kernel.load %x_tangent[%i]
@@ -47,9 +45,10 @@ class AutodiffForward(ThreadPass):
         activity, arrays = Activity(func), func.arrays
         verify_differentiable(func, activity, rules=("jvp",))
         for write in conflicting(activity):
-            if type(write) is k.StoreOp:
-                raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
+            raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
         for op in walk(func.block):
+            if type(op) is k.CompareAndStoreOp:
+                raise self.refuse(op, "the tangent of an atomic has no tangent of its own")
             if type(op) is k.VaryOp:
                 raise self.refuse(op, "a gradient has no tangent yet: run expand-gradients first")
             if type(op) is k.FactorsOp and not op.differentiated and any(map(activity.is_active, op.outputs)):
@@ -59,16 +58,13 @@ class AutodiffForward(ThreadPass):
             for position, array in enumerate(arrays)
             if activity.needs_shadow(array)
         }
-        fought_over = [op.inputs[0] for op in walk(func.block) if _overwrites(op) and op.inputs[0] in mirrors]
-        lists = {array: ScalarList(func, arrays.index(array), 2) for array in dict.fromkeys(fought_over)}
-        forward = _WithMemory(fresh_body(func), activity, mirrors, lists)
+        for op in walk(func.block):
+            if type(op) is k.AtomicOp:  # Its mark goes, so reverse mode must resolve it afresh.
+                op.attributes.pop(RESOLVED, None)
+        forward = _WithMemory(fresh_body(func), activity, mirrors)
         forward.order = self.order
         forward.block(func.block, forward.b.entry.args)
         set_body(func, forward.b)
-
-
-def _overwrites(op: Op) -> bool:
-    return type(op) is k.AtomicOp and op.kind.data != "add"
 
 
 class Forward(Rebuilder):
@@ -174,15 +170,14 @@ class Forward(Rebuilder):
 
 
 class _WithMemory(Forward):
-    def __init__(
-        self, b: Builder, activity: Activity, mirrors: dict[Value, Value], lists: dict[Value, ScalarList]
-    ) -> None:
+    """Forward mode for a whole kernel. `mirrors` has the tangent array of each array that needs one."""
+
+    def __init__(self, b: Builder, activity: Activity, mirrors: dict[Value, Value]) -> None:
         super().__init__(b, activity)
         self._mirrors = mirrors
-        self._lists = lists
 
     def op(self, op: Op) -> Sequence[Value]:
-        results = super().op(op)
+        results = () if type(op) is k.MarkWinnerOp else super().op(op)
         if not isinstance(op, k.AccessOp) or op.array not in self._mirrors:
             return results
         b, mirror, indices = self.b, self.values[self._mirrors[op.array]], self.new(op.indices)
@@ -191,26 +186,12 @@ class _WithMemory(Forward):
                 self.tangents.update(zip(op.outputs, b.load(mirror, indices), strict=True))
         elif type(op) is k.StoreOp:
             b.make(k.StoreOp, [mirror, *indices, *self.dense(op.values)], (), op.attributes)
-        elif _overwrites(op):
-            self._list(op, indices)
-        elif any(value in self.tangents for value in op.values):
+        elif type(op) is k.MarkWinnerOp:
+            winners.tangent(self, self.activity.accesses.func, op, mirror, *self.dense(op.values))
+        elif _is_addition(op) and any(value in self.tangents for value in op.values):
             b.accumulate(mirror, indices, self.dense(op.values))
         return results
 
-    def _list(self, op: k.AccessOp, indices: Sequence[Value]) -> None:
-        b, kind = self.b, op.string("kind")
-        old, *expected, value = (Expr(b, each) for each in self.new([op.output, *op.values]))
-        if kind == "cas":
-            wrote = old.bit_cast(like(old.type, "u")).eq(expected[0].bit_cast(like(old.type, "u")))
-        elif kind == "exch":
-            wrote = old.apply(k.IsNanOp).lift(1)
-        else:  # A tie goes to what the element held.
-            wrote = (value < old if kind == "min" else value > old) | old.apply(k.IsNanOp)
-        tangent = self.dense(op.values[-1:])
 
-        def note() -> None:
-            self._lists[op.array].append(b, self.values, [indices], [value.value], tangent)
-            if loads_after(self.activity, [op]):  # Without a race, no other thread writes what is loaded.
-                b.store(self.values[self._mirrors[op.array]], indices, tangent)
-
-        b.if_(wrote.value, note)
+def _is_addition(op: k.AccessOp) -> bool:
+    return type(op) is k.AccumulateOp or (type(op) is k.AtomicOp and op.kind.data == "add")

@@ -31,7 +31,7 @@ def load(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
 
 
 def write(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
-    """For every access but a load. Of an atomic other than an addition, a `kernel.mark_winner` takes care."""
+    """For a store or an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
     sweep.repeat(op)
     if op.array not in sweep.shadows or (type(op) is k.AtomicOp and op.kind.data != "add"):
         return None
@@ -39,11 +39,7 @@ def write(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
     def pullback(cotangents: Cotangents) -> None:
         b, shadow, indices = sweep.b, sweep.shadows[op.array], sweep.replay.new(op.indices)
         zero = b.constant(0.0, k.layout(shadow).element)
-        parts = (
-            (b.atomic("exch", shadow, indices, zero),)
-            if type(op) is k.MarkWinnerOp
-            else b.load(shadow, indices)
-        )
+        parts = b.load(shadow, indices)
         if type(op) is k.StoreOp:
             b.store(shadow, indices, [zero] * len(parts))
         for value, part in zip(op.values, parts, strict=True):

@@ -8,7 +8,7 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.autodiff import branches, custom, loops, memory, singular
+from kerngrad.passes.autodiff import branches, custom, loops, memory, singular, winners
 from kerngrad.passes.autodiff.conflicts import conflicting
 from kerngrad.passes.autodiff.sweep import Construct, Replay, Sweep
 from kerngrad.passes.verify.differentiable import verify_differentiable
@@ -71,7 +71,8 @@ def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> l
         k.CustomOp: custom.call,
         k.SingularOp: singular.adjoint,
         k.LoadOp: memory.load,
-        **dict.fromkeys([k.StoreOp, k.AccumulateOp, k.AtomicOp, k.MarkWinnerOp], memory.write),
+        **dict.fromkeys([k.StoreOp, k.AccumulateOp, k.AtomicOp], memory.write),
+        **dict.fromkeys([k.MarkWinnerOp, k.CompareAndStoreOp], winners.adjoint),
     }
     replay = Replay(b, {}, activity.clobbered)
     sweep = Sweep(

@@ -45,9 +45,9 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
             array = mirrored.get(op.array, op.array)
             _check(b, array, op.indices, names[array])
 
-    # A credit repeats the indices of the atomic before it.
+    # A mark and its tangent repeat the indices of the atomic before them.
     kinds: set[type[Op]] = {type(op) for op in walk(func.block) if is_access(op)}
-    rewrite(func, dict.fromkeys(kinds - {k.MarkWinnerOp}, check))
+    rewrite(func, dict.fromkeys(kinds - {k.MarkWinnerOp, k.CompareAndStoreOp}, check))
 
 
 def _check(b: Builder, array: Value, indices: tuple[Value, ...], name: str) -> None:

@@ -90,7 +90,7 @@ def test_scatters_and_slots_from_atomics(rng):
     check_second_order(program, reference, [0.5 * rng.randn(9)], rng)
 
 
-def test_atomic_max_in_a_loop_that_overflows_the_first_list(rng):
+def test_atomic_max_in_a_loop(rng):
     @kg.kernel
     def rising(x, top):
         for j in range(len(x)):

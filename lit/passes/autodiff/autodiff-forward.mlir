@@ -43,27 +43,43 @@ kernel.func @power(%x: !kernel.array<f32[?], [4]>, %y: !kernel.array<f32[?], [4]
 
 // -----
 
-// CHECK-LABEL: @highest
-// CHECK-SAME:  extras = ["tangent 0", "tangent 1", "count 1", "places 1", "values 1", "values 1"]
-// CHECK:       kernel.atomic %top[], %[[V:.*]] {kind = "max"}
-// CHECK:       kernel.store %values_1_{{.*}}, %[[V]]
-kernel.func @highest(%x: !kernel.array<f32[?], [4]>, %top: !kernel.array<f32[], []>) {
-  %i = kernel.thread_id {axis = 0} : i32
-  %v = kernel.load %x[%i] : f32
-  %old = kernel.atomic %top[], %v {kind = "max"} : f32
+!floats = !kernel.array<f32[?], [4]>
+
+// CHECK-LABEL: @exchange
+// CHECK-SAME:  extras = ["owner 1", "tangent 0", "tangent 1"]
+// CHECK:       %[[V:.*]] = kernel.load %x[%j]
+// CHECK-NEXT:  %[[DV:.*]] = kernel.load %x_tangent[%j]
+// CHECK-NEXT:  kernel.atomic %y[%j], %[[V]] {kind = "exch"}
+// CHECK-NEXT:  kernel.compare_and_store %y_tangent[%j], %[[DV]], %y, %[[V]], %y_owner {compare = "bits"}
+// CHECK-NEXT:  kernel.yield
+kernel.func @exchange(%x: !floats, %y: !floats, %j: i32, %y_owner: !kernel.array<ui32[?], [4]>) attributes {extras = ["owner 1"]} {
+  %v = kernel.load %x[%j] : f32
+  %old = kernel.atomic %y[%j], %v {kind = "exch", resolved} : f32
+  kernel.mark_winner %y[%j], %v {compare = "bits"}
   kernel.yield
 }
 
-// CHECK-LABEL: @read_back
-// CHECK:       kernel.atomic %top[%[[J:.*]]], %{{.*}} {kind = "max"}
-// CHECK:       kernel.store %[[TANGENT:top_tangent]][%[[J]]]
-// CHECK:       kernel.load %[[TANGENT]][%[[J]]]
-kernel.func @read_back(%x: !kernel.array<f32[?], [4]>, %top: !kernel.array<f32[?], [4]>, %j: i32) {
-  %i = kernel.thread_id {axis = 0} : i32
-  %v = kernel.load %x[%i] : f32
-  %old = kernel.atomic %top[%j], %v {kind = "max"} : f32
-  %now = kernel.load %top[%j] : f32
-  kernel.store %x[%i], %now
+// -----
+
+kernel.func @no_locks(%y: !kernel.array<f32[], []>, %v: f32) {
+  // expected-error @below {{has no owner array}}
+  kernel.mark_winner %y[], %v {compare = "bits"}
+  kernel.yield
+}
+
+// -----
+
+kernel.func @unmarked(%y: !kernel.array<f32[], []>, %v: f32) {
+  // expected-error @below {{run resolve-write-conflicts first}}
+  %old = kernel.atomic %y[], %v {kind = "max"} : f32
+  kernel.yield
+}
+
+// -----
+
+kernel.func @again(%d: !kernel.array<f32[], []>, %y: !kernel.array<f32[], []>, %locks: !kernel.array<ui32[], []>, %v: f32) {
+  // expected-error @below {{has no tangent of its own}}
+  kernel.compare_and_store %d[], %v, %y, %v, %locks {compare = "bits", resolved}
   kernel.yield
 }
 

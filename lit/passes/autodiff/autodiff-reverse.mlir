@@ -182,13 +182,29 @@ kernel.func @product(%x: !floats, %y: !floats, %n: i32, %start: f32, %go: i1) {
   kernel.yield
 }
 
-// Only the first thread to claim the element finds a derivative there.
-// CHECK-LABEL: @credit
-// CHECK:       %[[D:.*]] = kernel.atomic %y_shadow[%i], %{{.*}} {kind = "exch"}
-// CHECK-NEXT:  kernel.accumulate %x_shadow[%i], %[[D]]
-kernel.func @credit(%x: !floats, %y: !floats, %i: i32) {
+// Of the threads that wrote the final value, only the first finds a derivative there.
+// CHECK-LABEL: @winner
+// CHECK:       %[[V:.*]] = kernel.load %x[%i]
+// CHECK-NEXT:  %[[FINAL:.*]] = kernel.load %y_final[%i]
+// CHECK-NEXT:  %[[WON:.*]] = kernel.eq %[[FINAL]], %[[V]]
+// CHECK-NEXT:  %[[D:.*]] = kernel.if %[[WON]]
+// CHECK-NEXT:    kernel.atomic %y_shadow[%i], %{{.*}} {kind = "exch"}
+// CHECK:       kernel.accumulate %x_shadow[%i], %[[D]]
+kernel.func @winner(%x: !floats, %y: !floats, %i: i32, %y_final: !floats) attributes {extras = ["final 1"]} {
   %v = kernel.load %x[%i] : f32
-  kernel.mark_winner %y[%i], %v
+  kernel.mark_winner %y[%i], %v {compare = "values"}
+  kernel.yield
+}
+
+// A tangent has won only if its value has too.
+// CHECK-LABEL: @winning_tangent
+// CHECK:       kernel.load %d_final[%i]
+// CHECK:       kernel.load %y_final[%i]
+// CHECK:       %[[WON:.*]] = kernel.and
+// CHECK-NEXT:  kernel.if %[[WON]]
+// CHECK-NEXT:    kernel.atomic %d_shadow[%i], %{{.*}} {kind = "exch"}
+kernel.func @winning_tangent(%d: !floats, %y: !floats, %locks: !kernel.array<ui32[?], [4]>, %i: i32, %v: f32, %d_final: !floats, %y_final: !floats) attributes {extras = ["final 0", "final 1"]} {
+  kernel.compare_and_store %d[%i], %v, %y, %v, %locks {compare = "values", resolved}
   kernel.yield
 }
 

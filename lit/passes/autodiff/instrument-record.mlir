@@ -42,7 +42,7 @@ kernel.func @pages(%x: !kernel.array<f64[?], [8]>, %n: i32, %go: i1) {
 // CHECK-LABEL: @only_for_the_adjoint
 // CHECK-NEXT:  kernel.yield
 kernel.func @only_for_the_adjoint(%x: !floats, %j: i32, %v: f32) {
-  kernel.mark_winner %x[%j], %v
+  kernel.mark_winner %x[%j], %v {compare = "bits"}
   kernel.yield
 }
 

@@ -43,7 +43,7 @@ kernel.func @pages(%x: !kernel.array<f64[?], [8]>, %n: i32, %go: i1) {
 // CHECK-NEXT:  kernel.mark_winner
 kernel.func @unmarked(%x: !floats, %j: i32) {
   %v = kernel.load %x[%j] : f32
-  kernel.mark_winner %x[%j], %v
+  kernel.mark_winner %x[%j], %v {compare = "bits"}
   kernel.yield
 }
 

@@ -1,4 +1,8 @@
 // RUN: kopt %s -p resolve-write-conflicts --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p 'resolve-write-conflicts{mode=forward}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix FORWARD
+// RUN: not kopt %s -p 'resolve-write-conflicts{mode=both}' --split-input-file 2>&1 | filecheck %s --check-prefix MODE
+
+// MODE: the mode must be forward or reverse
 
 !floats = !kernel.array<f32[?], [4]>
 !ints = !kernel.array<i32[?], [4]>
@@ -56,26 +60,34 @@ kernel.func @overlapping_views(%x: !floats, %y: !floats, %z: !floats) attributes
   kernel.yield
 }
 
-// The winner wrote the final value over a different one.
+// A tie leaves the element alone, so it is not marked. The modes differ only in their tables.
 // CHECK-LABEL: @maximum
 // CHECK-SAME:  extras = ["final 1"]
 // CHECK:       %old = kernel.atomic %y[%j], %v {kind = "max", resolved}
-// CHECK-NEXT:  kernel.load %y_final[%j]
-// CHECK:       %[[LAST:.*]] = kernel.eq
-// CHECK:       %[[CHANGED:.*]] = kernel.ne
-// CHECK-NEXT:  %[[WON:.*]] = kernel.and %[[LAST]], %[[CHANGED]]
-// CHECK-NEXT:  kernel.if %[[WON]] {
-// CHECK-NEXT:    kernel.mark_winner %y[%j], %v
+// CHECK:       %[[ABOVE:.*]] = kernel.lt %old, %v
+// CHECK-NEXT:  %[[WROTE:.*]] = kernel.or %[[ABOVE]],
+// CHECK-NEXT:  kernel.if %[[WROTE]] {
+// CHECK-NEXT:    kernel.mark_winner %y[%j], %v {compare = "values"}
+// FORWARD-LABEL: @maximum
+// FORWARD-SAME:  extras = ["owner 1"]
+// FORWARD:       kernel.mark_winner %y[%j], %v {compare = "values"}
 kernel.func @maximum(%x: !floats, %y: !floats, %j: i32) {
   %v = kernel.load %x[%j] : f32
   %old = kernel.atomic %y[%j], %v {kind = "max"} : f32
   kernel.yield
 }
 
-// A load shows that the element is the thread's own, so that a value need not stay to be credited.
+// CHECK-LABEL: @exchange
+// CHECK:       kernel.atomic %y[%j], %v {kind = "exch", resolved}
+// CHECK-NEXT:  kernel.mark_winner %y[%j], %v {compare = "bits"}
+kernel.func @exchange(%y: !floats, %j: i32, %v: f32) {
+  %old = kernel.atomic %y[%j], %v {kind = "exch"} : f32
+  kernel.yield
+}
+
+// A load shows that the element is the thread's own, so that a value need not stay to have a derivative.
 // CHECK-LABEL: @read_back
 // CHECK-SAME:  extras = ["final 1", "final_owner 1", "owner 1"]
-// CHECK:       kernel.load %y_final_owner[%j]
 // CHECK:       kernel.mark_winner %y[%j], %v
 // CHECK:       kernel.store %y_owner[%j]
 // CHECK-NEXT:  %w = kernel.load %y[%j]

@@ -265,9 +265,25 @@ kernel.func @store_nothing(%x: !kernel.array<f32[?], [4]>, %i: i32) {
 
 // -----
 
-kernel.func @credit_of_a_block(%x: !kernel.array<f32[?, 2], [8, 4]>, %i: i32, %v: f32) {
+kernel.func @locks_of_floats(%x: !kernel.array<f32[], []>, %v: f32) {
+  // expected-error @below {{it needs an array of ui32 of its shape}}
+  kernel.compare_and_store %x[], %v, %x, %v, %x {compare = "bits"}
+  kernel.yield
+}
+
+// -----
+
+kernel.func @unknown_comparison(%x: !kernel.array<f32[], []>, %v: f32) {
+  // expected-error @below {{it must compare "bits" or "values"}}
+  kernel.mark_winner %x[], %v {compare = "roughly"}
+  kernel.yield
+}
+
+// -----
+
+kernel.func @mark_of_a_block(%x: !kernel.array<f32[?, 2], [8, 4]>, %i: i32, %v: f32) {
   // expected-error @below {{it takes one scalar}}
-  kernel.mark_winner %x[%i], %v, %v
+  kernel.mark_winner %x[%i], %v, %v {compare = "bits"}
   kernel.yield
 }
 
