@@ -1,7 +1,10 @@
 # Every target sets up what it needs in $(VENV). It takes Python 3.11 or later; choose one with PYTHON=.
 #
 #   make demo       run the inverse renderer
-#   make test       everything that CI runs: lint, types, pytest, simulated, lit (each is a target too)
+#   make test       lint, types, pytest, simulated, lit (each is a target too)
+#   make native     after editing C sources, generate their .ll files again. It needs clang 19.1.7.
+#                     CLANG=path     if its name is not clang-19
+#   make check-native  only check that they agree. CI runs this and `make test`.
 #   make setup      only install, with the tools for development
 #   make format     reformat the code, and fix what ruff can
 #   make bench      install Warp, Taichi, Dr.Jit and JAX, and time the workloads in each (ARGS= for run.py)
@@ -36,7 +39,7 @@ PACKAGES := api language protocol dialects frontend passes lowering runtime comp
 # editors can follow it. Edits show through at once, and it is rebuilt when files come or go.
 FILE_LIST := build/files
 
-.PHONY: demo test setup lint types pytest simulated lit gpu-check bench wheels format clean always
+.PHONY: demo test setup lint types pytest simulated lit native check-native gpu-check bench wheels format clean always
 
 demo: $(VENV)/installed-examples
 	$(BIN)/python examples/inverse_renderer.py
@@ -63,6 +66,10 @@ simulated: setup
 
 lit: setup
 	$(BIN)/lit --succinct --verbose lit
+
+native check-native:
+	@$(NEED_PYTHON)
+	$(PYTHON) tools/build_native.py $(if $(filter check-native,$@),--check)
 
 # Its environment lies on top of $(PYTHON)'s, to see PyTorch and Warp there. Every wheel in WHEELS is
 # installed and no other is asked for, so those that the machine has already can be left behind.

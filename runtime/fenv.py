@@ -1,7 +1,7 @@
 """The floating-point environment of the calling thread: its rounding mode, its subnormals and its traps.
 
 Libraries change it, as XLA and `torch.set_flush_denormal` do. This module is for the arithmetic that we do
-in Python and NumPy. Kernels set the default environment themselves, in `cpu/fenv_*.ll`.
+in Python and NumPy. Kernels set the default environment themselves, in `cpu/native/fenv_*.c`.
 """
 
 import ctypes

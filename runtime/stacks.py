@@ -5,7 +5,7 @@ import sys
 import threading
 
 OWN_BYTES = 16 << 20
-"""The stack of each thread that we start. `cpu/pool.ll` has the same number."""
+"""The stack of each thread that we start. `cpu/native/threads.c` has the same number."""
 
 _libc = ctypes.CDLL(None)
 _libc.pthread_self.restype = ctypes.c_void_p

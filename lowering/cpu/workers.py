@@ -31,8 +31,8 @@ _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
-_TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _DIRECTION = 0, 1, 2, 3, 7
-"""The words of a `WorkerContext`. See `runtime/cpu/pool.py`."""
+_TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _BACKWARD = 0, 1, 2, 3, 7
+"""The words of a `WorkerContext`. See `runtime/cpu/native/job.h`."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,8 @@ class _Worker:
         room = max((len(reported(op)) for op in self.sites), default=0)
         (self.report_words,) = b.make(k.LocalOp, (), [local_type(i64, max(room, 1))])
         if k.PauseOp in map(type, walk(func.block)):  # Earlier threads, which it may wait for, go first.
-            direction = Expr(b, b.entry.args[1]) + 8 * _DIRECTION
-            b.make(machine.StoreOp, [direction.value, b.constant(0, i64)])
+            backward = Expr(b, b.entry.args[1]) + 8 * _BACKWARD
+            b.make(machine.StoreOp, [backward.value, b.constant(0, i64)])
         self.chunks(body)
         self.flush({total: op.value for op, total in sums.items()})
         set_body(func, b, [b.constant(0, i32)])

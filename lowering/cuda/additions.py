@@ -3,7 +3,7 @@
 The hardware's addition of f32 flushes subnormals to zero, so a term that is small enough for that to matter
 takes a loop of compare-and-swap. And an element ignores more of each term the larger it grows. So if a term
 is small beside its element, its rounding error goes to the launch's compensation table, and from there back
-to the element. Both ways are functions in `additions.ll`.
+to the element. Both ways are functions in `additions.c`, from which `make native` generates `additions.ll`.
 """
 
 from pathlib import Path

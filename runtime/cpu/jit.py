@@ -7,6 +7,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +15,7 @@ from kerngrad.runtime import cache
 from kerngrad.runtime.isolation import isolated
 
 if TYPE_CHECKING:
-    from llvmlite.binding import LLJIT, ResourceTracker, TargetMachine
+    from llvmlite.binding import LLJIT, ModuleRef, ResourceTracker, TargetMachine
 
 lock = threading.RLock()
 """Hold this while calling LLVM. A fork waits for it, or the child would inherit LLVM's own lock, held."""
@@ -82,16 +83,24 @@ def load(code: bytes, *symbols: str) -> Library:
         return Library(builder.link(_engine(number // _LIBRARIES_PER_ENGINE), f"kerngrad{number}"))
 
 
-def load_source(source: str, *symbols: str) -> Library:
-    """Load LLVM IR text, through the code cache. It is compiled as written, with no optimization passes."""
-    key = cache.key("llvm", source, *host())
+def link(modules: Sequence[str], triple: str) -> ModuleRef:
+    """Parse modules of LLVM IR that name no target, and link them into one for `triple`. Hold `lock`."""
+    linked, *others = map(_llvm().parse_assembly, modules)
+    for module in others:
+        linked.link_in(module)
+    linked.triple = triple
+    linked.verify()
+    return linked
+
+
+def load_ir(modules: Sequence[str], *symbols: str) -> Library:
+    """Link and load modules of LLVM IR, through the code cache. No optimization passes run."""
+    key = cache.key("llvm", *modules, *host())
     code = cache.load(key)
     if code is None:
         with lock:
-            module = _llvm().parse_assembly(source)
-            module.triple = host().triple
+            module = link(modules, host().triple)
             module.data_layout = str(machine(host()).target_data)
-            module.verify()
             code = bytes(machine(host()).emit_object(module))
         cache.store(key, code)
     return load(code, *symbols)

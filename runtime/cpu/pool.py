@@ -1,14 +1,12 @@
-"""The thread pool that spreads a launch over the cores. The pool itself is native code, in `pool.ll`.
+"""The thread pool that spreads a launch over the cores.
 
-A job is a native function `i32 (ptr arguments, ptr seat, i64 worker, i64 workers)`. Each participant calls
-it once, in the default floating-point environment, and a nonzero result means failure. The seat starts with
-the addresses of three functions:
+The pool itself is native code. Its source is the C in `native/`, where `pool.h` has a map, and what is loaded
+here is the LLVM IR that `make native` generates from that.
 
-- `i64 take(ptr seat, i64 count)` gives the next of the job's `count` chunks, or -1 when none is left.
-- `i32 report(ptr seat, ptr reporter, i64 site, i64 words)` reaches Python. What that then raises, be it from
-  a signal handler, tells all participants to stop, and comes out of `run`.
-- `float contribute(ptr ledger, ptr element, float term, i64 thread)` adds to an element by the end of the
-  job. The seat's fourth word is the `ledger`. See `ledger.ll`.
+A job is a native function `i32 (ptr arguments, ptr context, i64 worker, i64 workers)`. Each worker that joins
+calls it once, in the default floating-point environment, and a nonzero result means failure. Through its
+`WorkerContext` it takes chunks of the work, calls Python, and makes buffered additions: see `native/job.h`.
+What Python raises meanwhile, be it from a signal handler, tells all workers to stop, and comes out of `run`.
 """
 
 import ctypes
@@ -16,10 +14,9 @@ import functools
 import math
 import operator
 import os
-import string
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kerngrad.language.types import ScalarType
@@ -28,8 +25,9 @@ from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.isolation import isolated
 
 MAX_THREADS = 1024
+"""`native/pool.h` has the same number."""
 
-_WORTH_A_MOVER = 1 << 18
+_BYTES_PER_WORKER = 1 << 18
 """The bytes for which one more thread joins in a copy."""
 
 
@@ -38,7 +36,7 @@ class _Native(NamedTuple):
     launcher: Callable[[bytes, object], Callable[..., int]]
     move: int
     limit: ctypes.c_int64
-    """Its copy of `num_threads()`, for which it asks again after finding a 0."""
+    """The pool's copy of `num_threads()`, for which it asks again after finding a 0."""
 
 
 _native: _Native | None = None
@@ -51,9 +49,9 @@ _pack_merge_arguments = struct.Struct("=QqQqq").pack
 def run(function: int, arguments: bytes, workers: int) -> int:
     """Run a job on up to `workers` threads, with the GIL released.
 
-    The caller is worker 0. Helpers join only while it is still working, and are numbered densely
+    The caller is worker 0. Others join only while it is still working, and are numbered densely
     from 1. While another Python thread has the pool, the caller works alone. `arguments` reaches the
-    job 8-byte aligned. Returns the number of participants, negated if any of them failed.
+    job 8-byte aligned. Returns the number of workers that took part, negated if any of them failed.
     """
     return (_native or _load()).submit(_job(function, workers, 0) + arguments)
 
@@ -61,8 +59,8 @@ def run(function: int, arguments: bytes, workers: int) -> int:
 def move(target: int, source: int | None, nbytes: int) -> None:
     """Copy bytes that do not overlap, or write zeros if there is no source."""
     # Arrays alone are no reason to load LLVM.
-    if nbytes >= 2 * _WORTH_A_MOVER and _native and num_threads() > 1:
-        workers = min(nbytes // _WORTH_A_MOVER, num_threads())
+    if nbytes >= 2 * _BYTES_PER_WORKER and _native and num_threads() > 1:
+        workers = min(nbytes // _BYTES_PER_WORKER, num_threads())
         run(_native.move, _pack_move_arguments(target, source or 0, nbytes), workers)
     elif source is None:
         ctypes.memset(target, 0, nbytes)
@@ -137,14 +135,14 @@ def _read(path: str) -> str:
         return ""
 
 
-def _source(name: str) -> str:
-    with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
+def _ir(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), f"{name}.ll"), encoding="utf-8") as file:
         return file.read()
 
 
-def _load_for_good(text: str, *symbols: str) -> jit.Library:
-    """Load a library and leak it: helpers may be running in it until the very end of the process."""
-    library = jit.load_source(text, *symbols)
+def _load_for_good(modules: Sequence[str], *symbols: str) -> jit.Library:
+    """Load a library and leak it: workers may be running in it until the very end of the process."""
+    library = jit.load_ir(modules, *symbols)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
@@ -158,10 +156,9 @@ def launcher(function: int, workers: int, header: bytes, owner: object, stack: i
     return (_native or _load()).launcher(_job(function, workers, stack) + header, owner)
 
 
-def source(triple: str) -> str:
-    """The LLVM text of the pool, for a kind of processor."""
-    environment = "fenv_x86_64.ll" if triple.startswith("x86_64") else "fenv_aarch64.ll"
-    return "".join(map(_source, [environment, "ledger.ll", "pool.ll"]))
+def modules(triple: str) -> list[str]:
+    """The LLVM modules that link to the pool, for a kind of processor."""
+    return [_ir("pool"), _ir("fenv_x86_64" if triple.startswith("x86_64") else "fenv_aarch64")]
 
 
 @isolated
@@ -170,7 +167,7 @@ def _load() -> _Native:
     with jit.lock:
         if _native is None:
             names = "reset", "submitter", "launcher", "move", "limit"
-            library = _load_for_good(source(jit.host().triple), *(f"pool_{name}" for name in names))
+            library = _load_for_good(modules(jit.host().triple), *(f"pool_{name}" for name in names))
             at, python = {name: library.address(f"pool_{name}") for name in names}, ctypes.py_object
             reset = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(at["reset"])
             reset(threading.main_thread().ident)
@@ -191,9 +188,7 @@ def _stack_floor() -> int:
 @functools.cache
 @isolated
 def _merge_job(bits: int) -> int:
-    name, widen, narrow = ("float", "fpext", "fptrunc") if bits == 32 else ("double", "bitcast", "bitcast")
-    text = string.Template(_source("merge.ll")).substitute(float=name, widen=widen, narrow=narrow)
-    return _load_for_good(text, "merge").address("merge")
+    return _load_for_good([_ir(f"merge_f{bits}")], "merge_copies").address("merge_copies")
 
 
 # A child is often given cores of its own.

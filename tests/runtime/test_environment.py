@@ -8,7 +8,7 @@ import textwrap
 import llvmlite.binding as llvm
 import pytest
 
-from kerngrad.runtime.cpu import pool
+from kerngrad.runtime.cpu import jit, pool
 
 pytestmark = pytest.mark.cpu_only
 
@@ -144,7 +144,5 @@ def test_small_stacks_compile_and_launch(tmp_path):
 def test_the_pool_compiles_for_each_processor(triple, sets):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    module = llvm.parse_assembly(pool.source(triple))
-    module.triple = triple
-    module.verify()
+    module = jit.link(pool.modules(triple), triple)
     assert sets in llvm.Target.from_triple(triple).create_target_machine().emit_assembly(module).lower()

@@ -71,7 +71,7 @@ done:
   ret i32 %status
 }
 """
-LIBRARY = jit.load_source(JOBS, "visit", "meet")
+LIBRARY = jit.load_ir([JOBS], "visit", "meet")
 Job = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 Take = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 
@@ -188,6 +188,29 @@ def test_a_launcher_joins_its_arguments_and_follows_the_number_of_threads():
     assert seen == {(b"headabcdtail", workers) for workers in (2, 1, 3)}
 
 
+def test_a_launch_leaves_reference_counts_as_they_were():
+    @Job
+    def job(arguments, context, worker, workers):
+        return 0
+
+    owner, view, scalars = object(), SimpleNamespace(descriptor=os.urandom(8)), os.urandom(8)
+    objects = [owner, view, view.descriptor, scalars]
+    before = list(map(sys.getrefcount, objects))
+    launch = pool.launcher(ctypes.cast(job, ctypes.c_void_p).value, 1, b"head", owner)
+    assert list(map(sys.getrefcount, objects)) == [before[0] + 1, *before[1:]]
+    header = launch.__self__
+    headers = sys.getrefcount(header)
+    for views in ([], [view], [view, view]):
+        assert launch(views, scalars) == 1
+        with pytest.raises(AttributeError, match="descriptor"):
+            launch([*views, None], scalars)
+        with pytest.raises(TypeError):
+            launch(views, None)
+    assert sys.getrefcount(header) == headers
+    del launch, views
+    assert list(map(sys.getrefcount, objects)) == before
+
+
 def test_an_idle_pool_uses_no_cpu():
     code = "meet(4); time.sleep(1); t = time.process_time(); time.sleep(0.5); print(time.process_time() - t)"
     assert float(python(code, OPENBLAS_NUM_THREADS="1")) < 0.05
@@ -197,7 +220,7 @@ def test_a_forked_child_gets_a_pool_of_its_own():
     code = """
 meet(3)
 if (child := os.fork()) == 0:
-    jit.load_source("define void @f() { ret void }", "f")
+    jit.load_ir(["define void @f() { ret void }"], "f")
     os._exit(meet(4)[0])
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), meet(3)[0])
 """

@@ -1,0 +1,48 @@
+// One worker's part in a job.
+//
+// The job's chunks are divided into equal shares, one for each worker that may join. A worker empties one
+// share and then steals from each of the others in turn, so all chunks are done however few workers come.
+
+#include "fenv.h"
+#include "pool.h"
+
+// The next of the job's `count` chunks, or -1 when none is left.
+NOINLINE
+static int64_t take(WorkerContext *context, int64_t count) {
+    uint64_t shares = context->shares;
+    while (context->untried != 0) {
+        uint64_t share = context->share;
+        int64_t first = share * count / shares;
+        int64_t end = (share * count + count) / shares;
+        int64_t taken = __atomic_fetch_add(&context->cursors[share].taken, 1, RELAXED);
+        if (first + taken < end)
+            return context->backward ? end - 1 - taken : first + taken;
+        context->share = share + 1 == shares ? 0 : share + 1;
+        context->untried--;
+    }
+    return -1;
+}
+
+// Calls the job's function as worker number `worker`, and gives its result.
+NOINLINE
+static int32_t work(const Job *job, Cursor *cursors, int64_t backward, int64_t first_share, int64_t worker) {
+    int64_t workers = job->workers;
+    AccumulatorCache cache = {.workers = workers};
+    WorkerContext context = {
+        .take = take,
+        .report = report,
+        .buffered_add = buffered_add,
+        .cache = &cache,
+        .interrupt = job->interrupt,
+        .cursors = cursors,
+        .shares = workers,
+        .backward = backward,
+        .share = first_share,
+        .untried = workers,
+    };
+    int64_t environment = fenv_set_default();
+    int32_t status = job->function(job->arguments, &context, worker, workers);
+    flush_cache(&cache); // This adds floats too, so it comes before the environment is restored.
+    fenv_restore(environment);
+    return status;
+}
