@@ -1,4 +1,4 @@
-"""Lets a running kernel be stopped."""
+"""Lets a running kernel be stopped, by Ctrl-C or by another worker's exception."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from kerngrad.dialects.types import i32, i64, local_type
 from kerngrad.lowering.cpu.workers import call_host, give_up
 
 _FUEL = 1 << 18
-"""In ops. Were each a cache miss in every lane, that would still be a fraction of a second."""
+"""The ops between two polls. Were each a cache miss in every lane, they would take under a second."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class PollHost(KernelPass):
 
 
 def _instrument(b: Builder, fuel: Value, block: Block) -> int:
-    """Gives the ops that one run of the block leaves unpaid."""
+    """Make the block's loops burn fuel, and give how many ops of one run of it they do not account for."""
     unpaid = 0
     for op in ops(block):
         inner = sum(_instrument(b, fuel, region.block) for region in op.regions)

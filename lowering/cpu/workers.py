@@ -1,4 +1,4 @@
-"""From the program of some threads to that of a worker of the thread pool."""
+"""Turns a kernel's body into a job for the thread pool: the function that each worker runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from kerngrad.dialects.types import (
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
 _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
+"""The words of the arguments that follow the four launch dimensions."""
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
@@ -235,7 +236,7 @@ def _buffered_add(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:
 
 
 def _atomic(b: Builder, op: machine.AtomicOp) -> Sequence[Value] | None:
-    """The accumulator cache holds back no term as long as all come under the number of one thread."""
+    """An atomic addition of f32 is a `buffered_add` as thread 0: one thread's terms are never deferred."""
     if op.kind.data != "add" or op.output.type is not f32:
         return None
     return _buffered_add(b, [*op.inputs, b.constant(0, i64)])

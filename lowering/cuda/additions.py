@@ -24,6 +24,7 @@ _SMALL = 128.0
 
 
 def source() -> str:
+    """The LLVM IR that defines `CALLEES`."""
     return Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
 
 
@@ -50,7 +51,7 @@ def add(address: Expr, term: Expr, table: Expr | None) -> Expr:
 
 
 def add_unseen(address: Expr, term: Expr, table: Expr | None) -> None:
-    """Likewise if nothing needs the old value. Adjoints have many terms of zero, and those are skipped."""
+    """Add a term when nothing needs the old value. Adjoints have many terms of zero, which are skipped."""
 
     def run() -> None:
         add(address, term, table)
