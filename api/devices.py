@@ -1,6 +1,6 @@
 """Where arrays live and kernels run."""
 
-from kerngrad.runtime import device as registry
+from kerngrad.runtime import devices as registry
 from kerngrad.runtime.cpu import pool
 
 

@@ -16,7 +16,8 @@ from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
 from kerngrad.ops.launching import launch
 from kerngrad.runtime import recorders
-from kerngrad.runtime.memory import Buffer, View, overlap
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.overlap import overlap
 
 __all__ = ["SGD", "Adam"]
 

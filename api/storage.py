@@ -48,8 +48,8 @@ from kerngrad.language.intrinsics import Intrinsic
 from kerngrad.language.neighbours import Table
 from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.optim import SGD, Adam
-from kerngrad.runtime import profiling, recorders
-from kerngrad.runtime.device import get_device
+from kerngrad.runtime import profiling, recorders, tracked, untracked
+from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.monitor import Cause, Monitor, blocks
 from kerngrad.spatial.hashgrid import HashGrid
 from kerngrad.verification.plots import Jacobians
@@ -227,7 +227,8 @@ def describe_array(array: Array) -> dict[str, Any]:
 
 
 def _name_of_block() -> str:
-    return _block_names.setdefault(recorders.thread.recorder.monitor, os.urandom(16).hex())
+    block = recorders.thread.block
+    return "" if block is None else _block_names.setdefault(block.monitor, os.urandom(16).hex())
 
 
 def load_array(version: int, stored: dict[str, Any]) -> Array:
@@ -252,9 +253,9 @@ def load_array(version: int, stored: dict[str, Any]) -> Array:
     with recorders.paused():
         array = empty(shape, dtype, _usable(stored["device"]), stored["requires_grad"], stored["layout"])
     for view, leaf in zip(array.views, dtype.leaves, strict=True):
-        view.buffer.device.write(view, values[leaf.path])
+        untracked.fill(view, values[leaf.path])
         if stored["grad"] is not None:
-            view.buffer.device.write(view.on(recorders.gradient(view.buffer)), stored["grad"][leaf.path])
+            untracked.fill(view.on(tracked.gradient(view.buffer)), stored["grad"][leaf.path])
     for monitor in (each.monitor for each in blocks.open if "block" in stored):
         if _block_names.get(monitor) == stored["block"]:
             for view in float_views(array):
@@ -264,7 +265,7 @@ def load_array(version: int, stored: dict[str, Any]) -> Array:
 
 def _read(array: Array) -> Leaves:
     pairs = zip(array.dtype.leaves, array.views, strict=True)
-    return {leaf.path: view.buffer.device.read(view) for leaf, view in pairs}
+    return {leaf.path: untracked.read(view) for leaf, view in pairs}
 
 
 def _usable(device: str) -> str:

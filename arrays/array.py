@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from kerngrad.arrays import conversions, hostdata, indexing, layouts
 from kerngrad.arrays.layouts import AOS
+from kerngrad.arrays.operators import Operators
 from kerngrad.language import types, values
 from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, TensorType
-from kerngrad.ops.operators import Operators
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked, untracked
+from kerngrad.runtime.commands import Alloc
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.device import Device, get_device
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.devices import get_device
+from kerngrad.runtime.memory import Device, View
 from kerngrad.runtime.monitor import blocks
 
 if TYPE_CHECKING:
@@ -129,10 +130,10 @@ class Array(Operators, Generic[Element]):
                 f"an array of {self.dtype} cannot have requires_grad: only floats have derivatives"
             )
         for view in self.base_views:
-            if view.buffer.requires_grad and not wanted and recorders.thread.recorder is not None:
-                recorders.thread.recorder.cut(view.buffer)
-            if wanted and not view.buffer.requires_grad and recorders.thread.enclosure is not None:
-                recorders.thread.enclosure.own_parameter(view.buffer)
+            if view.buffer.requires_grad and not wanted and recorders.thread.block is not None:
+                recorders.thread.block.cut(view.buffer)
+            if wanted and not view.buffer.requires_grad and recorders.thread.opaque_call is not None:
+                recorders.thread.opaque_call.own_parameter(view.buffer)
             view.buffer.requires_grad = bool(wanted) and view.buffer.scalar.kind == "f"
             if view.buffer.requires_grad and view.buffer.foreign:
                 blocks.add_shared_parameter(view.buffer)
@@ -143,13 +144,13 @@ class Array(Operators, Generic[Element]):
         buffers = [view.buffer for view in self.views]
         if not any(b.scalar.kind == "f" and (b.requires_grad or b.grad is not None) for b in buffers):
             return None
-        return Array(self.dtype, tuple([view.on(recorders.gradient(view.buffer)) for view in self.views]))
+        return Array(self.dtype, tuple([view.on(tracked.gradient(view.buffer)) for view in self.views]))
 
     @grad.setter
     def grad(self, data: Any) -> None:
         if data is None:
             for view in self.views:
-                recorders.zero_gradient(view)
+                tracked.zero_gradient(view)
         elif (grad := self.grad) is None:
             raise ValueError("this array keeps no gradient; set requires_grad first")
         else:
@@ -158,17 +159,13 @@ class Array(Operators, Generic[Element]):
     @property
     def dual(self) -> Array:
         """The tangent that `kg.FwdMode` gave the present value, or zeros if it has none."""
-        recorder, views = recorders.thread.recorder, []
+        block, views = recorders.thread.block, []
         for view in self.views:
             buffer = view.buffer
-            if hasattr(recorder, "dual"):
-                recorder.monitor.check(view)
-            elif cause := recorders.thread.lost_duals.get(buffer):
-                raise cause.error()
-            dual = recorder.dual(buffer) if hasattr(recorder, "dual") else buffer.dual
-            views.append(
-                view.on(dual) if dual else buffer.device.dense(buffer.scalar, view.shape, view.rank, True)
-            )
+            if dual := recorders.published_dual(buffer) if block is None else block.dual(view):
+                views.append(view.on(dual))
+            else:
+                views.append(untracked.dense(buffer.device, buffer.scalar, view.shape, view.rank, zero=True))
         return Array(self.dtype, tuple(views))
 
     # Views
@@ -266,7 +263,7 @@ class Array(Operators, Generic[Element]):
         """Set every element to one value. A number stands for every component of a vector or struct."""
         if type(value) in (int, float) and len(self.views) == 1:  # as simulations do at every step
             check_writable(self.views[0])
-            return recorders.write(self.views[0], hostdata.split(value, self.dtype, cast=False)[0])
+            return tracked.fill(self.views[0], hostdata.split(value, self.dtype, cast=False)[0])
         if not isinstance(value, int | float | values.StructValue):
             shape = value.views[0].shape if isinstance(value, Array) else hostdata.shape_of(value)
             if len(shape) > len(self.dtype.leaves[0].shape):
@@ -282,7 +279,7 @@ class Array(Operators, Generic[Element]):
                 part = part.reshape(part.shape[surplus:])
             pairs.append((view, part))
         for view, part in pairs:
-            recorders.write(view, part)
+            tracked.fill(view, part)
 
     def _copy_from(self, source: Array, cast: bool) -> None:
         _check_convertible(source.dtype, self.dtype, cast)
@@ -295,7 +292,7 @@ class Array(Operators, Generic[Element]):
                 src = View(src.buffer, src.offset, src.shape[n:], src.strides[n:], max(src.rank - n, 0))
             pairs.append((dst, src))
         for dst, src in pairs:
-            recorders.copy(dst, src)
+            tracked.copy(dst, src)
 
     # Copies
 
@@ -330,10 +327,10 @@ class Array(Operators, Generic[Element]):
         """A copy in host memory, with a vector's or matrix's axes last. Structs give a structured array."""
         if not isinstance(self.dtype, StructType):
             (view,) = self.views
-            return view.buffer.device.read(view)
+            return untracked.read(view)
         records = np.zeros(self.shape, hostdata.record_dtype(self.dtype))
         for view, leaf in zip(self.views, self.dtype.leaves, strict=True):
-            hostdata.field(records, leaf, self.dtype)[...] = view.buffer.device.peek(view)
+            hostdata.field(records, leaf, self.dtype)[...] = untracked.peek(view)
         return records
 
     def item(self) -> Any:
@@ -342,7 +339,7 @@ class Array(Operators, Generic[Element]):
             raise ValueError(
                 f"only an array of one element has a single value, not one of shape {self.shape}"
             )
-        parts = [view.buffer.device.read(view).reshape(view.shape[view.rank :]) for view in self.views]
+        parts = [untracked.read(view).reshape(view.shape[view.rank :]) for view in self.views]
         return (
             parts[0].item() if isinstance(self.dtype, ScalarType) else values.from_leaves(parts, self.dtype)
         )
@@ -406,7 +403,7 @@ class Array(Operators, Generic[Element]):
     def _peek(self) -> NDArray[Any]:
         """The values, read-only, and not copied if that can be avoided."""
         view = self.views[0]
-        data = self.numpy() if isinstance(self.dtype, StructType) else view.buffer.device.peek(view)
+        data = self.numpy() if isinstance(self.dtype, StructType) else untracked.peek(view)
         data.flags.writeable = False
         return data
 
@@ -422,7 +419,7 @@ class Array(Operators, Generic[Element]):
         if not (is_for_numpy and view.buffer.device is CPU):
             view = _forward(view, bool(options.get("copy")))
         if not options.get("copy"):
-            recorders.share(view.buffer)
+            tracked.export(view.buffer)
         return view.buffer.device.export(view).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -435,7 +432,7 @@ class Array(Operators, Generic[Element]):
             raise AttributeError
         conversions.check(self, "`__cuda_array_interface__`")
         view = _forward(view, may_copy=False)
-        recorders.share(view.buffer)
+        tracked.export(view.buffer)
         return dict(view.buffer.device.export(view).__cuda_array_interface__)
 
 
@@ -449,9 +446,9 @@ class _ArrayOfStructs(Array):
 def allocate(shape: tuple[int, ...], dtype: DType, device: Device, zero: bool, layout: str = AOS) -> Array:
     """A new contiguous array of a checked shape and a pinned type."""
     result = _allocate(shape, dtype, device, zero, layout)
-    if (recorder := recorders.thread.recorder) is not None:
+    if recorders.thread.block or recorders.thread.base:
         for view in result.views:
-            recorder.born(view)
+            recorders.submit(Alloc(view, zero))
     return result
 
 
@@ -460,8 +457,8 @@ def _allocate(shape: tuple[int, ...], dtype: DType, device: Device, zero: bool, 
     result = Array(dtype, tuple(views if layout == AOS else map(layouts.as_soa, views)))
     for view in views:
         view.buffer.user = weakref.ref(result)
-        if blocks.alert and recorders.thread.enclosure is not None:
-            recorders.thread.enclosure.own(view.buffer)
+        if blocks.alert and recorders.thread.opaque_call is not None:
+            recorders.thread.opaque_call.own(view.buffer)
     return result
 
 
@@ -485,9 +482,11 @@ def from_host(data: Any, dtype: DType, device: Device, layout: str = AOS) -> Arr
     shape = hostdata.outer_shape(parts[0].shape, dtype)
     indexing.check_extents(shape)
     result = _allocate(shape, dtype, device, False, layout)
-    if 0 not in shape:
-        for view, part in zip(result.views, parts, strict=True):
-            device.write(view, part)  # No tape can know this buffer yet.
+    for view, part in zip(result.views, parts, strict=True):
+        # To a tape, the array is a constant that was there all along.
+        recorders.submit_untracked(Alloc(view, zeroed=False))
+        if 0 not in shape:
+            untracked.fill(view, part)
     return result
 
 
@@ -569,7 +568,7 @@ def _forward(view: View, may_copy: bool) -> View:
         return View(view.buffer, view.offset, view.shape, tuple(map(abs, view.strides)), view.rank)
     if not may_copy:
         raise BufferError("a reversed view has a negative stride, on which PyTorch aborts; export its copy()")
-    return view.buffer.device.dense_copy(view)
+    return untracked.dense_copy(view)
 
 
 def _picks_an_axis(index: tuple[Any, ...]) -> bool:
@@ -590,7 +589,7 @@ def check_fit(source: Array, target: DType) -> None:
     for view, leaf in zip(source.views, target.leaves, strict=False):
         own, scalar = view.buffer.scalar, leaf.scalar
         if own.kind in "iu" and scalar.kind in "iu" and not all(map(scalar.holds, own.limits)):
-            hostdata.check_range(view.buffer.device.peek(view), scalar)
+            hostdata.check_range(untracked.peek(view), scalar)
 
 
 def _check_convertible(source: DType, target: DType, cast: bool) -> None:

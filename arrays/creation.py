@@ -17,7 +17,7 @@ from kerngrad.language.errors import DeviceError
 from kerngrad.language.types import DType, ScalarType
 from kerngrad.runtime import recorders
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.device import get_device
+from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import View
 
 _DLPACK_HOST_MEMORY = (1, 3, 11)  # ordinary, and pinned for CUDA or ROCm
@@ -73,7 +73,7 @@ def asarray(x: Any, dtype: Any = None, requires_grad: bool = False, layout: str 
         if hasattr(x, "__dlpack__"):
             return from_dlpack(x, dtype, requires_grad)
         if hasattr(x, "__cuda_array_interface__"):
-            from kerngrad.runtime.cuda.exchange import from_interface
+            from kerngrad.runtime.cuda.importing import from_interface
 
             lent = from_interface(x)
             return _shared(lent.data, dtype, requires_grad, lent.wrap)
@@ -87,7 +87,7 @@ def _shared(
 ) -> Array:
     wanted = None if dtype is None else _element_type(dtype)
     result = share(data, wanted, wrap)
-    if (recorder := recorders.thread.recorder) is not None and len(result.views) == 1 and not requires_grad:
+    if (recorder := recorders.thread.block) is not None and len(result.views) == 1 and not requires_grad:
         result = Array(result.dtype, (recorder.monitor.holder(result.views[0]),))
     if wanted is not None and result.dtype is not wanted:
         raise TypeError(
@@ -106,9 +106,9 @@ def from_dlpack(x: Any, dtype: Any = None, requires_grad: bool = False, layout: 
             raise TypeError(f"a {type(x).__name__} does not speak DLPack; kg.array(x) may be able to copy it")
         kind, ordinal = map(int, x.__dlpack_device__())
         if kind in _DLPACK_GPU_MEMORY:
-            from kerngrad.runtime.cuda import exchange
+            from kerngrad.runtime.cuda import importing
 
-            lent = exchange.from_dlpack(x, ordinal)
+            lent = importing.from_dlpack(x, ordinal)
             return _shared(lent.data, dtype, requires_grad, lent.wrap)
         if kind not in _DLPACK_HOST_MEMORY:
             raise DeviceError(

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from kerngrad.language import types, values
 from kerngrad.language.types import ArrayBase, DType, Leaf, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
-from kerngrad.runtime import recorders
-from kerngrad.runtime.device import convert
+from kerngrad.runtime import recorders, tracked
+from kerngrad.runtime.casts import convert
 
 _PYTHON_INTEGERS = frozenset({bool, int, range})
 _PYTHON_NUMBERS = _PYTHON_INTEGERS | {float}
@@ -157,7 +157,7 @@ def _number(number: float, zero: object, scalar: str, cast: bool) -> NDArray[Any
 def _numbers(data: Any, scalar: ScalarType, cast: bool) -> NDArray[Any]:
     classes = survey(data).keys()
     if isinstance(data, np.ndarray):
-        recorders.check_host_data(data)
+        tracked.check_host_data(data)
     try:
         if scalar.kind in "iu" and classes <= _PYTHON_INTEGERS:
             return as_numpy(data, scalar.numpy)

@@ -6,7 +6,8 @@ it is a dense array with the component axes first, seen with them last. So only 
 
 from collections.abc import Iterable
 
-from kerngrad.runtime.memory import View, dense_strides
+from kerngrad.runtime.geometry import dense_strides
+from kerngrad.runtime.memory import View
 
 AOS, SOA = "aos", "soa"
 

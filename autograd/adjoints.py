@@ -1,109 +1,133 @@
-"""What the steps of a tape share when they launch alike, and which compiled adjoint serves each."""
+"""Chooses the compiled adjoint that each launch of a tape runs in the backward pass."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
-from kerngrad.jit.analysis.assumptions import Variant
 from kerngrad.jit.analysis.intervals import Regions
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.program import Program
+from kerngrad.jit.variants import CompiledVariant
+from kerngrad.protocol.requests import Adjoint
 from kerngrad.protocol.summaries import ActivitySummary, Positions
 from kerngrad.runtime.executable import Call
 
-if TYPE_CHECKING:
-    from kerngrad.jit.launch import Launch
-    from kerngrad.jit.program import Program
-
 
 class LaunchActivity:
-    """How derivatives pass through the launches of one setting in which the same arrays are active."""
+    """How derivatives pass through those launches of one `BoundLaunch` in which the same arrays are active.
 
-    __slots__ = ("demands", "flow", "logged", "matters", "reads", "receivers", "regions")
+    Attributes:
+        is_active: whether any passes at all.
+        has_residuals: whether the augmented primal must run in place of the primal.
+        reads: the arrays that the adjoint reads, and `regions` gives the part of each.
+        keys: the `AdjointKey` for each set of seeded arrays.
+        augmented: the augmented primal, by whether it is quiet.
+    """
 
-    def __init__(self, launch: Launch, active: int) -> None:
+    __slots__ = (
+        "augmented",
+        "has_residuals",
+        "is_active",
+        "keys",
+        "reads",
+        "receivers",
+        "regions",
+        "summary",
+    )
+
+    def __init__(self, launch: KernelLaunch, active: int) -> None:
         """`active` has a bit for each array."""
-        positions = tuple(n for n in range(len(launch.views)) if active >> n & 1)
-        flow: ActivitySummary = launch.program.summary(
-            "flow", launch.plan.aliasing, positions, launch.distinct()
+        summary = self.summary = launch.activity(
+            tuple(n for n in range(len(launch.views)) if active >> n & 1)
         )
-        self.flow = flow
-        self.matters, self.logged, self.receivers = bool(flow.active), bool(flow.extras), flow.receivers
-        self.regions = Regions(flow.reads)
-        self.reads = self.regions.at(launch.dim, launch.views)
-        self.demands: dict[Positions, AdjointKey] = {}
+        self.is_active, self.has_residuals = bool(summary.active), bool(summary.extras)
+        self.receivers = summary.receivers
+        reads = Regions(summary.reads)
+        self.reads, self.regions = reads.arrays, reads.at(launch.dim, launch.views)
+        self.keys: dict[Positions, AdjointKey] = {}
+        self.augmented: dict[bool, CompiledVariant] = {}
 
 
 class AdjointKey:
-    """What a backward pass asks of a route: the cotangents of `sources`, given those of `seeded`."""
+    """What a backward pass asks of a launch: the cotangents of `sources`, given those of `seeded`."""
 
-    __slots__ = ("adjoint", "aliasing", "device", "flow", "seeded", "sources")
+    __slots__ = ("adjoint", "aliasing", "device", "seeded", "sources", "summary")
 
-    def __init__(self, launch: Launch, flow: ActivitySummary, seeded: Positions) -> None:
-        self.device, self.aliasing = launch.device, launch.plan.aliasing
-        self.flow = flow
+    def __init__(self, launch: KernelLaunch, summary: ActivitySummary, seeded: Positions) -> None:
+        self.device, self.aliasing = launch.device, launch.analyses.aliasing
+        self.summary = summary
         self.seeded = seeded
-        self.sources = [n for n, reached in flow.reach.items() if not {n, *reached}.isdisjoint(seeded)]
-        self.adjoint: Adjoint | None = None
+        self.sources = [n for n, reached in summary.reach.items() if not {n, *reached}.isdisjoint(seeded)]
+        self.adjoint: BoundAdjoint | None = None
+        """What `select_adjoints` chose."""
 
-    def covers(self, other: AdjointKey) -> bool:
-        """Whether the adjoint for this demand meets another of the same program.
+    def request(self, check_nan: bool = False) -> Adjoint:
+        """The adjoint that computes exactly this."""
+        return Adjoint(self.aliasing, self.summary.active, self.summary.disjoint, self.seeded, check_nan)
+
+    def subsumes(self, other: AdjointKey) -> bool:
+        """Whether this key's adjoint also serves another key of the same program.
 
         The extra seeds are zeros, and the extra cotangents go to arrays that depend on no parameter. What
-        only those need has not been kept and may have changed, which is harmless if it steers nothing.
+        only those need has not been kept and may have changed, which is harmless unless it is a control input.
         """
-        ours, theirs = self.flow, other.flow
-        if (self.device, self.aliasing, ours.distinct) != (other.device, other.aliasing, theirs.distinct):
+        ours, theirs = self.summary, other.summary
+        if (self.device, self.aliasing, ours.disjoint) != (other.device, other.aliasing, theirs.disjoint):
             return False
         if not {*self.seeded} >= {*other.seeded} or not {*ours.active} >= {*theirs.active}:
             return False
         if ours.active == theirs.active:
             return True
-        loads, kept = (Counter(access.array for access in flow.reads.accesses) for flow in (ours, theirs))
+        loads, kept = (Counter(access.array for access in each.reads.accesses) for each in (ours, theirs))
         return not (ours.extras or theirs.extras) and all(
             kept[n] == count or not (kept[n] or n in ours.control_inputs) for n, count in loads.items()
         )
 
 
-class Adjoint:
-    """The code that meets a demand."""
+class BoundAdjoint:
+    """The compiled adjoint that serves a key. It takes the kernel's arrays, the residuals, and then shadows.
 
-    __slots__ = ("call", "shadowed", "variant")
+    Attributes:
+        shadowed: the arrays whose shadows it takes, and `written` has the positions of those shadows.
+        call: its packed call, once a launch has needed it.
+    """
 
-    def __init__(self, variant: Variant, logs: int) -> None:
+    __slots__ = ("call", "shadowed", "variant", "written")
+
+    def __init__(self, program: Program[Any], variant: CompiledVariant, summary: ActivitySummary) -> None:
         self.variant = variant
-        self.shadowed = [extra.source for extra in variant.extras[logs:]]
-        """The arrays whose shadows it takes."""
+        self.shadowed = [extra.source for extra in variant.extras[len(summary.extras) :]]
+        first = len(program.interface.names) + len(summary.extras)
+        self.written = range(first, first + len(self.shadowed))
         self.call: Call | None = None
 
 
-def blaming(program: Program, demand: AdjointKey) -> Adjoint:
+def checking_adjoint(program: Program[Any], key: AdjointKey) -> BoundAdjoint:
     """The adjoint for `check_nan`. It is never a wider one, whose needless work may well give NaN."""
-    flow = demand.flow
-    code = program.variant(
-        demand.device, "blaming", demand.aliasing, flow.active, flow.distinct, demand.seeded
-    )
-    return Adjoint(code, len(flow.extras))
+    return BoundAdjoint(program, program.executable(key.device, key.request(check_nan=True)), key.summary)
 
 
-def meet(program: Program, steps: Mapping[AdjointKey, int]) -> None:
-    """Give an adjoint to each demand that a tape makes of a program, given how many steps make it.
+def select_adjoints(program: Program[Any], uses: Mapping[AdjointKey, int]) -> None:
+    """Give an adjoint to each key that a tape has for a program, given how many launches have that key.
 
     The first and last steps of a simulation ask for less than the others. They use the others' adjoint,
     since that does its needless work in far less time than another would take to compile.
     """
     kinds: dict[object, list[AdjointKey]] = {}
-    for each in steps:
-        kind = each.device, each.aliasing, each.flow.active, each.flow.distinct, each.seeded
-        kinds.setdefault(kind, []).append(each)
+    for key in uses:
+        kind = key.device, key.aliasing, key.summary.active, key.summary.disjoint, key.seeded
+        kinds.setdefault(kind, []).append(key)
     chosen: list[tuple[AdjointKey, int]] = []
-    for alike in sorted(kinds.values(), key=lambda a: len(a[0].seeded) + len(a[0].flow.active), reverse=True):
-        first, count = alike[0], sum(steps[each] for each in alike)
-        host = next((wider for wider, uses in chosen if uses >= count and wider.covers(first)), first)
-        if host is first:
+    for alike in sorted(
+        kinds.values(), key=lambda a: len(a[0].seeded) + len(a[0].summary.active), reverse=True
+    ):
+        first, count = alike[0], sum(uses[key] for key in alike)
+        served_by = next((wider for wider, n in chosen if n >= count and wider.subsumes(first)), first)
+        if served_by is first:
             chosen.append((first, count))
-        flow = host.flow
-        code = program.variant(host.device, "adjoint", host.aliasing, flow.active, flow.distinct, host.seeded)
-        for each in alike:
-            if each.adjoint is None or each.adjoint.variant is not code:
-                each.adjoint = Adjoint(code, len(flow.extras))
+        variant = program.executable(served_by.device, served_by.request())
+        for key in alike:
+            if key.adjoint is None or key.adjoint.variant is not variant:
+                key.adjoint = BoundAdjoint(program, variant, served_by.summary)

@@ -1,59 +1,122 @@
-"""The end of a backward pass, when the user's gradients change: all of them, or none."""
+"""The backward pass: the sweep over a tape's entries, and then the update of the user's gradients."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import math
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from kerngrad.autograd import undo
-from kerngrad.runtime import recorders
+from kerngrad.autograd.cotangents import Cotangents
+from kerngrad.autograd.nodes import LaunchNode, Node, covers
+from kerngrad.autograd.restored import RestoredMemory, Saved
+from kerngrad.language import types
+from kerngrad.runtime import recorders, tracked, untracked, write_hooks
+from kerngrad.runtime.commands import Add, Command, Copy, Fill, Rebind
 from kerngrad.runtime.memory import Buffer, View
 
+_SPARE_BYTES = 4 << 20
+"""Shadows that have ended are kept for later nodes, up to this total. That is quicker than allocating."""
+_SAMPLING = 127
+"""In nodes. It is a prime, so that the samples come to each node of a loop's body in turn."""
+_LAUNCH_COST, _WIDENING_COST = 4096, 16
+"""In the time of a thread. The second is that of a scalar, times how much longer the launches should take."""
 
-def deposit(found: Mapping[Buffer, Buffer], cleared: Sequence[View]) -> None:
+
+class BackwardPass(Cotangents):
+    """One sweep from some seeds to the gradients of a tape's watched buffers."""
+
+    def __init__(self, seeds: Sequence[tuple[View, View]], check_nan: bool = False) -> None:
+        """Each seed is a view of the forward pass, and its cotangents."""
+        super().__init__(check_nan)
+        self._until_sample = _SAMPLING
+        self._samples: dict[int, int] = {}
+        """How many sampled nodes have added to a shadow since it was widened, by its buffer's identity."""
+        for view, seed in seeds:
+            untracked.add(self.shadow(view), seed)
+
+    def sweep(self, entries: list[Node | Saved], memory: RestoredMemory) -> None:
+        """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
+        self.memory, totals = memory, self.totals
+        while entries:
+            entry = entries.pop()
+            if not isinstance(entry, Node):
+                entry.restore(memory)
+                continue
+            if entry.planned:
+                entry.reverse(self)
+                self._until_sample -= 1
+                if not self._until_sample:
+                    self._widen_busy_shadows(entry)
+            for buffer in entry.killed:
+                if buffer in totals:
+                    del totals[buffer]
+                shadow = self.shadows.pop(buffer, None)
+                if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
+                    self._spare_bytes = spare
+                    self._spares[buffer.device, buffer.nbytes].append(shadow)
+
+    def _widen_busy_shadows(self, node: Node) -> None:
+        """Move an f32 shadow that nodes keep adding to into an f64 total, before it ignores their terms.
+
+        Counting each node's additions would slow small launches. A shadow is met by as many samples as it
+        has had additions, over `_SAMPLING`. If it is large beside its launches it waits for more.
+        """
+        self._until_sample = _SAMPLING
+        threads, buffers = 0, {view.buffer for view in node.views()}
+        if type(node) is LaunchNode:
+            launch = node.launch
+            threads = math.prod(launch.dim)
+            buffers -= {launch.views[position].buffer for position in launch.program.writes}
+        for buffer in buffers:
+            if buffer.scalar is not types.f32 or buffer not in self.shadows or not buffer.nbytes:
+                continue
+            count = self._samples[id(buffer)] = self._samples.get(id(buffer), 0) + 1
+            affordable = _WIDENING_COST * (buffer.nbytes // 4) <= count * _SAMPLING * (threads + _LAUNCH_COST)
+            if affordable and (count > 1 or buffer in self.totals):
+                shadow = self.shadows[buffer].buffer.whole()
+                if buffer not in self.totals:
+                    self.totals[buffer] = untracked.dense(buffer.device, types.f64, shadow.shape, zero=True)
+                untracked.add(self.totals[buffer], shadow)
+                untracked.clear(shadow.buffer)
+                self._samples[id(buffer)] = 0
+
+
+def accumulate_grads(found: Mapping[Buffer, Buffer], cleared: Sequence[View]) -> None:
     """Zero the gradients of some views, and add to each buffer's gradient what was `found` for it.
 
-    Whatever can fail is done first. The buffers in `found` are used up.
+    All gradients change or none does, so whatever can fail is done first. The buffers in `found` are used up.
     """
-    with undo.lock:
-        changes = _changes(found, cleared)
-        with _uninterrupted() if len(changes) > 1 else contextlib.nullcontext():
-            for change in changes:
-                change()
+    with write_hooks.lock:
+        commands = _updates(found, cleared)
+        for command in commands:
+            for view in command.writes:
+                if view.buffer.hooks:
+                    write_hooks.before_write(view, command)
+        with _uninterrupted() if len(commands) > 1 else contextlib.nullcontext():
+            for command in commands:
+                recorders.submit_untracked(command)
 
 
-def _changes(found: Mapping[Buffer, Buffer], cleared: Sequence[View]) -> list[Callable[[], None]]:
+def _updates(found: Mapping[Buffer, Buffer], cleared: Sequence[View]) -> list[Command]:
     replaced = {view.buffer for view in cleared if covers(view) and view.buffer in found}
-    changes: list[Callable[[], None]] = []
+    commands: list[Command] = []
     for view in cleared:
         if view.buffer not in replaced and view.buffer.grad is not None:
-            zero = np.zeros((), view.buffer.scalar.numpy)
-            changes.append(functools.partial(view.buffer.device.write, _overwriting(view), zero))
+            commands.append(Fill(view.on(view.buffer.grad), np.zeros((), view.buffer.scalar.numpy)))
+    # Taking over the found buffer saves a copy. But a recorder that repeats commands needs fixed addresses.
+    may_swap = not recorders.is_repeated()
     for buffer, terms in found.items():
-        if buffer.grad is None or (buffer in replaced and _is_private(buffer)):
-            changes.append(functools.partial(setattr, buffer, "grad", terms))
+        if may_swap and (buffer.grad is None or (buffer in replaced and _is_private(buffer))):
+            commands.append(Rebind(buffer, "grad", terms))
         else:
-            whole, combine = buffer.whole(), buffer.device.copy if buffer in replaced else buffer.device.add
-            changes.append(functools.partial(combine, _overwriting(whole), whole.on(terms)))
-    return changes
-
-
-def covers(view: View) -> bool:
-    """Whether a view has each scalar of its buffer once."""
-    return not view.layout.overlapping and view.is_whole()
-
-
-def _overwriting(view: View) -> View:
-    gradient = view.on(recorders.gradient(view.buffer))
-    if gradient.buffer.tapes:
-        undo.before_write(gradient)
-    return gradient
+            whole, combine = buffer.whole(), Copy if buffer in replaced else Add
+            commands.append(combine(whole.on(tracked.gradient(buffer)), whole.on(terms)))
+    return commands
 
 
 def _is_private(buffer: Buffer) -> bool:

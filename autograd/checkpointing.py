@@ -1,258 +1,175 @@
 """`Tape(checkpoint=True)`: keep the state at the start of each segment, and run each again to reverse it.
 
-Besides the steps of a plain tape, the journal holds an event for everything that changes memory. The
-backward pass takes the segments from last to first. It returns its own copy of memory to the segment's
-start, replays the events on that as a plain tape would record them, and reverses the steps.
+Besides the nodes of a plain tape, the recorder keeps every command. The backward pass takes the segments from
+last to first. It returns its own copy of memory to the segment's start, replays the commands on that as a
+plain tape would record them, and reverses the nodes.
 """
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kerngrad.autograd import undo
-from kerngrad.autograd.nodes import Backward, LaunchNode, Node
-from kerngrad.autograd.recorder import TapeRecorder, run_step
-from kerngrad.autograd.segments import Segment, Segments
-from kerngrad.autograd.undo import Part, Patch, RestoredMemory, Undo, UndoLog
-from kerngrad.jit.launch import Launch
+from kerngrad.autograd.backward import BackwardPass
+from kerngrad.autograd.nodes import LaunchNode, Node
+from kerngrad.autograd.recorder import TapeRecorder
+from kerngrad.autograd.residuals import run_augmented
+from kerngrad.autograd.restored import RestoredMemory, Saved, SavedPart, SavedView
+from kerngrad.autograd.segments import Segment, SegmentedUndoLog
+from kerngrad.autograd.sparse_undo import changes
+from kerngrad.autograd.undo import UndoLog
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import GradientError, KernelError
-from kerngrad.runtime import profiling, recorders
+from kerngrad.protocol.code import Role
+from kerngrad.protocol.requests import Primal
+from kerngrad.runtime import profiling, recorders, untracked, write_hooks
+from kerngrad.runtime.commands import Alloc, Clear, Command, Copy, Fill
+from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, View
 
 _WORTH_COMPARING = 4096
 """The bytes from which an array's changes are listed, rather than the array copied."""
 
 
-class Replay:
-    """The state of one segment's second run."""
-
-    def __init__(self, past: RestoredMemory) -> None:
-        self.past = past
-        self.entries: list[Node | Undo] = []
-        self.history = UndoLog(self.entries.append)
-        self.failure: BaseException | None = None
-
-    def writable(self, view: View) -> View:
-        return view.on(self.past.clone(view.buffer))
-
-    def overwriting(self, view: View) -> View:
-        view = self.writable(view)
-        if view.buffer.tapes:
-            undo.before_write(view)
-        return view
-
-
-class Event(abc.ABC):
-    __slots__ = ()
-
-    @abc.abstractmethod
-    def replay(self, run: Replay) -> None: ...
-
-
-class Birth(Event):
-    __slots__ = ("buffer",)
-
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
-
-    def replay(self, run: Replay) -> None:
-        run.past.clones[self.buffer] = self.buffer.zeros()
-
-
-class Write(Event):
-    """From the host: of data that was kept, or of another view."""
-
-    __slots__ = ("source", "target")
-
-    def __init__(self, target: View, source: View | NDArray[Any]) -> None:
-        self.target = target
-        self.source = source
-
-    def replay(self, run: Replay) -> None:
-        target = run.overwriting(self.target)
-        if isinstance(self.source, View):
-            target.buffer.device.copy(target, run.past.view(self.source))
-        else:
-            target.buffer.device.write(target, self.source)
-
-
-class _Kept(NamedTuple):
-    """What a launch left in an array."""
+class _Result(NamedTuple):
+    """What a launch left in a region of an array."""
 
     region: View
-    contents: Part
+    contents: SavedPart
 
 
-class Run(Event):
-    """A launch.
+class KeptLaunch:
+    """A launch on a checkpointed tape, with its node if a derivative passes through it.
 
     Attributes:
         pinned: copies of the arrays that a replay could not give exactly as they were, by position.
         results: all that the launch wrote, if that depends on the order of its threads. Else it runs again.
     """
 
-    __slots__ = ("launch", "pinned", "results", "step")
+    __slots__ = ("launch", "node", "pinned", "results")
 
-    def __init__(self, launch: Launch, step: LaunchNode | None) -> None:
+    def __init__(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
         self.launch = launch
-        self.step = step
+        self.node = node
         self.pinned: dict[int, View] = {}
-        self.results: list[_Kept] | None = None
-
-    def replay(self, run: Replay) -> None:
-        launch, written = self.launch, self.launch.plan.writes.arrays
-        own = dict(self.pinned)  # What no other event sees.
-        for position in written:
-            view = launch.views[position]
-            if position in own:
-                if self.results is None:
-                    own[position] = own[position].on(RestoredMemory().clone(own[position].buffer))
-            elif view.buffer.borrowed:  # It is only stored to, and whatever reads it later has a copy.
-                own[position] = view.on(launch.device.allocate(view.buffer.scalar, view.buffer.nbytes, False))
-            else:
-                run.writable(view)
-        again = launch.on([own.get(n) or run.past.view(view) for n, view in enumerate(launch.views)])
-        step = self.step.on(again) if self.step and self.step.planned else None
-        if self.step:
-            run.entries.append(step or self.step)
-        if step:
-            step.need(run.history)
-        if self.results is not None:
-            for region, contents in self.results:
-                run.overwriting(region)
-                contents.undo(run.past)
-        elif step and step.flow.extras:
-            run_step(step, run, launch.plan.survey.prints)
-        else:
-            again.run(run, "quiet" if launch.plan.survey.prints else "primal")
+        self.results: list[_Result] | None = None
 
 
 class CheckpointingRecorder(TapeRecorder):
-    history: Segments
+    """A tape's recorder whose entries, commands and nodes alike, are kept in its undo log's segments."""
+
+    undo_log: SegmentedUndoLog
 
     def __init__(self, flags: bool = True) -> None:
         super().__init__(flags)
         identity = id(self)  # A reference would make a cycle, and keep the tape's memory until it is found.
-        self.history = Segments(lambda: id(recorders.thread.recorder) == identity)
+        self.undo_log = SegmentedUndoLog(lambda: id(recorders.thread.block) == identity)
         self._inexact: set[Buffer] = set()
         """The buffers that a replay gives only to within the rounding of a sum across threads."""
 
-    def steps(self) -> list[Node]:
-        return [step for segment in self.history.segments for step in _steps(segment)]
+    def nodes(self) -> list[Node]:
+        return [node for segment in self.undo_log.segments for node in _nodes(segment)]
 
-    def _append(self, step: Node) -> None:
-        self.history.segments[-1].entries.append(step)
+    def _append(self, node: Node) -> None:
+        self.undo_log.segments[-1].entries.append(node)
 
-    def _happen(self, event: Event, views: list[View]) -> Segment:
+    def _keep(self, entry: Command | KeptLaunch, views: list[View]) -> Segment:
         # An allocation weighs nothing, so that it stays with the launch that fills it.
-        segment = self.history.begin_event(type(event) is not Birth)
-        segment.entries.append(event)
+        segment = self.undo_log.segment_for(weight=type(entry) is not Alloc)
+        segment.entries.append(entry)
         for view in views:
             segment.used.add(view.buffer)
-            self.history.need(view.buffer, 0, 0)  # to hear of writes that are not recorded
+            self.undo_log.need(view.buffer, 0, 0)  # to hear of writes that are not recorded
         return segment
 
-    def born(self, view: View) -> None:
-        # A replay starts from zeros, and a list of changes is only right on top of what it was made from.
-        view.buffer.device.write(view, np.zeros((), view.buffer.scalar.numpy))
-        self._happen(Birth(view.buffer), [view]).bear(view.buffer)
+    def _handle_host_command(self, command: Command) -> None:
+        if isinstance(command, Alloc):
+            self.pass_on(command)
+            # A replay starts from zeros, and a list of changes is only right on top of what it was made from.
+            if not command.zeroed:
+                self.pass_on(Clear(command.view.buffer))
+            return self._keep(command, [command.view]).on_alloc(command.view.buffer)
+        if isinstance(command, Fill) and not command.target.buffer.foreign:
+            self._keep(Fill(command.target, command.data.copy()), [command.target])
+        elif isinstance(command, Copy):
+            self._keep_copy(command)
+        super()._handle_host_command(command)
 
-    def write(self, view: View, data: NDArray[Any]) -> None:
-        if not view.buffer.foreign:
-            self._happen(Write(view, data.copy()), [view])
-        super().write(view, data)
+    def _keep_copy(self, command: Copy) -> None:
+        target, source = command.target, command.source
+        if source.buffer.foreign and not target.buffer.foreign:
+            self._keep(Copy(target, self.undo_log.pin(source, [source])), [target])
+        elif not target.buffer.foreign:
+            self._keep(command, [target, source])
+            self.undo_log.need(source.buffer, source.start, source.stop)
+        if source.buffer in self._inexact:
+            self._inexact.add(target.buffer)
 
-    def copy(self, dst: View, src: View) -> None:
-        if src.buffer.foreign and not dst.buffer.foreign:
-            self._happen(Write(dst, self.history.pin(src, [src])), [dst])
-        elif not dst.buffer.foreign:
-            self._happen(Write(dst, src), [dst, src])
-            self.history.need(src.buffer, src.start, src.stop)
-        if src.buffer in self._inexact:
-            self._inexact.add(dst.buffer)
-        super().copy(dst, src)
-
-    def _execute(self, launch: Launch, step: LaunchNode | None) -> None:
-        plan, views, event = launch.plan, launch.views, Run(launch, step)
-        self._happen(event, [view for view in views if not view.buffer.foreign])
-        written = [views[n].buffer for n in plan.writes.arrays]
-        collides = not set(plan.survey.colliding).issubset(launch.distinct())
-        repeatable = plan.survey.repeatable and not collides
-        repeatable = repeatable and not (plan.aliasing and any(buffer.foreign for buffer in written))
-        for n in plan.reads.arrays:
+    def _record_launch(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
+        analyses, views, kept = launch.analyses, launch.views, KeptLaunch(launch, node)
+        self._keep(kept, [view for view in views if not view.buffer.foreign])
+        memory, written = analyses.memory, [views[n].buffer for n in analyses.writes.arrays]
+        repeatable = memory.repeatable and set(memory.colliding).issubset(launch.disjoint())
+        repeatable = repeatable and not (analyses.aliasing and any(buffer.foreign for buffer in written))
+        for n in analyses.reads.arrays:
             buffer = views[n].buffer
-            # A log suits only the very values that its launch saw.
-            logged = step and step.flow.extras and not repeatable and n in step.route.regions.arrays
-            if buffer.foreign or (logged and buffer in self._inexact):
-                event.pinned[n] = self.history.pin(views[n], _touched(launch, step, n))
+            # Residuals suit only the very values that their launch saw.
+            exact = node and node.activity.has_residuals and not repeatable and n in node.activity.reads
+            if buffer.foreign or (exact and buffer in self._inexact):
+                kept.pinned[n] = self.undo_log.pin(views[n], _touched(launch, node, n))
             else:
-                region = launch.region(plan.reads, n)
-                self.history.need(buffer, region.start, region.stop)
+                region = launch.region(analyses.reads, n)
+                self.undo_log.need(buffer, region.start, region.stop)
         if not repeatable:
-            self._keep_results(event)
-            return
+            return self._run_keeping_results(kept)
         if not self._inexact.isdisjoint(
-            [views[n].buffer for n in plan.reads.arrays if n not in plan.survey.sums]
+            [views[n].buffer for n in analyses.reads.arrays if n not in memory.sums]
         ):
             self._inexact.update(written)
-        self._inexact.update([views[n].buffer for n in plan.survey.sums])
-        launch.run(self)
+        self._inexact.update([views[n].buffer for n in memory.sums])
+        self.pass_on(launch)
 
-    def _keep_results(self, event: Run) -> None:
-        from kerngrad.autograd.sparse_undo import changes
-
-        launch, step = event.launch, event.step
-        regions = [launch.region(launch.plan.writes, n) for n in launch.plan.writes.arrays]
-        regions = [region for region in regions if region.nbytes and not region.buffer.foreign]
+    def _run_keeping_results(self, kept: KeptLaunch) -> None:
+        launch, node = kept.launch, kept.node
+        regions = [region for region in launch.writes if region.nbytes and not region.buffer.foreign]
         spans = [region.buffer.flat(region.start, region.stop) for region in regions]
         before = [
-            launch.device.dense_copy(span)
+            untracked.dense_copy(span)
             if _WORTH_COMPARING <= span.nbytes <= 4 * region.nbytes and span.buffer not in self._inexact
             else None
             for region, span in zip(regions, spans, strict=True)
         ]
-        if step:
-            run_step(step, self)
+        if node and node.activity.has_residuals:
+            node.residuals = run_augmented(launch, node.activity)
         else:
-            launch.run(self)
-        event.results = [
-            _Kept(region, (old and changes(span, old)) or Patch.of(region))
+            self.pass_on(launch)
+        kept.results = [
+            _Result(region, (old and changes(span, old)) or SavedView.of(region))
             for region, span, old in zip(regions, spans, before, strict=True)
         ]
 
-    def reverse(self, backward: Backward, retain: bool) -> None:
-        segments, past = list(self.history.segments), RestoredMemory()
+    def reverse(self, backward: BackwardPass, retain: bool) -> None:
+        segments, memory = list(self.undo_log.segments), RestoredMemory()
         if not retain:
             self.close()
         while segments:
             segment = segments.pop()
-            _rewind(segment, past)
-            if any(step.planned for step in _steps(segment)) and not _is_intact(segment):
-                self._reverse_segment(segment, past, backward)
-                _rewind(segment, past)
+            _rewind(segment, memory)
+            if any(node.planned for node in _nodes(segment)) and not _is_intact(segment):
+                self._reverse_segment(segment, memory, backward)
+                _rewind(segment, memory)
             else:
-                backward.reverse([*_steps(segment)], past)
-            for buffer in [b for b in past.clones if b.borrowed or b in segment.born]:
-                del past.clones[buffer]
+                backward.sweep([*_nodes(segment)], memory)
+            for buffer in [b for b in memory.clones if b.borrowed or b in segment.allocated]:
+                del memory.clones[buffer]
 
-    def _reverse_segment(self, segment: Segment, past: RestoredMemory, backward: Backward) -> None:
-        run = Replay(past)
+    def _reverse_segment(self, segment: Segment, memory: RestoredMemory, backward: BackwardPass) -> None:
+        replay = _SegmentReplay(memory)
         try:
             for entry in segment.entries:
-                if profiling.running and type(entry) is Run:
-                    with profiling.span(entry.launch.name, "backward", "replay", entry.launch.device):
-                        entry.replay(run)
-                elif isinstance(entry, Event):
-                    entry.replay(run)
-                else:
-                    run.entries.append(entry)
-            run.history.close()
-            backward.reverse(run.entries, RestoredMemory())
+                replay.take(entry)
+            replay.undo_log.close()
+            backward.sweep(replay.entries, RestoredMemory())
             for device in self.devices:
                 device.synchronize()
         except KernelError as error:
@@ -263,33 +180,105 @@ class CheckpointingRecorder(TapeRecorder):
                 "checkpoint=False, or look for the race with @kg.kernel(check_races=True).",
             ) from error
         finally:
-            run.history.close()
+            replay.undo_log.close()
 
     def close(self) -> None:
         super().close()
-        self.history.segments = [Segment()]
+        self.undo_log.segments = [Segment()]
 
 
-def _touched(launch: Launch, step: LaunchNode | None, position: int) -> list[View]:
+class _SegmentReplay:
+    """Submits a segment's commands again on restored memory, and collects the entries of a plain tape."""
+
+    def __init__(self, memory: RestoredMemory) -> None:
+        self.memory = memory
+        self.entries: list[Node | Saved] = []
+        self.undo_log = UndoLog(self.entries.append)
+        self._sink = ErrorSink()
+
+    def take(self, entry: Node | Command | KeptLaunch) -> None:
+        if isinstance(entry, KeptLaunch):
+            if profiling.running:
+                with profiling.span(entry.launch.name, "backward", "replay", entry.launch.device):
+                    self._launch(entry)
+            else:
+                self._launch(entry)
+        elif isinstance(entry, Node):
+            self.entries.append(entry)
+        elif isinstance(entry, Alloc):
+            self.memory.clones[entry.view.buffer] = untracked.zeros_like(entry.view.buffer)
+        elif isinstance(entry, Fill):
+            untracked.fill(self._writable(entry.target), entry.data)
+        else:
+            assert isinstance(entry, Copy)
+            untracked.copy(self._writable(entry.target), self.memory.view(entry.source))
+
+    def _writable(self, view: View) -> View:
+        return view.on(self.memory.clone(view.buffer))
+
+    def _launch(self, kept: KeptLaunch) -> None:
+        launch = kept.launch.on(self._arguments(kept))
+        launch.sink, prints = self._sink, launch.analyses.memory.prints
+        node = kept.node.replayed_as(launch) if kept.node and kept.node.planned else None
+        if kept.node:
+            self.entries.append(node or kept.node)
+        if node:
+            node.protect_inputs(self.undo_log)
+        if kept.results is not None:
+            for region, contents in kept.results:
+                # Hooks would not hear of single scalars, which are restored through a buffer of integers.
+                if (target := self._writable(region)).buffer.hooks:
+                    write_hooks.before_write(target, None)
+                contents.restore(self.memory)
+        elif node and node.activity.has_residuals:
+            node.residuals = run_augmented(launch, node.activity, quiet=prints)
+        elif prints:
+            quiet = launch.program.executable(launch.device, Primal(launch.analyses.aliasing, quiet=True))
+            recorders.submit_untracked(launch.substitute(quiet))
+        else:
+            recorders.submit_untracked(launch)
+
+    def _arguments(self, kept: KeptLaunch) -> list[View]:
+        """A launch's arrays in restored memory, where those that it writes have been cloned."""
+        launch, private = kept.launch, dict(kept.pinned)  # No other command sees the private ones.
+        for position in launch.bound.written:
+            view = launch.views[position]
+            if position in private:
+                if kept.results is None:
+                    private[position] = private[position].on(RestoredMemory().clone(private[position].buffer))
+            elif view.buffer.borrowed:  # It is only stored to, and whatever reads it later has a copy.
+                private[position] = view.on(
+                    untracked.allocate(launch.device, view.buffer.scalar, view.buffer.nbytes)
+                )
+            else:
+                self._writable(view)
+        return [private.get(n) or self.memory.view(view) for n, view in enumerate(launch.views)]
+
+
+def _touched(launch: KernelLaunch, node: LaunchNode | None, position: int) -> list[View]:
     """The parts of an array that the replay of a launch which reads it may touch."""
-    plan = launch.plan
-    if step and any(extra.role == "final" and extra.source == position for extra in step.flow.extras):
+    extras = node.activity.summary.extras if node else ()
+    if any(extra.role is Role.FINAL and extra.source == position for extra in extras):
         return [launch.views[position]]
-    return [launch.region(each, position) for each in (plan.reads, plan.writes) if position in each.arrays]
+    accesses = launch.analyses.reads, launch.analyses.writes
+    return [launch.region(each, position) for each in accesses if position in each.arrays]
 
 
-def _steps(segment: Segment) -> Iterator[Node]:
-    found = (entry.step if type(entry) is Run else entry for entry in segment.entries)
-    return (step for step in found if isinstance(step, Node))
+def _nodes(segment: Segment) -> Iterator[Node]:
+    found = (entry.node if type(entry) is KeptLaunch else entry for entry in segment.entries)
+    return (node for node in found if isinstance(node, Node))
 
 
 def _is_intact(segment: Segment) -> bool:
-    """Whether all that its adjoints read is still there, as after `x[t + 1, i] = f(x[t, i])`."""
-    runs = [entry for entry in segment.entries if type(entry) is Run]
-    lacking = any(run.pinned or (run.step and run.step.flow.extras and not run.step.extras) for run in runs)
-    return not (lacking or segment.undos or segment.born)
+    """Whether all that a segment's adjoints read is still there, as after `x[t + 1, i] = f(x[t, i])`."""
+    launches = [entry for entry in segment.entries if type(entry) is KeptLaunch]
+    lacking = any(
+        each.pinned or (each.node and each.node.activity.has_residuals and not each.node.residuals)
+        for each in launches
+    )
+    return not (lacking or segment.saved or segment.allocated)
 
 
-def _rewind(segment: Segment, past: RestoredMemory) -> None:
-    for part in reversed(segment.undos):
-        part.undo(past)
+def _rewind(segment: Segment, memory: RestoredMemory) -> None:
+    for part in reversed(segment.saved):
+        part.restore(memory)

@@ -11,9 +11,8 @@ from typing import Any, cast
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped, parts
-from kerngrad.autograd import undo
 from kerngrad.language import intrinsics
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View
 
 
@@ -32,7 +31,7 @@ def disable_grad(*values: Any) -> None:
     """Clear `requires_grad`, and make what the arrays hold now a constant for later launches."""
     for array in arrays_in(values):
         array.requires_grad = False
-    if (recorder := recorders.thread.recorder) is not None:
+    if (recorder := recorders.thread.block) is not None:
         for buffer in _buffers(values):
             recorder.cut(buffer)
 
@@ -53,7 +52,7 @@ def resume_grad(*values: Any) -> None:
 
 def grad_enabled(value: Any) -> bool:
     """Whether any array that is not suspended has `requires_grad`, or a derivative in the open block."""
-    recorder = recorders.thread.recorder
+    recorder = recorders.thread.block
     return any(
         not buffer.suspended and (buffer.requires_grad or (recorder is not None and recorder.carries(buffer)))
         for buffer in _buffers(value)
@@ -131,9 +130,8 @@ def _update(value: Any, data: Any, replace: bool) -> None:
                 staged.assign(part)
                 pairs += zip(float_views(array), float_views(staged), strict=True)
         for view, terms in pairs:
-            gradient = view.on(recorders.gradient(view.buffer))
-            undo.before_write(gradient)
-            (view.buffer.device.copy if replace else view.buffer.device.add)(gradient, terms)
+            gradient = view.on(tracked.gradient(view.buffer))
+            (untracked.copy if replace else untracked.add)(gradient, terms)
 
 
 def _paired(value: Any, data: Any) -> Iterator[tuple[Array, Any]]:

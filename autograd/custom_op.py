@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped
-from kerngrad.autograd.nodes import Backward, Node, is_finite
-from kerngrad.autograd.opaque.monitor import Enclosure
-from kerngrad.autograd.recorder import TapeRecorder
+from kerngrad.autograd.cotangents import Cotangents
+from kerngrad.autograd.nodes import HostCall, Node, is_finite
+from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
 from kerngrad.autograd.taint import checksum
-from kerngrad.autograd.tangents import Tangents
 from kerngrad.language.errors import Frame, GradientError
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import blocks
 
@@ -50,24 +49,16 @@ class CustomOp:
     @classmethod
     def apply(cls, *inputs: Any) -> Any:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
-        recorder, arrays = recorders.thread.recorder, _floats(inputs)
-        recorders.check_use(sources := [view for array in arrays for view in float_views(array)])
-        is_live = recorder.use if isinstance(recorder, TapeRecorder) else recorder and recorder.carries
+        recorder, arrays = recorders.thread.block, _floats(inputs)
+        tracked.check_use(sources := [view for array in arrays for view in float_views(array)])
         live = [
             view
             for array in arrays
             for view in float_views(array)
-            if recorder and is_live(view.buffer) and not recorders.is_constant(view.buffer)
+            if recorder and recorder.use(view.buffer) and not recorders.is_constant(view.buffer)
         ]
         op = cls()
-        if live and isinstance(recorder, Tangents):
-            _require(op, "jvp")
-            if recorder.inner:
-                message = f"{cls.__name__} has no second derivative, as its rules are not recorded"
-                raise GradientError(
-                    message, [_frame(op)], "Write it with kernels, and use defjvp for the rule."
-                )
-        enclosure = Enclosure(f"{cls.__name__}.eval", in_framework=False) if recorder else None
+        enclosure = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if recorder else None
         with recorders.hidden():
             result = _evaluate(op, inputs, {view.buffer for view in live}, enclosure)
         if enclosure:
@@ -76,16 +67,14 @@ class CustomOp:
                 *(each for each in _kept(op, shared=False) if isinstance(each, Array)),
             ]
             enclosure.leave({view.buffer for array in private for view in array.views})
-        if live and isinstance(recorder, Tangents):
-            _push(op, recorder, inputs, live, result)
-        elif live:
-            recorder.custom(_Applied(op, inputs, live, _floats(result)))
+        if live:
+            recorders.submit(_Application(op, inputs, live, result))
         if len(blocks.open) > (recorder is not None):
-            recorders.note_results(sources, [v.buffer for each in _floats(result) for v in float_views(each)])
+            tracked.note_results(sources, [v.buffer for each in _floats(result) for v in float_views(each)])
         return result
 
 
-def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], enclosure: Enclosure | None) -> Any:
+def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], enclosure: OpaqueCallMonitor | None) -> Any:
     pairs: list[tuple[View, View]] = []
 
     def read_only(array: Array) -> Array:
@@ -174,18 +163,36 @@ def _call(op: CustomOp, rule: str, arguments: Sequence[Array], wanted: Any) -> l
     return pairs
 
 
-def _push(op: CustomOp, tangents: Tangents, inputs: Any, live: list[View], result: Any) -> None:
-    with recorders.hidden():
-        duals = [zeros_like(array) for array in _floats(inputs)]
-        for array, dual in zip(_floats(inputs), duals, strict=True):
-            for view, target in zip(array.views, dual.views, strict=True):
-                if view in live:
-                    recorders.copy(target, tangents.of(view))
-        for view, dual_view in _call(op, "jvp", duals, result):
-            recorders.copy(tangents.of(view), dual_view)
+class _Application(HostCall):
+    """One call of `apply` through which a derivative passes. `live` has the inputs' views that carry one."""
+
+    __slots__ = ("inputs", "live", "op", "result")
+
+    def __init__(self, op: CustomOp, inputs: Any, live: list[View], result: Any) -> None:
+        self.op, self.inputs, self.live, self.result = op, inputs, live, result
+
+    def node(self) -> Node:
+        return _CustomNode(self.op, self.inputs, self.live, _floats(self.result))
+
+    def push_tangents(self, tangent_of: Callable[[View], View], order: int) -> None:
+        op, inputs = self.op, _floats(self.inputs)
+        _require(op, "jvp")
+        if order > 1:
+            message = f"{type(op).__name__} has no second derivative, as its rules are not recorded"
+            raise GradientError(message, [_frame(op)], "Write it with kernels, and use defjvp for the rule.")
+        with recorders.hidden():
+            duals = [zeros_like(array) for array in inputs]
+            for array, dual in zip(inputs, duals, strict=True):
+                for view, target in zip(array.views, dual.views, strict=True):
+                    if view in self.live:
+                        tracked.copy(target, tangent_of(view))
+            for view, dual_view in _call(op, "jvp", duals, self.result):
+                tracked.copy(tangent_of(view), dual_view)
 
 
-class _Applied(Node):
+class _CustomNode(Node):
+    """The node of an `_Application`, whose adjoint is the `vjp` rule."""
+
     __slots__ = ("inputs", "live", "op", "outputs", "saved")
 
     def __init__(self, op: CustomOp, inputs: Any, live: list[View], outputs: list[Array]) -> None:
@@ -195,13 +202,13 @@ class _Applied(Node):
         self.outputs = outputs
         self.saved = [(array, _saved(array)) for array in _kept(op, shared=True)]
         """The arrays on the instance that others may overwrite before `vjp` reads them, each with a copy."""
-        self.fresh = [view.buffer for array in outputs for view in float_views(array)]
+        self.killed = [view.buffer for array in outputs for view in float_views(array)]
 
     def views(self) -> Sequence[View]:
         return [view for array in (*_floats(self.inputs), *self.outputs) for view in array.views]
 
     def plan(self, needed: set[Buffer]) -> bool:
-        if needed.isdisjoint(self.fresh):
+        if needed.isdisjoint(self.killed):
             return False
         _require(self.op, "vjp")
         for array, copy in self.saved:
@@ -212,17 +219,17 @@ class _Applied(Node):
         needed.update(self.live)
         return True
 
-    def reverse(self, backward: Backward) -> None:
+    def reverse(self, cotangents: Cotangents) -> None:
         with recorders.hidden():
             grads = [zeros_like(array) for array in self.outputs]
             for array, grad in zip(self.outputs, grads, strict=True):
                 for view, target in zip(float_views(array), float_views(grad), strict=True):
-                    recorders.copy(target, backward.shadow(view))
+                    tracked.copy(target, cotangents.shadow(view))
             for view, share in _call(self.op, "vjp", grads, self.inputs):
                 if view.buffer in self.live:
-                    if backward.blames and not is_finite(share):
+                    if cotangents.check_nan and not is_finite(share):
                         message = (
                             f"{type(self.op).__name__}.vjp returned a derivative that is NaN or infinite"
                         )
                         raise GradientError(message, [_frame(self.op, "vjp")])
-                    view.buffer.device.add(backward.shadow(view), share)
+                    untracked.add(cotangents.shadow(view), share)

@@ -14,11 +14,10 @@ from kerngrad.arrays import hostdata
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
-from kerngrad.autograd import undo
-from kerngrad.autograd.tangents import Tangents
+from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import StructType
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked, untracked, write_hooks
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import blocks
 
@@ -33,10 +32,10 @@ class _Published(threading.local):
 _published = _Published()
 
 
-class _Expiry:
-    """Listens to writes as a tape does. A value that is written outside forward mode has no tangent."""
+class _Expiry(write_hooks.WriteHook):
+    """Ends duals, since a value that is written outside forward mode has no tangent."""
 
-    def save(self, view: View, finer: object) -> None:
+    def before_write(self, view: View, command: object, position: int) -> None:
         buffer = view.buffer
         if view.is_whole():
             recorders.thread.lost_duals.pop(buffer, None)
@@ -46,10 +45,7 @@ class _Expiry:
             _forget(buffer)
         else:
             with recorders.paused():
-                recorders.write(view.on(buffer.dual), np.zeros((), np.float32))
-
-    def save_all(self, buffer: Buffer) -> None:
-        """What others will write cannot be known."""
+                tracked.fill(view.on(buffer.dual), np.zeros((), np.float32))
 
 
 _expiry = _Expiry()
@@ -57,7 +53,23 @@ _expiry = _Expiry()
 
 def _forget(buffer: Buffer) -> None:
     buffer.dual = None
-    undo.unsubscribe(buffer, _expiry)
+    write_hooks.detach(buffer, _expiry)
+
+
+class HiddenDuals:
+    """Takes their duals off buffers whose writes will be rolled back, so that the writes do not end them."""
+
+    def __init__(self) -> None:
+        self._duals: dict[Buffer, Buffer] = {}
+
+    def hide(self, buffer: Buffer) -> None:
+        if buffer.dual is not None:
+            self._duals.setdefault(buffer, buffer.dual)
+            buffer.dual = None
+
+    def reveal(self) -> None:
+        for buffer, dual in self._duals.items():
+            buffer.dual = buffer.dual or dual
 
 
 class FwdMode:
@@ -94,7 +106,7 @@ class FwdMode:
         with recorders.paused():
             self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
         self._clear_gradients = clear_gradients
-        self._tangents: Tangents | None = None
+        self._tangents: TangentRecorder | None = None
         self._entered = False
 
     def __enter__(self) -> FwdMode:
@@ -102,40 +114,40 @@ class FwdMode:
         if self._entered:
             raise GradientError("this FwdMode has been entered before", hint="Make a new kg.FwdMode(...).")
         self._entered = True
-        with undo.lock:
+        with write_hooks.lock:
             for buffer in list(_published.buffers):
-                undo.unsubscribe(buffer, _expiry)
+                write_hooks.detach(buffer, _expiry)
                 if self._clear_gradients:
                     buffer.dual = None
-        self._tangents = Tangents(inherits=not self._clear_gradients)
+        self._tangents = TangentRecorder(inherits=not self._clear_gradients)
         if not self._clear_gradients:
             self._tangents.monitor.lost.update(recorders.thread.lost_duals)
         recorders.thread.lost_duals.clear()
-        sow(self._tangents, self._parameters, self._seeds)
+        set_tangents(self._tangents, self._parameters, self._seeds)
         blocks.enter(self._tangents)
-        recorders.thread.recorder, self._parameters, self._seeds = self._tangents, [], []
+        recorders.thread.block, self._parameters, self._seeds = self._tangents, [], []
         return self
 
     def __exit__(self, *_: object) -> None:
         assert self._tangents is not None
-        recorders.thread.recorder, tangents, self._tangents = None, self._tangents, None
+        recorders.thread.block, tangents, self._tangents = None, self._tangents, None
         blocks.leave(tangents)
-        with undo.lock:
+        with write_hooks.lock:
             kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(tangents.duals)
             _published.buffers.clear()
             for buffer, dual in kept.items():
                 if dual is not None:
                     buffer.dual = dual
-                    undo.subscribe(buffer, _expiry)
+                    write_hooks.attach(buffer, _expiry)
                     _published.buffers.add(buffer)
             for buffer, cause in tangents.monitor.losses().items():
                 if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
                     recorders.thread.lost_duals[buffer] = cause
-                    undo.subscribe(buffer, _expiry)
+                    write_hooks.attach(buffer, _expiry)
                     _published.buffers.add(buffer)
 
 
-def sow(tangents: Tangents, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
+def set_tangents(tangents: TangentRecorder, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
     # Backward, so that a default seed's 1 survives where parameters overlap.
     for parameter, seed in reversed(list(zip(parameters, seeds, strict=True))):
         for view, source in zip(float_views(parameter), float_views(seed), strict=True):
@@ -147,7 +159,7 @@ def seeds_for(parameters: Sequence[Array], given: Any, name: str) -> list[Array]
     seeds = [zeros_like(parameter) for parameter in parameters]
     if given is None:
         first = float_views(seeds[0])[0].buffer
-        first.device.write(first.flat(0, min(first.nbytes, first.scalar.numpy.itemsize)), np.ones(()))
+        untracked.fill(first.flat(0, min(first.nbytes, first.scalar.numpy.itemsize)), np.ones(()))
         return seeds
     if not isinstance(given, list | tuple | np.ndarray) or len(given) != len(seeds):
         raise ValueError(

@@ -14,16 +14,17 @@ from typing import Any
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
+from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.checkpointing import CheckpointingRecorder
-from kerngrad.autograd.forward import seeds_for
+from kerngrad.autograd.forward import HiddenDuals, seeds_for
 from kerngrad.autograd.nesting import nested_call
-from kerngrad.autograd.nodes import Backward
 from kerngrad.autograd.recorder import TapeRecorder
-from kerngrad.autograd.tangents import Tangents
+from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.types import ScalarType
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.memory import View
 from kerngrad.runtime.monitor import Cause
+from kerngrad.runtime.snapshots import Snapshots
 
 _SECOND_ORDER = Cause(
     "kg.hvp computed this array from one that carries a derivative, which the block has not seen",
@@ -35,14 +36,14 @@ class Pullback:
     """A recording of what the block does, to be differentiated by what `inputs` hold before it."""
 
     def __init__(self, inputs: Sequence[Array], checkpoint: bool = False) -> None:
-        self.tape_recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(flags=False)
+        self.recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(flags=False)
         self._inputs = inputs
         for buffer in dict.fromkeys(view.buffer for array in inputs for view in float_views(array)):
-            self.tape_recorder.parameter(buffer)
-            self.tape_recorder.use(buffer)  # or data from the host would set its value, and not overwrite it
+            self.recorder.add_parameter(buffer)
+            self.recorder.use(buffer)  # or data from the host would set its value, and not overwrite it
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return recorders.block(self.tape_recorder)
+        return recorders.block(self.recorder)
 
     def __call__(self, seeds: Sequence[tuple[Array, Array]], retain: bool = True) -> list[Array]:
         """The gradient of each input, given outputs and a seed of the same form for each."""
@@ -54,35 +55,36 @@ class Pullback:
         results = [zeros_like(array) for array in self._inputs]
         for array, result in zip(self._inputs, results, strict=True):
             for view, target in zip(float_views(array), float_views(result), strict=True):
-                recorders.copy(target, gradient(view))
+                tracked.copy(target, gradient(view))
         return results
 
     def plan(self, outputs: Sequence[View]) -> None:
         """Get ready for any number of runs with seeds for these views, or for parts of them."""
-        self.tape_recorder.check_success()
-        self.tape_recorder.plan(outputs)
+        self.recorder.check_success()
+        self.recorder.plan(outputs)
 
     def run(self, seeds: Sequence[tuple[View, View]], retain: bool = True) -> Callable[[View], View]:
         """One backward pass. The result maps a view of an input to its gradient."""
-        backward = Backward()
-        self.tape_recorder.start(backward, seeds)
-        self.tape_recorder.reverse(backward, retain)
-        self.tape_recorder.found([view for view, _ in seeds], [*backward.gradients.values()], retain)
+        backward = BackwardPass(seeds)
+        self.recorder.reverse(backward, retain)
+        self.recorder.note_gradients([view for view, _ in seeds], [*backward.gradients.values()], retain)
         return lambda view: view.on(backward.gradient(view.buffer))
 
 
 class Pushforward:
     """Forward mode on what the block does. Each seed is the tangent of a view of floats before it."""
 
-    def __init__(self, seeds: Sequence[tuple[View, View | None]], inner: TapeRecorder | None = None) -> None:
+    def __init__(
+        self, seeds: Sequence[tuple[View, View | None]], outer: recorders.BlockRecorder | None = None
+    ) -> None:
         """A view with no seed is active all the same, so that the same code serves other seeds."""
-        self.tangents = Tangents(inner)
+        self.tangents = TangentRecorder(outer)
         for view, seed in seeds:
             self.tangents.monitor.expect(view.buffer)
-            tangent = self.tangents.of(view)
+            tangent = self.tangents.tangent(view)
             if seed is not None:
-                with recorders.recorded_by(inner):
-                    recorders.copy(tangent, seed)
+                with recorders.recorded_by(outer):
+                    tracked.copy(tangent, seed)
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         return recorders.block(self.tangents)
@@ -95,26 +97,22 @@ class Pushforward:
     def tangent(self, view: View) -> View:
         """That of a view of floats, once the block has ended."""
         self.tangents.monitor.check(view)
-        return self.tangents.of(view)
+        return self.tangents.tangent(view)
 
 
 @contextlib.contextmanager
 def restoring(values: Any) -> Iterator[None]:
     """At the end of the block, put back what the arrays in a structure hold, and their duals."""
     views = [view for array in arrays_in(values) for view in array.views]
-    saved = [
-        (v, v.buffer.device.dense_copy(v)) for v in views if v.buffer.writable and not v.layout.overlapping
-    ]
-    duals = [(view.buffer, view.buffer.dual) for view in views]
-    for buffer, _ in duals:
-        buffer.dual = None  # or the writes would end it
+    snapshots = Snapshots(view for view in views if view.buffer.writable and not view.layout.overlapping)
+    duals = HiddenDuals()
+    for view in views:
+        duals.hide(view.buffer)
     try:
         yield
     finally:
-        for view, copy in saved:
-            recorders.copy(view, copy)
-        for buffer, dual in duals:
-            buffer.dual = buffer.dual or dual
+        snapshots.restore(tracked.copy)
+        duals.reveal()
 
 
 def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
@@ -140,7 +138,7 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
         seeds = [view for seed in seeds_for(parameters, vectors, "vectors") for view in float_views(seed)]
         views = [view for array in parameters for view in float_views(array)]
         # Backward, so that where inputs overlap the first one's vector counts, as in FwdMode.
-        push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.tape_recorder)
+        push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.recorder)
         with push.recording():
             loss = fn(*inputs)
         if not isinstance(loss, Array) or not isinstance(loss.dtype, ScalarType) or loss.dtype.kind != "f":

@@ -10,12 +10,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 
-from kerngrad.autograd import undo
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import GradientError
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, untracked, write_hooks
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import blocks
-from kerngrad.verification import sandbox
 
 _LARGEST = 1 << 12
 """An array of more bytes is no list of losses but a state, which is not worth a copy."""
@@ -24,11 +23,11 @@ _LARGEST = 1 << 12
 def _is_another_evaluation() -> bool:
     """Whether this thread is in a block, or in a call such as `kg.jacobian`."""
     is_in_a_block = any(each.monitor.thread == threading.get_ident() for each in blocks.open)
-    return is_in_a_block or sandbox.is_open()
+    return is_in_a_block or recorders.is_rolled_back()
 
 
-class LaterTerms(undo.UpdateListener):
-    """Listens to the buffers that a block has written, since any of their numbers may be the loss."""
+class LossUpdates(write_hooks.BulkHook):
+    """A write hook on the buffers that a block has written, since any of their numbers may be the loss."""
 
     def __init__(self, written: Iterable[Buffer]) -> None:
         super().__init__([each for each in written if each.nbytes <= _LARGEST and not each.is_dropped()])
@@ -38,26 +37,18 @@ class LaterTerms(undo.UpdateListener):
         """The bytes that each update may have reached."""
         self._overwritten: dict[Buffer, set[range]] = defaultdict(set)
         """The bytes that were plainly overwritten, or written by another evaluation."""
-        self._update: View | None = None
-        """The update of which `save` is about to hear."""
 
-    def before_update(self, view: View) -> None:
+    def before_write(self, view: View, command: object, position: int) -> None:
         buffer = view.buffer
-        if recorders.thread.no_grad or _is_another_evaluation():
-            return
-        if buffer not in self._before:
-            self._before[buffer] = undo.span_copy(buffer.flat(0, buffer.nbytes)).buffer
-        self._updated[buffer].add(range(view.start, view.stop))
-        self._update = view
-
-    def save(self, view: View, finer: object) -> None:
-        if view is self._update:
-            self._update = None
+        builds_on_it = isinstance(command, KernelLaunch) and position in command.analyses.reads.arrays
+        if builds_on_it and not recorders.thread.no_grad and not _is_another_evaluation():
+            if buffer not in self._before:
+                self._before[buffer] = untracked.copy_range(buffer, 0, buffer.nbytes)
+            self._updated[buffer].add(range(view.start, view.stop))
         elif not view.is_whole():
-            self._overwritten[view.buffer].add(range(view.start, view.stop))
-            return
+            self._overwritten[buffer].add(range(view.start, view.stop))
         if view.is_whole():  # Nothing is left for a later write to tell.
-            undo.unsubscribe(view.buffer, self)
+            write_hooks.detach(buffer, self)
 
     def check(self, loss: View) -> None:
         """Raise if the loss has been updated."""
@@ -68,7 +59,7 @@ class LaterTerms(undo.UpdateListener):
         if any(start in part for part in self._overwritten.get(buffer, ())):
             return
         # Where data decide which element a launch updates, only the values show it.
-        now, before = (buffer.device.peek(loss.on(each)).tobytes() for each in (buffer, self._before[buffer]))
+        now, before = (untracked.peek(loss.on(each)).tobytes() for each in (buffer, self._before[buffer]))
         if now != before or range(start, loss.stop) in updates:
             raise GradientError(
                 "the loss was updated after the tape's block, so the tape has not recorded all of it",

@@ -25,7 +25,7 @@ class NestedCall:
 
 @contextlib.contextmanager
 def nested_call(cause: Cause) -> Iterator[NestedCall]:
-    call, recorder = NestedCall(), recorders.thread.recorder
+    call, recorder = NestedCall(), recorders.thread.block
     if recorder is None or recorders.thread.no_grad:
         yield call
         return

@@ -1,163 +1,58 @@
-"""The steps that a tape holds, and the adjoint of each.
+"""The nodes of a tape: the commands through which a derivative passes, each with its adjoint.
 
-The backward pass goes over them twice, last to first. `plan` decides whether a step lies on a path to
-a seed, and so which adjoints have to be compiled. Then `reverse` runs.
+The backward pass goes over them twice, last to first. `plan` decides whether a node lies on a path to
+a seed, and so which adjoints have to be compiled. Then `reverse` submits the commands of its adjoint.
 Neither touches the user's gradients, so a failure on the way leaves those as they were.
 """
 
 from __future__ import annotations
 
-import abc
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, blaming
-from kerngrad.autograd.backward import covers
-from kerngrad.autograd.undo import RestoredMemory, Undo, UndoLog
-from kerngrad.jit.launch import Launch
-from kerngrad.language import types
-from kerngrad.protocol.summaries import ActivitySummary, Positions
-from kerngrad.runtime import callsites, profiling
+from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, checking_adjoint
+from kerngrad.autograd.cotangents import Cotangents
+from kerngrad.autograd.undo import UndoLog
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.protocol.summaries import Positions
+from kerngrad.runtime import callsites, profiling, untracked
+from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 
-_SPARE_BYTES = 4 << 20
-"""Shadows that have ended are kept for later steps, up to this total. That is quicker than allocating."""
-_SAMPLING = 127
-"""In steps. It is a prime, so that the samples come to each step of a loop's body in turn."""
-_LAUNCH_COST, _WIDENING_COST = 4096, 16
-"""In the time of a thread. The second is that of a scalar, times how much longer the launches should take."""
 _ZERO = np.zeros((), np.float32)
 
 
-class Backward:
-    """The state of one backward pass. One that `blames` raises where a derivative stops being finite."""
-
-    def __init__(self, blames: bool = False) -> None:
-        self.blames = blames
-        self.past = RestoredMemory()
-        self.shadows: dict[Buffer, View] = {}
-        """For each buffer, a view on the cotangents of what it holds at this point. Those absent are zero."""
-        self.gradients: dict[Buffer, Buffer] = {}
-        """What has been found for each watched buffer. Those absent are zero."""
-        self.failure: BaseException | None = None
-        self._ended: dict[tuple[object, int], list[View]] = defaultdict(list)
-        self._spare_bytes = 0
-        self.totals: dict[Buffer, View] = {}
-        """In f64, the part of a shadow's cotangents that has been taken out of it."""
-        self._until_sample = _SAMPLING
-        self._samples: dict[int, int] = {}
-        """How many sampled steps have added to a shadow since it was widened, by its buffer's identity."""
-
-    def gradient(self, buffer: Buffer) -> Buffer:
-        if buffer not in self.gradients:
-            self.gradients[buffer] = buffer.zeros()
-        return self.gradients[buffer]
-
-    def shadow(self, view: View) -> View:
-        """The cotangents of a view."""
-        self.restore(view.buffer)
-        return self.partial_shadow(view)
-
-    def restore(self, buffer: Buffer) -> None:
-        if (total := self.totals.pop(buffer, None)) is not None:
-            buffer.device.add(self.shadows[buffer].buffer.whole(), total)
-
-    def partial_shadow(self, view: View) -> View:
-        """Those that are not in `totals`, which will do for adding to."""
-        buffer = view.buffer
-        if (shadow := self.shadows.get(buffer)) is None:
-            if ended := self._ended[buffer.device, buffer.nbytes]:
-                shadow = ended.pop()
-                self._spare_bytes -= buffer.nbytes
-            if shadow is not None and shadow.buffer.scalar is buffer.scalar:
-                shadow.buffer.form = buffer.form
-                buffer.device.clear(shadow.buffer)
-            else:
-                shadow = view.on(buffer.zeros())
-            self.shadows[buffer] = shadow
-        if shadow.geometry is not view.geometry or shadow.offset != view.offset:
-            shadow = self.shadows[buffer] = view.on(shadow.buffer)
-        return shadow
-
-    def _sample(self, step: Node) -> None:
-        """Move an f32 shadow that steps keep adding to into an f64 total, before it ignores their terms.
-
-        Counting each step's additions would slow small launches. A shadow is met by as many samples as it
-        has had additions, over `_SAMPLING`. If it is large beside its launches it waits for more.
-        """
-        self._until_sample = _SAMPLING
-        threads, buffers = 0, {view.buffer for view in step.views()}
-        if type(step) is LaunchNode:
-            launch = step.launch
-            threads = math.prod(launch.dim)
-            buffers -= {launch.views[position].buffer for position in launch.program.writes}
-        for buffer in buffers:
-            if buffer.scalar is not types.f32 or buffer not in self.shadows or not buffer.nbytes:
-                continue
-            count = self._samples[id(buffer)] = self._samples.get(id(buffer), 0) + 1
-            affordable = _WIDENING_COST * (buffer.nbytes // 4) <= count * _SAMPLING * (threads + _LAUNCH_COST)
-            if affordable and (count > 1 or buffer in self.totals):
-                shadow, device = self.shadows[buffer].buffer.whole(), buffer.device
-                if buffer not in self.totals:
-                    self.totals[buffer] = device.dense(types.f64, shadow.shape, zero=True)
-                device.add(self.totals[buffer], shadow)
-                device.clear(shadow.buffer)
-                self._samples[id(buffer)] = 0
-
-    def reverse(self, entries: list[Node | Undo], past: RestoredMemory) -> None:
-        """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
-        self.past, totals = past, self.totals
-        while entries:
-            entry = entries.pop()
-            if not isinstance(entry, Node):
-                entry.undo(past)
-                continue
-            if entry.planned:
-                entry.reverse(self)
-                self._until_sample -= 1
-                if not self._until_sample:
-                    self._sample(entry)
-            for buffer in entry.fresh:
-                if buffer in totals:
-                    del totals[buffer]
-                shadow = self.shadows.pop(buffer, None)
-                if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
-                    self._spare_bytes = spare
-                    self._ended[buffer.device, buffer.nbytes].append(shadow)
-
-
 class Node:
-    """Abstract, but no `abc.ABC`, for which `isinstance` is slow."""
+    """An entry of a tape that has an adjoint. It is no `abc.ABC`, for which `isinstance` is slow."""
 
-    __slots__ = ("fresh", "planned")
+    __slots__ = ("killed", "planned")
 
     planned: bool
     """What `plan` said for the present backward pass."""
-    fresh: Sequence[Buffer]
+    killed: Sequence[Buffer]
     """The buffers whose earlier contents have no effect or no derivative, so that their shadows end here."""
 
-    @abc.abstractmethod
     def plan(self, needed: set[Buffer]) -> bool:
-        """Whether to reverse the step. `needed` has the buffers with cotangents, and gains its inputs."""
+        """Whether to reverse the node. `needed` has the buffers with cotangents, and gains its inputs."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def reverse(self, backward: Backward) -> None: ...
+    def reverse(self, cotangents: Cotangents) -> None:
+        """Pass the cotangents of the node's outputs on to its inputs."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def views(self) -> Sequence[View]:
-        """Those that it keeps alive."""
+        """The views that the node keeps alive."""
+        raise NotImplementedError
 
 
 class InactiveLaunch(Node):
-    """A launch through which no derivative passes. Only a summary shows it, so it keeps no array alive."""
+    """A launch through which no derivative passes. Only a report shows it, so it keeps no array alive."""
 
     __slots__ = ("dim", "name", "written")
 
-    def __init__(self, launch: Launch) -> None:
-        self.name, self.dim, self.fresh = launch.name, launch.dim, ()
+    def __init__(self, launch: KernelLaunch) -> None:
+        self.name, self.dim, self.killed = launch.name, launch.dim, ()
         self.written = [id(launch.views[position].buffer) for position in launch.program.writes]
 
     def plan(self, needed: set[Buffer]) -> bool:
@@ -166,18 +61,15 @@ class InactiveLaunch(Node):
     def views(self) -> Sequence[View]:
         return ()
 
-    def reverse(self, backward: Backward) -> None:
-        pass
 
-
-class Watch(Node):
-    """Adds the cotangents that a view has at this point to its gradient."""
+class WatchNode(Node):
+    """Marks where a view becomes an input. Its adjoint adds the view's cotangents to its gradient."""
 
     __slots__ = ("cancelled", "view")
 
-    def __init__(self, view: View, fresh: Sequence[Buffer]) -> None:
+    def __init__(self, view: View, killed: Sequence[Buffer]) -> None:
         self.view = view
-        self.fresh = fresh
+        self.killed = killed
         self.cancelled = False
 
     def plan(self, needed: set[Buffer]) -> bool:
@@ -186,26 +78,26 @@ class Watch(Node):
     def views(self) -> Sequence[View]:
         return [self.view]
 
-    def reverse(self, backward: Backward) -> None:
+    def reverse(self, cotangents: Cotangents) -> None:
         buffer = self.view.buffer
-        if buffer not in backward.shadows:
+        if buffer not in cotangents.shadows:
             return
-        if self.fresh and buffer not in backward.gradients and covers(self.view):
-            backward.gradients[buffer] = backward.shadow(self.view).buffer
-            del backward.shadows[buffer]
+        if self.killed and buffer not in cotangents.gradients and covers(self.view):
+            cotangents.gradients[buffer] = cotangents.shadow(self.view).buffer
+            del cotangents.shadows[buffer]
         else:
-            buffer.device.add(self.view.on(backward.gradient(buffer)), backward.shadow(self.view))
+            untracked.add(self.view.on(cotangents.gradient(buffer)), cotangents.shadow(self.view))
 
 
-class HostWrite(Node):
-    """A write from the host: a copy of `source`, or constants if that is None."""
+class WriteNode(Node):
+    """A `Copy` of `source` that carries a derivative, or with no source a write of constants."""
 
     __slots__ = ("source", "target")
 
-    def __init__(self, target: View, source: View | None, fresh: Sequence[Buffer]) -> None:
+    def __init__(self, target: View, source: View | None, killed: Sequence[Buffer]) -> None:
         self.target = target
         self.source = source
-        self.fresh = fresh
+        self.killed = killed
 
     def plan(self, needed: set[Buffer]) -> bool:
         if self.target.buffer not in needed:
@@ -217,109 +109,137 @@ class HostWrite(Node):
     def views(self) -> Sequence[View]:
         return [self.target, self.source] if self.source else [self.target]
 
-    def reverse(self, backward: Backward) -> None:
+    def reverse(self, cotangents: Cotangents) -> None:
         target, source = self.target, self.source
-        if target.buffer not in backward.shadows:
+        if target.buffer not in cotangents.shadows:
             return
-        cotangent = shadow = backward.shadow(target)
+        terms = shadow = cotangents.shadow(target)
         if source is not None and source.buffer is target.buffer:
-            cotangent = target.buffer.device.dense_copy(shadow)
-            target.buffer.device.write(shadow, _ZERO)
+            terms = untracked.dense_copy(shadow)
+            untracked.fill(shadow, _ZERO)
         if source is not None:
-            source.buffer.device.add(backward.partial_shadow(source), cotangent)
-        if cotangent is shadow and not self.fresh:
-            target.buffer.device.write(shadow, _ZERO)
+            untracked.add(cotangents.accumulator(source), terms)
+        if terms is shadow and not self.killed:
+            untracked.fill(shadow, _ZERO)
 
 
 class LaunchNode(Node):
-    """`launch` says whose derivatives these are, and `actual`, which a replay changes, where values lie."""
+    """A launch through which a derivative passes.
 
-    __slots__ = ("actual", "demand", "extras", "launch", "route", "site")
+    Attributes:
+        launch: the command as it was recorded. Its buffers are the keys of the shadows.
+        actual: the command that left the values which the adjoint reads. A checkpoint's replay changes it.
+        residuals: the extra arrays of the augmented primal, if that ran.
+        key: which adjoint the present backward pass needs.
+        site: the user's line, if the launch is that of an array expression.
+    """
 
-    demand: AdjointKey
-    fresh: tuple[Buffer, ...]
+    __slots__ = ("activity", "actual", "key", "launch", "residuals", "site")
 
-    def __init__(self, launch: Launch, route: LaunchActivity, fresh: tuple[Buffer, ...]) -> None:
+    key: AdjointKey
+    killed: tuple[Buffer, ...]
+
+    def __init__(self, launch: KernelLaunch, activity: LaunchActivity, killed: tuple[Buffer, ...]) -> None:
         self.launch = self.actual = launch
-        self.route = route
-        self.fresh = fresh
-        self.extras: Sequence[View] = ()
+        self.activity = activity
+        self.killed = killed
+        self.residuals: Sequence[View] = ()
         self.site = callsites.thread.site
 
-    @property
-    def flow(self) -> ActivitySummary:
-        return self.route.flow
-
-    def on(self, actual: Launch) -> LaunchNode:
-        step = LaunchNode(self.launch, self.route, self.fresh)
-        step.actual, step.extras, step.demand, step.planned = actual, self.extras, self.demand, True
-        step.site = self.site
-        return step
+    def replayed_as(self, actual: KernelLaunch) -> LaunchNode:
+        """The node of a planned launch that has been run again on other memory."""
+        node = LaunchNode(self.launch, self.activity, self.killed)
+        node.actual, node.residuals, node.key, node.planned = actual, self.residuals, self.key, True
+        node.site = self.site
+        return node
 
     def views(self) -> Sequence[View]:
         return self.launch.views
 
-    def need(self, history: UndoLog) -> None:
-        """Have what the adjoint will read kept. Memory that others can write is saved at once."""
+    def protect_inputs(self, undo_log: UndoLog) -> None:
+        """Have the undo log keep what the adjoint will read. Memory that others can write is saved at once."""
         views, foreign = self.actual.views, False
-        regions = self.route.reads.of(views, self.actual.scalars)
+        regions = self.activity.regions.of(views, self.actual.scalars)
         for position in regions:
             view, (start, stop, _, _) = views[position], regions[position]
-            history.need(view.buffer, view.offset + start, view.offset + stop)
+            undo_log.need(view.buffer, view.offset + start, view.offset + stop)
             foreign = foreign or view.buffer.foreign
         if foreign:
-            _save_foreign(history, views, regions)
+            _save_foreign(undo_log, views, self.activity.reads)
 
     def plan(self, needed: set[Buffer]) -> bool:
-        launch, route = self.launch, self.route
+        launch, activity = self.launch, self.activity
         views = launch.views
         seeded: Positions = ()
         for position in launch.program.writes:
             if views[position].buffer in needed:
                 seeded += (position,)
-        if (demand := route.demands.get(seeded)) is None:
-            demand = route.demands.setdefault(seeded, AdjointKey(launch, route.flow, seeded))
-        for position in demand.sources:
+        if (key := activity.keys.get(seeded)) is None:
+            key = activity.keys.setdefault(seeded, AdjointKey(launch, activity.summary, seeded))
+        for position in key.sources:
             needed.add(views[position].buffer)
-        self.demand = demand
-        return bool(demand.sources)
+        self.key = key
+        return bool(key.sources)
 
-    def reverse(self, backward: Backward) -> None:
+    def reverse(self, cotangents: Cotangents) -> None:
         if self.site is not None and callsites.thread.site is not self.site:
             with self.site:
-                return self.reverse(backward)
-        launch, past = self.launch, backward.past
-        adjoint = blaming(launch.program, self.demand) if backward.blames else self.demand.adjoint
+                return self.reverse(cotangents)
+        launch, memory = self.launch, cotangents.memory
+        adjoint = checking_adjoint(launch.program, self.key) if cotangents.check_nan else self.key.adjoint
         assert adjoint is not None
-        views = [*self.actual.views, *self.extras]
-        if past.snapshots or past.clones:
-            for position in self.route.regions.arrays:
-                views[position] = past.view(views[position])
-        if totals := backward.totals:  # The adjoint reads the shadows of what the launch wrote.
+        views = [*self.actual.views, *self.residuals]
+        if memory.saved or memory.clones:
+            for position in self.activity.reads:
+                views[position] = memory.view(views[position])
+        if totals := cotangents.totals:  # The adjoint reads the shadows of what the launch wrote.
             for position in launch.program.writes:
                 if launch.views[position].buffer in totals:
-                    backward.restore(launch.views[position].buffer)
-        shadows = backward.shadows
+                    cotangents.merge_total(launch.views[position].buffer)
+        shadows = cotangents.shadows
         for position in adjoint.shadowed:
+            # This is the usual case of `accumulator`, without the cost of a call.
             shadow = shadows.get((view := launch.views[position]).buffer)
             if shadow is None or shadow.geometry is not view.geometry or shadow.offset != view.offset:
-                shadow = backward.partial_shadow(view)
+                shadow = cotangents.accumulator(view)
             views.append(shadow)
         call = adjoint.call or adjoint.variant.bind(launch.dim, views, launch.scalars)
-        if not self.extras:  # Each log has a size of its own.
+        if not self.residuals:  # Residuals differ in size from one launch to the next.
             adjoint.call = call
         if profiling.running:
             with profiling.span(launch.name, "backward", f"dim {launch.dim}", launch.device):
-                call(views, launch.scalars, backward)
+                untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)
         else:
-            call(views, launch.scalars, backward)
+            untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)
+
+
+class HostCall(Command):
+    """Says that Python has computed some arrays from others, with derivative rules of its own: a `CustomOp`.
+
+    What that Python did to memory has been submitted as other commands, so a block recorder is the last to see it.
+    """
+
+    __slots__ = ()
+
+    def node(self) -> Node:
+        """Its node on a tape. The buffers that it kills are its outputs."""
+        raise NotImplementedError
+
+    def push_tangents(self, tangent_of: Callable[[View], View], order: int) -> None:
+        """Give its outputs their tangents. `order` is 2 if a tape would differentiate that."""
+        raise NotImplementedError
+
+
+def covers(view: View) -> bool:
+    """Whether a view has each scalar of its buffer once."""
+    return not view.layout.overlapping and view.is_whole()
 
 
 def is_finite(view: View) -> bool:
-    return bool(np.isfinite(view.buffer.device.peek(view)).all())
+    return bool(np.isfinite(untracked.peek(view)).all())
 
 
-def _save_foreign(history: UndoLog, views: Sequence[View], positions: Iterable[int]) -> None:
+def _save_foreign(undo_log: UndoLog, views: Sequence[View], positions: Positions) -> None:
     for buffer in {views[position].buffer for position in positions}:
         if buffer.foreign:
-            history.save_all(buffer)
+            undo_log.save_buffer(buffer)

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerngrad.autograd.checkpointing import CheckpointingRecorder, Run
+from kerngrad.autograd.checkpointing import CheckpointingRecorder, KeptLaunch
 from kerngrad.autograd.nodes import InactiveLaunch, LaunchNode, Node
 from kerngrad.autograd.recorder import TapeRecorder
+from kerngrad.autograd.restored import SavedBuffer
 from kerngrad.autograd.retention import retained_by
-from kerngrad.autograd.undo import Snapshot
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.protocol.code import Role
 from kerngrad.runtime.memory import Buffer
 from kerngrad.runtime.tables import Text, table
 
 _SHARED = "`{}`, since others can write its memory"
 
 
-class _Saving(NamedTuple):
+class _Item(NamedTuple):
     nbytes: int
     what: str
 
@@ -26,26 +27,22 @@ class _Row(NamedTuple):
     kernel: str
     dim: tuple[int, ...]
     is_active: bool
-    saved: list[_Saving]
+    saved: list[_Item]
 
 
-def summary(tape_recorder: TapeRecorder) -> Text:
-    rows = (
-        _checkpointed(tape_recorder)
-        if isinstance(tape_recorder, CheckpointingRecorder)
-        else _plain(tape_recorder)
-    )
+def summary(recorder: TapeRecorder) -> Text:
+    rows = _checkpointed(recorder) if isinstance(recorder, CheckpointingRecorder) else _plain(recorder)
     cells = []
     for number, row in enumerate(rows, 1):
         head = [str(number), row.kernel, " x ".join(map(str, row.dim))]
         why_not = (
             "its adjoint recomputes what it needs" if row.is_active else "no derivative passes through it"
         )
-        for nbytes, what in row.saved or [_Saving(0, f"nothing: {why_not}")]:
+        for nbytes, what in row.saved or [_Item(0, f"nothing: {why_not}")]:
             cells.append([*head, f"{nbytes:,}", what])
             head = [""] * 3
-    held, shares = retained_by(tape_recorder), []
-    if (rest := held.contents - sum(saving.nbytes for row in rows for saving in row.saved)) > 0:
+    held, shares = retained_by(recorder), []
+    if (rest := held.contents - sum(item.nbytes for row in rows for item in row.saved)) > 0:
         shares.append(f"{rest:,} are host data, or arrays that you have dropped and it still refers to")
     if held.records:
         shares.append(f"{held.records:,} are its records of launches and arrays")
@@ -53,20 +50,18 @@ def summary(tape_recorder: TapeRecorder) -> Text:
     return Text(table(["launch", "kernel", "dim", "bytes", "saved"], cells, "><<><") + f"\n{total}.")
 
 
-def _plain(tape_recorder: TapeRecorder) -> list[_Row]:
+def _plain(recorder: TapeRecorder) -> list[_Row]:
     """What a write saves counts for the last launch whose adjoint reads that array."""
     rows: list[_Row] = []
     readers: dict[Buffer, tuple[_Row, str]] = {}
     written: set[int] = set()
-    """By the launch that has just run."""
+    """By the launch that has just kept."""
     counted: set[Buffer] = set()
-    for entry in tape_recorder.entries:
+    for entry in recorder.entries:
         if isinstance(entry, LaunchNode):
             launch = entry.launch
-            rows.append(_Row(launch.name, launch.dim, True, [*_logs(entry)]))
-            readers |= {
-                launch.views[n].buffer: (rows[-1], _name(launch, n)) for n in entry.route.regions.arrays
-            }
+            rows.append(_Row(launch.name, launch.dim, True, [*_residuals(entry)]))
+            readers |= {launch.views[n].buffer: (rows[-1], _name(launch, n)) for n in entry.activity.reads}
             written = {id(launch.views[n].buffer) for n in launch.program.writes}
         elif isinstance(entry, InactiveLaunch):
             rows.append(_Row(entry.name, entry.dim, False, []))
@@ -74,7 +69,7 @@ def _plain(tape_recorder: TapeRecorder) -> list[_Row]:
         elif isinstance(entry, Node):
             written = set()
         else:
-            buffer = entry.buffer if isinstance(entry, Snapshot) else entry.view.buffer
+            buffer = entry.buffer if isinstance(entry, SavedBuffer) else entry.view.buffer
             row, name = readers[buffer]
             if id(buffer) in written:
                 writer = "it" if row is rows[-1] else f"launch {len(rows)}"
@@ -83,53 +78,55 @@ def _plain(tape_recorder: TapeRecorder) -> list[_Row]:
                 what = _SHARED.format(name)
             else:
                 what = f"`{name}`, which its adjoint reads and the host or an unrecorded launch overwrites"
-            if isinstance(entry, Snapshot):
+            if isinstance(entry, SavedBuffer):
                 row.saved.append(_once(entry.copy, what, counted))
             else:
-                row.saved.append(_Saving(entry.nbytes, what))
+                row.saved.append(_Item(entry.nbytes, what))
     return rows
 
 
-def _checkpointed(tape_recorder: CheckpointingRecorder) -> list[_Row]:
+def _checkpointed(recorder: CheckpointingRecorder) -> list[_Row]:
     """A checkpoint counts for the first launch after it."""
     rows: list[_Row] = []
     counted: set[Buffer] = set()
-    for segment in tape_recorder.history.segments:
+    for segment in recorder.undo_log.segments:
         first = len(rows)
-        for run in (entry for entry in segment.entries if isinstance(entry, Run)):
-            launch, saved = run.launch, [*_logs(run.step)] if run.step else []
-            for n, copy in run.pinned.items():
+        for kept in (entry for entry in segment.entries if isinstance(entry, KeptLaunch)):
+            launch, saved = kept.launch, [*_residuals(kept.node)] if kept.node else []
+            for n, copy in kept.pinned.items():
                 inexact = "`{}`, since a replay might round it differently"
                 what = _SHARED if launch.views[n].buffer.foreign else inexact
                 saved.append(_once(copy.buffer, what.format(_name(launch, n)), counted))
-            if nbytes := sum(kept.contents.nbytes for kept in run.results or ()):
-                saved.append(_Saving(nbytes, "its results, which depend on the order of its threads"))
-            rows.append(_Row(launch.name, launch.dim, run.step is not None, saved))
-        if first < len(rows) and (nbytes := sum(part.nbytes for part in segment.undos)):
+            if nbytes := sum(result.contents.nbytes for result in kept.results or ()):
+                saved.append(_Item(nbytes, "its results, which depend on the order of its threads"))
+            rows.append(_Row(launch.name, launch.dim, kept.node is not None, saved))
+        if first < len(rows) and (nbytes := sum(part.nbytes for part in segment.saved)):
             span = f"launches {first + 1} to {len(rows)}" if first + 1 < len(rows) else f"launch {len(rows)}"
             what = f"a checkpoint, from which {span} will run again"
-            rows[first].saved.append(_Saving(nbytes, what))
+            rows[first].saved.append(_Item(nbytes, what))
     return rows
 
 
-def _logs(step: LaunchNode) -> Iterator[_Saving]:
+def _residuals(node: LaunchNode) -> Iterator[_Item]:
     log = 0
-    for extra, view in zip(step.flow.extras, step.extras, strict=False):  # A replay may be what makes them.
-        if extra.role == "final":
-            what = f"`{_name(step.launch, extra.source)}` as it left it, to tell whose atomic won"
-            yield _Saving(view.buffer.nbytes, what)
-        elif extra.role != "owner":
+    for extra, view in zip(
+        node.activity.summary.extras, node.residuals, strict=False
+    ):  # A replay may be what makes them.
+        if extra.role is Role.FINAL:
+            what = f"`{_name(node.launch, extra.source)}` as it left it, to tell whose atomic won"
+            yield _Item(view.buffer.nbytes, what)
+        elif extra.role is not Role.OWNER:
             log += view.buffer.nbytes
     if log:
-        yield _Saving(log, "a log, since its own writes, atomics or colliding stores cannot be recomputed")
+        yield _Item(log, "a log, since its own writes, atomics or colliding stores cannot be recomputed")
 
 
-def _once(copy: Buffer, what: str, counted: set[Buffer]) -> _Saving:
+def _once(copy: Buffer, what: str, counted: set[Buffer]) -> _Item:
     if copy in counted:
-        return _Saving(0, f"{what}; an earlier copy is equal")
+        return _Item(0, f"{what}; an earlier copy is equal")
     counted.add(copy)
-    return _Saving(copy.nbytes, what)
+    return _Item(copy.nbytes, what)
 
 
-def _name(launch: Launch, position: int) -> str:
+def _name(launch: KernelLaunch, position: int) -> str:
     return launch.program.interface.names[position]

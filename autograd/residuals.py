@@ -1,111 +1,77 @@
-"""Running a launch whose adjoint needs more than memory: a log, and the winners of collisions."""
+"""Runs a launch's augmented primal, which saves the residuals that its adjoint cannot recompute from memory.
+
+Those are values that the kernel overwrites itself, the results of atomics, and the winners of write conflicts.
+"""
 
 import math
+from collections.abc import Sequence
 
-import numpy as np
-
-from kerngrad.autograd.undo import span_copy
-from kerngrad.jit.analysis.assumptions import Variant
-from kerngrad.jit.launch import Launch
-from kerngrad.language import types
+from kerngrad.autograd.adjoints import LaunchActivity
+from kerngrad.jit import workspace
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import ExtraArray, Role
-from kerngrad.protocol.reports import ResidualsFull
-from kerngrad.runtime.executable import ErrorSink
-from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
+from kerngrad.protocol.reports import WorkspaceFull
+from kerngrad.protocol.requests import Augmented
+from kerngrad.runtime import untracked
+from kerngrad.runtime.memory import MAX_EXTENT, View
+from kerngrad.runtime.recorders import submit_untracked
 
 _GROWTH = 4
-_BYTES_PER_FAULT = 1 << 15
-"""About how many can be zeroed in the time that a new page takes."""
 
 
-def run_logged(launch: Launch, code: Variant, sink: ErrorSink) -> list[View]:
-    """Run the recording variant, and give the extra arrays that its adjoint takes."""
-    extras, device = code.extras, launch.device
-    launch.announce_writes(sink)
-    pages = next((extra for extra in extras if extra.role == "pages"), None)
-    room = pages and device.reserve(types.u32, MAX_EXTENT * _page_bytes(pages))
+def run_augmented(launch: KernelLaunch, activity: LaunchActivity, quiet: bool = False) -> list[View]:
+    """Submit the augmented primal in place of a launch, and give the extra arrays that its adjoint takes."""
+    if (code := activity.augmented.get(quiet)) is None:
+        request = Augmented(
+            launch.analyses.aliasing, activity.summary.active, activity.summary.disjoint, quiet
+        )
+        code = activity.augmented[quiet] = launch.program.executable(launch.device, request)
     try:
-        if pages and room is None:
-            views = _run_until_it_fits(launch, code, sink, _page_bytes(pages))
+        if launch.device.can_reserve or all(extra.role is not Role.PAGES for extra in code.extras):
+            extras = _run(launch, code, None)
         else:
-            views = _run(launch, code, sink, room)
-    except ResidualsFull:
-        raise MemoryError(f"there is no room for the log of {launch.name}") from None
-    by_role = {extra.role: view for extra, view in zip(extras, views, strict=True)}
-    kept = []
+            extras = _run_with_guessed_room(launch, code)
+    except WorkspaceFull:
+        raise MemoryError(f"there is no room for the residuals of {launch.name}") from None
+    return _compacted(launch, code.extras, extras)
+
+
+def _run(launch: KernelLaunch, code: CompiledVariant, pages: int | None) -> list[View]:
+    extras = workspace.allocate(launch, code.extras, pages)
+    submit_untracked(launch.substitute(code, extras))
+    return extras
+
+
+def _run_with_guessed_room(launch: KernelLaunch, code: CompiledVariant) -> list[View]:
+    """For a device on which unused pages cost memory. The guess that sufficed is kept for the next launch."""
+
+    def pages() -> int:
+        return min(math.prod(launch.dim) * code.pages_per_thread, MAX_EXTENT)
+
+    def grow() -> None:
+        if pages() == MAX_EXTENT:
+            raise WorkspaceFull
+        code.pages_per_thread *= _GROWTH
+
+    try:
+        return workspace.run_until_it_fits(lambda: _run(launch, code, pages()), grow, launch.writes)
+    except (WorkspaceFull, MemoryError):
+        code.pages_per_thread = CompiledVariant.pages_per_thread
+        raise
+
+
+def _compacted(launch: KernelLaunch, extras: Sequence[ExtraArray], views: Sequence[View]) -> list[View]:
+    """What the adjoint needs of each extra array, now that the launch has run."""
+    roles, kept = [extra.role for extra in extras], []
     for extra, view in zip(extras, views, strict=True):
-        if extra.role == "pages":
-            used = int(device.read(by_role[Role.PAGE_COUNT]))
-            view = _dense(launch, extra, (used,))
-            device.copy_bytes(view.buffer, 0, by_role[Role.PAGES].buffer, 0, view.buffer.nbytes)
-        elif extra.role == "final":
-            view = span_copy(launch.views[extra.source])
-        elif extra.role == "owner":  # The log has what the adjoint needs of it.
+        if extra.role is Role.PAGES:
+            used = int(untracked.read(views[roles.index(Role.PAGE_COUNT)]))
+            pages = untracked.copy_range(view.buffer, 0, used * view.strides[0])
+            view = View(pages, 0, (used, *view.shape[1:]), view.strides, view.rank)
+        elif extra.role is Role.FINAL:
+            view = untracked.strided_copy(launch.views[extra.source])
+        elif extra.role is Role.OWNER:  # The other residuals have what the adjoint needs of it.
             view = launch.views[extra.source]
         kept.append(view)
     return kept
-
-
-def _run(launch: Launch, code: Variant, sink: ErrorSink, room: Buffer | None) -> list[View]:
-    owners: dict[Buffer, Buffer] = {}
-    views = [_allocate(launch, extra, owners, room) for extra in code.extras]
-    code.run(launch.dim, [*launch.views, *views], launch.scalars, sink)
-    return views
-
-
-def _run_until_it_fits(launch: Launch, code: Variant, sink: ErrorSink, page: int) -> list[View]:
-    """Where unused room costs memory, guess. If the guess is short, undo the launch and try more."""
-    written = [launch.region(launch.plan.writes, position) for position in launch.plan.writes.arrays]
-    before = [launch.device.dense_copy(view) for view in written]
-    while True:
-        count = min(math.prod(launch.dim) * code.pages_per_thread, MAX_EXTENT)
-        try:
-            room = launch.device.allocate(types.u32, count * page, False)
-            return _run(launch, code, sink, room)
-        except (ResidualsFull, MemoryError) as error:
-            for view, copy in zip(written, before, strict=True):
-                launch.device.copy(view, copy)
-            if isinstance(error, MemoryError) or count == MAX_EXTENT:
-                code.pages_per_thread = Variant.pages_per_thread
-                raise
-        code.pages_per_thread *= _GROWTH
-
-
-def _page_bytes(pages: ExtraArray) -> int:
-    return pages.layout.strides[0] or 0
-
-
-def _allocate(launch: Launch, extra: ExtraArray, owners: dict[Buffer, Buffer], room: Buffer | None) -> View:
-    device, threads = launch.device, math.prod(launch.dim)
-    if extra.role == "slot":
-        return _dense(launch, extra, launch.dim)
-    if extra.role == "page_count":
-        count = _dense(launch, extra, ())
-        device.write(count, np.array(threads))  # Each thread starts on a page of its own.
-        return count
-    if extra.role == "pages":
-        page = _page_bytes(extra)
-        if room is None or room.nbytes < threads * page:
-            raise ResidualsFull
-        return View(room, 0, (room.nbytes // page, page // 4), (page, 4), 1)
-    source = launch.views[extra.source]
-    if extra.role == "final":  # Only the adjoint reads it.
-        return source
-    if source.buffer not in owners:
-        owners[source.buffer] = owner_table(launch, extra)
-    return source.on(owners[source.buffer])
-
-
-def owner_table(launch: Launch, extra: ExtraArray) -> Buffer:
-    """Zeros in which threads claim elements. For a few claims, only the pages that they touch are made."""
-    buffer, scalar = launch.views[extra.source].buffer, types.SCALARS[extra.layout.scalar]
-    claims = math.prod(launch.dim) * launch.plan.survey.traffic.get(extra.source, 1)
-    table = (
-        launch.device.reserve(scalar, buffer.nbytes) if claims * _BYTES_PER_FAULT < buffer.nbytes else None
-    )
-    return table if table and table.nbytes == buffer.nbytes else buffer.zeros(scalar)
-
-
-def _dense(launch: Launch, extra: ExtraArray, outer: tuple[int, ...]) -> View:
-    shape = outer + tuple(n for n in extra.layout.shape if n)
-    return launch.device.dense(types.SCALARS[extra.layout.scalar], shape, len(outer))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerngrad.runtime.cpu import blocks
+from kerngrad.runtime.cpu import allocator
 from kerngrad.runtime.memory import Buffer
 
 _NEGLIGIBLE = 1 << 20
@@ -36,7 +36,7 @@ def retained_by(holder: object) -> Retained:
         if type(each) is Buffer and id(each.owner) in identities and not (each.foreign and each.form):
             identities.remove(id(each.owner))
             contents += each.nbytes
-            records += blocks.overhead(each.nbytes) if each.padded else 0
+            records += allocator.overhead(each.nbytes) if each.padded else 0
         elif isinstance(each, np.ndarray) and each.flags.owndata:
             contents, records = contents + each.nbytes, records - each.nbytes
     return Retained(contents, records if records > _NEGLIGIBLE else 0)

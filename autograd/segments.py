@@ -1,6 +1,6 @@
 """The memory of a checkpointed tape: enough to return to the start of each segment of the program.
 
-There are about as many segments as there are events in each, so both grow with the square root of the
+There are about as many segments as there are commands in each, so both grow with the square root of the
 program's length. Within a segment, bytes are saved only before their first overwrite.
 """
 
@@ -10,18 +10,22 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerngrad.autograd.undo import Part, Patch, SparseSave, UndoLog, lock
+from kerngrad.autograd.restored import SavedPart, SavedView
+from kerngrad.autograd.sparse_undo import sparse_save
+from kerngrad.autograd.undo import UndoLog
+from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.write_hooks import lock
 
 
-class Stretches:
-    """A set of bytes, as the sorted ends of its stretches."""
+class ByteRanges:
+    """A set of bytes, as the sorted ends of its ranges."""
 
     def __init__(self) -> None:
         self.ends: list[int] = []
 
     def gaps(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The parts of a stretch that are not in the set."""
+        """The parts of a range that are not in the set."""
         first, last = bisect.bisect_right(self.ends, start), bisect.bisect_left(self.ends, stop)
         ends = [start] * (first % 2 == 0) + self.ends[first:last] + [stop] * (last % 2 == 0)
         return list(zip(ends[::2], ends[1::2], strict=True))
@@ -32,87 +36,89 @@ class Stretches:
 
 
 class Segment:
-    """A run of events, and what takes memory from its end back to its start.
+    """A run of commands, and what takes memory from its end back to its start.
 
     Attributes:
-        entries: the tape's business.
+        entries: the commands and the nodes, in order.
         sealed: it ends with a write that the tape did not record, so a replay cannot go on from it.
-        born: the buffers that were allocated in it, of which nothing needs saving.
+        allocated: the buffers that were allocated in it, of which nothing needs saving.
         held: those of them that have not been freed.
-        used: those that its events or its undos touch.
+        used: those that its commands touch, or that it has saved.
     """
 
     def __init__(self) -> None:
         self.entries: list[Any] = []
         self.length = 0
         self.sealed = False
-        self.undos: list[Part] = []
-        self.born: set[Buffer] = set()
+        self.saved: list[SavedPart] = []
+        self.allocated: set[Buffer] = set()
         self.held: set[Buffer] = set()
         self.used: set[Buffer] = set()
-        self._saved: dict[Buffer, Stretches] = {}
-        self._patched: dict[Buffer, int] = {}
+        self._covered: dict[Buffer, ByteRanges] = {}
+        self._partial_bytes: dict[Buffer, int] = {}
 
-    def bear(self, buffer: Buffer) -> None:
-        self.born.add(buffer)
+    def on_alloc(self, buffer: Buffer) -> None:
+        self.allocated.add(buffer)
         self.held.add(buffer)
 
-    def save(self, view: View, start: int, stop: int, finer: SparseSave | None) -> None:
+    def save(self, view: View, start: int, stop: int, command: object, position: int) -> None:
         """Save what the view has between two bytes of its buffer, unless that was saved before."""
         buffer = view.buffer
-        if buffer in self.born or not (gaps := self._saved.setdefault(buffer, Stretches()).gaps(start, stop)):
+        if buffer in self.allocated or not (
+            gaps := self._covered.setdefault(buffer, ByteRanges()).gaps(start, stop)
+        ):
             return
         self.used.add(buffer)
-        # A small part is saved by itself, until those have cost as much as the stretch would.
-        budget = sum(end - begin for begin, end in gaps) - self._patched.get(buffer, 0)
-        part = finer() if finer and budget > 0 else None
+        # A small part is saved by itself, until those have cost as much as the range would.
+        budget = sum(end - begin for begin, end in gaps) - self._partial_bytes.get(buffer, 0)
+        part: SavedPart | None = sparse_save(view, command, position) if budget > 0 else None
         if part is None and 2 * view.nbytes <= budget:
-            part = Patch.of(view)
+            part = SavedView.of(view)
         if part is not None:
-            self._patched[buffer] = self._patched.get(buffer, 0) + part.nbytes
-            self.undos.append(part)
+            self._partial_bytes[buffer] = self._partial_bytes.get(buffer, 0) + part.nbytes
+            self.saved.append(part)
         else:
-            self.undos += [Patch.of(buffer.flat(begin, end)) for begin, end in gaps]
-            self._saved[buffer].add(start, stop)
+            self.saved += [SavedView.of(buffer.flat(begin, end)) for begin, end in gaps]
+            self._covered[buffer].add(start, stop)
 
     def absorb(self, later: Segment) -> None:
         """Take in the next segment, and drop what was saved only to return to its start."""
-        for part in later.undos:
+        for part in later.saved:
             view = part.view
-            saved = self._saved.setdefault(view.buffer, Stretches())
-            if view.buffer not in self.born and saved.gaps(view.start, view.stop):
-                self.undos.append(part)
-        for buffer, stretches in later._saved.items():
-            for start, stop in zip(stretches.ends[::2], stretches.ends[1::2], strict=True):
-                self._saved.setdefault(buffer, Stretches()).add(start, stop)
+            saved = self._covered.setdefault(view.buffer, ByteRanges())
+            if view.buffer not in self.allocated and saved.gaps(view.start, view.stop):
+                self.saved.append(part)
+        for buffer, ranges in later._covered.items():
+            for start, stop in zip(ranges.ends[::2], ranges.ends[1::2], strict=True):
+                self._covered.setdefault(buffer, ByteRanges()).add(start, stop)
         self.entries += later.entries
         self.length += later.length
         self.sealed = later.sealed
-        self.born |= later.born
+        self.allocated |= later.allocated
         self.held |= later.held
         self.used |= later.used
 
 
-class Segments(UndoLog):
-    """Needs are never dropped here, since a replay reads all that its launches read the first time."""
+class SegmentedUndoLog(UndoLog):
+    """An undo log that saves by segments. It drops no need, since a replay reads all that the first run did."""
 
     def __init__(self, is_recording: Callable[[], bool]) -> None:
-        super().__init__(lambda undo: None)
+        super().__init__(lambda saved: None)
         self.segments = [Segment()]
         self._is_recording = is_recording
         self._limit = 1
-        self._events = 0
+        self._commands = 0
 
-    def begin_event(self, weight: int) -> Segment:
-        """The segment that an event goes into. Call it before the event's writes are announced."""
+    def segment_for(self, weight: int) -> Segment:
+        """The segment that the next command goes into. Call it before the command is executed."""
         with lock:
             if self.segments[-1].sealed or self.segments[-1].length >= self._limit:
-                if self._events > 2 * self._limit**2:
+                if self._commands > 2 * self._limit**2:
                     self._limit *= 2
                     self.segments = list(self._merged())
                 self._evict()
                 self.segments.append(Segment())
-            self._events += weight
+            self._commands += weight
             self.segments[-1].length += weight
             return self.segments[-1]
 
@@ -128,20 +134,25 @@ class Segments(UndoLog):
 
     def _evict(self) -> None:
         """Free the arrays that the user has dropped and that a replay will make again."""
+        if recorders.is_repeated():  # That needs their addresses to stay valid.
+            return
         for position, segment in enumerate(self.segments):
             for buffer in [b for b in segment.held if b.is_dropped() and not b.foreign]:
                 later = (self.segments[n] for n in range(position + 1, len(self.segments)))
-                if len(buffer.tapes or ()) <= 1 and not any(buffer in each.used for each in later):
+                if len(buffer.hooks or ()) <= 1 and not any(buffer in each.used for each in later):
                     buffer.owner = None
                     segment.held.remove(buffer)
 
-    def save(self, view: View, finer: SparseSave | None) -> None:
+    def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
+        return True  # Any write that the tape did not record ends the segment.
+
+    def before_write(self, view: View, command: object, position: int) -> None:
         start, stop = self._needs[view.buffer]
         start, stop = max(start, view.start), min(stop, view.stop)
         segment = self.segments[-1]
         if start < stop:
-            segment.save(view, start, stop, finer)
+            segment.save(view, start, stop, command, position)
         segment.sealed = segment.sealed or not self._is_recording()
 
-    def save_all(self, buffer: Buffer) -> None:
-        self.save(buffer.flat(0, buffer.nbytes), None)
+    def save_buffer(self, buffer: Buffer) -> None:
+        self.before_write(buffer.flat(0, buffer.nbytes), None, 0)

@@ -1,17 +1,25 @@
-"""Lists of single scalars, with which a tape's cost follows the work and not the size of an array."""
+"""Sparse saves: lists of single scalars, by which a tape's memory follows the work and not an array's size."""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from kerngrad.arrays.array import Array
-from kerngrad.autograd.undo import RestoredMemory
+from kerngrad.autograd.restored import RestoredMemory
+from kerngrad.jit import workspace
 from kerngrad.jit.kernel import kernel
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import types
-from kerngrad.runtime import recorders
+from kerngrad.protocol.requests import Inspector, IsInspectable
+from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
+
+_SMALLEST_REGION = 8192
+"""A region of fewer bytes is copied, however little of it is written."""
+_LEAST_RATIO = 16
+"""How much larger than what is written a region must be, for an inspector to pay."""
 
 
 @kernel
@@ -45,7 +53,7 @@ def _store_survivors(tangent: Any, places: Any, tangents: Any, latest: Any) -> N
         tangent[places[n]] = tangents[n]
 
 
-class Scattered(NamedTuple):
+class SavedScalars(NamedTuple):
     """Some scalars of a view: the indices of each along all axes, and its value."""
 
     view: View
@@ -56,29 +64,40 @@ class Scattered(NamedTuple):
     def nbytes(self) -> int:
         return self.places.nbytes + self.values.nbytes
 
-    def undo(self, past: RestoredMemory) -> None:
+    def restore(self, memory: RestoredMemory) -> None:
         if count := self.values.shape[0]:
-            target = self.view.on(past.clone(self.view.buffer))
+            target = self.view.on(memory.clone(self.view.buffer))
             with recorders.paused():
                 _scatter[count](_bits(target), _indices(self.places), _bits(self.values))
 
 
-def overwritten(launch: Launch, position: int, nbytes: int, sink: Any) -> Scattered | None:
-    """What a launch is about to overwrite in an array, if that can be listed in well under `nbytes`."""
-    program, view, aliasing = launch.program, launch.views[position], launch.plan.aliasing
-    if not program.summary("is_foreseeable", aliasing, position):
+def sparse_save(region: View, command: object, position: int) -> SavedScalars | None:
+    """The scalars that a launch is about to overwrite in a region of an array, if they are far fewer than it has.
+
+    An inspector finds them. How many it will find depends on values, so a repeated program cannot use this.
+    """
+    if not isinstance(command, KernelLaunch) or region.nbytes < _SMALLEST_REGION or recorders.is_repeated():
         return None
-    lists = _room(view, nbytes)
-    code = program.variant(launch.device, "overwrites", aliasing, position)
-    code.run(launch.dim, [*launch.views, *lists], launch.scalars, sink)
+    view, inspector = command.views[position], Inspector(command.analyses.aliasing, position)
+    expected = math.prod(command.dim) * command.analyses.memory.traffic[position]
+    if region.nbytes <= _LEAST_RATIO * expected * view.buffer.scalar.numpy.itemsize:
+        return None
+    if not command.program.get(IsInspectable(inspector)):
+        return None
+    code = command.program.executable(command.device, inspector)
+    lists = workspace.allocate(command, code.extras, _capacity(view, region.nbytes))
+    recorders.submit_untracked(command.auxiliary(code, lists))
     return _trimmed(view, *lists)
 
 
-def changes(view: View, before: View) -> Scattered | None:
+def changes(view: View, before: View) -> SavedScalars | None:
     """What a flat view holds where it differs from a copy, if that list is well under its size."""
-    if view.shape[0] > MAX_EXTENT:
+    if view.shape[0] > MAX_EXTENT or recorders.is_repeated():
         return None
-    count, places, values = _room(view, view.nbytes)
+    device, capacity = view.buffer.device, _capacity(view, view.nbytes)
+    count = untracked.dense(device, types.i64, (), zero=True)
+    places = untracked.dense(device, types.i32, (capacity, 1), 1)
+    values = untracked.dense(device, view.buffer.scalar, (capacity,), 1)
     with recorders.paused():
         lists = Array(types.i64, (count,)), _indices(places), _bits(values)
         _list_changes[view.shape[0]](_bits(view), _bits(before), *lists)
@@ -92,24 +111,21 @@ def store_survivors(
 
     Among equal values the last in the list wins, as it must if one thread wrote them.
     """
-    latest = _scalars(target.buffer.device.dense(types.i32, target.shape, zero=True))
+    latest = _scalars(untracked.dense(target.buffer.device, types.i32, target.shape, zero=True))
     _find_survivors[count](_scalars(target), _indices(places), _scalars(values), latest)
     _store_survivors[count](_scalars(tangent), _indices(places), _scalars(tangents), latest)
 
 
-def _room(view: View, nbytes: int) -> tuple[View, View, View]:
-    device, scalar, axes = view.buffer.device, view.buffer.scalar, len(view.shape)
-    room = min(nbytes // (2 * (4 * axes + scalar.numpy.itemsize)), MAX_EXTENT)
-    count = device.dense(types.i64, (), zero=True)
-    return count, device.dense(types.i32, (room, axes), 1), device.dense(scalar, (room,), 1)
+def _capacity(view: View, nbytes: int) -> int:
+    """How many of a view's scalars can be listed in half of `nbytes`."""
+    return min(nbytes // (2 * (4 * len(view.shape) + view.buffer.scalar.numpy.itemsize)), MAX_EXTENT)
 
 
-def _trimmed(view: View, count: View, places: View, values: View) -> Scattered | None:
-    device = view.buffer.device
-    if (used := int(device.read(count))) > values.shape[0]:
+def _trimmed(view: View, count: View, places: View, values: View) -> SavedScalars | None:
+    if (used := int(untracked.read(count))) > values.shape[0]:
         return None
     heads = (View(full.buffer, 0, (used, *full.shape[1:]), full.strides, 1) for full in (places, values))
-    return Scattered(view, *map(device.dense_copy, heads))
+    return SavedScalars(view, *map(untracked.dense_copy, heads))
 
 
 def _bits(view: View) -> Array:

@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.autograd import undo
-from kerngrad.autograd.tangents import Tangents
-from kerngrad.autograd.undo import RestoredMemory
-from kerngrad.jit.launch import Launch
+from kerngrad.autograd.restored import RestoredMemory
+from kerngrad.autograd.tangents import launch_with_tangents
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import GradientError
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, untracked, write_hooks
+from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Monitor
 
 Window = tuple[int, tuple[int, ...], tuple[int, ...]]
 """The offset, the shape and the strides of a view. Unlike that, it does not keep its buffer alive."""
@@ -34,11 +35,11 @@ def window(view: View) -> Window:
 
 
 def checksum(data: View | NDArray[Any]) -> int:
-    values = data.buffer.device.peek(data) if isinstance(data, View) else data
+    values = untracked.peek(data) if isinstance(data, View) else data
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
-class Marks:
+class ScalarMask:
     """Some of the scalars of a buffer.
 
     Attributes:
@@ -54,14 +55,14 @@ class Marks:
         self._mask: NDArray[np.bool_] | None = None
 
     @staticmethod
-    def on_all_of(buffer: Buffer) -> Marks:
-        (marks := Marks(buffer)).add(window(buffer.whole()))
+    def on_all_of(buffer: Buffer) -> ScalarMask:
+        (marks := ScalarMask(buffer)).add(window(buffer.whole()))
         return marks
 
     def add(self, part: Window) -> None:
         self._added.add(part)
 
-    def copy(self) -> Marks:
+    def copy(self) -> ScalarMask:
         result = copy.copy(self)
         result._mask, result._added = self.mask().copy(), set()
         return result
@@ -94,7 +95,7 @@ class Marks:
         return np.ndarray(shape, bool, mask, offset // self._itemsize, [n // self._itemsize for n in strides])
 
 
-class Leftover(Marks):
+class Taint(ScalarMask, write_hooks.WriteHook):
     """Marks that outlast a call. It listens to writes as a tape does, and unmarks what they overwrite.
 
     Attributes:
@@ -107,71 +108,77 @@ class Leftover(Marks):
         self.name, self.block = name, block and weakref.ref(block)
         self.contents: int | None = None
         """The checksum of memory that others can write."""
-        buffer.leftover = self
-        with undo.lock:
-            undo.subscribe(buffer, self)
+        buffer.taint = self
+        with write_hooks.lock:
+            write_hooks.attach(buffer, self)
 
-    def save(self, view: View, finer: object) -> None:
-        if recorders.thread.enclosure is not None:  # That follows the write more closely.
+    def before_write(self, view: View, command: object, position: int) -> None:
+        if recorders.thread.opaque_call is not None:  # That follows the write more closely.
             return
         if view.is_whole() or self.block:  # The block knows what it has written.
-            view.buffer.leftover = None
+            view.buffer.taint = None
         else:
             self.clear(window(view))
 
-    def save_all(self, buffer: Buffer) -> None:
-        """Another library is about to get the memory."""
+    def before_export(self, buffer: Buffer) -> None:
         if buffer.user is not None and not buffer.is_dropped():
             self.contents = checksum(buffer.whole())
 
     def is_read_through(self, view: View) -> bool:
         """Whether reading a view now, between a framework's calls, gives something with a derivative."""
-        if recorders.thread.enclosure is not None or recorders.is_constant(view.buffer):
+        if recorders.thread.opaque_call is not None or recorders.is_constant(view.buffer):
             return False
-        return leftover_in(view.buffer, None) is self and self.meets(window(view))
+        return taint_in(view.buffer, None) is self and self.meets(window(view))
 
     def spread_to(self, view: View) -> None:
         """Mark a view that has just been computed from marked scalars."""
         if view.buffer.scalar.kind == "f":
             _renewed(view.buffer, self.name).add(window(view))
 
+    def propagating(self, launch: KernelLaunch) -> contextlib.AbstractContextManager[None]:
+        """Around a launch that takes this buffer. It deals with the taint of the launch's other buffers too."""
+        return _propagating(launch)
 
-def leftover_in(buffer: Buffer, block: Any) -> Leftover | None:
+
+def taint_in(buffer: Buffer, block: Any) -> Taint | None:
     """What is left in a buffer that has a derivative in this recorder, or with None in a framework."""
-    found: Leftover | None = buffer.leftover
+    found: Taint | None = buffer.taint
     if found is None or found.block != (block and weakref.ref(block)):
         return None
     if found.contents is not None and found.contents != checksum(buffer.whole()):
-        buffer.leftover = None
+        buffer.taint = None
         return None
     return found
 
 
-def _renewed(buffer: Buffer, name: str) -> Leftover:
+def _renewed(buffer: Buffer, name: str) -> Taint:
     """A framework's leftover in a buffer that has just been written. It is made if there is none."""
-    found: Leftover | None = buffer.leftover
+    found: Taint | None = buffer.taint
     if found is None or found.block:
-        found = Leftover(buffer, name, None)
+        found = Taint(buffer, name, None)
     found.contents = checksum(buffer.whole()) if buffer.foreign else None
     return found
 
 
 @contextlib.contextmanager
-def passed_on(launch: Launch) -> Iterator[None]:
+def _propagating(launch: KernelLaunch) -> Iterator[None]:
     """Around a launch between a framework's calls. It marks what that keeps or computes of marked scalars."""
-    views, plan = launch.views, launch.plan
-    found = {view.buffer: left for view in views if (left := leftover_in(view.buffer, None))}
+    views, analyses = launch.views, launch.analyses
+    found = {view.buffer: left for view in views if (left := taint_in(view.buffer, None))}
     sources = tuple(
         n
-        for n in plan.reads.arrays
-        if views[n].buffer in found and found[views[n].buffer].is_read_through(launch.region(plan.reads, n))
+        for n in analyses.reads.arrays
+        if views[n].buffer in found
+        and found[views[n].buffer].is_read_through(launch.region(analyses.reads, n))
     )
     receivers = launch.receivers(sources)
     kept = {
-        views[n].buffer: found[views[n].buffer].copy() for n in plan.writes.arrays if views[n].buffer in found
+        views[n].buffer: found[views[n].buffer].copy()
+        for n in analyses.writes.arrays
+        if views[n].buffer in found
     }
     # It may overwrite only some of the marked scalars, or overwrite them before it reads them.
-    if kept and not follow(launch, {**found, **kept}):
+    if kept and not trace_taint(launch, {**found, **kept}):
         receivers = ()
     elif not sources:  # No trial could be made. It reads no marked scalar, so what it stores is constant.
         kept = {}
@@ -180,50 +187,69 @@ def passed_on(launch: Launch) -> Iterator[None]:
         if marks.mask().any():
             _renewed(buffer, found[buffer].name).mask()[...] = marks.mask()
         else:
-            buffer.leftover = None
+            buffer.taint = None
     for n in receivers:
-        found[views[sources[0]].buffer].spread_to(launch.region(plan.writes, n))
+        found[views[sources[0]].buffer].spread_to(launch.region(analyses.writes, n))
 
 
-def footprint(launch: Launch, position: int) -> Hashable | None:
+def footprint(launch: KernelLaunch, position: int) -> Hashable | None:
     """A key that launches share only if they overwrite the same part of an array. None if data decide."""
-    stores = launch.plan.survey.certain_stores
+    stores = launch.analyses.memory.certain_stores
     if all(access.array != position for access in stores.accesses):
         return None
     numbers = [node.literal[0] for node in stores.nodes if node.op == "argument"]
     words = [launch.scalars[8 * n : 8 * n + 8] for n in numbers]
-    return launch.setting, position, launch.views[position].offset, *words
+    return launch.bound, position, launch.views[position].offset, *words
 
 
-def follow(launch: Launch, marked: Mapping[Buffer, Marks]) -> bool:
+def trace_taint(launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bool:
     """Unmark what a launch will overwrite, and say whether what it writes may depend on a marked scalar.
 
     A trial in forward mode shows both. It runs on copies, and only the marked scalars have tangents.
     """
-    if launch.plan.survey.prints:  # The trial would print too.
+    if launch.analyses.memory.prints:  # The trial would print too.
         return True
-    past, tangents, seeds = RestoredMemory(), Tangents(), dict[Buffer, Any]()
+    memory, seeds, duals = RestoredMemory(), dict[Buffer, Any](), dict[Buffer, Buffer]()
     copies = {
-        buffer: past.clone(buffer) for buffer in (launch.views[n].buffer for n in launch.program.writes)
+        buffer: memory.clone(buffer) for buffer in (launch.views[n].buffer for n in launch.program.writes)
     }
-    with recorders.paused():
-        for buffer, marks in marked.items():
-            # Tangents that all differ show a value that moves, and do not cancel.
-            ramp = np.random.default_rng(len(seeds)).uniform(1, 2, len(marks.mask()))
-            seeds[buffer] = (marks.mask() * ramp).astype(buffer.scalar.numpy)
-            recorders.write(tangents.of(_flat(copies.get(buffer, buffer))), seeds[buffer])
-        try:
-            tangents.launch(launch.on([v.on(copies.get(v.buffer, v.buffer)) for v in launch.views]))
-        except GradientError:
-            return True
+
+    def tangent_of(view: View) -> View:
+        if view.buffer not in duals:
+            duals[view.buffer] = untracked.zeros_like(view.buffer)
+        return view.on(duals[view.buffer])
+
+    for buffer, marks in marked.items():
+        # Tangents that all differ show a value that moves, and do not cancel.
+        ramp = np.random.default_rng(len(seeds)).uniform(1, 2, len(marks.mask()))
+        seeds[buffer] = (marks.mask() * ramp).astype(buffer.scalar.numpy)
+        untracked.fill(tangent_of(_flat(copies.get(buffer, buffer))), seeds[buffer])
+    dry_run = launch.on([memory.view(view) for view in launch.views])
+    active = tuple([n for n, view in enumerate(dry_run.views) if view.buffer in duals])
+    try:
+        with recorders.paused():
+            launch_with_tangents(dry_run, active, tangent_of, order=1)
+    except GradientError:
+        return True
     depends = False
     for buffer, clone in copies.items():
-        if clone.scalar.kind == "f" and tangents.carries(clone):
-            found = clone.device.peek(tangents.of(_flat(clone)))
+        if clone in duals:
+            found = untracked.peek(tangent_of(_flat(clone)))
             depends = depends or bool(((found != 0) & (found != seeds.get(buffer, 0))).any())
             if buffer in marked:
                 marked[buffer].mask()[: len(found)] &= found != 0
     return depends
+
+
+def recover_lost(launch: Command, monitor: Monitor) -> None:
+    """Clear a monitor's mark on each lost buffer that a launch overwrites completely, as it does scratch space."""
+    assert isinstance(launch, KernelLaunch)
+    for position in launch.bound.written:
+        buffer = launch.views[position].buffer
+        if buffer in monitor.lost and buffer.scalar.kind == "f":
+            marks = ScalarMask.on_all_of(buffer)
+            if not trace_taint(launch, {buffer: marks}) and not marks.meets(window(buffer.whole())):
+                del monitor.lost[buffer]
 
 
 def _flat(buffer: Buffer) -> View:

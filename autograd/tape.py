@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.pytree import describe, float_views
-from kerngrad.autograd.backward import deposit
+from kerngrad.autograd.backward import BackwardPass, accumulate_grads
 from kerngrad.autograd.checkpointing import CheckpointingRecorder
-from kerngrad.autograd.nodes import Backward, is_finite
+from kerngrad.autograd.nodes import is_finite
 from kerngrad.autograd.recorder import TapeRecorder
+from kerngrad.autograd.report import summary
 from kerngrad.autograd.retention import retained_by
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import ScalarType
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.memory import View
 from kerngrad.runtime.monitor import blocks
 
@@ -47,58 +48,58 @@ class Tape:
         self._loss = loss
         self._checkpoint = checkpoint
         self._clear_gradients = clear_gradients
-        self._journal: TapeRecorder | None = None
+        self._recorder: TapeRecorder | None = None
         self._open: list[TapeRecorder] = []
-        """The journal while the block lasts, which a `backward` inside it does not cut short."""
+        """The recorder while the block lasts, which a `backward` inside it does not cut short."""
         self._watched: list[View] = []
-        """What `zero` clears. It outlives the journal."""
+        """What `zero` clears. It outlives the recorder."""
 
     def __enter__(self) -> Tape:
         recorders.refuse_nesting()
-        if self._journal is not None:
+        if self._recorder is not None:
             raise GradientError("this tape already holds a recording", hint="Make a new kg.Tape().")
         if self._loss is not None:
             self._loss.fill(0)
-        self._journal = recorders.thread.recorder = (
+        self._recorder = recorders.thread.block = (
             CheckpointingRecorder() if self._checkpoint else TapeRecorder()
         )
-        self._open.append(self._journal)
-        blocks.enter(self._journal)
+        self._open.append(self._recorder)
+        blocks.enter(self._recorder)
         self._watched = []
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        recorders.thread.recorder = None
+        recorders.thread.block = None
         blocks.leave(self._open.pop())
-        if self._loss is None and self._journal:
-            self._journal.await_backward()
+        if self._loss is None and self._recorder:
+            self._recorder.await_backward()
         if self._loss is not None:
             try:
                 if kind is None:
                     self._run(_seeds(self._loss, None), retain=False, replace=self._clear_gradients)
             finally:
-                if self._journal:
-                    self._journal.close()
+                if self._recorder:
+                    self._recorder.close()
                 self._forget()
 
     @property
     def nbytes(self) -> int:
         """The memory that only the tape keeps alive: old values, logs, dropped arrays and its own records."""
-        return retained_by(self._journal).nbytes if self._journal else 0
+        return retained_by(self._recorder).nbytes if self._recorder else 0
 
     def watch(self, *arrays: Array) -> None:
         """Ask for the derivative with respect to what the arrays hold now. It goes to their `grad`."""
-        tape_recorder = self._journal
-        if tape_recorder is None or recorders.thread.recorder is not tape_recorder:
+        recorder = self._recorder
+        if recorder is None or recorders.thread.block is not recorder:
             raise GradientError("watch() must be called inside the tape's block")
         for array in arrays:
             if not isinstance(array, Array) or not (views := float_views(array)):
                 raise TypeError(f"only a kg.Array that holds floats can be watched, not {describe(array)}")
             for view in views:
                 if not view.buffer.requires_grad:
-                    tape_recorder.watch(view)
-                    recorders.gradient(view.buffer)
-                elif not tape_recorder.use(view.buffer) or view.buffer in tape_recorder.overwritten:
+                    recorder.watch(view)
+                    tracked.gradient(view.buffer)
+                elif not recorder.use(view.buffer) or view.buffer in recorder.overwritten:
                     raise GradientError(
                         "this array has requires_grad, so its grad is for what it held before it was written",
                         hint="Go on with a copy() of it, and watch that.",
@@ -129,65 +130,64 @@ class Tape:
     def zero(self) -> None:
         """Clear the gradients of the arrays that this tape differentiates by."""
         with recorders.paused(), _lock:
-            for view in self._watched if self._journal is None else [w.view for w in self._journal.watches]:
-                recorders.zero_gradient(view)
+            for view in self._watched if self._recorder is None else [w.view for w in self._recorder.watches]:
+                tracked.zero_gradient(view)
 
     def summary(self) -> str:
         """A table of the launches, with what the tape has saved for each and why. Ask before `backward`."""
-        from kerngrad.autograd.report import summary
-
         return summary(self._recording())
 
     def _recording(self) -> TapeRecorder:
-        if self._journal is None:
+        if self._recorder is None:
             raise GradientError(
                 "this tape holds no recording: it was never entered, or backward has freed it",
                 hint="To use the tape again after backward, pass retain_graph=True.",
             )
-        return self._journal
+        return self._recorder
 
     def _run(
         self, seeds: list[tuple[View, View]], retain: bool, replace: bool, check_nan: bool = False
     ) -> None:
-        tape_recorder = self._recording()
-        tape_recorder.check_success()
+        recorder = self._recording()
+        recorder.check_success()
         for view, _ in seeds:
-            tape_recorder.monitor.check(view)
-        seeds = [(view, seed) for view, seed in seeds if tape_recorder.use(view.buffer)]
+            recorder.monitor.check(view)
+        seeds = [(view, seed) for view, seed in seeds if recorder.use(view.buffer)]
         if not seeds:
             hint = "Set requires_grad=True on the inputs, and launch the kernels inside the tape's block."
             if self._loss is not None:
                 hint += " There, add to the loss with +=, since = makes a new array."
             raise GradientError("the loss does not depend on any array with requires_grad", hint=hint)
-        tape_recorder.plan([view for view, _ in seeds])
+        recorder.plan([view for view, _ in seeds])
         with _lock:
-            tape_recorder.start(backward := Backward(), seeds)
+            backward = BackwardPass(seeds)
             if check_nan:
-                tape_recorder.reverse(backward, retain=True)
+                recorder.reverse(backward, retain=True)
                 if not all(is_finite(found.whole()) for found in backward.gradients.values()):
-                    _blame(tape_recorder, seeds)
+                    _locate_non_finite(recorder, seeds)
                 if not retain:
                     self._forget()
-                    tape_recorder.close()
+                    recorder.close()
             else:
                 if not retain:
                     self._forget()
-                tape_recorder.reverse(backward, retain)
-            deposit(backward.gradients, [watch.view for watch in tape_recorder.watches] if replace else ())
+                recorder.reverse(backward, retain)
+            accumulate_grads(
+                backward.gradients, [watch.view for watch in recorder.watches] if replace else ()
+            )
             gradients = [buffer.grad for buffer in backward.gradients if buffer.grad]
-            tape_recorder.found([view for view, _ in seeds], gradients, retain)
+            recorder.note_gradients([view for view, _ in seeds], gradients, retain)
 
     def _forget(self) -> None:
-        if tape_recorder := self._journal:
-            self._watched, self._journal = [watch.view for watch in tape_recorder.watches], None
+        if recorder := self._recorder:
+            self._watched, self._recorder = [watch.view for watch in recorder.watches], None
 
 
-def _blame(tape_recorder: TapeRecorder, seeds: list[tuple[View, View]]) -> NoReturn:
+def _locate_non_finite(recorder: TapeRecorder, seeds: list[tuple[View, View]]) -> NoReturn:
     """Run backward again, with adjoints that look at each value."""
     if not all(is_finite(seed) for _, seed in seeds):
         raise GradientError("a seed in `grads` is NaN or infinite")
-    tape_recorder.start(backward := Backward(blames=True), seeds)
-    tape_recorder.reverse(backward, retain=True)
+    recorder.reverse(BackwardPass(seeds, check_nan=True), retain=True)
     raise GradientError(
         "a gradient is infinite though each thread's share is finite: their sum overflowed",
         hint="Scale the loss down, or use f64.",

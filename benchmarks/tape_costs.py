@@ -12,7 +12,7 @@ import tracemalloc
 import numpy as np
 
 import kerngrad as kg
-from kerngrad.runtime.cpu import blocks
+from kerngrad.runtime.cpu import allocator
 
 
 @kg.kernel
@@ -57,7 +57,7 @@ def measure(label, shape, program, **options):
 
     gradient()
     seconds, recording, saved = min(gradient() for _ in range(5))
-    blocks.release()  # or it would go uncounted when it is used again
+    allocator.release()  # or it would go uncounted when it is used again
     tracemalloc.start()
     gradient()
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,9 +1,8 @@
-"""The kernels that run in place of one with sparse grids. Imported only on a cache miss."""
-
-from typing import cast
+"""The pipelines that turn a kernel with sparse grids into kernels on ordinary arrays."""
 
 from xdsl.dialects.builtin import ModuleOp
 
+from kerngrad.compiler.interfaces import kernel_in
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import walk
 from kerngrad.language.errors import CompileError
@@ -11,33 +10,37 @@ from kerngrad.lowering import pipelines
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.instrument.inspector import InspectWrites
 from kerngrad.passes.sparse.lower import LowerGrids
-from kerngrad.spatial.sparse.launching import Arrangement
+from kerngrad.protocol.requests import GridArguments, GridMode
+
+_OPTIONS = {
+    GridMode.PLAIN: "plain",
+    GridMode.INSPECT: "inspect",
+    GridMode.GROW: "grow",
+    GridMode.DRY_RUN: "grow",
+}
 
 
-def lowered(source: ModuleOp, arrangement: Arrangement, mode: str) -> tuple[ModuleOp, bool]:
-    """The kernel for a mode of `lower-grids`, or for "rehearse", which is "grow" without printing.
-
-    With it comes whether it can do its job: no kernel can "inspect" writes that depend on other writes.
-    """
-    forms, grids, over, groups = arrangement
-    module = source.clone()
+def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> tuple[ModuleOp, bool]:
+    """The answer to `OnGrids`. It uses up the module."""
+    forms, grids, over, groups = arguments
     pipelines.run([SetAliasing(groups or ())], module)
     # Each of these must see the threads and the indices that a dense array would have.
     pipelines.run("expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics", module)
     pipelines.run("simplify,demote-atomics", module)
-    foreseeable = True
-    if mode == "inspect":
-        module, foreseeable = _isolated(module, tuple(n for n, grid in enumerate(grids) if grid >= 0))
-    elif mode == "rehearse":
+    is_inspectable = True
+    if mode is GridMode.INSPECT:
+        module, is_inspectable = _inspector(module, tuple(n for n, grid in enumerate(grids) if grid >= 0))
+    elif mode is GridMode.DRY_RUN:
         pipelines.run("drop-prints", module)
-    pipelines.run([LowerGrids(forms, grids, over, "grow" if mode == "rehearse" else mode)], module)
-    if mode == "inspect" and not foreseeable:
+    pipelines.run([LowerGrids(forms, grids, over, _OPTIONS[mode])], module)
+    if not is_inspectable:
         # It does not matter, if the kernel writes only the cells that its threads stand on.
-        foreseeable = not any(type(op) is k.AtomicOp for op in walk(_func(module).block))
-    return module, foreseeable
+        is_inspectable = not any(type(op) is k.AtomicOp for op in walk(kernel_in(module).block))
+    return module, is_inspectable
 
 
-def _isolated(module: ModuleOp, arrays: tuple[int, ...]) -> tuple[ModuleOp, bool]:
+def _inspector(module: ModuleOp, arrays: tuple[int, ...]) -> tuple[ModuleOp, bool]:
+    """An inspector of the writes to some arrays, with assertions if it can be, and whether it is complete."""
     for checks in ("asserts", "none"):
         attempt = module.clone()
         try:
@@ -48,7 +51,3 @@ def _isolated(module: ModuleOp, arrays: tuple[int, ...]) -> tuple[ModuleOp, bool
         return attempt, True
     pipelines.run("simplify", attempt)
     return attempt, False
-
-
-def _func(module: ModuleOp) -> k.FuncOp:
-    return cast(k.FuncOp, module.ops.first)

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from types import MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xdsl.ir import Attribute
@@ -42,17 +42,7 @@ from kerngrad.language.function import Function, LibraryFunction
 from kerngrad.language.intrinsics import Intrinsic
 from kerngrad.language.types import ArrayBase, ArrayOf, DType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
-
-
-class Bindings(NamedTuple):
-    """How a launch supplies the arguments of the IR function, as expressions on its list `v`."""
-
-    arrays: list[str]
-    """One expression for each array, which supplies an IR argument for each of its views."""
-    scalars: list[str]
-    scalar_types: list[str]
-    sparse: bool
-    """Whether some of the arrays are sparse grids."""
+from kerngrad.protocol.summaries import Bindings
 
 
 def part(host: Host, suffix: str, value: Any) -> Host:

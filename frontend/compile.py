@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.dialects.builder import kernel_module
 from kerngrad.frontend import calls, loops, python, sparse, statements  # noqa: F401  (they register rules)
-from kerngrad.frontend.captures import Bindings, Captures, element_type
+from kerngrad.frontend.captures import Captures, element_type
 from kerngrad.frontend.custom import DerivativeRules
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.scope import Compilation
@@ -18,6 +18,7 @@ from kerngrad.language.captures import Host, Trace
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
 from kerngrad.language.types import ArrayBase, DType, ScalarType
+from kerngrad.protocol.summaries import Bindings
 
 
 class Compiled(NamedTuple):

@@ -22,10 +22,10 @@ from kerngrad.jit.program import Program, compiling
 from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
 from kerngrad.protocol.code import SCALAR_WORDS
+from kerngrad.protocol.summaries import Bindings
 from kerngrad.runtime import cache, profiling
 from kerngrad.runtime.isolation import in_calling_thread, isolated
 from kerngrad.runtime.memory import View
-from kerngrad.spatial.sparse.launching import SparseProgram
 
 if TYPE_CHECKING:
     from kerngrad.frontend.compile import Compiled
@@ -68,11 +68,11 @@ def _unlearned(*arguments: object) -> None:
 class Specialization:
     """A program, and how to get its arguments from the values that the captures gave."""
 
-    __slots__ = ("_arguments", "_captures", "_types", "_words", "guard", "program", "rank")
+    __slots__ = ("_arguments", "_captures", "_types", "_words", "guard", "has_domains", "program", "rank")
 
-    def __init__(self, program: Program, rank: int, captures: Sequence[Capture]) -> None:
-        arrays, scalars, self._types, sparse = program.about
-        self.program: Any = SparseProgram(program) if sparse else program
+    def __init__(self, program: Program[Bindings], rank: int, captures: Sequence[Capture]) -> None:
+        arrays, scalars, self._types, self.has_domains = program.info
+        self.program = program
         self.rank = rank
         self.guard: guards.Guard = _unlearned
         """Takes a kernel's function, its arguments and `dim`, and gives None if they do not suit this.
@@ -84,10 +84,6 @@ class Specialization:
         self._arguments = joined, ", ".join(scalars)
         self._captures = captures
         self._words = struct.Struct("<" + "".join(SCALAR_WORDS.get(name, "q") for name in self._types))
-
-    def sparse(self) -> SparseProgram:
-        """The program, for a launch whose `dim` is a sparse grid."""
-        return self.program if isinstance(self.program, SparseProgram) else SparseProgram(self.program)
 
     def views(self, values: list[Any]) -> tuple[View, ...]:
         views: tuple[View, ...] = _reader(self._arguments[0])(values)
@@ -105,9 +101,9 @@ class Specialization:
         if self.guard is not _unlearned:
             return
         program, then = self.program, ["return views, scalars"]
-        given = {"pack": self._words.pack, "host": host, "float_type": host.float_type}
-        if type(program) is Program and (count := len(program.interface.names)):
-            given |= {"program": program, "settings": program.settings}
+        given: dict[str, object] = {"pack": self._words.pack, "host": host, "float_type": host.float_type}
+        if not self.has_domains and (count := len(program.interface.names)):
+            given |= {"program": program, "bound_launches": program.bound_launches}
             then = then if check_races or program.interface.draws else guards.shortcut(count, program.writes)
         checked = [
             "if host.float_type is not float_type: return",
@@ -171,7 +167,7 @@ class DispatchTree:
 
     def _compile(self, values: list[Any]) -> Specialization:
         (module, bindings), captures = translate(values, self._rank, self._options)
-        program = Program.create(self._key_of(captures), values[0].name, module, tuple(bindings))
+        program = Program.create(self._key_of(captures), values[0].name, module, bindings)
         made = Specialization(program, self._rank, captures)
         self._insert(captures, made)
         others = [stored for stored in self._stored() if stored != captures]

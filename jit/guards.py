@@ -1,26 +1,28 @@
-"""What each launch checks, as straight-line Python. That is several times as fast as the loops would be."""
+"""Guards: generated functions that test whether a launch suits a specialization, and usually make it too.
+
+As straight-line Python they are several times as fast as the loops would be.
+"""
 
 from __future__ import annotations
 
 import builtins
-import functools
 import re
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 from kerngrad.arrays.array import Array, borrow
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.binding import classification, define
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.captures import HELPERS, KEY_OF, Capture, Mode, argument_key
 from kerngrad.language.function import Function
 from kerngrad.runtime import profiling, recorders
-from kerngrad.runtime.memory import View
 from kerngrad.runtime.monitor import blocks
 
 NAMES = {**HELPERS, "borrow": borrow}
 """What the text of a capture may use."""
 _RUNTIME = {
-    "Launch": Launch,
+    "KernelLaunch": KernelLaunch,
     "blocks": blocks,
     "builtins": vars(builtins),
     "profiling": profiling,
@@ -28,54 +30,27 @@ _RUNTIME = {
 }
 _VALUE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])v\[(\d+)\]""")
 """Finds each `v[n]`, and the strings in which that is mere text."""
-_FEW = 4
-"""Up to so many buffers, comparing each pair is quicker than making a set."""
 
 Guard = Callable[[Function, tuple[Any, ...], Any], Any]
 
 
-def _define(lines: Sequence[str], names: dict[str, Any]) -> Callable[..., Any]:
-    exec("\n    ".join(lines), names)
-    function: Callable[..., Any] = names.pop("function")
-    return function
-
-
-@functools.lru_cache(maxsize=256)
-def inspector(count: int) -> Callable[[tuple[int, ...], Sequence[View]], tuple[tuple[object, ...], bool]]:
-    """A function of a `dim` and so many views. It gives a key for their kind, and whether they are plain.
-
-    Plain views are on different buffers, none of which is foreign or suspended, or has a leftover.
-    """
-    lines, key, special = _inspection(count)
-    return _define(["def function(dim, views):", *lines, f"return {key}, not ({special})"], {})
-
-
-def _inspection(count: int) -> tuple[list[str], str, str]:
-    each = range(count)
-    lines = [f"[{', '.join(f'w{n}' for n in each)}] = views", *(f"b{n} = w{n}.buffer" for n in each)]
-    key = "".join(f"b{n}.device, w{n}.geometry, " for n in each)
-    special = [f"b{n}.foreign or b{n}.suspended or b{n}.leftover" for n in each]
-    if count <= _FEW:
-        special += [f"b{m} is b{n}" for n in each for m in range(n)]
-    else:
-        special.append(f"len({{{', '.join(f'b{n}' for n in each)}}}) < {count}")
-    return lines, f"(dim, {key})", " or ".join(special) or "False"
-
-
 def shortcut(count: int, written: Sequence[int]) -> list[str]:
-    """The usual case of `Program.launch`, for a guard that has its `program` and that one's `settings`."""
-    lines, key, special = _inspection(count)
-    needed = "".join(f"b{n}.tapes or " for n in written)
+    """The usual case of `launcher.launch`, for a guard that is given a `program` and its `bound_launches`.
+
+    With no recorder on the stack and no write hook to tell, it makes no command, and calls the code itself.
+    """
+    lines, key, special = classification(count)
+    hooked = "".join(f"b{n}.hooks or " for n in written)
     return [
         *lines,
-        f"setting = settings.get({key})",
-        f"if setting is None or {special} or profiling.running: return views, scalars",
-        "if setting.race and setting.race.of(views, scalars): return views, scalars",
-        "if (recorder := thread.recorder) is None:",
-        f"    if blocks.open or {needed}'primal' not in setting.calls: return views, scalars",
-        "    setting.calls['primal'](views, scalars, None)",
+        f"bound = bound_launches.get({key})",
+        f"if bound is None or {special} or profiling.running: return views, scalars",
+        "if bound.may_race and bound.may_race.of(views, scalars): return views, scalars",
+        "if (block := thread.block) is None:",
+        f"    if blocks.open or thread.base or {hooked}bound.call is None: return views, scalars",
+        "    bound.call(views, scalars, None)",
         "elif thread.no_grad or blocks.alert: return views, scalars",
-        "else: recorder.launch(Launch(program, setting, views, scalars))",
+        "else: block.handle(KernelLaunch(program, bound, views, scalars))",
         "return ()",
     ]
 
@@ -123,7 +98,7 @@ def guard(
         body += [f"v[{n}] = {_inlined(capture.text, values)}"] if capture.text else []
         body.append(f"if not ({quick or False} or {capture.mode}_key(v[{n}]) == key{n}): return")
     body = [f"    {_VALUE.sub(lambda m: f'v{m[1]}' if m[1] else m[0], line)}" for line in (*body, *checked)]
-    return _define(["def function(v0, args, dim):", "try:", *body, "except Exception: return", *then], names)
+    return define(["def function(v0, args, dim):", "try:", *body, "except Exception: return", *then], names)
 
 
 def _uses(capture: Capture) -> set[int]:

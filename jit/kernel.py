@@ -6,12 +6,15 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from kerngrad.arrays.array import allocate
+from kerngrad.jit import inspection, launcher, rng
 from kerngrad.jit.dispatch import DispatchTree, Options, Specialization, translate
+from kerngrad.jit.domains import Expansion, LaunchDomain, domain_of
+from kerngrad.jit.program import Program
 from kerngrad.language import types
 from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError, RankError
@@ -20,12 +23,9 @@ from kerngrad.language.pickling import wrapper_of
 from kerngrad.language.types import ArrayOf, DType, StructType
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import MAX_EXTENT, View
-from kerngrad.spatial.sparse.grid import SparseGrid
-from kerngrad.spatial.sparse.launching import SparseProgram
 
 if TYPE_CHECKING:
-    from xdsl.dialects.builtin import ModuleOp
-
+    from kerngrad.compiler.driver import Module
     from kerngrad.protocol.summaries import Lowered
 
 MAX_RANK = 4
@@ -84,8 +84,8 @@ class Kernel(KernelBase):
         """The launch with one thread for each point of `dim`: an int, up to four, or a sparse grid."""
         if type(dim) is int and 0 <= dim <= MAX_EXTENT:
             return MethodType(_launch, (self, (dim,), 1))  # the quickest way to bind an argument
-        if type(dim) is not tuple and isinstance(dim, SparseGrid):
-            return MethodType(_launch, (self, dim, dim.ndim))
+        if type(dim) is not tuple and isinstance(dim, LaunchDomain):
+            return MethodType(_launch, (self, dim, len(dim.shape)))
         return MethodType(_launch, (self, grid := _grid(dim), len(grid)))
 
     def _search(self, values: list[Any], rank: int) -> tuple[Specialization, tuple[tuple[View, ...], bytes]]:
@@ -135,10 +135,11 @@ class Kernel(KernelBase):
         def attempt(ranks: dict[str | None, int]) -> Lowered:
             values = self._values(args, kwargs)
             found = self._specialization(values, ranks.get(None, 1) if dim is None else len(_grid(dim)))
-            if isinstance(dim, SparseGrid) or isinstance(found.program, SparseProgram):
-                return found.sparse().lower(dim, found.views(values), mode, target)
-            lowered: Lowered = found.program.lower(found.views(values), mode, target)
-            return lowered
+            program: Program[Any] = found.program
+            views: Sequence[View] = found.views(values)
+            if (domain := domain_of(dim, views)) is not None:
+                program, _, views, _ = domain._expand(program, dim, views, b"")
+            return inspection.lower(program, views, mode, target)
 
         return _with_enough_axes(attempt)
 
@@ -148,15 +149,19 @@ class Kernel(KernelBase):
         """
         values, grid = self._values(args, kwargs), tuple(max(extent, 1) for extent in _grid(dim))
         found = self._specialization(values, len(grid))
-        if isinstance(dim, SparseGrid):
-            return found.sparse().explain(dim, *found.arguments(values), mode, target)
-        return str(found.program.explain(grid, *found.arguments(values), mode, target))
+        views, scalars = found.arguments(values)
+        launch = Expansion(
+            found.program, grid, views, scalars + bytes(rng.KEY_BYTES * found.program.interface.draws)
+        )
+        if (domain := domain_of(dim, views)) is not None:
+            launch = domain._expand(found.program, dim if dim is domain else grid, views, launch.scalars)
+        return inspection.explain(*launch, mode, target)
 
-    def module_from_annotations(self) -> ModuleOp:
+    def module_from_annotations(self) -> Module:
         """The kernel's IR without arguments to go by: types follow annotations, and ranks follow use."""
         function = self._function
 
-        def attempt(ranks: dict[str | None, int]) -> ModuleOp:
+        def attempt(ranks: dict[str | None, int]) -> Module:
             values = [function, *self._owner]
             for name, parameter in list(function.signature.parameters.items())[len(self._owner) :]:
                 annotation = function.annotations.get(name)
@@ -183,8 +188,11 @@ def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> Non
     ):
         found, arguments = kernel._search([kernel._function, *args], rank)
     if arguments:
-        program = found.program if type(grid) is tuple else found.sparse()
-        program.launch(grid, arguments[0], arguments[1], kernel._check_races)
+        views, scalars = arguments
+        if (found.has_domains or type(grid) is not tuple) and (domain := domain_of(grid, views)) is not None:
+            domain._launch(found.program, grid, views, scalars, kernel._check_races)
+        else:
+            launcher.launch(found.program, grid, views, scalars, kernel._check_races)
 
 
 def load_kernel(function: Function, precision: Any, bounds_check: bool, checks: bool | str) -> Kernel:
@@ -228,7 +236,7 @@ def _grid(dim: Any) -> tuple[int, ...]:
         else:
             if len(dim) <= 2 or math.prod(dim) < _TOO_MANY_THREADS:
                 return dim
-    if isinstance(dim, SparseGrid):
+    if isinstance(dim, LaunchDomain):
         return dim.shape
     try:
         extents = tuple(map(operator.index, dim if isinstance(dim, tuple | list) else (dim,)))

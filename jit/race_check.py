@@ -1,7 +1,7 @@
-"""Refuses a launch whose threads race: by a proof if there is one, and otherwise by a rehearsal.
+"""Refuses a launch whose threads race: by a proof if there is one, and otherwise by an instrumented run.
 
-A rehearsal is a kernel of its own (see the pass `mark-accesses`). It runs on the CPU, one thread after
-another, and writes none of the user's arrays.
+That run is a kernel of its own (see the pass `mark-accesses`). It runs on the CPU, one thread after another,
+and writes only tables of host data. It is a check and no part of the program, so no recorder sees it.
 """
 
 from __future__ import annotations
@@ -9,21 +9,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.jit.analysis.races import HINT, Race, party
 from kerngrad.jit.analysis.sampling import every_thread, sample_threads
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language import types
 from kerngrad.language.errors import CompileError, GradientError, KernelError
 from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION, SITE_BITS, State
+from kerngrad.protocol.requests import ActivitySummaryOf, RaceInstrumented
 from kerngrad.protocol.summaries import RaceCheckSummary
 from kerngrad.runtime import recorders
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View
 
 _MOST_STOPS = 256
-"""A rehearsal ends once so many threads have stopped early, since each takes a return to Python."""
+"""An instrumented run ends once so many threads have stopped early, since each takes a return to Python."""
 _MOST_ATTEMPTS = 4
 """So many launches that show little do not count as the first: those that fail, or touch nothing."""
 _WAY_OUT = f"{HINT} If any order will do, say so with @kg.kernel(check_races=False)."
@@ -41,40 +43,41 @@ class _Limits(NamedTuple):
 _SAMPLED, _THOROUGH = _Limits(1 << 28, 1 << 23, 1 << 20), _Limits(1 << 62, 1 << 34, 1 << 30)
 
 
-def check(launch: Launch, placement: object, thorough: bool) -> None:
-    """Raise if the launch races. Unless it is to be `thorough`, only the plan's first is rehearsed."""
-    plan, views, names = launch.plan, launch.views, launch.program.interface.names
-    if plan.prover and (proof := plan.prover.at(launch.dim, views, placement).of(views, launch.scalars)):
+def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
+    """Raise if a launch races. Unless it is to be `thorough`, only a program's first gets an instrumented run."""
+    analyses, views, names = launch.analyses, launch.views, launch.program.interface.names
+    if analyses.prover and (
+        proof := analyses.prover.at(launch.dim, views, placement).of(views, launch.scalars)
+    ):
         raise CompileError(*proof.describe(names))
-    recorder = recorders.thread.recorder
-    if getattr(recorder, "skips_launches", False):
-        return
-    if thorough or (plan.screen and (plan.raced or plan.rehearsals < _MOST_ATTEMPTS)):
-        suspects = plan.survey.rehearsal
-        races, inconclusive = _rehearse(launch, suspects, thorough) if suspects.sites else ([], False)
+    if (block := recorders.thread.block) is not None and block.skips_launches:
+        return  # Made-up data must not stand in for the first launch.
+    if thorough or (analyses.filter and (analyses.raced or analyses.instrumented_runs < _MOST_ATTEMPTS)):
+        suspects = analyses.memory.rehearsal
+        races, inconclusive = _run_instrumented(launch, suspects, thorough) if suspects.sites else ([], False)
         for race, site in races:
             if thorough or (race.writer.kind, race.other.kind) != OBSERVATION:
-                plan.raced = True
+                analyses.raced = True
                 raise KernelError(*race.describe(names, HINT if thorough else _WAY_OUT))
             if site in suspects.carrying:
-                plan.observation = race
-        plan.rehearsals = plan.rehearsals + 1 if inconclusive else _MOST_ATTEMPTS
-    if plan.observation:
-        _refuse_derivative(launch, plan.observation)
-    elif not plan.raced and plan.rehearsals >= _MOST_ATTEMPTS:
-        plan.screen = None
-        launch.setting.watch(views, placement)
+                analyses.observation = race
+        analyses.instrumented_runs = analyses.instrumented_runs + 1 if inconclusive else _MOST_ATTEMPTS
+    if analyses.observation:
+        _refuse_derivative(launch, analyses.observation)
+    elif not analyses.raced and analyses.instrumented_runs >= _MOST_ATTEMPTS:
+        analyses.filter = None
+        launch.bound.choose_race_test(views, placement)
 
 
-def _refuse_derivative(launch: Launch, observation: Race) -> None:
+def _refuse_derivative(launch: KernelLaunch, observation: Race) -> None:
     """Reading what other threads' atomics leave is allowed, but has no derivative that we could give."""
-    recorder, views, writer = recorders.thread.recorder, launch.views, observation.writer.array
+    recorder, views, writer = recorders.thread.block, launch.views, observation.writer.array
     if recorder is None or recorders.thread.no_grad:
         return
     active = tuple(n for n, view in enumerate(views) if recorder.is_live(view.buffer))
     if active and (
         writer in active
-        or writer in launch.program.summary("flow", launch.plan.aliasing, active, ()).receivers
+        or writer in launch.program.get(ActivitySummaryOf(launch.analyses.aliasing, active, ())).receivers
     ):
         message, frames, hint = observation.describe(
             launch.program.interface.names,
@@ -85,11 +88,11 @@ def _refuse_derivative(launch: Launch, observation: Race) -> None:
         )
 
 
-def _rehearse(
-    launch: Launch, suspects: RaceCheckSummary, thorough: bool
+def _run_instrumented(
+    launch: KernelLaunch, suspects: RaceCheckSummary, thorough: bool
 ) -> tuple[list[tuple[Race, int]], bool]:
     """The races that it finds, each with the number of its second access, and whether it showed little."""
-    code, dim = launch.program.variant(CPU, "marking", launch.plan.aliasing), launch.dim
+    code, dim = launch.program.executable(CPU, RaceInstrumented(launch.analyses.aliasing)), launch.dim
     threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
     views = [_on_host(view, n in suspects.needed) for n, view in enumerate(launch.views)]
     rows = min(1 << (8 * len(threads)).bit_length(), _SAMPLED.rows)
@@ -98,8 +101,9 @@ def _rehearse(
         shapes = [
             (count, extra.layout.shape[1] or 0) for count, extra in zip(counts, code.extras, strict=True)
         ]
-        extras = [CPU.dense(types.i64, shape, 1, zero=True) for shape in shapes]
-        state, sample, places, _, meetings = (CPU.export(extra) for extra in extras)
+        state, sample, places, _, meetings = tables = [np.zeros(shape, np.int64) for shape in shapes]
+        arguments = [*views, *(CPU.wrap(table, types.i64, 1) for table in tables)]
+        call = code.bind((1,), arguments, launch.scalars)
         state, sample[:, :-1] = state[:, 0], threads
         state[State.DIM :], state[State.ROOM], state[State.BUDGET] = dim, rows // 2, limits.budget
         state[State.ALLOWANCE] = max(limits.allowance, limits.budget // len(threads) * (not thorough))
@@ -108,7 +112,7 @@ def _rehearse(
         failed = False
         for _ in range(_MOST_STOPS):
             try:
-                code.run((1,), [*views, *extras], launch.scalars)
+                call(arguments, launch.scalars, None)
                 break
             except KernelError:
                 if state[State.ROOM] < 0:
@@ -126,8 +130,7 @@ def _on_host(view: View, needed: bool) -> View:
         return view
     if not needed or view.start == view.stop:
         return view.on(Buffer(CPU, buffer.scalar, buffer.address, 0, None, buffer.padded))
-    copy = CPU.allocate(buffer.scalar, view.stop - view.start, False)
-    CPU.copy(copy.whole(), buffer.flat(view.start, view.stop))
+    copy = CPU.wrap(buffer.device.read(buffer.flat(view.start, view.stop)), buffer.scalar, 1).buffer
     return View(copy, view.offset - view.start, view.shape, view.strides, view.rank)
 
 

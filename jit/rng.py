@@ -26,6 +26,8 @@ UNSEEDED = State(0, -1)
 """The state in a function that a framework may run again and again, which must seed before it draws."""
 
 _WORDS = struct.Struct("<QQ")
+KEY_BYTES = _WORDS.size
+"""The length of the key that follows the scalars of a launch that draws."""
 _FORKED_WITHOUT_EXEC = 0x40
 """Linux's PF_FORKNOEXEC, among the flags of a process."""
 

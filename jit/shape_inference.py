@@ -3,48 +3,39 @@
 import contextlib
 from collections.abc import Callable
 
-import numpy as np
-
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.runtime import recorders
-from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Monitor
+from kerngrad.runtime.commands import Alloc, Clear, Command
+from kerngrad.runtime.memory import View
 
 MOST_LAUNCHES = 1_000_000
 """A loop on the host may be waiting for a result that never comes."""
 
 
-class _Skipping:
-    """A recorder that launches nothing."""
+class _ShapeRecorder(recorders.BlockRecorder):
+    """Drops launches, and zeroes new arrays."""
 
     skips_launches = True
-    """Made-up data must not stand in for a kernel's first launch, which is checked for races."""
 
-    def __init__(self, born: Callable[[View], None]) -> None:
-        self.monitor = Monitor()
-        self._born = born
+    def __init__(self, on_alloc: Callable[[View], None]) -> None:
+        super().__init__()
+        self._on_alloc = on_alloc
         self._launches = 0
 
-    def launch(self, launch: Launch) -> None:
-        self._launches += 1
-        if self._launches > MOST_LAUNCHES:
-            raise RuntimeError(f"it has not returned after {MOST_LAUNCHES:,} launches")
-
-    def born(self, view: View) -> None:
-        self._born(view)
-        view.buffer.device.write(view, np.zeros((), view.buffer.scalar.numpy))
-
-    def carries(self, buffer: Buffer) -> bool:
-        return False
-
-    is_live = carries
-
-    def _ignore(self, *args: object, **kwargs: object) -> None:
-        pass
-
-    cut = write = copy = _ignore
+    def handle(self, command: Command) -> None:
+        if isinstance(command, KernelLaunch):
+            self._launches += 1
+            if self._launches > MOST_LAUNCHES:
+                raise RuntimeError(f"it has not returned after {MOST_LAUNCHES:,} launches")
+            return
+        self.pass_on(command)
+        if isinstance(command, Alloc):
+            self._on_alloc(command.view)
+            self.pass_on(Clear(command.view.buffer))
 
 
-def rehearsing(born: Callable[[View], None] = lambda _: None) -> contextlib.AbstractContextManager[None]:
-    """Skip the block's launches. `born` is told of each array that it makes, which holds zeros."""
-    return recorders.recorded_by(_Skipping(born), no_grad=False)
+def infer_shapes(
+    on_alloc: Callable[[View], None] = lambda _: None,
+) -> contextlib.AbstractContextManager[None]:
+    """Skip the launches of a `with` statement. `on_alloc` is told of each new array, which holds zeros."""
+    return recorders.recorded_by(_ShapeRecorder(on_alloc), no_grad=False)

@@ -1,9 +1,12 @@
 """Compiled code, as the compiler hands it to a device and as the cache keeps it."""
 
-from collections.abc import Sequence
-from enum import StrEnum
-from typing import NamedTuple
+from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from kerngrad.protocol.index_expr import AccessSet
 from kerngrad.protocol.layout import Layout
 from kerngrad.protocol.reports import Site
 
@@ -17,8 +20,7 @@ An f32 goes as an f64, and the kernel rounds it, since `struct` would do that in
 class Target(NamedTuple):
     """What to compile for. Its repr is part of cache keys."""
 
-    kind: str
-    """"cpu" or "cuda"."""
+    kind: Literal["cpu", "cuda"]
     architecture: str
     lanes: int = 0
     """On the CPU, the SIMD width if it is not the machine's own."""
@@ -56,6 +58,11 @@ class Role(StrEnum):
     MARKS = "marks"
     """The state and the tables of an instrumented run, which looks for races."""
 
+    @property
+    def mirrors(self) -> bool:
+        """Whether an array of this role has the shape and the strides of its source."""
+        return self in (Role.SHADOW, Role.TANGENT, Role.OWNER, Role.FINAL, Role.FINAL_OWNER)
+
 
 class ExtraArray(NamedTuple):
     """An argument that a pass added after the kernel's own arrays."""
@@ -63,6 +70,44 @@ class ExtraArray(NamedTuple):
     role: Role
     source: int
     layout: Layout
+
+
+class Assumptions(NamedTuple):
+    """What a launch has proved for its code: the options of the pass `assume`, and one of `fold-last-axis`."""
+
+    checks: tuple[int, ...] = ()
+    owned: tuple[int, ...] = ()
+    banded: tuple[int, ...] = ()
+    copied: tuple[int, ...] = ()
+    apart: tuple[int, ...] = ()
+    narrow: bool = False
+
+    def assumed(self) -> dict[str, tuple[int, ...]]:
+        return {name: numbers for name, numbers in self._asdict().items() if name != "narrow"}
+
+    def implies(self, other: Assumptions) -> bool:
+        pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
+        return self.narrow >= other.narrow and all(set(ours) >= set(theirs) for ours, theirs in pairs)
+
+
+class Signature(NamedTuple):
+    """What is known of a variant of a kernel before it is compiled to machine code."""
+
+    questions: AccessSet
+    """What a launch is asked to prove, as accesses of these kinds:
+
+        check     the condition of a check, whose number is in `array`
+        update    a `+=` that may turn out to be owned or banded
+        loops     the same if it is of f32, with the counters of the loops around it in `pins`
+        revisits  the same with only those loops that may round an element again, if it is owned
+        part      the leading indices of a `+=`, which all threads share
+        other     the same indices of a load, store or atomic that may or may not meet those
+    """
+    extras: Sequence[ExtraArray]
+    traffic: Mapping[int, int]
+    """On the CPU, how many scalars a thread may add to each array of floats that others add to as well."""
+    folds: bool
+    """Whether it is worth a version for narrow launches."""
 
 
 class Code(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from kerngrad.language.errors import BoundsError, Frame, GradientError, KernelError
 
 
-class ResidualsFull(Exception):
-    """A recorded launch ran out of room for its log, and must be run again with more."""
+class WorkspaceFull(Exception):
+    """A launch ran out of room in an extra array, such as that of its residuals, and needs more."""
 
 
 class Site(NamedTuple):
@@ -27,7 +27,7 @@ class Site(NamedTuple):
 
     def exception(self, words: Sequence[int]) -> Exception:
         if self.error == "log":
-            return ResidualsFull()
+            return WorkspaceFull()
         kind = {"bounds": BoundsError, "gradient": GradientError}.get(self.error, KernelError)
         text = self.text(words)
         message, _, hint = text.partition("\n") if kind is GradientError else (text, "", "")

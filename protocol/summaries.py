@@ -11,6 +11,17 @@ Positions = tuple[int, ...]
 """Some of a kernel's arrays, by their positions among its arrays."""
 
 
+class Bindings(NamedTuple):
+    """How a launch supplies the arguments of the IR function, as expressions on its list `v`."""
+
+    arrays: list[str]
+    """One expression for each array, which supplies an IR argument for each of its views."""
+    scalars: list[str]
+    scalar_types: list[str]
+    sparse: bool
+    """Whether some of the arrays are sparse grids."""
+
+
 class Interface(NamedTuple):
     name: str
     names: Sequence[str]
@@ -78,7 +89,7 @@ class ActivitySummary(NamedTuple):
     """All of those together."""
     reads: AccessSet
     """The loads that the adjoint may repeat."""
-    distinct: Positions
+    disjoint: Positions
     """The arrays whose stores were taken not to collide."""
     extras: Sequence[ExtraArray]
     """What the recorded launch takes beyond the kernel's arrays. If nothing, it is the plain launch."""
@@ -86,7 +97,7 @@ class ActivitySummary(NamedTuple):
     """The arrays whose contents may decide where the adjoint goes or what it touches."""
 
 
-class Tangent(NamedTuple):
+class TangentSummary(NamedTuple):
     """What the forward-mode version of a kernel takes and gives."""
 
     receivers: Positions

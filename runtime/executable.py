@@ -1,18 +1,19 @@
-"""Compiled code, as the compiler hands it to a device and as the cache keeps it."""
+"""Compiled code that is loaded on a device, and the calls that launch it."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
 
-from kerngrad.jit.analysis.intervals import Region
 from kerngrad.protocol.code import Code
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Region, View
 
 
-class ErrorSink(Protocol):
-    """Is told when a launch on a GPU has failed, which is known only later. One on the CPU just raises."""
+class ErrorSink:
+    """Keeps the first failure among some launches, such as a tape's. A GPU reports one only later."""
 
-    failure: BaseException | None
+    __slots__ = ("__weakref__", "failure")
+
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
 
 
 Call = Callable[[Sequence[View], bytes, ErrorSink | None], object]

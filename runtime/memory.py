@@ -1,27 +1,26 @@
-"""Buffers, which own memory, and views, which give it a shape."""
+"""Devices, the buffers that own their memory, and the views that give a buffer a shape."""
 
 from __future__ import annotations
 
-import functools
+import abc
 import math
 import struct
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.language.types import SCALARS, ScalarType
-from kerngrad.protocol.layout import Layout
-
-if TYPE_CHECKING:
-    from kerngrad.runtime.device import Device
+from kerngrad.protocol.code import Target
+from kerngrad.runtime.geometry import dense_strides, geometry_of, span
 
 MAX_EXTENT = 2**31 - 1
 """The longest axis: kernels see extents and thread indices as i32."""
 
-_OVERLAP_EFFORT: Any = 10_000  # NumPy's stubs allow only 0 and -1
+Region = tuple[int, int, int, tuple[int, ...]]
+"""A part of a view: its first byte, the one after its last, its offset (all from the view's) and shape."""
+
 _pack_address = struct.Struct("<Q").pack
 
 
@@ -36,9 +35,9 @@ class Buffer:
         form: for foreign memory, the offset, shape and strides of the array that it came as.
         grad: a buffer of the same size, so that any view of this one maps onto it.
         dual: likewise the tangent that forward mode left, if any.
-        leftover: None, or the `Leftover` that marks the derivatives which an operation has left in it.
+        taint: None, or the `Taint` that marks the derivatives which an opaque function has left in it.
         suspended: what is read from it counts as a constant.
-        tapes: None, or the live tapes that need the present contents.
+        hooks: None, or weak references to the `WriteHook`s that are told before it changes.
         views: None, or all the views that have been made on it, which it needs if it is to `move`.
         user: None, or a weak reference to the array that it was allocated for, which its views keep alive.
     """
@@ -52,14 +51,14 @@ class Buffer:
         "foreign",
         "form",
         "grad",
-        "leftover",
+        "hooks",
         "nbytes",
         "owner",
         "padded",
         "requires_grad",
         "scalar",
         "suspended",
-        "tapes",
+        "taint",
         "user",
         "views",
         "writable",
@@ -87,9 +86,9 @@ class Buffer:
         self.form: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
         self.grad: Buffer | None = None
         self.dual: Buffer | None = None
-        self.leftover: Any = None
+        self.taint: Any = None
         self.suspended = False
-        self.tapes: Any = None
+        self.hooks: Any = None
         self.user: Callable[[], object] | None = None
         self.views: list[View] | None = None
 
@@ -120,12 +119,6 @@ class Buffer:
     def is_dropped(self) -> bool:
         """Whether the user had an array on this buffer, and has none any more."""
         return self.user is not None and self.user() is None
-
-    def zeros(self, scalar: ScalarType | None = None) -> Buffer:
-        """A zeroed buffer onto which any view of this one maps, perhaps of another type of the same size."""
-        buffer = self.device.allocate(scalar or self.scalar, self.nbytes, True)
-        buffer.form = self.form
-        return buffer
 
     def __repr__(self) -> str:
         return f"<Buffer of {self.nbytes} bytes of {self.scalar.name} on {self.device.name}>"
@@ -160,7 +153,7 @@ class View:
     def __init__(
         self, buffer: Buffer, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], rank: int
     ) -> None:
-        self.geometry = geometry = _geometry(buffer.scalar.name, shape, strides, rank, buffer.padded)
+        self.geometry = geometry = geometry_of(buffer.scalar.name, shape, strides, rank, buffer.padded)
         self.layout = geometry.layout
         self.buffer = buffer
         self.offset = offset
@@ -208,26 +201,12 @@ class View:
         return f"<View of shape {self.shape}, strides {self.strides}, at {self.offset} in {self.buffer}>"
 
 
-def overlap(a: View, b: View) -> bool:
-    """Whether two views may share a byte. Those that only interleave, as `v.x` and `v.y`, do not."""
-    first, second = a.buffer.address, b.buffer.address
-    if a.buffer.device is not b.buffer.device:
-        return False
-    if max(first + a.start, second + b.start) >= min(first + a.stop, second + b.stop):
-        return False
-    return a.same_elements(b) or np.may_share_memory(_outline(a), _outline(b), max_work=_OVERLAP_EFFORT)
-
-
-def _outline(view: View) -> NDArray[Any]:
-    """A NumPy array with the view's addresses, which must not be read: they may be a GPU's."""
-    interface = {
-        "version": 3,
-        "typestr": view.buffer.scalar.numpy.str,
-        "shape": view.shape,
-        "strides": view.strides,
-        "data": (view.buffer.address + view.offset, True),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+def within(view: View, part: Region) -> View:
+    """A region of a view, as a view."""
+    _, _, offset, shape = part
+    if shape == view.shape:
+        return view
+    return View(view.buffer, view.offset + offset, shape, view.strides, view.rank)
 
 
 def foreign_view(
@@ -251,70 +230,87 @@ def foreign_view(
     return View(buffer, -low, shape, strides, rank)
 
 
-@functools.lru_cache(maxsize=1024)
-def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """The byte strides of a C-contiguous array."""
-    strides = []
-    for extent in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= max(extent, 1)
-    return tuple(reversed(strides))
+class Device(abc.ABC):
+    """A place where arrays live and kernels run. There is one object per device.
 
+    Its operations on memory act at once and tell nobody. Outside `runtime/`, submit a command instead.
+    Conversions are those of kernels: integers wrap, and floats truncate and saturate.
+    """
 
-@functools.lru_cache(maxsize=1024)
-def span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
-    """The first byte of a strided array and the byte after its last, counted from element 0."""
-    if 0 in shape:
-        return 0, 0
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + itemsize
+    name: str
+    dlpack_id: tuple[int, int]
+    """DLPack's device type and ordinal."""
+    can_reserve = False
+    """Whether `reserve` gives memory."""
 
+    @abc.abstractmethod
+    def allocate(self, scalar: ScalarType, nbytes: int, zero: bool) -> Buffer:
+        """A new buffer, zeroed if `zero`."""
 
-_layouts: dict[Layout, Layout] = {}
+    def clear(self, buffer: Buffer) -> None:
+        """Zero a buffer that `allocate` gave."""
+        self.write(buffer.whole(), np.zeros((), buffer.scalar.numpy))
 
+    def reserve(self, scalar: ScalarType, nbytes: int) -> Buffer | None:
+        """Zeros, up to `nbytes`, whose unused part costs nothing. None unless the device `can_reserve`."""
+        return None
 
-class Geometry:
-    """All that a view derives from its shape and strides. It hashes by identity."""
+    @abc.abstractmethod
+    def copy_bytes(self, dst: Buffer, dst_offset: int, src: Buffer, src_offset: int, nbytes: int) -> None:
+        """Copy between two different buffers of this device."""
 
-    __slots__ = ("high", "layout", "low", "nbytes", "words")
+    @abc.abstractmethod
+    def holds_bytes(self, buffer: Buffer, offset: int, copy: Buffer) -> bool:
+        """Whether the buffer has the bytes of `copy` at `offset`."""
 
-    def __init__(
-        self, scalar: str, shape: tuple[int, ...], strides: tuple[int, ...], rank: int, padded: bool
-    ) -> None:
-        # Only the innermost strides are worth a specialization: they turn gathers into plain vector loads.
-        outer, itemsize = max(rank - 1, 0), SCALARS[scalar].numpy.itemsize
-        dense = dense_strides(shape[outer:], itemsize)
-        packed = 0 in shape or all(
-            extent == 1 or stride == wanted
-            for extent, stride, wanted in zip(shape[outer:], strides[outer:], dense, strict=True)
-        )
-        static: tuple[int | None, ...] = dense if packed else (None,) * len(dense)
-        if not packed and rank and strides[outer] == itemsize:
-            static = (itemsize, *static[1:])  # "soa": how far apart the components lie depends on the length
-        layout = Layout(
-            scalar,
-            (None,) * rank + shape[rank:],
-            (None,) * outer + static,
-            _may_overlap(shape, strides, itemsize),
-            padded,
-        )
-        self.layout = _layouts.setdefault(layout, layout)
-        self.low, self.high = span(shape, strides, itemsize)
-        self.nbytes = math.prod(shape) * itemsize
-        self.words = struct.pack(f"<{2 * len(shape)}q", *shape, *strides)
+    @abc.abstractmethod
+    def target(self) -> Target:
+        """What the device's code is compiled for."""
 
+    @abc.abstractmethod
+    def read(self, view: View) -> NDArray[Any]:
+        """A C-contiguous copy of the view in host memory."""
 
-_geometry = functools.lru_cache(maxsize=4096)(Geometry)
-"""Programs make the same few over and over. One that is made twice only costs its users a second look-up."""
+    @abc.abstractmethod
+    def write(self, view: View, data: NDArray[Any]) -> None:
+        """Store host data, converted and broadcast."""
 
+    @abc.abstractmethod
+    def copy(self, dst: View, src: View) -> None:
+        """Store `src`, converted and broadcast. It may overlap `dst`, or be on another device."""
 
-def _may_overlap(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
-    """False if each axis steps over all that the finer axes span, as in any slice of a dense array."""
-    if 0 in shape:
-        return False
-    covered = itemsize
-    for stride, extent in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
-        if stride < covered:
-            return True
-        covered += stride * (extent - 1)
-    return False
+    @abc.abstractmethod
+    def add(self, dst: View, src: View) -> None:
+        """Add `src` to `dst`. Where `dst` would be broadcast to match, it receives the sum."""
+
+    @abc.abstractmethod
+    def export(self, view: View) -> Any:
+        """An object that shares the view's memory and has a `__dlpack__` method."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the work that was started on the device."""
+
+    def peek(self, view: View) -> NDArray[Any]:
+        """The view's values in host memory, read-only. Shared with the view if the device allows."""
+        data = self.read(view)
+        data.flags.writeable = False
+        return data
+
+    def dense(self, scalar: ScalarType, shape: tuple[int, ...], rank: int = 0, zero: bool = False) -> View:
+        """A C-contiguous view of a new buffer."""
+        size = scalar.numpy.itemsize
+        buffer = self.allocate(scalar, math.prod(shape) * size, zero)
+        return View(buffer, 0, shape, dense_strides(shape, size), rank)
+
+    def dense_copy(self, view: View) -> View:
+        copy = self.dense(view.buffer.scalar, view.shape, view.rank)
+        self.copy(copy, view)
+        return copy
+
+    def is_usable(self) -> bool:
+        """False if this process only inherited the device, by `fork`."""
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}>"

@@ -21,8 +21,10 @@ from numpy.typing import NDArray
 
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import as_scalar
+from kerngrad.runtime.commands import Command
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.memory import Buffer, View, overlap
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.overlap import overlap
 
 
 class Cause(NamedTuple):
@@ -77,10 +79,8 @@ class MemoryUse(NamedTuple):
     """The written buffers that depend on some of the read ones."""
     replaces: bool = False
     """Whether it is known to overwrite all of the buffers that it writes."""
-    launch: Any = None
-    """The `Launch`, if it is one."""
-    source: Any = None
-    """For a host write, the view or the NumPy data that it stores."""
+    command: Command | None = None
+    """The launch, `Fill` or `Copy` that it stands for, if any."""
 
 
 class Monitor:
@@ -118,8 +118,8 @@ class Monitor:
 
     # What the block records
 
-    def before(self, recorder: Derivatives, access: MemoryUse) -> None:
-        for view in access.reads:
+    def before(self, recorder: Derivatives, use: MemoryUse) -> None:
+        for view in use.reads:
             self.check(view)
             if view.buffer.foreign:
                 self._check_strays(view)
@@ -127,14 +127,14 @@ class Monitor:
                     if recorder.carries(other):
                         raise ALIASED.error()
                     self.lose(other, ALIASED)  # a parameter, which the block may never use
-        for view in access.writes:
-            if access.replaces:
+        for view in use.writes:
+            if use.replaces:
                 self.lost.pop(view.buffer, None)
             else:
                 self._compare(view)
 
-    def after(self, recorder: Derivatives, access: MemoryUse) -> None:
-        for view in access.writes:
+    def after(self, recorder: Derivatives, use: MemoryUse) -> None:
+        for view in use.writes:
             buffer = view.buffer
             if not buffer.foreign:
                 continue
@@ -208,30 +208,30 @@ class Monitor:
 
     # What it does not
 
-    def missed(self, recorder: Derivatives, access: MemoryUse) -> None:
+    def missed(self, recorder: Derivatives, use: MemoryUse) -> None:
         """Note an access that the recorder does not see, and which is about to happen."""
-        written = {view.buffer for view in access.writes}
+        written = {view.buffer for view in use.writes}
         if self.thread == threading.get_ident():
-            for view in access.writes:
+            for view in use.writes:
                 self._compare(view)
             if (nested := self.nested) is not None:
-                sources = {v.buffer for v in access.reads if v.buffer in nested or recorder.is_live(v.buffer)}
-                for buffer in (*filter(recorder.carries, written), *(sources and access.receivers(sources))):
+                sources = {v.buffer for v in use.reads if v.buffer in nested or recorder.is_live(v.buffer)}
+                for buffer in (*filter(recorder.carries, written), *(sources and use.receivers(sources))):
                     nested.add(buffer)
             return
         # A parameter that the block has yet to use may be updated from its own value.
         sources = {
             buffer
-            for buffer in (view.buffer for view in access.reads)
+            for buffer in (view.buffer for view in use.reads)
             if (recorder.carries(buffer) if buffer in written else recorder.is_live(buffer))
         }
-        if access.replaces:
+        if use.replaces:
             for buffer in written:
                 self.lost.pop(buffer, None)
         for buffer in written:
             if recorder.carries(buffer):
                 self.lose(buffer, WRITTEN_BY_A_THREAD)
-        for buffer in access.receivers(sources) if sources else ():
+        for buffer in use.receivers(sources) if sources else ():
             self.lose(buffer, COMPUTED_BY_A_THREAD)
             if buffer.borrowed and buffer.scalar.kind == "f":  # The block would read it through a new buffer.
                 self._stray[buffer.address, buffer.nbytes] = buffer

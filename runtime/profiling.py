@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from kerngrad.runtime import isolation
-from kerngrad.runtime.device import Device
+from kerngrad.runtime.memory import Device
 from kerngrad.runtime.tables import table
 
 Phase = Literal["compile", "forward", "backward"]

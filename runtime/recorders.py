@@ -1,39 +1,114 @@
-"""The host's operations on arrays, in the form that tapes see."""
+"""Each thread's stack of recorders, through which its commands pass on their way to a device.
+
+    submit            ->  forward mode    block recorders: they track derivatives, and `paused` hides them
+                          a tape
+    submit_untracked  ->  a sandbox       base recorders: they see every command of the thread
+                          a graph
+                          the device
+
+A recorder may note a command, rewrite it into others, or drop it. Usually the stack is empty.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kerngrad.autograd import undo
 from kerngrad.language.errors import GradientError
+from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, blocks
+from kerngrad.runtime.monitor import Cause, Monitor, blocks
 
 
-class Recorder(Derivatives, Protocol):
-    """Is told of each new array, and of each host write before it happens."""
+class BaseRecorder:
+    """A recorder that is concerned with memory and not with derivatives. `stacked` puts it on the stack."""
+
+    repeats = False
+    """Whether it executes the commands again. They must then not depend on what memory happens to hold."""
+    rolls_back = False
+    """Whether it undoes what the commands write."""
+    outer: BaseRecorder | None = None
+    """The next recorder toward the device."""
+
+    def handle(self, command: Command) -> None:
+        """Deal with a command. It has no effect unless this passes it on."""
+        raise NotImplementedError
+
+    def pass_on(self, command: Command) -> None:
+        command.execute() if self.outer is None else self.outer.handle(command)
+
+
+class BlockRecorder:
+    """The recorder of a block that tracks derivatives, such as that of a `Tape` or a `FwdMode`.
+
+    It is given each `Alloc`, `Fill`, `Copy`, `KernelLaunch` and `HostCall` of the user's program in the block.
+
+    Attributes:
+        outer: the block recorder that differentiates what this one passes on, if any.
+        monitor: finds the derivatives that the block would lose to what it does not record.
+    """
+
+    skips_launches = False
+    """Whether it drops launches, so that arrays hold made-up data."""
+
+    def __init__(self, outer: BlockRecorder | None = None) -> None:
+        self.outer = outer
+        self.monitor = Monitor()
+
+    def handle(self, command: Command) -> None:
+        """Deal with a command. It has no effect unless this passes it on."""
+        raise NotImplementedError
+
+    def pass_on(self, command: Command) -> None:
+        below = self.outer or thread.base
+        command.execute() if below is None else below.handle(command)
+
+    def carries(self, buffer: Buffer) -> bool:
+        """Whether a derivative has reached the buffer in this block."""
+        return False
+
+    def is_live(self, buffer: Buffer) -> bool:
+        """Whether the buffer carries a derivative, or is a parameter that the block has yet to use."""
+        return False
+
+    def use(self, buffer: Buffer) -> bool:
+        """Note that a buffer's contents are used, and say whether they carry a derivative."""
+        return self.carries(buffer)
 
     def cut(self, buffer: Buffer) -> None:
         """Make a buffer's contents constants."""
 
-    def born(self, view: View) -> None: ...
+    def dual(self, view: View) -> Buffer | None:
+        """The buffer of the tangent that `Array.dual` shows inside the block."""
+        return published_dual(view.buffer)
 
-    def write(self, view: View, data: NDArray[Any]) -> None: ...
+    def recover(self, launch: Command) -> None:
+        """Clear the monitor's mark on each lost buffer that a launch is about to overwrite completely."""
 
-    def copy(self, dst: View, src: View) -> None: ...
+
+class OpaqueCall(Protocol):
+    """What the lower layers tell the monitor of a `CustomOp`, `torch_op` or `jax_op` (`autograd/opaque/`)."""
+
+    def own(self, buffer: Buffer) -> None: ...
+
+    def own_parameter(self, buffer: Buffer) -> None: ...
+
+    def withholds(self, buffer: Buffer) -> bool: ...
+
+    def handles_alone(self, launch: Command) -> bool: ...
 
 
 class _Thread(threading.local):
-    recorder: Any = None
-    """The `Recorder` of the tape that this thread has entered."""
+    block: BlockRecorder | None = None
+    """The innermost block recorder."""
+    base: BaseRecorder | None = None
+    """The innermost base recorder."""
     no_grad = False
-    enclosure: Any = None
-    """The `Enclosure` of the `CustomOp`, `torch_op` or `jax_op` that this thread is running."""
+    opaque_call: OpaqueCall | None = None
+    """The monitor of the `CustomOp`, `torch_op` or `jax_op` that this thread is running."""
 
     def __init__(self) -> None:
         self.lost_duals: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()
@@ -43,35 +118,81 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+def submit(command: Command) -> None:
+    """Send a command of the user's program through all of the thread's recorders, and so to its device."""
+    recorder = thread.block or thread.base
+    command.execute() if recorder is None else recorder.handle(command)
+
+
+def submit_untracked(command: Command) -> None:
+    """Send a command that has no derivative, such as a save or an adjoint, past the block recorders."""
+    recorder = thread.base
+    command.execute() if recorder is None else recorder.handle(command)
+
+
+# Base recorders
+
+
 @contextlib.contextmanager
-def recorded_by(recorder: Recorder | None, no_grad: bool | None = None) -> Iterator[None]:
-    before = thread.recorder, thread.no_grad
-    thread.recorder, thread.no_grad = recorder, thread.no_grad if no_grad is None else no_grad
+def stacked(recorder: BaseRecorder) -> Iterator[None]:
+    """Put a base recorder on top of the thread's others, for the length of the `with` statement."""
+    recorder.outer, thread.base = thread.base, recorder
     try:
         yield
     finally:
-        thread.recorder, thread.no_grad = before
+        thread.base, recorder.outer = recorder.outer, None
+
+
+def _base_recorders() -> Iterator[BaseRecorder]:
+    recorder = thread.base
+    while recorder is not None:
+        yield recorder
+        recorder = recorder.outer
+
+
+def is_repeated() -> bool:
+    """Whether the thread's commands will be executed again, on memory that may hold other values."""
+    return thread.base is not None and any(recorder.repeats for recorder in _base_recorders())
+
+
+def is_rolled_back() -> bool:
+    """Whether what the thread writes now will be undone."""
+    return any(recorder.rolls_back for recorder in _base_recorders())
+
+
+# Block recorders
 
 
 @contextlib.contextmanager
-def block(recorder: Recorder) -> Iterator[None]:
-    """`recorded_by`, for all that a recorder will record, so that its monitor watches meanwhile."""
+def recorded_by(recorder: BlockRecorder | None, no_grad: bool | None = None) -> Iterator[None]:
+    """Make a block recorder, or none, the innermost one for the length of the `with` statement."""
+    before = thread.block, thread.no_grad
+    thread.block, thread.no_grad = recorder, thread.no_grad if no_grad is None else no_grad
+    try:
+        yield
+    finally:
+        thread.block, thread.no_grad = before
+
+
+@contextlib.contextmanager
+def block(recorder: BlockRecorder) -> Iterator[None]:
+    """`recorded_by`, around all that a recorder will record, so that its monitor watches meanwhile."""
     with blocks.entered(recorder), recorded_by(recorder):
         yield
 
 
 def paused() -> contextlib.AbstractContextManager[None]:
-    """Hide work that has no derivative from the thread's open tape."""
+    """Hide work that has no derivative from the thread's block recorders."""
     return recorded_by(None, no_grad=True)
 
 
 def hidden() -> contextlib.AbstractContextManager[None]:
-    """Likewise for code that may open a tape of its own."""
+    """Hide code that may open a block of its own from the thread's block recorders."""
     return recorded_by(None, no_grad=False)
 
 
 def refuse_nesting() -> None:
-    if thread.recorder is not None:
+    if thread.block is not None:
         raise GradientError(
             "Tape and FwdMode blocks do not nest",
             hint="End the outer block first. For second derivatives, use kg.grad or kg.hvp.",
@@ -85,114 +206,14 @@ def is_constant(buffer: Buffer) -> bool:
 
 def is_live(buffer: Buffer) -> bool:
     """Whether what is read from a buffer now has a derivative in the thread's open block."""
-    recorder, enclosure = thread.recorder, thread.enclosure
-    if enclosure is not None and not is_constant(buffer) and enclosure.withholds(buffer):
+    recorder, call = thread.block, thread.opaque_call
+    if call is not None and not is_constant(buffer) and call.withholds(buffer):
         return True
     return recorder is not None and not is_constant(buffer) and recorder.is_live(buffer)
 
 
-@contextlib.contextmanager
-def monitored(access: MemoryUse) -> Iterator[None]:
-    """Tell the open blocks of an access by this thread, which the `with` statement makes."""
-    ours = thread.recorder, getattr(thread.recorder, "inner", None)
-    recording = [each for each in blocks.open if each in ours]
-    for each in recording:
-        each.monitor.before(each, access)
-    for each in blocks.open:
-        if each not in ours:
-            each.monitor.missed(each, access)
-    yield
-    for each in recording:
-        each.monitor.after(each, access)
-    for each in blocks.open:
-        if each not in ours and each.monitor.thread == threading.get_ident():  # as in an optimizer's step
-            for view in access.writes:
-                each.monitor.accept(view)
-
-
-def check_host_data(data: NDArray[Any]) -> None:
-    """Refuse to take NumPy data for a constant if it is the memory of a live array."""
-    if (recorder := thread.recorder) is not None and not thread.no_grad:
-        recorder.monitor.check_host_data(recorder, data)
-
-
-def check_use(views: Sequence[View]) -> None:
-    """Refuse a use of the views, by other means than a launch or a copy, that would lose a derivative."""
-    with monitored(MemoryUse([view for view in views if not is_constant(view.buffer)], (), lambda _: ())):
-        pass
-
-
-def note_results(sources: Sequence[View], results: Sequence[Buffer]) -> None:
-    """Tell other threads' blocks that buffers were computed from views, not by a launch or a copy."""
-    access = MemoryUse([view for view in sources if not is_constant(view.buffer)], (), lambda _: results)
-    for each in blocks.open:
-        if each.monitor.thread != threading.get_ident():
-            each.monitor.missed(each, access)
-
-
-def write(view: View, data: NDArray[Any]) -> None:
-    """Store constants, broadcast to the view's shape."""
-    if blocks.open and blocks.are_concerned(view.buffer.foreign):
-        with monitored(MemoryUse((), (view,), lambda _: (), view.is_whole(), source=data)):
-            return _write(view, data)
-    _write(view, data)
-
-
-def _write(view: View, data: NDArray[Any]) -> None:
-    if thread.recorder is not None:
-        thread.recorder.write(view, data)
-    if view.buffer.tapes:
-        undo.before_write(view)
-    view.buffer.device.write(view, data)
-
-
-def copy(dst: View, src: View) -> None:
-    """Store `src`, converted and broadcast. Derivatives flow through."""
-    if blocks.open and blocks.are_concerned(dst.buffer.foreign or src.buffer.foreign):
-        reads = (src,) if carries_over(dst, src) else ()
-        with monitored(MemoryUse(reads, (dst,), lambda _: (dst.buffer,), dst.is_whole(), source=src)):
-            return _copy(dst, src)
-    _copy(dst, src)
-
-
-def carries_over(dst: View, src: View) -> bool:
-    """Whether a copy keeps a derivative: between floats, or between integers that hold the bits of one."""
-    kinds = dst.buffer.scalar.kind, src.buffer.scalar.kind
-    return kinds.count("f") != 1 and kinds[0] != "b" and not is_constant(src.buffer)
-
-
-def _copy(dst: View, src: View) -> None:
-    if thread.recorder is not None:
-        thread.recorder.copy(dst, src)
-    leftover = src.buffer.leftover
-    is_passed_on = leftover is not None and carries_over(dst, src) and leftover.is_read_through(src)
-    if dst.buffer.tapes:
-        undo.before_write(dst)
-    dst.buffer.device.copy(dst, src)
-    if is_passed_on:
-        leftover.spread_to(dst)
-
-
-def share(buffer: Buffer) -> None:
-    """Note that others are about to be given write access to the buffer."""
-    undo.before_losing_track(buffer)
-    buffer.foreign = True
-    if buffer.requires_grad:
-        blocks.add_shared_parameter(buffer)
-    for each in blocks.open:
-        if each.carries(buffer):
-            each.monitor.expect(buffer)
-
-
-def gradient(buffer: Buffer) -> Buffer:
-    """The buffer's gradient, allocated as zeros on first use."""
-    if buffer.grad is None:
-        with undo.lock:
-            buffer.grad = buffer.grad or buffer.zeros()
-    return buffer.grad
-
-
-def zero_gradient(view: View) -> None:
-    """Clear the view's part of the gradient, if there is one."""
-    if view.buffer.grad is not None:
-        write(view.on(view.buffer.grad), np.zeros((), view.buffer.scalar.numpy))
+def published_dual(buffer: Buffer) -> Buffer | None:
+    """The tangent that a finished block of forward mode left on a buffer. It raises if that was lost."""
+    if cause := thread.lost_duals.get(buffer):
+        raise cause.error()
+    return buffer.dual

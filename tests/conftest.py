@@ -9,7 +9,7 @@ import gpusim
 import numpy as np
 import pytest
 
-from kerngrad.runtime.device import get_device, set_default_device
+from kerngrad.runtime.devices import get_device, set_default_device
 
 TEST_DEVICE = os.environ.get("KERNGRAD_TEST_DEVICE", "cpu")
 

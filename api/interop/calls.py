@@ -11,11 +11,11 @@ from kerngrad.arrays import hostdata
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.pytree import describe, float_views, mapped, parts
 from kerngrad.autograd.functional import Pullback, Pushforward
-from kerngrad.autograd.opaque.monitor import Enclosure
-from kerngrad.autograd.opaque.trace import Transcript
+from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
+from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.interop.captures import Constancy
-from kerngrad.interop.copy_on_write import borrowing, handed_over
-from kerngrad.jit.shape_inference import rehearsing
+from kerngrad.interop.copy_on_write import copy_on_write, export_results
+from kerngrad.jit.shape_inference import infer_shapes
 from kerngrad.language.annotations import evaluate
 from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.language.types import ArrayOf, StructType, TensorType
@@ -62,15 +62,15 @@ class Call:
 
     @contextlib.contextmanager
     def running(self, is_at_once: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[Flat]:
-        """Around one run of the function that it gives, which is the call in an `Enclosure`.
+        """Around one run of the function that it gives, which is the call in an `OpaqueCallMonitor`.
 
         Args:
             is_at_once: whether the run is made while the user's call lasts.
             flags: whether to refuse captured arrays with `requires_grad`.
             varied: the inputs that have derivatives, if nothing records the run.
         """
-        transcript = Transcript() if self._constancy else None
-        enclosure = Enclosure(self.name, in_framework=True, flags=flags, transcript=transcript)
+        trace = TraceDigest() if self._constancy else None
+        enclosure = OpaqueCallMonitor(self.name, in_framework=True, flags=flags, trace=trace)
 
         def flat(arrays: Sequence[Array]) -> list[Array]:
             views = [array.views[0] for array in arrays]
@@ -80,8 +80,8 @@ class Call:
             enclosure.leave()
             return outputs
 
-        if self._constancy and transcript:
-            with self._constancy.checking(transcript, is_at_once, GradientError if flags else Error):
+        if self._constancy and trace:
+            with self._constancy.checking(trace, is_at_once, GradientError if flags else Error):
                 yield flat
         else:
             yield flat
@@ -90,11 +90,11 @@ class Call:
         """The results of a run that skips its launches, of which only the shapes mean anything."""
         self.expect_later_runs()
         assert self._constancy is not None
-        transcript, views = Transcript(), [array.views[0] for array in arrays]
-        enclosure = Enclosure(self.name, in_framework=True, transcript=transcript, is_rehearsal=True)
+        trace, views = TraceDigest(), [array.views[0] for array in arrays]
+        enclosure = OpaqueCallMonitor(self.name, in_framework=True, trace=trace, infers_shapes=True)
         with (
-            self._constancy.checking(transcript, is_at_once=True),
-            rehearsing(),
+            self._constancy.checking(trace, is_at_once=True),
+            infer_shapes(),
             enclosure.open(views, views),
         ):
             outputs = [output.views[0] for output in self(arrays)]
@@ -173,7 +173,7 @@ def with_tangents(flat: Flat, chosen: Sequence[int]) -> Flat:
     def pushed(arrays: Sequence[Array]) -> list[Array]:
         count = len(arrays) - len(chosen)
         seeds = [(arrays[n].views[0], seed.views[0]) for n, seed in zip(chosen, arrays[count:], strict=True)]
-        push = Pushforward(seeds, recorders.thread.recorder)
+        push = Pushforward(seeds, recorders.thread.block)
         with push.recording():
             outputs = flat(arrays[:count])
         return outputs + [push(output) for output in outputs if float_views(output)]
@@ -191,7 +191,7 @@ class Recorded(NamedTuple):
     def depends(self, output: int) -> bool:
         """Whether an output depends on any of those inputs. An empty one launches nothing, so it may."""
         is_empty = any(not view.nbytes for view in self.inputs.values())
-        return is_empty or self.pullback.tape_recorder.carries(self.outputs[output].buffer)
+        return is_empty or self.pullback.recorder.carries(self.outputs[output].buffer)
 
     def gradients(self, seeds: Sequence[Array | None], retain: bool = True) -> dict[int, Array]:
         """By the position of each input, given a seed or None for each output."""
@@ -206,9 +206,9 @@ def run(
     flat: Flat, shared: Sequence[Array], wanted: Collection[int] = (), checkpoint: bool = False
 ) -> tuple[list[Array], Recorded | None]:
     """Run on a framework's memory, giving results that it may keep. It records if gradients are `wanted`."""
-    with recorders.hidden(), borrowing(shared, copy=checkpoint and bool(wanted)) as arrays:
+    with recorders.hidden(), copy_on_write(shared, copy=checkpoint and bool(wanted)) as arrays:
         pullback = Pullback([arrays[n] for n in wanted], checkpoint) if wanted else None
         with pullback.recording() if pullback else contextlib.nullcontext():
             outputs = [output.views[0] for output in flat(arrays)]
         recorded = Recorded(pullback, {n: arrays[n].views[0] for n in wanted}, outputs) if pullback else None
-        return handed_over(outputs), recorded
+        return export_results(outputs), recorded

@@ -1,7 +1,7 @@
 """Checks that a function does the same each time that a framework runs it.
 
 JAX runs a `jax_op` later than it is called, and again for each derivative. What the function captures must
-not change meanwhile. Two things are compared. A `Transcript` is what a run did. If that is as before, all is
+not change meanwhile. Two things are compared. A `TraceDigest` is what a run did. If that is as before, all is
 well, whatever else has changed. It may also differ because the function reads its arguments on the host, so
 then a `Snapshot` of what the function can reach decides.
 """
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerngrad.arrays.array import Array
-from kerngrad.autograd.opaque.trace import Transcript
+from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.autograd.taint import checksum
 from kerngrad.jit.kernel import Kernel
 from kerngrad.language.bytecode import nested
@@ -251,26 +251,24 @@ class Constancy:
         return copy if plain is fn else MethodType(copy, fn.__self__)
 
     @contextlib.contextmanager
-    def checking(
-        self, transcript: Transcript, is_at_once: bool, error: type[Error] = Error
-    ) -> Iterator[None]:
+    def checking(self, trace: TraceDigest, is_at_once: bool, error: type[Error] = Error) -> Iterator[None]:
         """Around a run. One that is made `is_at_once`, during the call, sets the standard for the others."""
         # The first run is compared beforehand, so that what it changes itself does not count.
         changes = [] if is_at_once else None if self._digests else self._changes()
         yield
         if is_at_once:
             self._variables = _variables(self._call[0])
-        if transcript.digest in self._digests:
+        if trace.digest in self._digests:
             return
         for name, value, _ in self._changes() if changes is None else changes:
-            if not (isinstance(value, Array) and all(v.buffer in transcript.scratch for v in value.views)):
+            if not (isinstance(value, Array) and all(v.buffer in trace.scratch for v in value.views)):
                 raise error(
                     f"{self._name} runs later than it was called, and `{name}` has changed meanwhile",
                     [self._frame],
                     "Pass what changes as an array argument, or bind it to the call, as in `lambda x, k=k:`.",
                 )
         if changes is not None:
-            self._digests.add(transcript.digest)
+            self._digests.add(trace.digest)
 
     def _changes(self) -> list[_Entry]:
         return self._snapshot.changes(Snapshot(*self._call))

@@ -4,29 +4,25 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from kerngrad.arrays.array import Array
-from kerngrad.autograd import undo
-from kerngrad.jit.program import aliasing_of
-from kerngrad.runtime import recorders
+from kerngrad.jit.aliasing import aliasing_of
+from kerngrad.runtime import recorders, write_hooks
 from kerngrad.runtime.memory import Buffer, View
 
 
-class _CopyOnWrite:
-    """Listens to writes as a tape does."""
+class _CopyOnWrite(write_hooks.WriteHook):
+    """Moves a framework's buffer to memory of our own before its first write. An export shows the original."""
 
-    def save(self, view: View, finer: object) -> None:
+    def before_write(self, view: View, command: object, position: int) -> None:
         view.buffer.move()
         view.buffer.foreign = False
-        undo.unsubscribe(view.buffer, self)
-
-    def save_all(self, buffer: Buffer) -> None:
-        """What another library is shown is the caller's own memory."""
+        write_hooks.detach(view.buffer, self)
 
 
 _copy_on_write = _CopyOnWrite()
 
 
 @contextlib.contextmanager
-def borrowing(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
+def copy_on_write(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
     """Arrays that act as separate copies of these, which are new arrays of scalars on others' memory."""
     views = [array.views[0] for array in shared]
     aliasing = aliasing_of(views)
@@ -36,7 +32,7 @@ def borrowing(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
             array = array.copy()
         elif view.buffer.foreign:
             view.buffer.views, view.buffer.writable = [view], True
-            undo.subscribe(view.buffer, _copy_on_write)
+            write_hooks.attach(view.buffer, _copy_on_write)
             lent.append(view.buffer)
         arrays.append(array)
     try:
@@ -45,10 +41,10 @@ def borrowing(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
         for buffer in lent:
             if buffer.views is not None:  # Whoever has kept the array may still read it.
                 buffer.views, buffer.writable = None, False
-                undo.unsubscribe(buffer, _copy_on_write)
+                write_hooks.detach(buffer, _copy_on_write)
 
 
-def handed_over(views: Sequence[View]) -> list[Array]:
+def export_results(views: Sequence[View]) -> list[Array]:
     """Arrays of scalars with these contents, on memory that nothing else will change."""
     arrays, taken = [], set[Buffer]()
     for view in views:

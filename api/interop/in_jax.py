@@ -25,7 +25,7 @@ from kerngrad.jit import rng
 from kerngrad.language.errors import Error, GradientError
 from kerngrad.runtime import recorders
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.device import get_device
+from kerngrad.runtime.devices import get_device
 
 Values = Sequence[Any]
 

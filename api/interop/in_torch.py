@@ -85,7 +85,7 @@ class _Task(NamedTuple):
         self, tensors: Tensors, wanted: Sequence[int], records: bool, is_at_once: bool = True
     ) -> tuple[list[Array], Recorded | None]:
         """`records` is whether PyTorch does."""
-        is_watched = records or self.lift or recorders.thread.recorder
+        is_watched = records or self.lift or recorders.thread.block
         with self.call.running(is_at_once, records) if is_watched else nullcontext(self.call) as flat:
             flat = _guarded(flat, self.call.name, records) if records or self.lift else flat
             lifted = self.lift(flat) if self.lift else flat

@@ -4,12 +4,12 @@ import dis
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from kerngrad.arrays import hostdata
+from kerngrad.arrays import hostdata, operators
 from kerngrad.arrays.array import Array, allocate, check_fit, check_writable
 from kerngrad.arrays.creation import array
 from kerngrad.language import intrinsics
@@ -27,7 +27,7 @@ from kerngrad.ops.operands import (
     lined_up,
     weakened,
 )
-from kerngrad.runtime.device import Device
+from kerngrad.runtime.memory import Device
 
 _POWER = "{left} ** 2 if right == 2 else {left} ** 0.5 if right == 0.5 else {left} ** right"
 """For a Python number, which is not compiled in. All threads take the same branch."""
@@ -157,3 +157,6 @@ def _count_results(function: Any) -> int | None:
 def _returned_tuple(code: CodeType) -> int | None:
     pairs = itertools.pairwise(dis.get_instructions(code))
     return next((a.arg for a, b in pairs if (a.opname, b.opname) == ("BUILD_TUPLE", "RETURN_VALUE")), None)
+
+
+operators.install(SimpleNamespace(unary=unary, binary=binary, in_place=in_place, call_builtin=call_builtin))

@@ -12,7 +12,7 @@ from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.ops.broadcasting import check_stretches
 from kerngrad.ops.launching import Along, Whole, additions, launch, subscript
 from kerngrad.ops.operands import apart_from, constant, device_of
-from kerngrad.runtime.device import Device
+from kerngrad.runtime.memory import Device
 
 
 def gather(source: Any, index: Any) -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros
 from kerngrad.arrays.pytree import arrays_in, float_views, mapped
-from kerngrad.jit.shape_inference import rehearsing
+from kerngrad.jit.shape_inference import infer_shapes
 from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError, GradientError, calling_frame
 from kerngrad.language.function import Function
@@ -150,7 +150,7 @@ def _remember(keys: set[object], key: object) -> None:
 
 def is_live(value: Any) -> bool:
     """Whether any array in a structure has a derivative in the open block."""
-    recorder = recorders.thread.recorder
+    recorder = recorders.thread.block
     return recorder is not None and any(
         recorder.carries(view.buffer) and not recorders.is_constant(view.buffer)
         for array in arrays_in(value)
@@ -164,7 +164,7 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         form, attempts = _result_form(function), []
         for call in elementwise_calls(function, args, kwargs, function.annotations):
             attempts.append((call.key(), functools.partial(_per_element, call, form, args, kwargs)))
-        if attempts and (recorders.thread.recorder or any(key not in _failures for key, _ in attempts)):
+        if attempts and (recorders.thread.block or any(key not in _failures for key, _ in attempts)):
             try:
                 return first_to_compile(attempts)
             except _UNSUITABLE as error:  # It may be written for whole arrays.
@@ -198,7 +198,7 @@ def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[
 
     shapes = set()
     # A body that fails, as at a branch on an array, can only mean each element.
-    with rehearsing(lambda view: shapes.add(view.shape[: view.rank])), contextlib.suppress(Exception):
+    with infer_shapes(lambda view: shapes.add(view.shape[: view.rank])), contextlib.suppress(Exception):
         call.function.interpret(*mapped(stand_in, (args, kwargs)))
     return not shapes <= {_PROBE}
 

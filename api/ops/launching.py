@@ -28,8 +28,8 @@ from kerngrad.ops.broadcasting import Arrangement, Axes, Form, Strides, arrange,
 from kerngrad.runtime import recorders
 from kerngrad.runtime.callsites import GENERATED, CallSite
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.device import Device
-from kerngrad.runtime.memory import View, dense_strides
+from kerngrad.runtime.geometry import dense_strides
+from kerngrad.runtime.memory import Device, View
 
 
 class Along:
@@ -137,7 +137,7 @@ def launch(
         dim = grid(dim, MAX_RANK)
     run = _kernel(name, code, tuple(operands), arrangement.axes, rank, divided, checked)[dim]
     try:
-        if recorders.thread.recorder is None and _on_the_cpu(arguments):
+        if recorders.thread.block is None and _on_the_cpu(arguments):
             run(*arguments)
         else:  # An error may come later, from the adjoint or from a GPU.
             with CallSite():

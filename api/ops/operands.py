@@ -11,10 +11,11 @@ from kerngrad.arrays.array import Array, borrow, from_host, share
 from kerngrad.language import types
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue, refuse_masked
-from kerngrad.runtime import recorders
+from kerngrad.runtime import tracked
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.device import Device, get_device
-from kerngrad.runtime.memory import overlap
+from kerngrad.runtime.devices import get_device
+from kerngrad.runtime.memory import Device
+from kerngrad.runtime.overlap import overlap
 
 OPERANDS = (Array, int, float, np.ndarray, np.number, np.bool_, TensorValue, StructValue)
 
@@ -58,7 +59,7 @@ def _folded(data: NDArray[Any], like: DType | None, device: Device) -> Any:
         return constant(data, like.generic, device)
     if not data.ndim:
         hostdata.scalar_of(data.dtype)
-        recorders.check_host_data(data)
+        tracked.check_host_data(data)
         return data[()]
     if isinstance(like, TensorType):
         axes = len(like.shape)

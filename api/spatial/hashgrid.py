@@ -13,8 +13,8 @@ from kerngrad.language.library.numbers import all as every
 from kerngrad.language.neighbours import Table, bucket_and_tag
 from kerngrad.language.types import ScalarType, TensorType
 from kerngrad.runtime import recorders
+from kerngrad.runtime.commands import Rebind
 from kerngrad.runtime.memory import View
-from kerngrad.verification import sandbox
 
 _MOST_POINTS = 2**29
 """The most points in a grid, so that positions and buckets, which wrap around, stay within i32."""
@@ -65,8 +65,7 @@ class HashGrid:
         """
         with recorders.paused():
             table = _sorted(_as_vectors(points), min(1 / self._cell_size, sys.float_info.max))
-        sandbox.before_rebinding(self, "_table")
-        self._table = table
+        recorders.submit_untracked(Rebind(self, "_table", table))
 
     query = neighbours.query
 

@@ -14,6 +14,7 @@ from kerngrad.autograd.nodes import LaunchNode
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.language import types
 from kerngrad.language.errors import CompileError, GradientError
+from kerngrad.protocol.requests import FirstSinglePrecision
 from kerngrad.verification import plots
 from kerngrad.verification.jacobians import JacobianEvaluator, check_eps, evaluator_for
 from kerngrad.verification.plots import Jacobians
@@ -106,7 +107,7 @@ def _check(
     # The recording shows what lies on the way to an output, so a check of forward mode tries it too.
     with contextlib.suppress(*[GradientError] * (mode == "forward")):
         derivatives["reverse"] = evaluator.reverse(
-            lambda tape_recorder: places.append(_single_precision(tape_recorder))
+            lambda recorder: places.append(_single_precision(recorder))
         )
     if mode != "reverse":
         with contextlib.suppress(*[GradientError] * (mode == "auto")):
@@ -138,13 +139,15 @@ def _tolerances(rtol: float | None, atol: float | None, single: bool) -> _Tolera
     return _Tolerances(rtol, _ATOL, rounding) if atol is None else _Tolerances(rtol, atol, 0.0)
 
 
-def _single_precision(tape_recorder: TapeRecorder) -> str | None:
+def _single_precision(recorder: TapeRecorder) -> str | None:
     """Where a value is rounded to f32 in the steps that are planned."""
-    carriers = tape_recorder.varied | tape_recorder.overwritten
-    for step in (step for step in tape_recorder.steps() if step.planned):
+    carriers = recorder.varied | recorder.overwritten
+    for step in (step for step in recorder.nodes() if step.planned):
         if isinstance(step, LaunchNode):
-            program, aliasing = step.launch.program, step.launch.plan.aliasing
-            if (frames := program.summary("single_precision", aliasing, step.flow.active)) is not None:
+            program, aliasing = step.launch.program, step.launch.analyses.aliasing
+            if (
+                frames := program.get(FirstSinglePrecision(aliasing, step.activity.summary.active))
+            ) is not None:
                 line = f" ({frames[0].filename}:{frames[0].lineno})" if frames else ""
                 return f"in the kernel {program.interface.name}{line}"
         elif any(view.buffer.scalar is types.f32 and view.buffer in carriers for view in step.views()):

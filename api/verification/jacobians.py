@@ -17,7 +17,7 @@ from kerngrad.autograd.nesting import nested_call
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.language import types
 from kerngrad.language.errors import GradientError
-from kerngrad.runtime import recorders
+from kerngrad.runtime import recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause
 from kerngrad.verification import plots
@@ -25,6 +25,7 @@ from kerngrad.verification.plots import Jacobians
 from kerngrad.verification.progress import Progress
 from kerngrad.verification.sandbox import Sandbox
 from kerngrad.verification.spec import FlatArgument, JacobianSpec
+from kerngrad.verification.substitution import Substitution
 
 _STEPS = {types.f32: 2.0**-8, types.f64: 2.0**-20}
 """Near the cube root of the precision, where the errors of rounding and of truncation balance."""
@@ -42,7 +43,7 @@ class JacobianEvaluator:
         values: what each of those outputs held after the first evaluation.
     """
 
-    def __init__(self, spec: JacobianSpec, sandbox: Sandbox) -> None:
+    def __init__(self, spec: JacobianSpec, sandbox: Sandbox, original: Callable[[View], View]) -> None:
         self._spec, self._sandbox = spec, sandbox
         inputs, outputs = spec.columns(), spec.rows(spec.call())
         self._pairs = spec.pairs(inputs, outputs)
@@ -51,7 +52,8 @@ class JacobianEvaluator:
         self.values = {o: side.read() for o, side in self.outputs.items()}
         # An input that a function returns is still an input, and is restored.
         restored = {view.buffer for view in _views(() if spec.outputs else spec.inputs)}
-        sandbox.keep([v for v in _views([side.value for side in outputs]) if v.buffer not in restored])
+        results = [view for view in _views([side.value for side in outputs]) if view.buffer not in restored]
+        sandbox.keep(results, original)
         self.borrowed = [(a, a.copy()) for a in spec.outputs if isinstance(a, np.ndarray)]
         sandbox.rewind()
 
@@ -110,14 +112,14 @@ class JacobianEvaluator:
         """`inspect` is given the journal each time that it has been planned for an output."""
         result, one, planned = self._blocks(), functools.cache(_one), None
         pullback = Pullback([array for side in self.inputs.values() for array in side.arrays])
-        with self._rewinding(), contextlib.closing(pullback.tape_recorder):
+        with self._rewinding(), contextlib.closing(pullback.recorder):
             with pullback.recording():
                 outputs = self._evaluate()
             for o, row, scalar in self._each_scalar(outputs, "reverse mode"):
                 if o != planned:
                     pullback.plan(outputs[planned := o].views)
                     if inspect:
-                        inspect(pullback.tape_recorder)
+                        inspect(pullback.recorder)
                 gradient = pullback.run([(scalar, one(scalar.buffer))])
                 for i, side in self.inputs.items():
                     if (i, o) in result:
@@ -153,7 +155,7 @@ class JacobianEvaluator:
 
     def _values_with(self, scalar: View, value: float, i: int) -> dict[int, NDArray[Any]]:
         with self._rewinding():
-            recorders.write(scalar, np.array(value))
+            tracked.fill(scalar, np.array(value))
             return {o: side.read() for o, side in self._evaluate().items() if (i, o) in self._pairs}
 
 
@@ -166,8 +168,8 @@ def _views(values: Sequence[Any]) -> list[View]:
 
 
 def _one(like: Buffer) -> View:
-    view = like.device.dense(like.scalar, ())
-    like.device.write(view, np.ones(()))
+    view = untracked.dense(like.device, like.scalar, ())
+    untracked.fill(view, np.ones(()))
     return view
 
 
@@ -175,11 +177,12 @@ def _one(like: Buffer) -> View:
 def evaluator_for(
     spec: JacobianSpec, perturbs: bool = False, wide: bool = False
 ) -> Iterator[JacobianEvaluator]:
-    """Inputs are perturbed in copies, since they may be read-only or in use by other threads."""
-    sandbox = Sandbox(spec.private() if perturbs else (), wide)
+    """An evaluator in a sandbox. If it `perturbs` inputs it does so in copies, as they may be read-only or in use."""
+    sandbox = Sandbox()
+    substitution = Substitution(spec.private() if perturbs else (), wide, sandbox.protect)
     with nested_call(_EVALUATED_IN_A_SANDBOX) as call:
-        with sandbox.open():
-            yield (evaluator := JacobianEvaluator(spec, sandbox))
+        with sandbox.open(), substitution.open() if perturbs else contextlib.nullcontext():
+            yield (evaluator := JacobianEvaluator(spec, sandbox, substitution.original))
         # A function that was shown copies of live arrays has left no trace in `reached`.
         if call.reached or any(recorders.is_live(view.buffer) for view in _views(spec.inputs)):
             call.lost = {view.buffer for view in sandbox.kept() if view.buffer.scalar.kind == "f"}

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.pytree import arrays_in, describe, float_views, parts
 from kerngrad.jit.kernel import Kernel
+from kerngrad.runtime import untracked
 from kerngrad.runtime.memory import Buffer, View
 
 Pair = tuple[int, int]
@@ -56,8 +57,7 @@ class FlatArgument:
         tables = []
         for views in self._grouped:
             columns = [
-                view.buffer.device.read(source(view)).reshape(-1, math.prod(view.shape[view.rank :]))
-                for view in views
+                untracked.read(source(view)).reshape(-1, math.prod(view.shape[view.rank :])) for view in views
             ]
             tables.append((np.hstack(columns) if len(columns) > 1 else columns[0]).ravel())
         return np.concatenate(tables) if len(tables) > 1 else tables[0]

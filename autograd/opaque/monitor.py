@@ -11,17 +11,25 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from kerngrad.autograd.taint import Leftover, Marks, Window, checksum, follow, footprint, leftover_in, window
-from kerngrad.jit.launch import Launch
+from kerngrad.autograd.opaque.trace import TraceDigest
+from kerngrad.autograd.taint import (
+    ScalarMask,
+    Taint,
+    Window,
+    checksum,
+    footprint,
+    taint_in,
+    trace_taint,
+    window,
+)
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.runtime import recorders
+from kerngrad.runtime.commands import Command, Copy
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, Monitor, blocks
-
-if TYPE_CHECKING:
-    from kerngrad.autograd.opaque.trace import Transcript
 
 _MOST_NOTED = 64
 _uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
@@ -32,7 +40,7 @@ class _Staged(NamedTuple):
     """What a function will write to a captured buffer, if JAX ever runs the call that it has traced."""
 
     name: str
-    marks: Marks
+    marks: ScalarMask
     contents: int
     """The checksum of the buffer until then."""
 
@@ -53,12 +61,19 @@ class _Use:
 
     __slots__ = ("is_launched", "is_own", "marks", "varies", "writes")
 
-    def __init__(self, is_own: bool, marks: Marks | None = None) -> None:
+    def __init__(self, is_own: bool, marks: ScalarMask | None = None) -> None:
         self.is_own, self.marks, self.varies, self.is_launched = is_own, marks, False, False
         self.writes: set[tuple[Window, Hashable]] = set()
 
 
-class Enclosure(Monitor):
+class _Listener(recorders.BlockRecorder):
+    """Stands for a monitor among the open blocks. It is never on a stack, so the monitor misses every command."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.outer, self.monitor = None, monitor
+
+
+class OpaqueCallMonitor(Monitor):
     """One run of such a function. It is opened as a block that records nothing, and so hears of every access.
 
     Make it where the function is called from, since it notes the block that is open there.
@@ -76,32 +91,21 @@ class Enclosure(Monitor):
         name: str,
         in_framework: bool,
         flags: bool = False,
-        transcript: Transcript | None = None,
-        is_rehearsal: bool = False,
+        trace: TraceDigest | None = None,
+        infers_shapes: bool = False,
     ) -> None:
         super().__init__()
-        self._name, self._flags, self._transcript, self._is_rehearsal = name, flags, transcript, is_rehearsal
-        self._outer, self._is_constant = recorders.thread.recorder, recorders.thread.no_grad
+        self._name, self._flags, self._trace, self._infers_shapes = name, flags, trace, infers_shapes
+        self._outer, self._is_constant = recorders.thread.block, recorders.thread.no_grad
         self._block = None if in_framework else self._outer
-        self._enclosing: Enclosure | None = recorders.thread.enclosure
+        self._enclosing = cast(OpaqueCallMonitor | None, recorders.thread.opaque_call)
         self._recorder: Any = None
         """The one that records the function."""
         self._uses: weakref.WeakKeyDictionary[Buffer, _Use] = weakref.WeakKeyDictionary()
         self._noted: set[tuple[object, ...]] = set()
         """The launches that would change nothing in `_uses`, since they have been noted before."""
-        self._is_following = False
+        self._is_tracing = False
         self.nested = set()  # which keeps `blocks` alert
-
-    # As a block
-
-    @property
-    def monitor(self) -> Monitor:
-        return self
-
-    def carries(self, buffer: Buffer) -> bool:
-        return False
-
-    is_live = carries
 
     @contextlib.contextmanager
     def open(self, arguments: Sequence[View], varied: Iterable[View] = ()) -> Iterator[None]:
@@ -111,15 +115,15 @@ class Enclosure(Monitor):
             self._uses[view.buffer].writes.add((window(view), None))
         for view in varied:
             self._uses[view.buffer].varies = True
-        if self._transcript:
-            self._transcript.start(arguments)
+        if self._trace:
+            self._trace.start(arguments)
         thread = recorders.thread
-        self._recorder, thread.enclosure = thread.recorder, self
+        self._recorder, thread.opaque_call = thread.block, self
         try:
-            with blocks.entered(self):  # type: ignore[arg-type]
+            with blocks.entered(_Listener(self)):
                 yield
         finally:
-            thread.enclosure = self._enclosing
+            thread.opaque_call = self._enclosing
 
     def own(self, buffer: Buffer) -> None:
         """Note a buffer that the function has made."""
@@ -139,9 +143,10 @@ class Enclosure(Monitor):
         enclosing = self._enclosing
         return self._is_marked(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
 
-    def handles_alone(self, launch: Launch) -> bool:
+    def handles_alone(self, launch: Command) -> bool:
         """Note a launch, unless another monitor must hear of it too. That is quicker than an `MemoryUse`."""
-        if self._is_following:
+        assert isinstance(launch, KernelLaunch)
+        if self._is_tracing:
             return True
         recorder = (thread := recorders.thread).recorder
         for other in blocks.open:
@@ -156,33 +161,33 @@ class Enclosure(Monitor):
         for position, view in enumerate(launch.views):
             buffer = view.buffer
             is_compared = recorder is not None and buffer.views is None  # for writes by its other owner
-            if buffer.suspended or (buffer.foreign and (is_compared or position in launch.setting.written)):
+            if buffer.suspended or (buffer.foreign and (is_compared or position in launch.bound.written)):
                 return False
-        key = launch.setting, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
+        key = launch.bound, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
         if key not in self._noted:
             if len(self._noted) >= _MOST_NOTED:
                 self._noted.clear()
             self._launched(launch)
             self._noted.add(key)
-        elif self._transcript and recorder is self._recorder:
-            self._transcript.add_launch(launch)
+        elif self._trace and recorder is self._recorder:
+            self._trace.add_launch(launch)
         return True
 
     def missed(self, recorder: Derivatives, access: MemoryUse) -> None:
-        if self.thread != threading.get_ident() or self._is_following:
+        if self.thread != threading.get_ident() or self._is_tracing:
             return
-        if access.launch is not None:
-            return self._launched(access.launch)
-        if self._transcript and recorders.thread.recorder is self._recorder:
-            self._transcript.add_write(access.writes, access.source)
+        if isinstance(access.command, KernelLaunch):
+            return self._launched(access.command)
+        if self._trace and recorders.thread.block is self._recorder:
+            self._trace.add_write(access.command)
         self._check_reads(access.reads)
         varies = any(self._use(view.buffer).varies for view in access.reads)
         for view in access.writes:
             use = self._use(view.buffer)
             self._vary(use, varies or (use.varies and not access.replaces))
             use.writes.add((window(view), None))
-            if isinstance(access.source, View):
-                use.is_launched |= self._use(access.source.buffer).is_launched
+            if isinstance(access.command, Copy):
+                use.is_launched |= self._use(access.command.source.buffer).is_launched
             if use.marks:
                 use.marks.clear(window(view))
 
@@ -191,39 +196,39 @@ class Enclosure(Monitor):
             use = self._uses[buffer] = _Use(False, self._forbidden(buffer))
         return use
 
-    def _forbidden(self, buffer: Buffer) -> Marks | None:
+    def _forbidden(self, buffer: Buffer) -> ScalarMask | None:
         """The scalars of a captured buffer that have a derivative."""
-        if buffer.scalar.kind != "f" or self._is_rehearsal:
+        if buffer.scalar.kind != "f" or self._infers_shapes:
             return None
         is_live = self._outer is not None and not self._is_constant and self._outer.is_live(buffer)
-        leftover = leftover_in(buffer, self._block)
+        taint = taint_in(buffer, self._block)
         if self._block and not is_live:
             return None
-        if (is_live and not (leftover and self._block)) or (self._flags and buffer.requires_grad):
-            return Marks.on_all_of(buffer)
-        return leftover
+        if (is_live and not (taint and self._block)) or (self._flags and buffer.requires_grad):
+            return ScalarMask.on_all_of(buffer)
+        return taint
 
     # Launches
 
-    def _launched(self, launch: Launch) -> None:
-        views, setting = launch.views, launch.setting
+    def _launched(self, launch: KernelLaunch) -> None:
+        views, bound = launch.views, launch.bound
         if _uncomputed:
-            self._check_computed([views[n] for n in setting.plan.reads.arrays])
+            self._check_computed([views[n] for n in bound.analyses.reads.arrays])
         uses, writes = [self._use(view.buffer) for view in views], {}
-        for n, (_, _, offset, shape) in setting.writes.of(views, launch.scalars).items():
+        for n, (_, _, offset, shape) in bound.writes.of(views, launch.scalars).items():
             key = None if uses[n].is_own else footprint(launch, n)
             writes[n] = (views[n].offset + offset, shape, views[n].strides), key
             uses[n].writes.add(writes[n])
             uses[n].is_launched = True
-        if self._is_rehearsal and _staged:
-            self._check_staged([launch.region(setting.plan.reads, n) for n in setting.plan.reads.arrays])
-        if self._transcript and recorders.thread.recorder is self._recorder:
-            self._transcribe(launch, self._transcript, uses, writes)
+        if self._infers_shapes and _staged:
+            self._check_staged([launch.region(bound.analyses.reads, n) for n in bound.analyses.reads.arrays])
+        if self._trace and recorders.thread.block is self._recorder:
+            self._transcribe(launch, self._trace, uses, writes)
         for use in uses:
             if use.marks:
                 self._check_launch(launch, uses, writes)
                 break
-        reads = setting.plan.reads.arrays
+        reads = bound.analyses.reads.arrays
         if sources := [n for n in reads if uses[n].varies and not recorders.is_constant(views[n].buffer)]:
             # Only the compiler can say which arrays depend on these. For its own that hardly matters.
             is_settled = all(uses[n].is_own or uses[n].varies for n in writes)
@@ -236,19 +241,19 @@ class Enclosure(Monitor):
             self._noted.clear()
 
     def _transcribe(
-        self, launch: Launch, transcript: Transcript, uses: Sequence[_Use], writes: Mapping[int, Any]
+        self, launch: KernelLaunch, trace: TraceDigest, uses: Sequence[_Use], writes: Mapping[int, Any]
     ) -> None:
-        for n in launch.plan.reads.arrays:
+        for n in launch.analyses.reads.arrays:
             buffer = launch.views[n].buffer
-            if n in writes and not (uses[n].is_own or self._is_rehearsal or transcript.knows(buffer)):
+            if n in writes and not (uses[n].is_own or self._infers_shapes or trace.knows(buffer)):
                 # The launch may well store each scalar before it loads it.
-                marks = Marks.on_all_of(buffer)
-                if buffer.scalar.kind == "f" and not self._follow(launch, {buffer: marks}):
-                    transcript.add_scratch([] if marks.meets(writes[n][0]) else [buffer])
-        transcript.add_launch(launch)
+                marks = ScalarMask.on_all_of(buffer)
+                if buffer.scalar.kind == "f" and not self._trace_taint(launch, {buffer: marks}):
+                    trace.add_scratch([] if marks.meets(writes[n][0]) else [buffer])
+        trace.add_launch(launch)
 
-    def _check_launch(self, launch: Launch, uses: Sequence[_Use], writes: Mapping[int, Any]) -> None:
-        views, reads = launch.views, launch.plan.reads
+    def _check_launch(self, launch: KernelLaunch, uses: Sequence[_Use], writes: Mapping[int, Any]) -> None:
+        views, reads = launch.views, launch.analyses.reads
         read = [
             n
             for n in reads.arrays
@@ -264,23 +269,23 @@ class Enclosure(Monitor):
                     marks.clear(part)  # It overwrites just what it wrote before.
                 else:
                     doubtful[views[n].buffer] = marks
-        if doubtful and self._follow(launch, doubtful) and read:
+        if doubtful and self._trace_taint(launch, doubtful) and read:
             raise self._refusal(views[read[0]].buffer)
 
-    def _follow(self, launch: Launch, marked: Mapping[Buffer, Marks]) -> bool:
-        self._is_following = True
+    def _trace_taint(self, launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bool:
+        self._is_tracing = True
         try:
-            return follow(launch, marked)
+            return trace_taint(launch, marked)
         finally:
-            self._is_following = False
+            self._is_tracing = False
 
     # Other reads
 
     def check_results(self, views: Sequence[View]) -> None:
         """What the function returns may be a captured array itself, which counts as a read."""
         self._check_reads(views)
-        if self._transcript:
-            self._transcript.add_reads(views)
+        if self._trace:
+            self._trace.add_reads(views)
 
     def _check_computed(self, views: Iterable[View]) -> None:
         for buffer in [view.buffer for view in views if view.buffer in _uncomputed]:
@@ -311,7 +316,7 @@ class Enclosure(Monitor):
 
     def _check_reads(self, views: Sequence[View]) -> None:
         self._check_computed(views)
-        if self._is_rehearsal:
+        if self._infers_shapes:
             self._check_staged(views)
         for view in views:
             if self._is_marked(view) and not recorders.is_constant(view.buffer):
@@ -321,7 +326,7 @@ class Enclosure(Monitor):
         return (marks := self._use(view.buffer).marks) is not None and marks.meets(window(view))
 
     def _refusal(self, buffer: Buffer) -> GradientError:
-        if isinstance(marks := self._use(buffer).marks, Leftover):
+        if isinstance(marks := self._use(buffer).marks, Taint):
             message = f"in which an earlier call of {marks.name} left a derivative"
             hint = "Pass the state in as an argument and return it as a result"
         else:
@@ -340,29 +345,30 @@ class Enclosure(Monitor):
         for buffer, use in list(self._uses.items()):
             if not use.writes or buffer.is_dropped() or buffer in private:
                 continue
-            if self._is_rehearsal and use.is_own and use.is_launched and not use.varies:
+            if self._infers_shapes and use.is_own and use.is_launched and not use.varies:
                 _uncomputed[buffer] = checksum(buffer.whole())
-            if not self._is_rehearsal:
+            if not self._infers_shapes:
                 _staged.pop(buffer, None)
             elif use.varies:
-                _staged[buffer] = staged = _Staged(self._name, Marks(buffer), checksum(buffer.whole()))
+                _staged[buffer] = staged = _Staged(self._name, ScalarMask(buffer), checksum(buffer.whole()))
                 for part, _ in use.writes:
                     staged.marks.add(part)
-            if self._is_rehearsal or buffer.scalar.kind != "f":
+            if self._infers_shapes or buffer.scalar.kind != "f":
                 continue
-            leftover = leftover_in(buffer, self._block) if use.marks is None else use.marks
-            leftover = leftover if isinstance(leftover, Leftover) else None
+            taint = taint_in(buffer, self._block) if use.marks is None else use.marks
+            taint = taint if isinstance(taint, Taint) else None
             varies = use.varies or (recorder is not None and recorder.carries(buffer))
             was_live = outer is not None and not use.is_own and outer.carries(buffer)
             if was_live or (varies and self._block):
+                assert outer is not None
                 outer.monitor.lose(buffer, self._cause())
-            if varies and (leftover or not was_live):
-                leftover = leftover or Leftover(buffer, self._name, self._block)
+            if varies and (taint or not was_live):
+                taint = taint or Taint(buffer, self._name, self._block)
                 for part, key in use.writes:
-                    leftover.add(part)
-                    leftover.stores.update([key] if key else [])
-            if leftover and buffer.foreign and not use.is_own:
-                leftover.contents = checksum(buffer.whole())
+                    taint.add(part)
+                    taint.stores.update([key] if key else [])
+            if taint and buffer.foreign and not use.is_own:
+                taint.contents = checksum(buffer.whole())
 
     def _cause(self) -> Cause:
         return Cause(
@@ -371,6 +377,6 @@ class Enclosure(Monitor):
         )
 
 
-def _receivers(launch: Launch, sources: Sequence[int]) -> Sequence[int]:
+def _receivers(launch: KernelLaunch, sources: Sequence[int]) -> Sequence[int]:
     """The arrays into which a launch writes something that has a derivative by some arrays of floats."""
     return launch.receivers(tuple([n for n in sources if launch.views[n].buffer.scalar.kind == "f"]))

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 from kerngrad.autograd.taint import checksum
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.runtime.commands import Command, Fill
 from kerngrad.runtime.memory import Buffer, View
 
 
-class Transcript:
+class TraceDigest:
     """Hashes a run's launches and writes, and the contents of the arrays that it reads before it writes them.
 
     Buffers are numbered as they are met, since each run has new ones.
@@ -31,24 +31,25 @@ class Transcript:
     def knows(self, buffer: Buffer) -> bool:
         return buffer in self._numbers
 
-    def add_launch(self, launch: Launch) -> None:
+    def add_launch(self, launch: KernelLaunch) -> None:
         views = launch.views
         if None in (numbers := [self._numbers.get(view.buffer) for view in views]):
-            self.add_reads([views[n] for n in launch.plan.reads.arrays])
-            self.add_scratch([views[n].buffer for n in launch.setting.written])
+            self.add_reads([views[n] for n in launch.analyses.reads.arrays])
+            self.add_scratch([views[n].buffer for n in launch.bound.written])
             numbers = [self._number(view.buffer) for view in views]
         places = [(view.offset, view.geometry.words) for view in views]
-        self._add(launch.program._key, launch.dim, launch.scalars, *numbers, *places)
+        self._add(launch.program.key, launch.dim, launch.scalars, *numbers, *places)
 
-    def add_write(self, targets: Sequence[View], source: Any) -> None:
-        """A write from the host, of a view or of NumPy data."""
-        views = [source, *targets] if isinstance(source, View) else targets
-        if isinstance(source, View):
-            self.add_reads([source])
-        elif source is not None:
-            self._add(checksum(source))
-        self.add_scratch([view.buffer for view in targets])
-        self._add(*[(self._number(view.buffer), view.offset, view.geometry.words) for view in views])
+    def add_write(self, command: Command | None) -> None:
+        """Add a `Fill` or a `Copy`. None stands for a use of memory that writes nothing."""
+        reads, writes = (command.reads, command.writes) if command else ((), ())
+        self.add_reads(reads)
+        if isinstance(command, Fill):
+            self._add(checksum(command.data))
+        self.add_scratch([view.buffer for view in writes])
+        self._add(
+            *[(self._number(view.buffer), view.offset, view.geometry.words) for view in (*reads, *writes)]
+        )
 
     def add_reads(self, views: Iterable[View]) -> None:
         for view in views:

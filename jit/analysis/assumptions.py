@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from kerngrad.jit.analysis.intervals import (
     AffineInterval,
     Box,
-    Regions,
     are_distinct,
     box,
     form,
@@ -17,71 +15,27 @@ from kerngrad.jit.analysis.intervals import (
     region,
 )
 from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
-from kerngrad.protocol.code import ExtraArray
-from kerngrad.protocol.index_expr import Access, AccessSet, pruned
+from kerngrad.protocol.code import Assumptions, Signature
+from kerngrad.protocol.index_expr import Access
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import pool
-from kerngrad.runtime.executable import Call, ErrorSink, Executable
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.cpu.privatization import is_worth_copies
 
-_MOST_VERSIONS = 4
-_REMEMBERED = 1024
-_WORTH_A_VERSION = 1 << 14
+WORTH_A_VERSION = 1 << 14
 """A launch of fewer threads makes do with code that assumes less, if that has been compiled."""
 _NARROW = 12
 """With a last axis up to this long, a launch runs faster with its lanes along the axis before."""
-_MERGES_PER_ATOMIC = 16
-"""About how many elements of a scratch copy can be merged in the time of one atomic addition."""
-_ALWAYS_COPIED = 1 << 14
 _WIDEST_SITE = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
-
-
-class Assumptions(NamedTuple):
-    """The options of the pass `assume`, and one of `fold-last-axis`."""
-
-    checks: tuple[int, ...] = ()
-    owned: tuple[int, ...] = ()
-    banded: tuple[int, ...] = ()
-    copied: tuple[int, ...] = ()
-    apart: tuple[int, ...] = ()
-    narrow: bool = False
-
-    def assumed(self) -> dict[str, tuple[int, ...]]:
-        return {name: numbers for name, numbers in self._asdict().items() if name != "narrow"}
-
-    def implies(self, other: Assumptions) -> bool:
-        pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
-        return self.narrow >= other.narrow and all(set(ours) >= set(theirs) for ours, theirs in pairs)
-
-
-class Signature(NamedTuple):
-    """What is known of a variant of a kernel before it is compiled to machine code."""
-
-    questions: AccessSet
-    """Touches of these kinds:
-
-        check     the condition of a check, whose number is in `array`
-        update    a `+=` that may turn out to be owned or banded
-        loops     the same if it is of f32, with the counters of the loops around it in `pins`
-        revisits  the same with only those loops that may round an element again, if it is owned
-        part      the leading indices of a `+=`, which all threads share
-        other     the same indices of a load, store or atomic that may or may not meet those
-    """
-    extras: Sequence[ExtraArray]
-    traffic: Mapping[int, int]
-    """On the CPU, how many scalars a thread may add to each array of floats that others add to as well."""
-    folds: bool
-    """Whether it is worth a version for narrow launches."""
 
 
 class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
     """Gives the premises that hold, and how far apart along the first axis banded threads may meet."""
 
-    def __init__(self, outline: Signature) -> None:
-        super().__init__(outline.questions, measured=outline.traffic)
-        self._traffic = outline.traffic
-        self._folds = outline.folds
+    def __init__(self, signature: Signature) -> None:
+        super().__init__(signature.questions, measured=signature.traffic)
+        self._traffic = signature.traffic
+        self._folds = signature.folds
         self._checks, self._updates, self._parts, self._others = (
             _by_array(self.accesses, kind) for kind in ("check", "update", "part", "other")
         )
@@ -132,14 +86,6 @@ def _by_array(accesses: Sequence[Access], kind: str) -> dict[int, list[Access]]:
     return found
 
 
-def is_worth_copies(view: View, nbytes: int, terms: int, workers: int) -> bool:
-    """Whether workers can sum into their own copies of so much of a view, and whether that beats atomics."""
-    size = view.buffer.scalar.numpy.itemsize
-    if any(stride % size for stride in view.strides):
-        return False
-    return nbytes * workers <= size * max(_MERGES_PER_ATOMIC * terms, _ALWAYS_COPIED)
-
-
 def _are_apart(first: Box, second: Box) -> bool:
     return any(high < start or end < low for (low, high), (start, end) in zip(first, second, strict=False))
 
@@ -181,72 +127,8 @@ def _band(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim
             reach = (spread + sum(abs(w) * (dim[axis] - 1) for axis, w in steps[0].items() if axis)) // weight
     if reach is None or len(stepping) < len(dim):
         return None
-    return None if 16 * reach > dim[0] and math.prod(dim) > 4 * _WORTH_A_VERSION else reach
-
-
-class Variant:
-    """One variant of a kernel on one device. Each launch runs a version whose premises hold for it."""
-
-    pages_per_thread = 2
-    """The room that its log is given first, on a device that has to guess. It grows with experience."""
-
-    def __init__(self, outline: Signature, load: Callable[[Assumptions, bool, bool], Executable]) -> None:
-        """`load` is also told whether the launch is broad, and whether it has long rows."""
-        self.extras = outline.extras
-        self._judge = AssumptionChecker(outline)
-        nodes, accesses = outline.questions
-        self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
-        self._load = load
-        self._versions: dict[Assumptions, Executable] = {}
-
-    def run(self, dim: Dim, views: Sequence[View], scalars: bytes, sink: ErrorSink | None = None) -> None:
-        self.bind(dim, views, scalars)(views, scalars, sink)
-
-    def bind(self, dim: Dim, views: Sequence[View], scalars: bytes) -> Call:
-        """What runs this launch, and every other that differs only in its scalars and addresses."""
-        verdicts = self._judge.at(dim, views)
-        parts = self._parts.at(dim, views).of if self._parts.arrays else None
-        calls: dict[tuple[Assumptions, int], Call] = {}
-        by_scalars: dict[bytes, Call] = {}
-
-        def choose(views: Sequence[View], verdict: tuple[Assumptions, int]) -> Call:
-            executable = self._versions.get(verdict[0]) or self._version(verdict[0], dim)
-            return calls.setdefault(verdict, executable.bind(dim, views, verdict[1], parts))
-
-        def call(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
-            if (found := by_scalars.get(scalars)) is None:
-                verdict = verdicts.of(views, scalars)
-                found = calls.get(verdict) or choose(views, verdict)
-                if len(by_scalars) < _REMEMBERED:
-                    by_scalars[scalars] = found
-            found(views, scalars, sink)
-
-        return call if self._judge.arguments else choose(views, verdicts.of(views, scalars))
-
-    def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
-        crowded, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
-        for params, executable in list(self._versions.items()):
-            if (crowded or threads < _WORTH_A_VERSION) and assumptions.implies(params):
-                return executable
-        assumptions = Assumptions() if crowded else assumptions
-        dim = dim[:-1] if assumptions.narrow else dim
-        return self._versions.setdefault(
-            assumptions, self._load(assumptions, _is_broad(dim), _has_long_rows(dim))
-        )
+    return None if 16 * reach > dim[0] and math.prod(dim) > 4 * WORTH_A_VERSION else reach
 
 
 def _is_narrow(dim: Dim) -> bool:
-    return len(dim) > 1 and dim[-1] <= _NARROW and dim[-2] >= 32 and math.prod(dim) >= _WORTH_A_VERSION
-
-
-def _is_broad(dim: Dim) -> bool:
-    """Whether groups of 64 lanes would be nearly full, and enough for all workers.
-
-    Code of any width suits any launch, so this is only a hint from the first, and never a reason to compile.
-    """
-    return (dim[-1] >= 256 or dim[-1] % 64 == 0) and math.prod(dim) >= 512 * pool.num_threads()
-
-
-def _has_long_rows(dim: Dim) -> bool:
-    """Likewise a hint. Groups have over 32 lanes only if the launch is broad, and then rows are longer."""
-    return dim[-1] >= 32 and math.prod(dim) >= 4096
+    return len(dim) > 1 and dim[-1] <= _NARROW and dim[-2] >= 32 and math.prod(dim) >= WORTH_A_VERSION

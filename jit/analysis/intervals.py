@@ -13,13 +13,10 @@ from typing import NamedTuple
 from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
 from kerngrad.language import types
 from kerngrad.protocol.index_expr import Access, IndexExpr
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Region, View
 
 Box = tuple[tuple[int, int], ...]
 """The least and the greatest index along some leading axes."""
-Region = tuple[int, int, int, tuple[int, ...]]
-"""A part of a view: its first byte, the one after its last, its offset (all from the view's) and shape."""
-
 _LIMITS = {name: (0, 1) if s.kind == "b" else s.limits for name, s in types.SCALARS.items() if s.kind != "f"}
 
 
@@ -204,14 +201,7 @@ def region(view: View, part: Box) -> Region:
     return start, stop, offset, shape
 
 
-def within(view: View, part: Region) -> View:
-    _, _, offset, shape = part
-    if shape == view.shape:
-        return view
-    return View(view.buffer, view.offset + offset, shape, view.strides, view.rank)
-
-
-class Distinct(LaunchAnalysis[tuple[int, ...]]):
+class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
     """The arrays of which no element can be touched by two threads, as in `y[i * n + j]`."""
 
     def answer(self, params: LaunchParams) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """What a launch's own numbers show about races.
 
-The `Screen` clears a launch by bounds on its indices. The `Prover` convicts one by running its index
+The `RaceFilter` clears a launch by bounds on its indices. The `RaceProver` convicts one by running its index
 arithmetic for a sample of the threads, and finding two that race. What is left needs a rehearsal.
 """
 
@@ -82,7 +82,7 @@ def _sample(dim: Dim) -> NDArray[Any]:
     return np.concatenate(parts, axis=1)
 
 
-class Prover(LaunchAnalysis[Race | None]):
+class RaceProver(LaunchAnalysis[Race | None]):
     """Takes accesses whose indices and conditions are all known."""
 
     def answer(self, params: LaunchParams) -> Race | None:
@@ -132,7 +132,7 @@ class Prover(LaunchAnalysis[Race | None]):
         return [np.broadcast_to(value, (4, threads.shape[1])) for value in values]
 
 
-class Screen(LaunchAnalysis[bool]):
+class RaceFilter(LaunchAnalysis[bool]):
     """Whether two threads may make conflicting accesses, for all that the bounds of their indices show."""
 
     def answer(self, params: LaunchParams) -> bool:

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.language.types import ScalarType
-from kerngrad.protocol.code import Code, Target
-from kerngrad.runtime.cpu import blocks, jit, pool
-from kerngrad.runtime.cpu.blocks import address_of
-from kerngrad.runtime.device import Device, convert
-from kerngrad.runtime.executable import Executable
+from kerngrad.protocol.code import Target
+from kerngrad.runtime.casts import convert
+from kerngrad.runtime.cpu import allocator, jit, pool
+from kerngrad.runtime.cpu.allocator import address_of
 from kerngrad.runtime.fenv import in_default_environment
-from kerngrad.runtime.isolation import isolated
-from kerngrad.runtime.memory import Buffer, View, foreign_view
+from kerngrad.runtime.memory import Buffer, Device, View, foreign_view
+from kerngrad.runtime.overlap import spans_overlap
 
 _LARGE = 1 << 15
 """The bytes from which a call through ctypes is quicker than NumPy."""
@@ -47,9 +46,10 @@ class CpuDevice(Device):
 
     name = "cpu"
     dlpack_id = (1, 0)
+    can_reserve = True
 
     def allocate(self, scalar: ScalarType, nbytes: int, zero: bool) -> Buffer:
-        owner, address = blocks.take(nbytes, zero)
+        owner, address = allocator.take(nbytes, zero)
         return Buffer(self, scalar, address, nbytes, owner, True)
 
     def clear(self, buffer: Buffer) -> None:
@@ -80,13 +80,6 @@ class CpuDevice(Device):
             raise ValueError(f"KERNGRAD_LANES must be a power of two up to 64, not {lanes!r}")
         return Target("cpu", " ".join(jit.host()), int(lanes))
 
-    @isolated
-    def load(self, code: Code) -> Executable:
-        with jit.lock:  # so that no fork finds the import half done
-            from kerngrad.runtime.cpu.executable import CpuExecutable
-
-            return CpuExecutable(code)
-
     def wrap(self, data: NDArray[Any], scalar: ScalarType, rank: int) -> View:
         """A view of a NumPy array's memory, on a new foreign buffer."""
         return foreign_view(self, scalar, data, address_of(data), rank, _Region)
@@ -115,10 +108,12 @@ class CpuDevice(Device):
 
     def copy(self, dst: View, src: View) -> None:
         ours, theirs = dst.buffer, src.buffer
-        apart = ours.address + dst.stop <= theirs.address + src.start or (
-            theirs.address + src.stop <= ours.address + dst.start
-        )
-        if theirs.device is self and dst.geometry is src.geometry and _is_solid(dst) and apart:
+        if (
+            theirs.device is self
+            and dst.geometry is src.geometry
+            and _is_solid(dst)
+            and not spans_overlap(dst, src)
+        ):
             pool.move(ours.address + dst.start, theirs.address + src.start, dst.nbytes)
         else:
             self.write(dst, theirs.device.peek(src))

@@ -7,14 +7,13 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kerngrad.jit.analysis.assumptions import is_worth_copies
-from kerngrad.jit.analysis.intervals import Region
 from kerngrad.protocol.code import Code
 from kerngrad.protocol.reports import Site
-from kerngrad.runtime.cpu import blocks, jit, pool
-from kerngrad.runtime.cpu.blocks import address_of
+from kerngrad.runtime.cpu import allocator, jit, pool
+from kerngrad.runtime.cpu.allocator import address_of
+from kerngrad.runtime.cpu.privatization import is_worth_copies
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Region, View
 
 _WORTH_A_WORKER = 100_000
 """The work, in instructions of single threads, that pays for waking one more worker."""
@@ -129,7 +128,7 @@ class _Scratch:
         copies, spacing = self._lay_out(views, self._parts(views, scalars)) if self._parts else self._whole
         workers = min(self._useful, pool.num_threads())
         # It is put back only once it has been merged, and so is zero again.
-        memory = blocks.take_scratch(spacing * workers + _CACHE_LINE)
+        memory = allocator.take_scratch(spacing * workers + _CACHE_LINE)
         base = -(-address_of(memory) // _CACHE_LINE) * _CACHE_LINE
         merges = []
         for copy in copies:
@@ -147,4 +146,4 @@ class _Scratch:
         for first, scalar, length, sums in merges:
             mergers = workers if length * used > _WORTH_A_MERGER else 1
             pool.merge(first, scalar, length, sums, spacing, used, mergers)
-        blocks.give_scratch(memory)
+        allocator.give_scratch(memory)

@@ -1,1 +1,15 @@
-"""Running on NVIDIA GPUs, through the driver API. Nothing here is imported until a GPU is asked for."""
+"""Running on NVIDIA GPUs, through the driver API. Its modules are imported only when a GPU is asked for.
+
+    driver      starts the driver, calls it, and explains its failures
+    queue       a GPU's context, stream and memory pool
+    device      `CudaDevice`; `strided` has the PTX behind its fills, copies and sums
+    executable  launches compiled code; `status` collects what its threads print and report
+    exporting   lends GPU memory to other libraries, and `importing` borrows theirs; `dlpack` serves both
+
+It may import `language`, `protocol` and the rest of `runtime`.
+"""
+
+
+def cuda_name(ordinal: int) -> str:
+    """The name by which users call a GPU."""
+    return f"cuda:{ordinal}" if ordinal else "cuda"

@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 from kerngrad.language import types
 from kerngrad.language.errors import Error
 from kerngrad.language.types import ScalarType
-from kerngrad.protocol.code import Code, Target
-from kerngrad.runtime.cuda import exchange
+from kerngrad.protocol.code import Target
+from kerngrad.runtime.casts import convert
+from kerngrad.runtime.cuda import cuda_name
+from kerngrad.runtime.cuda.dlpack import DLPACK_CUDA
 from kerngrad.runtime.cuda.driver import cu, is_inherited
-from kerngrad.runtime.cuda.executable import CudaExecutable
+from kerngrad.runtime.cuda.exporting import Export
 from kerngrad.runtime.cuda.queue import Queue
 from kerngrad.runtime.cuda.status import Status
 from kerngrad.runtime.cuda.strided import Strided, is_dense
-from kerngrad.runtime.device import Device, convert, cuda_name
-from kerngrad.runtime.executable import Executable
-from kerngrad.runtime.isolation import isolated
-from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.memory import Buffer, Device, View
+from kerngrad.runtime.overlap import spans_overlap
 
 
 class CudaDevice(Device):
@@ -31,7 +31,7 @@ class CudaDevice(Device):
 
     def __init__(self, ordinal: int) -> None:
         self.name = cuda_name(ordinal)
-        self.dlpack_id = (exchange.DLPACK_CUDA, ordinal)
+        self.dlpack_id = (DLPACK_CUDA, ordinal)
         self.queue = Queue(ordinal)
         self.status = Status(self.queue)
         self._strided = Strided(self.queue)
@@ -58,10 +58,6 @@ class CudaDevice(Device):
     def target(self) -> Target:
         """The oldest architecture, whose PTX serves all. The driver compiles it for the GPU at hand."""
         return Target("cuda", "sm_75")
-
-    @isolated
-    def load(self, code: Code) -> Executable:
-        return CudaExecutable(code, self)
 
     def read(self, view: View) -> NDArray[Any]:
         data = np.empty(view.shape, view.buffer.scalar.numpy)
@@ -98,7 +94,7 @@ class CudaDevice(Device):
     def copy(self, dst: View, src: View) -> None:
         if src.buffer.device is not self:
             self.write(dst, src.buffer.device.peek(src))
-        elif _overlap(dst, src):
+        elif spans_overlap(dst, src):
             self.copy(dst, self.dense_copy(src))
         elif dst.buffer.scalar is src.buffer.scalar and is_dense(dst, src):
             self.copy_bytes(dst.buffer, dst.start, src.buffer, src.start, dst.stop - dst.start)
@@ -107,7 +103,7 @@ class CudaDevice(Device):
 
     def add(self, dst: View, src: View) -> None:
         narrower = src.buffer.scalar.bits < dst.buffer.scalar.bits
-        if src.buffer.device is not self or narrower or _overlap(dst, src):
+        if src.buffer.device is not self or narrower or spans_overlap(dst, src):
             staged = self.dense(dst.buffer.scalar if narrower else src.buffer.scalar, src.shape)
             self.copy(staged, src)
             src = staged
@@ -131,8 +127,8 @@ class CudaDevice(Device):
         sums, size = wide.buffer.whole(), view.buffer.scalar.numpy.itemsize
         self._strided.apply("add", View(view.buffer, view.start, sums.shape, (size,), 1), sums)
 
-    def export(self, view: View) -> exchange.Export:
-        return exchange.Export(self, view)
+    def export(self, view: View) -> Export:
+        return Export(view, self.queue)
 
     def synchronize(self) -> None:
         self.status.collect()
@@ -147,8 +143,3 @@ class CudaDevice(Device):
                 self.synchronize()
         except Error as error:
             print(f"kerngrad: a launch on {self.name} failed: {error}", file=sys.stderr)
-
-
-def _overlap(a: View, b: View) -> bool:
-    first, second = a.buffer.address, b.buffer.address
-    return max(first + a.start, second + b.start) < min(first + a.stop, second + b.stop)

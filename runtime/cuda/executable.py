@@ -5,19 +5,15 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from kerngrad.jit.analysis.intervals import within
 from kerngrad.language import types
 from kerngrad.protocol import cuda_abi
 from kerngrad.protocol.code import Code
 from kerngrad.protocol.sums import MOST_ROUNDINGS
+from kerngrad.runtime.cuda.device import CudaDevice
 from kerngrad.runtime.cuda.queue import Module
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
-from kerngrad.runtime.memory import Buffer, View
-
-if TYPE_CHECKING:
-    from kerngrad.runtime.cuda.device import CudaDevice
+from kerngrad.runtime.memory import Buffer, View, within
 
 _SUMMING_BLOCKS = 512
 """Each block ends a sum with an atomic, and those on one element wait for one another."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from kerngrad.language.errors import KernelError
 from kerngrad.protocol import cuda_abi
-from kerngrad.protocol.reports import ResidualsFull, Site
+from kerngrad.protocol.reports import Site, WorkspaceFull
 from kerngrad.runtime import callsites
 from kerngrad.runtime.callsites import CallSite
 from kerngrad.runtime.cuda.driver import cu
@@ -60,7 +60,7 @@ class Status:
             self._launches.clear()
             if any(counters):
                 self._clear()
-        if text and not isinstance(failure, ResidualsFull):  # That launch will run again.
+        if text and not isinstance(failure, WorkspaceFull):  # That launch will run again.
             sys.stdout.write(text)
         if failure is not None:
             try:

@@ -5,8 +5,8 @@ import pytest
 from differences import assert_close, check_program, doubles, integers, parameter
 
 import kerngrad as kg
-from kerngrad.jit.analysis.intervals import Distinct, Regions
-from kerngrad.protocol.index_expr import Access, AccessSet, Node
+from kerngrad.jit.analysis.intervals import DisjointStores, Regions
+from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr
 
 LARGE = 6000
 
@@ -146,14 +146,14 @@ def random_index(rng, nodes, depth):
     """Adds the nodes of a random index, and gives its position and a function that computes it."""
     choice = rng.randint(3 if depth == 0 else 11)
     if choice < 2:
-        nodes.append(Node("thread", "i32", literal=(choice,)))
+        nodes.append(IndexExpr("thread", "i32", literal=(choice,)))
         return len(nodes) - 1, lambda ids: ids[choice]
     if choice == 2:
-        nodes.append(Node("constant", "i32", literal=(number := int(rng.randint(-3, 9)),)))
+        nodes.append(IndexExpr("constant", "i32", literal=(number := int(rng.randint(-3, 9)),)))
         return len(nodes) - 1, lambda ids: np.full_like(ids[0], number)
     op = ["add", "add", "sub", "mul", "mod", "floordiv", "min", "and"][choice - 3]
     (x, left), (y, right) = (random_index(rng, nodes, depth - 1) for _ in range(2))
-    nodes.append(Node(op, "i32", (x, y)))
+    nodes.append(IndexExpr(op, "i32", (x, y)))
     names = {
         "sub": "subtract",
         "mul": "multiply",
@@ -180,7 +180,7 @@ def test_footprints_hold_what_is_touched_and_distinct_stores_are_distinct(rng):
             }
         start, stop, _, _ = Regions(indexing)(dim, views, b"")[0]
         assert all(start <= 4 * place < stop for place, _ in touched)
-        if Distinct(indexing)(dim, views, b""):
+        if DisjointStores(indexing)(dim, views, b""):
             proofs += 1
             assert len(dict(touched)) == len(touched)
     assert proofs > 200

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import kerngrad as kg
-from kerngrad.jit.analysis.intervals import Distinct, Regions
+from kerngrad.jit.analysis.intervals import DisjointStores, Regions
 from kerngrad.jit.analysis.memo import LaunchParams
 from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr
-from kerngrad.runtime.cpu import blocks
+from kerngrad.runtime.cpu import allocator
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_rule_for_a_range_of_arguments_agrees_with_each_of_them(rng):
         for op in rng.choice(ops, 3):
             nodes.append(IndexExpr(str(op), "i32", tuple(rng.randint(len(nodes), size=2).tolist())))
         touches = [Access(0, "store", (int(rng.randint(8)), n), -1, (), ()) for n in (6, 7)]
-        for question in Regions(AccessSet(nodes, touches)), Distinct(AccessSet(nodes, touches)):
+        for question in Regions(AccessSet(nodes, touches)), DisjointStores(AccessSet(nodes, touches)):
             for numbers in rng.randint(-3, 12, (40, 2)):
                 expected = question.answer(LaunchParams((4,), views, dict(enumerate(numbers.tolist()))))
                 assert question((4,), views, numbers.astype("<i8").tobytes()) == expected
@@ -170,7 +170,7 @@ def test_whatever_refers_to_a_gradient_sees_it_replaced(size, hold):
 
 @pytest.mark.cpu_only
 def test_memory_is_used_again_zeroed_but_not_while_a_view_of_it_lives():
-    blocks.release()
+    allocator.release()
     size = 1 << 18
     row = np.asarray(kg.ones(size))[5:]
     freed = np.asarray(kg.full(size, 2.0)).ctypes.data
@@ -182,4 +182,4 @@ def test_memory_is_used_again_zeroed_but_not_while_a_view_of_it_lives():
 def test_the_unused_memory_is_bounded():
     arrays = [kg.empty(1 << 20) for _ in range(40)]
     arrays.clear()
-    assert blocks.SPARE_BYTES // 2 < sum(map(len, blocks._spares.blocks)) <= blocks.SPARE_BYTES
+    assert allocator.SPARE_BYTES // 2 < sum(map(len, allocator._spares.blocks)) <= allocator.SPARE_BYTES

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import kerngrad as kg
-from kerngrad.compiler import codegen, driver
+from kerngrad.compiler import backend, codegen
 from kerngrad.runtime import cache
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.device import CPU
@@ -146,7 +146,7 @@ def test_code_for_another_cpu_is_not_used(folder, monkeypatch):
             x[0] = 1.0
 
         seen = []
-        monkeypatch.setattr(driver, "generate", lambda *a: seen.append(a[1]) or codegen.generate(*a))
+        monkeypatch.setattr(backend, "generate", lambda *a: seen.append(a[1]) or codegen.generate(*a))
         fill[1](kg.zeros(1))
         return seen
 

@@ -8,7 +8,7 @@ import pytest
 
 import kerngrad as kg
 from kerngrad.autograd import retention
-from kerngrad.runtime.cpu import blocks
+from kerngrad.runtime.cpu import allocator
 
 pytestmark = pytest.mark.cpu_only
 
@@ -23,7 +23,7 @@ def traced():
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
-    blocks.release()
+    allocator.release()
     yield allocated
     tracemalloc.stop()
     kg.set_num_threads(None)
@@ -43,11 +43,11 @@ def test_the_private_copies_of_a_scatter_count_among_the_spare_memory(extent, tr
 
     kg.set_num_threads(8)
     run()
-    blocks.release()
+    allocator.release()
     tracemalloc.start()
     run()
     run()
-    assert traced() < blocks.SPARE_BYTES + 100_000
+    assert traced() < allocator.SPARE_BYTES + 100_000
 
 
 @kg.kernel
@@ -130,7 +130,7 @@ STEPS += [builds, trees, custom_state]
 @pytest.mark.parametrize("checkpoint", [False, True])
 @pytest.mark.parametrize("step", STEPS)
 def test_nbytes_is_what_dropping_the_tape_frees(step, checkpoint, traced, monkeypatch):
-    monkeypatch.setattr(blocks, "SPARE_BYTES", 0)
+    monkeypatch.setattr(allocator, "SPARE_BYTES", 0)
     monkeypatch.setattr(retention, "_NEGLIGIBLE", 0)
     w, y = kg.ones(1, requires_grad=True), kg.ones(4)
     with kg.Tape(checkpoint=checkpoint):

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.creation import empty
 from kerngrad.arrays.indexing import as_shape
-from kerngrad.language.types import ArrayOf, DType, SparseBase
-from kerngrad.protocol.layout import Layout
+from kerngrad.jit.domains import DomainView, Expansion
+from kerngrad.jit.program import Program
+from kerngrad.language.types import ArrayOf, SparseBase
 from kerngrad.protocol.sparse_layout import MAX_KEY_BITS, Blocking
 from kerngrad.runtime import recorders
-from kerngrad.runtime.device import get_device
-from kerngrad.spatial.sparse.topology import Keys, Topology, rounded
-from kerngrad.verification import sandbox
+from kerngrad.spatial.sparse import launching
+from kerngrad.spatial.sparse.kernels import copy_cells
+from kerngrad.spatial.sparse.pool import BlockPool
 
 _MAX_RANK = 4
 _MAX_CELLS = 1 << 24
@@ -28,19 +29,11 @@ _lock = threading.Lock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class Leaf(NamedTuple):
-    """Stands among a launch's views for one leaf of a grid's element type, as if the grid were dense."""
-
-    grid: SparseGrid
-    number: int
-    layout: Layout
-
-
 class _DispatchKey(NamedTuple):
     text: str
 
 
-class SparseGrid(SparseBase):
+class SparseGrid(SparseBase, BlockPool):
     """An array for kernels, whose memory follows the blocks that they have written. The rest reads as zero.
 
     `kernel[grid](...)` runs one thread for each cell of the active blocks.
@@ -54,33 +47,20 @@ class SparseGrid(SparseBase):
     def __init__(self, shape: Any, dtype: Any = float, block: Any = 8, device: str | None = None) -> None:
         # Each extent is checked alone, since their product may exceed that of any array.
         extents = shape if isinstance(shape, tuple | list) else [shape]
-        self._shape = shape = tuple(n for extent in extents for n in as_shape(extent))
+        shape = tuple(n for extent in extents for n in as_shape(extent))
         if not 1 <= len(shape) <= _MAX_RANK:
             raise ValueError(f"a sparse grid has from 1 to {_MAX_RANK} axes, not {len(shape)}")
         form = Blocking.of(shape, _as_block(block, len(shape)))
         if sum(form.bits) > MAX_KEY_BITS:
             raise ValueError(f"shape {shape} has more than 2**{MAX_KEY_BITS} blocks of {form.block}")
         with recorders.paused():
-            self._like = empty((1,) * len(shape), dtype, device)
-            """What the frontend takes the grid for. `gradcheck` widens it as it does any array."""
-        self.form = str(form)
-        self.topology = self._nothing = Topology(form, get_device(device))
-        with recorders.paused():
-            self.pool = self._zeros = self.new_pool(1)
-        """The cells of each slot. Slot 0 is all zeros, as are those that no block has yet."""
+            super().__init__(shape, empty((1,) * len(shape), dtype, device), form)
+        self._nothing, self._zeros = self.topology, self.pool
         with _lock:
             _grids.add(self)
 
     def __class_getitem__(cls, dtype: Any) -> ArrayOf:
         return ArrayOf(dtype)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def dtype(self) -> DType:
-        return self._like.dtype
 
     @property
     def ndim(self) -> int:
@@ -120,8 +100,6 @@ class SparseGrid(SparseBase):
 
     def to_dense(self) -> Array:
         """A new array with the same shape and contents. Differentiable."""
-        from kerngrad.spatial.sparse.kernels import copy_cells
-
         dense = allocate(as_shape(self._shape), self.dtype, self.topology.device, zero=True)
         copy_cells[self](self, dense)
         return dense
@@ -137,41 +115,20 @@ class SparseGrid(SparseBase):
     # For launches
 
     @property
-    def views(self) -> tuple[Leaf, ...]:
-        return tuple([Leaf(self, n, view.layout) for n, view in enumerate(self._like.views)])
+    def views(self) -> tuple[DomainView, ...]:
+        return tuple([DomainView(self, n, view.layout) for n, view in enumerate(self._like.views)])
 
     @property
     def dispatch_key(self) -> _DispatchKey:
         return _DispatchKey(f"Sparse{self._like.dispatch_key.text} {self.form}")
 
-    def become(self, topology: Topology, pool: Array) -> None:
-        sandbox.before_rebinding(self, "topology", "pool")
-        self.topology, self.pool = topology, pool
+    def _launch(
+        self, program: Program[Any], dim: Any, views: Sequence[Any], scalars: bytes, check_races: bool | None
+    ) -> None:
+        launching.launch(program, dim, views, scalars, check_races)
 
-    def new_pool(self, slots: int) -> Array:
-        return allocate((slots, self.topology.form.cells), self.dtype, self.topology.device, zero=True)
-
-    def enlarged(self, slots: int) -> Array:
-        """A copy of the pool with so many slots."""
-        used = self.topology.count + 1
-        with keeping_derivatives():
-            pool = self.new_pool(slots)
-            if used > 1:
-                pool[:used].assign(self.pool[:used])
-        return pool
-
-    def activate(self, keys: Keys) -> None:
-        """Give the next slots to these inactive blocks."""
-        if len(keys):
-            before, topology, pool = self.topology.count, self.topology.extended(keys), self.pool
-            if topology.count >= len(pool):
-                pool = self.enlarged(1 + rounded(max(topology.count, before + before // 2)))
-            self.become(topology, pool)
-
-
-def keeping_derivatives() -> contextlib.AbstractContextManager[None]:
-    """For moving cells about, which must not cut their derivatives even under `kg.no_grad`."""
-    return recorders.recorded_by(recorders.thread.recorder, no_grad=False)
+    def _expand(self, program: Program[Any], dim: Any, views: Sequence[Any], scalars: bytes) -> Expansion:
+        return launching.expand(program, dim, views, scalars)
 
 
 def deactivate_all() -> None:

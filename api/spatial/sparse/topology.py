@@ -12,9 +12,8 @@ from kerngrad.language import types
 from kerngrad.language.lazy import cached_property
 from kerngrad.language.types import DType
 from kerngrad.protocol.sparse_layout import Blocking
-from kerngrad.runtime import recorders
-from kerngrad.runtime.device import Device
-from kerngrad.runtime.memory import MAX_EXTENT, View
+from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime.memory import MAX_EXTENT, Device, View
 
 Keys = NDArray[np.int64]
 
@@ -91,5 +90,5 @@ class Topology:
         """A new array of one axis, which a tape takes for a constant that was there all along."""
         with recorders.paused():
             (view,) = allocate(data.shape[:1], dtype, self.device, zero=False).views
-        self.device.write(view, data)
+        untracked.fill(view, data)
         return view

@@ -12,7 +12,7 @@ from conftest import heavy
 from differences import assert_close, check_program, constant, integers, marked_line, parameter
 
 import kerngrad as kg
-from kerngrad.jit.launch import Launch
+from kerngrad.jit.launch import KernelLaunch
 
 
 def same(actual, expected, dtype=None):
@@ -51,8 +51,8 @@ def compiles(caplog):
 @pytest.fixture
 def launches(monkeypatch):
     """Those that have run."""
-    seen, run = [], Launch.run
-    monkeypatch.setattr(Launch, "run", lambda self, *args: (seen.append(self), run(self, *args))[1])
+    seen, run = [], KernelLaunch.execute
+    monkeypatch.setattr(KernelLaunch, "execute", lambda self, *args: (seen.append(self), run(self, *args))[1])
     yield seen
     seen.clear()
 

@@ -1,42 +1,52 @@
-"""Python's operators on `kg.Array`, and its place among NumPy's.
-
-The modules that do the work need `Array` themselves, so each is imported when it is first used.
-"""
+"""Python's operators on `kg.Array`, and its place among NumPy's."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from kerngrad.arrays import conversions
 from kerngrad.language.types import ArrayBase
 from kerngrad.runtime import recorders
-
-if TYPE_CHECKING:
-    from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Device, View
 
 _Method = Callable[[Any, Any], Any]
 _BY_UFUNC: dict[np.ufunc, tuple[str, str]] = {}
 """The name and the symbol of the operator for which a NumPy array calls each of these."""
 
 
-@functools.cache
-def _elementwise() -> Any:
-    from kerngrad.ops import elementwise
+class Expressions(Protocol):
+    """What carries out the operators, by launching kernels. That is a layer above, in `api/ops/`."""
 
-    return elementwise
+    def unary(self, name: str, symbol: str, operand: Any) -> Any: ...
+
+    def binary(self, name: str, symbol: str, left: Any, right: Any) -> Any: ...
+
+    def in_place(self, name: str, symbol: str, left: Any, right: Any) -> Any: ...
+
+    def call_builtin(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device
+    ) -> Any: ...
+
+
+_expressions: Expressions
+
+
+def install(expressions: Expressions) -> None:
+    """Give arrays their operators. `import kerngrad` does this."""
+    global _expressions
+    _expressions = expressions
 
 
 def _unary(name: str, symbol: str) -> Callable[[Any], Any]:
-    return lambda self: _elementwise().unary(name, symbol, self)
+    return lambda self: _expressions.unary(name, symbol, self)
 
 
 def _comparison(symbol: str, ufunc: np.ufunc) -> _Method:
     name, _ = _BY_UFUNC[ufunc] = ufunc.__name__, symbol
-    return lambda self, other: _elementwise().binary(name, symbol, self, other)
+    return lambda self, other: _expressions.binary(name, symbol, self, other)
 
 
 def _binary(symbol: str, ufunc: np.ufunc) -> tuple[_Method, _Method, _Method]:
@@ -44,8 +54,8 @@ def _binary(symbol: str, ufunc: np.ufunc) -> tuple[_Method, _Method, _Method]:
     name = ufunc.__name__
     return (
         _comparison(symbol, ufunc),
-        lambda self, other: _elementwise().binary(name, symbol, other, self),
-        lambda self, other: _elementwise().in_place(name, symbol, self, other),
+        lambda self, other: _expressions.binary(name, symbol, other, self),
+        lambda self, other: _expressions.in_place(name, symbol, self, other),
     )
 
 
@@ -86,13 +96,13 @@ class Operators(ArrayBase):
     __hash__ = object.__hash__
 
     def _call_builtin(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return _elementwise().call_builtin(function, args, kwargs, self.views[0].buffer.device)
+        return _expressions.call_builtin(function, args, kwargs, self.views[0].buffer.device)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """`data * array` is an expression. Any other use of a ufunc converts the array."""
         is_operator = method == "__call__" and ufunc in _BY_UFUNC
         if is_operator and not options and isinstance(inputs[0], np.ndarray | np.generic):
-            return _elementwise().binary(*_BY_UFUNC[ufunc], *inputs)
+            return _expressions.binary(*_BY_UFUNC[ufunc], *inputs)
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(array, ArrayBase) for array in written):
             return NotImplemented
@@ -104,7 +114,7 @@ class Operators(ArrayBase):
         return conversions.call_function(function, types, args, kwargs)
 
     def _carries_a_derivative(self) -> bool:
-        recorder, buffers = recorders.thread.recorder, [view.buffer for view in self.views]
+        recorder, buffers = recorders.thread.block, [view.buffer for view in self.views]
         return any(
             buffer.scalar.kind == "f"
             and not recorders.is_constant(buffer)

@@ -1,0 +1,64 @@
+"""Takes a variant that `tidy` has finished down to a target's code, given what its launch has proved."""
+
+from xdsl.dialects.builtin import ModuleOp
+
+from kerngrad.compiler.codegen import cpu_of, generate
+from kerngrad.compiler.interfaces import kernel_in
+from kerngrad.dialects.base import walk
+from kerngrad.lowering import arrays, pipelines, reports
+from kerngrad.lowering.cpu import codegen, features
+from kerngrad.lowering.llvm.emit import emit
+from kerngrad.lowering.llvm.frames import frame_bytes
+from kerngrad.lowering.remarks import remarks
+from kerngrad.passes.analysis import cost
+from kerngrad.protocol.code import Assumptions, Code, Target
+from kerngrad.protocol.requests import Remark
+from kerngrad.runtime.cpu import jit
+
+
+def code(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
+    """An object file or PTX, with what a device must know to launch it."""
+    text, described = _to_llvm(module, target, assumptions)
+    return described._replace(image=generate(text, target))
+
+
+def listings(module: ModuleOp, target: Target) -> tuple[str, str]:
+    """The LLVM text and the assembly of code that assumes nothing."""
+    text, _ = _to_llvm(module, target, Assumptions())
+    if target.kind == "cpu":
+        return text, codegen.emit_assembly(text, jit.machine(cpu_of(target)))
+    return text, generate(text, target).decode()
+
+
+def remarks_on(module: ModuleOp, target: Target, assumptions: Assumptions) -> list[Remark]:
+    """What lowering does with each access and each check."""
+    _specialize(module, assumptions)
+    is_gpu = target.kind != "cpu"
+    pipelines.run("cuda-threads" if is_gpu else f"cpu-threads{{{_cpu_options(target, assumptions)}}}", module)
+    return [Remark(*each) for each in remarks(kernel_in(module), is_gpu)]
+
+
+def _specialize(module: ModuleOp, assumptions: Assumptions) -> None:
+    options = " ".join(f"{name}={','.join(map(str, n))}" for name, n in assumptions.assumed().items() if n)
+    pipelines.run(f"specialize{{{options}}}", module)
+
+
+def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tuple[str, Code]:
+    """The LLVM text of a module, and all of its `Code` but the image."""
+    func = kernel_in(module)
+    _specialize(module, assumptions)
+    additions, instructions, collides = cost.additions(func), cost.instructions(func), cost.collides(func)
+    plans = {op.string("plan") for op in walk(func.block) if "plan" in op.attributes}
+    if target.kind == "cpu":
+        pipelines.run(f"cpu{{{_cpu_options(target, assumptions)}}}", module)
+    else:
+        pipelines.run("cuda", module)
+    scratch = [(n, None if n in assumptions.copied else additions[n]) for n in arrays.scratch_arrays(module)]
+    sites, sums, banded = reports.sites(module), "uniform" in plans, "banded" in plans
+    return emit(module), Code(b"", sites, scratch, instructions, sums, banded, frame_bytes(module), collides)
+
+
+def _cpu_options(target: Target, assumptions: Assumptions) -> str:
+    has = cpu_of(target).features
+    flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={assumptions.narrow}"
+    return f"lanes={target.lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()

@@ -1,0 +1,65 @@
+"""Reads off a kernel's IR what the host must know to launch it, as the plain data of `protocol/`."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from xdsl.dialects.builtin import ModuleOp
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Value, walk
+from kerngrad.dialects.locations import frames
+from kerngrad.dialects.types import f32, scalar_name
+from kerngrad.language.errors import Frame
+from kerngrad.passes.analysis import cost
+from kerngrad.passes.analysis.accesses import is_access
+from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.optimize.assume import questions, scattered
+from kerngrad.protocol.code import ExtraArray, Role, Signature, Target
+from kerngrad.protocol.layout import Layout
+from kerngrad.protocol.summaries import Interface
+
+
+def kernel_in(module: ModuleOp) -> k.FuncOp:
+    """The one function of a module that the JIT compiles."""
+    return cast(k.FuncOp, module.ops.first)
+
+
+def interface_of(func: k.FuncOp) -> Interface:
+    position = {array: n for n, array in enumerate(func.arrays)}
+    writes = [op for op in walk(func.block) if is_access(op) and op.EFFECTS.writes]
+    places = {position[op.array]: frames(op.location) for op in reversed(writes)}
+    draws = any(type(op) is k.DrawOp for op in walk(func.block))
+    return Interface(func.sym_name.data, [func.name_of(array) for array in position], places, draws)
+
+
+def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
+    """The arguments that passes have added to a kernel."""
+
+    def layout(array: Value) -> Layout:
+        found = k.layout(array)
+        return Layout(scalar_name(found.element), found.shape, found.strides, found.overlapping)
+
+    return [
+        ExtraArray(Role(role), source, layout(array)) for array, (role, source) in func.extra_arrays().items()
+    ]
+
+
+def signature_of(func: k.FuncOp, target: Target) -> Signature:
+    """The signature of a variant that `tidy` has finished."""
+    traffic, asked = cost.additions(func), questions(func)
+    copiable = {*scattered(func), *(access.array for access in asked.accesses if access.kind == "other")}
+    shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
+    return Signature(asked, extra_arrays(func), shared, target.kind == "cpu" and not func.library)
+
+
+def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:
+    """The place of the first f32 value between an active array and a written one, if there is any."""
+    ops, activity = list(walk(func.block)), Activity(func)
+    # No derivative passes through the body of a function with a rule, but its rounding does.
+    arguments = [value for op in ops if type(op) is k.SealOp for value in op.outputs]
+    calls = [op for op in ops if type(op) is k.CustomOp and any(map(activity.on_path, op.outputs))]
+    bodies = Activity(func, arguments, [value for op in calls for value in op.values])
+    for op in ops:
+        if any(v.type == f32 and (activity.on_path(v) or bodies.on_path(v)) for v in op.outputs):
+            return frames(op.location)
+    return None

@@ -1,0 +1,125 @@
+"""What is worked out once, for all the launches of a program that differ only in scalars and addresses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kerngrad.jit.analysis.intervals import DisjointStores, Regions
+from kerngrad.jit.analysis.memo import AnalysisCache
+from kerngrad.jit.analysis.races import Race, RaceFilter, RaceProver
+from kerngrad.protocol.summaries import Aliasing, MemorySummary
+from kerngrad.runtime.executable import Call
+from kerngrad.runtime.memory import Device, View
+
+_FEW = 4
+"""Up to so many buffers, comparing each pair is quicker than making a set."""
+
+
+class AccessAnalyses:
+    """The launch analyses of a program whose arrays overlap in one way, and the state of its race check.
+
+    Attributes:
+        writes, reads: the region of each array that a launch may write, or read.
+        disjoint: the arrays whose stores might collide for all that the code shows, but cannot in a launch.
+        prover: finds a race from a launch's indices alone.
+        filter: says whether a launch needs an instrumented run. It is None once one has found no race.
+        instrumented_runs: how many of those have been made.
+        raced: whether one of them found a race.
+        observation: a load that one of them found to pass on what another thread's atomic left.
+    """
+
+    def __init__(self, memory: MemorySummary, aliasing: Aliasing | None, checked: bool = False) -> None:
+        """If it is `checked`, the first launch that may race gets an instrumented run."""
+        self.memory = memory
+        self.aliasing = aliasing
+        self.writes = Regions(memory.writes)
+        self.reads = Regions(memory.reads)
+        self.disjoint = DisjointStores(memory.stores) if memory.stores.accesses else None
+        self.prover = RaceProver(memory.suspects) if memory.suspects.accesses else None
+        self.filter = RaceFilter(memory.doubts) if checked and memory.doubts.accesses else None
+        self.instrumented_runs = 0
+        self.raced = False
+        self.observation: Race | None = None
+
+
+class BoundLaunch:
+    """A program's analyses and code, bound to one device, one `dim` and arrays of given geometries.
+
+    Attributes:
+        call: the primal's packed call, once a launch has needed it.
+        written: the positions of the arrays that the kernel may write.
+        writes, disjoint: the cached results of those analyses.
+        may_race: gives a true value for a launch that needs `race_check.check`.
+        autograd_cache: what `autograd/` has worked out for these launches.
+    """
+
+    __slots__ = (
+        "analyses",
+        "autograd_cache",
+        "call",
+        "device",
+        "dim",
+        "disjoint",
+        "may_race",
+        "writes",
+        "written",
+    )
+
+    def __init__(
+        self,
+        analyses: AccessAnalyses,
+        device: Device,
+        dim: tuple[int, ...],
+        views: Sequence[View],
+        placement: object,
+    ) -> None:
+        self.analyses = analyses
+        self.device = device
+        self.dim = dim
+        self.call: Call | None = None
+        self.written = analyses.writes.arrays
+        self.writes = analyses.writes.at(dim, views)
+        self.disjoint = analyses.disjoint and analyses.disjoint.at(dim, views)
+        self.may_race: AnalysisCache[Any] | None = None
+        self.choose_race_test(views, placement)
+        self.autograd_cache: dict[object, Any] = {}
+
+    def choose_race_test(self, views: Sequence[View], placement: object) -> None:
+        """Test for launches that may race while there is a filter, and afterwards for those that surely do."""
+        analysis = self.analyses.filter or self.analyses.prover
+        self.may_race = analysis.at(self.dim, views, placement) if analysis else None
+
+
+# The key under which a program keeps a bound launch. It is computed by generated code, for speed.
+
+
+def define(lines: Sequence[str], names: dict[str, Any]) -> Callable[..., Any]:
+    """The function named `function`, given its `def` line and then its body, and its globals."""
+    exec("\n    ".join(lines), names)
+    function: Callable[..., Any] = names.pop("function")
+    return function
+
+
+@functools.lru_cache(maxsize=256)
+def classifier(count: int) -> Callable[[tuple[int, ...], Sequence[View]], tuple[tuple[object, ...], bool]]:
+    """A function of a `dim` and so many views, which gives their key and whether they are plain.
+
+    Plain views are on different buffers, none of which is foreign, suspended or tainted.
+    """
+    lines, key, special = classification(count)
+    return define(["def function(dim, views):", *lines, f"return {key}, not ({special})"], {})
+
+
+def classification(count: int) -> tuple[list[str], str, str]:
+    """The code of `classifier`: lines that unpack `views`, the key, and a test for views that are not plain."""
+    each = range(count)
+    lines = [f"[{', '.join(f'w{n}' for n in each)}] = views", *(f"b{n} = w{n}.buffer" for n in each)]
+    key = "".join(f"b{n}.device, w{n}.geometry, " for n in each)
+    special = [f"b{n}.foreign or b{n}.suspended or b{n}.taint" for n in each]
+    if count <= _FEW:
+        special += [f"b{m} is b{n}" for n in each for m in range(n)]
+    else:
+        special.append(f"len({{{', '.join(f'b{n}' for n in each)}}}) < {count}")
+    return lines, f"(dim, {key})", " or ".join(special) or "False"

@@ -1,0 +1,95 @@
+"""From a program and its arguments to a submitted `KernelLaunch`. `guards.shortcut` does the usual case."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kerngrad.jit import race_check, rng
+from kerngrad.jit.aliasing import aliasing_of, placement_of
+from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.monitoring import is_tainted, submit_monitored
+from kerngrad.jit.program import Program
+from kerngrad.protocol.requests import Detached, MemorySummaryOf
+from kerngrad.runtime import profiling, recorders
+from kerngrad.runtime.devices import get_device
+from kerngrad.runtime.memory import Device, View
+from kerngrad.runtime.monitor import blocks
+
+_MOST_BOUND_LAUNCHES = 1024
+
+
+def launch(
+    program: Program[Any],
+    dim: tuple[int, ...],
+    views: Sequence[View],
+    scalars: bytes,
+    check_races: bool | None,
+    is_detached: bool = False,
+) -> None:
+    """Check a launch, and submit it. Each scalar is an 8-byte word: see `SCALAR_WORDS`."""
+    key, plain = program.classify(dim, views) if views else ((dim, get_device()), True)
+    thread, placement = recorders.thread, None
+    if not plain:  # Our own buffers are writable, and the elements of their views distinct.
+        _device_of(program, views)
+        _check_writable(program, views)
+        if placement := placement_of(views) or None:
+            key += (placement,)
+    if 0 in dim:
+        _device_of(program, views)
+        return
+    if thread.block is not None and (not plain or thread.no_grad) and not is_detached:
+        constant = tuple([n for n, view in enumerate(views) if recorders.is_constant(view.buffer)])
+        if constant:
+            return launch(program.derive(Detached(constant)), dim, views, scalars, check_races, True)
+    if (bound := program.bound_launches.get(key)) is None:
+        if len(program.bound_launches) >= _MOST_BOUND_LAUNCHES:
+            program.bound_launches.clear()
+        bound = program.bound_launches[key] = _bind(program, dim, views, placement, check_races)
+    if program.interface.draws:
+        scalars += rng.next_key()
+    command = KernelLaunch(program, bound, views, scalars)
+    if check_races or (bound.may_race and bound.may_race.of(views, scalars)):
+        race_check.check(command, placement, thorough=bool(check_races))
+    if profiling.running:
+        with profiling.span(command.name, "forward", f"dim {dim}", bound.device):
+            submit_monitored(command)
+    elif (blocks.open and blocks.are_concerned(not plain)) or (not plain and is_tainted(views)):
+        submit_monitored(command)
+    else:
+        recorders.submit(command)
+
+
+def _bind(
+    program: Program[Any],
+    dim: tuple[int, ...],
+    views: Sequence[View],
+    placement: object,
+    check_races: bool | None,
+) -> BoundLaunch:
+    device, aliasing = _device_of(program, views), aliasing_of(views) if placement else None
+    if (analyses := program.analyses.get(aliasing)) is None:
+        memory = program.get(MemorySummaryOf(aliasing))
+        analyses = program.analyses[aliasing] = AccessAnalyses(memory, aliasing, check_races is None)
+    return BoundLaunch(analyses, device, dim, views, placement)
+
+
+def _device_of(program: Program[Any], views: Sequence[View]) -> Device:
+    device = views[0].buffer.device if views else get_device()
+    for view in views:
+        if view.buffer.device is not device:
+            first, second = (program.interface.names[views.index(each)] for each in (views[0], view))
+            raise ValueError(
+                f"`{second}` is on {view.buffer.device.name}, but `{first}` is on {device.name}. The"
+                " arrays of a launch must be on one device: move one with to(), or make it with"
+                " kg.array()."
+            )
+    return device
+
+
+def _check_writable(program: Program[Any], views: Sequence[View]) -> None:
+    for position in program.writes:
+        view, name = views[position], program.interface.names[position]
+        if view.layout.overlapping:
+            raise ValueError(f"the kernel writes `{name}`, whose own elements overlap; pass a copy")
+        if not view.buffer.writable:
+            raise ValueError(f"the kernel writes `{name}`, which is read-only; pass a copy")

@@ -1,0 +1,80 @@
+"""A variant's compiled versions, and the choice among them by what each launch can prove."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from kerngrad.jit.analysis.assumptions import WORTH_A_VERSION, AssumptionChecker
+from kerngrad.jit.analysis.intervals import Regions
+from kerngrad.jit.analysis.memo import Dim
+from kerngrad.protocol.code import Assumptions, Signature
+from kerngrad.protocol.index_expr import pruned
+from kerngrad.runtime.cpu import pool
+from kerngrad.runtime.executable import Call, ErrorSink, Executable
+from kerngrad.runtime.memory import View
+
+_MOST_VERSIONS = 4
+_REMEMBERED = 1024
+
+
+class CompiledVariant:
+    """One variant of a kernel on one device. Each launch runs a version whose assumptions hold for it."""
+
+    pages_per_thread = 2
+    """The room that its residuals are given first, on a device that has to guess. It grows with experience."""
+
+    def __init__(self, signature: Signature, load: Callable[[Assumptions, bool, bool], Executable]) -> None:
+        """`load` is also told whether the launch is broad, and whether it has long rows."""
+        self.extras = signature.extras
+        self._checker = AssumptionChecker(signature)
+        nodes, accesses = signature.questions
+        self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
+        self._load = load
+        self._versions: dict[Assumptions, Executable] = {}
+
+    def bind(self, dim: Dim, views: Sequence[View], scalars: bytes) -> Call:
+        """The call that runs this launch, and every other that differs only in its scalars and addresses."""
+        proofs = self._checker.at(dim, views)
+        parts = self._parts.at(dim, views).of if self._parts.arrays else None
+        calls: dict[tuple[Assumptions, int], Call] = {}
+        by_scalars: dict[bytes, Call] = {}
+
+        def choose(views: Sequence[View], proof: tuple[Assumptions, int]) -> Call:
+            executable = self._versions.get(proof[0]) or self._version(proof[0], dim)
+            return calls.setdefault(proof, executable.bind(dim, views, proof[1], parts))
+
+        def call(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
+            if (found := by_scalars.get(scalars)) is None:
+                proof = proofs.of(views, scalars)
+                found = calls.get(proof) or choose(views, proof)
+                if len(by_scalars) < _REMEMBERED:
+                    by_scalars[scalars] = found
+            found(views, scalars, sink)
+
+        return call if self._checker.arguments else choose(views, proofs.of(views, scalars))
+
+    def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
+        crowded, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
+        for params, executable in list(self._versions.items()):
+            if (crowded or threads < WORTH_A_VERSION) and assumptions.implies(params):
+                return executable
+        assumptions = Assumptions() if crowded else assumptions
+        dim = dim[:-1] if assumptions.narrow else dim
+        return self._versions.setdefault(
+            assumptions, self._load(assumptions, _is_broad(dim), _has_long_rows(dim))
+        )
+
+
+def _is_broad(dim: Dim) -> bool:
+    """Whether groups of 64 lanes would be nearly full, and enough for all workers.
+
+    Code of any width suits any launch, so this is only a hint from the first, and never a reason to compile.
+    """
+    return (dim[-1] >= 256 or dim[-1] % 64 == 0) and math.prod(dim) >= 512 * pool.num_threads()
+
+
+def _has_long_rows(dim: Dim) -> bool:
+    """Whether the launch is large and each row fills a group of lanes. It too is only a hint.
+
+    Groups have over 32 lanes only if the launch is broad, and then rows are longer.
+    """
+    return dim[-1] >= 32 and math.prod(dim) >= 4096

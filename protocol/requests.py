@@ -1,0 +1,233 @@
+"""Requests: the one way in which the host asks the compiler for something about a kernel.
+
+    Query[Result]       a fact, or compiled code          `program.get(query)` gives the `Result`
+    Variant             a version of the kernel to run    `program.executable(device, variant)`
+    Derivation[Info]    another kernel, made from it      `program.derive(derivation)` gives a `Program[Info]`
+
+A request's repr is its key in the code cache, so each field's repr must be the same in every process.
+`compiler/driver.py` has one function for each. `aliasing` is None if no two arrays overlap, `active` has the
+arrays that carry derivatives, and `disjoint` those whose stores the launch has proved not to collide.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
+
+from kerngrad.language.errors import Frame
+from kerngrad.protocol.code import Assumptions, Code, Signature, Target
+from kerngrad.protocol.summaries import (
+    ActivitySummary,
+    Aliasing,
+    Lowered,
+    MemorySummary,
+    Positions,
+    TangentSummary,
+)
+
+Result = TypeVar("Result")
+Info = TypeVar("Info")
+
+
+class Query(Generic[Result]):
+    """A request whose answer is plain data."""
+
+
+class Variant:
+    """A version of a kernel. It takes the kernel's arguments, with its `Signature`'s extra arrays."""
+
+
+class Derivation(Generic[Info]):
+    """A request for a kernel in its own right, which has variants too. `Info` tells how to launch it."""
+
+
+# Variants
+
+
+@dataclass(frozen=True)
+class Primal(Variant):
+    """The kernel as it was written. A `quiet` one prints nothing, as suits a replay."""
+
+    aliasing: Aliasing | None
+    quiet: bool = False
+
+
+@dataclass(frozen=True)
+class Augmented(Variant):
+    """The augmented primal, which also saves the residuals that its adjoint cannot recompute."""
+
+    aliasing: Aliasing | None
+    active: Positions
+    disjoint: Positions
+    quiet: bool = False
+
+
+@dataclass(frozen=True)
+class Adjoint(Variant):
+    """The reverse-mode derivative, given cotangents for the `seeded` arrays.
+
+    With `check_nan` it raises where a derivative stops being finite.
+    """
+
+    aliasing: Aliasing | None
+    active: Positions
+    disjoint: Positions
+    seeded: Positions
+    check_nan: bool = False
+
+
+@dataclass(frozen=True)
+class Forward(Variant):
+    """The forward-mode derivative, to be looked at. What runs is `WithTangents`."""
+
+    aliasing: Aliasing | None
+    active: Positions
+    disjoint: Positions
+
+
+@dataclass(frozen=True)
+class Inspector(Variant):
+    """A kernel that lists the scalars that the primal would overwrite in one array, and writes none."""
+
+    aliasing: Aliasing | None
+    position: int
+
+
+@dataclass(frozen=True)
+class RaceInstrumented(Variant):
+    """A kernel that runs threads one after another, and records their accesses to find races."""
+
+    aliasing: Aliasing | None
+
+
+# Queries
+
+
+@dataclass(frozen=True)
+class MemorySummaryOf(Query[MemorySummary]):
+    """How the kernel uses memory."""
+
+    aliasing: Aliasing | None
+
+
+@dataclass(frozen=True)
+class ActivitySummaryOf(Query[ActivitySummary]):
+    """How derivatives pass through the kernel."""
+
+    aliasing: Aliasing | None
+    active: Positions
+    disjoint: Positions
+
+
+@dataclass(frozen=True)
+class IsInspectable(Query[bool]):
+    """Whether an inspector can be made. None can if where the kernel writes depends on its own writes."""
+
+    inspector: Inspector
+
+
+@dataclass(frozen=True)
+class FirstSinglePrecision(Query[Sequence[Frame] | None]):
+    """The place of the first f32 value between an active array and a written one, if there is any."""
+
+    aliasing: Aliasing | None
+    active: Positions
+
+
+@dataclass(frozen=True)
+class SignatureOf(Query[Signature]):
+    """A variant's extra arrays, and what a launch could usefully prove for it."""
+
+    variant: Variant
+    target: Target
+
+
+@dataclass(frozen=True)
+class CodeOf(Query[Code]):
+    """A variant's machine code or PTX, for the launches of which some assumptions hold."""
+
+    variant: Variant
+    target: Target
+    assumptions: Assumptions
+
+
+@dataclass(frozen=True)
+class ListingOf(Query[Lowered]):
+    """A variant as text at three levels, for `kernel.lower`."""
+
+    variant: Variant
+    target: Target
+
+
+class Remark(NamedTuple):
+    """What the compiler did with something on one line of the source."""
+
+    frame: Frame
+    subject: str
+    what: str
+
+
+@dataclass(frozen=True)
+class RemarksOn(Query[Sequence[Remark]]):
+    """How a variant reaches memory and which checks remain in it, for `kernel.explain`."""
+
+    variant: Variant
+    target: Target
+    assumptions: Assumptions
+
+
+# Derivations
+
+
+@dataclass(frozen=True)
+class WithTangents(Derivation[TangentSummary]):
+    """The kernel that computes tangents beside its values. `order` is 2 if a tape will differentiate it."""
+
+    aliasing: Aliasing | None
+    active: Positions
+    disjoint: Positions
+    order: int
+
+
+@dataclass(frozen=True)
+class Detached(Derivation[None]):
+    """The kernel in which what is read from some arrays is a constant, as under `kg.no_grad`."""
+
+    positions: Positions
+
+
+class GridArguments(NamedTuple):
+    """Which arguments of a launch are sparse grids. The first three are the options of `lower-grids`."""
+
+    forms: tuple[str, ...]
+    """The `Blocking` of each grid, as text."""
+    grids: tuple[int, ...]
+    """For each array, the number of the grid that it belongs to, or -1."""
+    over: int
+    """The grid over whose active cells the threads run, or -1."""
+    groups: Positions
+    """The alias group of each array, if any overlap."""
+
+
+class GridMode(Enum):
+    """What a kernel does about the inactive blocks of the sparse grids that it writes."""
+
+    PLAIN = auto()
+    """Nothing, as they have all been activated."""
+    INSPECT = auto()
+    """It only lists them."""
+    GROW = auto()
+    """It gives them slots as it goes."""
+    DRY_RUN = auto()
+    """As `GROW`, but it prints nothing."""
+
+
+@dataclass(frozen=True)
+class OnGrids(Derivation[bool]):
+    """The kernel with its sparse grids lowered to ordinary arrays.
+
+    Its info is whether it can do its job: none can `INSPECT` writes that depend on other writes.
+    """
+
+    arguments: GridArguments
+    mode: GridMode

@@ -1,0 +1,118 @@
+"""The host's operations on the user's arrays. Each tells the open blocks' monitors, and submits a command.
+
+Derivatives flow through these, or are cut by them. `untracked.py` has the operations for private memory.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kerngrad.runtime import write_hooks
+from kerngrad.runtime.commands import Copy, Export, Fill
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Derivatives, MemoryUse, blocks
+from kerngrad.runtime.recorders import is_constant, submit, submit_untracked, thread
+
+
+def fill(view: View, data: NDArray[Any]) -> None:
+    """Store constants, broadcast to the view's shape."""
+    command = Fill(view, data)
+    if blocks.open and blocks.are_concerned(view.buffer.foreign):
+        with monitored(MemoryUse((), (view,), lambda _: (), view.is_whole(), command)):
+            return submit(command)
+    submit(command)
+
+
+def copy(target: View, source: View) -> None:
+    """Store one view in another, converted and broadcast. Derivatives flow through."""
+    command, taint = Copy(target, source), source.buffer.taint
+    spreads = taint is not None and carries_over(target, source) and taint.is_read_through(source)
+    if blocks.open and blocks.are_concerned(target.buffer.foreign or source.buffer.foreign):
+        reads = (source,) if carries_over(target, source) else ()
+        with monitored(MemoryUse(reads, (target,), lambda _: (target.buffer,), target.is_whole(), command)):
+            submit(command)
+    else:
+        submit(command)
+    if spreads:
+        taint.spread_to(target)
+
+
+def carries_over(target: View, source: View) -> bool:
+    """Whether a copy keeps a derivative: between floats, or between integers that hold the bits of one."""
+    kinds = target.buffer.scalar.kind, source.buffer.scalar.kind
+    return kinds.count("f") != 1 and kinds[0] != "b" and not is_constant(source.buffer)
+
+
+def export(buffer: Buffer) -> None:
+    """Get ready to give another library write access to a buffer."""
+    submit_untracked(Export(buffer))
+    if buffer.requires_grad:
+        blocks.add_shared_parameter(buffer)
+    for each in blocks.open:
+        if each.carries(buffer):
+            each.monitor.expect(buffer)
+
+
+def gradient(buffer: Buffer) -> Buffer:
+    """The buffer's gradient, allocated on first use.
+
+    No `Alloc` is submitted for it. It stands for zeros that were always there, which a replay must not clear.
+    """
+    if buffer.grad is None:
+        with write_hooks.lock:
+            if buffer.grad is None:
+                zeros = buffer.device.allocate(buffer.scalar, buffer.nbytes, True)
+                zeros.form, buffer.grad = buffer.form, zeros
+    return buffer.grad
+
+
+def zero_gradient(view: View) -> None:
+    """Clear the view's part of the gradient, if there is one."""
+    if view.buffer.grad is not None:
+        fill(view.on(view.buffer.grad), np.zeros((), view.buffer.scalar.numpy))
+
+
+# Telling the monitors
+
+
+@contextlib.contextmanager
+def monitored(use: MemoryUse) -> Iterator[None]:
+    """Tell the open blocks of a use of memory by this thread, which the `with` statement makes."""
+    ours = thread.block, thread.block and thread.block.outer
+    recording: list[Derivatives] = [each for each in blocks.open if each in ours]
+    for each in recording:
+        each.monitor.before(each, use)
+    for each in blocks.open:
+        if each not in ours:
+            each.monitor.missed(each, use)
+    yield
+    for each in recording:
+        each.monitor.after(each, use)
+    for each in blocks.open:
+        if each not in ours and each.monitor.thread == threading.get_ident():  # as in an optimizer's step
+            for view in use.writes:
+                each.monitor.accept(view)
+
+
+def check_host_data(data: NDArray[Any]) -> None:
+    """Refuse to take NumPy data for a constant if it is the memory of a live array."""
+    if (recorder := thread.block) is not None and not thread.no_grad:
+        recorder.monitor.check_host_data(recorder, data)
+
+
+def check_use(views: Sequence[View]) -> None:
+    """Refuse a use of the views, by other means than a launch or a copy, that would lose a derivative."""
+    with monitored(MemoryUse([view for view in views if not is_constant(view.buffer)], (), lambda _: ())):
+        pass
+
+
+def note_results(sources: Sequence[View], results: Sequence[Buffer]) -> None:
+    """Tell other threads' blocks that buffers were computed from views, not by a launch or a copy."""
+    use = MemoryUse([view for view in sources if not is_constant(view.buffer)], (), lambda _: results)
+    for each in blocks.open:
+        if each.monitor.thread != threading.get_ident():
+            each.monitor.missed(each, use)
