@@ -71,7 +71,7 @@ class AdjointKey:
         """Whether this key's adjoint also serves another key of the same program.
 
         The extra seeds are zeros, and the extra cotangents go to arrays that depend on no parameter. What
-        only those need has not been kept and may have changed, which is harmless unless it is a control input.
+        only those need has not been kept and may have changed, which matters only for a control input.
         """
         ours, theirs = self.summary, other.summary
         if (self.device, self.aliasing, ours.disjoint) != (other.device, other.aliasing, theirs.disjoint):

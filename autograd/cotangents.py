@@ -14,7 +14,7 @@ class Cotangents:
     Attributes:
         check_nan: whether adjoints raise where a derivative stops being finite.
         memory: the forward pass's arrays, as they were at this point.
-        shadows: for each buffer, a view of the cotangents of what it holds at this point. Those absent are zero.
+        shadows: for each buffer, the cotangents of what it holds at this point. Those absent are zero.
         totals: in f64, the part of a shadow's cotangents that has been moved out of it.
         gradients: what has been found for each watched buffer. Those absent are zero.
     """

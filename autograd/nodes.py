@@ -157,7 +157,7 @@ class LaunchNode(Node):
         return self.launch.views
 
     def protect_inputs(self, undo_log: UndoLog) -> None:
-        """Have the undo log keep what the adjoint will read. Memory that others can write is saved at once."""
+        """Have the undo log keep what the adjoint will read. Foreign memory is saved at once."""
         views, foreign = self.actual.views, False
         regions = self.activity.regions.of(views, self.actual.scalars)
         for position in regions:
@@ -216,7 +216,7 @@ class LaunchNode(Node):
 class HostCall(Command):
     """Says that Python has computed some arrays from others, with derivative rules of its own: a `CustomOp`.
 
-    What that Python did to memory has been submitted as other commands, so a block recorder is the last to see it.
+    What that Python did to memory was submitted as other commands, so this one ends at a block recorder.
     """
 
     __slots__ = ()

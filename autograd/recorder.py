@@ -1,4 +1,4 @@
-"""A tape's recorder. It follows which buffers carry a derivative, and keeps a node for each command on them."""
+"""A tape's recorder. It follows which buffers carry a derivative, and keeps a node for each use of them."""
 
 from __future__ import annotations
 
@@ -227,7 +227,7 @@ class TapeRecorder(BlockRecorder):
             self._loss_updates.check(loss)
 
     def plan(self, seeded: Sequence[View]) -> None:
-        """Find the nodes between a watched array and a seed, and choose an adjoint for each launch of those."""
+        """Find the nodes between a watched array and a seed, and choose an adjoint for each launch."""
         for view in seeded:
             self.monitor.check(view)
         needed = {view.buffer for view in seeded}
@@ -248,7 +248,7 @@ class TapeRecorder(BlockRecorder):
         backward.sweep(entries, RestoredMemory())
 
     def note_gradients(self, seeded: Sequence[View], gradients: Sequence[Buffer], retain: bool) -> None:
-        """Tell the open blocks of gradients, which depend on what the seeded arrays do in a way that none knows."""
+        """Tell the open blocks of gradients, whose dependence on the seeded arrays none has recorded."""
         if not blocks.open:
             return
         with tracked.monitored(MemoryUse(seeded, (), lambda _: gradients)):

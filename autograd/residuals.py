@@ -1,6 +1,6 @@
 """Runs a launch's augmented primal, which saves the residuals that its adjoint cannot recompute from memory.
 
-Those are values that the kernel overwrites itself, the results of atomics, and the winners of write conflicts.
+Those are values that the kernel itself overwrites, the results of atomics, and who won a write conflict.
 """
 
 import math

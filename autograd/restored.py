@@ -1,4 +1,4 @@
-"""Saved values, and the private memory in which a backward pass restores them. The user's arrays never change."""
+"""Saved values, and the private memory in which a backward pass restores them."""
 
 from __future__ import annotations
 

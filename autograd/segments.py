@@ -100,7 +100,7 @@ class Segment:
 
 
 class SegmentedUndoLog(UndoLog):
-    """An undo log that saves by segments. It drops no need, since a replay reads all that the first run did."""
+    """An undo log that saves by segments. It drops no need, as a replay reads all that the first run did."""
 
     def __init__(self, is_recording: Callable[[], bool]) -> None:
         super().__init__(lambda saved: None)

@@ -1,4 +1,4 @@
-"""Sparse saves: lists of single scalars, by which a tape's memory follows the work and not an array's size."""
+"""Sparse saves: lists of single scalars, by which a tape's memory follows the work, not an array's size."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class SavedScalars(NamedTuple):
 
 
 def sparse_save(region: View, command: object, position: int) -> SavedScalars | None:
-    """The scalars that a launch is about to overwrite in a region of an array, if they are far fewer than it has.
+    """The scalars that a launch is about to overwrite in a region of an array, if they are few.
 
     An inspector finds them. How many it will find depends on values, so a repeated program cannot use this.
     """

@@ -136,7 +136,7 @@ class Taint(ScalarMask, write_hooks.WriteHook):
             _renewed(view.buffer, self.name).add(window(view))
 
     def propagating(self, launch: KernelLaunch) -> contextlib.AbstractContextManager[None]:
-        """Around a launch that takes this buffer. It deals with the taint of the launch's other buffers too."""
+        """Propagate taint through a launch that takes this buffer, that of its other buffers too."""
         return _propagating(launch)
 
 
@@ -242,7 +242,7 @@ def trace_taint(launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bo
 
 
 def recover_lost(launch: Command, monitor: Monitor) -> None:
-    """Clear a monitor's mark on each lost buffer that a launch overwrites completely, as it does scratch space."""
+    """Clear a monitor's mark on each lost buffer that a launch overwrites completely, as scratch space."""
     assert isinstance(launch, KernelLaunch)
     for position in launch.bound.written:
         buffer = launch.views[position].buffer

@@ -90,7 +90,7 @@ class UndoLog(WriteHook):
         return View(copy, view.offset - start, view.shape, view.strides, view.rank)
 
     def _copy(self, buffer: Buffer, start: int, nbytes: int) -> Buffer:
-        """A copy of some bytes. Foreign memory is saved at each use, so its last copy serves while it is equal."""
+        """A copy of some bytes. Foreign memory is saved at each use, so an equal copy is used again."""
         if not buffer.foreign or recorders.is_repeated():
             return untracked.copy_range(buffer, start, nbytes)
         copy = self._foreign.get(place := (buffer.address + start, nbytes))

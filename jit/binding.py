@@ -87,7 +87,7 @@ class BoundLaunch:
         self.autograd_cache: dict[object, Any] = {}
 
     def choose_race_test(self, views: Sequence[View], placement: object) -> None:
-        """Test for launches that may race while there is a filter, and afterwards for those that surely do."""
+        """Test for launches that may race while there is a filter, and then for those that surely do."""
         analysis = self.analyses.filter or self.analyses.prover
         self.may_race = analysis.at(self.dim, views, placement) if analysis else None
 
@@ -113,7 +113,7 @@ def classifier(count: int) -> Callable[[tuple[int, ...], Sequence[View]], tuple[
 
 
 def classification(count: int) -> tuple[list[str], str, str]:
-    """The code of `classifier`: lines that unpack `views`, the key, and a test for views that are not plain."""
+    """The code of `classifier`: lines that unpack `views`, the key, and a test that they are not plain."""
     each = range(count)
     lines = [f"[{', '.join(f'w{n}' for n in each)}] = views", *(f"b{n} = w{n}.buffer" for n in each)]
     key = "".join(f"b{n}.device, w{n}.geometry, " for n in each)

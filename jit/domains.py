@@ -23,7 +23,7 @@ class LaunchDomain:
     """An index space that a kernel can take as an array or as its `dim`, and that is not a plain array.
 
     A launch with one is expanded into ordinary launches, so that tapes and devices need know nothing of it.
-    The methods are private since users see the subclasses. Any domain of a launch may be asked for all of them.
+    The methods are private since users see the subclasses. Any one domain of a launch expands all of it.
     """
 
     @property
@@ -42,7 +42,7 @@ class LaunchDomain:
 
 
 class DomainView(NamedTuple):
-    """Stands among a launch's views for one leaf of a domain's element type, as if that were a dense array."""
+    """Stands among a launch's views for one leaf of a domain's element type, as if it were dense."""
 
     domain: LaunchDomain
     number: int

@@ -44,7 +44,7 @@ _SAMPLED, _THOROUGH = _Limits(1 << 28, 1 << 23, 1 << 20), _Limits(1 << 62, 1 << 
 
 
 def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
-    """Raise if a launch races. Unless it is to be `thorough`, only a program's first gets an instrumented run."""
+    """Raise if a launch races. Unless it is to be `thorough`, only a program's first is instrumented."""
     analyses, views, names = launch.analyses, launch.views, launch.program.interface.names
     if analyses.prover and (
         proof := analyses.prover.at(launch.dim, views, placement).of(views, launch.scalars)

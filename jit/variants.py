@@ -20,7 +20,7 @@ class CompiledVariant:
     """One variant of a kernel on one device. Each launch runs a version whose assumptions hold for it."""
 
     pages_per_thread = 2
-    """The room that its residuals are given first, on a device that has to guess. It grows with experience."""
+    """The room that its residuals get at first, on a device that has to guess. It grows with experience."""
 
     def __init__(self, signature: Signature, load: Callable[[Assumptions, bool, bool], Executable]) -> None:
         """`load` is also told whether the launch is broad, and whether it has long rows."""

@@ -73,7 +73,7 @@ class ExtraArray(NamedTuple):
 
 
 class Assumptions(NamedTuple):
-    """What a launch has proved for its code: the options of the pass `assume`, and one of `fold-last-axis`."""
+    """What a launch has proved: the options of the pass `assume`, and one of `fold-last-axis`."""
 
     checks: tuple[int, ...] = ()
     owned: tuple[int, ...] = ()

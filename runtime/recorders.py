@@ -44,7 +44,7 @@ class BaseRecorder:
 class BlockRecorder:
     """The recorder of a block that tracks derivatives, such as that of a `Tape` or a `FwdMode`.
 
-    It is given each `Alloc`, `Fill`, `Copy`, `KernelLaunch` and `HostCall` of the user's program in the block.
+    It is given each `Alloc`, `Fill`, `Copy`, `KernelLaunch` and `HostCall` that the block submits.
 
     Attributes:
         outer: the block recorder that differentiates what this one passes on, if any.

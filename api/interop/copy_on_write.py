@@ -10,7 +10,7 @@ from kerngrad.runtime.memory import Buffer, View
 
 
 class _CopyOnWrite(write_hooks.WriteHook):
-    """Moves a framework's buffer to memory of our own before its first write. An export shows the original."""
+    """Moves a framework's buffer to memory of our own before its first write."""
 
     def before_write(self, view: View, command: object, position: int) -> None:
         view.buffer.move()

@@ -177,7 +177,7 @@ def _one(like: Buffer) -> View:
 def evaluator_for(
     spec: JacobianSpec, perturbs: bool = False, wide: bool = False
 ) -> Iterator[JacobianEvaluator]:
-    """An evaluator in a sandbox. If it `perturbs` inputs it does so in copies, as they may be read-only or in use."""
+    """An evaluator in a sandbox. It `perturbs` only copies of inputs, which may be read-only or in use."""
     sandbox = Sandbox()
     substitution = Substitution(spec.private() if perturbs else (), wide, sandbox.protect)
     with nested_call(_EVALUATED_IN_A_SANDBOX) as call:

@@ -1,4 +1,4 @@
-"""Shows one thread copies in place of the user's arrays, for finite differences: private ones, or ones in f64.
+"""Shows one thread copies in place of the user's arrays, for finite differences: private, or in f64.
 
 The function may reach arrays by any route: arguments, closures, globals, attributes. All of those end in
 reading an `Array`'s `views`. So while a substitution is open, that slot and the two that depend on it are
@@ -89,7 +89,7 @@ class Substitution:
         return _moved(view, self._copies.get(view.buffer, view.buffer))
 
     def _substitute(self, base: Array) -> None:
-        """Copy an array's buffers if they need it. A struct changes precision as a whole, so views will not do."""
+        """Copy the buffers of a whole array if they need it, since a struct changes precision as a whole."""
         buffers, dtype = (
             [view.buffer for view in _SLOTS["views"].__get__(base)],
             _SLOTS["dtype"].__get__(base),

@@ -67,7 +67,7 @@ class _Use:
 
 
 class _Listener(recorders.BlockRecorder):
-    """Stands for a monitor among the open blocks. It is never on a stack, so the monitor misses every command."""
+    """Stands for a monitor among the open blocks. It is on no stack, so the monitor misses every command."""
 
     def __init__(self, monitor: Monitor) -> None:
         self.outer, self.monitor = None, monitor
@@ -148,7 +148,7 @@ class OpaqueCallMonitor(Monitor):
         assert isinstance(launch, KernelLaunch)
         if self._is_tracing:
             return True
-        recorder = (thread := recorders.thread).recorder
+        recorder = (thread := recorders.thread).block
         for other in blocks.open:
             if other is recorder:
                 is_concerned = bool(other.monitor.lost)

@@ -172,7 +172,7 @@ class _SparseLaunch:
         return sets
 
     def _dry_run(self) -> None:
-        """Run on copies of what the kernel writes, and raise `WorkspaceFull` unless the sets were large enough."""
+        """Run on copies of what the kernel writes, and raise `WorkspaceFull` if a set is too small."""
         program, copies = self.lowered(GridMode.DRY_RUN), RestoredMemory()
         sets = self._make_room()
         views, scalars = self.arguments(sets)

@@ -37,7 +37,7 @@ class BlockPool(LaunchDomain):
         return self._like.dtype
 
     def become(self, topology: Topology, pool: Array) -> None:
-        """Take other active blocks and another pool. The old ones stay as they are, for tapes that hold them."""
+        """Take other active blocks and another pool. The old ones stay as they are, for tapes."""
         recorders.submit_untracked(Rebind(self, "topology", topology))
         recorders.submit_untracked(Rebind(self, "pool", pool))
 
