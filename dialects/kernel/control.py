@@ -162,6 +162,11 @@ class FuncOp(Op):
         added = self.arrays[len(self.arrays) - len(texts) :]
         return {array: Extra(role, int(source)) for array, (role, source) in zip(added, texts, strict=True)}
 
+    def extra_array(self, role: str, array: Value) -> Value | None:
+        """The extra array that has a `role` for one of the kernel's own, if a pass has added it."""
+        wanted = Extra(role, self.arrays.index(array))
+        return next((added for added, extra in self.extra_arrays().items() if extra == wanted), None)
+
     def add_array(self, type: Attribute, extra: Extra) -> Value:
         """Append an argument. Arrays that mirror others overlap as those do."""
         arrays, groups = self.arrays, self.alias_groups()

@@ -1,13 +1,27 @@
-"""The adjoint of an `if`: take the same branch again, and reverse only that one."""
+"""The derivatives of an `if`. Its adjoint takes the same branch again, and reverses only that one."""
+
+from collections.abc import Sequence
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
-def branch(sweep: Sweep, op: k.IfOp) -> Pullback | None:
+def tangent(forward: TangentBuilder, op: k.IfOp) -> Sequence[Value]:
+    active = [n for n, result in enumerate(op.outputs) if forward.activity.is_active(result)]
+
+    def side(block: Block) -> list[Value]:
+        return [*forward.block(block), *forward.dense([k.yielded(block)[n] for n in active])]
+
+    then, otherwise = op.blocks
+    results = forward.b.if_(forward.values[op.condition], lambda: side(then), lambda: side(otherwise))
+    return forward.split(op.outputs, active, results)
+
+
+def adjoint(sweep: Sweep, op: k.IfOp) -> Pullback | None:
     if _is_only_handed_on(op):  # Otherwise each `elif` would replay all that follow it.
         sweep.replay.values.update({result: sweep.b.constant(0, result.type) for result in op.outputs})
     else:

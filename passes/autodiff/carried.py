@@ -7,8 +7,9 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops
-from kerngrad.passes.analysis.activity import Activity, carriers
+from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.analysis.graph import merges
+from kerngrad.passes.autodiff.elementwise import carriers
 
 _Operands = Mapping[type[Op], tuple[int, ...]]
 
@@ -18,16 +19,16 @@ _CANDIDATES: _Operands = {k.MinOp: (0, 1), k.MaxOp: (0, 1), k.SelectOp: (1, 2)}
 """Those of which the result is one."""
 
 
-def is_recurrence(activity: Activity, op: k.LoopOp) -> bool:
+def is_recurrence(activity: ActivityGraph, op: k.LoopOp) -> bool:
     """Whether its trips pass derivatives to one another through the values that they carry."""
     return not all(is_sum(activity, op, slot) for slot in active_slots(activity, op))
 
 
-def active_slots(activity: Activity, op: k.LoopOp) -> list[int]:
+def active_slots(activity: ActivityGraph, op: k.LoopOp) -> list[int]:
     return [slot for slot in range(len(op.outputs)) if _carries(activity, op, slot)]
 
 
-def _carries(activity: Activity, op: k.LoopOp, slot: int) -> bool:
+def _carries(activity: ActivityGraph, op: k.LoopOp, slot: int) -> bool:
     return activity.is_active(op.block.args[1 + slot]) or activity.is_active(op.outputs[slot])
 
 
@@ -39,7 +40,7 @@ class Chain(NamedTuple):
     """Operands that meet, and how many of them are on the chain if it is a sum."""
 
 
-def is_sum(activity: Activity, op: k.LoopOp, slot: int) -> bool:
+def is_sum(activity: ActivityGraph, op: k.LoopOp, slot: int) -> bool:
     """Whether each trip adds to a carried value, and differentiates it in no other way."""
     found = _chain(activity, op, slot, _ADDENDS)
     return found is not None and all(
@@ -47,7 +48,7 @@ def is_sum(activity: Activity, op: k.LoopOp, slot: int) -> bool:
     )
 
 
-def choice(activity: Activity, op: k.LoopOp, slot: int) -> Chain | None:
+def choice(activity: ActivityGraph, op: k.LoopOp, slot: int) -> Chain | None:
     """The chain of a carried value that each trip only keeps or replaces, as a running minimum is."""
     return _chain(activity, op, slot, _CANDIDATES)
 
@@ -70,7 +71,7 @@ def keeping(op: k.LoopOp, slot: int) -> Chain | None:
     return Chain(values, []) if k.yielded(op.block)[1 + slot] in values else None
 
 
-def _chain(activity: Activity, op: k.LoopOp, slot: int, ways: _Operands) -> Chain | None:
+def _chain(activity: ActivityGraph, op: k.LoopOp, slot: int, ways: _Operands) -> Chain | None:
     """None if the derivative goes into memory, into another slot, or through an operand not among `ways`."""
     pending: list[Value] = [op.block.args[1 + slot]]
     chain = Chain(set(pending), [([k.yielded(op.block)[1 + slot]], 1)])

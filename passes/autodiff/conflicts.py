@@ -49,12 +49,6 @@ def mark_disjoint(func: k.FuncOp, positions: Sequence[int]) -> None:
             op.attributes[RESOLVED] = UnitAttr()
 
 
-def table_of(func: k.FuncOp, role: str, array: Value) -> Value | None:
-    """The extra array that has a `role` for `array`, if `resolve-write-conflicts` has added one."""
-    wanted = k.Extra(role, func.arrays.index(array))
-    return next((table for table, extra in func.extra_arrays().items() if extra == wanted), None)
-
-
 @dataclass(frozen=True)
 class ResolveWriteConflicts(ThreadPass):
     """Decide which of the threads that may overwrite one element carries its derivative.
@@ -139,7 +133,7 @@ class ResolveWriteConflicts(ThreadPass):
 
 
 def _add_table(func: k.FuncOp, role: str, array: Value) -> None:
-    if table_of(func, role, array) is None:
+    if func.extra_array(role, array) is None:
         layout = k.layout(array)
         element = layout.element if role == "final" else like(layout.element, "u")
         alike = array_type(element, layout.shape, layout.strides, layout.overlapping)
@@ -169,7 +163,7 @@ def thread_number(b: Builder, func: k.FuncOp, type: Attribute) -> Expr:
 
 def _owner_table(b: Builder, func: k.FuncOp, array: Value) -> tuple[Value, Expr]:
     """The `owner` table of an array, and what this thread is called in it. Zero is nobody."""
-    owners = table_of(func, "owner", array)
+    owners = func.extra_array("owner", array)
     assert owners is not None
     return owners, thread_number(b, func, k.layout(owners).element) + 1
 

@@ -1,6 +1,7 @@
-"""The adjoint of a call that has a custom rule.
+"""The derivatives of a call that has a custom rule.
 
-A vjp rule is copied in. A jvp rule is linear in its tangents, so its own adjoint with respect to them,
+Forward mode copies a jvp rule in, and reverse mode a vjp rule.
+A jvp rule is linear in its tangents, so its own adjoint with respect to them,
 taken where they are zero, is its transpose. Either way the rule gets the replayed arguments and results,
 which still have their derivatives. So the adjoint can be differentiated again, and that gives the
 derivative of the rule.
@@ -13,12 +14,27 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rebuilder
-from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.linear import derivatives
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Replay, Sweep
+from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
-def call(sweep: Sweep, op: k.CustomOp) -> Pullback | None:
+def activity(graph: ActivityGraph, op: k.CustomOp) -> None:
+    graph.link(op.arguments, op.outputs)
+    for value, result in zip(op.values, op.outputs, strict=True):
+        graph.link([value], [result])  # for a derivative that no rule covers, which is refused
+
+
+def tangent(forward: TangentBuilder, op: k.CustomOp) -> None:
+    rule = op.rule("jvp")
+    assert rule is not None
+    arguments = [*forward.new(rule_operands(op)), *forward.dense(op.arguments)]
+    tangents = Rebuilder(forward.b, {}).block(rule.block, arguments)
+    forward.tangents.update(zip(op.outputs, tangents, strict=True))
+
+
+def adjoint(sweep: Sweep, op: k.CustomOp) -> Pullback | None:
     sweep.repeat(op)
     if not any(map(sweep.activity.is_active, op.outputs)):
         return None
@@ -58,14 +74,15 @@ def _transpose(
     arguments = [*sweep.replay.new(rule_operands(op)), *(b.constant(0.0, t.type) for t in tangents)]
     if any(isinstance(inner, k.ReportOp) for inner in walk(rule.block)):
         Rebuilder(b, {}).block(rule.block, arguments)  # for its checks, which a replay leaves out
-    activity = Activity(
+    graph = ActivityGraph(
         rule,
+        sweep.activity.rules,
         sources=[t for t, x in zip(tangents, op.arguments, strict=True) if sweep.activity.is_active(x)],
         sinks=[result for result, seed in zip(k.yielded(rule.block), seeds, strict=True) if seed],
     )
     # No tangent reaches a call in a rule that is legal. One that does must not be expanded for ever.
-    constructs = {kind: each for kind, each in sweep.constructs.items() if kind is not k.CustomOp}
-    inner = Sweep(Replay(b, {}, set()), activity, {}, constructs)
+    rules = {kind: each for kind, each in sweep.rules.items() if kind is not k.CustomOp}
+    inner = Sweep(Replay(b, {}, set()), graph, {}, rules, sweep.stack_bytes)
     cotangents = inner.cotangents()
     inner.block(rule.block, arguments, seeds, cotangents)
     return [cotangents.known.get(tangent) for tangent in tangents]

@@ -8,7 +8,6 @@ launch that is not differentiated drops.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from xdsl.ir import Operation
 
@@ -22,12 +21,13 @@ from kerngrad.dialects.types import i32
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.autodiff import branches, custom, loops, singular
+from kerngrad.passes.autodiff import loops, singular
 from kerngrad.passes.autodiff.carried import is_recurrence
 from kerngrad.passes.autodiff.factors.differentiate import differentiate_factors
 from kerngrad.passes.autodiff.forward import Forward
 from kerngrad.passes.autodiff.linear import LegalizeRules, dependents, derivatives
-from kerngrad.passes.autodiff.sweep import Construct, Replay, Sweep
+from kerngrad.passes.autodiff.registry import REGISTRY
+from kerngrad.passes.autodiff.sweep import AdjointRule, Replay, Sweep
 from kerngrad.passes.legalize.bounds import check_accesses
 from kerngrad.passes.legalize.cast_bits import LegalizeCastBits
 from kerngrad.passes.legalize.singular import Taint
@@ -152,13 +152,12 @@ class _Expander(Rebuilder):
 
     def _slopes(self, op: k.GradientOp, contents: Sequence[Op]) -> Sequence[Value]:
         rules = _rules(contents, self._activity)
-        checkpointed = partial(loops.loop, stack_bytes=_STACK_BYTES)
         if not self._has_recurrence(contents, rules):
-            return self._adjoint(op, checkpointed)
+            return self._adjoint(op, loops.adjoint)
         has_vjp = any(call.vjp for call, _ in rules)
         if not has_vjp and len(op.outputs) <= _FEW_VARIABLES:
             return self._forward_passes(op)
-        values, last = self._adjoint(op, checkpointed), self.b.block.last_op
+        values, last = self._adjoint(op, loops.adjoint), self.b.block.last_op
         slower = self._adjoint(op, loops.without_checkpoints) if has_vjp else self._forward_passes(op)
         self._silence(after=last)
         return [self.b.op(k.RecordedOp, *pair) for pair in zip(slower, values, strict=True)]
@@ -170,15 +169,10 @@ class _Expander(Rebuilder):
                 return True
         return any(type(op) is k.LoopOp and is_recurrence(self._activity, op) for op in contents)
 
-    def _adjoint(self, op: k.GradientOp, loop: Construct) -> list[Value]:
+    def _adjoint(self, op: k.GradientOp, loop: AdjointRule) -> list[Value]:
         value, *variables = op.inputs
-        constructs: dict[type[Op], Construct] = {
-            k.IfOp: branches.branch,
-            k.LoopOp: loop,
-            k.CustomOp: custom.call,
-            k.SingularOp: singular.adjoint,
-        }
-        sweep = Sweep(_Repeat(self.b, self.values, set()), self._activity, {}, constructs)
+        rules = REGISTRY.adjoint | {k.LoopOp: loop}
+        sweep = Sweep(_Repeat(self.b, self.values, set()), self._activity, {}, rules, _STACK_BYTES)
         cotangents = sweep.cotangents()
         sweep.span(op.body(), [value], [self.b.constant(1.0, value.type)], cotangents)
         self.b.location = op.location

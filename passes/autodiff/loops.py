@@ -1,4 +1,4 @@
-"""The adjoint of a loop.
+"""The derivatives of a loop. Forward mode carries a tangent beside each active value. The adjoint varies.
 
 The trips of a sum do not pass derivatives to one another, so its adjoint is one more loop in the same
 order, which stores nothing. A value that trips only keep or replace, such as a minimum, owes its derivative
@@ -19,6 +19,7 @@ from kerngrad.passes.autodiff.choices import Search
 from kerngrad.passes.autodiff.free_sums import FreeSums
 from kerngrad.passes.autodiff.kept_sums import KeptSums
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 _MOST_CHOICES = 16
 """Each keeps a copy of all that the loop carries."""
@@ -26,7 +27,20 @@ _ADDING = k.AccumulateOp, k.AtomicOp
 """The writes whose adjoints leave the shadow as it is, so that they can be reversed in any order."""
 
 
-def loop(sweep: Sweep, op: k.LoopOp, stack_bytes: int) -> Pullback | None:
+def tangent(forward: TangentBuilder, op: k.LoopOp) -> Sequence[Value]:
+    arguments, is_active = op.block.args[1:], forward.activity.is_active
+    active = [n for n, result in enumerate(op.outputs) if is_active(result) or is_active(arguments[n])]
+
+    def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
+        following = forward.block(op.block, [counter, *forward.split(arguments, active, carried)])
+        return following + forward.dense([k.yielded(op.block)[1 + n] for n in active])
+
+    count, *initial = forward.new(op.inputs)
+    results = forward.b.loop(count, initial + forward.dense([op.inputs[1 + n] for n in active]), trip)
+    return forward.split(op.outputs, active, results)
+
+
+def adjoint(sweep: Sweep, op: k.LoopOp) -> Pullback | None:
     if sweep.is_inactive(op):
         sweep.repeat(op)
         return None
@@ -43,7 +57,7 @@ def loop(sweep: Sweep, op: k.LoopOp, stack_bytes: int) -> Pullback | None:
     chains = {slot: chain for slot in others[:_MOST_CHOICES] if (chain := choice(sweep.activity, op, slot))}
     writes = any(access.EFFECTS.writes for access in accesses)
     if through_memory or len(chains) < len(others) or (chains and writes):
-        return _backward(sweep, op, active, stack_bytes)
+        return _backward(sweep, op, active)
     if not chains:
         return _in_order(sweep, op)
     sums = _in_order(sweep, op) if others != active else lambda _: None
@@ -116,9 +130,9 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
     return pullback
 
 
-def _backward(sweep: Sweep, op: k.LoopOp, active: list[int], stack_bytes: int) -> Pullback:
+def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> Pullback:
     b = sweep.b
-    checkpoints = Checkpoints(sweep.replay, op, stack_bytes)
+    checkpoints = Checkpoints(sweep.replay, op, sweep.stack_bytes)
 
     def pullback(outer: Cotangents) -> None:
         sums, kept, own = FreeSums(sweep, op), KeptSums(sweep, op, active), len(active)
@@ -152,7 +166,7 @@ def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> Pullback | None:
     That takes quadratic time, but uses no local, so reverse mode can go through the adjoint in turn.
     """
     if sweep.is_inactive(op) or not is_recurrence(sweep.activity, op):
-        return loop(sweep, op, stack_bytes=0)
+        return adjoint(sweep, op)
     b, replay, active = sweep.b, sweep.replay, active_slots(sweep.activity, op)
     count, *initial = replay.new(op.inputs)
 

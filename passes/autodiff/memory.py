@@ -1,4 +1,7 @@
-"""The adjoints of memory accesses. An array's shadow holds the cotangents of its present contents.
+"""The derivatives of accesses to arrays.
+
+Forward mode repeats each access on the array's tangents. In reverse mode, an array's shadow holds the
+cotangents of its present contents:
 
     v = x[i]       ->   x'[i] += v'
     x[i] += v      ->   v' += x'[i]
@@ -9,10 +12,41 @@ has left one writer for each, so that last pair needs no atomic.
 """
 
 from kerngrad.dialects import kernel as k
+from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
-def load(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
+def activity(graph: ActivityGraph, op: k.AccessOp) -> None:
+    # The value that a compare-and-swap expects is only compared.
+    graph.link(op.values[-1:] if type(op) is k.AtomicOp else op.values, [graph.written(op.array)])
+    graph.link([graph.start(op.array)], op.outputs)
+    if op in graph.clobbered or op.EFFECTS.updates:
+        graph.link([graph.written(op.array)], op.outputs)
+
+
+def load_tangent(forward: TangentBuilder, op: k.LoadOp) -> None:
+    if op.array in forward.mirrors and any(map(forward.activity.is_active, op.outputs)):
+        tangents = forward.b.load(forward.values[forward.mirrors[op.array]], forward.new(op.indices))
+        forward.tangents.update(zip(op.outputs, tangents, strict=True))
+
+
+def store_tangent(forward: TangentBuilder, op: k.StoreOp) -> None:
+    if op.array in forward.mirrors:
+        place = forward.new([forward.mirrors[op.array], *op.indices])
+        forward.b.make(k.StoreOp, [*place, *forward.dense(op.values)], (), op.attributes)
+
+
+def update_tangent(forward: TangentBuilder, op: k.AccumulateOp | k.AtomicOp) -> None:
+    """For an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
+    if op.array not in forward.mirrors or (type(op) is k.AtomicOp and op.kind.data != "add"):
+        return
+    if any(value in forward.tangents for value in op.values):
+        mirror, *indices = forward.new([forward.mirrors[op.array], *op.indices])
+        forward.b.accumulate(mirror, indices, forward.dense(op.values))
+
+
+def load_adjoint(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
     sweep.repeat(op)
     if op.array not in sweep.shadows:
         return None
@@ -30,7 +64,7 @@ def load(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
     return pullback
 
 
-def write(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
+def write_adjoint(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
     """For a store or an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
     sweep.repeat(op)
     if op.array not in sweep.shadows or (type(op) is k.AtomicOp and op.kind.data != "add"):

@@ -1,16 +1,15 @@
 """Reverse mode as a pass."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.autodiff import branches, custom, loops, memory, singular, winners
 from kerngrad.passes.autodiff.conflicts import conflicting
-from kerngrad.passes.autodiff.sweep import Construct, Replay, Sweep
+from kerngrad.passes.autodiff.registry import REGISTRY, unsupported
+from kerngrad.passes.autodiff.sweep import Replay, Sweep
 from kerngrad.passes.verify.differentiable import verify_differentiable
 
 _FEW_LOOPS = 4
@@ -42,15 +41,8 @@ class AutodiffReverse(ThreadPass):
         verify_differentiable(func, activity)
         for write in conflicting(activity):
             raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
-        for op in walk(func.block):
-            if type(op) is k.DrawOp:
-                raise self.refuse(op, "a draw cannot be replayed: run expand-random first")
-            if type(op) is k.VaryOp:
-                raise self.refuse(op, "a gradient has no adjoint yet: run expand-gradients first")
-            if type(op) is k.FactorsOp and not op.differentiated and any(map(activity.is_active, op.outputs)):
-                raise self.refuse(op, "these factors have no adjoint yet: run differentiate-factors first")
-            if type(op) is k.GetOp and activity.is_active(op.output):
-                raise self.refuse(op, "the locals of an adjoint cannot be reversed again")
+        for op, reason in unsupported(func, activity, REGISTRY.no_adjoint):
+            raise self.refuse(op, reason)
         carriers = sum(type(op) is k.LoopOp and bool(op.outputs) for op in walk(func.block))
         for op in differentiate(func, activity, self.stack_bytes * _FEW_LOOPS // max(carriers, _FEW_LOOPS)):
             raise self.refuse(op, "this value cannot be recomputed: run plan-log and replay-from-log first")
@@ -65,19 +57,9 @@ def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> l
     }
     b = fresh_body(func)
     arguments: dict[Value, Value] = dict(zip(func.block.args, b.entry.args, strict=True))
-    constructs: dict[type[Op], Construct] = {
-        k.IfOp: branches.branch,
-        k.LoopOp: partial(loops.loop, stack_bytes=stack_bytes),
-        k.CustomOp: custom.call,
-        k.SingularOp: singular.adjoint,
-        k.LoadOp: memory.load,
-        **dict.fromkeys([k.StoreOp, k.AccumulateOp, k.AtomicOp], memory.write),
-        **dict.fromkeys([k.MarkWinnerOp, k.CompareAndStoreOp], winners.adjoint),
-    }
     replay = Replay(b, {}, activity.clobbered)
-    sweep = Sweep(
-        replay, activity, {array: arguments[shadow] for array, shadow in shadows.items()}, constructs
-    )
+    new_shadows = {array: arguments[shadow] for array, shadow in shadows.items()}
+    sweep = Sweep(replay, activity, new_shadows, REGISTRY.adjoint, stack_bytes)
     sweep.block(func.block, b.entry.args, (), sweep.cotangents())
     set_body(func, b)
     needed = live(func) if replay.guesses else set()

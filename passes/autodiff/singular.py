@@ -1,12 +1,15 @@
-"""Refusals that depend on values: the adjoint of `kernel.singular`, and the check that fails the thread."""
+"""Refusals that depend on values: the derivatives of `kernel.singular`, and the check that fails."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import cast
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
 from kerngrad.dialects.expr import Expr
+from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
 def singular(
@@ -36,6 +39,23 @@ def refuse_derivative(within: Op, condition: Expr, message: str) -> None:
 
 def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
+
+
+def activity(graph: ActivityGraph, op: k.SingularOp) -> None:
+    graph.link([op.value, *op.sources], op.outputs)
+
+
+def tangent(forward: TangentBuilder, op: k.SingularOp) -> None:
+    """Where the derivative does not exist, the tangent is marked, so that `expand-singular` can follow it."""
+    b, order, message = forward.b, op.integer("order"), op.string("message")
+    result, condition = Expr(b, *forward.dense([op.value])), Expr(b, forward.values[op.condition])
+    if 0 < order <= forward.order:
+        if order == 1:
+            result = singular(result, condition, message, forward.new(op.sources))
+        if op.sources:
+            condition &= reduce(Expr.__or__, (Expr(b, each).ne(0.0) for each in forward.dense(op.sources)))
+        result = singular(result, condition, message, order=0)
+    forward.tangents[op.output] = result.value
 
 
 def adjoint(sweep: Sweep, op: k.SingularOp) -> Pullback | None:

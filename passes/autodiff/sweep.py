@@ -12,14 +12,12 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.interfaces import Resource
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder
 from kerngrad.dialects.types import f32
 from kerngrad.language.errors import CompileError
-from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.rules import Derivative, primals, terms
+from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.summation import BLOCK
 
 
@@ -55,7 +53,7 @@ class Replay(Rebuilder):
 class Cotangents:
     """The cotangents gathered so far in one scope, by primal value. One that is absent is zero."""
 
-    def __init__(self, b: Builder, activity: Activity, known: Mapping[Value, Value] = {}) -> None:
+    def __init__(self, b: Builder, activity: ActivityGraph, known: Mapping[Value, Value] = {}) -> None:
         self._b = b
         self._activity = activity
         self.known = dict(known)
@@ -91,25 +89,30 @@ def _sum(b: Builder, total: Value, term: Value) -> Value:
 
 Pullback = Callable[[Cotangents], None]
 """Emits the adjoint of one op, given the cotangents of the scope that it stands in."""
-Construct = Callable[["Sweep", Any], Pullback | None]
+AdjointRule = Callable[["Sweep", Any], Pullback | None]
 """Replays one op, and gives its pullback if it needs one."""
 
 
 class Sweep:
-    """Builds the adjoint of one kernel. Control flow and memory bring their own `constructs`."""
+    """Builds the adjoint of one kernel. Each op brings its own rule, and one without any is only replayed.
+
+    `stack_bytes` is the memory that a thread may spend on the checkpoints of one loop.
+    """
 
     def __init__(
         self,
         replay: Replay,
-        activity: Activity,
+        activity: ActivityGraph,
         shadows: Mapping[Value, Value],
-        constructs: Mapping[type[Op], Construct],
+        rules: Mapping[type[Op], AdjointRule],
+        stack_bytes: int,
     ) -> None:
         self.b = replay.b
         self.replay = replay
         self.activity = activity
         self.shadows = shadows
-        self.constructs = constructs
+        self.rules = rules
+        self.stack_bytes = stack_bytes
 
     def repeat(self, op: Op) -> None:
         """Replay `op` as it stands."""
@@ -140,7 +143,7 @@ class Sweep:
         pullbacks = []
         for op in body:
             self.b.location = op.location
-            pullbacks.append(self.constructs.get(type(op), _elementwise)(self, op))
+            pullbacks.append(self.rules.get(type(op), Sweep.repeat)(self, op))
         yielded = self.replay.new(results)
         for value, seed in zip(results, seeds, strict=True):
             cotangents.add(value, seed)
@@ -170,20 +173,3 @@ class Sweep:
         """Whether an op with regions has no adjoint."""
         writes = any(access.EFFECTS.writes for access in self.shadowed_accesses(op))
         return not writes and not any(map(self.activity.is_active, op.outputs))
-
-
-def _elementwise(sweep: Sweep, op: Op) -> Pullback | None:
-    sweep.repeat(op)
-    if not isinstance(op, k.ElementwiseOp) or not sweep.activity.is_active(op.output):
-        return None
-
-    def pullback(cotangents: Cotangents) -> None:
-        if (cotangent := cotangents.known.pop(op.output, None)) is None:
-            return
-        d = Derivative(Expr(sweep.b, cotangent))
-        values = primals(sweep.b, op, sweep.replay.new([op.output, *op.inputs]), sweep.activity.exponentials)
-        for operand, term in zip(op.inputs, terms(op), strict=True):
-            if term and sweep.activity.is_active(operand):
-                cotangents.add(operand, term(d, *values).value.convert(operand.type).value)
-
-    return pullback

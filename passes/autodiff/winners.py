@@ -19,21 +19,21 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.rewriting import Rebuilder
 from kerngrad.dialects.types import i1
 from kerngrad.language.errors import CompileError
-from kerngrad.passes.autodiff.conflicts import table_of
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.tangents import TangentBuilder
 from kerngrad.passes.legalize.compare_and_store import are_equal
 
 
-def tangent(
-    forward: Rebuilder, func: k.FuncOp, op: k.MarkWinnerOp, tangents: Value, derivative: Value
-) -> None:
-    """Store the `derivative` of the marked value in `tangents`, both of which are of the new body."""
-    locks = _required_table(func, "owner", op.array, op, "forward")
-    rest = [derivative, *forward.new([op.array, *op.values, locks])]
-    forward.b.indexed(k.CompareAndStoreOp, tangents, forward.new(op.indices), rest, compare=op.compare.data)
+def tangent(forward: TangentBuilder, op: k.MarkWinnerOp) -> None:
+    """Store the tangent of the marked value, if the element still has that value."""
+    if op.array not in forward.mirrors:
+        return
+    locks = _required_table(forward.activity.accesses.func, "owner", op.array, op, "forward")
+    mirror, *indices = forward.new([forward.mirrors[op.array], *op.indices])
+    rest = [*forward.dense(op.values), *forward.new([op.array, *op.values, locks])]
+    forward.b.indexed(k.CompareAndStoreOp, mirror, indices, rest, compare=op.compare.data)
 
 
 def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback | None:
@@ -45,7 +45,7 @@ def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback 
     if isinstance(op, k.CompareAndStoreOp):
         tests = [(op.array, value, "bits"), (op.compared, op.expected, op.compare.data)]
     finals = [_required_table(func, "final", array, op, "reverse") for array, _, _ in tests]
-    owners = table_of(func, "final_owner", op.array)
+    owners = func.extra_array("final_owner", op.array)
 
     def pullback(cotangents: Cotangents) -> None:
         b, new, indices = sweep.b, sweep.replay.values, sweep.replay.new(op.indices)
@@ -63,7 +63,7 @@ def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback 
 
 
 def _required_table(func: k.FuncOp, role: str, array: Value, op: k.AccessOp, mode: str) -> Value:
-    if (table := table_of(func, role, array)) is None:
+    if (table := func.extra_array(role, array)) is None:
         message = f"{op.name} has no {role} array: run resolve-write-conflicts{{mode={mode}}} first"
         raise CompileError(message, frames(op.location))
     return table

@@ -10,7 +10,8 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rule, ThreadPass, formula, fresh_body, rewrite, set_body, sweep
 from kerngrad.dialects.types import is_float
-from kerngrad.passes.analysis.activity import Activity, carriers
+from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.autodiff.elementwise import carriers
 from kerngrad.passes.autodiff.forward import Forward
 from kerngrad.passes.autodiff.singular import refuse_derivative
 
@@ -61,6 +62,8 @@ class Taint(Forward):
         self.numbers = numbers
 
     def derive(self, op: Op) -> None:
+        if not op.EFFECTS.pure:  # Locals keep taints as they would keep tangents.
+            return super().derive(op)
         b, taints = self.b, [self.tangents[value] for value in _followed(op) if value in self.tangents]
         if type(op) is k.SelectOp and taints:
             self.tangents[op.output] = b.select(self.values[op.condition], *self.dense(op.inputs[1:]))

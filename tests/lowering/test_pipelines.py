@@ -8,9 +8,13 @@ import llvmlite.binding as llvm
 import pytest
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import machine, simd
+from kerngrad.dialects.interfaces import UNKNOWN_EFFECTS
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.language.errors import Error
 from kerngrad.lowering import pipelines, targets
+from kerngrad.passes.autodiff import elementwise
+from kerngrad.passes.autodiff.registry import REGISTRY, Registry
 from kerngrad.passes.autodiff.rules import RULES
 from kerngrad.passes.verify.kernel import verify
 
@@ -112,9 +116,26 @@ def test_lit_round_trip_has_every_op():
     assert {op.name for op in k.Kernel.operations} <= written
 
 
+def test_every_op_has_a_verdict_on_its_derivatives():
+    assert set(REGISTRY.activity) == set(k.Kernel.operations)
+
+
+@pytest.mark.parametrize("missing", ["tangent", "adjoint"])
+def test_an_op_that_passes_derivatives_needs_a_verdict_in_both_modes(missing):
+    verdicts = {"tangent": elementwise.tangent, "adjoint": elementwise.adjoint, missing: None}
+    with pytest.raises(ValueError, match=r"would drop the derivative of kernel\.add"):
+        Registry().define(k.AddOp, activity=elementwise.activity, **verdicts)
+
+
+def test_every_op_declares_its_effects():
+    every = [*k.Kernel.operations, *machine.Machine.operations, *simd.Simd.operations]
+    unknown = {op for op in every if op.EFFECTS is UNKNOWN_EFFECTS}
+    assert unknown == {k.FuncOp, machine.CallOp, machine.CallbackOp}  # These really may do anything.
+
+
 def test_every_float_op_has_a_term_for_each_operand():
-    elementwise = [op for op in k.Kernel.operations if issubclass(op, k.ElementwiseOp)]
-    assert set(RULES) == {op for op in elementwise if "f" in op.KINDS and not op.PREDICATE}
+    ops = [op for op in k.Kernel.operations if issubclass(op, k.ElementwiseOp)]
+    assert set(RULES) == {op for op in ops if "f" in op.KINDS and not op.PREDICATE}
     for op, row in RULES.items():
         operands = len(op.get_irdl_definition().operands)
         assert len(row) == operands, op.name

@@ -14,8 +14,8 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i1, i32, is_float
-from kerngrad.passes.analysis.activity import carriers
 from kerngrad.passes.analysis.graph import merges
+from kerngrad.passes.autodiff.elementwise import carriers
 from kerngrad.passes.autodiff.factors.frame import Entry, Estimate, Frame, Turn, builder_at, contents, total
 from kerngrad.passes.autodiff.factors.slices import Slice
 

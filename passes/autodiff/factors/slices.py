@@ -185,7 +185,7 @@ class _Probes(_Tangents):
     """A load's tangent is a hash of its place, so that two loads of one element move together."""
 
     def derive(self, op: Op) -> None:
-        if type(op) is not k.LoadOp:
+        if type(op) is not k.LoadOp or not any(map(self.activity.is_active, op.outputs)):
             return super().derive(op)
         b, group = self.b, self.owner.activity.accesses.group[op.array]
         for indices, result in zip(b.components(op.array, self.new(op.indices)), op.outputs, strict=True):
