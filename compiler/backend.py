@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.compiler.codegen import cpu_of, generate
 from kerngrad.compiler.interfaces import kernel_in
-from kerngrad.dialects.base import walk
+from kerngrad.dialects import kernel as k
 from kerngrad.lowering import arrays, pipelines, reports
 from kerngrad.lowering.cpu import codegen, features
 from kerngrad.lowering.llvm.emit import emit
@@ -48,13 +48,14 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     func = kernel_in(module)
     _specialize(module, assumptions)
     additions, instructions, collides = cost.additions(func), cost.instructions(func), cost.collides(func)
-    plans = {op.string("plan") for op in walk(func.block) if "plan" in op.attributes}
+    plans = cost.plans(func)
     if target.kind == "cpu":
         pipelines.run(f"cpu{{{_cpu_options(target, assumptions)}}}", module)
     else:
         pipelines.run("cuda", module)
     scratch = [(n, None if n in assumptions.copied else additions[n]) for n in arrays.scratch_arrays(module)]
-    sites, sums, banded = reports.sites(module), "uniform" in plans, "banded" in plans
+    sites = reports.sites(module)
+    sums, banded = k.AccumulationPlan.REDUCTION in plans, k.AccumulationPlan.COLORED in plans
     return emit(module), Code(b"", sites, scratch, instructions, sums, banded, frame_bytes(module), collides)
 
 

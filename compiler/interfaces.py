@@ -14,7 +14,7 @@ from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.optimize.assume import questions, scattered
-from kerngrad.protocol.code import ExtraArray, Role, Signature, Target
+from kerngrad.protocol.code import ExtraArray, Signature, Target
 from kerngrad.protocol.layout import Layout
 from kerngrad.protocol.summaries import Interface
 
@@ -39,9 +39,7 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
         found = k.layout(array)
         return Layout(scalar_name(found.element), found.shape, found.strides, found.overlapping)
 
-    return [
-        ExtraArray(Role(role), source, layout(array)) for array, (role, source) in func.extra_arrays().items()
-    ]
+    return [ExtraArray(role, source, layout(array)) for array, (role, source) in func.extra_arrays().items()]
 
 
 def signature_of(func: k.FuncOp, target: Target) -> Signature:

@@ -16,7 +16,15 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from kerngrad.dialects.interfaces import UNKNOWN_EFFECTS, EffectKind, Effects, MemoryEffect, Resource
+from kerngrad.dialects.interfaces import (
+    SOURCE,
+    UNKNOWN_EFFECTS,
+    EffectKind,
+    Effects,
+    MemoryEffect,
+    Resource,
+    Stages,
+)
 from kerngrad.dialects.types import LocalType, info
 
 Value = SSAValue[Attribute]
@@ -32,6 +40,8 @@ class Op(IRDLOperation):
     """An op of one of kerngrad's dialects."""
 
     EFFECTS: ClassVar[Effects] = UNKNOWN_EFFECTS
+    STAGES: ClassVar[Stages] = SOURCE
+    """Where the op is legal."""
 
     def memory_effects(self) -> list[MemoryEffect]:
         """What the op may read, write and update, apart from what the ops in its regions do."""
@@ -81,7 +91,9 @@ class Op(IRDLOperation):
         return cast(IntegerAttr, self.attributes[name]).value.data
 
     def string(self, name: str) -> str:
-        return cast(StringAttr, self.attributes[name]).data
+        attribute = self.attributes[name]
+        assert type(attribute) is StringAttr
+        return attribute.data
 
     def print(self, printer: Printer) -> None:
         if self.inputs:

@@ -1,11 +1,12 @@
 """What every op tells the passes about itself, so that none has to guess from the op's class.
 
 An op declares its `Effects`, which `Op.memory_effects` applies to its operands. One that declares none may do
-anything. Derivatives attach from outside, in `passes/autodiff/registry.py`.
+anything. It also declares the `Stage`s of lowering at which it is legal, by default only the first.
+Derivatives attach from outside, in `passes/autodiff/registry.py`.
 """
 
 from collections.abc import Iterable
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from xdsl.ir import Attribute, SSAValue
@@ -83,3 +84,47 @@ UNKNOWN_EFFECTS = Effects(updates=[Resource.ANYTHING])
 """The default."""
 CONTROL_FLOW = Effects(writes=[Resource.CONTROL])
 """Of a terminator, a branch or a loop."""
+
+
+class Stage(StrEnum):
+    """How far a function has been lowered, which decides its legal ops and the passes that take it.
+
+    thread -> addressed -> cpu_thread -> simd -> cpu_worker
+                        -> cuda_thread        -> cuda_grid
+    """
+
+    THREAD = "thread"
+    """One thread's program in the kernel dialect, as the frontend gives it. Autodiff works here."""
+    ADDRESSED = "addressed"
+    """The same with machine accesses in place of those by index, for either target."""
+    CPU_THREAD = "cpu_thread"
+    CUDA_THREAD = "cuda_thread"
+    SIMD = "simd"
+    """The program of a group of threads, which are the lanes of vectors. A width of 1 skips this stage."""
+    CPU_WORKER = "cpu_worker"
+    """The program of a worker of the thread pool, with its loops over threads."""
+    CUDA_GRID = "cuda_grid"
+    """The entry point of a CUDA grid."""
+
+    @property
+    def target(self) -> str | None:
+        """Which of "cpu" and "cuda" a function at this stage is committed to, if either."""
+        return "cpu" if self in ON_CPU else "cuda" if self in ON_CUDA else None
+
+
+Stages = frozenset[Stage]
+
+ANY_STAGE = frozenset(Stage)
+SOURCE = frozenset([Stage.THREAD])
+LOWERED = ANY_STAGE - SOURCE
+ON_CPU = frozenset([Stage.CPU_THREAD, Stage.SIMD, Stage.CPU_WORKER])
+ON_CUDA = frozenset([Stage.CUDA_THREAD, Stage.CUDA_GRID])
+VECTORIZED = frozenset([Stage.SIMD, Stage.CPU_WORKER])
+"""The stages that may have vectors."""
+MAPPED = frozenset([Stage.CPU_WORKER, Stage.CUDA_GRID])
+"""The stages at which threads have been mapped to the hardware, and the body has its own loop over them."""
+UNMAPPED = ANY_STAGE - MAPPED
+SCALAR_CPU = frozenset([Stage.ADDRESSED, Stage.CPU_THREAD])
+"""The stages of one lowered thread that may still go to the CPU."""
+SCALAR_CUDA = frozenset([Stage.ADDRESSED, Stage.CUDA_THREAD])
+"""The stages of one lowered thread that may still go to CUDA."""

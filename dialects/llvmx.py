@@ -3,20 +3,29 @@
 Each op means what the LLVM instruction of its name does. As there, integers have no sign.
 """
 
+from typing import ClassVar
+
 from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.llvm import LLVMPointerType
 from xdsl.ir import Dialect
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, result_def
 
 from kerngrad.dialects.base import Op, defined_ops, require, require_kind, require_types
+from kerngrad.dialects.interfaces import Stages
 from kerngrad.dialects.types import i32, info, like, with_lanes
 
 FLOAT_PREDICATES = ("oeq", "une", "olt", "ole")
 ATOMIC_OPERATIONS = ("xchg", "add", "and", "or", "xor", "min", "max", "umin", "umax", "fadd", "fmin", "fmax")
 
 
+class Instruction(Op):
+    """An op that stands in an `llvm.func`, and so is legal at no stage of a `kernel.func`."""
+
+    STAGES: ClassVar[Stages] = frozenset()
+
+
 @irdl_op_definition
-class FCmpOp(Op):
+class FCmpOp(Instruction):
     """`llvm.fcmp` on vectors."""
 
     name = "llvmx.fcmp"
@@ -33,7 +42,7 @@ class FCmpOp(Op):
 
 
 @irdl_op_definition
-class SelectOp(Op):
+class SelectOp(Instruction):
     """`llvm.select` with a condition for each lane."""
 
     name = "llvmx.select"
@@ -49,7 +58,7 @@ class SelectOp(Op):
 
 
 @irdl_op_definition
-class SplatOp(Op):
+class SplatOp(Instruction):
     """A scalar in every lane. It also makes vector constants, which xDSL misprints if they are infinite."""
 
     name = "llvmx.splat"
@@ -62,7 +71,7 @@ class SplatOp(Op):
 
 
 @irdl_op_definition
-class ExtractElementOp(Op):
+class ExtractElementOp(Instruction):
     name = "llvmx.extractelement"
     vector = operand_def()
     lane = operand_def(i32)
@@ -74,7 +83,7 @@ class ExtractElementOp(Op):
 
 
 @irdl_op_definition
-class FreezeOp(Op):
+class FreezeOp(Instruction):
     name = "llvmx.freeze"
     operand = operand_def()
     result = result_def()
@@ -83,7 +92,7 @@ class FreezeOp(Op):
         require_types(self.outputs, [self.operand.type], "the result")
 
 
-class CastOp(Op):
+class CastOp(Instruction):
     operand = operand_def()
     result = result_def()
 
@@ -117,7 +126,7 @@ class UIToFPOp(CastOp):
         self.verify_kinds("ib", "f")
 
 
-class AtomicOp(Op):
+class AtomicOp(Instruction):
     """Gives the old value. Its ordering is `monotonic`."""
 
     syncscope = opt_attr_def(StringAttr)
@@ -156,7 +165,7 @@ class CmpXchgOp(AtomicOp):
 
 
 @irdl_op_definition
-class FenceOp(Op):
+class FenceOp(Instruction):
     """Its ordering is `acq_rel`."""
 
     name = "llvmx.fence"

@@ -34,7 +34,20 @@ from kerngrad.dialects.base import (
     require_kind,
     require_types,
 )
-from kerngrad.dialects.interfaces import CONTROL_FLOW, PINNED, PURE, Effects, Resource
+from kerngrad.dialects.interfaces import (
+    CONTROL_FLOW,
+    LOWERED,
+    MAPPED,
+    ON_CPU,
+    ON_CUDA,
+    PINNED,
+    PURE,
+    UNMAPPED,
+    VECTORIZED,
+    Effects,
+    Resource,
+    Stages,
+)
 from kerngrad.dialects.kernel.arithmetic import BinaryOp, CastOp
 from kerngrad.dialects.kernel.control import FuncOp
 from kerngrad.dialects.kernel.memory import verify_atomic
@@ -46,6 +59,8 @@ class MemoryOp(Op):
 
     xDSL puts inherited operands last, so each op declares the address itself.
     """
+
+    STAGES: ClassVar[Stages] = LOWERED
 
     def verify_record(self, moved: tuple[Value, ...], scalar: bool = True) -> None:
         require(moved, "it must move something")
@@ -98,6 +113,7 @@ class SumOp(MemoryOp):
 
     name = "machine.sum"
     EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
+    STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
     address = operand_def(i64)
     value = operand_def()
 
@@ -130,6 +146,7 @@ class BufferedAddOp(MemoryOp):
 
     name = "machine.buffered_add"
     EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
+    STAGES: ClassVar[Stages] = ON_CPU & UNMAPPED
     ANY_THREAD: ClassVar[int] = -1
     address = operand_def(i64)
     value = operand_def(f32)
@@ -142,6 +159,7 @@ class AddressOfOp(Op):
 
     name = "machine.address_of"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
+    STAGES: ClassVar[Stages] = ON_CPU
     local = operand_def(LocalType)
     result = result_def(i64)
 
@@ -152,6 +170,7 @@ class SharedOp(Op):
 
     name = "machine.shared"
     EFFECTS: ClassVar[Effects] = PINNED
+    STAGES: ClassVar[Stages] = ON_CUDA
     result = result_def(LocalType)
 
 
@@ -161,6 +180,7 @@ class WorkerOp(Op):
 
     name = "machine.worker"
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
     result = result_def(i64)
 
 
@@ -170,6 +190,7 @@ class BatchOp(Op):
 
     name = "machine.batch"
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = VECTORIZED & UNMAPPED
     result = result_def(i32)
 
 
@@ -179,6 +200,7 @@ class QuotientOp(BinaryOp):
 
     name = "machine.quotient"
     EFFECTS: ClassVar[Effects] = PINNED
+    STAGES: ClassVar[Stages] = LOWERED
     KINDS: ClassVar[str] = "iu"
 
 
@@ -187,6 +209,7 @@ class ToIntOp(CastOp):
     """A float truncated to an integer. If that does not fit, the result is unspecified."""
 
     name = "machine.to_int"
+    STAGES: ClassVar[Stages] = LOWERED
     KINDS: ClassVar[str] = "f"
 
     def verify_(self) -> None:
@@ -195,6 +218,7 @@ class ToIntOp(CastOp):
 
 
 class ExternalOp(Op):
+    STAGES: ClassVar[Stages] = LOWERED
     arguments = var_operand_def()
     result = opt_result_def()
 
@@ -225,6 +249,7 @@ class CallbackOp(ExternalOp):
     """Call the function whose address is the first argument."""
 
     name = "machine.callback"
+    STAGES: ClassVar[Stages] = ON_CPU
 
     def verify_(self) -> None:
         ExternalOp.verify_(self)
@@ -237,6 +262,7 @@ class ExitOp(Op):
 
     name = "machine.exit"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = MAPPED
     status = opt_operand_def(i32)
 
 
@@ -249,6 +275,7 @@ class AbandonOp(Op):
 
     name = "machine.abandon"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = MAPPED
     depth = attr_def(IntegerAttr)
     """Which of the ops around it to give up. The outermost is 0."""
 
@@ -267,6 +294,7 @@ class ReturnOp(Op):
 
     name = "machine.return"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = MAPPED
     status = opt_operand_def(i32)
     traits = traits_def(IsTerminator())
 
@@ -278,6 +306,7 @@ class BranchOp(Op):
     """`op %operands... {attributes} [^successors...]`"""
 
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = MAPPED
     traits = traits_def(IsTerminator())
 
     def print(self, printer: Printer) -> None:

@@ -6,19 +6,23 @@ Both are plain loops that visit each op once, several times quicker than xDSL's 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block
+from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    SOURCE,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.types import info
 from kerngrad.language.errors import CompileError
 
 
@@ -26,41 +30,39 @@ from kerngrad.language.errors import CompileError
 class KernelPass(ModulePass):
     """A pass that works on each kernel of a module by itself."""
 
+    STAGES: ClassVar[Stages]
+    """The stages at which it takes a function."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in list(op.ops):
-            if isinstance(func, k.FuncOp):
-                self.run(func)
+            stage = func.stage if isinstance(func, k.FuncOp) else "llvm"
+            if stage not in self.STAGES:
+                wanted = " or ".join(each for each in Stage if each in self.STAGES)
+                raise self.refuse(func, f"it takes a function at stage {wanted}, not {stage}")
+            self.run(cast(k.FuncOp, func))
 
     def run(self, func: k.FuncOp) -> None:
         raise NotImplementedError
 
-    def refuse(self, op: Op, reason: str) -> CompileError:
+    def refuse(self, op: Operation, reason: str) -> CompileError:
         """The error for input that this pass cannot take."""
         return CompileError(f"{self.name}: {reason}", frames(op.location))
+
+    def advance(self, func: k.FuncOp, stage: Stage) -> None:
+        """Say that a function has reached a stage. An op that is left over from an earlier one is refused."""
+        if func.stage is stage:
+            return
+        for op in walk(func.block):
+            if stage not in op.STAGES:
+                raise self.refuse(op, f"{op.name} remains, and is not legal at stage {stage}")
+        func.attributes["stage"] = k.StageAttr(stage)
 
 
 @dataclass(frozen=True)
 class ThreadPass(KernelPass):
     """A pass that takes the kernel dialect as the frontend gives it, before any lowering."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for func in op.ops:
-            if not isinstance(func, k.FuncOp) or is_lowered(func):
-                message = (
-                    f"{self.name}: it takes one thread's program in the kernel dialect, before any lowering"
-                )
-                raise CompileError(message, frames(func.location))
-        super().apply(ctx, op)
-
-
-def is_lowered(func: k.FuncOp) -> bool:
-    return bool(func.lanes or func.folded or func.target or any(map(_is_low, walk(func.block))))
-
-
-def _is_low(op: Op) -> bool:
-    if not op.name.startswith("kernel.") or type(op) in (k.AddressOp, k.ScratchOp):
-        return True
-    return any(info(value.type).lanes for value in op.outputs)
+    STAGES: ClassVar[Stages] = SOURCE
 
 
 def unknown_effects(op: Op) -> CompileError:

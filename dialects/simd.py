@@ -11,7 +11,13 @@ from xdsl.ir import Dialect
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, result_def, var_operand_def, var_result_def
 
 from kerngrad.dialects.base import Op, Value, defined_ops, require, require_kind, require_types
-from kerngrad.dialects.interfaces import PURE, Effects, Resource
+from kerngrad.dialects.interfaces import (
+    PURE,
+    VECTORIZED,
+    Effects,
+    Resource,
+    Stages,
+)
 from kerngrad.dialects.types import i32, i64, info, with_lanes
 
 
@@ -23,6 +29,7 @@ def _lanes(vector: Value, kinds: str = "fiub") -> int:
 
 class LaneOp(Op):
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = VECTORIZED
     result = result_def()
 
 
@@ -127,6 +134,8 @@ class MemoryOp(Op):
     addresses, each lane has its own.
     """
 
+    STAGES: ClassVar[Stages] = VECTORIZED
+
     def verify_records(self, moved: tuple[Value, ...]) -> None:
         address, mask = self.inputs[:2]
         lanes = _lanes(mask, "b")
@@ -184,6 +193,7 @@ class AddTotalsOp(Op):
 
     name = "simd.add_totals"
     EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
+    STAGES: ClassVar[Stages] = VECTORIZED
     address = operand_def(i64)
     values = var_operand_def()
 

@@ -10,6 +10,10 @@ from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    Stage,
+)
+from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import Rule, ThreadPass, rewrite
 from kerngrad.dialects.types import SCALARS, f32, f64, i1, i64, info, is_float
 from kerngrad.lowering.coalescing import runs
@@ -39,7 +43,7 @@ class LowerAccesses(ThreadPass):
         def accumulate(b: Builder, op: k.AccumulateOp) -> tuple[()]:
             if op not in joined:
                 # After an atomic, any thread may look at the element, and must then see every term.
-                may_wait = not ordered or op.attributes.get("plan") == string_attr("scattered")
+                may_wait = not ordered or op.plan is AccumulationPlan.MAYBE_PRIVATIZED
                 return _accumulate(b, op, func, self.buffered and may_wait)
             waiting[op] = op.indices, op.values
             if all(each in waiting for each in joined[op]):
@@ -55,6 +59,7 @@ class LowerAccesses(ThreadPass):
             k.MarkWinnerOp: lambda b, op: (),
         }
         rewrite(func, rules)
+        self.advance(func, Stage.CPU_THREAD if self.buffered else Stage.ADDRESSED)
 
 
 def _address(b: Builder, array: Value, indices: Sequence[Value]) -> Value:
@@ -97,7 +102,7 @@ def _atomic(b: Builder, kind: str, address: Value, values: Sequence[Value]) -> S
 
 def _add_to(b: Builder, op: k.AccumulateOp, address: Value, values: Sequence[Value]) -> None:
     """Without an atomic: to the worker's scratch copy if the plan has one, and otherwise to the array."""
-    if op.string("plan") in ("scattered", "copied"):
+    if op.plan in (AccumulationPlan.MAYBE_PRIVATIZED, AccumulationPlan.PRIVATIZED):
         origin = Expr(b, b.make(k.ScratchOp, [op.array], [i1, i64])[1])
         address = (origin + Expr(b, address) * (8 // info(values[0].type).size)).value
         values = [b.convert(value, f64) for value in values]
@@ -112,10 +117,10 @@ def _thread_number(b: Builder, func: k.FuncOp) -> Value:
 
 
 def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) -> tuple[()]:
-    plan = op.plan.data if op.plan else "atomic"
+    plan = op.plan or AccumulationPlan.ATOMIC
 
     def thread() -> Value:
-        unread = plan == "scattered"
+        unread = plan is AccumulationPlan.MAYBE_PRIVATIZED
         return b.constant(machine.BufferedAddOp.ANY_THREAD, i64) if unread else _thread_number(b, func)
 
     def atomically() -> None:
@@ -129,12 +134,12 @@ def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) 
         for address, part in _records(b, op):
             _add_to(b, op, address, op.values[part])
 
-    if plan == "uniform":
+    if plan is AccumulationPlan.REDUCTION:
         for address, part in _records(b, op, whole=False):
             b.make(machine.SumOp, [address, *op.values[part]])
-    elif plan in ("owned", "banded", "copied"):
+    elif plan in (AccumulationPlan.OWNED, AccumulationPlan.COLORED, AccumulationPlan.PRIVATIZED):
         plainly()
-    elif plan == "scattered" and is_float(op.values[0].type):
+    elif plan is AccumulationPlan.MAYBE_PRIVATIZED and is_float(op.values[0].type):
         b.if_(b.make(k.ScratchOp, [op.array], [i1, i64])[0], plainly, atomically)
     else:
         atomically()

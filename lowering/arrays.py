@@ -1,16 +1,21 @@
 """From arrays to the words that describe them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp
 from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Value, integer_attr, walk
+from kerngrad.dialects.base import Value, integer_attr
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    LOWERED,
+    UNMAPPED,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, rewrite
 from kerngrad.dialects.types import i32, i64, info, like
 
@@ -35,13 +40,11 @@ class LowerArrays(KernelPass):
     """
 
     name = "lower-arrays"
+    STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
 
     def run(self, func: k.FuncOp) -> None:
         if not (arrays := func.arrays):
             return
-        for op in walk(func.block):
-            if isinstance(op, k.AccessOp):
-                raise self.refuse(op, f"{op.name} remains: run lower-accesses first")
         block, position = func.block, 0
 
         def word(array: Value, what: str, type: Attribute = i64) -> Value:

@@ -6,6 +6,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import ops, walk
+from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.passes.analysis.accesses import Accesses
 
 _LONGEST = 16
@@ -38,7 +39,7 @@ def _rows(accesses: Accesses, block: Block) -> Iterator[dict[int, k.AccumulateOp
             others = tuple((frozenset(index.terms.items()), index.offset) for index in outer)
             key = (
                 accesses.group[op.array],
-                (op.array, op.string("plan"), others, frozenset(last.terms.items())),
+                (op.array, op.plan, others, frozenset(last.terms.items())),
             )
             rows.setdefault(key, {}).setdefault(last.offset, op)
         elif op.regions or op.EFFECTS.orders:
@@ -50,6 +51,10 @@ def _rows(accesses: Accesses, block: Block) -> Iterator[dict[int, k.AccumulateOp
 
 def _may_join(op: k.AccumulateOp) -> bool:
     layout, rank = k.layout(op.array), len(op.indices)
-    if not rank or op.plan is None or op.plan.data not in ("banded", "copied") or not layout.is_packed(rank):
+    if (
+        not rank
+        or op.plan not in (AccumulationPlan.COLORED, AccumulationPlan.PRIVATIZED)
+        or not layout.is_packed(rank)
+    ):
         return False
     return layout.strides[rank - 1] == layout.block_bytes(rank)

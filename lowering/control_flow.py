@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xdsl.ir import Block
 
@@ -9,6 +10,10 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, integer_attr, ops
 from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.interfaces import (
+    MAPPED,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i1, i32
 from kerngrad.passes.analysis.cost import period
@@ -31,10 +36,9 @@ class LowerControlFlow(KernelPass):
     """
 
     name = "lower-control-flow"
+    STAGES: ClassVar[Stages] = MAPPED
 
     def run(self, func: k.FuncOp) -> None:
-        if func.target is None:
-            raise self.refuse(func, "it takes a function with a target: run map-to-workers or map-to-grid")
         end = func.block.last_op
         if len(func.body.blocks) == 1 and isinstance(end, k.YieldOp):
             if [value.type for value in end.inputs] not in ([], [i32]):

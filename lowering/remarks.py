@@ -8,8 +8,9 @@ from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import info
 from kerngrad.language.errors import Frame
+from kerngrad.protocol.code import Role
 
-_DERIVED = {"shadow": "the gradient of {}", "tangent": "the tangent of {}"}
+_DERIVED = {Role.SHADOW: "the gradient of {}", Role.TANGENT: "the tangent of {}"}
 _VECTOR: dict[type[Op], tuple[str, str]] = {
     simd.LoadOp: ("vector load", "gather"),
     simd.StoreOp: ("vector store", "scatter"),

@@ -6,18 +6,26 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects import machine
-from kerngrad.dialects.base import walk
+from kerngrad.dialects.interfaces import (
+    MAPPED,
+    Stage,
+)
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.rewriting import is_lowered
 from kerngrad.language.errors import CompileError
 from kerngrad.lowering import pipelines
-from kerngrad.lowering.cuda.libdevice import CALLEES
 from kerngrad.lowering.llvm.emit import emit
 
 Runner = Callable[[Sequence[ModulePass], ModuleOp], None]
 
 DEFAULT_ARCHITECTURE = "sm_90"
+
+_NEXT_PASS = {
+    Stage.THREAD: "expand-random",
+    **dict.fromkeys([Stage.ADDRESSED, Stage.CPU_THREAD, Stage.CUDA_THREAD], "legalize-arithmetic"),
+    Stage.SIMD: "lower-arrays",
+    **dict.fromkeys(MAPPED, "lower-control-flow"),
+}
+"""Where lowering resumes from each stage. A pass that has run already and comes again changes nothing."""
 
 
 def to_llvm(module: ModuleOp, run: Runner = pipelines.run) -> str:
@@ -38,28 +46,17 @@ def to_ptx(module: ModuleOp, run: Runner = pipelines.run) -> str:
 
 def _targets(module: ModuleOp) -> set[str]:
     """The targets that the module's functions are already committed to."""
-    found = set()
+    found = set[str]()
     for op in module.ops:
-        if isinstance(op, k.FuncOp) and (op.target or op.lanes):
-            found.add(op.target.data if op.target else "cpu")
-        elif isinstance(op, k.FuncOp):
-            calls = [call for call in walk(op.block) if type(call) is machine.FunctionOp]
-            found.update("cuda" if call.callee.data in CALLEES else "cpu" for call in calls)
+        if isinstance(op, k.FuncOp):
+            found.update(filter(None, [op.stage.target]))
         elif "kernel.name" in op.attributes:
             found.add("cuda" if "nvvm.kernel" in op.attributes else "cpu")
     return found
 
 
 def _lower(module: ModuleOp, target: str, run: Runner) -> None:
-    funcs = [op for op in module.ops if isinstance(op, k.FuncOp)]
     passes = pipelines.parse_pipeline(f"expand-random,expand-gradients,finish,{target}")
-    if any(func.target for func in funcs):
-        start = "lower-control-flow"
-    elif any(func.lanes for func in funcs):
-        start = "lower-arrays"
-    elif any(map(is_lowered, funcs)):
-        start = "legalize-arithmetic"
-    else:
-        start = passes[0].name
-    if funcs:
-        run(passes[[each.name for each in passes].index(start) :], module)
+    names = [each.name for each in passes]
+    if starts := [names.index(_NEXT_PASS[op.stage]) for op in module.ops if isinstance(op, k.FuncOp)]:
+        run(passes[max(starts) :], module)

@@ -48,7 +48,7 @@ def survey(func: k.FuncOp) -> MemorySummary:
         elif not repeats.are_few(updates):  # How these round depends on the version of the code.
             sums.update(position[op.array] for op in updates)
     touches = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
-    repeatable = repeatable and not any(k.RELAXED in op.attributes for op in touches)
+    repeatable = repeatable and not any(op.relaxed for op in touches)
     # Indices convict no access that atomics may order.
     fenced = k.FenceOp in map(type, walk(func.block))
     certain = [touch for op, touch in touches.items() if footprints.is_certain(op) and not fenced]

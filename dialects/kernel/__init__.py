@@ -8,6 +8,8 @@ from xdsl.ir import Dialect
 from kerngrad.dialects.base import defined_ops
 from kerngrad.dialects.kernel.arithmetic import *  # noqa: F403
 from kerngrad.dialects.kernel.arithmetic import NumberAttr
+from kerngrad.dialects.kernel.attributes import *  # noqa: F403
+from kerngrad.dialects.kernel.attributes import ExtraAttr, PlanAttr, StageAttr
 from kerngrad.dialects.kernel.control import *  # noqa: F403
 from kerngrad.dialects.kernel.custom import *  # noqa: F403
 from kerngrad.dialects.kernel.decompositions import *  # noqa: F403
@@ -17,4 +19,6 @@ from kerngrad.dialects.kernel.memory import *  # noqa: F403
 from kerngrad.dialects.kernel.singular import *  # noqa: F403
 from kerngrad.dialects.types import ArrayType, LocalType
 
-Kernel = Dialect("kernel", defined_ops("kernel"), [ArrayType, LocalType, NumberAttr])
+Kernel = Dialect(
+    "kernel", defined_ops("kernel"), [ArrayType, LocalType, NumberAttr, StageAttr, PlanAttr, ExtraAttr]
+)

@@ -12,7 +12,12 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
 from kerngrad.dialects.base import Op, Value, producer, require, require_kind, require_types
-from kerngrad.dialects.interfaces import PURE, Effects
+from kerngrad.dialects.interfaces import (
+    ANY_STAGE,
+    PURE,
+    Effects,
+    Stages,
+)
 from kerngrad.dialects.types import info, like
 
 Number = int | float
@@ -56,6 +61,7 @@ class ConstantOp(Op):
 
     name = "kernel.constant"
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = ANY_STAGE
     number = attr_def(NumberAttr)
     result = result_def()
 
@@ -87,6 +93,7 @@ class ElementwiseOp(Op):
     """An op whose operands share one type, of one of the `KINDS`."""
 
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = ANY_STAGE
     KINDS: ClassVar[str] = "f"
     COMMUTES: ClassVar[bool] = False
     PREDICATE: ClassVar[bool] = False

@@ -1,8 +1,7 @@
 """Kernels, structured control flow, and what a thread knows of its launch or tells the host."""
 
-import re
 from string import Formatter
-from typing import ClassVar, NamedTuple, Self, cast
+from typing import ClassVar, Self, cast
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Region
@@ -34,27 +33,27 @@ from kerngrad.dialects.base import (
     require_types,
     string_attr,
 )
-from kerngrad.dialects.interfaces import CONTROL_FLOW, PINNED, PURE, Effects, Resource
+from kerngrad.dialects.interfaces import (
+    ANY_STAGE,
+    CONTROL_FLOW,
+    ON_CPU,
+    PINNED,
+    PURE,
+    UNMAPPED,
+    VECTORIZED,
+    Effects,
+    Resource,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.kernel.arithmetic import UnlikelyOp
+from kerngrad.dialects.kernel.attributes import Extra, ExtraAttr, StageAttr
 from kerngrad.dialects.kernel.memory import layout
 from kerngrad.dialects.types import ArrayType, i1, i32, info, is_float
+from kerngrad.protocol.code import Role
 
 UNBOUNDED = 2**63 - 1
 """The i64 count of a loop that runs until its body stops it."""
-
-
-MIRRORS = ("shadow", "tangent", "owner", "final", "final_owner")
-"""Roles of an array laid out like another: its derivatives, who has claimed it, and how it ends."""
-LOGS = ("slot", "pages", "page_count", "count", "places", "values", "marks")
-"""Roles of the arrays in which a launch writes things down: for its adjoint, its tape or a check of races."""
-
-
-class Extra(NamedTuple):
-    """What an array that a pass added is for, so that the runtime can supply it."""
-
-    role: str
-    source: int
-    """The position of the array that it mirrors, or its number among the arrays of its role."""
 
 
 @irdl_op_definition
@@ -63,6 +62,7 @@ class YieldOp(Op):
 
     name = "kernel.yield"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = ANY_STAGE
     values = var_operand_def()
     traits = traits_def(IsTerminator())
 
@@ -105,7 +105,7 @@ class FuncOp(Op):
     """The arrays that carry a derivative when the launch starts. By default, all that hold floats."""
     seeded = opt_attr_def(ArrayAttr[IntegerAttr])
     """The arrays whose contents after the launch have a cotangent. By default, all that hold floats."""
-    extras = opt_attr_def(ArrayAttr[StringAttr])
+    extras = opt_attr_def(ArrayAttr[ExtraAttr])
     """What the last arrays are, if passes added them. See `Extra`."""
     unchecked = opt_attr_def(UnitAttr)
     """Set if the user turned bounds checks off."""
@@ -115,17 +115,22 @@ class FuncOp(Op):
     """Set if it was made from a kernel that has had `order-atomics`, so that its other atomics are ours."""
     library = opt_attr_def(UnitAttr)
     """Set for the kernel of an array expression, which is not to be compiled again for a new shape."""
+    stage_attr = opt_attr_def(StageAttr, attr_name="stage")
+    """See `stage`."""
     folded = opt_attr_def(UnitAttr)
     """Set by `fold-last-axis`: the body then runs all threads along the launch's last axis."""
     lanes = opt_attr_def(IntegerAttr)
     """Set by `vectorize`: the body then runs this many threads, neighbours along `lane_axis`."""
     batch = opt_attr_def(IntegerAttr)
     """Set by `vectorize` if the body runs several such groups, one after another: the most that it can."""
-    target = opt_attr_def(StringAttr)
-    """Set once the body is no longer one thread's, but a whole "cpu" worker or "cuda" entry point."""
     body = region_def()
     rule_table = opt_region_def("single_block")
     traits = traits_def(IsolatedFromAbove())
+
+    @property
+    def stage(self) -> Stage:
+        """How far it has been lowered, and so which ops it may hold. Without the attribute, not at all."""
+        return cast(StageAttr, self.attributes["stage"]).data if "stage" in self.attributes else Stage.THREAD
 
     @property
     def rules(self) -> list["FuncOp"]:
@@ -158,11 +163,10 @@ class FuncOp(Op):
         return [arrays[position.value.data] for position in positions]
 
     def extra_arrays(self) -> dict[Value, Extra]:
-        texts = [text.data.split(" ") for text in self.extras or ()]
-        added = self.arrays[len(self.arrays) - len(texts) :]
-        return {array: Extra(role, int(source)) for array, (role, source) in zip(added, texts, strict=True)}
+        arrays, extras = self.arrays, [extra.data for extra in self.extras or ()]
+        return dict(zip(arrays[len(arrays) - len(extras) :], extras, strict=True))
 
-    def extra_array(self, role: str, array: Value) -> Value | None:
+    def extra_array(self, role: Role, array: Value) -> Value | None:
         """The extra array that has a `role` for one of the kernel's own, if a pass has added it."""
         wanted = Extra(role, self.arrays.index(array))
         return next((added for added, extra in self.extra_arrays().items() if extra == wanted), None)
@@ -171,7 +175,7 @@ class FuncOp(Op):
         """Append an argument. Arrays that mirror others overlap as those do."""
         arrays, groups = self.arrays, self.alias_groups()
         name, group = f"{extra.role}_{extra.source}_", len(arrays)
-        if extra.role in MIRRORS:
+        if extra.role.mirrors:
             source = arrays[extra.source]
             name = f"{source.name_hint or 'array'}_{extra.role}"
             for other, (role, position) in self.extra_arrays().items():
@@ -179,7 +183,7 @@ class FuncOp(Op):
                     group = groups[other]
         if self.aliases:
             self.attributes["aliases"] = ArrayAttr([*self.aliases, integer_attr(group)])
-        self.attributes["extras"] = ArrayAttr([*(self.extras or ()), StringAttr("{} {}".format(*extra))])
+        self.attributes["extras"] = ArrayAttr([*(self.extras or ()), ExtraAttr(extra)])
         return self.add_argument(type, name)
 
     def add_argument(self, type: Attribute, name: str) -> Value:
@@ -212,23 +216,21 @@ class FuncOp(Op):
             require(
                 all(0 <= g <= k for k, g in enumerate(groups)), "an alias group is named by its first array"
             )
-        count, extras = len(self.arrays), [text.data for text in self.extras or ()]
+        count = len(self.arrays)
         for position in (*(self.active or ()), *(self.seeded or ())):
             require(0 <= position.value.data < count, f"there is no array {position.value.data}")
-        pattern = rf"({'|'.join(MIRRORS + LOGS)}) [0-9]+"
-        require(
-            len(extras) <= count and all(re.fullmatch(pattern, e) for e in extras), "an extra is malformed"
-        )
+        require(len(self.extras or ()) <= count, "it has more extras than arrays")
         for array, (role, source) in self.extra_arrays().items():
             mirrored = source < count and layout(self.arrays[source]).shape == layout(array).shape
-            require(role in LOGS or mirrored, f"the {role} of an array must have its shape")
-        if self.target is None:
+            require(not role.mirrors or mirrored, f"the {role} of an array must have its shape")
+        require(self.lanes is None or self.stage in VECTORIZED, f"it has no lanes at stage {self.stage}")
+        require(self.batch is None or self.stage in VECTORIZED, f"it has no batch at stage {self.stage}")
+        require(not self.folded or self.stage in ON_CPU, f"it cannot be folded at stage {self.stage}")
+        if self.stage in UNMAPPED:
             require(len(self.body.blocks) == 1, "the body of a thread must be a single block")
             is_rule = isinstance(self.parent_op(), FuncOp) and type(self.block.last_op) is YieldOp
             results = list(yielded(self.block)) if is_rule else []
             _verify_block(self.block, list(self.block.args), results, "the body")
-        else:
-            require(self.target.data in ("cpu", "cuda"), 'the target must be "cpu" or "cuda"')
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -263,6 +265,7 @@ class IfOp(Op):
 
     name = "kernel.if"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = ANY_STAGE
     condition = operand_def(i1)
     chosen = var_result_def()
     then_region = region_def("single_block")
@@ -312,9 +315,12 @@ class LoopOp(Op):
 
     name = "kernel.loop"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = ANY_STAGE
     count = operand_def()
     initial = var_operand_def()
     final = var_result_def()
+    regroup = opt_attr_def(IntegerAttr)
+    """Set by `plan-compaction`: after so many trips, the threads that remain are packed into full groups."""
     body = region_def("single_block")
 
     @property
@@ -361,6 +367,7 @@ class LoopOp(Op):
 
 class LaunchAxisOp(Op):
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = UNMAPPED
     axis = attr_def(IntegerAttr)
     result = result_def(i32)
 
@@ -394,6 +401,7 @@ class CommonBoundOp(Op):
 
     name = "kernel.common_bound"
     EFFECTS: ClassVar[Effects] = PINNED
+    STAGES: ClassVar[Stages] = UNMAPPED
     operand = operand_def()
     result = result_def()
 
@@ -419,6 +427,7 @@ class DrawOp(Op):
 class ReportOp(Op):
     """Sends values to the host, which puts them in the fields of `message` as `str.format` does."""
 
+    STAGES: ClassVar[Stages] = UNMAPPED
     message = attr_def(StringAttr)
 
     def verify_fields(self, values: tuple[Value, ...]) -> None:

@@ -7,7 +7,7 @@ row-major order: `kernel.load %x[%i]` on an array of 3-vectors has three results
 from math import prod
 from typing import ClassVar, Self, cast
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr
 from xdsl.irdl import (
     attr_def,
     irdl_op_definition,
@@ -29,7 +29,18 @@ from kerngrad.dialects.base import (
     require_kind,
     require_types,
 )
-from kerngrad.dialects.interfaces import PINNED, PURE, EffectKind, Effects, Resource
+from kerngrad.dialects.interfaces import (
+    ANY_STAGE,
+    LOWERED,
+    PINNED,
+    PURE,
+    UNMAPPED,
+    EffectKind,
+    Effects,
+    Resource,
+    Stages,
+)
+from kerngrad.dialects.kernel.attributes import AccumulationPlan, PlanAttr
 from kerngrad.dialects.types import ArrayLayout, ArrayType, LocalType, Slots, i1, i32, i64, info, like
 
 
@@ -89,19 +100,17 @@ class IndexedOp(Op):
         return cls.parse_tail(parser, operands, index_count=integer_attr(len(indices)))
 
 
-RELAXED, ORDERED = "relaxed", "ordered"
-"""Unit attributes that `order-atomics` puts on accesses, and that stay if one is replaced by a cheaper kind.
-
-The first is on an atomic whose element other threads may load, and on those loads. The second is on the
-atomics and loads by which threads synchronize, each of which has a `kernel.fence` beside it.
-"""
-
-
 class AccessOp(IndexedOp):
     """An op that touches an array's memory. It does not check its indices: `kernel.check` does.
 
     Its one effect is on the block at its indices, and analyses rely on that.
     """
+
+    # `order-atomics` sets these two, and they stay if the access is replaced by a cheaper kind.
+    relaxed = opt_attr_def(UnitAttr)
+    """Set on an atomic whose element other threads may load, and on those loads."""
+    ordered = opt_attr_def(UnitAttr)
+    """Set on the accesses by which threads synchronize, each of which has a `kernel.fence` beside it."""
 
     @property
     def effect(self) -> EffectKind:
@@ -120,6 +129,8 @@ class LoadOp(AccessOp):
     name = "kernel.load"
     EFFECTS: ClassVar[Effects] = Effects(reads=[0])
     loaded = var_result_def()
+    residual = opt_attr_def(UnitAttr)
+    """Set if the adjoint needs the results and cannot load them again, so the forward launch saves them."""
 
     def verify_(self) -> None:
         self.verify_indices()
@@ -131,6 +142,8 @@ class LoadOp(AccessOp):
 class StoreOp(AccessOp):
     name = "kernel.store"
     EFFECTS: ClassVar[Effects] = Effects(writes=[0])
+    resolved = opt_attr_def(UnitAttr)
+    """Set if no other thread's store can conflict with it: a launch has proved so, or a winner is elected."""
 
     def verify_(self) -> None:
         self.verify_indices()
@@ -175,6 +188,8 @@ class CompareAndStoreOp(AccessOp):
     EFFECTS: ClassVar[Effects] = Effects(updates=[0])
     compare = attr_def(StringAttr)
     """As for `kernel.mark_winner`."""
+    resolved = opt_attr_def(UnitAttr)
+    """Set once the kernel has the tables that its adjoint needs."""
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -203,22 +218,24 @@ class CompareAndStoreOp(AccessOp):
             )
 
 
-PLANS = ("owned", "banded", "uniform", "scattered", "copied", "atomic")
-
-
 @irdl_op_definition
 class AccumulateOp(AccessOp):
     """`array[indices] += values`, safe when threads collide. `plan-accumulation` chooses how."""
 
     name = "kernel.accumulate"
     EFFECTS: ClassVar[Effects] = Effects(updates=[0])
-    plan = opt_attr_def(StringAttr)
+    plan_attr = opt_attr_def(PlanAttr, attr_name="plan")
+    no_overlap = opt_attr_def(UnitAttr)
+    """Set if the launch touches no element of the array both by a sum and in another way."""
+
+    @property
+    def plan(self) -> AccumulationPlan | None:
+        return cast(PlanAttr, self.attributes["plan"]).data if "plan" in self.attributes else None
 
     def verify_(self) -> None:
         self.verify_indices()
         self.verify_block(self.values, "the values")
         require_kind(self.values[0], "fiu", "the value")
-        require(self.plan is None or self.plan.data in PLANS, f"the plan must be one of {PLANS}")
 
 
 ATOMIC_KINDS = {
@@ -246,6 +263,10 @@ class AtomicOp(AccessOp):
     EFFECTS: ClassVar[Effects] = Effects(updates=[0])
     kind = attr_def(StringAttr)
     result = result_def()
+    residual = opt_attr_def(UnitAttr)
+    """Set if the adjoint needs the result, so the forward launch saves it."""
+    resolved = opt_attr_def(UnitAttr)
+    """Set once the op that marks its winner follows it."""
 
     def verify_(self) -> None:
         self.verify_indices()
@@ -259,6 +280,7 @@ class FenceOp(Op):
 
     name = "kernel.fence"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY_ORDER])
+    STAGES: ClassVar[Stages] = ANY_STAGE
 
 
 @irdl_op_definition
@@ -267,6 +289,7 @@ class PauseOp(Op):
 
     name = "kernel.pause"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.SCHEDULE])
+    STAGES: ClassVar[Stages] = UNMAPPED
 
 
 @irdl_op_definition
@@ -275,6 +298,7 @@ class DimOp(Op):
 
     name = "kernel.dim"
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = UNMAPPED
     array = operand_def(ArrayType)
     axis = attr_def(IntegerAttr)
     result = result_def(i32)
@@ -302,6 +326,7 @@ class AddressOp(IndexedOp):
 
     name = "kernel.address"
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
     result = result_def()
 
     def verify_(self) -> None:
@@ -322,6 +347,7 @@ class ScratchOp(Op):
 
     name = "kernel.scratch"
     EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
     array = operand_def(ArrayType)
     present = result_def(i1)
     origin = result_def(i64)
@@ -333,6 +359,7 @@ class LocalOp(Op):
 
     name = "kernel.local"
     EFFECTS: ClassVar[Effects] = PINNED
+    STAGES: ClassVar[Stages] = ANY_STAGE
     result = result_def(LocalType)
 
 
@@ -342,6 +369,7 @@ class GetOp(Op):
 
     name = "kernel.get"
     EFFECTS: ClassVar[Effects] = Effects(reads=[0])
+    STAGES: ClassVar[Stages] = ANY_STAGE
     local = operand_def(LocalType)
     slot = operand_def(i32)
     result = result_def()
@@ -356,6 +384,7 @@ class SetOp(Op):
 
     name = "kernel.set"
     EFFECTS: ClassVar[Effects] = Effects(writes=[0])
+    STAGES: ClassVar[Stages] = ANY_STAGE
     local = operand_def(LocalType)
     slot = operand_def(i32)
     value = operand_def()

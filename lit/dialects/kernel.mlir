@@ -8,7 +8,7 @@ builtin.module {
     kernel.compare_and_store %d[], %v, %y, %v, %locks {compare = "values"}
     kernel.yield
   }
-  kernel.func @constants() attributes {rank = 1 : i64} {
+  kernel.func @constants() attributes {rank = 1 : i64, stage = #kernel.stage<simd>} {
     %tenth = kernel.constant 0.1 : f64
     %tiny = kernel.constant 5.0e-324 : f64
     %negative_zero = kernel.constant -0.0 : f32
@@ -88,21 +88,24 @@ builtin.module {
     %bit_cast = kernel.bit_cast %x : ui32
     kernel.yield
   }
-  kernel.func @memory(%x: !kernel.array<f32[?, 2], [?, 4], overlapping>, %loss: !kernel.array<f32[], []>, %i: i32, %loss_shadow: !kernel.array<f32[], []>) attributes {rank = 1 : i64, names = ["self.x", "loss", "i", "loss_shadow"], aliases = [0 : i64, 0 : i64, 2 : i64], active = [0 : i64], seeded = [], extras = ["shadow 1"], unchecked} {
+  kernel.func @memory(%x: !kernel.array<f32[?, 2], [?, 4], overlapping>, %loss: !kernel.array<f32[], []>, %i: i32, %loss_shadow: !kernel.array<f32[], []>) attributes {rank = 1 : i64, names = ["self.x", "loss", "i", "loss_shadow"], aliases = [0 : i64, 0 : i64, 2 : i64], active = [0 : i64], seeded = [], extras = [#kernel.extra<shadow 1>], unchecked} {
     %a, %b = kernel.load %x[%i] : f32, f32
     kernel.store %x[%i], %b, %a
-    kernel.accumulate %loss[], %a {plan = "uniform"}
+    kernel.accumulate %loss[], %a {plan = #kernel.plan<reduction>}
     %old = kernel.atomic %x[%i, %i], %a, %b {kind = "cas"} : f32
     kernel.fence
     kernel.pause
     kernel.mark_winner %x[%i, %i], %b {compare = "bits"}
     %n = kernel.dim %x {axis = 0 : i64} : i32
-    %at = kernel.address %x[%i] : i64
     %active = kernel.is_active %x[%i] : i1
-    %present, %origin = kernel.scratch %x : i1, i64
     %stack = kernel.local : !kernel.local<f32, 8>
     kernel.set %stack, %i, %a
     %top = kernel.get %stack, %i : f32
+    kernel.yield
+  }
+  kernel.func @addresses(%x: !kernel.array<f32[?], [4]>, %i: i32) attributes {rank = 1 : i64, stage = #kernel.stage<addressed>} {
+    %at = kernel.address %x[%i] : i64
+    %present, %origin = kernel.scratch %x : i1, i64
     kernel.yield
   }
   kernel.func @control(%c: i1, %v: f32) attributes {rank = 2 : i64} {

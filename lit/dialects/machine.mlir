@@ -1,28 +1,36 @@
 // RUN: kopt %s --split-input-file --verify-diagnostics | kopt --split-input-file | filecheck %s
 
 // Each op prints as it was written.
-kernel.func @all(%a: i64, %x: f32, %n: i32, %c: i1) attributes {target = "cpu"} {
+kernel.func @group(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd>} {
+  // CHECK: machine.sum %a, %x
+  machine.sum %a, %x
+  // CHECK: machine.buffered_add %a, %x, %a
+  machine.buffered_add %a, %x, %a
+  // CHECK: %worker = machine.worker : i64
+  %worker = machine.worker : i64
+  // CHECK: %groups = machine.batch : i32
+  %groups = machine.batch : i32
+  kernel.yield
+}
+
+kernel.func @grid() attributes {stage = #kernel.stage<cuda_grid>} {
+  // CHECK: %slots = machine.shared : !kernel.local<i64, 9>
+  %slots = machine.shared : !kernel.local<i64, 9>
+  kernel.yield
+}
+
+kernel.func @worker(%a: i64, %x: f32, %n: i32, %c: i1) attributes {stage = #kernel.stage<cpu_worker>} {
   // CHECK: %u, %v = machine.load %a : f32, f32
   %u, %v = machine.load %a : f32, f32
   // CHECK: machine.store %a, %u, %v
   machine.store %a, %u, %v
   // CHECK: machine.add_to %a, %u, %v
   machine.add_to %a, %u, %v
-  // CHECK: machine.sum %a, %x
-  machine.sum %a, %x
-  // CHECK: machine.buffered_add %a, %x, %a
-  machine.buffered_add %a, %x, %a
   // CHECK: %old = machine.atomic %a, %u, %v {kind = "cas"} : f32
   %old = machine.atomic %a, %u, %v {kind = "cas"} : f32
   %local = kernel.local : !kernel.local<f32, 2>
   // CHECK: %place = machine.address_of %local : i64
   %place = machine.address_of %local : i64
-  // CHECK: %slots = machine.shared : !kernel.local<i64, 9>
-  %slots = machine.shared : !kernel.local<i64, 9>
-  // CHECK: %worker = machine.worker : i64
-  %worker = machine.worker : i64
-  // CHECK: %groups = machine.batch : i32
-  %groups = machine.batch : i32
   // CHECK: %q = machine.quotient %n, %n : i32
   %q = machine.quotient %n, %n : i32
   // CHECK: %whole = machine.to_int %x : ui8
@@ -50,7 +58,7 @@ kernel.func @all(%a: i64, %x: f32, %n: i32, %c: i1) attributes {target = "cpu"} 
 
 // -----
 
-kernel.func @narrow_address(%a: i32) {
+kernel.func @narrow_address(%a: i32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{Expected attribute i64 but got i32}}
   %x = machine.load %a : f32
   kernel.yield
@@ -58,7 +66,7 @@ kernel.func @narrow_address(%a: i32) {
 
 // -----
 
-kernel.func @mixed_record(%a: i64, %x: f32) {
+kernel.func @mixed_record(%a: i64, %x: f32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{what it moves must be (f32, f32), not (f32, i64)}}
   machine.store %a, %x, %a
   kernel.yield
@@ -66,7 +74,7 @@ kernel.func @mixed_record(%a: i64, %x: f32) {
 
 // -----
 
-kernel.func @empty_record(%a: i64) {
+kernel.func @empty_record(%a: i64) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{it must move something}}
   machine.add_to %a
   kernel.yield
@@ -74,7 +82,7 @@ kernel.func @empty_record(%a: i64) {
 
 // -----
 
-kernel.func @boolean(%a: i64, %c: i1) {
+kernel.func @boolean(%a: i64, %c: i1) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{what it moves must be a float or a signed integer}}
   machine.sum %a, %c
   kernel.yield
@@ -82,7 +90,7 @@ kernel.func @boolean(%a: i64, %c: i1) {
 
 // -----
 
-kernel.func @wide_term(%a: i64, %x: f64) {
+kernel.func @wide_term(%a: i64, %x: f64) attributes {stage = #kernel.stage<cpu_thread>} {
   // expected-error @below {{f32}}
   machine.buffered_add %a, %x, %a
   kernel.yield
@@ -90,7 +98,7 @@ kernel.func @wide_term(%a: i64, %x: f64) {
 
 // -----
 
-kernel.func @float_xor(%a: i64, %x: f32) {
+kernel.func @float_xor(%a: i64, %x: f32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the result must be a signed integer or an unsigned integer}}
   %old = machine.atomic %a, %x {kind = "xor"} : f32
   kernel.yield
@@ -98,7 +106,7 @@ kernel.func @float_xor(%a: i64, %x: f32) {
 
 // -----
 
-kernel.func @float_quotient(%x: f32) {
+kernel.func @float_quotient(%x: f32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the operand must be a signed integer}}
   %q = machine.quotient %x, %x : f32
   kernel.yield
@@ -106,7 +114,7 @@ kernel.func @float_quotient(%x: f32) {
 
 // -----
 
-kernel.func @to_float(%x: f32) {
+kernel.func @to_float(%x: f32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the result must be a signed integer}}
   %y = machine.to_int %x : f64
   kernel.yield
@@ -114,7 +122,7 @@ kernel.func @to_float(%x: f32) {
 
 // -----
 
-kernel.func @no_function(%x: f32) {
+kernel.func @no_function(%x: f32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the address must be (i64), not (f32)}}
   machine.callback %x
   kernel.yield
@@ -122,7 +130,7 @@ kernel.func @no_function(%x: f32) {
 
 // -----
 
-kernel.func @nothing_to_abandon() {
+kernel.func @nothing_to_abandon() attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{there is no loop or if around it at depth 0}}
   machine.abandon {depth = 0}
   kernel.yield
@@ -130,7 +138,7 @@ kernel.func @nothing_to_abandon() {
 
 // -----
 
-kernel.func @early_return(%n: i32) attributes {target = "cpu"} {
+kernel.func @early_return(%n: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   // expected-error @below {{must be the last operation in its parent block}}
   machine.return %n
   machine.return %n
@@ -138,7 +146,7 @@ kernel.func @early_return(%n: i32) attributes {target = "cpu"} {
 
 // -----
 
-kernel.func @wrong_argument(%x: f32) attributes {target = "cpu"} {
+kernel.func @wrong_argument(%x: f32) attributes {stage = #kernel.stage<cpu_worker>} {
   // expected-error @below {{the arguments must be (i32), not (f32)}}
   machine.jump %x [^next]
 ^next(%n: i32):
@@ -147,7 +155,7 @@ kernel.func @wrong_argument(%x: f32) attributes {target = "cpu"} {
 
 // -----
 
-kernel.func @branch_with_argument(%c: i1) attributes {target = "cpu"} {
+kernel.func @branch_with_argument(%c: i1) attributes {stage = #kernel.stage<cpu_worker>} {
   // expected-error @below {{its blocks must take no arguments}}
   machine.branch_if %c [^next, ^next]
 ^next(%n: i32):

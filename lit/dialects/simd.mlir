@@ -1,7 +1,7 @@
 // RUN: kopt %s --split-input-file --verify-diagnostics | kopt --split-input-file | filecheck %s
 
 // Each op prints as it was written.
-kernel.func @all(%a: i64, %x: f32, %lane: i32) {
+kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage<simd>} {
   // CHECK: %v = simd.splat %x : vector<4xf32>
   %v = simd.splat %x : vector<4xf32>
   // CHECK: %lanes = simd.iota : vector<4xi64>
@@ -28,7 +28,7 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) {
 
 // -----
 
-kernel.func @splat(%x: f32) {
+kernel.func @splat(%x: f32) attributes {stage = #kernel.stage<simd>} {
   // expected-error @below {{the operand must be (f64), not (f32)}}
   %v = simd.splat %x : vector<4xf64>
   kernel.yield
@@ -36,7 +36,7 @@ kernel.func @splat(%x: f32) {
 
 // -----
 
-kernel.func @iota() {
+kernel.func @iota() attributes {stage = #kernel.stage<simd>} {
   // expected-error @below {{i32 is not a vector}}
   %v = simd.iota : i32
   kernel.yield
@@ -44,7 +44,7 @@ kernel.func @iota() {
 
 // -----
 
-kernel.func @extract(%x: f32, %lane: i32) {
+kernel.func @extract(%x: f32, %lane: i32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<4xf32>
   // expected-error @below {{the result must be (f32), not (i32)}}
   %y = simd.extract %v, %lane : i32
@@ -53,7 +53,7 @@ kernel.func @extract(%x: f32, %lane: i32) {
 
 // -----
 
-kernel.func @insert(%x: f32, %lane: i32) {
+kernel.func @insert(%x: f32, %lane: i32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<4xf32>
   // expected-error @below {{the scalar must be (f32), not (i32)}}
   %w = simd.insert %v, %lane, %lane : vector<4xf32>
@@ -62,7 +62,7 @@ kernel.func @insert(%x: f32, %lane: i32) {
 
 // -----
 
-kernel.func @reduce(%x: f32) {
+kernel.func @reduce(%x: f32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<4xf32>
   // expected-error @below {{each lane must be a boolean}}
   %y = simd.reduce %v {kind = "any"} : f32
@@ -71,7 +71,7 @@ kernel.func @reduce(%x: f32) {
 
 // -----
 
-kernel.func @short_mask(%a: i64) {
+kernel.func @short_mask(%a: i64) attributes {stage = #kernel.stage<simd>} {
   %mask = kernel.constant 1 : vector<4xi1>
   // expected-error @below {{it must move vectors as long as the mask}}
   %v = simd.load %a, %mask : vector<8xf32>
@@ -80,7 +80,7 @@ kernel.func @short_mask(%a: i64) {
 
 // -----
 
-kernel.func @address(%x: f32) {
+kernel.func @address(%x: f32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<4xf32>
   %mask = kernel.constant 1 : vector<4xi1>
   // expected-error @below {{the address must be i64, or one per lane}}
@@ -90,7 +90,7 @@ kernel.func @address(%x: f32) {
 
 // -----
 
-kernel.func @mask(%a: i64, %x: f32) {
+kernel.func @mask(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<4xf32>
   // expected-error @below {{each lane must be a boolean}}
   simd.add_to %a, %v, %v
@@ -99,7 +99,7 @@ kernel.func @mask(%a: i64, %x: f32) {
 
 // -----
 
-kernel.func @odd_totals(%a: i64, %x: f32) {
+kernel.func @odd_totals(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<6xf32>
   // expected-error @below {{it takes vectors of 4, 8, 16 or more lanes}}
   simd.add_totals %a, %v

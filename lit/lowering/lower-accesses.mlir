@@ -35,8 +35,8 @@ kernel.func @booleans(%flags: !kernel.array<i1[?], [1]>, %i: i32, %c: i1) {
 // CHECK-NEXT:  machine.atomic %[[AT]], %v, %w {kind = "cas"}
 // CHECK-NEXT:  kernel.yield
 kernel.func @plans(%x: !floats, %i: i32, %v: f32, %w: f32) {
-  kernel.accumulate %x[%i], %v {plan = "uniform"}
-  kernel.accumulate %x[%i], %v {plan = "atomic"}
+  kernel.accumulate %x[%i], %v {plan = #kernel.plan<reduction>}
+  kernel.accumulate %x[%i], %v {plan = #kernel.plan<atomic>}
   kernel.accumulate %x[%i], %w
   %old = kernel.atomic %x[%i], %v, %w {kind = "cas"} : f32
   kernel.mark_winner %x[%i], %w {compare = "bits"}
@@ -56,7 +56,7 @@ kernel.func @plans(%x: !floats, %i: i32, %v: f32, %w: f32) {
 // CHECK:       } else {
 // CHECK:         machine.atomic %{{.*}}, %v {kind = "add"}
 kernel.func @scattered(%x: !floats, %i: i32, %v: f32) {
-  kernel.accumulate %x[%i], %v {plan = "scattered"}
+  kernel.accumulate %x[%i], %v {plan = #kernel.plan<maybe_privatized>}
   kernel.yield
 }
 
@@ -71,7 +71,7 @@ kernel.func @scattered(%x: !floats, %i: i32, %v: f32) {
 // BUFFERED:       %[[THREAD:.*]] = kernel.convert %[[ID]] : i64
 // BUFFERED:       machine.buffered_add %{{.*}}, %v, %[[THREAD]]
 kernel.func @read_back(%x: !floats, %i: i32, %v: f32) {
-  kernel.accumulate %x[%i], %v {plan = "atomic"}
+  kernel.accumulate %x[%i], %v {plan = #kernel.plan<atomic>}
   kernel.yield
 }
 
@@ -91,15 +91,23 @@ kernel.func @locals_stay(%i: i32) {
 kernel.func @neighbours(%u: !kernel.array<f32[?], [4]>, %i: i32, %a: f32, %b: f32) {
   %one = kernel.constant 1 : i32
   %next = kernel.add %i, %one : i32
-  kernel.accumulate %u[%next], %b {plan = "banded"}
-  kernel.accumulate %u[%i], %a {plan = "banded"}
+  kernel.accumulate %u[%next], %b {plan = #kernel.plan<colored>}
+  kernel.accumulate %u[%i], %a {plan = #kernel.plan<colored>}
   kernel.yield
 }
 
 // -----
 
-// expected-error @below {{lower-accesses: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{lower-accesses: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
+  kernel.yield
+}
+
+// -----
+
+kernel.func @left_over() {
+  // expected-error @below {{kernel.draw remains, and is not legal at stage}}
+  %u = kernel.draw {kind = "uniform"} : f32
   kernel.yield
 }

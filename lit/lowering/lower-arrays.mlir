@@ -14,7 +14,7 @@
 // CHECK-NEXT:  %[[ACROSS:.*]] = kernel.mul %[[J]], %[[FOUR]]
 // CHECK-NEXT:  %[[AT:.*]] = kernel.add %[[ROW]], %[[ACROSS]]
 // CHECK-NEXT:  machine.store %[[AT]], %[[COLUMNS]]
-kernel.func @words(%i: i32, %x: !kernel.array<i32[?, ?], [?, 4]>, %j: ui8) attributes {names = ["i", "x", "j"]} {
+kernel.func @words(%i: i32, %x: !kernel.array<i32[?, ?], [?, 4]>, %j: ui8) attributes {names = ["i", "x", "j"], stage = #kernel.stage<addressed>} {
   %n = kernel.dim %x {axis = 1} : i32
   %at = kernel.address %x[%i, %j] : i64
   machine.store %at, %n
@@ -26,7 +26,7 @@ kernel.func @words(%i: i32, %x: !kernel.array<i32[?, ?], [?, 4]>, %j: ui8) attri
 // CHECK:       %[[COLUMN:.*]] = kernel.add %x_address,
 // CHECK:       kernel.convert %lanes : vector<4xi64>
 // CHECK:       simd.splat %[[COLUMN]] : vector<4xi64>
-kernel.func @scalar_indices_first(%x: !kernel.array<f32[?, ?], [?, 4]>, %j: i32) attributes {lanes = 4} {
+kernel.func @scalar_indices_first(%x: !kernel.array<f32[?, ?], [?, 4]>, %j: i32) attributes {lanes = 4, stage = #kernel.stage<simd>} {
   %lanes = simd.iota : vector<4xi32>
   %at = kernel.address %x[%lanes, %j] : vector<4xi64>
   kernel.yield
@@ -34,7 +34,7 @@ kernel.func @scalar_indices_first(%x: !kernel.array<f32[?, ?], [?, 4]>, %j: i32)
 
 // CHECK-LABEL: @no_arrays(%n: i32)
 // CHECK-SAME:  names = ["n"]
-kernel.func @no_arrays(%n: i32) attributes {names = ["n"]} {
+kernel.func @no_arrays(%n: i32) attributes {names = ["n"], stage = #kernel.stage<addressed>} {
   kernel.yield
 }
 
@@ -49,7 +49,7 @@ kernel.func @no_arrays(%n: i32) attributes {names = ["n"]} {
 // CHECK-NEXT:  %[[OFFSET:.*]] = kernel.mul %[[WORKER]], %y_spacing
 // CHECK-NEXT:  %[[ORIGIN:.*]] = kernel.add %y_scratch, %[[OFFSET]]
 // CHECK-NEXT:  kernel.print %[[PRESENT]], %[[ORIGIN]]
-kernel.func @scratch(%x: !floats, %y: !floats, %v: f64) {
+kernel.func @scratch(%x: !floats, %y: !floats, %v: f64) attributes {stage = #kernel.stage<addressed>} {
   %present, %origin = kernel.scratch %y : i1, i64
   kernel.print %present, %origin {message = "{} {}"}
   kernel.yield
@@ -58,8 +58,8 @@ kernel.func @scratch(%x: !floats, %y: !floats, %v: f64) {
 // -----
 
 !floats = !kernel.array<f32[?], [4]>
+// expected-error @below {{or simd, not thread}}
 kernel.func @too_early(%x: !floats, %i: i32) {
-  // expected-error @below {{kernel.load remains: run lower-accesses first}}
   %v = kernel.load %x[%i] : f32
   kernel.yield
 }

@@ -8,7 +8,7 @@
 // CHECK-NEXT:  machine.jump %y [^[[JOIN]]]
 // CHECK-NEXT:  ^[[JOIN]](%[[R:\w+]]: i32):
 // CHECK-NEXT:  machine.return %[[R]]
-kernel.func @choice(%c: i1, %x: i32, %y: i32) attributes {target = "cpu"} {
+kernel.func @choice(%c: i1, %x: i32, %y: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   %r = kernel.if %c : i32 {
     kernel.yield %x
   } else {
@@ -30,7 +30,7 @@ kernel.func @choice(%c: i1, %x: i32, %y: i32) attributes {target = "cpu"} {
 // CHECK-NEXT:  %[[GO:.*]] = kernel.and %go, %[[MORE]]
 // CHECK-NEXT:  machine.branch_if %[[GO]]
 // CHECK:       machine.jump %[[J]], %next [^[[BODY]]]
-kernel.func @loop(%n: i32, %go: i1) attributes {target = "cpu"} {
+kernel.func @loop(%n: i32, %go: i1) attributes {stage = #kernel.stage<cpu_worker>} {
   %total = kernel.loop %i < %n (%s = %n) {
     %next = kernel.add %s, %i : i32
     kernel.yield %go, %next
@@ -44,7 +44,7 @@ kernel.func @loop(%n: i32, %go: i1) attributes {target = "cpu"} {
 // CHECK:       machine.branch_if %bad {expect = 0 : i64} [^[[FAIL:\w+]],
 // CHECK-NEXT:  ^[[FAIL]]:
 // CHECK-NEXT:  machine.return %one
-kernel.func @failure_is_unlikely(%bad: i1, %status: i32) attributes {target = "cpu"} {
+kernel.func @failure_is_unlikely(%bad: i1, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   %one = kernel.constant 1 : i32
   kernel.if %bad {
     machine.exit %one
@@ -57,7 +57,7 @@ kernel.func @failure_is_unlikely(%bad: i1, %status: i32) attributes {target = "c
 
 // CHECK-LABEL: @marked_as_unlikely
 // CHECK:       machine.branch_if %rare {expect = 0 : i64}
-kernel.func @marked_as_unlikely(%c: i1, %a: i64, %status: i32) attributes {target = "cpu"} {
+kernel.func @marked_as_unlikely(%c: i1, %a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   %rare = kernel.unlikely %c : i1
   kernel.if %rare {
     machine.store %a, %status
@@ -76,7 +76,7 @@ kernel.func @marked_as_unlikely(%c: i1, %a: i64, %status: i32) attributes {targe
 // CHECK:       machine.store %a, %skipped
 // CHECK:       ^[[AFTER]]:
 // CHECK-NEXT:  machine.store %a, %kept
-kernel.func @abandon(%first: i1, %second: i1, %bad: i1, %a: i64, %skipped: i32, %kept: i32) attributes {target = "cuda"} {
+kernel.func @abandon(%first: i1, %second: i1, %bad: i1, %a: i64, %skipped: i32, %kept: i32) attributes {stage = #kernel.stage<cuda_grid>} {
   kernel.if %first {
     kernel.if %second {
       kernel.if %bad {
@@ -94,21 +94,21 @@ kernel.func @abandon(%first: i1, %second: i1, %bad: i1, %a: i64, %skipped: i32, 
 
 // -----
 
-// expected-error @below {{run map-to-workers or map-to-grid}}
+// expected-error @below {{it takes a function at stage cpu_worker or cuda_grid, not thread}}
 kernel.func @one_thread() {
   kernel.yield
 }
 
 // -----
 
-kernel.func @status(%x: f32) attributes {target = "cpu"} {
+kernel.func @status(%x: f32) attributes {stage = #kernel.stage<cpu_worker>} {
   // expected-error @below {{a function yields one i32 status or nothing}}
   kernel.yield %x
 }
 
 // -----
 
-kernel.func @half_flat(%c: i1) attributes {target = "cuda"} {
+kernel.func @half_flat(%c: i1) attributes {stage = #kernel.stage<cuda_grid>} {
   machine.jump [^next]
 ^next:
   // expected-error @below {{kernel.if cannot stand among branches}}

@@ -3,11 +3,15 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, integer_attr, ops, walk
+from kerngrad.dialects.interfaces import (
+    SCALAR_CPU,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i64, info
 from kerngrad.lowering.cpu import features
@@ -37,13 +41,12 @@ class PlanCompaction(KernelPass):
     """
 
     name = "plan-compaction"
+    STAGES: ClassVar[Stages] = SCALAR_CPU
 
     register: int = 0
     """The f32 values in a register, or 0 for this machine's."""
 
     def run(self, func: k.FuncOp) -> None:
-        if func.lanes or func.target:
-            raise self.refuse(func, "it takes the program of one thread")
         loops = [op for op in ops(func.block) if type(op) is k.LoopOp]
         if not loops or (self.register or features.lanes(features.of_host())) < _PERMUTED_LANES:
             return

@@ -2,11 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.interfaces import (
+    SCALAR_CPU,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, Rebuilder, fresh_body, set_body
 
 
@@ -21,13 +27,14 @@ class FoldLastAxis(KernelPass):
     """
 
     name = "fold-last-axis"
+    STAGES: ClassVar[Stages] = SCALAR_CPU
 
     narrow: bool = False
 
     def run(self, func: k.FuncOp) -> None:
         if not self.narrow:
             return
-        if func.lanes or func.target or func.folded or func.integer("rank") < 2:
+        if func.folded or func.integer("rank") < 2:
             raise self.refuse(func, "it takes the program of one thread, in a launch of two or more axes")
         b = fresh_body(func)
         folder = _Folder(b, {})
@@ -40,6 +47,7 @@ class FoldLastAxis(KernelPass):
 
         b.for_(b.launch_dim(folder.axis), (), thread)
         set_body(func, b)
+        self.advance(func, Stage.CPU_THREAD)
         func.attributes["folded"] = UnitAttr()
 
 

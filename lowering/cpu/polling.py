@@ -1,6 +1,7 @@
 """Lets a running kernel be stopped, by Ctrl-C or by another worker's exception."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from xdsl.ir import Block
 
@@ -8,6 +9,11 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, ops
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    MAPPED,
+    ON_CPU,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i32, i64, local_type
 from kerngrad.lowering.cpu.workers import call_host, give_up
@@ -31,10 +37,11 @@ class PollHost(KernelPass):
     """
 
     name = "poll-host"
+    STAGES: ClassVar[Stages] = ON_CPU & MAPPED
 
     def run(self, func: k.FuncOp) -> None:
         types = [argument.type for argument in func.block.args]
-        if not func.target or func.target.data != "cpu" or len(func.body.blocks) > 1 or types != [i64] * 4:
+        if len(func.body.blocks) > 1 or types != [i64] * 4:
             raise self.refuse(func, "it takes a worker with loops and ifs, as map-to-workers gives")
         b = Builder(func.block, func.location)
         b.anchor = func.block.first_op

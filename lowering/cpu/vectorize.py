@@ -3,16 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import ClassVar
 
-from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, integer_attr, ops, walk
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    SCALAR_CPU,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, copy_op, fresh_body, set_body, sweep
-from kerngrad.dialects.types import i32, info
+from kerngrad.dialects.types import i32
 from kerngrad.lowering.cpu import features
 from kerngrad.lowering.cpu.addressing import elementwise
 from kerngrad.lowering.cpu.compaction import obstacle
@@ -43,6 +48,7 @@ class Vectorize(KernelPass):
     """
 
     name = "vectorize"
+    STAGES: ClassVar[Stages] = SCALAR_CPU
 
     lanes: int = 0
     """A power of two, or 0 for what suits the kernel: see `width.py`. With 1, nothing changes."""
@@ -59,13 +65,9 @@ class Vectorize(KernelPass):
         )
         if not 1 <= width <= 64 or width.bit_count() != 1:
             raise self.refuse(func, "the number of lanes must be a power of two, up to 64")
-        if func.lanes or func.target:
-            raise self.refuse(func, "it takes the program of one thread")
         for op in walk(func.block):
-            scalar = not any(info(value.type).lanes for value in op.outputs)
-            if not scalar or not (type(op) in RULES or isinstance(op, _WITHOUT_RULES)):
-                hint = ": run lower-accesses first" if isinstance(op, k.AccessOp) else ""
-                raise self.refuse(op, f"it cannot take this {op.name}{hint}")
+            if not (type(op) in RULES or isinstance(op, _WITHOUT_RULES)):
+                raise self.refuse(op, f"it cannot take this {op.name}")
         if (stack := stack_bytes(func)) > MOST_STACK:
             raise self.refuse(
                 func, f"a thread may keep {MOST_STACK} bytes for its loops, and this needs {stack}"
@@ -77,10 +79,9 @@ class Vectorize(KernelPass):
             return
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
-        marked = [op for op in walk(func.block) if type(op) is k.LoopOp and "regroup" in op.attributes]
+        marked = [op for op in walk(func.block) if type(op) is k.LoopOp and op.regroup is not None]
         for loop in marked:
-            trips = loop.attributes["regroup"]
-            if not (isinstance(trips, IntegerAttr) and 0 < trips.value.data < 128) or loop is not marked[0]:
+            if not 0 < loop.integer("regroup") < 128 or loop is not marked[0]:
                 raise self.refuse(loop, "one loop may be regrouped, after every 1 to 127 trips")
             if reason := obstacle(func, loop, v.varying):
                 raise self.refuse(loop, f"this loop cannot be regrouped: {reason}")
@@ -93,6 +94,7 @@ class Vectorize(KernelPass):
         set_body(func, b)
         func.attributes["lanes"] = integer_attr(width)
         sweep(func)
+        self.advance(func, Stage.SIMD)
 
 
 class Vectorizer(Lanes):

@@ -38,7 +38,7 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
     diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
     if len(counted) > _MOST_OPS:
         return register
-    if 2 * register > _MOST_DIVERGING and any("regroup" not in loop.attributes for loop in diverging):
+    if 2 * register > _MOST_DIVERGING and any(loop.regroup is None for loop in diverging):
         return register
     work = looped = trips = arithmetic = doubles = accesses = 0
     for op, times in counted:
@@ -51,12 +51,13 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
                 doubles += times * (info(op.inputs[-1].type).bits == 64)
             elif isinstance(op, machine.MemoryOp) and op.inputs[0] in varies:
                 accesses += times * (len(op.inputs) - 1 + len(op.outputs))
+    is_single = 2 * doubles <= arithmetic  # An f64 value takes twice the registers.
     if broad and not diverging and 4 * looped > 3 * work:
-        tight = looped <= _TRIP_OPS_PER_LANE * register * trips and 2 * doubles <= arithmetic
+        tight = looped <= _TRIP_OPS_PER_LANE * register * trips and is_single
         return register * (4 if tight else 2)
     is_heavy = arithmetic > _OPS_PER_ACCESS * accesses
     # Polynomials wait on their own results. Only on AVX2 has it been measured that four registers pay.
-    if broad and register == 8 and is_heavy and not trips and work <= _FORMULA and 2 * doubles <= arithmetic:
+    if broad and register == 8 and is_heavy and not trips and work <= _FORMULA and is_single:
         return register * 4
     short = (register < _WIDE or long_rows) and not trips and len(counted) <= _SHORT
     return register * 2 if short or is_heavy else register

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 from xdsl.ir import Attribute, Block
 
@@ -11,6 +12,11 @@ from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import Op, Value, ops, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.interfaces import (
+    SCALAR_CPU,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, Rule, hoist, rewrite, set_body, sweep
 from kerngrad.dialects.types import (
     SCALARS,
@@ -54,10 +60,11 @@ class MapToWorkers(KernelPass):
     """
 
     name = "map-to-workers"
+    STAGES: ClassVar[Stages] = SCALAR_CPU | {Stage.SIMD}
 
     def run(self, func: k.FuncOp) -> None:
-        if func.target or func.arrays:
-            raise self.refuse(func, "it takes a kernel with no target and no arrays, as lower-arrays gives")
+        if func.arrays:
+            raise self.refuse(func, "it takes a function without arrays, as lower-arrays gives")
         if func.batch and not 0 < func.integer("batch") < 2**20:
             raise self.refuse(func, "a batch has from one to a million groups")
         fixed = set[Value](func.block.args)
@@ -67,6 +74,7 @@ class MapToWorkers(KernelPass):
             if type(op) is machine.SumOp and op.address not in fixed:
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
         _Worker(func).build()
+        self.advance(func, Stage.CPU_WORKER)
 
 
 class _Worker:
@@ -111,7 +119,6 @@ class _Worker:
         self.chunks(body)
         self.flush({total: op.value for op, total in sums.items()})
         set_body(func, b, [b.constant(0, i32)])
-        func.attributes["target"] = string_attr("cpu")
         func.attributes.pop("names", None)
         rules: dict[type[Op], Rule] = {
             k.ThreadIdOp: lambda b, op: [self.thread[op.integer("axis")]],

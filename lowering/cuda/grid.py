@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import mul
+from typing import ClassVar
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Op, Value, integer_attr, producer, string_attr, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    SCALAR_CUDA,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, set_body, sweep
 from kerngrad.dialects.types import f32, f64, i32, i64, info, u64
 from kerngrad.lowering.cuda import additions, intrinsics, status
@@ -20,7 +26,6 @@ from kerngrad.lowering.reports import number_sites, reported, to_word
 from kerngrad.protocol import cuda_abi
 
 _HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "compensation": i64}
-_CPU_ONLY = (machine.ExitOp, machine.AbandonOp, machine.CallbackOp, machine.AddressOfOp)
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,14 @@ class MapToGrid(KernelPass):
     """
 
     name = "map-to-grid"
+    STAGES: ClassVar[Stages] = SCALAR_CUDA
 
     def run(self, func: k.FuncOp) -> None:
-        if func.target or func.lanes or func.folded or func.arrays:
-            raise self.refuse(func, "it takes one thread's program without arrays, as lower-arrays gives")
+        if func.arrays:
+            raise self.refuse(func, "it takes a function without arrays, as lower-arrays gives")
         if cuda_abi.HEADER_WORDS + len(func.block.args) > cuda_abi.MAX_ARGUMENT_WORDS:
             raise self.refuse(func, "the kernel has more arguments than CUDA can pass: put some in an array")
         for op in walk(func.block):
-            if isinstance(op, _CPU_ONLY) or any(info(value.type).lanes for value in op.outputs):
-                raise self.refuse(op, f"this {op.name} cannot run in a GPU thread")
             if isinstance(op, k.ReportOp) and len(reported(op)) + 2 > cuda_abi.MAX_RECORD_WORDS:
                 raise self.refuse(op, "the message shows more values than a GPU can report")
         entry = _Entry(func)
@@ -61,9 +65,9 @@ class MapToGrid(KernelPass):
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
         entry.build(sums)
         func.attributes.pop("names", None)
-        func.attributes["target"] = string_attr("cuda")
         set_body(func, entry.b)
         sweep(func)
+        self.advance(func, Stage.CUDA_GRID)
 
 
 def _may_be_hoisted(op: Op) -> bool:

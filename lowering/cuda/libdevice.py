@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, string_attr
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    SCALAR_CUDA,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, formula, rewrite
-from kerngrad.dialects.types import f32, info
+from kerngrad.dialects.types import f32
 
 _FUNCTIONS: list[type[Op]] = [*k.UnaryFunctionOp.__subclasses__(), *k.BinaryFunctionOp.__subclasses__()]
 
@@ -39,13 +45,13 @@ class MathToLibdevice(KernelPass):
     """
 
     name = "math-to-libdevice"
+    STAGES: ClassVar[Stages] = SCALAR_CUDA
 
     def run(self, func: k.FuncOp) -> None:
         rewrite(func, {k.SechSquaredOp: formula(_sech_squared)})
         rewrite(func, dict.fromkeys(_FUNCTIONS, self._call))
+        self.advance(func, Stage.CUDA_THREAD)
 
     def _call(self, b: Builder, op: Op) -> Sequence[Value]:
-        if info(op.output.type).lanes:
-            raise self.refuse(op, "libdevice has no functions of vectors")
         callee = string_attr(_callee(type(op), single=op.output.type is f32))
         return b.make(machine.FunctionOp, op.inputs, [op.output.type], {"callee": callee})

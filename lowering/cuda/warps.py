@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from xdsl.ir import Block
 
@@ -11,6 +12,11 @@ from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.interfaces import (
+    SCALAR_CUDA,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, copy_op, rewrite
 from kerngrad.lowering.cuda import intrinsics
 from kerngrad.lowering.cuda.intrinsics import WARP_THREADS
@@ -31,10 +37,10 @@ class MergeInWarps(KernelPass):
     """
 
     name = "merge-in-warps"
+    STAGES: ClassVar[Stages] = SCALAR_CUDA
 
     def run(self, func: k.FuncOp) -> None:
-        if func.lanes or func.target:
-            raise self.refuse(func, "it takes one thread's program, as lower-accesses gives")
+        self.advance(func, Stage.CUDA_THREAD)
         # A fence orders only what its own thread has added.
         if any(op.EFFECTS.orders for op in walk(func.block)):
             return

@@ -12,6 +12,10 @@ from xdsl.passes import ModulePass
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, ops, string_attr
+from kerngrad.dialects.interfaces import (
+    MAPPED,
+    Stage,
+)
 from kerngrad.dialects.types import i32, i64, info, intern, number_type
 from kerngrad.lowering.llvm import arithmetic, simd
 from kerngrad.lowering.llvm import machine as machine_rules
@@ -66,7 +70,7 @@ class ConvertToLLVM(ModulePass):
 class _Converter:
     def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], fma: bool) -> None:
         self.func = func
-        gpu = func.target is not None and func.target.data == "cuda"
+        gpu = func.stage is Stage.CUDA_GRID
         self.b = LLVMBuilder(Block(), func.location, symbols, gpu)
         self.arithmetic = arithmetic.RULES if fma else arithmetic.RULES | {k.FmaOp: arithmetic.unfused_fma}
         self.values: dict[Value, Value] = {}
@@ -74,8 +78,8 @@ class _Converter:
 
     def run(self, name: str) -> llvm.FuncOp:
         b, func = self.b, self.func
-        if func.target is None or func.arrays:
-            raise b.refuse("it takes a function with a target and no arrays, as lower-control-flow gives")
+        if func.stage not in MAPPED or func.arrays:
+            raise b.refuse("it takes a worker or a grid without arrays, as lower-control-flow gives")
         for old in func.body.blocks:
             new = self.blocks.setdefault(old, Block())
             if not all(info(argument.type).bits for argument in old.args):

@@ -77,8 +77,6 @@ def _local(b: LLVMBuilder, op: Op) -> list[Value]:
 
 
 def _shared(b: LLVMBuilder, op: Op) -> list[Value]:
-    if not b.gpu:
-        raise b.refuse("only a GPU has shared memory")
     element, size = k.slots(op.output)
     return [b.shared_slots(signless(element), size)]
 

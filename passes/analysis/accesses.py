@@ -199,7 +199,7 @@ class Accesses:
         found = set[Op]()
         for group, members in self.by_group.items():
             loads = self.with_effect(group, EffectKind.READ)
-            found.update(op for op in loads if k.RELAXED in op.attributes)
+            found.update(op for op in loads if op.relaxed)
             if self.fenced and len(loads) < len(members) and not self.are_owned(members):
                 found.update(loads)
         return found

@@ -6,6 +6,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, ops, producer, walk
+from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.types import f32
 
 _GUESSED_TRIPS = 32
@@ -40,11 +41,16 @@ def instructions(func: k.FuncOp) -> int:
 def collides(func: k.FuncOp) -> bool:
     """Whether a kernel whose sums are planned adds to f32 elements with atomics, whatever copies it gets."""
     return any(
-        op.values[0].type is f32 and (op.plan is None or op.plan.data == "atomic")
+        op.values[0].type is f32 and op.plan in (None, AccumulationPlan.ATOMIC)
         if type(op) is k.AccumulateOp
         else type(op) is k.AtomicOp and op.kind.data == "add" and op.output.type is f32
         for op in walk(func.block)
     )
+
+
+def plans(func: k.FuncOp) -> set[AccumulationPlan | None]:
+    """The plans that a kernel's sums have."""
+    return {op.plan for op in walk(func.block) if type(op) is k.AccumulateOp}
 
 
 def additions(func: k.FuncOp) -> list[int]:

@@ -51,7 +51,7 @@ class Ordering:
     @classmethod
     def of_marked(cls, accesses: Accesses) -> "Ordering | None":
         """For a kernel that has been through `order-atomics`. None if its atomics order nothing."""
-        marked = [op for each in accesses.by_group.values() for op in each if k.ORDERED in op.attributes]
+        marked = [op for each in accesses.by_group.values() for op in each if op.ordered]
         return cls(accesses, marked) if marked else None
 
     def _link(self, op: Op) -> None:

@@ -14,7 +14,7 @@ from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION
 
 def race_kind(op: k.AccessOp) -> str:
     """One of `KINDS`. An atomic still counts as one after it has been replaced by something cheaper."""
-    atomic = type(op) is k.AtomicOp or (op.EFFECTS.writes and k.RELAXED in op.attributes)
+    atomic = type(op) is k.AtomicOp or (op.EFFECTS.writes and op.relaxed)
     return "atomic" if atomic else kind_of(op)
 
 
@@ -45,7 +45,7 @@ def doubts(accesses: Accesses) -> list[k.AccessOp]:
 
 def carrying(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.AccessOp]:
     """The loads that may pass on the derivative of what an atomic has left."""
-    loads = [op for op in among if type(op) is k.LoadOp and k.RELAXED in op.attributes]
+    loads = [op for op in among if type(op) is k.LoadOp and op.relaxed]
     if not loads:
         return []
     activity = Activity(func)
@@ -60,7 +60,7 @@ def rehearsed(accesses: Accesses) -> set[Op | Value]:
     func, marked = accesses.func, set(suspects(accesses))
     roots: list[Op | Value] = []
     for op in walk(func.block):
-        if isinstance(op, k.AccessOp) and (op in marked or k.ORDERED in op.attributes):
+        if isinstance(op, k.AccessOp) and (op in marked or op.ordered):
             roots += [*op.indices, *enclosing(op)]
         elif type(op) in (k.CheckOp, k.PauseOp):
             roots.append(op)

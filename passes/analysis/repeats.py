@@ -32,7 +32,7 @@ class Repeats:
 
     def __init__(self, accesses: Accesses) -> None:
         self.accesses = accesses
-        self.nests: dict[k.AccessOp, Nest] = {}
+        self.nests: dict[k.AccumulateOp, Nest] = {}
         self._depths: dict[object, int] = {}
         """For each value, how many of the loops around it may change it."""
         self._scan(accesses.func.block, [])
@@ -65,7 +65,7 @@ class Repeats:
 
     def are_few(self, sums: Sequence[Op]) -> bool:
         """Whether the code alone shows that these come back to an element too seldom to lose accuracy."""
-        nests = [self.nests[cast(k.AccessOp, op)] for op in sums if op in self.nests]
+        nests = [self.nests[cast(k.AccumulateOp, op)] for op in sums if op in self.nests]
         return all(prod(map(most_trips, nest.revisiting)) <= MOST_ROUNDINGS for nest in nests)
 
     def are_private(self, updates: Sequence[k.AccessOp]) -> bool:

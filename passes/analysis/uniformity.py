@@ -2,9 +2,15 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, string_attr, walk
+from kerngrad.dialects.interfaces import (
+    UNMAPPED,
+    VECTORIZED,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import LocalType
 from kerngrad.passes.analysis.graph import Graph, controls
@@ -48,6 +54,7 @@ class PrintUniformity(KernelPass):
     """
 
     name = "print-uniformity"
+    STAGES: ClassVar[Stages] = UNMAPPED - VECTORIZED
 
     def run(self, func: k.FuncOp) -> None:
         found = varying(func)

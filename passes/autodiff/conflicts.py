@@ -15,9 +15,7 @@ from kerngrad.dialects.types import array_type, i1, is_float, like
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.ordering import handed_over
 from kerngrad.passes.legalize.compare_and_store import are_equal
-
-RESOLVED = "resolved"
-"""The attribute of a write that has no conflict, or whose conflicts have been resolved."""
+from kerngrad.protocol.code import Role
 
 
 def conflicting(activity: Activity) -> list[k.AccessOp]:
@@ -34,11 +32,11 @@ def conflicting(activity: Activity) -> list[k.AccessOp]:
         if activity.is_varied(members[0].array):
             found += [op for op in accesses.of_kind(group, k.AtomicOp) if op.string("kind") != "add"]
             found += accesses.of_kind(group, k.CompareAndStoreOp)
-    return [op for op in found if RESOLVED not in op.attributes]
+    return [op for op in found if "resolved" not in op.attributes]
 
 
 def are_resolved(writes: Sequence[k.AccessOp]) -> bool:
-    return all(RESOLVED in op.attributes for op in writes)
+    return all("resolved" in op.attributes for op in writes)
 
 
 def mark_disjoint(func: k.FuncOp, positions: Sequence[int]) -> None:
@@ -46,7 +44,7 @@ def mark_disjoint(func: k.FuncOp, positions: Sequence[int]) -> None:
     arrays = {func.arrays[position] for position in positions}
     for op in walk(func.block):
         if type(op) is k.StoreOp and op.array in arrays:
-            op.attributes[RESOLVED] = UnitAttr()
+            op.attributes["resolved"] = UnitAttr()
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ class ResolveWriteConflicts(ThreadPass):
                 (op.array, len(op.indices)) for op in activity.accesses.of_kind(number, k.StoreOp)
             }
         for op in writes:
-            op.attributes[RESOLVED] = UnitAttr()
+            op.attributes["resolved"] = UnitAttr()
 
         def store(b: Builder, op: k.StoreOp) -> Sequence[Value] | None:
             if op not in pending:
@@ -121,21 +119,21 @@ class ResolveWriteConflicts(ThreadPass):
         read_back = {group[op.array] for op in readers}
         for op in writes:
             if type(op) is k.StoreOp or self.mode == "forward":
-                _add_table(func, "owner", op.array)
+                _add_table(func, Role.OWNER, op.array)
                 continue
-            _add_table(func, "final", op.array)
+            _add_table(func, Role.FINAL, op.array)
             if type(op) is k.CompareAndStoreOp:
-                _add_table(func, "final", op.compared)
+                _add_table(func, Role.FINAL, op.compared)
             if group[op.array] in read_back:
-                _add_table(func, "final_owner", op.array)
+                _add_table(func, Role.FINAL_OWNER, op.array)
         for op in readers:
-            _add_table(func, "owner", op.array)
+            _add_table(func, Role.OWNER, op.array)
 
 
-def _add_table(func: k.FuncOp, role: str, array: Value) -> None:
+def _add_table(func: k.FuncOp, role: Role, array: Value) -> None:
     if func.extra_array(role, array) is None:
         layout = k.layout(array)
-        element = layout.element if role == "final" else like(layout.element, "u")
+        element = layout.element if role is Role.FINAL else like(layout.element, "u")
         alike = array_type(element, layout.shape, layout.strides, layout.overlapping)
         func.add_array(alike, k.Extra(role, func.arrays.index(array)))
 
@@ -163,7 +161,7 @@ def thread_number(b: Builder, func: k.FuncOp, type: Attribute) -> Expr:
 
 def _owner_table(b: Builder, func: k.FuncOp, array: Value) -> tuple[Value, Expr]:
     """The `owner` table of an array, and what this thread is called in it. Zero is nobody."""
-    owners = func.extra_array("owner", array)
+    owners = func.extra_array(Role.OWNER, array)
     assert owners is not None
     return owners, thread_number(b, func, k.layout(owners).element) + 1
 
@@ -181,7 +179,7 @@ def _store_if_owner(b: Builder, func: k.FuncOp, op: k.StoreOp, whole: bool) -> N
         def resolved_store(indices: Sequence[Value] = indices, values: Sequence[Value] = values) -> None:
             b.store(op.array, indices, values)
             assert b.block.last_op is not None
-            b.block.last_op.attributes[RESOLVED] = UnitAttr()
+            b.block.last_op.attributes["resolved"] = UnitAttr()
 
         b.if_((first.eq(0) | first.eq(me)).value, resolved_store)
 

@@ -7,10 +7,11 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.conflicts import RESOLVED, conflicting
+from kerngrad.passes.autodiff.conflicts import conflicting
 from kerngrad.passes.autodiff.registry import REGISTRY, unsupported
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 from kerngrad.passes.verify.differentiable import verify_differentiable
+from kerngrad.protocol.code import Role
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ class AutodiffForward(ThreadPass):
         for op, reason in unsupported(func, activity, REGISTRY.no_tangent):
             raise self.refuse(op, reason)
         mirrors = {
-            array: func.add_array(array.type, k.Extra("tangent", position))
+            array: func.add_array(array.type, k.Extra(Role.TANGENT, position))
             for position, array in enumerate(arrays)
             if activity.needs_shadow(array)
         }
         for op in walk(func.block):
             if type(op) is k.AtomicOp:  # Its mark goes, so reverse mode must resolve it afresh.
-                op.attributes.pop(RESOLVED, None)
+                op.attributes.pop("resolved", None)
         forward = Forward(fresh_body(func), activity)
         forward.mirrors, forward.order = mirrors, self.order
         forward.block(func.block, forward.b.entry.args)

@@ -21,8 +21,9 @@ from kerngrad.passes.analysis.accesses import loop_depth
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.conflicts import thread_number
 from kerngrad.passes.autodiff.reverse import differentiate
+from kerngrad.protocol.code import Role
 
-_LOGGED = "logged"
+_LOGGED = "residual"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class PlanLog(ThreadPass):
 
     It differentiates a copy of the kernel, and sees which of the values in doubt are used.
 
-        %slot = kernel.atomic %n[], %one {kind = "add"}    ->    ... {kind = "add", logged}
+        %slot = kernel.atomic %n[], %one {kind = "add"}    ->    ... {kind = "add", residual}
     """
 
     name = "plan-log"
@@ -49,7 +50,7 @@ class PlanLog(ThreadPass):
 class InstrumentRecord(ThreadPass):
     """Make the forward launch write the values that `plan-log` marked to its log.
 
-    %v = kernel.load %x[%j] {logged}    ->    %v = kernel.load %x[%j]
+    %v = kernel.load %x[%j] {residual}    ->    %v = kernel.load %x[%j]
                                               kernel.store %slot_0[%i], %v
     """
 
@@ -63,7 +64,7 @@ class InstrumentRecord(ThreadPass):
 class ReplayFromLog(ThreadPass):
     """Take the values that `plan-log` marked from the log, ready for `autodiff-reverse`.
 
-    %v = kernel.load %x[%j] {logged}    ->    %0 = kernel.load %x[%j]
+    %v = kernel.load %x[%j] {residual}    ->    %0 = kernel.load %x[%j]
                                               %1 = kernel.load %slot_0[%i]
                                               %v = kernel.recorded %0, %1
     """
@@ -100,12 +101,12 @@ class _Logger(Carrier):
             element, count = op.outputs[0].type, len(op.outputs)
             size, outer = info(element).size, (None,) * self.rank
             slot = array_type(element, (*outer, count), (*outer[1:], count * size, size))
-            self.slots[op] = func.add_array(slot, k.Extra("slot", number))
+            self.slots[op] = func.add_array(slot, k.Extra(Role.SLOT, number))
         if self.paged:
             self.page_size = max(32, 4 * max(map(_word_count, self.paged)) + 1)
             pages = array_type(u32, (None, self.page_size), (4 * self.page_size, 4))
-            self.pages = func.add_array(pages, k.Extra("pages", 0))
-            self.page_count = func.add_array(array_type(i64, (), ()), k.Extra("page_count", 0))
+            self.pages = func.add_array(pages, k.Extra(Role.PAGES, 0))
+            self.page_count = func.add_array(array_type(i64, (), ()), k.Extra(Role.PAGE_COUNT, 0))
         b = fresh_body(func)
         cursor = [thread_number(b, func, i32).value, b.constant(0, i32)] if self.paged else []
         super().__init__(b, self.paged, cursor)  # the page, and the word within it

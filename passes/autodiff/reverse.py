@@ -11,6 +11,7 @@ from kerngrad.passes.autodiff.conflicts import conflicting
 from kerngrad.passes.autodiff.registry import REGISTRY, unsupported
 from kerngrad.passes.autodiff.sweep import Replay, Sweep
 from kerngrad.passes.verify.differentiable import verify_differentiable
+from kerngrad.protocol.code import Role
 
 _FEW_LOOPS = 4
 """More loops share the memory that so many would get."""
@@ -51,7 +52,7 @@ class AutodiffReverse(ThreadPass):
 def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> list[Op]:
     """Replace the body of `func` by its adjoint, and give the ops that it needs but cannot replay."""
     shadows = {
-        array: func.add_array(array.type, k.Extra("shadow", position))
+        array: func.add_array(array.type, k.Extra(Role.SHADOW, position))
         for position, array in enumerate(func.arrays)
         if activity.needs_shadow(array)
     }

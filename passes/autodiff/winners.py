@@ -24,13 +24,14 @@ from kerngrad.language.errors import CompileError
 from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 from kerngrad.passes.legalize.compare_and_store import are_equal
+from kerngrad.protocol.code import Role
 
 
 def tangent(forward: TangentBuilder, op: k.MarkWinnerOp) -> None:
     """Store the tangent of the marked value, if the element still has that value."""
     if op.array not in forward.mirrors:
         return
-    locks = _required_table(forward.activity.accesses.func, "owner", op.array, op, "forward")
+    locks = _required_table(forward.activity.accesses.func, Role.OWNER, op.array, op, "forward")
     mirror, *indices = forward.new([forward.mirrors[op.array], *op.indices])
     rest = [*forward.dense(op.values), *forward.new([op.array, *op.values, locks])]
     forward.b.indexed(k.CompareAndStoreOp, mirror, indices, rest, compare=op.compare.data)
@@ -44,8 +45,8 @@ def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback 
     tests = [(op.array, value, op.compare.data)]
     if isinstance(op, k.CompareAndStoreOp):
         tests = [(op.array, value, "bits"), (op.compared, op.expected, op.compare.data)]
-    finals = [_required_table(func, "final", array, op, "reverse") for array, _, _ in tests]
-    owners = func.extra_array("final_owner", op.array)
+    finals = [_required_table(func, Role.FINAL, array, op, "reverse") for array, _, _ in tests]
+    owners = func.extra_array(Role.FINAL_OWNER, op.array)
 
     def pullback(cotangents: Cotangents) -> None:
         b, new, indices = sweep.b, sweep.replay.values, sweep.replay.new(op.indices)
@@ -62,7 +63,7 @@ def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback 
     return pullback
 
 
-def _required_table(func: k.FuncOp, role: str, array: Value, op: k.AccessOp, mode: str) -> Value:
+def _required_table(func: k.FuncOp, role: Role, array: Value, op: k.AccessOp, mode: str) -> Value:
     if (table := func.extra_array(role, array)) is None:
         message = f"{op.name} has no {role} array: run resolve-write-conflicts{{mode={mode}}} first"
         raise CompileError(message, frames(op.location))

@@ -6,6 +6,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.types import array_type, i32, i64, info
+from kerngrad.protocol.code import Role
 
 
 class ScalarList:
@@ -18,9 +19,9 @@ class ScalarList:
             array_type(layout.element, (None,), (info(layout.element).size,)),
         )
         self._arrays = [
-            func.add_array(array_type(i64, (), ()), k.Extra("count", position)),
-            func.add_array(array_type(i32, (None, axes), (4 * axes, 4)), k.Extra("places", position)),
-            *(func.add_array(column, k.Extra("values", position)) for _ in range(columns)),
+            func.add_array(array_type(i64, (), ()), k.Extra(Role.COUNT, position)),
+            func.add_array(array_type(i32, (None, axes), (4 * axes, 4)), k.Extra(Role.PLACES, position)),
+            *(func.add_array(column, k.Extra(Role.VALUES, position)) for _ in range(columns)),
         ]
 
     def append(

@@ -14,6 +14,7 @@ from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
 from kerngrad.dialects.types import i32, is_float, local_type
 from kerngrad.passes.autodiff.singular import refuse_derivative
+from kerngrad.protocol.code import Role
 
 _MESSAGE = (
     "a derivative became NaN or infinite here\n"
@@ -39,7 +40,7 @@ class BlameNonFinite(ThreadPass):
     name = "blame-non-finite"
 
     def run(self, func: k.FuncOp) -> None:
-        shadows = {array for array, extra in func.extra_arrays().items() if extra.role == "shadow"}
+        shadows = {array for array, extra in func.extra_arrays().items() if extra.role is Role.SHADOW}
         if not shadows:
             raise self.refuse(func, "it takes an adjoint, with shadows: run autodiff-reverse first")
         b = fresh_body(func)

@@ -15,6 +15,7 @@ from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read
 from kerngrad.passes.analysis.races import race_kind, rehearsed, suspects
 from kerngrad.passes.legalize.atomics import updated
+from kerngrad.protocol.code import Role
 from kerngrad.protocol.index_expr import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -104,7 +105,7 @@ class _Rehearsal(Rebuilder):
         axes = max((len(k.layout(array).shape) for array in func.arrays), default=0)
         widths = 1, self.rank + 1, axes + 1, len(names), 2 * len(KINDS)
         types = [array_type(i64, (None, width), (8 * width, 8)) for width in widths]
-        extras = [func.add_array(type, k.Extra("marks", n)) for n, type in enumerate(types)]
+        extras = [func.add_array(type, k.Extra(Role.MARKS, n)) for n, type in enumerate(types)]
         b = fresh_body(func)
         super().__init__(b, dict(zip(func.block.args, b.entry.args, strict=True)))
         self.state, self.sample, self.places, self.table, self.meetings = (_Words(self, a) for a in extras)
@@ -163,7 +164,7 @@ class _Rehearsal(Rebuilder):
         return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
 
     def access(self, op: k.AccessOp) -> Sequence[Value]:
-        b, ordered = self.b, k.ORDERED in op.attributes
+        b, ordered = self.b, op.ordered
         scalars = b.components(self.values[op.array], self.new(op.indices))
         rows = [self.row(self.address(op, indices)) for indices in scalars] if ordered else []
         for row in rows if is_read(op) else ():
@@ -256,7 +257,7 @@ class _Rehearsal(Rebuilder):
     def mark(self, op: k.AccessOp, row: Expr, present: set[str]) -> None:
         b, table, own, me = self.b, self.table, race_kind(op), self.position + 1
         mark = me << SITE_BITS | self.sites[op]
-        guarded = self.ordering and (k.ORDERED in op.attributes or self.ordering.is_guarded(op))
+        guarded = self.ordering and (op.ordered or self.ordering.is_guarded(op))
 
         def meet(n: int, kind: str) -> None:
             rival = table[row, self.columns[kind]]

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.interfaces import (
+    LOWERED,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, formula, rewrite
 from kerngrad.dialects.types import info, is_float, like
 
@@ -23,6 +28,7 @@ class LegalizeArithmetic(KernelPass):
     """
 
     name = "legalize-arithmetic"
+    STAGES: ClassVar[Stages] = LOWERED
 
     def run(self, func: k.FuncOp) -> None:
         rewrite(func, {k.FloorDivOp: formula(_floordiv), k.ModOp: formula(_mod), k.ConvertOp: _convert})

@@ -37,7 +37,7 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
         return
     arrays = func.arrays
     # An array that mirrors another is measured by that one, so that their checks are shared.
-    mirrored = {a: arrays[source] for a, (role, source) in func.extra_arrays().items() if role in k.MIRRORS}
+    mirrored = {a: arrays[source] for a, (role, source) in func.extra_arrays().items() if role.mirrors}
     names = {array: func.name_of(array).replace("{", "{{").replace("}", "}}") for array in arrays}
 
     def check(b: Builder, op: k.AccessOp) -> None:

@@ -51,7 +51,7 @@ def _expand(b: Builder, op: k.CompareAndStoreOp) -> Sequence[Value]:
     free, taken = (b.constant(n, k.layout(op.locks).element) for n in (0, 1))
 
     def matches() -> Value:
-        attributes = {"index_count": integer_attr(len(op.indices)), k.RELAXED: UnitAttr()}
+        attributes = {"index_count": integer_attr(len(op.indices)), "relaxed": UnitAttr()}
         (current,) = b.make(k.LoadOp, [op.compared, *op.indices], [op.expected.type], attributes)
         return are_equal(Expr(b, current), Expr(b, op.expected), op.compare.data).value
 

@@ -46,7 +46,7 @@ class OrderAtomics(ThreadPass):
         loaded = {accesses.group[op.array] for op in found if type(op) is k.LoadOp}
         for op in found:
             if accesses.group[op.array] in loaded and type(op) is not k.AccumulateOp:
-                op.attributes[k.RELAXED] = UnitAttr()
+                op.attributes["relaxed"] = UnitAttr()
         ordering = Ordering(accesses, found)
         if not ordering.orders_anything():
             return
@@ -57,11 +57,11 @@ class OrderAtomics(ThreadPass):
         # An atomic on floats would be refused a derivative. The fences alone keep a load in its loop.
         plain = {op for op in plain if info(k.layout(op.array).element).kind in "iu"}
         for op in (*ordering.acquires, *ordering.releases, *plain):
-            op.attributes[k.ORDERED] = UnitAttr()
+            op.attributes["ordered"] = UnitAttr()
         loops = {loop.block.last_op for loop in ordering.waits.values()}
 
         def fence(b: Builder, op: k.AccessOp) -> Sequence[Value] | None:
-            if k.ORDERED not in op.attributes:
+            if not op.ordered:
                 return None
             if op.EFFECTS.writes:
                 b.make(k.FenceOp)

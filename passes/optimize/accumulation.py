@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, producer, string_attr
+from kerngrad.dialects.base import Value, producer
 from kerngrad.dialects.interfaces import EffectKind
+from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
@@ -19,12 +20,12 @@ class PlanAccumulation(ThreadPass):
 
     Where each thread has its elements to itself, it becomes a load, an add and a store, as `in_place.py`
     tells. That is not accurate enough for a loop that comes back to several f32 elements over and over. Any
-    other gets a plan. "uniform" sums in registers, for an element that is the same in all threads, and
-    "scattered" sums into f64 copies of the array. Both reach the array only when the launch ends, so
-    if the kernel may touch those elements in any other way, the plan is "atomic". What `assume` has
+    other gets a plan. A `reduction` sums in registers, for an element that is the same in all threads, and
+    `maybe_privatized` sums into f64 copies of the array. Both reach the array only when the launch ends, so
+    if the kernel may touch those elements in any other way, the plan is `atomic`. What `assume` has
     planned stands.
 
-        kernel.accumulate %loss[], %v    ->    kernel.accumulate %loss[], %v {plan = "uniform"}
+        kernel.accumulate %loss[], %v    ->    kernel.accumulate %loss[], %v {plan = #kernel.plan<reduction>}
     """
 
     name = "plan-accumulation"
@@ -33,33 +34,34 @@ class PlanAccumulation(ThreadPass):
         repeats = Repeats(Accesses(func))
         for group in list(repeats.accesses.by_group):
             for op, plan in choose_plans(repeats, group).items():
-                op.attributes["plan"] = string_attr(plan)
+                op.attributes["plan"] = k.PlanAttr(plan)
         add_in_place(repeats)
 
 
-def choose_plans(repeats: Repeats, group: int) -> dict[k.AccessOp, str]:
+def choose_plans(repeats: Repeats, group: int) -> dict[k.AccumulateOp, AccumulationPlan]:
+    """The plan of each `+=` on the arrays of an alias group."""
     accesses = repeats.accesses
-    if not (sums := accesses.of_kind(group, k.AccumulateOp)):
+    if not (sums := [op for op in accesses.by_group[group] if type(op) is k.AccumulateOp]):
         return {}
-    assumed = {op.string("plan") for op in sums if "plan" in op.attributes}
-    if "owned" in assumed or repeats.are_private(accesses.with_effect(group, EffectKind.UPDATE)):
-        return dict.fromkeys(sums, "owned")
-    if "banded" in assumed:
-        return dict.fromkeys(sums, "banded")
+    assumed = {op.plan for op in sums}
+    if AccumulationPlan.OWNED in assumed or repeats.are_private(
+        accesses.with_effect(group, EffectKind.UPDATE)
+    ):
+        return dict.fromkeys(sums, AccumulationPlan.OWNED)
+    if AccumulationPlan.COLORED in assumed:
+        return dict.fromkeys(sums, AccumulationPlan.COLORED)
     others = accesses.other_than(group, k.AccumulateOp)
-    plans = {op: _plan(accesses, op, others) for op in sums}
-    copied = [
-        op for op in sums if plans[op] == "scattered" and op.attributes.get("plan") == string_attr("copied")
-    ]
-    return plans | dict.fromkeys(copied, "copied")
+    return {op: _plan(accesses, op, others) for op in sums}
 
 
-def _plan(accesses: Accesses, op: k.AccessOp, others: list[k.AccessOp]) -> str:
-    if "apart" not in op.attributes and not all(accesses.never_meet(op, other, True) for other in others):
-        return "atomic"
+def _plan(accesses: Accesses, op: k.AccumulateOp, others: list[k.AccessOp]) -> AccumulationPlan:
+    if not op.no_overlap and not all(accesses.never_meet(op, other, True) for other in others):
+        return AccumulationPlan.ATOMIC
     if accesses.invariant.issuperset(op.indices) and _are_cheap(op.indices):
-        return "uniform"
-    return "scattered" if is_float(op.values[0].type) else "atomic"
+        return AccumulationPlan.REDUCTION
+    if not is_float(op.values[0].type):
+        return AccumulationPlan.ATOMIC
+    return op.plan if op.plan is AccumulationPlan.PRIVATIZED else AccumulationPlan.MAYBE_PRIVATIZED
 
 
 def _are_cheap(values: Sequence[Value]) -> bool:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import cast
 
 from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, string_attr, walk
+from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.interfaces import EffectKind
+from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import ThreadPass, replace, rewrite, sweep
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
@@ -47,7 +49,7 @@ def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
 
 def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Access]:
     """An addition of f32, with the counters of the loops that may bring it back to an element."""
-    nest = repeats.nests[op]
+    nest = repeats.nests[cast(k.AccumulateOp, op)]
     for kind, loops in ("revisits", nest.revisiting), ("loops", nest.loops):
         counters = tuple((n, footprints.node(loop.block.args[0])) for n, loop in enumerate(loops))
         yield footprints.accesses[op]._replace(kind=kind, pins=counters)
@@ -92,7 +94,12 @@ def scattered(func: k.FuncOp) -> list[int]:
     """The arrays that may be `copied`, without being `apart`."""
     repeats = Repeats(Accesses(func))
     plans = (choose_plans(repeats, group) for group in list(repeats.accesses.by_group))
-    found = {op.array for chosen in plans for op, plan in chosen.items() if plan == "scattered"}
+    found = {
+        op.array
+        for chosen in plans
+        for op, plan in chosen.items()
+        if plan is AccumulationPlan.MAYBE_PRIVATIZED
+    }
     return [position for position, array in enumerate(func.arrays) if array in found]
 
 
@@ -108,7 +115,7 @@ class Assume(ThreadPass):
     by a sum and in another way.
 
         kernel.check %ok                 ->
-        kernel.accumulate %u[%left], %v        kernel.accumulate %u[%left], %v {plan = "banded"}
+        kernel.accumulate %u[%left], %v      kernel.accumulate %u[%left], %v {plan = #kernel.plan<colored>}
     """
 
     name = "assume"
@@ -132,12 +139,15 @@ class Assume(ThreadPass):
         dropped = {checks[number] for number in self.checks}
         for op in reversed([op for op in walk(func.block) if op in dropped]):  # the inner ones first
             replace(op, k.yielded(op.blocks[1]) if isinstance(op, k.IfOp) else ())
-        plans = {arrays[n]: plan for plan in ("copied", "banded", "owned") for n in getattr(self, plan)}
+        plans = {arrays[n]: AccumulationPlan.PRIVATIZED for n in self.copied}
+        plans |= {arrays[n]: AccumulationPlan.COLORED for n in self.banded}
+        plans |= {arrays[n]: AccumulationPlan.OWNED for n in self.owned}
         apart = {arrays[n] for n in self.apart}
         for op in walk(func.block):
             if type(op) is k.AccumulateOp and op.array in plans:
-                op.attributes["plan"] = string_attr(plans[op.array])
+                op.attributes["plan"] = k.PlanAttr(plans[op.array])
             if type(op) is k.AccumulateOp and op.array in apart:
-                op.attributes["apart"] = UnitAttr()
-        rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if plans.get(op.array) == "owned" else None})
+                op.attributes["no_overlap"] = UnitAttr()
+        owned = {arrays[n] for n in self.owned}
+        rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if op.array in owned else None})
         sweep(func)

@@ -14,6 +14,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import hoist, replace, rewrite, sweep
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.repeats import Nest, Repeats, most_trips
@@ -24,7 +25,7 @@ from kerngrad.protocol.sums import MOST_ROUNDINGS
 def add_in_place(repeats: Repeats) -> None:
     """Replace each accumulation of the analysed kernel whose plan is "owned"."""
     func = repeats.accesses.func
-    nests = {op: nest for op, nest in repeats.nests.items() if op.string("plan") == "owned"}
+    nests = {op: nest for op, nest in repeats.nests.items() if op.plan is AccumulationPlan.OWNED}
     promoted = {op: loops for op, nest in nests.items() if (loops := _unobserved(repeats.accesses, op, nest))}
     for op, loops in promoted.items():
         _promote(func, op, loops)
@@ -34,7 +35,7 @@ def add_in_place(repeats: Repeats) -> None:
     residuals = _residuals(repeats)
 
     def add(b: Builder, op: k.AccumulateOp) -> Sequence[Value] | None:
-        if op.string("plan") != "owned":
+        if op.plan is not AccumulationPlan.OWNED:
             return None
         pairs = zip(b.load(op.array, op.indices), op.values, strict=True)
         operands = [(Expr(b, old), Expr(b, term)) for old, term in pairs]
@@ -51,7 +52,7 @@ def add_in_place(repeats: Repeats) -> None:
 def _unobserved(accesses: Accesses, op: k.AccessOp, nest: Nest) -> Sequence[k.LoopOp]:
     """The innermost loops around an addition that keep to its element, and touch that in no other way."""
     others = accesses.other_than(accesses.group[op.array], k.AccumulateOp)
-    loops = () if k.RELAXED in op.attributes else nest.loops[nest.depth :]
+    loops = () if op.relaxed else nest.loops[nest.depth :]
     while loops and others:
         inside = set(walk(loops[0].block))
         # Past a fence, another thread may read the element.
@@ -119,7 +120,7 @@ def _residuals(repeats: Repeats) -> dict[Op, list[Variable]]:
     for op, (loops, depth, revisiting) in repeats.nests.items():
         place = op.array, op.indices
         repeated = depth < len(loops) or repeats.sites[place] > (1 if revisiting else MOST_ROUNDINGS)
-        if repeated and op.string("plan") == "owned":
+        if repeated and op.plan is AccumulationPlan.OWNED:
             if place not in shared:
                 b = _before(func, (loops[depth - 1] if depth else func).block.first_op, op)
                 shared[place] = [Variable(b) for _ in op.values]

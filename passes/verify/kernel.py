@@ -1,4 +1,4 @@
-"""The verifier: each op's own rules, the structure around it, and SSA dominance."""
+"""The verifier: each op's own rules, the structure around it, the function's stage, and SSA dominance."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,19 @@ from xdsl.traits import IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import walk
+from kerngrad.dialects.base import Op, walk
+from kerngrad.dialects.interfaces import (
+    VECTORIZED,
+    Stage,
+)
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.types import ArrayType
+from kerngrad.dialects.types import ArrayType, info
 from kerngrad.language.errors import CompileError
 
 
 @dataclass(frozen=True)
 class VerifyKernel(ModulePass):
-    """Check types, structure and SSA dominance, at any level of the IR.
+    """Check types, structure, SSA dominance and that each op is legal, at any level of the IR.
 
     It changes nothing, and raises at the location of the first op that is wrong:
 
@@ -38,12 +42,23 @@ def verify(module: ModuleOp) -> None:
         if not isinstance(op, k.FuncOp) and op.name not in ("llvm.func", "llvm.mlir.global"):
             raise _error(op, "only functions may stand at the top of a module")
         _verify_op(op, set())
+        for func in (op, *op.rules) if isinstance(op, k.FuncOp) else ():
+            _verify_stage(func)
+
+
+def _verify_stage(func: k.FuncOp) -> None:
+    stage = func.stage
+    for op in (op for block in func.body.blocks for op in walk(block)):
+        if not isinstance(op, Op) or stage not in op.STAGES:
+            raise _error(op, f"it is not legal at stage {stage}")
+        if stage not in VECTORIZED and any(info(value.type).lanes for value in op.outputs):
+            raise _error(op, f"vectors are not legal at stage {stage}")
 
 
 def _verify_rules(table: Region) -> None:
     """The rules may refer to one another, so all are checked for their form before any for its contents."""
     for rule in table.ops:
-        if not isinstance(rule, k.FuncOp) or rule.target or len(rule.regions) != 1:
+        if not isinstance(rule, k.FuncOp) or rule.stage is not Stage.THREAD or len(rule.regions) != 1:
             raise _error(rule, "only plain functions may stand among a kernel's rules")
         _verify_form(rule)
         for op in walk(rule.block):

@@ -100,7 +100,8 @@ def test_every_atomic_and_sum_lowers_for_a_gpu_in_the_global_address_space(assem
                 if info(type).kind in kinds:
                     b.atomic(kind, array, [b.constant(0, i32)], *[b.convert(i, type)] * (1 + (kind == "cas")))
             if info(type).kind != "b":
-                b.indexed(k.AccumulateOp, array, [b.constant(1, i32)], [b.convert(i, type)], plan="uniform")
+                b.accumulate(array, [b.constant(1, i32)], [b.convert(i, type)])
+                b.block.last_op.attributes["plan"] = k.PlanAttr(k.AccumulationPlan.REDUCTION)
 
     module = one_kernel(build)
     pipelines.run("cuda", module)
@@ -208,7 +209,8 @@ def test_the_most_arguments_that_fit_assemble_and_one_more_is_refused(assemble):
     def ptx(count):
         arguments = ", ".join(f"%a{n}: i64" for n in range(count))
         body = f"machine.store %a0, %a{count - 1}\nkernel.yield"
-        return targets.to_ptx(parse_module(f"kernel.func @many({arguments}) {{\n{body}\n}}"))
+        stage = "attributes {stage = #kernel.stage<addressed>}"
+        return targets.to_ptx(parse_module(f"kernel.func @many({arguments}) {stage} {{\n{body}\n}}"))
 
     assemble(ptx(cuda_abi.MAX_ARGUMENT_WORDS - cuda_abi.HEADER_WORDS))
     with pytest.raises(CompileError, match="more arguments than CUDA can pass"):

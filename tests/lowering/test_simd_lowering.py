@@ -11,6 +11,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import string_attr
 from kerngrad.dialects.builder import Builder, kernel_module
+from kerngrad.dialects.interfaces import Stage
 from kerngrad.dialects.locations import UNKNOWN
 from kerngrad.dialects.text import context, parse_module, print_module
 from kerngrad.dialects.types import SCALARS, f64, i1, i32, i64, info, local_type, with_lanes
@@ -37,7 +38,7 @@ def worker(build, through_text=False):
     build(b, *b.entry.args)
     b.yield_([b.constant(0, i32)])
     module = kernel_module("worker", 1, b.entry, "abcd", UNKNOWN)
-    module.body.block.first_op.attributes["target"] = string_attr("cpu")
+    module.body.block.first_op.attributes["stage"] = k.StageAttr(Stage.CPU_WORKER)
     for step in (LegalizeArithmetic(), LowerControlFlow(), ConvertToLLVM()):
         step.apply(context(), module)
         if through_text:

@@ -17,7 +17,7 @@
 // UNFUSED-LABEL: kernel.func @exponential
 // UNFUSED-NOT:   {{kernel.exp|kernel.fma|machine.function}}
 // UNFUSED:       kernel.print
-kernel.func @exponential(%x: f32) attributes {rank = 1, names = ["x"]} {
+kernel.func @exponential(%x: f32) attributes {rank = 1, names = ["x"], stage = #kernel.stage<addressed>} {
   %y = kernel.exp %x : f32
   kernel.print %y {message = "{}"}
   kernel.yield
@@ -38,7 +38,7 @@ kernel.func @exponential(%x: f32) attributes {rank = 1, names = ["x"]} {
 // UNFUSED-LABEL: kernel.func @sine_and_cosine
 // UNFUSED-NEXT:  machine.function %x {callee = "sinf"}
 // UNFUSED-NEXT:  machine.function %x {callee = "cosf"}
-kernel.func @sine_and_cosine(%x: f32) attributes {rank = 1, names = ["x"]} {
+kernel.func @sine_and_cosine(%x: f32) attributes {rank = 1, names = ["x"], stage = #kernel.stage<addressed>} {
   %s = kernel.sin %x : f32
   %c = kernel.cos %x : f32
   kernel.print %s, %c {message = "{} {}"}
@@ -58,7 +58,7 @@ kernel.func @sine_and_cosine(%x: f32) attributes {rank = 1, names = ["x"]} {
 // UNFUSED-NOT:   {{kernel.pow|kernel.fma}}
 // UNFUSED:       %y = kernel.select
 // UNFUSED-NEXT:  %z = machine.function %wide, %wide {callee = "pow"}
-kernel.func @powers(%x: f32, %wide: f64) attributes {rank = 1, names = ["x", "wide"]} {
+kernel.func @powers(%x: f32, %wide: f64) attributes {rank = 1, names = ["x", "wide"], stage = #kernel.stage<addressed>} {
   %y = kernel.pow %x, %x : f32
   %z = kernel.pow %wide, %wide : f64
   kernel.print %y, %z {message = "{} {}"}
@@ -75,7 +75,7 @@ kernel.func @powers(%x: f32, %wide: f64) attributes {rank = 1, names = ["x", "wi
 // UNFUSED-LABEL: kernel.func @fused
 // UNFUSED-NEXT:  %[[PRODUCT:.*]] = kernel.mul %x, %x
 // UNFUSED-NEXT:  kernel.add %[[PRODUCT]], %x
-kernel.func @fused(%x: f32) attributes {rank = 1, names = ["x"]} {
+kernel.func @fused(%x: f32) attributes {rank = 1, names = ["x"], stage = #kernel.stage<addressed>} {
   %y = kernel.fma %x, %x, %x : f32
   kernel.print %y {message = "{}"}
   kernel.yield
@@ -83,9 +83,9 @@ kernel.func @fused(%x: f32) attributes {rank = 1, names = ["x"]} {
 
 // -----
 
-kernel.func @vectorized(%x: f32) attributes {rank = 1, names = ["x"], lanes = 4} {
+// expected-error @below {{it takes a function at stage addressed or cpu_thread, not simd}}
+kernel.func @vectorized(%x: f32) attributes {rank = 1, names = ["x"], lanes = 4, stage = #kernel.stage<simd>} {
   %lanes = simd.splat %x : vector<4xf32>
-  // expected-error @below {{it takes functions of scalars, so run it before vectorize}}
   %y = kernel.sin %lanes : vector<4xf32>
   kernel.yield
 }

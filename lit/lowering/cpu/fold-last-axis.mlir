@@ -12,7 +12,7 @@
 // CHECK:         %[[AT:.*]] = kernel.address %w[%[[C]]] : i64
 // CHECK-NEXT:    machine.load %[[AT]] : f32
 // CHECK:         simd.store
-kernel.func @channels(%w: !kernel.array<f32[?], [4]>, %y: !kernel.array<f32[?, ?], [?, 4]>) attributes {rank = 2} {
+kernel.func @channels(%w: !kernel.array<f32[?], [4]>, %y: !kernel.array<f32[?, ?], [?, 4]>) attributes {rank = 2, stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %c = kernel.thread_id {axis = 1} : i32
   %from = kernel.address %w[%c] : i64
@@ -25,6 +25,6 @@ kernel.func @channels(%w: !kernel.array<f32[?], [4]>, %y: !kernel.array<f32[?, ?
 // -----
 
 // expected-error @below {{it takes the program of one thread, in a launch of two or more axes}}
-kernel.func @line() {
+kernel.func @line() attributes {stage = #kernel.stage<addressed>} {
   kernel.yield
 }

@@ -2,7 +2,7 @@
 
 // The kernel's second argument is word 9, after the header's eight.
 // CHECK-LABEL: @chunks(%arguments: i64, %context: i64, %worker: i64, %workers: i64)
-// CHECK-SAME:  target = "cpu"
+// CHECK-SAME:  stage = #kernel.stage<cpu_worker>
 // CHECK-DAG:   %[[OFFSET:.*]] = kernel.constant 72 : i64
 // CHECK-DAG:   %[[FOUR:.*]] = kernel.constant 4 : i32
 // CHECK:       %[[WORD:.*]] = kernel.add %arguments, %[[OFFSET]]
@@ -13,7 +13,7 @@
 // CHECK:         %[[I:.*]] = kernel.mul %{{.*}}, %[[FOUR]]
 // CHECK-NEXT:    machine.store %at, %[[I]]
 // CHECK-NEXT:    machine.store %at, %worker
-kernel.func @chunks(%unused: f32, %at: i64) attributes {lanes = 4} {
+kernel.func @chunks(%unused: f32, %at: i64) attributes {lanes = 4, stage = #kernel.stage<simd>} {
   %i = kernel.thread_id {axis = 0} : i32
   %me = machine.worker : i64
   machine.store %at, %i
@@ -28,7 +28,7 @@ kernel.func @chunks(%unused: f32, %at: i64) attributes {lanes = 4} {
 // CHECK:       kernel.loop %[[STEP:[0-9]+]] <
 // CHECK:         %[[J:.*]] = kernel.add %{{.*}}, %[[STEP]]
 // CHECK-NEXT:    machine.store %at, %[[I]], %[[J]]
-kernel.func @two_axes(%at: i64) attributes {rank = 2} {
+kernel.func @two_axes(%at: i64) attributes {rank = 2, stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %j = kernel.thread_id {axis = 1} : i32
   machine.store %at, %i, %j
@@ -42,7 +42,7 @@ kernel.func @two_axes(%at: i64) attributes {rank = 2} {
 // CHECK:         kernel.mul %{{.*}}, %[[EIGHT]]
 // CHECK:         %[[COVERED:.*]] = kernel.min %{{.*}}, %[[EIGHT]]
 // CHECK-NEXT:    machine.store %at, %{{.*}}, %[[COVERED]]
-kernel.func @batches(%at: i64) attributes {lanes = 4, batch = 8} {
+kernel.func @batches(%at: i64) attributes {lanes = 4, batch = 8, stage = #kernel.stage<simd>} {
   %i = kernel.thread_id {axis = 0} : i32
   %groups = machine.batch : i32
   machine.store %at, %i, %groups
@@ -59,7 +59,7 @@ kernel.func @batches(%at: i64) attributes {lanes = 4, batch = 8} {
 // CHECK-NEXT:  %[[SOME:.*]] = kernel.ne %[[TERM]],
 // CHECK-NEXT:  kernel.if %[[SOME]] {
 // CHECK-NEXT:    machine.atomic %at, %[[TERM]] {kind = "add"}
-kernel.func @sums(%at: i64, %v: f32, %w: f32) {
+kernel.func @sums(%at: i64, %v: f32, %w: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.sum %at, %v
   machine.sum %at, %w
   kernel.yield
@@ -71,7 +71,7 @@ kernel.func @sums(%at: i64, %v: f32, %w: f32) {
 // CHECK-NEXT:  %v = kernel.convert %[[WIDE]] : f32
 // CHECK:       %[[OLD:.*]] = machine.callback %{{[0-9]+}}, %{{[0-9]+}}, %at, %v, %{{[0-9]+}} : f32
 // CHECK-NEXT:  machine.store %at, %[[OLD]]
-kernel.func @atomic_f32(%at: i64, %v: f32) {
+kernel.func @atomic_f32(%at: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   %old = machine.atomic %at, %v {kind = "add"} : f32
   machine.store %at, %old
   kernel.yield
@@ -79,7 +79,7 @@ kernel.func @atomic_f32(%at: i64, %v: f32) {
 
 // CHECK-LABEL: @buffered_adds
 // CHECK:       machine.callback %{{[0-9]+}}, %{{[0-9]+}}, %at, %v, %thread
-kernel.func @buffered_adds(%at: i64, %v: f32, %thread: i64) {
+kernel.func @buffered_adds(%at: i64, %v: f32, %thread: i64) attributes {stage = #kernel.stage<cpu_thread>} {
   machine.buffered_add %at, %v, %thread
   kernel.yield
 }
@@ -95,7 +95,7 @@ kernel.func @buffered_adds(%at: i64, %v: f32, %thread: i64) {
 // CHECK-NEXT:  kernel.if %[[FAILED]] {
 // CHECK:         machine.callback
 // CHECK-NEXT:    machine.exit
-kernel.func @reports(%ok: i1, %v: f32) {
+kernel.func @reports(%ok: i1, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   kernel.print {message = "hello"}
   kernel.check %ok, %v {error = "kernel", message = "{} is too small"}
   kernel.yield
@@ -103,21 +103,21 @@ kernel.func @reports(%ok: i1, %v: f32) {
 
 // -----
 
-// expected-error @below {{no arrays, as lower-arrays gives}}
-kernel.func @too_early(%x: !kernel.array<f32[?], [4]>) {
+// expected-error @below {{without arrays, as lower-arrays gives}}
+kernel.func @too_early(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
   kernel.yield
 }
 
 // -----
 
-// expected-error @below {{it takes a kernel with no target}}
-kernel.func @twice() attributes {target = "cpu"} {
+// expected-error @below {{or simd, not cpu_worker}}
+kernel.func @twice() attributes {stage = #kernel.stage<cpu_worker>} {
   kernel.yield
 }
 
 // -----
 
-kernel.func @sum_at_a_loaded_address(%table: i64, %v: f32) {
+kernel.func @sum_at_a_loaded_address(%table: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   %at = machine.load %table : i64
   // expected-error @below {{the address of a sum must}}
   machine.sum %at, %v

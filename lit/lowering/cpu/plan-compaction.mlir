@@ -8,7 +8,7 @@
 // A trip of four ops moves three values, so a round makes many trips.
 // CHECK-LABEL: @until_large
 // CHECK:       } {regroup = 24 : i64}
-kernel.func @until_large(%x: !floats, %n: i32, %limit: f32) {
+kernel.func @until_large(%x: !floats, %n: i32, %limit: f32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   %start = machine.load %at : f32
@@ -25,7 +25,7 @@ kernel.func @until_large(%x: !floats, %n: i32, %limit: f32) {
 // A gather is as quick for any threads.
 // CHECK-LABEL: @chasing
 // CHECK:       regroup
-kernel.func @chasing(%links: !kernel.array<i32[?], [4]>, %n: i32) {
+kernel.func @chasing(%links: !kernel.array<i32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %last = kernel.loop %k < %n (%j = %i) {
     %at = kernel.address %links[%j] : i64
@@ -38,7 +38,7 @@ kernel.func @chasing(%links: !kernel.array<i32[?], [4]>, %n: i32) {
 
 // CHECK-LABEL: @in_step
 // CHECK-NOT:   regroup
-kernel.func @in_step(%n: i32) {
+kernel.func @in_step(%n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %yes = kernel.constant 1 : i1
   %last = kernel.loop %k < %n (%j = %i) {
@@ -51,7 +51,7 @@ kernel.func @in_step(%n: i32) {
 // Its vector load would become a gather.
 // CHECK-LABEL: @by_thread
 // CHECK-NOT:   regroup
-kernel.func @by_thread(%x: !floats, %n: i32, %limit: f32) {
+kernel.func @by_thread(%x: !floats, %n: i32, %limit: f32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   kernel.loop %k < %n {
     %j = kernel.add %i, %k : i32
@@ -65,7 +65,7 @@ kernel.func @by_thread(%x: !floats, %n: i32, %limit: f32) {
 
 // CHECK-LABEL: @nested
 // CHECK-NOT:   regroup
-kernel.func @nested() {
+kernel.func @nested() attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %yes = kernel.constant 1 : i1
   %j = kernel.add %i, %i : i32
@@ -80,7 +80,7 @@ kernel.func @nested() {
 
 // CHECK-LABEL: @with_a_local
 // CHECK-NOT:   regroup
-kernel.func @with_a_local() {
+kernel.func @with_a_local() attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %yes = kernel.constant 1 : i1
   %stack = kernel.local : !kernel.local<i32, 8>
@@ -93,7 +93,7 @@ kernel.func @with_a_local() {
 
 // -----
 
-// expected-error @below {{it takes the program of one thread}}
-kernel.func @too_late() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage addressed or cpu_thread, not simd}}
+kernel.func @too_late() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

@@ -16,7 +16,7 @@
 // CHECK:           machine.exit
 // CHECK:         kernel.loop %j < %four {
 // CHECK-NEXT:      machine.store %counter, %j
-kernel.func @nested(%arguments: i64, %counter: i64, %worker: i64, %workers: i64) attributes {target = "cpu"} {
+kernel.func @nested(%arguments: i64, %counter: i64, %worker: i64, %workers: i64) attributes {stage = #kernel.stage<cpu_worker>} {
   %true = kernel.constant 1 : i1
   %zero = kernel.constant 0 : i32
   %four = kernel.constant 4 : i32
@@ -35,7 +35,7 @@ kernel.func @nested(%arguments: i64, %counter: i64, %worker: i64, %workers: i64)
 // CHECK:         machine.callback
 // CHECK:         machine.store %counter, %i
 kernel.func @constant_but_long(%arguments: i64, %counter: i64, %worker: i64, %workers: i64)
-    attributes {target = "cpu"} {
+    attributes {stage = #kernel.stage<cpu_worker>} {
   %true = kernel.constant 1 : i1
   %zero = kernel.constant 0 : i32
   %many = kernel.constant 1000000 : i32
@@ -48,7 +48,14 @@ kernel.func @constant_but_long(%arguments: i64, %counter: i64, %worker: i64, %wo
 
 // -----
 
-// expected-error @below {{as map-to-workers gives}}
+// expected-error @below {{it takes a function at stage cpu_worker, not thread}}
 kernel.func @one_thread(%x: f32) {
+  kernel.yield
+}
+
+// -----
+
+// expected-error @below {{as map-to-workers gives}}
+kernel.func @other_arguments(%x: f32) attributes {stage = #kernel.stage<cpu_worker>} {
   kernel.yield
 }

@@ -10,7 +10,7 @@
 // WIDE:        @streams{{.*}} lanes = 16
 // LONG:        @streams({{.*}} lanes = 32
 // AVX2:        @streams({{.*}} lanes = 16
-kernel.func @streams(%x: !kernel.array<f32[?], [4]>) {
+kernel.func @streams(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   %v = machine.load %at : f32
@@ -23,7 +23,7 @@ kernel.func @streams(%x: !kernel.array<f32[?], [4]>) {
 // CHECK-LABEL: @formula
 // CHECK-SAME:  lanes = 16
 // AVX2:        @formula{{.*}} lanes = 32
-kernel.func @formula(%x: !kernel.array<f32[?], [4]>) {
+kernel.func @formula(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   %v0 = kernel.convert %i : f32
@@ -42,7 +42,7 @@ kernel.func @formula(%x: !kernel.array<f32[?], [4]>) {
 
 // CHECK-LABEL: @streams_in_a_loop
 // CHECK-SAME:  lanes = 8
-kernel.func @streams_in_a_loop(%x: !kernel.array<f32[?], [4]>, %n: i32) {
+kernel.func @streams_in_a_loop(%x: !kernel.array<f32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %true = kernel.constant 1 : i1
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
@@ -59,7 +59,7 @@ kernel.func @streams_in_a_loop(%x: !kernel.array<f32[?], [4]>, %n: i32) {
 // CHECK-SAME:  lanes = 16
 // WIDE:        @computes{{.*}} lanes = 32
 // BROAD:       @computes{{.*}} lanes = 64
-kernel.func @computes(%x: !kernel.array<f32[?], [4]>, %n: i32) {
+kernel.func @computes(%x: !kernel.array<f32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %true = kernel.constant 1 : i1
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
@@ -75,7 +75,7 @@ kernel.func @computes(%x: !kernel.array<f32[?], [4]>, %n: i32) {
 // CHECK-LABEL: @diverges
 // CHECK-SAME:  lanes = 16
 // WIDE:        @diverges{{.*}} lanes = 16
-kernel.func @diverges(%x: !kernel.array<f32[?], [4]>, %n: i32) {
+kernel.func @diverges(%x: !kernel.array<f32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   %v = machine.load %at : f32
@@ -91,7 +91,7 @@ kernel.func @diverges(%x: !kernel.array<f32[?], [4]>, %n: i32) {
 // The locals of all lanes have to fit on the stack.
 // CHECK-LABEL: @remembers
 // CHECK-SAME:  lanes = 4
-kernel.func @remembers() {
+kernel.func @remembers() attributes {stage = #kernel.stage<addressed>} {
   %slots = kernel.local : !kernel.local<f64, 65536>
   kernel.yield
 }

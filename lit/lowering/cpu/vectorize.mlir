@@ -30,7 +30,7 @@
 // CHECK-NEXT:  kernel.if %[[FULL]] {
 // CHECK-NEXT:    simd.store %[[AT]], %[[ALL]], %[[P]]
 // CHECK:         simd.store %[[AT]], %[[MASK]], %[[P]]
-kernel.func @contiguous(%x: !kernel.array<f32[?], [4], padded>, %c: f32) {
+kernel.func @contiguous(%x: !kernel.array<f32[?], [4], padded>, %c: f32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   %v = machine.load %at : f32
@@ -51,7 +51,7 @@ kernel.func @contiguous(%x: !kernel.array<f32[?], [4], padded>, %c: f32) {
 // CHECK-NEXT:    kernel.set %[[COLUMNS]], %[[SLOT]], %[[W]]
 // CHECK:       kernel.loop
 // CHECK:         simd.store
-kernel.func @row(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1) {
+kernel.func @row(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   kernel.loop %j < %n {
     %at = kernel.address %x[%i, %j] : i64
@@ -66,7 +66,7 @@ kernel.func @row(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1)
 // The store may reach what the load would have cached.
 // CHECK-LABEL: @row_with_a_rival
 // CHECK-NOT:   row_of
-kernel.func @row_with_a_rival(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1) {
+kernel.func @row_with_a_rival(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   kernel.loop %j < %n {
     %at = kernel.address %x[%i, %j] : i64
@@ -84,7 +84,7 @@ kernel.func @row_with_a_rival(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: 
 // CHECK:       %[[SHARED:.*]] = kernel.address %x[%[[FILLED]]] : vector<4xi64>
 // CHECK-NOT:   simd.fill
 // CHECK:       kernel.add %[[SHARED]], %{{.*}} : vector<4xi64>
-kernel.func @neighbours(%x: !floats, %keys: !kernel.array<i32[?], [4]>) {
+kernel.func @neighbours(%x: !floats, %keys: !kernel.array<i32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %one = kernel.constant 1 : i32
   %key = kernel.address %keys[%i] : i64
@@ -104,7 +104,7 @@ kernel.func @neighbours(%x: !floats, %keys: !kernel.array<i32[?], [4]>) {
 // CHECK:       simd.load %{{.*}} : vector<4xf32>
 // CHECK:       } else {
 // CHECK:       simd.load
-kernel.func @clamped(%x: !kernel.array<f32[?], [4], padded>, %n: i32) {
+kernel.func @clamped(%x: !kernel.array<f32[?], [4], padded>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %j = kernel.min %i, %n : i32
   %at = kernel.address %x[%j] : i64
@@ -119,7 +119,7 @@ kernel.func @clamped(%x: !kernel.array<f32[?], [4], padded>, %n: i32) {
 // CHECK:       simd.add_to
 // CHECK:       simd.shift %{{.*}} {by = -3 : i64}
 // CHECK:       machine.add_to
-kernel.func @overlapping(%x: !floats, %v: f32) {
+kernel.func @overlapping(%x: !floats, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
   machine.add_to %at, %v, %v
@@ -134,7 +134,7 @@ kernel.func @overlapping(%x: !floats, %v: f32) {
 // CHECK:       %[[UNKNOWN:.*]] = kernel.address %view[%{{.*}}] : vector<4xi64>
 // CHECK-NEXT:  simd.load %[[UNKNOWN]],
 // CHECK:       machine.load %{{.*}} : f32
-kernel.func @gathers(%x: !floats, %view: !kernel.array<f32[?], [?]>, %n: i32) {
+kernel.func @gathers(%x: !floats, %view: !kernel.array<f32[?], [?]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %twice = kernel.add %i, %i : i32
   %spaced = kernel.address %x[%twice] : i64
@@ -158,7 +158,7 @@ kernel.func @gathers(%x: !floats, %view: !kernel.array<f32[?], [?]>, %n: i32) {
 // CHECK-NEXT:  kernel.if %[[POSSIBLE]] {
 // CHECK-NEXT:    %[[TAKEN:.*]] = kernel.and %{{.*}}, %[[RARE]]
 // CHECK-NEXT:    simd.reduce %[[TAKEN]] {kind = "any"}
-kernel.func @unlikely(%at: i64, %n: i32) {
+kernel.func @unlikely(%at: i64, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %low = kernel.lt %i, %n : i1
   %rare = kernel.unlikely %low : i1
@@ -178,7 +178,7 @@ kernel.func @unlikely(%at: i64, %n: i32) {
 // CHECK-NEXT:    %[[ANY:.*]] = simd.reduce %[[TAKEN]] {kind = "any"}
 // CHECK-NEXT:    kernel.if %[[ANY]] {
 // CHECK-NEXT:      machine.store %at, %n
-kernel.func @branches(%at: i64, %n: i32, %c: i1) {
+kernel.func @branches(%at: i64, %n: i32, %c: i1) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   kernel.if %c {
     %low = kernel.lt %i, %n : i1
@@ -195,7 +195,7 @@ kernel.func @branches(%at: i64, %n: i32, %c: i1) {
 // CHECK:       kernel.loop %{{.*}} < %n (%[[S:[0-9]+]] = %{{[0-9]+}}) {
 // CHECK-NEXT:    %[[NEXT:.*]] = kernel.mul %[[S]], %[[S]] : vector<4xi32>
 // CHECK-NEXT:    kernel.yield %go, %[[NEXT]]
-kernel.func @uniform_loop(%at: i64, %n: i32, %go: i1) {
+kernel.func @uniform_loop(%at: i64, %n: i32, %go: i1) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %last = kernel.loop %j < %n (%s = %i) {
     %next = kernel.mul %s, %s : i32
@@ -213,7 +213,7 @@ kernel.func @uniform_loop(%at: i64, %n: i32, %go: i1) {
 // CHECK-NEXT:    %[[KEPT:.*]] = kernel.select %[[ON]], %[[NEXT]], %[[S]]
 // CHECK:         %[[STILL:.*]] = kernel.and %[[ON]],
 // CHECK-NEXT:    kernel.yield %{{.*}}, %[[STILL]], %[[KEPT]]
-kernel.func @ragged_loop(%at: i64) {
+kernel.func @ragged_loop(%at: i64) attributes {stage = #kernel.stage<addressed>} {
   %go = kernel.constant true : i1
   %i = kernel.thread_id {axis = 0} : i32
   %last = kernel.loop %j < %i (%s = %i) {
@@ -237,7 +237,7 @@ kernel.func @ragged_loop(%at: i64) {
 // CHECK-NEXT:      machine.atomic %at, %n {kind = "add"}
 // CHECK:       kernel.loop
 // CHECK:         kernel.print
-kernel.func @effects_of_each_thread(%at: i64, %n: i32) {
+kernel.func @effects_of_each_thread(%at: i64, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   machine.sum %at, %n
   %unused = machine.atomic %at, %n {kind = "add"} : i32
   %ticket = machine.atomic %at, %n {kind = "add"} : i32
@@ -251,7 +251,7 @@ kernel.func @effects_of_each_thread(%at: i64, %n: i32) {
 // CHECK:       %[[THREAD:.*]] = kernel.select %[[ALONE]],
 // CHECK:       %[[TOTAL:.*]] = simd.reduce {{.*}} : f32
 // CHECK-NEXT:  machine.buffered_add %at, %[[TOTAL]], %[[THREAD]]
-kernel.func @buffered_adds(%at: i64, %v: f32) {
+kernel.func @buffered_adds(%at: i64, %v: f32) attributes {stage = #kernel.stage<cpu_thread>} {
   %i = kernel.thread_id {axis = 0} : i32
   %thread = kernel.convert %i : i64
   machine.buffered_add %at, %v, %thread
@@ -264,7 +264,7 @@ kernel.func @buffered_adds(%at: i64, %v: f32) {
 // CHECK:         simd.reduce %{{.*}} {kind = "any"}
 // CHECK:           %[[INDEX:.*]] = simd.extract
 // CHECK-NEXT:      kernel.check %{{.*}}, %[[INDEX]]
-kernel.func @bounds_of_both_ends(%n: i32) {
+kernel.func @bounds_of_both_ends(%n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %ok = kernel.in_range %i, %n : i1
   kernel.check %ok, %i {error = "bounds", message = "{}"}
@@ -276,7 +276,7 @@ kernel.func @bounds_of_both_ends(%n: i32) {
 // CHECK:       %[[OLD:.*]] = kernel.get %[[STACK]], %n
 // CHECK-NEXT:  %[[NEW:.*]] = kernel.select %{{.*}}, %{{.*}}, %[[OLD]]
 // CHECK-NEXT:  kernel.set %[[STACK]], %n, %[[NEW]]
-kernel.func @local_set_by_some(%n: i32) {
+kernel.func @local_set_by_some(%n: i32) attributes {stage = #kernel.stage<addressed>} {
   %stack = kernel.local : !kernel.local<i32, 8>
   %i = kernel.thread_id {axis = 0} : i32
   %low = kernel.lt %i, %n : i1
@@ -289,7 +289,7 @@ kernel.func @local_set_by_some(%n: i32) {
 
 // CHECK-LABEL: @totals
 // CHECK:       simd.add_totals %at, %{{.*}}, %{{.*}}
-kernel.func @totals(%at: i64, %c: f32) {
+kernel.func @totals(%at: i64, %c: f32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %v = kernel.convert %i : f32
   machine.add_to %at, %v, %c
@@ -312,7 +312,7 @@ kernel.func @totals(%at: i64, %c: f32) {
 // CHECK:       kernel.loop %{{.*}} < %[[GROUPS]]
 // CHECK:         %[[AT:.*]] = kernel.address %x[%{{.*}}] : i64
 // CHECK:         simd.store %[[AT]]
-kernel.func @regrouped(%x: !kernel.array<i32[?], [4]>, %n: i32) {
+kernel.func @regrouped(%x: !kernel.array<i32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %last = kernel.loop %k < %n (%v = %i) {
     %next = kernel.shr %v, %k : i32
@@ -326,7 +326,7 @@ kernel.func @regrouped(%x: !kernel.array<i32[?], [4]>, %n: i32) {
 
 // -----
 
-kernel.func @regrouped_in_step(%n: i32, %go: i1) {
+kernel.func @regrouped_in_step(%n: i32, %go: i1) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{cannot be regrouped: it is nested, or all threads make the same trips}}
   kernel.loop %k < %n {
     kernel.yield %go
@@ -336,7 +336,7 @@ kernel.func @regrouped_in_step(%n: i32, %go: i1) {
 
 // -----
 
-kernel.func @regrouped_never(%go: i1) {
+kernel.func @regrouped_never(%go: i1) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   // expected-error @below {{after every 1 to 127 trips}}
   kernel.loop %k < %i {
@@ -348,27 +348,35 @@ kernel.func @regrouped_never(%go: i1) {
 // -----
 
 !floats = !kernel.array<f32[?], [4]>
+// expected-error @below {{it takes a function at stage addressed or cpu_thread, not thread}}
 kernel.func @too_early(%x: !floats, %i: i32) {
-  // expected-error @below {{it cannot take this kernel.load: run lower-accesses first}}
   %v = kernel.load %x[%i] : f32
   kernel.yield
 }
 
 // -----
 
-// expected-error @below {{it takes the program of one thread}}
-kernel.func @twice() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage addressed or cpu_thread, not simd}}
+kernel.func @twice() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }
 
 // -----
 
 // expected-error @below {{a thread may keep 2097152 bytes for its loops, and this needs 2097160}}
-kernel.func @overflows() {
+kernel.func @overflows() attributes {stage = #kernel.stage<addressed>} {
   %a = kernel.local : !kernel.local<f64, 65536>
   %b = kernel.local : !kernel.local<f64, 65536>
   %c = kernel.local : !kernel.local<f64, 65536>
   %d = kernel.local : !kernel.local<f64, 65536>
   %e = kernel.local : !kernel.local<f64, 1>
+  kernel.yield
+}
+
+// -----
+
+kernel.func @no_rule(%n: i32) attributes {stage = #kernel.stage<cpu_thread>} {
+  // expected-error @below {{it cannot take this machine.call}}
+  machine.call %n {callee = "effect"}
   kernel.yield
 }

@@ -2,7 +2,7 @@
 
 // The index has 64 bits, and its remainder is the position along the last axis.
 // CHECK-LABEL: @indices(%dim_a: i32, %dim_b: i32, %dim_c: i32, %dim_d: i32, %status: i64, %token: i64, %compensation: i64, %a: i64)
-// CHECK-SAME:  target = "cuda"
+// CHECK-SAME:  stage = #kernel.stage<cuda_grid>
 // CHECK:       llvm.nvvm.read.ptx.sreg.tid.x
 // CHECK:       kernel.loop %{{.*}} (%[[INDEX:\w+]] = %{{.*}}) {
 // CHECK-NEXT:  %[[INSIDE:.*]] = kernel.lt %[[INDEX]],
@@ -14,7 +14,7 @@
 // CHECK:       %[[NEXT:.*]] = kernel.add %[[INDEX]],
 // CHECK-NEXT:  kernel.yield %[[INSIDE]], %[[NEXT]]
 // CHECK-NOT:   barrier
-kernel.func @indices(%a: i64) attributes {rank = 2} {
+kernel.func @indices(%a: i64) attributes {rank = 2, stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %j = kernel.thread_id {axis = 1} : i32
   %n = kernel.launch_dim {axis = 1} : i32
@@ -39,7 +39,7 @@ kernel.func @indices(%a: i64) attributes {rank = 2} {
 // CHECK-NEXT:     kernel.if %[[ANY]]
 // CHECK:          machine.atomic %{{.*}} {kind = "add"} : f32
 // CHECK-NOT:      machine.atomic
-kernel.func @sum(%a: i64, %n: i64, %x: f32) {
+kernel.func @sum(%a: i64, %n: i64, %x: f32) attributes {stage = #kernel.stage<addressed>} {
   %offset = machine.quotient %n, %n : i64
   %address = kernel.add %a, %offset : i64
   machine.sum %address, %x
@@ -58,7 +58,7 @@ kernel.func @sum(%a: i64, %n: i64, %x: f32) {
 // CHECK:         machine.atomic %a, %[[X]] {kind = "add"}
 // CHECK:       machine.call %compensation, %a, %[[OLD]], %[[X]] {callee = "kerngrad_compensate"}
 // CHECK:       machine.store %a, %[[OLD]]
-kernel.func @atomic_f32(%a: i64, %x: f32) {
+kernel.func @atomic_f32(%a: i64, %x: f32) attributes {stage = #kernel.stage<addressed>} {
   %old = machine.atomic %a, %x {kind = "add"} : f32
   machine.store %a, %old
   kernel.yield
@@ -70,7 +70,7 @@ kernel.func @atomic_f32(%a: i64, %x: f32) {
 // CHECK:       machine.atomic %a, %x {kind = "add"} : f64
 // CHECK-NEXT:  %[[SECOND:.*]] = kernel.add %a,
 // CHECK-NEXT:  machine.atomic %[[SECOND]], %y {kind = "add"} : f64
-kernel.func @add_to(%a: i64, %x: f64, %y: f64) {
+kernel.func @add_to(%a: i64, %x: f64, %y: f64) attributes {stage = #kernel.stage<addressed>} {
   machine.add_to %a, %x, %y
   kernel.yield
 }
@@ -88,7 +88,7 @@ kernel.func @add_to(%a: i64, %x: f64, %y: f64) {
 // CHECK:       machine.atomic %{{.*}} {kind = "add"}
 // CHECK:       machine.store %{{.*}}, %token, %{{.*}}, %n, %n
 // CHECK-NOT:   kernel.print
-kernel.func @reports(%ok: i1, %n: i64) {
+kernel.func @reports(%ok: i1, %n: i64) attributes {stage = #kernel.stage<addressed>} {
   kernel.check %ok, %n {error = "bounds", message = "index {} is bad"}
   kernel.print %n, %n {message = "{} {}"}
   kernel.yield
@@ -97,13 +97,13 @@ kernel.func @reports(%ok: i1, %n: i64) {
 // -----
 
 // expected-error @below {{without arrays, as lower-arrays gives}}
-kernel.func @arrays(%x: !kernel.array<f32[?], [4]>) {
+kernel.func @arrays(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
   kernel.yield
 }
 
 // -----
 
-kernel.func @varying_sum(%x: f32) {
+kernel.func @varying_sum(%x: f32) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %address = kernel.convert %i : i64
   // expected-error @below {{the address of a sum must depend only on the kernel's arguments}}
@@ -113,8 +113,8 @@ kernel.func @varying_sum(%x: f32) {
 
 // -----
 
-kernel.func @host_call(%function: i64) {
-  // expected-error @below {{this machine.callback cannot run in a GPU thread}}
+kernel.func @host_call(%function: i64) attributes {stage = #kernel.stage<addressed>} {
+  // expected-error @below {{invalid machine.callback: it is not legal at stage addressed}}
   machine.callback %function
   kernel.yield
 }

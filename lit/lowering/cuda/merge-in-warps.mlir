@@ -30,7 +30,7 @@ kernel.func @left_alone(%x: !kernel.array<f32[?], [4]>, %j: i32, %v: f32) {
 
 // -----
 
-// expected-error @below {{one thread's program}}
-kernel.func @vectorized(%v: f32) attributes {lanes = 4} {
+// expected-error @below {{not simd}}
+kernel.func @vectorized(%v: f32) attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

@@ -10,7 +10,7 @@
 // CHECK-NEXT:  llvm.zext %[[X]] : i8 to i32
 // CHECK-NEXT:  llvm.icmp "slt"
 // CHECK-NEXT:  llvm.return
-kernel.func @signs(%a: i64) attributes {target = "cpu"} {
+kernel.func @signs(%a: i64) attributes {stage = #kernel.stage<cpu_worker>} {
   %x = machine.load %a : ui8
   %y = kernel.convert %x : f32
   %unsigned = kernel.lt %x, %x : i1
@@ -29,7 +29,7 @@ kernel.func @signs(%a: i64) attributes {target = "cpu"} {
 // CHECK-NEXT:  llvm.shufflevector %[[LOW]], %[[HIGH]] [1, 3, 5, 7]
 // CHECK-NEXT:  llvmx.fcmp
 // CHECK:       llvm.masked.store
-kernel.func @records(%a: i64, %status: i32) attributes {target = "cpu"} {
+kernel.func @records(%a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   %all = kernel.constant 1 : vector<4xi1>
   %x, %y = simd.load %a, %all : vector<4xf32>, vector<4xf32>
   %some = kernel.lt %x, %y : vector<4xi1>
@@ -42,7 +42,7 @@ kernel.func @records(%a: i64, %status: i32) attributes {target = "cpu"} {
 // CHECK:       llvm.store {{.*}}volatile{{.*}} : vector<4xf32>
 // CHECK:       %[[PAIR:.*]] = llvm.load {{.*}}volatile{{.*}} -> vector<2xf32>
 // CHECK-NEXT:  llvm.fpext %[[PAIR]]
-kernel.func @scatter(%a: i64, %status: i32) attributes {target = "cpu"} {
+kernel.func @scatter(%a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   %all = kernel.constant 1 : vector<4xi1>
   %places = simd.load %a, %all : vector<4xi64>
   %x = simd.load %a, %all : vector<4xf32>
@@ -55,7 +55,7 @@ kernel.func @scatter(%a: i64, %status: i32) attributes {target = "cpu"} {
 
 // CHECK:       llvm.mlir.global private constant @orders
 // CHECK:       llvm.ctpop
-kernel.func @pack(%a: i64, %status: i32) attributes {target = "cpu"} {
+kernel.func @pack(%a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
   %all = kernel.constant 1 : vector<4xi1>
   %x, %y = simd.load %a, %all : vector<4xf32>, vector<4xf32>
   %some = kernel.lt %x, %y : vector<4xi1>
@@ -73,7 +73,7 @@ kernel.func @pack(%a: i64, %status: i32) attributes {target = "cpu"} {
 // CHECK:       llvm.inttoptr %{{.*}} : i64 to !llvm.ptr<1>
 // CHECK-NEXT:  llvmx.atomicrmw %{{.*}} {syncscope = "device", operation = "fadd"} : f32
 // CHECK:       llvm.store %{{.*}} : f32, !llvm.ptr<3>
-kernel.func @entry(%a: i64, %x: f32) attributes {target = "cuda"} {
+kernel.func @entry(%a: i64, %x: f32) attributes {stage = #kernel.stage<cuda_grid>} {
   %old = machine.atomic %a, %x {kind = "add"} : f32
   %slots = machine.shared : !kernel.local<f32, 4>
   %slot = kernel.constant 2 : i32
@@ -83,7 +83,7 @@ kernel.func @entry(%a: i64, %x: f32) attributes {target = "cuda"} {
 
 // -----
 
-kernel.func @math(%x: f32) attributes {target = "cuda"} {
+kernel.func @math(%x: f32) attributes {stage = #kernel.stage<cuda_grid>} {
   // expected-error @below {{cannot convert kernel.sin: run expand-math or math-to-libdevice first}}
   %y = kernel.sin %x : f32
   machine.return
@@ -91,29 +91,29 @@ kernel.func @math(%x: f32) attributes {target = "cuda"} {
 
 // -----
 
-kernel.func @structured() attributes {target = "cuda"} {
+kernel.func @structured() attributes {stage = #kernel.stage<cuda_grid>} {
   // expected-error @below {{run lower-control-flow first}}
   kernel.yield
 }
 
 // -----
 
-// expected-error @below {{it takes a function with a target and no arrays}}
+// expected-error @below {{it takes a worker or a grid without arrays}}
 kernel.func @one_thread() {
   kernel.yield
 }
 
 // -----
 
-kernel.func @shared(%status: i32) attributes {target = "cpu"} {
-  // expected-error @below {{only a GPU has shared memory}}
+kernel.func @shared(%status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
+  // expected-error @below {{it is not legal at stage cpu_worker}}
   %slots = machine.shared : !kernel.local<f32, 4>
   machine.return %status
 }
 
 // -----
 
-kernel.func @two_types(%x: f32, %y: f64) attributes {target = "cuda"} {
+kernel.func @two_types(%x: f32, %y: f64) attributes {stage = #kernel.stage<cuda_grid>} {
   %a = machine.function %x {callee = "f"} : f32
   // expected-error @below {{f is used with two different types}}
   %b = machine.function %y {callee = "f"} : f64

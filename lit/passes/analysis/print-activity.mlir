@@ -66,8 +66,8 @@ kernel.func @overlap(%x: !floats, %view: !floats, %y: !floats, %i: i32)
 
 // -----
 
-// expected-error @below {{print-activity: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{print-activity: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

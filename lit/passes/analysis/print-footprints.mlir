@@ -28,7 +28,7 @@ kernel.func @step(%x: !kernel.array<f32[?, ?], [?, 4]>, %at: !kernel.array<i32[?
 
 // -----
 
-// expected-error @below {{before any lowering}}
-kernel.func @lowered() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage thread, not simd}}
+kernel.func @lowered() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

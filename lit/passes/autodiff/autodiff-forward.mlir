@@ -3,7 +3,7 @@
 !floats = !kernel.array<f32[?], [4]>
 
 // CHECK-LABEL: @sine
-// CHECK-SAME:  extras = ["tangent 0", "tangent 2"]
+// CHECK-SAME:  extras = [#kernel.extra<tangent 0>, #kernel.extra<tangent 2>]
 // CHECK:       %[[V:.*]] = kernel.load %x[%[[I:.*]]]
 // CHECK-NEXT:  %[[DV:.*]] = kernel.load %x_tangent[%[[I]]]
 // CHECK-NEXT:  kernel.load %c[
@@ -46,13 +46,13 @@ kernel.func @power(%x: !kernel.array<f32[?], [4]>, %y: !kernel.array<f32[?], [4]
 !floats = !kernel.array<f32[?], [4]>
 
 // CHECK-LABEL: @exchange
-// CHECK-SAME:  extras = ["owner 1", "tangent 0", "tangent 1"]
+// CHECK-SAME:  extras = [#kernel.extra<owner 1>, #kernel.extra<tangent 0>, #kernel.extra<tangent 1>]
 // CHECK:       %[[V:.*]] = kernel.load %x[%j]
 // CHECK-NEXT:  %[[DV:.*]] = kernel.load %x_tangent[%j]
 // CHECK-NEXT:  kernel.atomic %y[%j], %[[V]] {kind = "exch"}
 // CHECK-NEXT:  kernel.compare_and_store %y_tangent[%j], %[[DV]], %y, %[[V]], %y_owner {compare = "bits"}
 // CHECK-NEXT:  kernel.yield
-kernel.func @exchange(%x: !floats, %y: !floats, %j: i32, %y_owner: !kernel.array<ui32[?], [4]>) attributes {extras = ["owner 1"]} {
+kernel.func @exchange(%x: !floats, %y: !floats, %j: i32, %y_owner: !kernel.array<ui32[?], [4]>) attributes {extras = [#kernel.extra<owner 1>]} {
   %v = kernel.load %x[%j] : f32
   %old = kernel.atomic %y[%j], %v {kind = "exch", resolved} : f32
   kernel.mark_winner %y[%j], %v {compare = "bits"}

@@ -3,7 +3,7 @@
 !floats = !kernel.array<f32[?], [4]>
 
 // CHECK-LABEL: @chain_rule
-// CHECK-SAME:  extras = ["shadow 0", "shadow 1"]
+// CHECK-SAME:  extras = [#kernel.extra<shadow 0>, #kernel.extra<shadow 1>]
 // CHECK-NEXT:  %[[V:.*]] = kernel.load %x[%i]
 // CHECK-NEXT:  %[[D:.*]] = kernel.load %y_shadow[%i]
 // CHECK-NEXT:  %[[SLOPE:.*]] = kernel.cos %[[V]]
@@ -35,7 +35,7 @@ kernel.func @in_place(%x: !floats) {
 
 // A tie goes to the first operand, and what is not active gets no shadow.
 // CHECK-LABEL: @tie
-// CHECK-SAME:  extras = ["shadow 0", "shadow 2"]
+// CHECK-SAME:  extras = [#kernel.extra<shadow 0>, #kernel.extra<shadow 2>]
 // CHECK:       %[[ZERO:.*]] = kernel.constant 0.0
 // CHECK-NEXT:  %[[V:.*]] = kernel.load %x[%i]
 // CHECK-NEXT:  %[[W:.*]] = kernel.load %c[%i]
@@ -190,7 +190,7 @@ kernel.func @product(%x: !floats, %y: !floats, %n: i32, %start: f32, %go: i1) {
 // CHECK-NEXT:  %[[D:.*]] = kernel.if %[[WON]]
 // CHECK-NEXT:    kernel.atomic %y_shadow[%i], %{{.*}} {kind = "exch"}
 // CHECK:       kernel.accumulate %x_shadow[%i], %[[D]]
-kernel.func @winner(%x: !floats, %y: !floats, %i: i32, %y_final: !floats) attributes {extras = ["final 1"]} {
+kernel.func @winner(%x: !floats, %y: !floats, %i: i32, %y_final: !floats) attributes {extras = [#kernel.extra<final 1>]} {
   %v = kernel.load %x[%i] : f32
   kernel.mark_winner %y[%i], %v {compare = "values"}
   kernel.yield
@@ -203,7 +203,7 @@ kernel.func @winner(%x: !floats, %y: !floats, %i: i32, %y_final: !floats) attrib
 // CHECK:       %[[WON:.*]] = kernel.and
 // CHECK-NEXT:  kernel.if %[[WON]]
 // CHECK-NEXT:    kernel.atomic %d_shadow[%i], %{{.*}} {kind = "exch"}
-kernel.func @winning_tangent(%d: !floats, %y: !floats, %locks: !kernel.array<ui32[?], [4]>, %i: i32, %v: f32, %d_final: !floats, %y_final: !floats) attributes {extras = ["final 0", "final 1"]} {
+kernel.func @winning_tangent(%d: !floats, %y: !floats, %locks: !kernel.array<ui32[?], [4]>, %i: i32, %v: f32, %d_final: !floats, %y_final: !floats) attributes {extras = [#kernel.extra<final 0>, #kernel.extra<final 1>]} {
   kernel.compare_and_store %d[%i], %v, %y, %v, %locks {compare = "values", resolved}
   kernel.yield
 }
@@ -268,8 +268,8 @@ kernel.func @local(%x: !floats, %y: !floats, %i: i32) {
 
 // -----
 
-// expected-error @below {{autodiff-reverse: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{autodiff-reverse: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -80,7 +80,7 @@ kernel.func @inactive(%x: !kernel.array<f32[], []>, %m: f32) {
 
 // -----
 
-// expected-error @below {{before any lowering}}
-kernel.func @lowered() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage thread, not simd}}
+kernel.func @lowered() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

@@ -4,21 +4,21 @@
 
 // CHECK-LABEL: @slot
 // CHECK-SAME:  %[[SLOT:slot[_0-9]*]]: !kernel.array<f32[?, ?, 1], [?, 4, 4]>
-// CHECK-SAME:  extras = ["slot 0"]
+// CHECK-SAME:  extras = [#kernel.extra<slot 0>]
 // CHECK-NEXT:  %[[V:.*]] = kernel.load %x[%j] : f32
 // CHECK-NEXT:  %[[ROW:.*]] = kernel.thread_id {axis = 0
 // CHECK-NEXT:  %[[COLUMN:.*]] = kernel.thread_id {axis = 1
 // CHECK-NEXT:  kernel.store %[[SLOT]][%[[ROW]], %[[COLUMN]]], %[[V]]
 // CHECK-NEXT:  kernel.print %[[V]]
 kernel.func @slot(%x: !floats, %j: i32) attributes {rank = 2} {
-  %v = kernel.load %x[%j] {logged} : f32
+  %v = kernel.load %x[%j] {residual} : f32
   kernel.print %v {message = "{}"}
   kernel.yield
 }
 
 // The loop carries a page and a place in it. An f64 takes two words, and the last word is the link.
 // CHECK-LABEL: @pages
-// CHECK-SAME:  extras = ["pages 0", "page_count 0"]
+// CHECK-SAME:  extras = [#kernel.extra<pages 0>, #kernel.extra<page_count 0>]
 // CHECK-DAG:   %[[LIMIT:.*]] = kernel.constant 29 : i32
 // CHECK:       %[[I:.*]] = kernel.thread_id
 // CHECK:       kernel.loop %{{.*}} < %n (%[[PAGE:.*]] = %[[I]], %[[WORD:.*]] = %{{.*}}) {
@@ -33,7 +33,7 @@ kernel.func @slot(%x: !floats, %j: i32) attributes {rank = 2} {
 // CHECK-NEXT:    kernel.yield %go, %[[NOW]],
 kernel.func @pages(%x: !kernel.array<f64[?], [8]>, %n: i32, %go: i1) {
   kernel.loop %j < %n {
-    %v = kernel.load %x[%j] {logged} : f64
+    %v = kernel.load %x[%j] {residual} : f64
     kernel.yield %go
   }
   kernel.yield
@@ -57,8 +57,8 @@ kernel.func @unmarked(%x: !floats, %j: i32, %v: f32) {
 
 // -----
 
-// expected-error @below {{instrument-record: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{instrument-record: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -48,8 +48,8 @@ kernel.func @calls(%x: f32) {
 
 // -----
 
-// expected-error @below {{legalize-rules: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{legalize-rules: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -5,7 +5,7 @@
 
 // The adjoint needs the slot, but not the tally.
 // CHECK-LABEL: @append
-// CHECK:       %slot = kernel.atomic %n[%i], %i {kind = "add", logged}
+// CHECK:       %slot = kernel.atomic %n[%i], %i {kind = "add", residual}
 // CHECK-NEXT:  %tally = kernel.atomic %n[%i], %i {kind = "max"}
 kernel.func @append(%x: !floats, %y: !floats, %n: !ints, %i: i32) {
   %slot = kernel.atomic %n[%i], %i {kind = "add"} : i32
@@ -19,7 +19,7 @@ kernel.func @append(%x: !floats, %y: !floats, %n: !ints, %i: i32) {
 // Only a slope needs a value, and only a load after a write is in doubt.
 // CHECK-LABEL: @own_writes
 // CHECK:       %before = kernel.load %t[%j] : f32
-// CHECK:       %factor = kernel.load %t[%j] {logged}
+// CHECK:       %factor = kernel.load %t[%j] {residual}
 // CHECK-NEXT:  %term = kernel.load %t[%k] : f32
 kernel.func @own_writes(%t: !floats, %y: !floats, %i: i32, %j: i32, %k: i32) {
   %before = kernel.load %t[%j] : f32
@@ -32,7 +32,7 @@ kernel.func @own_writes(%t: !floats, %y: !floats, %i: i32, %j: i32, %k: i32) {
 }
 
 // CHECK-LABEL: @earlier_trip
-// CHECK:       %v = kernel.load %x[%i] {logged}
+// CHECK:       %v = kernel.load %x[%i] {residual}
 kernel.func @earlier_trip(%x: !floats, %n: i32, %go: i1) {
   %i = kernel.thread_id {axis = 0} : i32
   kernel.loop %j < %n {
@@ -45,7 +45,7 @@ kernel.func @earlier_trip(%x: !floats, %n: i32, %go: i1) {
 }
 
 // CHECK-LABEL: @decides_a_branch
-// CHECK:       %ticket = kernel.atomic {{.*}} logged}
+// CHECK:       %ticket = kernel.atomic {{.*}} residual}
 kernel.func @decides_a_branch(%x: !floats, %y: !floats, %n: !ints, %i: i32) {
   %ticket = kernel.atomic %n[%i], %i {kind = "add"} : i32
   %early = kernel.lt %ticket, %i : i1
@@ -58,7 +58,7 @@ kernel.func @decides_a_branch(%x: !floats, %y: !floats, %n: !ints, %i: i32) {
 }
 
 // CHECK-LABEL: @another_element
-// CHECK-NOT:   logged
+// CHECK-NOT:   residual
 // CHECK:       kernel.yield
 kernel.func @another_element(%x: !floats, %y: !floats, %i: i32, %c: f32) {
   %one = kernel.constant 1 : i32
@@ -72,8 +72,8 @@ kernel.func @another_element(%x: !floats, %y: !floats, %i: i32, %c: f32) {
 
 // -----
 
-// expected-error @below {{plan-log: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{plan-log: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

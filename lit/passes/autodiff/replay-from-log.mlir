@@ -3,21 +3,21 @@
 !floats = !kernel.array<f32[?], [4]>
 
 // CHECK-LABEL: @slot
-// CHECK-SAME:  extras = ["slot 0"]
+// CHECK-SAME:  extras = [#kernel.extra<slot 0>]
 // CHECK-NEXT:  %[[V:.*]] = kernel.load %x[%j] : f32
 // CHECK-NEXT:  %[[I:.*]] = kernel.thread_id
 // CHECK-NEXT:  %[[SEEN:.*]] = kernel.load %slot{{[_0-9]*}}[%[[I]]]
 // CHECK-NEXT:  %[[R:.*]] = kernel.recorded %[[V]], %[[SEEN]]
 // CHECK-NEXT:  kernel.print %[[R]]
 kernel.func @slot(%x: !floats, %j: i32) {
-  %v = kernel.load %x[%j] {logged} : f32
+  %v = kernel.load %x[%j] {residual} : f32
   kernel.print %v {message = "{}"}
   kernel.yield
 }
 
 // The reader turns the page where the writer did, and follows its link.
 // CHECK-LABEL: @pages
-// CHECK-SAME:  extras = ["pages 0", "page_count 0"]
+// CHECK-SAME:  extras = [#kernel.extra<pages 0>, #kernel.extra<page_count 0>]
 // CHECK-DAG:   %[[LIMIT:.*]] = kernel.constant 29 : i32
 // CHECK-DAG:   %[[LINK:.*]] = kernel.constant 31 : i32
 // CHECK:       kernel.loop %{{.*}} < %n (%[[PAGE:.*]] = %{{.*}}, %[[WORD:.*]] = %{{.*}}) {
@@ -30,7 +30,7 @@ kernel.func @slot(%x: !floats, %j: i32) {
 // CHECK-NEXT:    kernel.recorded %[[V]], %[[SEEN]]
 kernel.func @pages(%x: !kernel.array<f64[?], [8]>, %n: i32, %go: i1) {
   kernel.loop %j < %n {
-    %v = kernel.load %x[%j] {logged} : f64
+    %v = kernel.load %x[%j] {residual} : f64
     kernel.print %v {message = "{}"}
     kernel.yield %go
   }
@@ -49,8 +49,8 @@ kernel.func @unmarked(%x: !floats, %j: i32) {
 
 // -----
 
-// expected-error @below {{replay-from-log: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{replay-from-log: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

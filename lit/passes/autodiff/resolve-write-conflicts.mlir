@@ -10,7 +10,7 @@
 
 // CHECK-LABEL: @scatter
 // CHECK-SAME:  %y_owner: !kernel.array<ui32[?], [4]>
-// CHECK-SAME:  extras = ["owner 1"]
+// CHECK-SAME:  extras = [#kernel.extra<owner 1>]
 // CHECK-DAG:   %[[NOBODY:.*]] = kernel.constant 0 : ui32
 // CHECK:       %[[FIRST:.*]] = kernel.atomic %y_owner[%j], %[[NOBODY]], %[[ME:.*]] {kind = "cas"}
 // CHECK-NEXT:  %[[FREE:.*]] = kernel.eq %[[FIRST]], %[[NOBODY]]
@@ -62,14 +62,14 @@ kernel.func @overlapping_views(%x: !floats, %y: !floats, %z: !floats) attributes
 
 // A tie leaves the element alone, so it is not marked. The modes differ only in their tables.
 // CHECK-LABEL: @maximum
-// CHECK-SAME:  extras = ["final 1"]
+// CHECK-SAME:  extras = [#kernel.extra<final 1>]
 // CHECK:       %old = kernel.atomic %y[%j], %v {kind = "max", resolved}
 // CHECK:       %[[ABOVE:.*]] = kernel.lt %old, %v
 // CHECK-NEXT:  %[[WROTE:.*]] = kernel.or %[[ABOVE]],
 // CHECK-NEXT:  kernel.if %[[WROTE]] {
 // CHECK-NEXT:    kernel.mark_winner %y[%j], %v {compare = "values"}
 // FORWARD-LABEL: @maximum
-// FORWARD-SAME:  extras = ["owner 1"]
+// FORWARD-SAME:  extras = [#kernel.extra<owner 1>]
 // FORWARD:       kernel.mark_winner %y[%j], %v {compare = "values"}
 kernel.func @maximum(%x: !floats, %y: !floats, %j: i32) {
   %v = kernel.load %x[%j] : f32
@@ -87,7 +87,7 @@ kernel.func @exchange(%y: !floats, %j: i32, %v: f32) {
 
 // A load shows that the element is the thread's own, so that a value need not stay to have a derivative.
 // CHECK-LABEL: @read_back
-// CHECK-SAME:  extras = ["final 1", "final_owner 1", "owner 1"]
+// CHECK-SAME:  extras = [#kernel.extra<final 1>, #kernel.extra<final_owner 1>, #kernel.extra<owner 1>]
 // CHECK:       kernel.mark_winner %y[%j], %v
 // CHECK:       kernel.store %y_owner[%j]
 // CHECK-NEXT:  %w = kernel.load %y[%j]
@@ -114,8 +114,8 @@ kernel.func @no_conflict(%x: !floats, %own: !floats, %flat: !floats, %sum: !floa
 
 // -----
 
-// expected-error @below {{resolve-write-conflicts: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{resolve-write-conflicts: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -18,7 +18,7 @@
 // CHECK-NEXT:  %[[OTHER:.*]] = kernel.not %[[SAME]]
 // CHECK-NEXT:  kernel.check %[[OTHER]], %[[I]] {error = "gradient", message = "{{.*}} thread {} of kernel `quotient`{{.*}}"}
 kernel.func @quotient(%x: !floats, %a: f32, %b: f32, %keep: i1, %x_shadow: !floats)
-    attributes {extras = ["shadow 0"]} {
+    attributes {extras = [#kernel.extra<shadow 0>]} {
   %i = kernel.thread_id {axis = 0} : i32
   %q = kernel.div %a, %b : f32
   %d = kernel.select %keep, %q, %a : f32
@@ -29,7 +29,7 @@ kernel.func @quotient(%x: !floats, %a: f32, %b: f32, %keep: i1, %x_shadow: !floa
 // CHECK-LABEL: @carried
 // CHECK:       kernel.loop %{{.*}} < %n (%{{.*}} = %a, %[[BLAME:.*]] = %{{.*}}) {
 // CHECK:         kernel.eq %[[BLAME]]
-kernel.func @carried(%x: !floats, %a: f32, %n: i32, %x_shadow: !floats) attributes {extras = ["shadow 0"]} {
+kernel.func @carried(%x: !floats, %a: f32, %n: i32, %x_shadow: !floats) attributes {extras = [#kernel.extra<shadow 0>]} {
   %true = kernel.constant 1 : i1
   %d = kernel.loop %k < %n (%s = %a) {
     %t = kernel.mul %s, %s : f32

@@ -5,7 +5,7 @@
 // OPTION: output must be one of list, stores
 
 // CHECK-LABEL: @scale
-// CHECK-SAME:  extras = ["count 0", "places 0", "values 0"]
+// CHECK-SAME:  extras = [#kernel.extra<count 0>, #kernel.extra<places 0>, #kernel.extra<values 0>]
 // CHECK:       %[[J:.*]] = kernel.load %at[
 // CHECK-NEXT:  %[[OLD:.*]] = kernel.load %x[%[[J]]]
 // CHECK-NEXT:  %[[N:.*]] = kernel.atomic %count_0_[], {{.*}} {kind = "add"}

@@ -4,7 +4,7 @@
 // accesses, only the load of the index remains. The table has an address, a load and a store in each row.
 // CHECK-LABEL: @follow
 // CHECK-SAME:  %marks_3_: !kernel.array<i64[?, 3], [24, 8]>
-// CHECK-SAME:  extras = ["marks 0", "marks 1", "marks 2", "marks 3", "marks 4"]
+// CHECK-SAME:  extras = [#kernel.extra<marks 0>, #kernel.extra<marks 1>, #kernel.extra<marks 2>, #kernel.extra<marks 3>, #kernel.extra<marks 4>]
 // CHECK-NOT:   {{%x\[|%y\[}}
 // CHECK:       kernel.load %at[
 // CHECK-NOT:   {{%x\[|%y\[}}
@@ -37,7 +37,7 @@ kernel.func @chase(%next: !kernel.array<i32[?], [4]>) {
 
 // -----
 
-// expected-error @below {{before any lowering}}
-kernel.func @lowered() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage thread, not simd}}
+kernel.func @lowered() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

@@ -89,8 +89,8 @@ kernel.func @overlapping_views(%x: !ints, %y: !ints, %v: i32) attributes {aliase
 
 // -----
 
-// expected-error @below {{demote-atomics: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{demote-atomics: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

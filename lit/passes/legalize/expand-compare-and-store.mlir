@@ -36,8 +36,8 @@ kernel.func @bits(%d: !floats, %y: !floats, %locks: !locks, %j: i32, %t: f32, %v
 
 // -----
 
-// expected-error @below {{before any lowering}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{it takes a function at stage thread, not addressed}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

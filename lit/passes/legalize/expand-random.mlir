@@ -68,8 +68,8 @@ kernel.func @unknown_kind() {
 
 // -----
 
-// expected-error @below {{expand-random: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{expand-random: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

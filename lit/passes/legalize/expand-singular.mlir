@@ -45,7 +45,7 @@ kernel.func @carried(%y: !kernel.array<f32[], []>, %d: f32, %bad: i1, %n: i32) {
 
 // -----
 
-// expected-error @below {{before any lowering}}
-kernel.func @lowered() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage thread, not simd}}
+kernel.func @lowered() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

@@ -101,8 +101,8 @@ kernel.func @markers(%x: f32, %logged: f32) {
 
 // -----
 
-// expected-error @below {{expand-strong-zero: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{expand-strong-zero: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -55,7 +55,7 @@ kernel.func @wide_index(%x: !floats, %i: i64) {
 
 // CHECK-LABEL: @shadow_is_measured_by_its_array
 // CHECK-NEXT:  kernel.dim %x {axis = 0
-kernel.func @shadow_is_measured_by_its_array(%x: !floats, %i: i32, %d: !floats) attributes {extras = ["shadow 0"]} {
+kernel.func @shadow_is_measured_by_its_array(%x: !floats, %i: i32, %d: !floats) attributes {extras = [#kernel.extra<shadow 0>]} {
   %v = kernel.load %d[%i] : f32
   kernel.yield
 }
@@ -78,8 +78,8 @@ kernel.func @opted_out(%x: !floats, %i: i32) attributes {unchecked} {
 
 // -----
 
-// expected-error @below {{insert-bounds-checks: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{insert-bounds-checks: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -6,7 +6,7 @@
 // CHECK:       %[[Q:.*]] = kernel.shr %x, %[[THREE]]
 // CHECK:       %[[R:.*]] = kernel.and %x, %[[SEVEN]]
 // CHECK:       machine.store %a, %[[Q]], %[[R]]
-kernel.func @power_of_two(%a: i64, %x: i32) {
+kernel.func @power_of_two(%a: i64, %x: i32) attributes {stage = #kernel.stage<addressed>} {
   %eight = kernel.constant 8 : i32
   %q = kernel.floordiv %x, %eight : i32
   %r = kernel.mod %x, %eight : i32
@@ -27,7 +27,7 @@ kernel.func @power_of_two(%a: i64, %x: i32) {
 // CHECK:       %[[SAFE:.*]] = kernel.select %[[TRAPS]], %[[ONE]], %y
 // CHECK:       machine.quotient %x, %[[SAFE]] : i32
 // CHECK-NOT:   kernel.floordiv
-kernel.func @any_divisor(%a: i64, %x: i32, %y: i32) {
+kernel.func @any_divisor(%a: i64, %x: i32, %y: i32) attributes {stage = #kernel.stage<addressed>} {
   %q = kernel.floordiv %x, %y : i32
   machine.store %a, %q
   kernel.yield
@@ -39,7 +39,7 @@ kernel.func @any_divisor(%a: i64, %x: i32, %y: i32) {
 // CHECK:       %[[SAFE:.*]] = kernel.max %y,
 // CHECK-NEXT:  %[[Q:.*]] = machine.quotient %x, %[[SAFE]] : ui64
 // CHECK-NEXT:  machine.store %a, %[[Q]]
-kernel.func @unsigned(%a: i64, %x: ui64, %y: ui64) {
+kernel.func @unsigned(%a: i64, %x: ui64, %y: ui64) attributes {stage = #kernel.stage<addressed>} {
   %q = kernel.floordiv %x, %y : ui64
   machine.store %a, %q
   kernel.yield
@@ -53,7 +53,7 @@ kernel.func @unsigned(%a: i64, %x: ui64, %y: ui64) {
 // CHECK:       machine.to_int %{{.*}} : i8
 // CHECK-NOT:   kernel.convert
 // CHECK:       machine.store
-kernel.func @floats(%a: i64, %x: f32, %y: f32) {
+kernel.func @floats(%a: i64, %x: f32, %y: f32) attributes {stage = #kernel.stage<addressed>} {
   %r = kernel.mod %x, %y : f32
   %n = kernel.convert %r : i8
   machine.store %a, %n
@@ -62,7 +62,7 @@ kernel.func @floats(%a: i64, %x: f32, %y: f32) {
 
 // -----
 
-kernel.func @mixed(%x: f32, %y: i32) {
+kernel.func @mixed(%x: f32, %y: i32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the operands must be (f32, f32), not (f32, i32)}}
   %r = kernel.mod %x, %y : f32
   kernel.yield

@@ -131,8 +131,8 @@ kernel.func @true_bit_work(%x: f32) {
 
 // -----
 
-// expected-error @below {{legalize-cast-bits: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{legalize-cast-bits: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

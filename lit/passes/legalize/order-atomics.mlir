@@ -63,7 +63,7 @@ kernel.func @retry(%x: !kernel.array<i32[], []>, %n: i32) {
 
 // -----
 
-// expected-error @below {{before any lowering}}
-kernel.func @lowered() attributes {lanes = 4} {
+// expected-error @below {{it takes a function at stage thread, not simd}}
+kernel.func @lowered() attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }

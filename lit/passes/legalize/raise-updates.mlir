@@ -90,8 +90,8 @@ kernel.func @digits_of_the_thread(%a: !kernel.array<f32[?, ?], [?, 4]>, %m: i32,
 
 // -----
 
-// expected-error @below {{raise-updates: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{raise-updates: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -9,8 +9,8 @@
 // CHECK-NOT:   kernel.check
 // CHECK:       kernel.load %y[%flat]
 // CHECK:       kernel.store %y[%flat]
-// CHECK-NEXT:  kernel.accumulate %u[%i], %v {plan = "banded"}
-// CHECK-NEXT:  kernel.accumulate %u[%next], %v {plan = "banded"}
+// CHECK-NEXT:  kernel.accumulate %u[%i], %v {plan = #kernel.plan<colored>}
+// CHECK-NEXT:  kernel.accumulate %u[%next], %v {plan = #kernel.plan<colored>}
 kernel.func @stencil(%y: !kernel.array<f32[?], [4]>, %u: !kernel.array<f32[?], [4]>, %n: i32, %v: f32) {
   %i = kernel.thread_id {axis = 0} : i32
   %one = kernel.constant 1 : i32
@@ -28,8 +28,8 @@ kernel.func @stencil(%y: !kernel.array<f32[?], [4]>, %u: !kernel.array<f32[?], [
 
 // Only the launch knows that rows %old and %new differ.
 // APART-LABEL: @buffers
-// APART:       kernel.accumulate %u[%new, %j], %v {apart, plan = "scattered"}
-// APART-NEXT:  kernel.accumulate %w[%new, %j], %x {plan = "atomic"}
+// APART:       kernel.accumulate %u[%new, %j], %v {no_overlap, plan = #kernel.plan<maybe_privatized>}
+// APART-NEXT:  kernel.accumulate %w[%new, %j], %x {plan = #kernel.plan<atomic>}
 kernel.func @buffers(%u: !kernel.array<f32[?, ?], [?, 4]>, %w: !kernel.array<f32[?, ?], [?, 4]>, %old: i32, %new: i32, %ok: i1) {
   %i = kernel.thread_id {axis = 0} : i32
   %j = kernel.mul %i, %i : i32

@@ -51,8 +51,8 @@ kernel.func @not_implied(%n: i32, %m: i32, %go: i1) {
 
 // -----
 
-// expected-error @below {{elide-bounds-checks: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{elide-bounds-checks: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -85,8 +85,8 @@ kernel.func @outside_the_loop(%a: f32, %b: f32, %n: i32, %go: i1) {
 
 // -----
 
-// expected-error @below {{form-fma: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{form-fma: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

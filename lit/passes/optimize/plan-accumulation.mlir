@@ -56,7 +56,7 @@ kernel.func @compensated(%x: !floats, %n: i32, %v: f32) {
 // One loop reaches each element once. The other comes back to them, and only a launch can tell how often.
 // CHECK-LABEL: @revisited
 // CHECK:       kernel.store %x[%i, %k]
-// CHECK:       kernel.accumulate %y[%i, %j], %v {plan = "scattered"}
+// CHECK:       kernel.accumulate %y[%i, %j], %v {plan = #kernel.plan<maybe_privatized>}
 kernel.func @revisited(%x: !kernel.array<f32[?, ?], [?, 4]>, %y: !kernel.array<f32[?, ?], [?, 4]>, %n: i32, %v: f32) {
   %go = kernel.constant 1 : i1
   %seven = kernel.constant 7 : i32
@@ -74,23 +74,23 @@ kernel.func @revisited(%x: !kernel.array<f32[?, ?], [?, 4]>, %y: !kernel.array<f
 kernel.func @plans(%loss: !kernel.array<f32[], []>, %x: !floats, %n: !ints, %index: !ints, %k: i32, %v: f32) {
   %j = kernel.load %index[%k] : i32
   %half = kernel.floordiv %k, %k : i32
-  // CHECK: %loss[], %v {plan = "uniform"}
+  // CHECK: %loss[], %v {plan = #kernel.plan<reduction>}
   kernel.accumulate %loss[], %v
-  // CHECK-NEXT: %x[%k], %v {plan = "uniform"}
+  // CHECK-NEXT: %x[%k], %v {plan = #kernel.plan<reduction>}
   kernel.accumulate %x[%k], %v
-  // CHECK-NEXT: %x[%j], %v {plan = "scattered"}
+  // CHECK-NEXT: %x[%j], %v {plan = #kernel.plan<maybe_privatized>}
   kernel.accumulate %x[%j], %v
   // A division cannot be moved out of the thread's program.
-  // CHECK-NEXT: %x[%half], %v {plan = "scattered"}
+  // CHECK-NEXT: %x[%half], %v {plan = #kernel.plan<maybe_privatized>}
   kernel.accumulate %x[%half], %v
-  // CHECK-NEXT: %n[%j], %k {plan = "atomic"}
+  // CHECK-NEXT: %n[%j], %k {plan = #kernel.plan<atomic>}
   kernel.accumulate %n[%j], %k
   kernel.yield
 }
 
 // CHECK-LABEL: @neighbours
-// CHECK:       %x[%i], %v {plan = "scattered"}
-// CHECK-NEXT:  %x[%next], %v {plan = "scattered"}
+// CHECK:       %x[%i], %v {plan = #kernel.plan<maybe_privatized>}
+// CHECK-NEXT:  %x[%next], %v {plan = #kernel.plan<maybe_privatized>}
 kernel.func @neighbours(%x: !floats, %v: f32) {
   %one = kernel.constant 1 : i32
   %i = kernel.thread_id {axis = 0} : i32
@@ -101,7 +101,7 @@ kernel.func @neighbours(%x: !floats, %v: f32) {
 }
 
 // CHECK-LABEL: @broadcast
-// CHECK:       {plan = "scattered"}
+// CHECK:       {plan = #kernel.plan<maybe_privatized>}
 kernel.func @broadcast(%x: !kernel.array<f32[?], [?], overlapping>, %v: f32) {
   %i = kernel.thread_id {axis = 0} : i32
   kernel.accumulate %x[%i], %v
@@ -110,7 +110,7 @@ kernel.func @broadcast(%x: !kernel.array<f32[?], [?], overlapping>, %v: f32) {
 
 // The load must see the sum, so that cannot wait for the end of the launch.
 // CHECK-LABEL: @read_back
-// CHECK-NEXT:  {plan = "atomic"}
+// CHECK-NEXT:  {plan = #kernel.plan<atomic>}
 kernel.func @read_back(%x: !floats, %view: !floats, %k: i32, %v: f32) attributes {aliases = [0, 0]} {
   kernel.accumulate %x[%k], %v
   %seen = kernel.load %view[%k] : f32
@@ -118,7 +118,7 @@ kernel.func @read_back(%x: !floats, %view: !floats, %k: i32, %v: f32) attributes
 }
 
 // CHECK-LABEL: @reads_another_element
-// CHECK:       {plan = "uniform"}
+// CHECK:       {plan = #kernel.plan<reduction>}
 kernel.func @reads_another_element(%x: !floats) {
   %zero = kernel.constant 0 : i32
   %one = kernel.constant 1 : i32
@@ -129,8 +129,8 @@ kernel.func @reads_another_element(%x: !floats) {
 
 // -----
 
-// expected-error @below {{plan-accumulation: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{plan-accumulation: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -172,8 +172,8 @@ kernel.func @unused_old_values(%x: !floats, %i: i32, %v: f32) {
 
 // -----
 
-// expected-error @below {{simplify: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{simplify: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

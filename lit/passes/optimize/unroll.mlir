@@ -70,8 +70,8 @@ kernel.func @around_a_loop(%y: !floats, %v: f32, %n: i32) {
 
 // -----
 
-// expected-error @below {{unroll: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{unroll: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

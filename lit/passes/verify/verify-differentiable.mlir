@@ -86,8 +86,8 @@ kernel.func @maximum_and_sum(%x: !floats, %y: !floats, %i: i32, %j: i32) {
 
 // -----
 
-// expected-error @below {{verify-differentiable: it takes one thread's program in the kernel dialect}}
-kernel.func @lowered(%address: i64, %v: f32) {
+// expected-error @below {{verify-differentiable: it takes a function at stage thread}}
+kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
 }

@@ -169,7 +169,7 @@ kernel.func @select_of_arrays(%x: !kernel.array<f32[?], [4]>, %c: i1) {
 
 // -----
 
-kernel.func @convert_lanes(%v: f32) {
+kernel.func @convert_lanes(%v: f32) attributes {stage = #kernel.stage<simd>} {
   // expected-error @below {{the lanes must match}}
   %r = kernel.convert %v : vector<4xf32>
   kernel.yield
@@ -299,7 +299,7 @@ kernel.func @accumulate_booleans(%x: !kernel.array<i1[], []>, %c: i1) {
 
 kernel.func @accumulate_plan(%x: !kernel.array<f32[?], [4]>, %i: i32, %v: f32) {
   // expected-error @below {{the plan must be one of}}
-  kernel.accumulate %x[%i], %v {plan = "fast"}
+  kernel.accumulate %x[%i], %v {plan = #kernel.plan<fast>}
   kernel.yield
 }
 
@@ -353,7 +353,7 @@ kernel.func @dim_axis_as_text(%x: !kernel.array<f32[?], [4]>) {
 
 // -----
 
-kernel.func @address_type(%x: !kernel.array<f32[?], [4]>, %i: i32) {
+kernel.func @address_type(%x: !kernel.array<f32[?], [4]>, %i: i32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the result must be i64}}
   %r = kernel.address %x[%i] : i32
   kernel.yield
@@ -361,7 +361,7 @@ kernel.func @address_type(%x: !kernel.array<f32[?], [4]>, %i: i32) {
 
 // -----
 
-kernel.func @address_that_is_no_number(%x: !kernel.array<f32[?], [4]>, %i: i32) {
+kernel.func @address_that_is_no_number(%x: !kernel.array<f32[?], [4]>, %i: i32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{the result must be i64}}
   %r = kernel.address %x[%i] : index
   kernel.yield
@@ -369,7 +369,7 @@ kernel.func @address_that_is_no_number(%x: !kernel.array<f32[?], [4]>, %i: i32) 
 
 // -----
 
-kernel.func @scratch_of_a_scalar(%i: i32) {
+kernel.func @scratch_of_a_scalar(%i: i32) attributes {stage = #kernel.stage<addressed>} {
   // expected-error @below {{kernel.array}}
   %present, %origin = kernel.scratch %i : i1, i64
   kernel.yield
@@ -594,7 +594,7 @@ kernel.func @loop_uses_its_result(%n: i32, %c: i1) {
 
 // -----
 
-kernel.func @defined_on_one_path(%c: i1) attributes {target = "cpu"} {
+kernel.func @defined_on_one_path(%c: i1) attributes {stage = #kernel.stage<cpu_worker>} {
   machine.branch_if %c [^left, ^join]
 ^left:
   %a = kernel.not %c : i1
@@ -652,23 +652,70 @@ kernel.func @seeded(%x: !kernel.array<f32[?], [4]>) attributes {seeded = [-1]} {
 
 // -----
 
-// expected-error @below {{an extra is malformed}}
-kernel.func @extra_role(%x: !kernel.array<f32[?], [4]>) attributes {extras = ["ghost 0"]} { kernel.yield }
+// expected-error @below {{the role must be one of shadow, tangent}}
+kernel.func @extra_role(%x: !kernel.array<f32[?], [4]>) attributes {extras = [#kernel.extra<ghost 0>]} { kernel.yield }
 
 // -----
 
 // expected-error @below {{the shadow of an array must have its shape}}
-kernel.func @extra_shape(%x: !kernel.array<f32[?], [4]>, %d: !kernel.array<f32[], []>) attributes {extras = ["shadow 0"]} { kernel.yield }
+kernel.func @extra_shape(%x: !kernel.array<f32[?], [4]>, %d: !kernel.array<f32[], []>) attributes {extras = [#kernel.extra<shadow 0>]} { kernel.yield }
 
 // -----
 
 // expected-error @below {{the number of lanes must be a power of two}}
-kernel.func @lanes() attributes {lanes = 3} { kernel.yield }
+kernel.func @lanes() attributes {lanes = 3, stage = #kernel.stage<simd>} { kernel.yield }
 
 // -----
 
-// expected-error @below {{the target must be}}
-kernel.func @target() attributes {target = "tpu"} { kernel.yield }
+// expected-error @below {{the stage must be one of thread, addressed}}
+kernel.func @stage() attributes {stage = #kernel.stage<tpu>} { kernel.yield }
+
+// -----
+
+// expected-error @below {{it has more extras than arrays}}
+kernel.func @extras() attributes {extras = [#kernel.extra<slot 0>]} { kernel.yield }
+
+// -----
+
+// expected-error @below {{it has no lanes at stage thread}}
+kernel.func @early_lanes() attributes {lanes = 4} { kernel.yield }
+
+// -----
+
+// expected-error @below {{it cannot be folded at stage cuda_thread}}
+kernel.func @folded() attributes {rank = 2, folded, stage = #kernel.stage<cuda_thread>} { kernel.yield }
+
+// -----
+
+kernel.func @too_early(%a: i64) {
+  // expected-error @below {{invalid machine.load: it is not legal at stage thread}}
+  %v = machine.load %a : f32
+  kernel.yield
+}
+
+// -----
+
+kernel.func @too_late(%x: !kernel.array<f32[], []>) attributes {stage = #kernel.stage<addressed>} {
+  // expected-error @below {{invalid kernel.load: it is not legal at stage addressed}}
+  %v = kernel.load %x[] : f32
+  kernel.yield
+}
+
+// -----
+
+kernel.func @other_target(%a: i64, %v: f32) attributes {stage = #kernel.stage<cuda_thread>} {
+  // expected-error @below {{it is not legal at stage cuda_thread}}
+  machine.buffered_add %a, %v, %a
+  kernel.yield
+}
+
+// -----
+
+kernel.func @vector_in_a_thread() {
+  // expected-error @below {{vectors are not legal at stage thread}}
+  %v = kernel.constant 1.0 : vector<4xf32>
+  kernel.yield
+}
 
 // -----
 

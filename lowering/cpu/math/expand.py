@@ -4,10 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, walk
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.interfaces import (
+    SCALAR_CPU,
+    Stage,
+    Stages,
+)
 from kerngrad.dialects.rewriting import KernelPass, formula, rewrite
 from kerngrad.dialects.types import info
 from kerngrad.lowering.cpu.math import (
@@ -66,18 +72,16 @@ class ExpandMath(KernelPass):
     """
 
     name = "expand-math"
+    STAGES: ClassVar[Stages] = SCALAR_CPU
 
     fma: bool = True
 
     def run(self, func: k.FuncOp) -> None:
-        found = [op for block in func.body.blocks for op in walk(block) if type(op) in _FUNCTIONS]
-        for op in found:
-            if info(op.output.type).lanes:
-                raise self.refuse(op, "it takes functions of scalars, so run it before vectorize")
-        if found:
+        if any(type(op) in _FUNCTIONS for op in walk(func.block)):
             rewrite(func, {op: formula(partial(self._expand, op)) for op in _FUNCTIONS})
         if not self.fma:
             rewrite(func, {k.FmaOp: formula(lambda x, y, addend: x * y + addend)})
+        self.advance(func, Stage.CPU_THREAD)
 
     def _expand(self, op: type[Op], x: Expr, *others: Expr) -> Expr:
         if not self.fma and (op, info(x.type).bits) in _NEED_FMA:
