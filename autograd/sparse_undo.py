@@ -14,7 +14,7 @@ from kerngrad.language import intrinsics as kg
 from kerngrad.language import types
 from kerngrad.protocol.requests import Inspector, IsInspectable
 from kerngrad.runtime import recorders, untracked
-from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
+from kerngrad.runtime.memory import MAX_EXTENT, View
 
 _SMALLEST_REGION = 8192
 """A region of fewer bytes is copied, however little of it is written."""
@@ -36,21 +36,6 @@ def _list_changes(new: Any, old: Any, count: Any, places: Any, values: Any) -> N
         if n < len(values):
             places[n][0] = i
             values[n] = new[i]
-
-
-@kernel
-def _find_survivors(target: Any, places: Any, values: Any, latest: Any) -> None:
-    n = kg.tid()
-    left, value = target[places[n]], values[n]
-    if left == value or (left != left and value != value):
-        kg.atomic_max(latest, places[n], n + 1)
-
-
-@kernel
-def _store_survivors(tangent: Any, places: Any, tangents: Any, latest: Any) -> None:
-    n = kg.tid()
-    if latest[places[n]] == n + 1:
-        tangent[places[n]] = tangents[n]
 
 
 class SavedScalars(NamedTuple):
@@ -104,18 +89,6 @@ def changes(view: View, before: View) -> SavedScalars | None:
     return _trimmed(view, count, places, values)
 
 
-def store_survivors(
-    count: int, target: View, tangent: View, places: View, values: View, tangents: View
-) -> None:
-    """Of the values that atomics wrote to `target`, those that are still there give it their tangents.
-
-    Among equal values the last in the list wins, as it must if one thread wrote them.
-    """
-    latest = _scalars(untracked.dense(target.buffer.device, types.i32, target.shape, zero=True))
-    _find_survivors[count](_scalars(target), _indices(places), _scalars(values), latest)
-    _store_survivors[count](_scalars(tangent), _indices(places), _scalars(tangents), latest)
-
-
 def _capacity(view: View, nbytes: int) -> int:
     """How many of a view's scalars can be listed in half of `nbytes`."""
     return min(nbytes // (2 * (4 * len(view.shape) + view.buffer.scalar.numpy.itemsize)), MAX_EXTENT)
@@ -129,13 +102,8 @@ def _trimmed(view: View, count: View, places: View, values: View) -> SavedScalar
 
 
 def _bits(view: View) -> Array:
-    """As integers, which copy and compare exactly."""
-    return _scalars(view, view.buffer.as_integers())
-
-
-def _scalars(view: View, buffer: Buffer | None = None) -> Array:
-    """All axes of a view as outer ones, of which it gets at least one."""
-    buffer, shape = buffer or view.buffer, view.shape or (1,)
+    """A view as integers, which copy and compare exactly. All axes become outer ones, at least one."""
+    buffer, shape = view.buffer.as_integers(), view.shape or (1,)
     return Array(buffer.scalar, (View(buffer, view.offset, shape, view.strides or (0,), len(shape)),))
 
 

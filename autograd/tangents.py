@@ -3,19 +3,15 @@
 That is an ordinary launch, so a tape beneath forward mode can differentiate it again.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
-from kerngrad.autograd.sparse_undo import store_survivors
 from kerngrad.jit import launcher, workspace
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
 from kerngrad.language.errors import GradientError
-from kerngrad.protocol.code import Role
 from kerngrad.protocol.requests import WithTangents
 from kerngrad.protocol.summaries import Positions, TangentSummary
-from kerngrad.runtime import tracked, untracked
-from kerngrad.runtime.memory import MAX_EXTENT, View
+from kerngrad.runtime.memory import View
 
 
 def launch_with_tangents(
@@ -36,43 +32,9 @@ def launch_with_tangents(
     program: Program[TangentSummary] = cache[key]
     receivers, extras = program.info
     refuse_numpy_outputs(launch, receivers)
-    if any(extra.role is Role.COUNT for extra in extras):
-        _launch_with_lists(launch, program, tangent_of)
-    else:
-        views = [*launch.views, *workspace.allocate(launch, extras, derivative=tangent_of)]
-        launcher.launch(program, launch.dim, views, launch.scalars, False)
+    views = [*launch.views, *workspace.allocate(launch, extras, derivative=tangent_of)]
+    launcher.launch(program, launch.dim, views, launch.scalars, False)
     return receivers
-
-
-def _launch_with_lists(
-    launch: KernelLaunch, program: Program[TangentSummary], tangent_of: Callable[[View], View]
-) -> None:
-    """For a kernel with float atomics that overwrite. If a list overflows, it is run again."""
-    summary, traffic, written = program.info, launch.analyses.memory.traffic, [*launch.writes]
-    tangents = [launch.views[extra.source].buffer for extra in summary.extras if extra.role is Role.TANGENT]
-    written += [tangent_of(view) for view in written if view.buffer in tangents]
-    before = [untracked.dense(launch.device, view.buffer.scalar, view.shape, view.rank) for view in written]
-    _copy_all(before, written)
-    starts = [n for n, extra in enumerate(summary.extras) if extra.role is Role.COUNT]
-    room = math.prod(launch.dim) * max(traffic[summary.extras[n].source] for n in starts)
-    while True:
-        extras = workspace.allocate(launch, summary.extras, min(room, MAX_EXTENT), tangent_of)
-        launcher.launch(program, launch.dim, [*launch.views, *extras], launch.scalars, False)
-        counts = [int(untracked.read(extras[n])) for n in starts]
-        if max(counts) <= min(room, MAX_EXTENT):
-            break
-        _copy_all(written, before)
-        if room >= MAX_EXTENT:
-            raise MemoryError(f"{launch.name} makes too many atomic writes to list")
-        room = 2 * max(counts)
-    for n, count in zip(starts, counts, strict=True):
-        target = launch.views[summary.extras[n].source]
-        store_survivors(count, target, tangent_of(target), *extras[n + 1 : n + 4])
-
-
-def _copy_all(targets: Sequence[View], sources: Sequence[View]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        tracked.copy(target, source)
 
 
 def refuse_numpy_outputs(launch: KernelLaunch, receivers: Sequence[int]) -> None:

@@ -38,7 +38,7 @@ class Role(StrEnum):
     TANGENT = "tangent"
     """The tangents of an array, in forward mode."""
     OWNER = "owner"
-    """Zeros, in which the threads that store to one element of an array elect the winner."""
+    """Zeros, in which threads elect the winner of stores to one element, or lock an element's tangent."""
     FINAL = "final"
     """An array as the launch left it, which tells whose atomic won."""
     FINAL_OWNER = "final_owner"
