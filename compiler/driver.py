@@ -28,7 +28,7 @@ from kerngrad.passes.autodiff.detach import DetachLoads
 from kerngrad.passes.configure.activity import SetActivity
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
-from kerngrad.passes.summaries import flow, survey
+from kerngrad.passes.summaries import activity_summary, memory_summary
 from kerngrad.passes.verify.kernel import verify
 from kerngrad.protocol import requests as r
 from kerngrad.protocol.code import Code, Signature, Target
@@ -173,7 +173,7 @@ def _answers(kind: type[r.Query[T]]) -> Callable[[Callable[[Any, Compiler], T]],
 
 @_answers(r.MemorySummaryOf)
 def _memory_summary(query: r.MemorySummaryOf, compiler: Compiler) -> MemorySummary:
-    return survey(kernel_in(compiler.prepared(query.aliasing)))
+    return memory_summary(kernel_in(compiler.prepared(query.aliasing)))
 
 
 @_answers(r.ActivitySummaryOf)
@@ -181,7 +181,7 @@ def _activity_summary(query: r.ActivitySummaryOf, compiler: Compiler) -> Activit
     module = compiler.activated(query.aliasing, query.active, query.disjoint)
     pipelines.run("plan,replay-from-log", module)
     func = kernel_in(module)
-    return flow(func, sorted(compiler.interface.writes), query.disjoint, extra_arrays(func))
+    return activity_summary(func, sorted(compiler.interface.writes), query.disjoint, extra_arrays(func))
 
 
 @_answers(r.IsInspectable)

@@ -53,7 +53,7 @@ def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
     if (block := recorders.thread.block) is not None and block.skips_launches:
         return  # Made-up data must not stand in for the first launch.
     if thorough or (analyses.filter and (analyses.raced or analyses.instrumented_runs < _MOST_ATTEMPTS)):
-        suspects = analyses.memory.rehearsal
+        suspects = analyses.memory.race_check
         races, inconclusive = _run_instrumented(launch, suspects, thorough) if suspects.sites else ([], False)
         for race, site in races:
             if thorough or (race.writer.kind, race.other.kind) != OBSERVATION:

@@ -1,4 +1,4 @@
-"""Works out the summaries (`summaries.py`) from a kernel's IR."""
+"""Computes from a kernel's IR the summaries that the host keeps in its place (`protocol/summaries.py`)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,19 +20,20 @@ from kerngrad.protocol.index_expr import Access
 from kerngrad.protocol.summaries import ActivitySummary, MemorySummary, Positions, RaceCheckSummary
 
 _TAG = "origin"
+"""An attribute that numbers the primal's loads, and that their copies in the adjoint keep."""
 
 
-def survey(func: k.FuncOp) -> MemorySummary:
-    """Of a kernel as `prepare` gives it."""
+def memory_summary(func: k.FuncOp) -> MemorySummary:
+    """How a kernel uses memory. It must have been through `prepare`."""
     accesses, footprints = Accesses(func), Footprints(func)
     repeats = Repeats(accesses)
     position = {array: n for n, array in enumerate(func.arrays)}
-    doubtful, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
+    maybe_colliding, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
     for group in accesses.by_group:
         stores = accesses.of_kind(group, k.StoreOp)
         if not are_resolved(stores) and not accesses.are_owned(stores):
             if len(arrays := {op.array for op in stores}) == 1 and not k.layout(stores[0].array).overlapping:
-                doubtful += stores
+                maybe_colliding += stores
             if len(stores) > 1 or not accesses.invariant.issuperset(stores[0].values):
                 colliding.update(position[array] for array in arrays)
         updates = accesses.of_kind(group, k.AccumulateOp, k.AtomicOp)
@@ -45,13 +46,13 @@ def survey(func: k.FuncOp) -> MemorySummary:
             sums.update(
                 position[op.array] for op in updates if "add" in kinds and is_float(op.values[0].type)
             )
-        elif not repeats.are_few(updates):  # How these round depends on the version of the code.
+        elif not repeats.are_few(updates):  # Their rounding depends on how the code was specialized.
             sums.update(position[op.array] for op in updates)
-    touches = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
-    repeatable = repeatable and not any(op.relaxed for op in touches)
-    # Indices convict no access that atomics may order.
+    racing = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
+    repeatable = repeatable and not any(op.relaxed for op in racing)
+    # Equal indices do not prove a race if atomics may order the accesses.
     fenced = k.FenceOp in map(type, walk(func.block))
-    certain = [touch for op, touch in touches.items() if footprints.is_certain(op) and not fenced]
+    certain = [access for op, access in racing.items() if footprints.is_certain(op) and not fenced]
     traffic: dict[int, int] = {}
     for op, times in frequencies(func.block):
         if isinstance(op, k.AccessOp) and op.EFFECTS.writes:
@@ -61,10 +62,10 @@ def survey(func: k.FuncOp) -> MemorySummary:
     return MemorySummary(
         writes=footprints.of(writes),
         reads=footprints.of(op for op in footprints.accesses if type(op) is not k.StoreOp),
-        stores=footprints.of(doubtful),
+        stores=footprints.of(maybe_colliding),
         suspects=footprints.of((), guarded=True, also=certain),
-        doubts=footprints.of((), also=[touches[op] for op in doubts(accesses)]),
-        rehearsal=_rehearsal(accesses, touches),
+        doubts=footprints.of((), also=[racing[op] for op in doubts(accesses)]),
+        race_check=_race_check_summary(accesses, racing),
         traffic=traffic,
         colliding=tuple(sorted(colliding)),
         repeatable=repeatable,
@@ -74,7 +75,8 @@ def survey(func: k.FuncOp) -> MemorySummary:
     )
 
 
-def _rehearsal(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:
+def _race_check_summary(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:
+    """What the host needs for an instrumented run, given the accesses that may race."""
     func, ops = accesses.func, rehearsed(accesses) if sites else ()
     needed, passing = {op.array for op in ops if isinstance(op, k.AccessOp)}, carrying(func, sites)
     return RaceCheckSummary(
@@ -84,10 +86,13 @@ def _rehearsal(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCh
     )
 
 
-def flow(
-    func: k.FuncOp, writes: Sequence[int], distinct: Positions, extras: Sequence[ExtraArray]
+def activity_summary(
+    func: k.FuncOp, writes: Sequence[int], disjoint: Positions, extras: Sequence[ExtraArray]
 ) -> ActivitySummary:
-    """Of a kernel that is ready for `autodiff-reverse`, and which this differentiates."""
+    """How derivatives pass through a kernel that is ready for `autodiff-reverse`.
+
+    This replaces the kernel by its adjoint, to see which loads that repeats.
+    """
     own, activity = func.arrays[: len(func.arrays) - len(extras)], Activity(func)
     position = {array: n for n, array in enumerate(own)}
     written = [own[n] for n in writes]
@@ -96,12 +101,12 @@ def flow(
         for array in func.chosen("active")
     }
     receivers = tuple(sorted({n for reached in reach.values() for n in reached}))
-    # Leaving out what makes no difference lets the steps of a simulation share their code.
+    # Active arrays that make no difference are left out, so that more launches share one adjoint.
     reach = {n: reached for n, reached in reach.items() if reached or (n in writes and n not in receivers)}
-    # The adjoint's own indices are hard to bound, as its loops run backward. Its loads keep their tags.
+    # The adjoint's loops run backward, so its indices are hard to bound. The primal's are used instead.
     footprints = Footprints(func)
     loads = [
-        op for op, touch in footprints.accesses.items() if touch.kind == "load" and touch.array < len(own)
+        op for op, access in footprints.accesses.items() if access.kind == "load" and access.array < len(own)
     ]
     for n, load in enumerate(loads):
         load.attributes[_TAG] = integer_attr(n)
@@ -109,13 +114,13 @@ def flow(
     needed = live(func)
     tags = {op.integer(_TAG) for op in walk(func.block) if _TAG in op.attributes and op in needed}
     reads = footprints.of(loads[n] for n in sorted(tags))
-    control_inputs = sorted(map(func.arrays.index, _steering(func, needed)))
+    control_inputs = sorted(map(func.arrays.index, _control_inputs(func, needed)))
     if control_inputs and control_inputs[-1] >= len(own):  # Any value may pass through a shadow.
         control_inputs = [*range(len(own))]
-    return ActivitySummary(tuple(reach), reach, receivers, reads, distinct, extras, tuple(control_inputs))
+    return ActivitySummary(tuple(reach), reach, receivers, reads, disjoint, extras, tuple(control_inputs))
 
 
-def _steering(func: k.FuncOp, needed: set[Op | Value]) -> set[Value]:
+def _control_inputs(func: k.FuncOp, needed: set[Op | Value]) -> set[Value]:
     """The arrays whose contents may decide an index, a branch, a check or a message."""
     roots: list[Value] = []
     for op in walk(func.block):

@@ -42,14 +42,14 @@ class Aliasing(NamedTuple):
 
 
 class RaceCheckSummary(NamedTuple):
-    """What the host must know to rehearse a launch."""
+    """What the host must know for the instrumented run of a launch."""
 
     sites: Sequence[Access]
     """The accesses that may race, as `mark-accesses` numbers them."""
     carrying: frozenset[int]
     """The loads among them through which a derivative can pass."""
     needed: Positions
-    """The arrays that the rehearsal reads."""
+    """The arrays that the instrumented run reads."""
 
 
 class MemorySummary(NamedTuple):
@@ -63,8 +63,8 @@ class MemorySummary(NamedTuple):
     suspects: AccessSet
     """The accesses that may race, and of which a launch can know everything."""
     doubts: AccessSet
-    """All those that call for a rehearsal, unless a launch shows that they do not meet."""
-    rehearsal: RaceCheckSummary
+    """All those that call for an instrumented run, unless a launch shows that they do not meet."""
+    race_check: RaceCheckSummary
     traffic: Mapping[int, int]
     """For each array that is written, a guess at how many scalars a thread writes."""
     colliding: Positions

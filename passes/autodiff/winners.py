@@ -8,7 +8,7 @@ differ in when they can tell:
 
 The last thread to write an element always passes the test, and after it only threads that wrote the same
 value can. Of those exactly one carries the derivative: in forward mode the last to store its tangent, and in
-reverse the first to take the cotangent. A `min` or a `max` never writes the same value twice.
+reverse the first to take the cotangent. With only `min` or only `max`, there is just one such thread.
 
 A value that is overwritten still matters if its thread loaded it first. Forward mode has stored its tangent
 by then. For reverse mode the load claims the element, which without a race no other thread writes, and all
@@ -38,7 +38,7 @@ def tangent(forward: TangentBuilder, op: k.MarkWinnerOp) -> None:
 
 
 def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback | None:
-    """Also for the tangent of a mark, which has won if both its value and the one that it compares stay."""
+    """The adjoint of a mark, or of its tangent. The latter has won if both of its arrays keep its values."""
     if op.array not in sweep.shadows:
         return None
     func, (value,) = sweep.activity.accesses.func, op.values
