@@ -1,4 +1,15 @@
-"""A compiler for differentiable parallel kernels."""
+"""A compiler for differentiable parallel kernels.
+
+This folder has the public names, and the features that are built on the layers below it:
+
+    ops/            whole-array expressions
+    verification/   Jacobians and `gradcheck`
+    spatial/        hash grids and sparse grids
+    interop/        PyTorch and JAX
+    optim           optimizers; `devices` chooses where arrays live, and `storage` has the form of pickles
+
+It may import `language`, `protocol`, `runtime`, `arrays`, `jit` and `autograd`.
+"""
 
 import typing as _typing
 

@@ -1,1 +1,17 @@
-"""."""
+"""Derivatives of programs of launches. The derivative of a single kernel is the compiler's work.
+
+    tape            `kg.Tape`; `recorder` turns its commands into `nodes`, and `report` describes them
+    undo            saves data before it is overwritten; `sparse_undo` saves single scalars of it
+    restored        the saved values, and the memory in which they are put back
+    residuals       runs an augmented primal, for what an adjoint cannot recompute
+    adjoints        chooses the compiled adjoint for each launch
+    backward        the reverse sweep over `cotangents`, and the update of gradients
+    checkpointing   a tape that replays its commands by `segments`
+    forward         `kg.FwdMode`; `tangent_recorder` rewrites its commands, and `tangents` a launch
+    functional      pullbacks, pushforwards and `kg.hvp`, with `nesting` for calls inside a block
+    controls        `kg.no_grad`, `kg.get_grad` and the like
+    custom_op       `kg.CustomOp`; `opaque/` and `taint` refuse derivatives that one would lose
+    loss_updates    refuses a loss that changed after its block; `retention` measures a tape's memory
+
+It may import `language`, `protocol`, `runtime`, `arrays` and `jit`.
+"""

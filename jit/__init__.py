@@ -1,1 +1,14 @@
-"""."""
+"""From `kernel[dim](*args)` to a submitted `KernelLaunch`, with whatever compiling that takes.
+
+    kernel          `@kg.kernel`; `inspection` has its `lower` and `explain`
+    dispatch        finds the specialization for some arguments, and `guards` tests for the last one quickly
+    program         a specialization's IR. It sends requests to the compiler, and caches the answers
+    launcher        checks a launch and submits it, with `aliasing`, `rng`, `race_check` and `monitoring`
+    binding         what launches of the same shapes share, such as the proofs of `analysis/`
+    variants        picks the compiled version whose assumptions a launch has proved
+    launch          the command; `workspace` allocates the extra arrays of its variants
+    domains         the interface of sparse grids
+    shape_inference a recorder that drops launches
+
+It may import `language`, `protocol`, `runtime` and `arrays`, and on a cache miss `frontend` and `compiler`.
+"""

@@ -1,1 +1,14 @@
-"""Memory, devices, the code cache and the tape."""
+"""Devices and their memory, and the commands by which that changes. It imports no compiler.
+
+    memory          `Device`, `Buffer` and `View`; `geometry`, `overlap` and `casts` serve them
+    devices         finds a device by name, and loads code on it as an `executable`: see `cpu/`, `cuda/`
+    commands        the one way in which memory changes; `write_hooks` are told before it does
+    recorders       each thread's stack of recorders; `graph` is one, and `snapshots` serves others
+    tracked         submits commands on the user's arrays, and `untracked` those on private memory
+    monitor         finds the derivatives that a block would lose to what it does not record
+    cache           compiled code on disk
+    callsites       the user's line for an array expression; `profiling` and `tables` report times
+    isolation       shields the compiler from its caller's `stacks` and floating-point environment (`fenv`)
+
+It may import `language` and `protocol`.
+"""

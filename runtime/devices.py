@@ -11,7 +11,6 @@ from kerngrad.protocol.code import Code
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.cpu.executable import CpuExecutable
-from kerngrad.runtime.cuda import cuda_name
 from kerngrad.runtime.executable import Executable
 from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import Device
@@ -37,6 +36,11 @@ def set_default_device(name: str | Device) -> None:
     """Choose where arrays are created when no device is named."""
     global _default
     _default = get_device(name).name
+
+
+def cuda_name(ordinal: int) -> str:
+    """The name by which users call a GPU."""
+    return f"cuda:{ordinal}" if ordinal else "cuda"
 
 
 def available_names() -> list[str]:
@@ -86,4 +90,4 @@ def _create(name: str) -> Device:
 
     if ordinal >= count_devices():
         raise DeviceError(f"there is no device {name!r}: CUDA sees {count_devices()} GPU(s)", hint=hint)
-    return CudaDevice(ordinal)
+    return CudaDevice(ordinal, name)

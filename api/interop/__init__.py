@@ -1,9 +1,16 @@
-"""kerngrad programs as operations of PyTorch and JAX. Neither is imported until it is asked for."""
+"""kerngrad programs as operations of PyTorch and JAX. Neither is imported until it is asked for.
+
+    in_torch        `kg.torch_op`, and `in_jax` has `kg.jax_op`
+    calls           the user's function as a flat function of arrays, with its pullback and pushforward
+    copy_on_write   arrays on a framework's memory
+    captures        refuses a function whose closure changes between two of its runs
+
+It may import `language`, `protocol`, `runtime`, `arrays`, `jit` and `autograd`.
+"""
 
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable
 from types import MethodType
@@ -48,7 +55,14 @@ class _Operation:
             raise ImportError(f"kg.{framework}_op needs {framework}: install kerngrad's extra `{framework}`")
         functools.update_wrapper(self, fn, updated=())
         self._framework, self._fn, self._options = framework, fn, options
-        self._apply = importlib.import_module(f"kerngrad.interop.in_{framework}").apply
+        if framework == "torch":
+            from kerngrad.interop import in_torch
+
+            self._apply: Callable[..., Any] = in_torch.apply
+        else:
+            from kerngrad.interop import in_jax
+
+            self._apply = in_jax.apply
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._apply(self._fn, args, kwargs, **self._options)

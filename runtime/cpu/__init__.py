@@ -1,1 +1,9 @@
-"""The CPU device."""
+"""The CPU as a device.
+
+    device          `CpuDevice`, whose memory comes from the `allocator`
+    jit             links object code into the process
+    executable      launches compiled code, with private copies for sums where `privatization` pays
+    pool            the thread pool, which is C in `native/`
+
+It may import `language`, `protocol` and the rest of `runtime`.
+"""

@@ -8,8 +8,3 @@
 
 It may import `language`, `protocol` and the rest of `runtime`.
 """
-
-
-def cuda_name(ordinal: int) -> str:
-    """The name by which users call a GPU."""
-    return f"cuda:{ordinal}" if ordinal else "cuda"

@@ -15,7 +15,6 @@ from kerngrad.language.errors import Error
 from kerngrad.language.types import ScalarType
 from kerngrad.protocol.code import Target
 from kerngrad.runtime.casts import convert
-from kerngrad.runtime.cuda import cuda_name
 from kerngrad.runtime.cuda.dlpack import DLPACK_CUDA
 from kerngrad.runtime.cuda.driver import cu, is_inherited
 from kerngrad.runtime.cuda.exporting import Export
@@ -29,8 +28,8 @@ from kerngrad.runtime.overlap import spans_overlap
 class CudaDevice(Device):
     """Everything is asynchronous except reading. A buffer's `owner` is an `Allocation` or a `Loan`."""
 
-    def __init__(self, ordinal: int) -> None:
-        self.name = cuda_name(ordinal)
+    def __init__(self, ordinal: int, name: str) -> None:
+        self.name = name
         self.dlpack_id = (DLPACK_CUDA, ordinal)
         self.queue = Queue(ordinal)
         self.status = Status(self.queue)

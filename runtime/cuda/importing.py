@@ -8,12 +8,11 @@ import numpy as np
 
 from kerngrad.language.errors import DeviceError
 from kerngrad.language.types import ScalarType
-from kerngrad.runtime.cuda import cuda_name
 from kerngrad.runtime.cuda.device import CudaDevice
 from kerngrad.runtime.cuda.dlpack import DLPACK_CPU, DLPACK_CUDA, ArrayInterface, Phantom, device_field
 from kerngrad.runtime.cuda.driver import call, count_devices, cu, ordinal_at
 from kerngrad.runtime.cuda.queue import Loan
-from kerngrad.runtime.devices import get_device
+from kerngrad.runtime.devices import cuda_name, get_device
 from kerngrad.runtime.memory import View, foreign_view
 
 

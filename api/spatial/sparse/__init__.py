@@ -1,7 +1,8 @@
-"""Sparse grids, made of ordinary arrays, so that tapes and devices need to know nothing about them.
+"""Sparse grids, whose launches expand into ordinary launches on a pool of blocks and a tree.
 
-grid        `kg.SparseGrid`: a pool of blocks
-topology    which blocks are active, and the arrays that tell a kernel
-launching   how a launch activates the blocks that it writes
-compiling   the kernels that are derived from the user's for that
+    grid            `kg.SparseGrid`, whose memory is a `pool`
+    topology        which blocks are active, and the arrays that tell a kernel
+    launching       activates the blocks that a launch writes, with the help of `kernels`
+
+It may import `language`, `protocol`, `runtime`, `arrays`, `jit` and `autograd`.
 """
