@@ -120,3 +120,11 @@ def where(condition: Expr, on_true: Operand, on_false: Operand) -> Expr:
     typed = on_true if isinstance(on_true, Expr) else on_false
     assert isinstance(typed, Expr)
     return condition.apply(k.SelectOp, typed.lift(on_true), typed.lift(on_false))
+
+
+def thread_number(b: Builder, func: k.FuncOp, type: Attribute) -> Expr:
+    """The thread's position in the launch, in row-major order."""
+    number = Expr(b, b.thread_id(0)).convert(type)
+    for axis in range(1, func.integer("rank")):
+        number = number * Expr(b, b.launch_dim(axis)).convert(type) + Expr(b, b.thread_id(axis)).convert(type)
+    return number

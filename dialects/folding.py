@@ -9,7 +9,7 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from xdsl.ir import Attribute
@@ -19,8 +19,17 @@ from kerngrad.dialects.base import Op, Value, producer
 from kerngrad.dialects.kernel import Number, constant_value
 from kerngrad.dialects.types import NumberInfo, info, is_float, scalar_name, with_lanes
 
-if TYPE_CHECKING:
-    from kerngrad.dialects.builder import Builder
+
+class OpFactory(Protocol):
+    """What a fold needs of the builder, to make the simpler value."""
+
+    def constant(self, number: Number, type: Attribute) -> Value: ...
+
+    def op(self, op: type[k.ElementwiseOp], *operands: Value) -> Value: ...
+
+    def select(self, condition: Value, *choices: Value) -> Value: ...
+
+    def convert(self, value: Value, type: Attribute) -> Value: ...
 
 
 def fit(number: Number, type: Attribute) -> Number:
@@ -87,7 +96,7 @@ _EVALUATE: dict[type[Op], Callable[..., Any]] = {
 }
 
 
-def fold(b: "Builder", op: type[Op], operands: Sequence[Value], type: Attribute) -> Value | None:
+def fold(b: OpFactory, op: type[Op], operands: Sequence[Value], type: Attribute) -> Value | None:
     """A simpler value equal to `op` on `operands`, if there is one."""
     numbers = [constant_value(operand) for operand in operands]
     if None not in numbers and (result := _evaluate(op, operands[0].type, numbers, type)) is not None:
@@ -119,39 +128,39 @@ def _is_neutral(number: Known, sign: float) -> bool:
     return number == 0 and (isinstance(number, int) or math.copysign(1.0, number) == sign)
 
 
-def _add(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _add(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     return x if _is_neutral(cy, -1.0) else None
 
 
-def _sub(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _sub(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     if x is y and not is_float(type):
         return b.constant(0, type)
     return x if _is_neutral(cy, 1.0) else None
 
 
-def _mul(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _mul(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     return x if cy == 1 else y if cy == 0 and not is_float(type) else None
 
 
-def _div(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _div(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     if cy and abs(math.frexp(cy)[0]) == 0.5 and 2.0**-100 < abs(cy) < 2.0**100:
         return b.op(k.MulOp, x, b.constant(1 / cy, type))
     return None
 
 
-def _scale(b: "Builder", type: Attribute, d: Value, slope: Value, cd: Known, cs: Known) -> Value | None:
+def _scale(b: OpFactory, type: Attribute, d: Value, slope: Value, cd: Known, cs: Known) -> Value | None:
     if cd is not None:
         return b.op(k.MulOp, slope, d) if cd else d
     return d if cs == 1 else None
 
 
-def _pair(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _pair(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     constant, other, number = (y, x, cy) if cx is None else (x, y, cx)
     return None if number is None else b.op(k.ScaleOp, other, constant) if number else constant
 
 
 def _idempotent(op: type[Op]) -> Callable[..., Value | None]:
-    def rule(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+    def rule(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
         source = producer(x)
         return x if isinstance(source, op) and source.inputs[1] is y else None
 
@@ -159,7 +168,7 @@ def _idempotent(op: type[Op]) -> Callable[..., Value | None]:
 
 
 def _unsplit(op: type[k.ElementwiseOp]) -> Callable[..., Value | None]:
-    def rule(b: "Builder", type: Attribute, x: Value, y: Value, share: Value, *known: Known) -> Value | None:
+    def rule(b: OpFactory, type: Attribute, x: Value, y: Value, share: Value, *known: Known) -> Value | None:
         return b.op(op, x, y) if known[2] == 1 or None not in known[:2] else None
 
     return rule
@@ -169,20 +178,20 @@ def _all_ones(type: Attribute) -> Number:
     return fit(-1, type)
 
 
-def _and(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _and(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     return y if cy == 0 else x if x is y or cy == _all_ones(type) else None
 
 
-def _or(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _or(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     return y if cy == _all_ones(type) else x if x is y or cy == 0 else None
 
 
-def _right_zero(b: "Builder", type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+def _right_zero(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
     return x if cy == 0 else None
 
 
 def _select(
-    b: "Builder", type: Attribute, c: Value, x: Value, y: Value, cc: Known, cx: Known, cy: Known
+    b: OpFactory, type: Attribute, c: Value, x: Value, y: Value, cc: Known, cx: Known, cy: Known
 ) -> Value | None:
     if cc is not None or x is y:
         return y if cc == 0 else x
@@ -197,7 +206,7 @@ def _select(
     return None
 
 
-def _convert_identities(b: "Builder", type: Attribute, x: Value, cx: Known) -> Value | None:
+def _convert_identities(b: OpFactory, type: Attribute, x: Value, cx: Known) -> Value | None:
     if x.type is type:
         return x
     source = producer(x)
@@ -212,7 +221,7 @@ def _convert_identities(b: "Builder", type: Attribute, x: Value, cx: Known) -> V
     return None
 
 
-def _bit_cast_identities(b: "Builder", type: Attribute, x: Value, cx: Known) -> Value | None:
+def _bit_cast_identities(b: OpFactory, type: Attribute, x: Value, cx: Known) -> Value | None:
     # A float's round trip is left to legalize-cast-bits, which decides what keeps its derivative.
     return b.convert(x, type) if is_float(x.type) == is_float(type) else None
 

@@ -221,15 +221,24 @@ def set_body(func: k.FuncOp, b: Builder, results: Sequence[Value] = ()) -> None:
     func.body.add_block(b.entry)
 
 
+def hoistable(func: k.FuncOp, may_move: Callable[[Op], bool]) -> set[Value]:
+    """The arguments of a function, and the values that the ops which `may_move` compute from them alone."""
+    found = set[Value](func.block.args)
+    for op in walk(func.block):
+        if may_move(op) and found.issuperset(op.inputs):
+            found.update(op.outputs)
+    return found
+
+
 def hoist(b: Builder, value: Value, known: dict[Value, Value]) -> Value:
-    """Rebuild the pure ops that compute `value` where the builder stands, from the `known` values."""
+    """Rebuild the ops that compute `value` where the builder stands, from the `known` values."""
     pending = [value]
     while pending:
         if pending[-1] in known:
             pending.pop()
             continue
         op = producer(pending[-1])
-        assert op is not None and op.EFFECTS.pure
+        assert op is not None and not op.EFFECTS.declared
         if missing := [operand for operand in op.inputs if operand not in known]:
             pending += missing
         else:

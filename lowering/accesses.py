@@ -9,7 +9,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, string_attr, walk
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.interfaces import (
     Stage,
 )
@@ -109,19 +109,14 @@ def _add_to(b: Builder, op: k.AccumulateOp, address: Value, values: Sequence[Val
     b.make(machine.AddToOp, [address, *values])
 
 
-def _thread_number(b: Builder, func: k.FuncOp) -> Value:
-    number = Expr(b, b.thread_id(0)).convert(i64)
-    for axis in range(1, func.integer("rank")):
-        number = number * Expr(b, b.launch_dim(axis)).convert(i64) + Expr(b, b.thread_id(axis)).convert(i64)
-    return number.value
-
-
 def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) -> tuple[()]:
     plan = op.plan or AccumulationPlan.ATOMIC
 
     def thread() -> Value:
         unread = plan is AccumulationPlan.MAYBE_PRIVATIZED
-        return b.constant(machine.BufferedAddOp.ANY_THREAD, i64) if unread else _thread_number(b, func)
+        return (
+            b.constant(machine.BufferedAddOp.ANY_THREAD, i64) if unread else thread_number(b, func, i64).value
+        )
 
     def atomically() -> None:
         for address, part in _records(b, op, whole=False):

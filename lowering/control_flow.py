@@ -16,7 +16,7 @@ from kerngrad.dialects.interfaces import (
 )
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i1, i32
-from kerngrad.passes.analysis.cost import period
+from kerngrad.lowering.branch_prediction import expected_condition
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class LowerControlFlow(KernelPass):
     """Turn loops, ifs and exits into blocks and branches.
 
     It takes a CPU worker or a CUDA entry point. In what it gives, every block can be reached and comes
-    after those that dominate it, and a branch toward a failure or the host is marked as unlikely, as
-    is one that few trips of a loop take, and one on a `kernel.unlikely`.
+    after those that dominate it. A branch gets the hint that `branch_prediction.py` has for it.
 
         %y = kernel.if %c : f32 {             machine.branch_if %c [^then, ^else]
           kernel.yield %a                   ^then:
@@ -53,16 +52,6 @@ class LowerControlFlow(KernelPass):
 
 def _is_structured(op: Op) -> bool:
     return isinstance(op, k.IfOp | k.LoopOp | k.YieldOp | machine.ExitOp)
-
-
-def _is_rare(block: Block) -> bool:
-    """Whether a branch of an `if` calls the host, or ends by giving up."""
-    if any(type(op) is machine.CallbackOp for op in ops(block)):
-        return True
-    last = ops(block)[-2:][0]
-    if type(last) is machine.ExitOp:
-        return bool(last.inputs and k.constant_value(last.inputs[0]))
-    return type(last) is machine.AbandonOp
 
 
 class _Flattener:
@@ -122,8 +111,7 @@ class _Flattener:
     def if_(self, op: k.IfOp, after: Block) -> None:
         sources = op.blocks
         targets = [Block() if op.results or s.first_op is not s.last_op else after for s in sources]
-        rare_then, rare_else = _is_rare(sources[0]) or op.is_unlikely or period(op) > 1, _is_rare(sources[1])
-        self.branch(op.inputs[0], targets, None if rare_then == rare_else else rare_else)
+        self.branch(op.inputs[0], targets, expected_condition(op))
         for source, target in zip(sources, targets, strict=True):
             if target is not after:
                 self.start(target)

@@ -8,7 +8,6 @@ All threads in the queue have made as many trips, so what was uniform in the loo
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from xdsl.ir import Attribute
 
@@ -19,9 +18,7 @@ from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import i32, i64, info, like, local_type, with_lanes
 from kerngrad.lowering.cpu.compaction import Needs, crossing
 from kerngrad.lowering.cpu.lanes import Lanes
-
-if TYPE_CHECKING:
-    from kerngrad.lowering.cpu.vectorize import Vectorizer
+from kerngrad.lowering.cpu.vectorizer import Vectorizer
 
 _THREADS = 1024
 """In a batch. The last rounds of each run few of them, and a larger one would not fit in the cache."""
@@ -74,7 +71,7 @@ class _Table:
 
 
 class Regrouping:
-    def __init__(self, v: "Vectorizer", func: k.FuncOp, loop: k.LoopOp) -> None:
+    def __init__(self, v: Vectorizer, func: k.FuncOp, loop: k.LoopOp) -> None:
         self.v, self.b, self.loop = v, v.b, loop
         body = ops(func.block)
         self.before, self.after = body[: body.index(loop)], body[body.index(loop) + 1 : -1]

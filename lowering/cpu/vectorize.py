@@ -1,30 +1,22 @@
 """Threads as SIMD lanes."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import ClassVar
-
-from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Op, Value, integer_attr, ops, walk
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.base import integer_attr, walk
 from kerngrad.dialects.interfaces import (
     SCALAR_CPU,
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, copy_op, fresh_body, set_body, sweep
-from kerngrad.dialects.types import i32
+from kerngrad.dialects.rewriting import KernelPass, fresh_body, set_body, sweep
 from kerngrad.lowering.cpu import features
-from kerngrad.lowering.cpu.addressing import elementwise
 from kerngrad.lowering.cpu.compaction import obstacle
 from kerngrad.lowering.cpu.lane_rules import RULES
-from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.regrouping import Regrouping
-from kerngrad.lowering.cpu.rows import RowCache, plan_rows
+from kerngrad.lowering.cpu.vectorizer import Vectorizer
 from kerngrad.lowering.cpu.width import MOST_STACK, choose_width, stack_bytes
 from kerngrad.passes.analysis.uniformity import varying
 
@@ -95,154 +87,3 @@ class Vectorize(KernelPass):
         func.attributes["lanes"] = integer_attr(width)
         sweep(func)
         self.advance(func, Stage.SIMD)
-
-
-class Vectorizer(Lanes):
-    cached: Mapping[Op, RowCache] = MappingProxyType({})
-
-    def whole_body(self, func: k.FuncOp) -> None:
-        """Copy it, with a cache for each row that is worth one."""
-        fenced = any(op.EFFECTS.orders for op in walk(func.block))  # A cache would hold stores back.
-        plans = {} if fenced else plan_rows(func, self.varying)
-        caches = {row: RowCache(self, row, plan, func.arrays.index(row.array)) for row, plan in plans.items()}
-        self.cached = {site.op: caches[row] for row, plan in plans.items() for site in plan.sites}
-        for op in ops(func.block)[:-1]:
-            for cache in caches.values():
-                if op in cache.bypassing:
-                    cache.flush()
-            self.run([op])
-        for cache in caches.values():
-            if cache.writes:
-                cache.flush()
-
-    def block(self, block: Block, arguments: Sequence[Value], mask: Value) -> list[Value]:
-        """Copy the ops of `block` for the lanes in `mask`, and give what it yields."""
-        outer, self.mask = self.mask, mask
-        self.values.update(zip(block.args, arguments, strict=True))
-        *body, end = ops(block)
-        self.run(body)
-        self.mask = outer
-        return self.new(end.inputs)
-
-    def run(self, body: Sequence[Op]) -> None:
-        for op in body:
-            self.b.location = op.location
-            self.values.update(zip(op.outputs, self.op(op), strict=True))
-            sources = [*op.inputs, *(value for region in op.regions for value in k.yielded(region.block))]
-            if not (op.EFFECTS.reads or type(op) is k.LoopOp) and all(
-                value in self.computed or value not in self.varying for value in sources
-            ):
-                self.computed.update(op.outputs)
-
-    def op(self, op: Op) -> Sequence[Value]:
-        if type(op) is k.IfOp:
-            return self.divergent_if(op) if op in self.varying else self.uniform_if(op)
-        if type(op) is k.LoopOp:
-            return self.divergent_loop(op) if op in self.varying else self.uniform_loop(op)
-        if op in self.cached:
-            return self.cached[op].access(op)
-        # An update does more when more threads run it, even on uniform operands.
-        if not op.EFFECTS.updates and self.varying.isdisjoint(op.inputs + op.outputs):
-            return copy_op(self.b, op, self.new(op.inputs))
-        return elementwise(self, op) if isinstance(op, k.ElementwiseOp) else RULES[type(op)](self, op)
-
-    def shaped(self, new: Sequence[Value], like: Sequence[Value]) -> list[Value]:
-        """The values, widened where those that they stand for vary."""
-        return [self.widen(x) if old in self.varying else x for x, old in zip(new, like, strict=True)]
-
-    def uniform_if(self, op: k.IfOp) -> Sequence[Value]:
-        def side(block: Block) -> list[Value]:
-            return self.shaped(self.block(block, (), self.mask), op.outputs)
-
-        then, otherwise = op.blocks
-        return self.b.if_(self.values[op.condition], lambda: side(then), lambda: side(otherwise))
-
-    def divergent_if(self, op: k.IfOp) -> Sequence[Value]:
-        """Each side runs if any lane takes it, and only then are its results blended in."""
-
-        def side(block: Block, taken: Expr, before: Sequence[Value] | None) -> Sequence[Value]:
-            mask = (Expr(self.b, self.mask) & taken).value
-
-            def run() -> Sequence[Value]:
-                results = self.shaped(self.block(block, (), mask), op.outputs)
-                if before is None:
-                    return results
-                return [self.b.select(taken.value, *pair) for pair in zip(results, before, strict=True)]
-
-            if block.first_op is block.last_op:
-                return run()
-            return self.b.if_(self.reduce("any", mask), run, lambda: before or self.zeros(op.outputs))
-
-        (then, otherwise), condition = op.blocks, self.vector(op.condition)
-        if op.is_unlikely:
-            # The first test leaves out the mask, which takes several shuffles if it spans two registers.
-            usual = side(otherwise, ~condition, None)
-            is_possible = self.b.op(k.UnlikelyOp, self.reduce("any", condition.value))
-            return self.b.if_(is_possible, lambda: side(then, condition, usual), lambda: usual)
-        if otherwise.first_op is otherwise.last_op:
-            return side(then, condition, side(otherwise, ~condition, None))
-        return side(otherwise, ~condition, side(then, condition, None))
-
-    def uniform_loop(self, op: k.LoopOp) -> Sequence[Value]:
-        def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
-            go, *following = self.block(op.block, [counter, *carried], self.mask)
-            return [go, *self.shaped(following, op.outputs)]
-
-        count, *initial = self.new(op.inputs)
-        return self.b.loop(count, self.shaped(initial, op.outputs), trip)
-
-    def divergent_loop(self, op: k.LoopOp) -> Sequence[Value]:
-        """The loop runs while any lane does, and keeps each result as its lane leaves."""
-        b, (count, *initial) = self.b, self.new(op.inputs)
-        if op.count not in self.varying:
-            return self._trips(op, count, self.mask, initial, lambda counter: counter, None)[1]
-        longest = self.reduce("max", self.masked(count))
-        mask = (Expr(b, self.mask) & (Expr(b, count) > 0)).value
-        return self._trips(op, longest, mask, initial, lambda counter: counter, count)[1]
-
-    def some_trips(
-        self, op: k.LoopOp, state: Sequence[Value], done: Expr, most: Value
-    ) -> tuple[Value, Sequence[Value]]:
-        """Go on with a loop that has `done` some trips. It gives the lanes that remain, and their state."""
-        first, pairs = self.b.constant(0, i32), zip(state, op.block.args[1:], strict=True)
-        state = [new if old in self.varying else self.extract(new, first) for new, old in pairs]
-        count = None if k.constant_value(op.count) == k.UNBOUNDED else self.widen(self.values[op.count])
-        return self._trips(op, most, self.mask, state, lambda n: (done + Expr(self.b, n)).value, count, True)
-
-    def _trips(
-        self,
-        op: k.LoopOp,
-        most: Value,
-        mask: Value,
-        initial: Sequence[Value],
-        counter_at: Callable[[Value], Value],
-        counts: Value | None,
-        may_end: bool = False,
-    ) -> tuple[Value, Sequence[Value]]:
-        """The lanes that remain have all made as many trips, so a carried value may still be uniform.
-
-        `counts` limit the trips of each lane. Unless the loop `may_end` by those, one lane makes the `most`.
-        """
-        b, arguments = self.b, op.block.args[1:]
-        uniform = [slot for slot, argument in enumerate(arguments) if argument not in self.varying]
-
-        def trip(number: Value, carried: Sequence[Value]) -> list[Value]:
-            counter, (mask, *kept) = counter_at(number), carried[: 1 + len(arguments)]
-            scalars = dict(zip(uniform, carried[1 + len(arguments) :], strict=True))
-            state = [scalars.get(slot, vector) for slot, vector in enumerate(kept)]
-            go, *following = self.block(op.block, [counter, *state], mask)
-            b.location = op.location
-            kept = [
-                b.select(mask, self.widen(new), old) if result.first_use else self.widen(new)
-                for new, old, result in zip(following, kept, op.outputs, strict=True)
-            ]
-            mask = b.op(k.AndOp, mask, self.widen(go))
-            if counts is not None:
-                following_trip = self.widen((Expr(b, counter) + 1).value)
-                mask = b.op(k.AndOp, mask, b.op(k.LtOp, following_trip, counts))
-            more = go if k.constant_value(go) == 1 and not may_end else self.reduce("any", mask)
-            return [more, mask, *kept, *(following[slot] for slot in uniform)]
-
-        start = [mask, *map(self.widen, initial), *(initial[slot] for slot in uniform)]
-        mask, *results = b.loop(most, start, trip)
-        return mask, results[: len(arguments)]

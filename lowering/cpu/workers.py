@@ -17,7 +17,7 @@ from kerngrad.dialects.interfaces import (
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, Rule, hoist, rewrite, set_body, sweep
+from kerngrad.dialects.rewriting import KernelPass, Rule, hoist, hoistable, rewrite, set_body, sweep
 from kerngrad.dialects.types import (
     SCALARS,
     f32,
@@ -67,10 +67,8 @@ class MapToWorkers(KernelPass):
             raise self.refuse(func, "it takes a function without arrays, as lower-arrays gives")
         if func.batch and not 0 < func.integer("batch") < 2**20:
             raise self.refuse(func, "a batch has from one to a million groups")
-        fixed = set[Value](func.block.args)
+        fixed = hoistable(func, lambda op: op.EFFECTS.pure and type(op) not in _CHANGING)
         for op in walk(func.block):
-            if op.EFFECTS.pure and type(op) not in _CHANGING and fixed.issuperset(op.inputs):
-                fixed.update(op.outputs)
             if type(op) is machine.SumOp and op.address not in fixed:
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
         _Worker(func).build()

@@ -10,7 +10,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Op, Value, integer_attr, producer, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.interfaces import (
@@ -18,7 +18,7 @@ from kerngrad.dialects.interfaces import (
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, set_body, sweep
+from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, hoist, hoistable, set_body, sweep
 from kerngrad.dialects.types import f32, f64, i32, i64, info, u64
 from kerngrad.lowering.cuda import additions, intrinsics, status
 from kerngrad.lowering.cuda.sums import Sums, Target
@@ -58,11 +58,12 @@ class MapToGrid(KernelPass):
         for op in walk(func.block):
             if isinstance(op, k.ReportOp) and len(reported(op)) + 2 > cuda_abi.MAX_RECORD_WORDS:
                 raise self.refuse(op, "the message shows more values than a GPU can report")
-        entry = _Entry(func)
+        fixed = hoistable(func, _may_be_hoisted)
         sums = [op for op in walk(func.block) if type(op) is machine.SumOp]
         for op in sums:
-            if not entry.hoist(op.address):
+            if op.address not in fixed:
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
+        entry = _Entry(func)
         entry.build(sums)
         func.attributes.pop("names", None)
         set_body(func, entry.b)
@@ -95,20 +96,11 @@ class _Entry(Rebuilder):
         )
         self.func, self.dims, self.sites = func, dims[: func.integer("rank")], number_sites(func)
         self.thread_ids: list[Value] = []
-
-    def hoist(self, value: Value) -> bool:
-        """Compute `value` before the loop, if it is the same in all threads."""
-        pending = [value]
-        while pending:
-            if pending[-1] in self.values:
-                pending.pop()
-            elif (op := producer(pending[-1])) is None or not _may_be_hoisted(op):
-                return False
-            elif missing := [operand for operand in op.inputs if operand not in self.values]:
-                pending += missing
-            else:
-                self.values.update(zip(op.outputs, self.op(op), strict=True))
-        return True
+        for op in walk(func.block):
+            if type(op) is k.LaunchDimOp:
+                self.values[op.output] = self.dims[op.integer("axis")].value
+            elif type(op) is machine.WorkerOp:  # A grid counts as one worker.
+                self.values[op.output] = b.constant(0, i64)
 
     def build(self, sums: Sequence[machine.SumOp]) -> None:
         b = self.b
@@ -137,7 +129,7 @@ class _Entry(Rebuilder):
         self.block(self.func.block, self.new(self.func.block.args))
 
     def target(self, op: machine.SumOp) -> Target:
-        return Target(self.values[op.address], op.value.type)
+        return Target(hoist(self.b, op.address, self.values), op.value.type)
 
     def op(self, op: Op) -> Sequence[Value]:
         b = self.b
@@ -149,12 +141,8 @@ class _Entry(Rebuilder):
         match op:
             case k.ThreadIdOp():
                 return [self.thread_ids[op.integer("axis")]]
-            case k.LaunchDimOp():
-                return [self.dims[op.integer("axis")].value]
             case k.CommonBoundOp():  # Each thread may take its own path.
                 return operands
-            case machine.WorkerOp():
-                return [b.constant(0, i64)]
             case machine.SumOp():
                 self.sums.add(self.target(op), operands[1])
             case machine.AddToOp():  # If these are f32, then few meet at one element.

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
 from kerngrad.dialects.types import array_type, i1, is_float, like
 from kerngrad.passes.analysis.activity import Activity
@@ -149,14 +148,6 @@ def _loads_after(activity: Activity, writes: Sequence[k.AccessOp]) -> list[k.Acc
         and any(map(activity.is_active, op.outputs))
         and not all(accesses.never_meet(op, other, False) for other in atomics)
     ]
-
-
-def thread_number(b: Builder, func: k.FuncOp, type: Attribute) -> Expr:
-    """The thread's position in the launch, in row-major order."""
-    number = Expr(b, b.constant(0, type))
-    for axis in range(func.integer("rank")):
-        number = number * Expr(b, b.launch_dim(axis)).convert(type) + Expr(b, b.thread_id(axis)).convert(type)
-    return number
 
 
 def _owner_table(b: Builder, func: k.FuncOp, array: Value) -> tuple[Value, Expr]:

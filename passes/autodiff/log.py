@@ -14,12 +14,11 @@ from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import Carrier, ThreadPass, fresh_body, set_body, sweep
 from kerngrad.dialects.types import SCALARS, array_type, i1, i32, i64, info, like, u32, u64
 from kerngrad.passes.analysis.accesses import loop_depth
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.conflicts import thread_number
 from kerngrad.passes.autodiff.reverse import differentiate
 from kerngrad.protocol.code import Role
 

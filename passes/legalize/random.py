@@ -13,10 +13,9 @@ from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import Carrier, ThreadPass, fresh_body, set_body, sweep
 from kerngrad.dialects.types import f32, i32, u32, u64
-from kerngrad.passes.autodiff.conflicts import thread_number
 
 _ROUNDS = 13
 """Its authors found no statistical flaw from 12 rounds up, and publish known answers for 13."""
