@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, walk
+from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
@@ -30,15 +31,15 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
     position = {array: n for n, array in enumerate(func.arrays)}
     maybe_colliding, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
     for group in accesses.by_group:
-        stores = accesses.of_kind(group, k.StoreOp)
+        stores = accesses.with_effect(group, EffectKind.WRITE)
         if not are_resolved(stores) and not accesses.are_owned(stores):
             if len(arrays := {op.array for op in stores}) == 1 and not k.layout(stores[0].array).overlapping:
                 maybe_colliding += stores
             if len(stores) > 1 or not accesses.invariant.issuperset(stores[0].values):
                 colliding.update(position[array] for array in arrays)
-        updates = accesses.of_kind(group, k.AccumulateOp, k.AtomicOp)
+        updates = accesses.with_effect(group, EffectKind.UPDATE)
         if updates and not accesses.are_owned(updates):
-            kinds = {op.string("kind") if type(op) is k.AtomicOp else "add" for op in updates}
+            kinds = set(map(_update_kind, updates))
             results_used = any(value.first_use for op in updates for value in op.outputs)
             repeatable = (
                 repeatable and len(kinds) == 1 and kinds.isdisjoint(["exch", "cas"]) and not results_used
@@ -51,17 +52,16 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
     racing = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
     repeatable = repeatable and not any(op.relaxed for op in racing)
     # Equal indices do not prove a race if atomics may order the accesses.
-    fenced = k.FenceOp in map(type, walk(func.block))
-    certain = [access for op, access in racing.items() if footprints.is_certain(op) and not fenced]
+    certain = [access for op, access in racing.items() if footprints.is_certain(op) and not accesses.fenced]
     traffic: dict[int, int] = {}
     for op, times in frequencies(func.block):
         if isinstance(op, k.AccessOp) and op.EFFECTS.writes:
             traffic[position[op.array]] = traffic.get(position[op.array], 0) + times * len(op.values)
     writes = [op for op in footprints.accesses if op.EFFECTS.writes]
-    uncertain = {op.array for op in writes if type(op) is not k.StoreOp or not footprints.is_certain(op)}
+    uncertain = {op.array for op in writes if op.EFFECTS.reads or not footprints.is_certain(op)}
     return MemorySummary(
         writes=footprints.of(writes),
-        reads=footprints.of(op for op in footprints.accesses if type(op) is not k.StoreOp),
+        reads=footprints.of(op for op in footprints.accesses if op.EFFECTS.reads),
         stores=footprints.of(maybe_colliding),
         suspects=footprints.of((), guarded=True, also=certain),
         doubts=footprints.of((), also=[racing[op] for op in doubts(accesses)]),
@@ -73,6 +73,11 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
         prints=any(type(op) is k.PrintOp for op in walk(func.block)),
         certain_stores=footprints.of((op for op in writes if op.array not in uncertain), guarded=True),
     )
+
+
+def _update_kind(op: k.AccessOp) -> str:
+    """The kind of atomic that an update amounts to. One that is not known to commute counts as a "cas"."""
+    return op.string("kind") if type(op) is k.AtomicOp else "add" if type(op) is k.AccumulateOp else "cas"
 
 
 def _race_check_summary(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:
