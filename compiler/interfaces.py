@@ -28,7 +28,7 @@ def interface_of(func: k.FuncOp) -> Interface:
     position = {array: n for n, array in enumerate(func.arrays)}
     writes = [op for op in walk(func.block) if is_access(op) and op.EFFECTS.writes]
     places = {position[op.array]: frames(op.location) for op in reversed(writes)}
-    draws = any(type(op) is k.DrawOp for op in walk(func.block))
+    draws = any(type(op) is k.RandomOp for op in walk(func.block))
     return Interface(func.sym_name.data, [func.name_of(array) for array in position], places, draws)
 
 
@@ -54,7 +54,7 @@ def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:
     """The place of the first f32 value between an active array and a written one, if there is any."""
     ops, activity = list(walk(func.block)), Activity(func)
     # No derivative passes through the body of a function with a rule, but its rounding does.
-    arguments = [value for op in ops if type(op) is k.SealOp for value in op.outputs]
+    arguments = [value for op in ops if type(op) is k.CustomBeginOp for value in op.outputs]
     calls = [op for op in ops if type(op) is k.CustomOp and any(map(activity.on_path, op.outputs))]
     bodies = Activity(func, arguments, [value for op in calls for value in op.values])
     for op in ops:

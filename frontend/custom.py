@@ -123,7 +123,10 @@ class DerivativeRules:
         strong = [x.value for x in floats_in(tuple(arguments.values())) if is_strong(x)]
         if not strong:
             return calls.inline(shared, function, arguments)
-        sealed, before = iter(b.make(k.SealOp, strong, [value.type for value in strong])), b.block.last_op
+        sealed, before = (
+            iter(b.make(k.CustomBeginOp, strong, [value.type for value in strong])),
+            b.block.last_op,
+        )
 
         def seal(x: Term) -> Term:
             return replace(x, value=next(sealed)) if is_strong(x) else x

@@ -44,7 +44,7 @@ def call(s: Scope, arguments: dict[str, Term]) -> Term:
     point = tuple(_differentiable(s, positional[each], f"argument `{each}` of {name}()") for each in chosen)
     values = [x.value for x in floats_in(point)]
     types = [value.type for value in values]
-    variables = b.make(k.VaryOp, values, types)
+    variables = b.make(k.GradBeginOp, values, types)
     positional.update(zip(chosen, with_floats(point, variables), strict=True))
 
     by_name = {n: x for n, x in arguments.items() if _is_keyword_only(gradient, n)}
@@ -57,7 +57,7 @@ def call(s: Scope, arguments: dict[str, Term]) -> Term:
         )
     slopes = b.make(k.GradientOp, [concretize(b, result).value, *variables], types)
     for op in cast(k.GradientOp, producer(slopes[0])).impurities():
-        what = "draws a random number" if type(op) is k.DrawOp else "writes to an array"
+        what = "draws a random number" if type(op) is k.RandomOp else "writes to an array"
         raise CompileError(
             f"kg.grad cannot differentiate {name}(), which {what}",
             frames(op.location),

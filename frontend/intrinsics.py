@@ -57,7 +57,7 @@ def _tid(s: Scope) -> Term:
 
 
 def _draw(kind: str, s: Scope) -> Term:
-    (value,) = s.b.make(k.DrawOp, (), [ir_type(s.b.float)], {"kind": string_attr(kind)})
+    (value,) = s.b.make(k.RandomOp, (), [ir_type(s.b.float)], {"kind": string_attr(kind)})
     return Scalar(s.b.float, value)
 
 

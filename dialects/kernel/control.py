@@ -411,10 +411,10 @@ class CommonBoundOp(Op):
 
 
 @irdl_op_definition
-class DrawOp(Op):
+class RandomOp(Op):
     """The thread's next random number. Its `kind` is "uniform", in [0, 1), or "normal"."""
 
-    name = "kernel.draw"
+    name = "kernel.random"
     EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.RANDOM])
     kind = attr_def(StringAttr)
     result = result_def()

@@ -2,7 +2,7 @@
 
 The body of such a function is inlined like any other, between two ops that compute nothing:
 
-    %inner = kernel.seal %x : f32
+    %inner = kernel.custom_begin %x : f32
     %value = kernel.floor %inner : f32
     %y = kernel.custom %x, %value {arity = 1, jvp = @snap_jvp} : f32
 
@@ -24,13 +24,13 @@ RULE_KINDS = ("jvp", "vjp")
 
 
 @irdl_op_definition
-class SealOp(Op):
+class CustomBeginOp(Op):
     """The arguments of one call, without their derivatives, which its rule accounts for."""
 
-    name = "kernel.seal"
+    name = "kernel.custom_begin"
     EFFECTS: ClassVar[Effects] = PURE
     arguments = var_operand_def()
-    sealed = var_result_def()
+    detached = var_result_def()
 
     def verify_(self) -> None:
         for argument in self.inputs:

@@ -1,6 +1,6 @@
 """Calls of `kg.grad(f)`. The body of `f` is inlined like any other, between two ops of one block:
 
-    %v = kernel.vary %x : f32
+    %v = kernel.grad_begin %x : f32
     %y = kernel.sin %v : f32
     %g = kernel.gradient %y, %v : f32
 
@@ -16,10 +16,10 @@ from kerngrad.dialects.interfaces import PINNED, Effects
 
 
 @irdl_op_definition
-class VaryOp(Op):
+class GradBeginOp(Op):
     """Its operands, as new variables. It is never shared, so two gradients cannot confuse theirs."""
 
-    name = "kernel.vary"
+    name = "kernel.grad_begin"
     EFFECTS: ClassVar[Effects] = PINNED
     point = var_operand_def()
     variables = var_result_def()
@@ -32,7 +32,7 @@ class VaryOp(Op):
 
 @irdl_op_definition
 class GradientOp(Op):
-    """The derivatives of `value` by the `variables`, which are all the results of one `kernel.vary`."""
+    """The derivatives of `value` by the `variables`, which are all the results of one `kernel.grad_begin`."""
 
     name = "kernel.gradient"
     EFFECTS: ClassVar[Effects] = PINNED
@@ -41,7 +41,7 @@ class GradientOp(Op):
     slopes = var_result_def()
 
     def body(self) -> list[Op]:
-        """The ops of its block that stand between the `kernel.vary` and itself."""
+        """The ops of its block that stand between the `kernel.grad_begin` and itself."""
         found, op, start = [], self.prev_op, producer(self.inputs[1])
         while op is not None and op is not start:
             found.append(cast(Op, op))
@@ -60,8 +60,10 @@ class GradientOp(Op):
 
     def verify_(self) -> None:
         start = producer(self.inputs[1]) if len(self.inputs) > 1 else None
-        paired = type(start) is VaryOp and start.parent is self.parent and start.outputs == self.inputs[1:]
-        require(paired, "it needs a value, and then the results of a kernel.vary in its own block")
+        paired = (
+            type(start) is GradBeginOp and start.parent is self.parent and start.outputs == self.inputs[1:]
+        )
+        require(paired, "it needs a value, and then the results of a kernel.grad_begin in its own block")
         require_kind(self.inputs[0], "f", "the value", scalar=True)
         require_types(self.outputs, [variable.type for variable in self.inputs[1:]], "the results")
-        require(not self.impurities(), "nothing may be written or drawn between it and its kernel.vary")
+        require(not self.impurities(), "nothing may be written or drawn between it and its kernel.grad_begin")

@@ -112,7 +112,7 @@ builtin.module {
     %i = kernel.thread_id {axis = 1 : i64} : i32
     %n = kernel.launch_dim {axis = 0 : i64} : i32
     %bound = kernel.common_bound %i : i32
-    %noise = kernel.draw {kind = "normal"} : f32
+    %noise = kernel.random {kind = "normal"} : f32
     %a, %b = kernel.if %c : f32, i32 {
       kernel.yield %v, %i
     } else {
@@ -133,9 +133,9 @@ builtin.module {
     kernel.yield
   }
   kernel.func @calls(%x: f32, %n: i32) attributes {rank = 1 : i64} {
-    %variable = kernel.vary %x : f32
+    %variable = kernel.grad_begin %x : f32
     %slope = kernel.gradient %variable, %variable : f32
-    %inner = kernel.seal %x : f32
+    %inner = kernel.custom_begin %x : f32
     %y = kernel.custom %x, %inner, %n {arity = 1 : i64, jvp = @rule, vjp = @rule} : f32
     kernel.yield
   } rules {

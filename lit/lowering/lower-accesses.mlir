@@ -107,7 +107,7 @@ kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<a
 // -----
 
 kernel.func @left_over() {
-  // expected-error @below {{kernel.draw remains, and is not legal at stage}}
-  %u = kernel.draw {kind = "uniform"} : f32
+  // expected-error @below {{kernel.random remains, and is not legal at stage}}
+  %u = kernel.random {kind = "uniform"} : f32
   kernel.yield
 }

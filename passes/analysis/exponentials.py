@@ -10,7 +10,7 @@ from kerngrad.passes.analysis.graph import Graph
 _EXPONENTIAL = (k.ExpOp, k.Exp2Op, k.Expm1Op, k.SinhOp, k.CoshOp, k.PowOp)
 _BACK_IN_RANGE = (k.LogOp, k.Log2Op, k.Log10Op, k.CosOp, k.AcosOp)
 """These give an ordinary number for a tiny one."""
-_NEW_VARIABLES = (k.SealOp, k.VaryOp, k.GradientOp, k.FactorsOp)
+_NEW_VARIABLES = (k.CustomBeginOp, k.GradBeginOp, k.GradientOp, k.FactorsOp)
 """Their results are treated like a kernel's arguments: other code accounts for the operands' derivatives."""
 
 

@@ -47,7 +47,7 @@ class ExpandGradients(ThreadPass):
     The function's own body stays, for the sake of its checks and prints. It writes nothing, so the loads
     that the gradient repeats see what it saw.
 
-        %v = kernel.vary %x
+        %v = kernel.grad_begin %x
         %y = kernel.sin %v             ->    %g = kernel.cos %x
         %g = kernel.gradient %y, %v
     """
@@ -68,7 +68,7 @@ class ExpandGradients(ThreadPass):
 
 
 def _has_markers(func: k.FuncOp) -> bool:
-    return any(type(op) is k.VaryOp for op in walk(func.block))
+    return any(type(op) is k.GradBeginOp for op in walk(func.block))
 
 
 def _expand(func: k.FuncOp, kernel: k.FuncOp, waiting: Sequence[k.FuncOp] = ()) -> None:
@@ -126,7 +126,7 @@ class _Expander(Rebuilder):
         self._kept = kept
 
     def op(self, op: Op) -> Sequence[Value]:
-        if type(op) is k.VaryOp and op not in self._kept:
+        if type(op) is k.GradBeginOp and op not in self._kept:
             return self.new(op.inputs)
         if type(op) is not k.GradientOp or op in self._kept:
             return super().op(op)

@@ -20,7 +20,7 @@ def dependents(rule: k.FuncOp, sources: Sequence[Value]) -> set[Hashable]:
     """The floats that are computed from `sources`, by way of floats. Calls are followed into their bodies."""
     graph = Graph()
     for op in walk(rule.block):
-        if type(op) is k.SealOp or type(op) is k.CustomOp:
+        if type(op) is k.CustomBeginOp or type(op) is k.CustomOp:
             for source, result in zip(_passed_on(op), op.outputs, strict=True):
                 graph.link([source], [result])
         elif isinstance(op, k.ElementwiseOp) and is_float(op.output.type):
@@ -30,7 +30,7 @@ def dependents(rule: k.FuncOp, sources: Sequence[Value]) -> set[Hashable]:
     return graph.downstream(sources)
 
 
-def _passed_on(op: k.SealOp | k.CustomOp) -> Sequence[Value]:
+def _passed_on(op: k.CustomBeginOp | k.CustomOp) -> Sequence[Value]:
     return op.values if isinstance(op, k.CustomOp) else op.inputs
 
 
@@ -65,7 +65,7 @@ class _Legalizer(Rebuilder):
 
     def op(self, op: Op) -> Sequence[Value]:
         b, carries = self.b, [operand in self._dependents for operand in op.inputs]
-        if (type(op) is k.SealOp or type(op) is k.CustomOp) and self._opens_calls and any(carries):
+        if (type(op) is k.CustomBeginOp or type(op) is k.CustomOp) and self._opens_calls and any(carries):
             return self.new(_passed_on(op))
         if type(op) is k.MulOp:  # A zero may stand for a derivative, as those in `kg.diag(dv)` do.
             for factor in self.new(op.inputs):

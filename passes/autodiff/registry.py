@@ -122,10 +122,10 @@ _constant(k.FuncOp, k.YieldOp)
 # The launch and the host. An adjoint needs no fence, since `verify-differentiable` refuses what one guards.
 _constant(k.ThreadIdOp, k.LaunchDimOp, k.CommonBoundOp, k.CheckOp, k.PrintOp, k.FenceOp, k.PauseOp)
 _define(
-    k.DrawOp,
+    k.RandomOp,
     activity=None,
     tangent=None,
-    adjoint=Unsupported("a draw cannot be replayed: run expand-random first"),
+    adjoint=Unsupported("a random number cannot be replayed: run expand-random first"),
 )
 
 # Arrays
@@ -158,7 +158,7 @@ _define(
 )
 
 # Ops that guide differentiation
-_constant(k.SealOp)
+_constant(k.CustomBeginOp)
 _define(k.CustomOp, activity=custom.activity, tangent=custom.tangent, adjoint=custom.adjoint)
 _define(k.SingularOp, activity=singular.activity, tangent=singular.tangent, adjoint=singular.adjoint)
 _define(
@@ -172,7 +172,7 @@ _define(
     ),
 )
 _define(
-    k.VaryOp,
+    k.GradBeginOp,
     k.GradientOp,
     activity=None,
     tangent=Unsupported("a gradient has no tangent yet: run expand-gradients first"),

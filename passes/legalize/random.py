@@ -32,14 +32,14 @@ class ExpandRandom(ThreadPass):
 
         kernel.func @f() {                      kernel.func @f(%seed: ui64, %launch: ui64) {
           kernel.loop %k < %n {           ->      kernel.loop %k < %n (%draws = %zero) {
-            %u = kernel.draw                        %u = ... of %seed, %launch, the thread and %draws
+            %u = kernel.random                        %u = ... of %seed, %launch, the thread and %draws
             kernel.yield %go                        kernel.yield %go, %draws_plus_one
     """
 
     name = "expand-random"
 
     def run(self, func: k.FuncOp) -> None:
-        if draws := [op for op in walk(func.block) if type(op) is k.DrawOp]:
+        if draws := [op for op in walk(func.block) if type(op) is k.RandomOp]:
             expander = _Expander(func, draws)
             expander.block(func.block, expander.b.entry.args)
             set_body(func, expander.b)
@@ -56,7 +56,7 @@ class _Expander(Carrier):
         self._thread = _words(thread_number(b, func, u64))
 
     def op(self, op: Op) -> Sequence[Value]:
-        if type(op) is not k.DrawOp:
+        if type(op) is not k.RandomOp:
             return super().op(op)
         earlier = Expr(self.b, self.carried[0])
         self.carried = [(earlier + 1).value]

@@ -73,7 +73,7 @@ class ExpandStrongZero(ThreadPass):
             k.SplitMaxOp: formula(lambda x, y, share: x.apply(k.MaxOp, y)),
             k.DetachOp: formula(lambda x: x),
             k.RecordedOp: formula(lambda x, logged: logged),
-            k.SealOp: lambda b, op: op.inputs,
+            k.CustomBeginOp: lambda b, op: op.inputs,
             k.CustomOp: lambda b, op: op.values,
         }
         rewrite(func, rules)

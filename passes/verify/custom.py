@@ -33,7 +33,7 @@ def verify_call(op: k.CustomOp, activity: Activity, kinds: Sequence[str]) -> Non
 
 
 def _verify_covered(op: k.CustomOp, activity: Activity) -> None:
-    """The arguments are sealed, so a derivative that reaches the body's values has come by another way."""
+    """The arguments are detached, so a derivative that reaches the body's values has come by another way."""
     if not any(map(activity.is_active, op.values)):
         return
     call, sources = frames(op.location), activity.sources_of(op.values)

@@ -102,7 +102,7 @@ def test_all_of_a_threads_number_counts():
     """No test can launch 2**62 threads, so the last of them is put in as constants, which fold."""
     module = parse_module("""
         kernel.func @f() attributes {rank = 2} {
-          %u = kernel.draw {kind = "uniform"} : f64
+          %u = kernel.random {kind = "uniform"} : f64
           kernel.print %u {message = "{}"}
           kernel.yield
         }""")

@@ -108,7 +108,7 @@ kernel.func @running(%x: !kernel.array<f32[?], [4]>, %total: !kernel.array<f32[]
 
 kernel.func @unexpanded_gradient(%x: f32) {
   // expected-error @below {{run expand-gradients first}}
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   %g = kernel.gradient %v, %v : f32
   kernel.yield
 }

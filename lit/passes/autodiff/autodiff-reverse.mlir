@@ -277,8 +277,8 @@ kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<a
 // -----
 
 kernel.func @unexpanded_draw() {
-  // expected-error @below {{a draw cannot be replayed: run expand-random first}}
-  %u = kernel.draw {kind = "uniform"} : f32
+  // expected-error @below {{a random number cannot be replayed: run expand-random first}}
+  %u = kernel.random {kind = "uniform"} : f32
   kernel.yield
 }
 
@@ -286,7 +286,7 @@ kernel.func @unexpanded_draw() {
 
 kernel.func @unexpanded_gradient(%x: f32) {
   // expected-error @below {{run expand-gradients first}}
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   %g = kernel.gradient %v, %v : f32
   kernel.yield
 }

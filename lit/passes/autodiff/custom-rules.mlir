@@ -1,14 +1,14 @@
 // RUN: kopt %s -p legalize-rules,autodiff-reverse,simplify --split-input-file --verify-diagnostics | filecheck %s
 // RUN: kopt %s -p reverse,finish --split-input-file --verify-diagnostics | filecheck %s --check-prefix=FINISHED
 
-// FINISHED-NOT: {{kernel.seal|kernel.custom|rules}}
+// FINISHED-NOT: {{kernel.custom_begin|kernel.custom|rules}}
 
 !floats = !kernel.array<f32[?], [4]>
 
 // The rule is transposed. The result that it uses keeps its own rule, for the next derivative.
 // CHECK-LABEL: @transposed
 // CHECK-NEXT:  %[[V:.*]] = kernel.load %x[%i]
-// CHECK-NEXT:  %[[INNER:.*]] = kernel.seal %[[V]]
+// CHECK-NEXT:  %[[INNER:.*]] = kernel.custom_begin %[[V]]
 // CHECK-NEXT:  %[[VALUE:.*]] = kernel.floor %[[INNER]]
 // CHECK-NEXT:  %[[R:.*]] = kernel.custom %[[V]], %[[VALUE]]
 // CHECK-NEXT:  %[[D:.*]] = kernel.load %y_shadow[%i]
@@ -16,7 +16,7 @@
 // CHECK-NEXT:  kernel.accumulate %x_shadow[%i], %[[E]]
 kernel.func @transposed(%x: !floats, %y: !floats, %i: i32) {
   %v = kernel.load %x[%i] : f32
-  %inner = kernel.seal %v : f32
+  %inner = kernel.custom_begin %v : f32
   %value = kernel.floor %inner : f32
   %w = kernel.custom %v, %value {arity = 1, jvp = @f_jvp} : f32
   kernel.accumulate %y[%i], %w
@@ -33,7 +33,7 @@ kernel.func @transposed(%x: !floats, %y: !floats, %i: i32) {
 // CHECK-NEXT:  kernel.min %[[D]], %limit
 kernel.func @copied(%x: !floats, %y: !floats, %i: i32, %limit: f32) {
   %v = kernel.load %x[%i] : f32
-  %inner = kernel.seal %v : f32
+  %inner = kernel.custom_begin %v : f32
   %w = kernel.custom %v, %inner, %limit {arity = 1, vjp = @clip} : f32
   kernel.accumulate %y[%i], %w
   kernel.yield
@@ -49,7 +49,7 @@ kernel.func @copied(%x: !floats, %y: !floats, %i: i32, %limit: f32) {
 !floats = !kernel.array<f32[?], [4]>
 kernel.func @not_linear(%x: !floats, %i: i32) {
   %v = kernel.load %x[%i] : f32
-  %inner = kernel.seal %v : f32
+  %inner = kernel.custom_begin %v : f32
   %w = kernel.custom %v, %inner {arity = 1, jvp = @f_jvp} : f32
   kernel.store %x[%i], %w
   kernel.yield

@@ -6,7 +6,7 @@
 // CHECK-NEXT:  %[[G:.*]] = kernel.scale %x, %[[C]]
 // CHECK-NEXT:  kernel.store %out[], %[[G]]
 kernel.func @one_factor(%x: f32, %out: !kernel.array<f32[], []>) {
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   %s = kernel.sin %v : f32
   %y = kernel.mul %s, %x : f32
   %g = kernel.gradient %y, %v : f32
@@ -23,8 +23,8 @@ kernel.func @one_factor(%x: f32, %out: !kernel.array<f32[], []>) {
 // CHECK-NEXT:  %[[G:.*]] = kernel.neg %[[S]]
 // CHECK-NEXT:  kernel.store %out[], %[[G]]
 kernel.func @nested(%x: f32, %out: !kernel.array<f32[], []>) {
-  %u = kernel.vary %x : f32
-  %v = kernel.vary %u : f32
+  %u = kernel.grad_begin %x : f32
+  %v = kernel.grad_begin %u : f32
   kernel.print %v {message = "{}"}
   %y = kernel.sin %v : f32
   %g = kernel.gradient %y, %v : f32
@@ -44,7 +44,7 @@ kernel.func @nested(%x: f32, %out: !kernel.array<f32[], []>) {
 // CHECK:       kernel.store
 kernel.func @few(%x: f32, %n: i32, %out: !kernel.array<f32[], []>) {
   %true = kernel.constant 1 : i1
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   %y = kernel.loop %k < %n (%s = %v) {
     %next = kernel.sin %s : f32
     kernel.yield %true, %next
@@ -63,7 +63,7 @@ kernel.func @few(%x: f32, %n: i32, %out: !kernel.array<f32[], []>) {
 // CHECK-NEXT:  kernel.store %out[], %[[G]]
 kernel.func @many(%x: f32, %n: i32, %out: !kernel.array<f32[], []>) {
   %true = kernel.constant 1 : i1
-  %a, %b, %c, %d = kernel.vary %x, %x, %x, %x : f32, f32, f32, f32
+  %a, %b, %c, %d = kernel.grad_begin %x, %x, %x, %x : f32, f32, f32, f32
   %y = kernel.loop %k < %n (%s = %a) {
     %t = kernel.fma %s, %b, %c : f32
     %next = kernel.mul %t, %d : f32
@@ -84,14 +84,14 @@ kernel.func @many(%x: f32, %n: i32, %out: !kernel.array<f32[], []>) {
 // CHECK-NEXT:  %[[SLOPE:.*]] = kernel.cos %a
 // CHECK-NEXT:  kernel.scale %da, %[[SLOPE]]
 kernel.func @through_a_rule(%x: f32, %out: !kernel.array<f32[], []>) {
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   %y = kernel.custom %v, %x {arity = 1, jvp = @f_jvp} : f32
   %g = kernel.gradient %y, %v : f32
   kernel.store %out[], %g
   kernel.yield
 } rules {
   kernel.func @f_jvp(%a: f32, %r: f32, %da: f32) {
-    %v = kernel.vary %a : f32
+    %v = kernel.grad_begin %a : f32
     %y = kernel.sin %v : f32
     %slope = kernel.gradient %y, %v : f32
     %dr = kernel.mul %slope, %da : f32
@@ -106,7 +106,7 @@ kernel.func @circular(%x: f32) {
   kernel.yield
 } rules {
   kernel.func @f_jvp(%a: f32, %r: f32, %da: f32) {
-    %v = kernel.vary %a : f32
+    %v = kernel.grad_begin %a : f32
     // expected-error @below {{in turn needs this gradient}}
     %y = kernel.custom %v, %r {arity = 1, jvp = @f_jvp} : f32
     %slope = kernel.gradient %y, %v : f32
@@ -118,7 +118,7 @@ kernel.func @circular(%x: f32) {
 // -----
 
 kernel.func @bits(%x: f32, %out: !kernel.array<f32[], []>) {
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   %bits = kernel.bit_cast %v : i32
   %square = kernel.mul %bits, %bits : i32
   // expected-error @below {{a gradient passes through this cast from bits}}
@@ -131,9 +131,9 @@ kernel.func @bits(%x: f32, %out: !kernel.array<f32[], []>) {
 // -----
 
 kernel.func @writes(%x: f32, %out: !kernel.array<f32[], []>) {
-  %v = kernel.vary %x : f32
+  %v = kernel.grad_begin %x : f32
   kernel.store %out[], %v
-  // expected-error @below {{nothing may be written or drawn between it and its kernel.vary}}
+  // expected-error @below {{nothing may be written or drawn between it and its kernel.grad_begin}}
   %g = kernel.gradient %v, %v : f32
   kernel.yield
 }
@@ -141,7 +141,7 @@ kernel.func @writes(%x: f32, %out: !kernel.array<f32[], []>) {
 // -----
 
 kernel.func @unpaired(%x: f32) {
-  // expected-error @below {{the results of a kernel.vary in its own block}}
+  // expected-error @below {{the results of a kernel.grad_begin in its own block}}
   %g = kernel.gradient %x, %x : f32
   kernel.yield
 }

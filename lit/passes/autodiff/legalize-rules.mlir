@@ -37,7 +37,7 @@ kernel.func @calls(%x: f32) {
   kernel.yield
 } rules {
   kernel.func @f_jvp(%a: f32, %r: f32, %da: f32) {
-    %inner = kernel.seal %da : f32
+    %inner = kernel.custom_begin %da : f32
     %value = kernel.neg %inner : f32
     %d = kernel.custom %da, %value {arity = 1, jvp = @f_jvp} : f32
     %slope = kernel.custom %r, %a {arity = 1, jvp = @f_jvp} : f32

@@ -8,7 +8,7 @@
 // CHECK:       %[[U:.*]] = kernel.mul %{{.*}}, %[[ULP]]
 // CHECK-NEXT:  kernel.print %[[U]]
 kernel.func @straight(%a: f32) attributes {names = ["a"]} {
-  %u = kernel.draw {kind = "uniform"} : f32
+  %u = kernel.random {kind = "uniform"} : f32
   kernel.print %u {message = "{}"}
   kernel.yield
 }
@@ -30,7 +30,7 @@ kernel.func @straight(%a: f32) attributes {names = ["a"]} {
 kernel.func @carried(%n: i32, %c: i1) {
   kernel.loop %trip < %n {
     kernel.if %c {
-      %z = kernel.draw {kind = "normal"} : f64
+      %z = kernel.random {kind = "normal"} : f64
       kernel.print %z {message = "{}"}
       kernel.yield
     }
@@ -40,7 +40,7 @@ kernel.func @carried(%n: i32, %c: i1) {
     }
     kernel.yield %c
   }
-  %u = kernel.draw {kind = "uniform"} : f64
+  %u = kernel.random {kind = "uniform"} : f64
   kernel.print %u {message = "{}"}
   kernel.yield
 }
@@ -54,7 +54,7 @@ kernel.func @no_draws(%a: f32) {
 
 kernel.func @integer() {
   // expected-error @below {{the result must be a float, not i32}}
-  %n = kernel.draw {kind = "uniform"} : i32
+  %n = kernel.random {kind = "uniform"} : i32
   kernel.yield
 }
 
@@ -62,7 +62,7 @@ kernel.func @integer() {
 
 kernel.func @unknown_kind() {
   // expected-error @below {{the kind must be uniform or normal}}
-  %x = kernel.draw {kind = "poisson"} : f32
+  %x = kernel.random {kind = "poisson"} : f32
   kernel.yield
 }
 
