@@ -119,7 +119,7 @@ def _primal(variant: r.Primal, compiler: Compiler, target: Target) -> ModuleOp:
 @_build.register
 def _augmented(variant: r.Augmented, compiler: Compiler, target: Target) -> ModuleOp:
     module = compiler.activated(variant.aliasing, variant.active, variant.disjoint)
-    pipelines.run("plan,instrument-record", module)
+    pipelines.run("plan,save-residuals", module)
     if variant.quiet:
         pipelines.run("drop-prints", module)
     return module
@@ -179,7 +179,7 @@ def _memory_summary(query: r.MemorySummaryOf, compiler: Compiler) -> MemorySumma
 @_answers(r.ActivitySummaryOf)
 def _activity_summary(query: r.ActivitySummaryOf, compiler: Compiler) -> ActivitySummary:
     module = compiler.activated(query.aliasing, query.active, query.disjoint)
-    pipelines.run("plan,replay-from-log", module)
+    pipelines.run("plan,load-residuals", module)
     func = kernel_in(module)
     return activity_summary(func, sorted(compiler.interface.writes), query.disjoint, extra_arrays(func))
 

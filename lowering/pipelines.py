@@ -47,9 +47,9 @@ _HOMES = {
     "legalize-rules": "passes.autodiff.linear.LegalizeRules",
     "expand-gradients": "passes.autodiff.gradient.ExpandGradients",
     "resolve-write-conflicts": "passes.autodiff.conflicts.ResolveWriteConflicts",
-    "plan-log": "passes.autodiff.log.PlanLog",
-    "instrument-record": "passes.autodiff.log.InstrumentRecord",
-    "replay-from-log": "passes.autodiff.log.ReplayFromLog",
+    "plan-residuals": "passes.autodiff.residuals.PlanResiduals",
+    "save-residuals": "passes.autodiff.residuals.SaveResiduals",
+    "load-residuals": "passes.autodiff.residuals.LoadResiduals",
     "autodiff-reverse": "passes.autodiff.reverse.AutodiffReverse",
     "autodiff-forward": "passes.autodiff.forward.AutodiffForward",
     "detach-loads": "passes.autodiff.detach.DetachLoads",
@@ -79,12 +79,12 @@ PIPELINES = {
     "prepare": "expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
     "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
-    "plan": "legalize-rules,differentiate-factors,resolve-write-conflicts,plan-log",
-    "adjoint": "verify-differentiable,replay-from-log,autodiff-reverse,simplify,insert-bounds-checks",
+    "plan": "legalize-rules,differentiate-factors,resolve-write-conflicts,plan-residuals",
+    "adjoint": "verify-differentiable,load-residuals,autodiff-reverse,simplify,insert-bounds-checks",
     "tangent": "legalize-rules,differentiate-factors,resolve-write-conflicts{mode=forward},"
     "autodiff-forward,simplify,insert-bounds-checks",
     "forward": "prepare,tangent",
-    "record": "prepare,plan,instrument-record",
+    "record": "prepare,plan,save-residuals",
     "reverse": "prepare,plan,adjoint",
     "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,simplify,"
     "elide-bounds-checks",

@@ -26,7 +26,7 @@ class Site(NamedTuple):
         return self.message.format(*map(_decode, self.types, words))
 
     def exception(self, words: Sequence[int]) -> Exception:
-        if self.error == "log":
+        if self.error == "residuals":
             return WorkspaceFull()
         kind = {"bounds": BoundsError, "gradient": GradientError}.get(self.error, KernelError)
         text = self.text(words)

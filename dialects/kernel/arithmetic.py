@@ -253,7 +253,7 @@ class DetachOp(UnaryOp):
 
 @irdl_op_definition
 class RecordedOp(BinaryOp):
-    """The value of `rhs`, which comes from a log or a quicker computation, with the derivative of `lhs`."""
+    """The value of `rhs`, which is a residual or comes from quicker code, with the derivative of `lhs`."""
 
     name = "kernel.recorded"
     KINDS: ClassVar[str] = "fiub"

@@ -443,7 +443,8 @@ class ReportOp(Op):
 class CheckOp(ReportOp):
     """Unless `condition` holds, stop the thread and fail the launch.
 
-    The `error` is "bounds", "kernel" or "gradient", which the user gets, or "log" if a log needs more room.
+    The `error` is "bounds", "kernel" or "gradient", which the user gets, or "residuals" if those need more
+    room.
     """
 
     name = "kernel.check"
@@ -453,8 +454,8 @@ class CheckOp(ReportOp):
     error = attr_def(StringAttr)
 
     def verify_(self) -> None:
-        known = self.error.data in ("bounds", "kernel", "gradient", "log")
-        require(known, "the error must be bounds, kernel, gradient or log")
+        known = self.error.data in ("bounds", "kernel", "gradient", "residuals")
+        require(known, "the error must be bounds, kernel, gradient or residuals")
         self.verify_fields(self.inputs[1:])
 
 

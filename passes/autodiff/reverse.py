@@ -46,7 +46,9 @@ class AutodiffReverse(ThreadPass):
             raise self.refuse(op, reason)
         carriers = sum(type(op) is k.LoopOp and bool(op.outputs) for op in walk(func.block))
         for op in differentiate(func, activity, self.stack_bytes * _FEW_LOOPS // max(carriers, _FEW_LOOPS)):
-            raise self.refuse(op, "this value cannot be recomputed: run plan-log and replay-from-log first")
+            raise self.refuse(
+                op, "this value cannot be recomputed: run plan-residuals and load-residuals first"
+            )
 
 
 def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> list[Op]:

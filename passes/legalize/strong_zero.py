@@ -72,7 +72,7 @@ class ExpandStrongZero(ThreadPass):
             k.SplitMinOp: formula(lambda x, y, share: x.apply(k.MinOp, y)),
             k.SplitMaxOp: formula(lambda x, y, share: x.apply(k.MaxOp, y)),
             k.DetachOp: formula(lambda x: x),
-            k.RecordedOp: formula(lambda x, logged: logged),
+            k.RecordedOp: formula(lambda x, recorded: recorded),
             k.CustomBeginOp: lambda b, op: op.inputs,
             k.CustomOp: lambda b, op: op.values,
         }

@@ -38,7 +38,7 @@ class CudaExecutable(Executable):
         self._max_blocks = _SUMMING_BLOCKS if code.sums else None
         # Prints should come in order with Python's. A log that overflows has to be known at once, and so has
         # a derivative that is refused, before any gradient changes.
-        self._waits = any(site.error in ("", "log", "gradient") for site in code.sites)
+        self._waits = any(site.error in ("", "residuals", "gradient") for site in code.sites)
 
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
         return lambda views, scalars, sink: self.run(dim, parts, views, scalars, sink)

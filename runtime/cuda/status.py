@@ -81,7 +81,7 @@ class Status:
             return error
 
         for token in np.flatnonzero(self._read(cuda_abi.FAILED_TOKENS, len(self._launches))).tolist():
-            if site.error != "log" and (sink := self._witness(token)) is not None:
+            if site.error != "residuals" and (sink := self._witness(token)) is not None:
                 unreported = KernelError("a thread failed on the GPU, while an earlier failure was pending")
                 sink.failure = sink.failure or (exception() if token == first else unreported)
         return exception()

@@ -233,7 +233,7 @@ kernel.func @colliding(%x: !floats, %y: !floats, %i: i32) {
 !floats = !kernel.array<f32[?], [4]>
 kernel.func @overwritten(%x: !floats, %y: !floats, %i: i32, %c: f32) {
   kernel.accumulate %x[%i], %c
-  // expected-error @below {{run plan-log and replay-from-log first}}
+  // expected-error @below {{run plan-residuals and load-residuals first}}
   %v = kernel.load %x[%i] : f32
   %s = kernel.sin %v : f32
   kernel.accumulate %y[%i], %s

@@ -436,7 +436,7 @@ kernel.func @bound_of_a_float(%v: f32) {
 // -----
 
 kernel.func @check_error(%c: i1) {
-  // expected-error @below {{the error must be bounds, kernel, gradient or log}}
+  // expected-error @below {{the error must be bounds, kernel, gradient or residuals}}
   kernel.check %c {error = "oops", message = ""}
   kernel.yield
 }

@@ -1,4 +1,4 @@
-// RUN: kopt %s -p instrument-record --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p save-residuals --split-input-file --verify-diagnostics | filecheck %s
 
 !floats = !kernel.array<f32[?], [4]>
 
@@ -25,7 +25,7 @@ kernel.func @slot(%x: !floats, %j: i32) attributes {rank = 2} {
 // CHECK:         %[[FULL:.*]] = kernel.lt %[[LIMIT]], %[[WORD]]
 // CHECK-NEXT:    %[[NOW:.*]], %{{.*}} = kernel.if %[[FULL]]
 // CHECK-NEXT:      kernel.atomic %page_count{{.*}} {kind = "add"}
-// CHECK:           kernel.check {{.*}} {error = "log"
+// CHECK:           kernel.check {{.*}} {error = "residuals"
 // CHECK:           kernel.store %pages{{[_0-9]*}}[%[[PAGE]],
 // CHECK:         } else {
 // CHECK-NEXT:      kernel.yield %[[PAGE]], %[[WORD]]
@@ -57,7 +57,7 @@ kernel.func @unmarked(%x: !floats, %j: i32, %v: f32) {
 
 // -----
 
-// expected-error @below {{instrument-record: it takes a function at stage thread}}
+// expected-error @below {{save-residuals: it takes a function at stage thread}}
 kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield

@@ -1,4 +1,4 @@
-// RUN: kopt %s -p replay-from-log --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p load-residuals --split-input-file --verify-diagnostics | filecheck %s
 
 !floats = !kernel.array<f32[?], [4]>
 
@@ -49,7 +49,7 @@ kernel.func @unmarked(%x: !floats, %j: i32) {
 
 // -----
 
-// expected-error @below {{replay-from-log: it takes a function at stage thread}}
+// expected-error @below {{load-residuals: it takes a function at stage thread}}
 kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield

@@ -1,7 +1,7 @@
-"""The log: values that an adjoint needs and cannot recompute, written down by the forward launch.
+"""Residuals: values that an adjoint needs and cannot recompute, saved by the forward launch.
 
-They are the results of atomics, and loads that may see their own thread's writes. The log is made of
-ordinary arrays, so that no later pass knows about it. A value outside any loop has a `slot` array
+They are the results of atomics, and loads that may see their own thread's writes. They are kept in
+ordinary arrays, so no later pass knows about them. A value outside any loop has a `slot` array
 with one element per thread. Values in loops go to a chain of `pages` for each thread, which starts
 at the page of its own number. The last word of a page names the next one, taken from `page_count`.
 A cursor into that chain is carried through the control flow like any other integer.
@@ -22,19 +22,17 @@ from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.reverse import differentiate
 from kerngrad.protocol.code import Role
 
-_LOGGED = "residual"
-
 
 @dataclass(frozen=True)
-class PlanLog(ThreadPass):
-    """Mark the values that the forward launch must log for its adjoint.
+class PlanResiduals(ThreadPass):
+    """Mark the values that the forward launch must save for its adjoint.
 
     It differentiates a copy of the kernel, and sees which of the values in doubt are used.
 
         %slot = kernel.atomic %n[], %one {kind = "add"}    ->    ... {kind = "add", residual}
     """
 
-    name = "plan-log"
+    name = "plan-residuals"
 
     def run(self, func: k.FuncOp) -> None:
         has_atomics = any(type(op) is k.AtomicOp and op.output.first_use for op in walk(func.block))
@@ -42,61 +40,61 @@ class PlanLog(ThreadPass):
             trial = func.clone()
             originals = dict(zip(walk(trial.block), walk(func.block), strict=True))
             for op in differentiate(trial, Activity(trial)):
-                originals[op].attributes[_LOGGED] = UnitAttr()
+                originals[op].attributes["residual"] = UnitAttr()
 
 
 @dataclass(frozen=True)
-class InstrumentRecord(ThreadPass):
-    """Make the forward launch write the values that `plan-log` marked to its log.
+class SaveResiduals(ThreadPass):
+    """Make the forward launch save the values that `plan-residuals` marked.
 
     %v = kernel.load %x[%j] {residual}    ->    %v = kernel.load %x[%j]
                                               kernel.store %slot_0[%i], %v
     """
 
-    name = "instrument-record"
+    name = "save-residuals"
 
     def run(self, func: k.FuncOp) -> None:
-        _Logger.apply(func, writing=True)
+        _ResidualRewriter.apply(func, writing=True)
 
 
 @dataclass(frozen=True)
-class ReplayFromLog(ThreadPass):
-    """Take the values that `plan-log` marked from the log, ready for `autodiff-reverse`.
+class LoadResiduals(ThreadPass):
+    """Take the values that `plan-residuals` marked from where they were saved, ready for `autodiff-reverse`.
 
     %v = kernel.load %x[%j] {residual}    ->    %0 = kernel.load %x[%j]
                                               %1 = kernel.load %slot_0[%i]
                                               %v = kernel.recorded %0, %1
     """
 
-    name = "replay-from-log"
+    name = "load-residuals"
 
     def run(self, func: k.FuncOp) -> None:
-        _Logger.apply(func, writing=False)
+        _ResidualRewriter.apply(func, writing=False)
 
 
 def _word_count(op: Op) -> int:
     return len(op.outputs) * (2 if info(op.outputs[0].type).bits == 64 else 1)
 
 
-class _Logger(Carrier):
-    """Copies a kernel with its log's reads or writes added. One class does both, so that they agree."""
+class _ResidualRewriter(Carrier):
+    """Copies a kernel with the loads or stores of its residuals. One class does both, so that they agree."""
 
     @classmethod
     def apply(cls, func: k.FuncOp, writing: bool) -> None:
-        logged = [op for op in walk(func.block) if op.attributes.pop(_LOGGED, None) and op.results]
+        residuals = [op for op in walk(func.block) if op.attributes.pop("residual", None) and op.results]
         marks = writing and any(type(op) is k.MarkWinnerOp for op in walk(func.block))
-        if logged or marks:
-            logger = cls(func, logged, writing)
-            logger.block(func.block, logger.b.entry.args)
-            set_body(func, logger.b)
+        if residuals or marks:
+            rewriter = cls(func, residuals, writing)
+            rewriter.block(func.block, rewriter.b.entry.args)
+            set_body(func, rewriter.b)
             sweep(func)
 
-    def __init__(self, func: k.FuncOp, logged: list[Op], writing: bool) -> None:
+    def __init__(self, func: k.FuncOp, residuals: list[Op], writing: bool) -> None:
         self.writing = writing
         self.rank = func.integer("rank")
-        self.paged = {op for op in logged if loop_depth(op)}
+        self.paged = {op for op in residuals if loop_depth(op)}
         self.slots: dict[Op, Value] = {}
-        for number, op in enumerate(op for op in logged if op not in self.paged):
+        for number, op in enumerate(op for op in residuals if op not in self.paged):
             element, count = op.outputs[0].type, len(op.outputs)
             size, outer = info(element).size, (None,) * self.rank
             slot = array_type(element, (*outer, count), (*outer[1:], count * size, size))
@@ -116,11 +114,11 @@ class _Logger(Carrier):
         results = super().op(op)
         if op not in self.slots and op not in self.paged:
             return results
-        logged = self._paged(op, results) if op in self.paged else self._slot(op, results)
+        saved = self._paged(op, results) if op in self.paged else self._slot(op, results)
         return (
             results
             if self.writing
-            else [self.b.op(k.RecordedOp, *pair) for pair in zip(results, logged, strict=True)]
+            else [self.b.op(k.RecordedOp, *pair) for pair in zip(results, saved, strict=True)]
         )
 
     def _slot(self, op: Op, results: Sequence[Value]) -> Sequence[Value]:
@@ -149,7 +147,11 @@ class _Logger(Carrier):
         link = [self.carried[0], b.constant(self.page_size - 1, i32)]
         if self.writing:
             page = b.atomic("add", self.values[self.page_count], (), b.constant(1, i64))
-            b.check(b.op(k.LtOp, page, b.convert(b.dim(pages, 0), i64)), "log", "the log is full")
+            b.check(
+                b.op(k.LtOp, page, b.convert(b.dim(pages, 0), i64)),
+                "residuals",
+                "the pages of residuals are full",
+            )
             b.store(pages, link, [b.convert(page, u32)])
         else:
             (page,) = b.load(pages, link)

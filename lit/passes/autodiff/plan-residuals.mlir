@@ -1,4 +1,4 @@
-// RUN: kopt %s -p plan-log --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p plan-residuals --split-input-file --verify-diagnostics | filecheck %s
 
 !floats = !kernel.array<f32[?], [4]>
 !ints = !kernel.array<i32[?], [4]>
@@ -72,7 +72,7 @@ kernel.func @another_element(%x: !floats, %y: !floats, %i: i32, %c: f32) {
 
 // -----
 
-// expected-error @below {{plan-log: it takes a function at stage thread}}
+// expected-error @below {{plan-residuals: it takes a function at stage thread}}
 kernel.func @lowered(%address: i64, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   machine.store %address, %v
   kernel.yield
