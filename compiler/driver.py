@@ -133,7 +133,7 @@ def _adjoint(variant: r.Adjoint, compiler: Compiler, target: Target) -> ModuleOp
     pipelines.run([SetActivity(seeded=variant.seeded)], module)
     pipelines.run(f"adjoint{{stack_bytes={_STACK_BYTES[target.kind]}}}", module)
     if variant.check_nan:
-        pipelines.run("blame-non-finite", module)
+        pipelines.run("check-nan", module)
     return module
 
 

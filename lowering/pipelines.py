@@ -31,7 +31,7 @@ _HOMES = {
     "inspect-writes": "passes.instrument.inspector.InspectWrites",
     "lower-grids": "passes.sparse.lower.LowerGrids",
     "mark-accesses": "passes.instrument.races.MarkAccesses",
-    "blame-non-finite": "passes.instrument.nonfinite.BlameNonFinite",
+    "check-nan": "passes.instrument.check_nan.CheckNan",
     "insert-bounds-checks": "passes.legalize.bounds.InsertBoundsChecks",
     "widen-products": "passes.legalize.products.WidenProducts",
     "raise-updates": "passes.legalize.updates.RaiseUpdates",

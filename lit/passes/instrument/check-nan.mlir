@@ -1,16 +1,16 @@
-// RUN: kopt %s -p blame-non-finite --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p check-nan --split-input-file --verify-diagnostics | filecheck %s
 
 !floats = !kernel.array<f32[?], [4]>
 
-// The quotient is to blame unless an operand is, and the select passes on only the blame of what it picks.
+// The quotient is to origin unless an operand is, and the select passes on only the origin of what it picks.
 // CHECK-LABEL: @quotient
 // CHECK:       %[[VERDICT:.*]] = kernel.local : !kernel.local<i32, 1>
 // CHECK:       %[[I:.*]] = kernel.thread_id
 // CHECK:       %[[Q:.*]] = kernel.div %a, %b
 // CHECK-NEXT:  %[[FINITE:.*]] = kernel.isfinite %[[Q]]
-// CHECK-NEXT:  %[[BLAME:.*]] = kernel.select %[[FINITE]], %[[NONE:.*]], %[[LINE:.*]] : i32
+// CHECK-NEXT:  %[[ORIGIN:.*]] = kernel.select %[[FINITE]], %[[NONE:.*]], %[[LINE:.*]] : i32
 // CHECK-NEXT:  %[[D:.*]] = kernel.select %keep, %[[Q]], %a
-// CHECK-NEXT:  kernel.select %keep, %[[BLAME]], %[[NONE]] : i32
+// CHECK-NEXT:  kernel.select %keep, %[[ORIGIN]], %[[NONE]] : i32
 // CHECK:       kernel.accumulate %x_shadow[%[[I]]], %[[D]]
 // CHECK:       kernel.set %[[VERDICT]]
 // CHECK:       %[[FOUND:.*]] = kernel.get %[[VERDICT]]
@@ -27,8 +27,8 @@ kernel.func @quotient(%x: !floats, %a: f32, %b: f32, %keep: i1, %x_shadow: !floa
 }
 
 // CHECK-LABEL: @carried
-// CHECK:       kernel.loop %{{.*}} < %n (%{{.*}} = %a, %[[BLAME:.*]] = %{{.*}}) {
-// CHECK:         kernel.eq %[[BLAME]]
+// CHECK:       kernel.loop %{{.*}} < %n (%{{.*}} = %a, %[[ORIGIN:.*]] = %{{.*}}) {
+// CHECK:         kernel.eq %[[ORIGIN]]
 kernel.func @carried(%x: !floats, %a: f32, %n: i32, %x_shadow: !floats) attributes {extras = [#kernel.extra<shadow 0>]} {
   %true = kernel.constant 1 : i1
   %d = kernel.loop %k < %n (%s = %a) {

@@ -23,48 +23,48 @@ _MESSAGE = (
 
 
 @dataclass(frozen=True)
-class BlameNonFinite(ThreadPass):
+class CheckNan(ThreadPass):
     """Make an adjoint fail at the line that gave rise to a NaN or an infinity which reaches a shadow.
 
-    Beside each float goes its blame: 0 if it is finite, and else the number of the line that first made a
+    Beside each float goes its origin: 0 if it is finite, and else the number of the line that first made a
     value on its way non-finite. So one that a select or a zero derivative discards is never reported.
 
         %d = kernel.div %a, %b                    %d = kernel.div %a, %b
         kernel.accumulate %x_shadow[%i], %d  ->   %finite = kernel.isfinite %d
-                                                  %blame = kernel.select %finite, %zero, %line
+                                                  %origin = kernel.select %finite, %zero, %line
                                                   kernel.accumulate %x_shadow[%i], %d
                                                   ...
-                                                  kernel.check %innocent, %i {error = "gradient"}
+                                                  kernel.check %no_origin, %i {error = "gradient"}
     """
 
-    name = "blame-non-finite"
+    name = "check-nan"
 
     def run(self, func: k.FuncOp) -> None:
         shadows = {array for array, extra in func.extra_arrays().items() if extra.role is Role.SHADOW}
         if not shadows:
             raise self.refuse(func, "it takes an adjoint, with shadows: run autodiff-reverse first")
         b = fresh_body(func)
-        blamer = _Blamer(b, shadows)
-        blamer.block(func.block, b.entry.args)
-        verdict = blamer.verdict()
-        for number, b.location in blamer.lines.values():
+        tracker = _OriginTracker(b, shadows)
+        tracker.block(func.block, b.entry.args)
+        verdict = tracker.verdict()
+        for number, b.location in tracker.lines.values():
             refuse_derivative(func, verdict.eq(number), _MESSAGE)
         set_body(func, b)
 
 
-class _Blamer(Rebuilder):
+class _OriginTracker(Rebuilder):
     def __init__(self, b: Builder, shadows: set[Value]) -> None:
         super().__init__(b, {})
         self.lines: dict[object, tuple[int, LocationAttr]] = {}
         self._shadows = shadows
         self._zero = b.constant(0, i32)
-        self._blames: dict[Value, Value] = {}
-        """For each new float, and for each new local of floats a local of blames."""
+        self._origins: dict[Value, Value] = {}
+        """For each new float, and for each new local of floats a local of origins."""
         (self._verdict,) = b.make(k.LocalOp, (), [local_type(i32, 1)])
         b.set(self._verdict, self._zero, self._zero)
 
     def verdict(self) -> Expr:
-        """The blame of the first non-finite value that the thread has written to a shadow."""
+        """The origin of the first non-finite value that the thread has written to a shadow."""
         return Expr(self.b, self.b.get(self._verdict, self._zero))
 
     def op(self, op: Op) -> Sequence[Value]:
@@ -83,53 +83,53 @@ class _Blamer(Rebuilder):
             return self._unpacked(found, count)
         results = super().op(op)
         if type(op) is k.LocalOp and is_float(k.slots(op.output).element):
-            (self._blames[results[0]],) = b.make(k.LocalOp, (), [local_type(i32, k.slots(op.output)[1])])
+            (self._origins[results[0]],) = b.make(k.LocalOp, (), [local_type(i32, k.slots(op.output)[1])])
         elif type(op) is k.SetOp and is_float(op.value.type):
-            b.set(self._blames[operands[0]], operands[1], self._blame(operands[2]))
+            b.set(self._origins[operands[0]], operands[1], self._origin(operands[2]))
         elif isinstance(op, k.AccessOp) and op.array in self._shadows and op.EFFECTS.writes:
-            blames = [self._judged(value, [self._blame(value)]) for value in self.new(op.values)]
-            b.set(self._verdict, self._zero, self._first([self.verdict().value, *blames]))
+            origins = [self._origin_of_result(value, [self._origin(value)]) for value in self.new(op.values)]
+            b.set(self._verdict, self._zero, self._first([self.verdict().value, *origins]))
         for result in results:
             if type(op) not in (k.ConstantOp, k.LocalOp) and is_float(result.type) and result not in operands:
-                self._blames[result] = self._judged(result, self._inherited(op, operands))
+                self._origins[result] = self._origin_of_result(result, self._inherited(op, operands))
         return results
 
     def _inherited(self, op: Op, operands: Sequence[Value]) -> list[Value]:
         if type(op) is k.GetOp:
-            return [self.b.get(self._blames[operands[0]], operands[1])]
+            return [self.b.get(self._origins[operands[0]], operands[1])]
         if type(op) is k.SelectOp:
-            return [self.b.select(operands[0], *map(self._blame, operands[1:]))]
-        return [self._blame(operand) for operand in operands]
+            return [self.b.select(operands[0], *map(self._origin, operands[1:]))]
+        return [self._origin(operand) for operand in operands]
 
-    def _judged(self, value: Value, inherited: Sequence[Value]) -> Value:
+    def _origin_of_result(self, value: Value, inherited: Sequence[Value]) -> Value:
         b = self.b
         line = tuple((frame.filename, frame.lineno) for frame in frames(b.location))
         number, _ = self.lines.setdefault(line, (len(self.lines) + 1, b.location))
-        blame = self._first([*inherited, b.constant(number, i32)])
-        return b.select(b.op(k.IsFiniteOp, value), self._zero, blame)
+        origin = self._first([*inherited, b.constant(number, i32)])
+        return b.select(b.op(k.IsFiniteOp, value), self._zero, origin)
 
-    def _first(self, blames: Sequence[Value]) -> Value:
+    def _first(self, origins: Sequence[Value]) -> Value:
         """The first that is not 0."""
-        found = Expr(self.b, blames[-1])
-        for blame in (Expr(self.b, each) for each in reversed(blames[:-1])):
-            found = where(blame.eq(0), found, blame)
+        found = Expr(self.b, origins[-1])
+        for origin in (Expr(self.b, each) for each in reversed(origins[:-1])):
+            found = where(origin.eq(0), found, origin)
         return found.value
 
-    def _blame(self, value: Value) -> Value:
-        return self._blames.get(value, self._zero)
+    def _origin(self, value: Value) -> Value:
+        return self._origins.get(value, self._zero)
 
-    # Ifs and loops carry the blames of their floats after their own values.
+    # Ifs and loops carry the origins of their floats after their own values.
 
     def _region(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
-        outer = dict(self._blames)  # The builder may give an outer value again, whose blame must dominate.
+        outer = dict(self._origins)  # The builder may give an outer value again, whose origin must dominate.
         yielded = self._packed(self.block(block, arguments))
-        self._blames = outer
+        self._origins = outer
         return yielded
 
     def _packed(self, values: Sequence[Value]) -> list[Value]:
-        return [*values, *(self._blame(value) for value in values if is_float(value.type))]
+        return [*values, *(self._origin(value) for value in values if is_float(value.type))]
 
     def _unpacked(self, packed: Sequence[Value], count: int) -> Sequence[Value]:
         floats = [value for value in packed[:count] if is_float(value.type)]
-        self._blames.update(zip(floats, packed[count:], strict=True))
+        self._origins.update(zip(floats, packed[count:], strict=True))
         return packed[:count]
