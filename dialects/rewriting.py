@@ -114,8 +114,8 @@ def _erase(op: Op) -> None:
     op.drop_all_references()
 
 
-def sweep(func: k.FuncOp) -> None:
-    """Erase the ops without regions whose results nothing uses, as a rewrite tends to leave behind."""
+def dce(func: k.FuncOp) -> None:
+    """Dead code elimination: erase each op that has no side effect and whose results nothing uses."""
 
     def visit(block: Block) -> None:
         for op in reversed(ops(block)):

@@ -11,7 +11,7 @@ from kerngrad.dialects.interfaces import (
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, fresh_body, set_body, sweep
+from kerngrad.dialects.rewriting import KernelPass, dce, fresh_body, set_body
 from kerngrad.lowering.cpu import features
 from kerngrad.lowering.cpu.compaction import obstacle
 from kerngrad.lowering.cpu.lane_rules import RULES
@@ -85,5 +85,5 @@ class Vectorize(KernelPass):
             v.whole_body(func)
         set_body(func, b)
         func.attributes["lanes"] = integer_attr(width)
-        sweep(func)
+        dce(func)
         self.advance(func, Stage.SIMD)

@@ -17,7 +17,7 @@ from kerngrad.dialects.interfaces import (
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, Rule, hoist, hoistable, rewrite, set_body, sweep
+from kerngrad.dialects.rewriting import KernelPass, Rule, dce, hoist, hoistable, rewrite, set_body
 from kerngrad.dialects.types import (
     SCALARS,
     f32,
@@ -132,7 +132,7 @@ class _Worker:
             machine.AtomicOp: lambda b, op: _atomic(b, op) if op in atomics else None,
         }
         rewrite(func, rules)
-        sweep(func)
+        dce(func)
 
     def chunks(self, body: list[Op]) -> None:
         """The unit of work is a group of threads that run together. A chunk is a run of groups."""

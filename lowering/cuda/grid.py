@@ -18,7 +18,7 @@ from kerngrad.dialects.interfaces import (
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, hoist, hoistable, set_body, sweep
+from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, dce, hoist, hoistable, set_body
 from kerngrad.dialects.types import f32, f64, i32, i64, info, u64
 from kerngrad.lowering.cuda import additions, intrinsics, status
 from kerngrad.lowering.cuda.sums import Sums, Target
@@ -67,7 +67,7 @@ class MapToGrid(KernelPass):
         entry.build(sums)
         func.attributes.pop("names", None)
         set_body(func, entry.b)
-        sweep(func)
+        dce(func)
         self.advance(func, Stage.CUDA_GRID)
 
 

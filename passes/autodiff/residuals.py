@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import UnitAttr
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.expr import Expr, thread_number
-from kerngrad.dialects.rewriting import Carrier, ThreadPass, fresh_body, set_body, sweep
+from kerngrad.dialects.rewriting import Carrier, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import SCALARS, array_type, i1, i32, i64, info, like, u32, u64
 from kerngrad.passes.analysis.accesses import loop_depth
 from kerngrad.passes.analysis.activity import Activity
@@ -87,7 +87,7 @@ class _ResidualRewriter(Carrier):
             rewriter = cls(func, residuals, writing)
             rewriter.block(func.block, rewriter.b.entry.args)
             set_body(func, rewriter.b)
-            sweep(func)
+            dce(func)
 
     def __init__(self, func: k.FuncOp, residuals: list[Op], writing: bool) -> None:
         self.writing = writing

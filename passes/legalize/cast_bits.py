@@ -16,7 +16,7 @@ from xdsl.ir import Attribute, Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.expr import Expr
-from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, sweep
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import i1, info, is_float, like
 from kerngrad.passes.analysis.graph import Graph, merges
 
@@ -61,7 +61,7 @@ class LegalizeCastBits(ThreadPass):
         if any(is_float(op.output.type) for op in casts) and any(is_float(op.inputs[0].type) for op in casts):
             raiser = _Raiser(func, casts)
             set_body(func, raiser.b, raiser.block(func.block, raiser.b.entry.args))
-            sweep(func)
+            dce(func)
 
 
 def _xor(x: Part, y: Part) -> Part:

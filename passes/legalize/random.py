@@ -14,7 +14,7 @@ from xdsl.ir import Attribute
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.expr import Expr, thread_number
-from kerngrad.dialects.rewriting import Carrier, ThreadPass, fresh_body, set_body, sweep
+from kerngrad.dialects.rewriting import Carrier, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import f32, i32, u32, u64
 
 _ROUNDS = 13
@@ -43,7 +43,7 @@ class ExpandRandom(ThreadPass):
             expander = _Expander(func, draws)
             expander.block(func.block, expander.b.entry.args)
             set_body(func, expander.b)
-            sweep(func)
+            dce(func)
 
 
 class _Expander(Carrier):

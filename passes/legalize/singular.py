@@ -8,7 +8,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
-from kerngrad.dialects.rewriting import Rule, ThreadPass, formula, fresh_body, rewrite, set_body, sweep
+from kerngrad.dialects.rewriting import Rule, ThreadPass, dce, formula, fresh_body, rewrite, set_body
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.elementwise import carriers
@@ -45,7 +45,7 @@ class ExpandSingular(ThreadPass):
             **dict.fromkeys([k.InvariantOp, k.CompleteOp, k.RecordedOp], lambda b, op: [op.rhs]),
         }
         rewrite(func, marks)
-        sweep(func)
+        dce(func)
         if origins := [op for op in walk(func.block) if type(op) is k.SingularOp]:
             checker = _Checker(func, origins)
             set_body(func, checker.b, checker.block(func.block, checker.b.entry.args))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer
 from kerngrad.dialects.expr import Expr, where
-from kerngrad.dialects.rewriting import Rule, ThreadPass, formula, rewrite, sweep
+from kerngrad.dialects.rewriting import Rule, ThreadPass, dce, formula, rewrite
 from kerngrad.dialects.types import is_float
 
 
@@ -79,7 +79,7 @@ class ExpandStrongZero(ThreadPass):
         rewrite(func, rules)
         if func.rule_table:
             func.detach_region(func.rule_table)
-        sweep(func)
+        dce(func)
 
 
 def _is_finite(value: Value, depth: int = 4) -> bool:

@@ -11,7 +11,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer, walk
-from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, sweep
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import i1, i64, info, is_float
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.graph import Graph, merges
@@ -52,7 +52,7 @@ class RaiseUpdates(ThreadPass):
         if shared and (updates := _Finder(accesses, shared).updates()):
             raiser = _Raiser(func, updates)
             set_body(func, raiser.b, raiser.block(func.block, raiser.b.entry.args))
-            sweep(func)
+            dce(func)
 
 
 def _tell_the_thread(accesses: Accesses, writes: Sequence[k.AccessOp]) -> bool:

@@ -11,7 +11,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.kernel import AccumulationPlan
-from kerngrad.dialects.rewriting import ThreadPass, replace, rewrite, sweep
+from kerngrad.dialects.rewriting import ThreadPass, dce, replace, rewrite
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.cost import period
@@ -150,4 +150,4 @@ class Assume(ThreadPass):
                 op.attributes["no_overlap"] = UnitAttr()
         owned = {arrays[n] for n in self.owned}
         rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if op.array in owned else None})
-        sweep(func)
+        dce(func)

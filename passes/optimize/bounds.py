@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, producer
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.rewriting import ThreadPass, rewrite, sweep
+from kerngrad.dialects.rewriting import ThreadPass, dce, rewrite
 from kerngrad.passes.analysis.accesses import counted_loop
 
 
@@ -22,7 +22,7 @@ class ElideBoundsChecks(ThreadPass):
 
     def run(self, func: k.FuncOp) -> None:
         rewrite(func, {k.CheckOp: _elide})
-        sweep(func)
+        dce(func)
 
 
 def _elide(b: Builder, op: k.CheckOp) -> tuple[()] | None:

@@ -10,7 +10,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
-from kerngrad.dialects.rewriting import ThreadPass, rewrite, sweep
+from kerngrad.dialects.rewriting import ThreadPass, dce, rewrite
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.graph import merges
 
@@ -43,7 +43,7 @@ class FormFma(ThreadPass):
             if _may_fuse(op, side, products, negated)
         }
         rewrite(func, dict.fromkeys([k.AddOp, k.SubOp], lambda b, op: _fuse(b, op, sides.get(op))))
-        sweep(func)
+        dce(func)
 
 
 def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:

@@ -15,7 +15,7 @@ from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.kernel import AccumulationPlan
-from kerngrad.dialects.rewriting import hoist, replace, rewrite, sweep
+from kerngrad.dialects.rewriting import dce, hoist, replace, rewrite
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.repeats import Nest, Repeats, most_trips
 from kerngrad.passes.summation import BLOCK, Variable, ends_block, plausible, two_sum
@@ -30,7 +30,7 @@ def add_in_place(repeats: Repeats) -> None:
     for op, loops in promoted.items():
         _promote(func, op, loops)
     if promoted:
-        sweep(func)
+        dce(func)
         repeats = Repeats(Accesses(func))
     residuals = _residuals(repeats)
 

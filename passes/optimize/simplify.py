@@ -8,7 +8,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, walk
-from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, sweep
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
 from kerngrad.passes.analysis.liveness import live
 
 _SPECULATION_BUDGET = 16
@@ -35,7 +35,7 @@ class Simplify(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         simplifier = _Simplifier(func)
         set_body(func, simplifier.b, simplifier.block(func.block, simplifier.b.entry.args))
-        sweep(func)
+        dce(func)
 
 
 class _Simplifier(Rebuilder):
