@@ -53,10 +53,12 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
         pipelines.run(f"cpu{{{_cpu_options(target, assumptions)}}}", module)
     else:
         pipelines.run("cuda", module)
-    scratch = [(n, None if n in assumptions.copied else additions[n]) for n in arrays.scratch_arrays(module)]
+    scratch = [
+        (n, None if n in assumptions.privatized else additions[n]) for n in arrays.scratch_arrays(module)
+    ]
     sites = reports.sites(module)
-    sums, banded = k.AccumulationPlan.REDUCTION in plans, k.AccumulationPlan.COLORED in plans
-    return emit(module), Code(b"", sites, scratch, instructions, sums, banded, frame_bytes(module), collides)
+    sums, colored = k.AccumulationPlan.REDUCTION in plans, k.AccumulationPlan.COLORED in plans
+    return emit(module), Code(b"", sites, scratch, instructions, sums, colored, frame_bytes(module), collides)
 
 
 def _cpu_options(target: Target, assumptions: Assumptions) -> str:

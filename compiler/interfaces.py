@@ -13,7 +13,7 @@ from kerngrad.language.errors import Frame
 from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.optimize.assume import questions, scattered
+from kerngrad.passes.optimize.assume import privatizable, questions
 from kerngrad.protocol.code import ExtraArray, Signature, Target
 from kerngrad.protocol.layout import Layout
 from kerngrad.protocol.summaries import Interface
@@ -45,7 +45,7 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
 def signature_of(func: k.FuncOp, target: Target) -> Signature:
     """The signature of a variant that `tidy` has finished."""
     traffic, asked = cost.additions(func), questions(func)
-    copiable = {*scattered(func), *(access.array for access in asked.accesses if access.kind == "other")}
+    copiable = {*privatizable(func), *(access.array for access in asked.accesses if access.kind == "other")}
     shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
     return Signature(asked, extra_arrays(func), shared, target.kind == "cpu" and not func.library)
 

@@ -77,9 +77,9 @@ class Assumptions(NamedTuple):
 
     checks: tuple[int, ...] = ()
     owned: tuple[int, ...] = ()
-    banded: tuple[int, ...] = ()
-    copied: tuple[int, ...] = ()
-    apart: tuple[int, ...] = ()
+    colored: tuple[int, ...] = ()
+    privatized: tuple[int, ...] = ()
+    no_overlap: tuple[int, ...] = ()
     narrow: bool = False
 
     def assumed(self) -> dict[str, tuple[int, ...]]:
@@ -97,7 +97,7 @@ class Signature(NamedTuple):
     """What a launch is asked to prove, as accesses of these kinds:
 
         check     the condition of a check, whose number is in `array`
-        update    a `+=` that may turn out to be owned or banded
+        update    a `+=` that may turn out to be owned or colored
         loops     the same if it is of f32, with the counters of the loops around it in `pins`
         revisits  the same with only those loops that may round an element again, if it is owned
         part      the leading indices of a `+=`, which all threads share
@@ -120,7 +120,7 @@ class Code(NamedTuple):
     """An estimate of the instructions in one thread."""
     sums: bool
     """Whether all threads add to one element."""
-    banded: bool
+    colored: bool
     """Whether threads of nearby rows must not run at the same time. See the pass `assume`."""
     stack: int = 0
     """The bytes of its locals."""

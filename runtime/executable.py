@@ -33,5 +33,5 @@ class Executable(abc.ABC):
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
         """Its launch on a `dim` that is not empty, with a view like these for each array and extra array.
 
-        If the code is banded, threads may meet when they are up to `reach` apart along the first axis.
+        If the code is colored, threads may meet when they are up to `reach` apart along the first axis.
         """

@@ -30,7 +30,7 @@ _WIDEST_SITE = 64
 
 
 class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
-    """Gives the premises that hold, and how far apart along the first axis banded threads may meet."""
+    """Gives the premises that hold, and how far apart along the first axis colored threads may meet."""
 
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature.questions, measured=signature.traffic)
@@ -47,22 +47,22 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         owned, reaches = self._tame(params, values)
         tame, threads, workers = {*owned, *reaches}, math.prod(params.dim), pool.num_threads()
         parts = {n: box(accesses, values, views[n]) for n, accesses in self._parts.items() if n not in tame}
-        copied, apart = [], []
+        privatized, no_overlap = [], []
         for n, traffic in self._traffic.items():
             start, stop, _, _ = region(views[n], parts.get(n, ()))
             if n not in tame and is_worth_copies(views[n], stop - start, threads * traffic, workers):
-                copied.append(n)
+                privatized.append(n)
         for n, others in self._others.items():
             if n not in tame and all(_are_apart(parts[n], box([t], values, views[n])) for t in others):
-                apart.append(n)
+                no_overlap.append(n)
         narrow = self._folds and _is_narrow(params.dim)
-        assumptions = Assumptions(checks, owned, tuple(reaches), tuple(copied), tuple(apart), narrow)
+        assumptions = Assumptions(checks, owned, tuple(reaches), tuple(privatized), tuple(no_overlap), narrow)
         return assumptions, max(reaches.values(), default=0)
 
     def _tame(
         self, params: LaunchParams, values: Sequence[AffineInterval]
     ) -> tuple[tuple[int, ...], dict[int, int]]:
-        """The owned arrays, and the reach in each banded one."""
+        """The owned arrays, and the reach in each colored one."""
         if self._updates and min(params.dim) < 2:  # What holds only for one row is not worth its own code.
             params = params._replace(dim=tuple(max(extent, 2) for extent in params.dim))
             values = intervals_of(self.nodes, params)

@@ -90,8 +90,8 @@ def _bit_updates(accesses: Accesses, group: int) -> list[k.AccessOp]:
     return atomics
 
 
-def scattered(func: k.FuncOp) -> list[int]:
-    """The arrays that may be `copied`, without being `apart`."""
+def privatizable(func: k.FuncOp) -> list[int]:
+    """The arrays that may be `privatized`, without being `no_overlap`."""
     repeats = Repeats(Accesses(func))
     plans = (choose_plans(repeats, group) for group in list(repeats.accesses.by_group))
     found = {
@@ -109,9 +109,9 @@ class Assume(ThreadPass):
 
     `checks` are numbered in program order. After them come the branches that few trips of a loop take, which
     are dropped if the loop is too short. In an `owned` array no two threads add to the same element.
-    In a `banded` one only threads of nearby rows do, and the runtime keeps those from running at once. In
-    neither is an f32 element rounded too often. Of a `copied` array each worker is sure to get a scratch
-    copy, so it needs no atomics to fall back on. In one that is `apart`, the launch touches no element both
+    In a `colored` one only threads of nearby rows do, and the runtime keeps those from running at once. In
+    neither is an f32 element rounded too often. Of a `privatized` array each worker is sure to get a scratch
+    copy, so it needs no atomics to fall back on. In one that is `no_overlap`, the launch touches no element both
     by a sum and in another way.
 
         kernel.check %ok                 ->
@@ -122,16 +122,16 @@ class Assume(ThreadPass):
 
     checks: tuple[int, ...] = ()
     owned: tuple[int, ...] = ()
-    banded: tuple[int, ...] = ()
-    copied: tuple[int, ...] = ()
-    apart: tuple[int, ...] = ()
+    colored: tuple[int, ...] = ()
+    privatized: tuple[int, ...] = ()
+    no_overlap: tuple[int, ...] = ()
 
     def run(self, func: k.FuncOp) -> None:
         checks = [*(op for op in walk(func.block) if type(op) is k.CheckOp), *_rare_branches(func)]
         arrays = func.arrays
         for numbers, things, noun in (
             (self.checks, checks, "check"),
-            (self.owned + self.banded + self.copied + self.apart, arrays, "array"),
+            (self.owned + self.colored + self.privatized + self.no_overlap, arrays, "array"),
         ):
             for number in numbers:
                 if not 0 <= number < len(things):
@@ -139,14 +139,14 @@ class Assume(ThreadPass):
         dropped = {checks[number] for number in self.checks}
         for op in reversed([op for op in walk(func.block) if op in dropped]):  # the inner ones first
             replace(op, k.yielded(op.blocks[1]) if isinstance(op, k.IfOp) else ())
-        plans = {arrays[n]: AccumulationPlan.PRIVATIZED for n in self.copied}
-        plans |= {arrays[n]: AccumulationPlan.COLORED for n in self.banded}
+        plans = {arrays[n]: AccumulationPlan.PRIVATIZED for n in self.privatized}
+        plans |= {arrays[n]: AccumulationPlan.COLORED for n in self.colored}
         plans |= {arrays[n]: AccumulationPlan.OWNED for n in self.owned}
-        apart = {arrays[n] for n in self.apart}
+        no_overlap = {arrays[n] for n in self.no_overlap}
         for op in walk(func.block):
             if type(op) is k.AccumulateOp and op.array in plans:
                 op.attributes["plan"] = k.PlanAttr(plans[op.array])
-            if type(op) is k.AccumulateOp and op.array in apart:
+            if type(op) is k.AccumulateOp and op.array in no_overlap:
                 op.attributes["no_overlap"] = UnitAttr()
         owned = {arrays[n] for n in self.owned}
         rewrite(func, {k.AtomicOp: lambda b, op: demote(b, op) if op.array in owned else None})

@@ -69,7 +69,7 @@ class CpuExecutable(Executable):
         useful = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)
         chunks = min(work // _WORTH_A_CHUNK, _MOST_CHUNKS) if useful > 1 else 1
         # Banded code runs in two rounds: the even chunks, and then the odd ones that lie between them.
-        rounds = [(reach + 1, 0), (reach + 1, 1)] if self.code.banded and useful > 1 else [(0, 0)]
+        rounds = [(reach + 1, 0), (reach + 1, 1)] if self.code.colored and useful > 1 else [(0, 0)]
         padded = *dim, *_PADDING[len(dim) :]
         headers = [_pack_header(*padded, id(self._reporter), chunks, *each) for each in rounds]
 

@@ -1,6 +1,6 @@
-// RUN: kopt %s -p 'assume{checks=1 owned=0 banded=1},plan-accumulation' --split-input-file --verify-diagnostics | filecheck %s
-// RUN: not kopt %s -p 'assume{apart=2}' --split-input-file 2>&1 | filecheck %s --check-prefix=ABSENT
-// RUN: kopt %s -p 'assume{apart=0},plan-accumulation' --split-input-file | filecheck %s --check-prefix=APART
+// RUN: kopt %s -p 'assume{checks=1 owned=0 colored=1},plan-accumulation' --split-input-file --verify-diagnostics | filecheck %s
+// RUN: not kopt %s -p 'assume{no_overlap=2}' --split-input-file 2>&1 | filecheck %s --check-prefix=ABSENT
+// RUN: kopt %s -p 'assume{no_overlap=0},plan-accumulation' --split-input-file | filecheck %s --check-prefix=NO_OVERLAP
 
 // ABSENT: there is no array 2
 
@@ -27,9 +27,9 @@ kernel.func @stencil(%y: !kernel.array<f32[?], [4]>, %u: !kernel.array<f32[?], [
 }
 
 // Only the launch knows that rows %old and %new differ.
-// APART-LABEL: @buffers
-// APART:       kernel.accumulate %u[%new, %j], %v {no_overlap, plan = #kernel.plan<maybe_privatized>}
-// APART-NEXT:  kernel.accumulate %w[%new, %j], %x {plan = #kernel.plan<atomic>}
+// NO_OVERLAP-LABEL: @buffers
+// NO_OVERLAP:       kernel.accumulate %u[%new, %j], %v {no_overlap, plan = #kernel.plan<maybe_privatized>}
+// NO_OVERLAP-NEXT:  kernel.accumulate %w[%new, %j], %x {plan = #kernel.plan<atomic>}
 kernel.func @buffers(%u: !kernel.array<f32[?, ?], [?, 4]>, %w: !kernel.array<f32[?, ?], [?, 4]>, %old: i32, %new: i32, %ok: i1) {
   %i = kernel.thread_id {axis = 0} : i32
   %j = kernel.mul %i, %i : i32
