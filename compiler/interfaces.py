@@ -13,7 +13,7 @@ from kerngrad.language.errors import Frame
 from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.optimize.assume import privatizable, questions
+from kerngrad.passes.optimize.assume import launch_queries, privatizable
 from kerngrad.protocol.code import ExtraArray, Signature, Target
 from kerngrad.protocol.layout import Layout
 from kerngrad.protocol.summaries import Interface
@@ -44,7 +44,7 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
 
 def signature_of(func: k.FuncOp, target: Target) -> Signature:
     """The signature of a variant that `tidy` has finished."""
-    traffic, asked = cost.additions(func), questions(func)
+    traffic, asked = cost.additions(func), launch_queries(func)
     copiable = {*privatizable(func), *(access.array for access in asked.accesses if access.kind == "other")}
     shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
     return Signature(asked, extra_arrays(func), shared, target.kind == "cpu" and not func.library)

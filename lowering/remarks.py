@@ -47,10 +47,10 @@ def remarks(func: k.FuncOp, gpu: bool) -> Iterator[tuple[Frame, str, str]]:
         elif "row_of" in op.attributes:
             yield place[-1], name(arrays[op.integer("row_of")]), "row cache"
         elif isinstance(op, simd.MemoryOp | simd.AddTotalsOp | machine.MemoryOp):
-            array, copied = _array_of(op.inputs[0])
+            array, privatized = _array_of(op.inputs[0])
             if array is None:
                 continue
-            yield place[-1], name(array), _method(op, gpu) + " in a private copy" * (copied and not gpu)
+            yield place[-1], name(array), _method(op, gpu) + " in a private copy" * (privatized and not gpu)
 
 
 def _method(op: Op, gpu: bool) -> str:

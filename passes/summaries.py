@@ -12,7 +12,7 @@ from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.graph import controls
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.analysis.races import carrying, doubts, race_kind, rehearsed, suspects
+from kerngrad.passes.analysis.races import carrying, doubts, race_check_slice, race_kind, suspects
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.autodiff.conflicts import are_resolved
 from kerngrad.passes.autodiff.reverse import differentiate
@@ -82,7 +82,7 @@ def _update_kind(op: k.AccessOp) -> str:
 
 def _race_check_summary(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:
     """What the host needs for an instrumented run, given the accesses that may race."""
-    func, ops = accesses.func, rehearsed(accesses) if sites else ()
+    func, ops = accesses.func, race_check_slice(accesses) if sites else ()
     needed, passing = {op.array for op in ops if isinstance(op, k.AccessOp)}, carrying(func, sites)
     return RaceCheckSummary(
         sites=[*sites.values()],

@@ -44,7 +44,7 @@ kernel.func @plans(%x: !floats, %i: i32, %v: f32, %w: f32) {
 }
 
 // The copy holds f64, so its elements are twice as far apart.
-// CHECK-LABEL: @scattered
+// CHECK-LABEL: @maybe_privatized
 // CHECK:       %[[TWO:.*]] = kernel.constant 2 : i64
 // CHECK:       %[[PRESENT:.*]], %[[ORIGIN:.*]] = kernel.scratch %x
 // CHECK-NEXT:  kernel.if %[[PRESENT]] {
@@ -55,7 +55,7 @@ kernel.func @plans(%x: !floats, %i: i32, %v: f32, %w: f32) {
 // CHECK-NEXT:    machine.add_to %[[COPY]], %[[WIDE]]
 // CHECK:       } else {
 // CHECK:         machine.atomic %{{.*}}, %v {kind = "add"}
-kernel.func @scattered(%x: !floats, %i: i32, %v: f32) {
+kernel.func @maybe_privatized(%x: !floats, %i: i32, %v: f32) {
   kernel.accumulate %x[%i], %v {plan = #kernel.plan<maybe_privatized>}
   kernel.yield
 }
@@ -63,7 +63,7 @@ kernel.func @scattered(%x: !floats, %i: i32, %v: f32) {
 // Only a thread that may load its own sum has to be told from the others. An atomic in the kernel rules out delay.
 // BUFFERED-LABEL: @plans
 // BUFFERED-NOT:   machine.buffered_add
-// BUFFERED-LABEL: @scattered
+// BUFFERED-LABEL: @maybe_privatized
 // BUFFERED:       %[[ANY:.*]] = kernel.constant -1 : i64
 // BUFFERED:       machine.buffered_add %{{.*}}, %v, %[[ANY]]
 // BUFFERED-LABEL: @read_back

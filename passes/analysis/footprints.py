@@ -181,17 +181,17 @@ class Footprints:
 
     def is_certain(self, op: k.AccessOp) -> bool:
         """Whether a launch can tell exactly which threads make this access, and where."""
-        touch = self.accesses[op]
-        return all(self.exact[n] for n in (touch.certain, *touch.indices))
+        access = self.accesses[op]
+        return all(self.exact[n] for n in (access.certain, *access.indices))
 
     def of(
         self, accesses: Iterable[k.AccessOp], guarded: bool = False, also: Iterable[Access] = ()
     ) -> AccessSet:
         """These accesses, with only the nodes that they need. Their conditions are kept if `guarded`."""
-        touches = [*(self.accesses[op] for op in accesses), *also]
-        touches = touches if guarded else [touch._replace(certain=-1, frames=()) for touch in touches]
-        touches = list(dict.fromkeys(touch._replace(frames=tuple(touch.frames)) for touch in touches))
-        return pruned(self.nodes, touches)
+        found = [*(self.accesses[op] for op in accesses), *also]
+        found = found if guarded else [access._replace(certain=-1, frames=()) for access in found]
+        found = list(dict.fromkeys(access._replace(frames=tuple(access.frames)) for access in found))
+        return pruned(self.nodes, found)
 
 
 @dataclass(frozen=True)
@@ -206,9 +206,9 @@ class PrintFootprints(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         footprints = Footprints(func)
         texts: list[str] = []
-        for op, _, operands, literal in footprints.nodes:
-            name = ("" if op == "constant" else op) + "_".join(map(str, literal))
+        for kind, _, operands, literal in footprints.nodes:
+            name = ("" if kind == "constant" else kind) + "_".join(map(str, literal))
             texts.append(f"{name}({', '.join(texts[n] for n in operands)})"[:200] if operands else name)
-        for access, touch in footprints.accesses.items():
-            access.attributes["at"] = string_attr(", ".join(texts[n] for n in touch.indices))
-            access.attributes["certain"] = string_attr("yes" if footprints.is_certain(access) else "no")
+        for op, access in footprints.accesses.items():
+            op.attributes["at"] = string_attr(", ".join(texts[n] for n in access.indices))
+            op.attributes["certain"] = string_attr("yes" if footprints.is_certain(op) else "no")

@@ -44,7 +44,7 @@ class Ordering:
         self.releases = [op for op in synchronizing if op.values and accesses.group[op.array] in seen]
         self._results = [value for op in self.acquires for value in op.outputs]
         self._influenced = self._control.downstream(self._results)
-        self._polling = {op: loop for op in self.acquires if (loop := self._steered_loop(op))}
+        self._polling = {op: loop for op in self.acquires if (loop := self._controlled_loop(op))}
         self.waits = {op: loop for op, loop in self._polling.items() if not self._is_lock_free(op, loop)}
         """The acquires that a loop may repeat until another thread acts, each with that loop."""
 
@@ -72,17 +72,17 @@ class Ordering:
         elif op.EFFECTS.writes:
             link([op, *op.inputs], op.written(op.inputs))  # a local
 
-    def _steered_loop(self, op: k.AccessOp) -> k.LoopOp | None:
+    def _controlled_loop(self, op: k.AccessOp) -> k.LoopOp | None:
         """The innermost loop around an acquire whose exit depends on what that gives."""
-        steered = self._control.downstream(op.outputs)
+        dependent = self._control.downstream(op.outputs)
         loops = (each for each in enclosing(op) if type(each) is k.LoopOp)
-        return next((loop for loop in loops if k.yielded(loop.block)[0] in steered), None)
+        return next((loop for loop in loops if k.yielded(loop.block)[0] in dependent), None)
 
     def _may_be_a_signal(self, op: k.AccessOp) -> bool:
         """A plain load of a float is taken for data, unless a loop that computes no float spins on it."""
         if op.EFFECTS.writes or not is_float(op.outputs[0].type):
             return True
-        if (loop := self._steered_loop(op)) is None or any(is_float(value.type) for value in loop.outputs):
+        if (loop := self._controlled_loop(op)) is None or any(is_float(value.type) for value in loop.outputs):
             return False
         writes = (each for each in walk(loop.block) if type(each) in (k.StoreOp, k.AccumulateOp))
         return next(writes, None) is None
@@ -140,7 +140,7 @@ class Ordering:
         """Whether the kernel may rely on its atomics to order other accesses. It errs toward yes."""
         return bool(self.waits) or next(self._pairs(), None) is not None
 
-    def handed_over(self) -> set[k.AccessOp]:
+    def protected_accesses(self) -> set[k.AccessOp]:
         """The accesses through which one thread passes data to another, as under a lock.
 
         Unless something is unlocked in between, two kinds are not among them: those to a slot that an
@@ -220,7 +220,7 @@ def synchronizing(accesses: Accesses) -> list[k.AccessOp]:
     return found
 
 
-def handed_over(accesses: Accesses) -> set[k.AccessOp]:
-    """`Ordering.handed_over`, for a kernel that `order-atomics` has marked."""
+def protected_accesses(accesses: Accesses) -> set[k.AccessOp]:
+    """`Ordering.protected_accesses`, for a kernel that `order-atomics` has marked."""
     ordering = Ordering.of_marked(accesses)
-    return ordering.handed_over() if ordering else set()
+    return ordering.protected_accesses() if ordering else set()

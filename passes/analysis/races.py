@@ -31,7 +31,7 @@ def suspects(
 
 
 def doubts(accesses: Accesses) -> list[k.AccessOp]:
-    """The suspects for which a first launch is rehearsed.
+    """The suspects for which a first launch is preceded by an instrumented run.
 
     A load of what only atomics write is among them only if it may pass on a derivative.
     """
@@ -52,7 +52,7 @@ def carrying(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.AccessOp]:
     return [op for op in loads if any(map(activity.is_active, op.outputs))]
 
 
-def rehearsed(accesses: Accesses) -> set[Op | Value]:
+def race_check_slice(accesses: Accesses) -> set[Op | Value]:
     """The ops and values that decide where the suspects go, and whether their thread gets that far.
 
     A write is among them if such a value may be loaded from its array.

@@ -12,14 +12,14 @@ from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
 from kerngrad.dialects.types import array_type, i1, is_float, like
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.analysis.ordering import handed_over
+from kerngrad.passes.analysis.ordering import protected_accesses
 from kerngrad.passes.legalize.compare_and_store import are_equal
 from kerngrad.protocol.code import Role
 
 
 def conflicting(activity: Activity) -> list[k.AccessOp]:
     """The unresolved writes that may overwrite another thread's value, where a derivative is at stake."""
-    accesses, found, ordered = activity.accesses, [], handed_over(activity.accesses)
+    accesses, found, ordered = activity.accesses, [], protected_accesses(activity.accesses)
     for group, members in accesses.by_group.items():
         if not members or not is_float(k.layout(members[0].array).element):
             continue

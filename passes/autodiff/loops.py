@@ -107,7 +107,7 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
         seeds = [Expr(b, seed) for seed in outer.dense([op.outputs[slot] for slot in slots])]
         sums = FreeSums(sweep, op, trips=len(slots))
 
-        def settle(turn: Value, carried: Sequence[Value]) -> list[Value]:
+        def reverse_winner(turn: Value, carried: Sequence[Value]) -> list[Value]:
             waiting, cotangents = carried[: len(slots)], carried[len(slots) :]
             number, *state = search.pick(turn, waiting)
             due = [Expr(b, each).eq(Expr(b, number)) for each in waiting]
@@ -120,7 +120,7 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
             left = [where(is_due, 0, Expr(b, each)).value for is_due, each in zip(due, waiting, strict=True)]
             return [*left, *b.if_(Expr(b, number).ne(0).value, reverse, lambda: cotangents)]
 
-        results = b.for_(b.constant(len(slots), i32), [*search.numbers, *sums.initial], settle)
+        results = b.for_(b.constant(len(slots), i32), [*search.numbers, *sums.initial], reverse_winner)
         pairs = zip(search.numbers, seeds, strict=True)
         initial = [where(Expr(b, number).eq(0), seed, 0.0).value for number, seed in pairs]
         _hand_back(op, slots, sums, [*initial, *results[len(slots) :]], outer)

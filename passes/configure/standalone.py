@@ -15,7 +15,7 @@ class MakeStandalone(ThreadPass):
     Its extra arrays become plain arguments, and its own launches say what is active and what overlaps.
     It is marked as having had `insert-bounds-checks` and `order-atomics`.
 
-        attributes {active = [0], extras = ["tangent 0"]}    ->    attributes {checked, ordered}
+        attributes {active = [0], extras = [#kernel.extra<tangent 0>]}  ->  attributes {checked, ordered}
     """
 
     name = "make-standalone"

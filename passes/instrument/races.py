@@ -1,4 +1,4 @@
-"""The rehearsal of a launch, which finds threads that race and writes none of the kernel's arrays."""
+"""An instrumented run of a launch, which finds threads that race and writes none of the kernel's arrays."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_b
 from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read
-from kerngrad.passes.analysis.races import race_kind, rehearsed, suspects
+from kerngrad.passes.analysis.races import race_check_slice, race_kind, suspects
 from kerngrad.passes.legalize.atomics import updated
 from kerngrad.protocol.code import Role
 from kerngrad.protocol.index_expr import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
@@ -36,7 +36,7 @@ class MarkAccesses(ThreadPass):
     or a branch, the row also keeps what was written to it, in place of the array.
 
     Any sample that is run so is a possible start of the launch, so each race that it finds is real. A
-    thread that fails a check, waits, or runs out of fuel stops the rehearsal, which the host then resumes.
+    thread that fails a check, waits, or runs out of fuel stops the run, which the host then resumes.
 
     Two accesses are not reported if atomics may have ordered them: the first thread has released since its
     access, and the second access depends on an acquire of something that was released since. That errs only
@@ -63,17 +63,17 @@ class MarkAccesses(ThreadPass):
         accesses = Accesses(func)
         if len(suspects(accesses)) >> SITE_BITS:
             raise self.refuse(func, "the kernel has too many accesses")
-        rehearsal = _Rehearsal(accesses)
-        rehearsal.run_sample()
-        set_body(func, rehearsal.b)
+        run = _InstrumentedRun(accesses)
+        run.run_sample()
+        set_body(func, run.b)
         func.attributes["rank"] = integer_attr(1)
 
 
 class _Words:
-    """A two-dimensional array of the rehearsal's own."""
+    """A two-dimensional array of the instrumented run's own."""
 
-    def __init__(self, rehearsal: Rebuilder, array: Value) -> None:
-        self._b, self._array = rehearsal.b, rehearsal.values[array]
+    def __init__(self, run: Rebuilder, array: Value) -> None:
+        self._b, self._array = run.b, run.values[array]
         self.rows = Expr(self._b, self._b.dim(self._array, 0)).convert(i64)
 
     def __getitem__(self, place: tuple[Operand, Operand]) -> Expr:
@@ -84,13 +84,13 @@ class _Words:
         self._b.store(self._array, indices, [value])
 
 
-class _Rehearsal(Rebuilder):
+class _InstrumentedRun(Rebuilder):
     position: Expr
     """That of the present thread in the sample."""
 
     def __init__(self, accesses: Accesses) -> None:
         self.func = func = accesses.func
-        self.accesses, self.needed = accesses, rehearsed(accesses)
+        self.accesses, self.needed = accesses, race_check_slice(accesses)
         self.sites = {op: n for n, op in enumerate(suspects(accesses))}
         self.numbers = {array: n for n, array in enumerate(func.arrays)}
         self.rank = func.integer("rank")
@@ -131,7 +131,7 @@ class _Rehearsal(Rebuilder):
     def spend(self, word: State, amount: Operand) -> None:
         """Take from a word of the state, and stop if that leaves it negative."""
         self.state[word, 0] = left = self.state[word, 0] - amount
-        self.b.check((left >= 0).value, "kernel", f"the rehearsal is out of {word.name.lower()}")
+        self.b.check((left >= 0).value, "kernel", f"the instrumented run is out of {word.name.lower()}")
 
     def burn(self, block: Block) -> None:
         """Pay for one run of a block."""

@@ -22,7 +22,7 @@ from kerngrad.passes.optimize.accumulation import choose_plans
 from kerngrad.protocol.index_expr import Access, AccessSet
 
 
-def questions(func: k.FuncOp) -> AccessSet:
+def launch_queries(func: k.FuncOp) -> AccessSet:
     """What a launch has to evaluate to choose the options of `assume`. See `jit/analysis/assumptions.py`."""
     accesses, footprints = Accesses(func), Footprints(func)
     repeats, doubtful = Repeats(accesses), list[k.AccessOp]()
@@ -36,8 +36,8 @@ def questions(func: k.FuncOp) -> AccessSet:
             doubtful += sums
     conditions = footprints.checks + [footprints.negation(op.condition) for op in _rare_branches(func)]
     checks = [Access(n, "check", (node,), -1, (), ()) for n, node in enumerate(conditions)]
-    parts = [touch for array in func.arrays for touch in _parts(repeats, footprints, array)]
-    loops = [touch for op in doubtful if op in repeats.nests for touch in _loops(repeats, footprints, op)]
+    parts = [access for array in func.arrays for access in _parts(repeats, footprints, array)]
+    loops = [access for op in doubtful if op in repeats.nests for access in _loops(repeats, footprints, op)]
     return footprints.of(doubtful, also=checks + parts + loops)
 
 
@@ -72,8 +72,8 @@ def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[A
     if k.layout(array).overlapping or any(op.array is not array for op in doubts):
         doubts = []
     for kind, found in ("part", sums), ("other", doubts):
-        for touch in (footprints.accesses[op] for op in found):
-            yield touch._replace(kind=kind, indices=touch.indices[:shared], pins=())
+        for access in (footprints.accesses[op] for op in found):
+            yield access._replace(kind=kind, indices=access.indices[:shared], pins=())
 
 
 def _bit_updates(accesses: Accesses, group: int) -> list[k.AccessOp]:
@@ -108,11 +108,14 @@ class Assume(ThreadPass):
     """Drop the checks that a launch has shown to pass, and plan the sums that it has shown to be tame.
 
     `checks` are numbered in program order. After them come the branches that few trips of a loop take, which
-    are dropped if the loop is too short. In an `owned` array no two threads add to the same element.
-    In a `colored` one only threads of nearby rows do, and the runtime keeps those from running at once. In
-    neither is an f32 element rounded too often. Of a `privatized` array each worker is sure to get a scratch
-    copy, so it needs no atomics to fall back on. In one that is `no_overlap`, the launch touches no element both
-    by a sum and in another way.
+    are dropped if the loop is too short. The other options list arrays:
+
+        owned        no two threads add to the same element
+        colored      only threads of nearby rows do, and the runtime keeps those from running at once
+        privatized   each worker is sure to get a private copy, so no atomics are needed to fall back on
+        no_overlap   the launch touches no element both by a sum and in another way
+
+    In the first two, no f32 element is rounded too often. For example:
 
         kernel.check %ok                 ->
         kernel.accumulate %u[%left], %v      kernel.accumulate %u[%left], %v {plan = #kernel.plan<colored>}

@@ -10,7 +10,7 @@ from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import is_float
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.analysis.ordering import handed_over
+from kerngrad.passes.analysis.ordering import protected_accesses
 from kerngrad.passes.verify.custom import verify_call
 
 
@@ -31,7 +31,7 @@ class VerifyDifferentiable(ThreadPass):
 
 def verify_differentiable(func: k.FuncOp, activity: Activity, rules: Sequence[str] = ("vjp", "jvp")) -> None:
     """`rules` are the kinds of custom rule that the mode can use."""
-    ordered = handed_over(activity.accesses)
+    ordered = protected_accesses(activity.accesses)
     for op in walk(func.block):
         if op in ordered:
             _verify_ordered(op, activity, reverse="vjp" in rules)
