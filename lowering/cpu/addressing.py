@@ -122,7 +122,7 @@ def _split(v: Lanes, index: Value) -> tuple[Value, Value]:
     return b.make(simd.FillOp, [vector, v.mask], [vector.type])[0], b.constant(constant, i32)
 
 
-class Access:
+class VectorAccess:
     """A load, a store or an addition by all running lanes."""
 
     def __init__(self, v: Lanes, op: machine.MemoryOp, kind: type[simd.MemoryOp]) -> None:

@@ -8,7 +8,7 @@ from kerngrad.dialects.base import Op, Value
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import f32, i1, i32, info, local_type, with_lanes
-from kerngrad.lowering.cpu.addressing import Access, address, thread_id
+from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
 
 
@@ -22,7 +22,7 @@ def _total(v: Lanes, old: Value) -> Value:
 
 def _add_to(v: Lanes, op: machine.AddToOp) -> Sequence[Value]:
     if op.address in v.varying:
-        return Access(v, op, simd.AddToOp).build()
+        return VectorAccess(v, op, simd.AddToOp).build()
     if len(op.values) > 1 and v.width >= 4 and info(op.values[0].type).kind == "f":
         terms = [v.masked(v.vector(value).value) for value in op.values]
         return v.b.make(simd.AddTotalsOp, [v.values[op.address], *terms])
@@ -123,8 +123,8 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     k.LocalOp: _local,
     k.GetOp: _get,
     k.SetOp: _set,
-    machine.LoadOp: lambda v, op: Access(v, op, simd.LoadOp).build(),
-    machine.StoreOp: lambda v, op: Access(v, op, simd.StoreOp).build(),
+    machine.LoadOp: lambda v, op: VectorAccess(v, op, simd.LoadOp).build(),
+    machine.StoreOp: lambda v, op: VectorAccess(v, op, simd.StoreOp).build(),
     machine.AddToOp: _add_to,
     machine.SumOp: _sum,
     machine.AtomicOp: _atomic,

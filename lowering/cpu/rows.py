@@ -38,7 +38,7 @@ class Row(NamedTuple):
     parts: tuple[Value | None, ...]
 
 
-class Site(NamedTuple):
+class RowAccess(NamedTuple):
     """An access to one scalar of a row."""
 
     op: Op
@@ -47,23 +47,25 @@ class Site(NamedTuple):
     """The uniform terms of the last index, each with the op that joins it to the others."""
 
 
-class Plan(NamedTuple):
-    sites: list[Site]
+class RowPlan(NamedTuple):
+    sites: list[RowAccess]
     bypassing: set[Op]
     """The ops of the function's own block that reach written memory in other ways. It is flushed first."""
 
 
-def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, Plan]:
+def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
     """The rows that are worth a cache."""
     times, groups = dict(frequencies(func.block)), func.alias_groups()
-    rows: dict[Row, list[Site]] = defaultdict(list)
+    rows: dict[Row, list[RowAccess]] = defaultdict(list)
     users: dict[int, set[Op]] = defaultdict(set)
     for address in walk(func.block):
         if type(address) is k.AddressOp:
             uses = [cast(Op, use.operation) for use in address.output.uses]
             users[groups[address.array]].update(uses)
             if found := _locate(address, varying):
-                rows[found[0]] += [Site(op, address, found[1]) for op in uses if _moves_scalar(op, address)]
+                rows[found[0]] += [
+                    RowAccess(op, address, found[1]) for op in uses if _moves_scalar(op, address)
+                ]
     gains = {row: sum(times[site.op] for site in sites if _walks(site)) for row, sites in rows.items()}
     plans, room = {}, _MOST_SITES
     for row in sorted(rows, key=gains.__getitem__, reverse=True):
@@ -75,7 +77,7 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, Plan]:
         bypassing = set(map(k.outermost, others))
         direct = all(isinstance(op, machine.MemoryOp) for op in others)
         if direct and bypassing.isdisjoint(map(k.outermost, own)):
-            plans[row], room = Plan(rows[row], bypassing), room - len(own)
+            plans[row], room = RowPlan(rows[row], bypassing), room - len(own)
     return plans
 
 
@@ -124,7 +126,7 @@ def _loops_around(op: Op) -> list[Op]:
     return [outer for outer in _around(op) if type(outer) is k.LoopOp]
 
 
-def _walks(site: Site) -> bool:
+def _walks(site: RowAccess) -> bool:
     """Whether the next trip is likely to stay in the line, since it changes no index but the last."""
     loops = _loops_around(site.op)
     return bool(loops) and not any(_changes(index, loops[0]) for index in site.address.indices[:-1])
@@ -146,7 +148,7 @@ def _changes(value: Value, loop: Op) -> bool:
 class RowCache:
     """A direct-mapped cache. A line's tag is its place in the row, which is the same for all lanes."""
 
-    def __init__(self, v: Lanes, row: Row, plan: Plan, position: int) -> None:
+    def __init__(self, v: Lanes, row: Row, plan: RowPlan, position: int) -> None:
         """`position` is that of the row's array among the kernel's."""
         self.v, self.b, self._row = v, v.b, row
         self.bypassing = plan.bypassing
@@ -214,7 +216,7 @@ class RowCache:
 
         self.b.for_(self.b.constant(count, i32), (), trip)
 
-    def _look_up(self, site: Site) -> Value:
+    def _look_up(self, site: RowAccess) -> Value:
         """Bring the scalar's line in, and give the slot of its column."""
         v, b = self.v, self.b
         place = self._place(site)
@@ -244,7 +246,7 @@ class RowCache:
             b.if_(v.reduce("any", new), admit)
         return slot.value
 
-    def _place(self, site: Site) -> Expr:
+    def _place(self, site: RowAccess) -> Expr:
         """How many scalars the uniform parts of the indices lead from the start of the row."""
         v, b, indices = self.v, self.b, site.address.indices
         zero, last = b.constant(0, i32), b.constant(0, indices[-1].type)
@@ -259,7 +261,7 @@ class RowCache:
         )
         return ((here - origin) >> (self._size.bit_length() - 1)) + Expr(b, last).convert(i64)
 
-    def _fetch(self, site: Site, line: Expr, column: Expr, lanes: Value) -> None:
+    def _fetch(self, site: RowAccess, line: Expr, column: Expr, lanes: Value) -> None:
         v, b, known = self.v, self.b, self.v.scattered[site.address.output]
         if known.mask is v.mask:  # Idle lanes have the address of a running one.
             vector, scalar, mask = known.vector, Expr(b, known.scalar) - column * self._size, v.everyone

@@ -21,7 +21,7 @@ from kerngrad.dialects.interfaces import (
 from kerngrad.dialects.rewriting import KernelPass, Rebuilder, copy_op, dce, hoist, hoistable, set_body
 from kerngrad.dialects.types import f32, f64, i32, i64, info, u64
 from kerngrad.lowering.cuda import additions, intrinsics, status
-from kerngrad.lowering.cuda.sums import Sums, Target
+from kerngrad.lowering.cuda.sums import Destination, Sums
 from kerngrad.lowering.reports import number_sites, reported, to_word
 from kerngrad.protocol import cuda_abi
 
@@ -128,8 +128,8 @@ class _Entry(Rebuilder):
         self.thread_ids.insert(0, index.convert(i32).value)
         self.block(self.func.block, self.new(self.func.block.args))
 
-    def target(self, op: machine.SumOp) -> Target:
-        return Target(hoist(self.b, op.address, self.values), op.value.type)
+    def target(self, op: machine.SumOp) -> Destination:
+        return Destination(hoist(self.b, op.address, self.values), op.value.type)
 
     def op(self, op: Op) -> Sequence[Value]:
         b = self.b

@@ -22,7 +22,7 @@ _ROW = _WARPS + 1
 """The words of shared memory for one sum: a part from each warp, then the address."""
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """The scalar that a sum is added to."""
 
     address: Value
@@ -37,22 +37,22 @@ def _wide(type: Attribute) -> Attribute:
 class Sums:
     """The running totals of a GPU thread. Each is a local of one slot, which LLVM keeps in a register."""
 
-    def __init__(self, b: Builder, targets: Sequence[Target], compensation: Expr) -> None:
+    def __init__(self, b: Builder, targets: Sequence[Destination], compensation: Expr) -> None:
         self.b = b
         self.compensation = compensation
         self.slot = b.constant(0, i32)
-        self.totals: dict[Target, Value] = {}
+        self.totals: dict[Destination, Value] = {}
         for target in dict.fromkeys(targets):
             (self.totals[target],) = b.make(k.LocalOp, (), [local_type(_wide(target.type), 1)])
             b.set(self.totals[target], self.slot, b.constant(0, _wide(target.type)))
 
-    def add(self, target: Target, term: Value) -> None:
+    def add(self, target: Destination, term: Value) -> None:
         total = self._total(target)
         self.b.set(self.totals[target], self.slot, (total + Expr(self.b, term).convert(total.type)).value)
 
     def finish(self, thread: Expr) -> None:
         """Add each of the block's totals to memory with one atomic. All of its threads must come here."""
-        by_type: dict[Attribute, list[Target]] = {}
+        by_type: dict[Attribute, list[Destination]] = {}
         for target in self.totals:
             by_type.setdefault(target.type, []).append(target)
         batches = [
@@ -70,10 +70,10 @@ class Sums:
             barrier(self.b)
             self._commit(batch, shared, thread)
 
-    def _total(self, target: Target) -> Expr:
+    def _total(self, target: Destination) -> Expr:
         return Expr(self.b, self.b.get(self.totals[target], self.slot))
 
-    def _share(self, batch: list[Target], shared: Value, thread: Expr) -> None:
+    def _share(self, batch: list[Destination], shared: Value, thread: Expr) -> None:
         """Fill a row for each sum."""
         b, steps = self.b, WARP_THREADS.bit_length() - 1
         parts = [self._total(target) for target in batch]
@@ -89,7 +89,7 @@ class Sums:
         )
         b.if_(thread.eq(0).value, lambda: write(thread.lift(_WARPS), [target.address for target in batch]))
 
-    def _commit(self, batch: list[Target], shared: Value, thread: Expr) -> None:
+    def _commit(self, batch: list[Destination], shared: Value, thread: Expr) -> None:
         """Thread n adds up row n."""
         b, type = self.b, batch[0].type
 

@@ -6,7 +6,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
@@ -21,7 +21,7 @@ def tangent(forward: TangentBuilder, op: k.IfOp) -> Sequence[Value]:
     return forward.split(op.outputs, active, results)
 
 
-def adjoint(sweep: Sweep, op: k.IfOp) -> Pullback | None:
+def adjoint(sweep: Sweep, op: k.IfOp) -> OpPullback | None:
     if _is_only_handed_on(op):  # Otherwise each `elif` would replay all that follow it.
         sweep.replay.values.update({result: sweep.b.constant(0, result.type) for result in op.outputs})
     else:

@@ -16,7 +16,7 @@ from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rebuilder
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.linear import derivatives
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Replay, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Replay, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
@@ -34,7 +34,7 @@ def tangent(forward: TangentBuilder, op: k.CustomOp) -> None:
     forward.tangents.update(zip(op.outputs, tangents, strict=True))
 
 
-def adjoint(sweep: Sweep, op: k.CustomOp) -> Pullback | None:
+def adjoint(sweep: Sweep, op: k.CustomOp) -> OpPullback | None:
     sweep.repeat(op)
     if not any(map(sweep.activity.is_active, op.outputs)):
         return None

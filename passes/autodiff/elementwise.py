@@ -8,7 +8,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import info
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.rules import Derivative, primals, terms
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
@@ -37,7 +37,7 @@ def tangent(forward: TangentBuilder, op: k.ElementwiseOp) -> None:
         forward.tangents[op.output] = reduce(Expr.__add__, shares).value
 
 
-def adjoint(sweep: Sweep, op: k.ElementwiseOp) -> Pullback | None:
+def adjoint(sweep: Sweep, op: k.ElementwiseOp) -> OpPullback | None:
     sweep.repeat(op)
     if not sweep.activity.is_active(op.output):
         return None

@@ -18,7 +18,7 @@ from kerngrad.passes.autodiff.checkpoints import Checkpoints
 from kerngrad.passes.autodiff.choices import Search
 from kerngrad.passes.autodiff.free_sums import FreeSums
 from kerngrad.passes.autodiff.kept_sums import KeptSums
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 _MOST_CHOICES = 16
@@ -40,7 +40,7 @@ def tangent(forward: TangentBuilder, op: k.LoopOp) -> Sequence[Value]:
     return forward.split(op.outputs, active, results)
 
 
-def adjoint(sweep: Sweep, op: k.LoopOp) -> Pullback | None:
+def adjoint(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
     if sweep.is_inactive(op):
         sweep.repeat(op)
         return None
@@ -70,7 +70,7 @@ def adjoint(sweep: Sweep, op: k.LoopOp) -> Pullback | None:
     return pullback
 
 
-def _in_order(sweep: Sweep, op: k.LoopOp) -> Pullback:
+def _in_order(sweep: Sweep, op: k.LoopOp) -> OpPullback:
     sweep.repeat(op)
 
     def pullback(outer: Cotangents) -> None:
@@ -99,7 +99,7 @@ def _may_regroup(sweep: Sweep, op: k.LoopOp) -> bool:
     return type(op.parent_op()) is k.FuncOp and not sweep.activity.accesses.invariant.issuperset(controls)
 
 
-def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
+def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPullback:
     """Slots that were last replaced in the same trip are reversed together."""
     b, search, slots = sweep.b, Search(sweep.replay, op, chains), list(chains)
 
@@ -130,7 +130,7 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> Pullback:
     return pullback
 
 
-def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> Pullback:
+def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> OpPullback:
     b = sweep.b
     checkpoints = Checkpoints(sweep.replay, op, sweep.stack_bytes)
 
@@ -160,7 +160,7 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> Pullback:
     return pullback
 
 
-def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> Pullback | None:
+def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
     """For a loop that writes nothing. It reaches each trip of a recurrence by starting again from the first.
 
     That takes quadratic time, but uses no local, so reverse mode can go through the adjoint in turn.

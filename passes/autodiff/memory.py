@@ -13,7 +13,7 @@ has left one writer for each, so that last pair needs no atomic.
 
 from kerngrad.dialects import kernel as k
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
@@ -46,7 +46,7 @@ def update_tangent(forward: TangentBuilder, op: k.AccumulateOp | k.AtomicOp) -> 
         forward.b.accumulate(mirror, indices, forward.dense(op.values))
 
 
-def load_adjoint(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
+def load_adjoint(sweep: Sweep, op: k.LoadOp) -> OpPullback | None:
     sweep.repeat(op)
     if op.array not in sweep.shadows:
         return None
@@ -64,7 +64,7 @@ def load_adjoint(sweep: Sweep, op: k.LoadOp) -> Pullback | None:
     return pullback
 
 
-def write_adjoint(sweep: Sweep, op: k.AccessOp) -> Pullback | None:
+def write_adjoint(sweep: Sweep, op: k.AccessOp) -> OpPullback | None:
     """For a store or an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
     sweep.repeat(op)
     if op.array not in sweep.shadows or (type(op) is k.AtomicOp and op.kind.data != "add"):

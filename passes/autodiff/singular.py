@@ -8,7 +8,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
 from kerngrad.dialects.expr import Expr
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
@@ -58,7 +58,7 @@ def tangent(forward: TangentBuilder, op: k.SingularOp) -> None:
     forward.tangents[op.output] = result.value
 
 
-def adjoint(sweep: Sweep, op: k.SingularOp) -> Pullback | None:
+def adjoint(sweep: Sweep, op: k.SingularOp) -> OpPullback | None:
     """A cotangent that is not zero fails the thread, if the first derivative does not exist."""
     sweep.repeat(op)
     if not sweep.activity.is_active(op.output):

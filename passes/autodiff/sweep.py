@@ -87,9 +87,9 @@ def _sum(b: Builder, total: Value, term: Value) -> Value:
     return b.op(k.AddOp, total, term)
 
 
-Pullback = Callable[[Cotangents], None]
+OpPullback = Callable[[Cotangents], None]
 """Emits the adjoint of one op, given the cotangents of the scope that it stands in."""
-AdjointRule = Callable[["Sweep", Any], Pullback | None]
+AdjointRule = Callable[["Sweep", Any], OpPullback | None]
 """Replays one op, and gives its pullback if it needs one."""
 
 

@@ -21,7 +21,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import i1
 from kerngrad.language.errors import CompileError
-from kerngrad.passes.autodiff.sweep import Cotangents, Pullback, Sweep
+from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 from kerngrad.passes.legalize.compare_and_store import are_equal
 from kerngrad.protocol.code import Role
@@ -37,7 +37,7 @@ def tangent(forward: TangentBuilder, op: k.MarkWinnerOp) -> None:
     forward.b.indexed(k.CompareAndStoreOp, mirror, indices, rest, compare=op.compare.data)
 
 
-def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> Pullback | None:
+def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> OpPullback | None:
     """The adjoint of a mark, or of its tangent. The latter has won if both of its arrays keep its values."""
     if op.array not in sweep.shadows:
         return None

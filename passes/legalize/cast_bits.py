@@ -38,7 +38,7 @@ class Cases(NamedTuple):
     on_false: "Bits | Cases"
 
 
-Shape = Bits | Cases
+BitPattern = Bits | Cases
 _MOST_CASES = 64
 
 
@@ -90,15 +90,15 @@ _BINARY: dict[type[Op], Callable[[Bits, Bits], Bits]] = {
 }
 
 
-def _given(shape: Shape, test: Value, holds: bool) -> Shape:
-    if isinstance(shape, Bits):
-        return shape
-    if shape.test is test:
-        return _given(shape.on_true if holds else shape.on_false, test, holds)
-    return Cases(shape.test, _given(shape.on_true, test, holds), _given(shape.on_false, test, holds))
+def _given(pattern: BitPattern, test: Value, holds: bool) -> BitPattern:
+    if isinstance(pattern, Bits):
+        return pattern
+    if pattern.test is test:
+        return _given(pattern.on_true if holds else pattern.on_false, test, holds)
+    return Cases(pattern.test, _given(pattern.on_true, test, holds), _given(pattern.on_false, test, holds))
 
 
-def _combine(rule: Callable[[Bits, Bits], Bits], x: Shape, y: Shape) -> Shape:
+def _combine(rule: Callable[[Bits, Bits], Bits], x: BitPattern, y: BitPattern) -> BitPattern:
     split = x if isinstance(x, Cases) else y
     if isinstance(split, Cases):
         sides = (_combine(rule, _given(x, split.test, v), _given(y, split.test, v)) for v in (True, False))
@@ -107,8 +107,8 @@ def _combine(rule: Callable[[Bits, Bits], Bits], x: Shape, y: Shape) -> Shape:
     return rule(x, y)
 
 
-def _size(shape: Shape) -> int:
-    return 1 if isinstance(shape, Bits) else _size(shape.on_true) + _size(shape.on_false)
+def _size(pattern: BitPattern) -> int:
+    return 1 if isinstance(pattern, Bits) else _size(pattern.on_true) + _size(pattern.on_false)
 
 
 def _opaque(value: Value) -> Bits:
@@ -116,11 +116,11 @@ def _opaque(value: Value) -> Bits:
 
 
 class _Raiser(Rebuilder):
-    """Copies a kernel, and works out the shape of each new integer that holds a float's bits."""
+    """Copies a kernel, and works out the pattern of each new integer that holds a float's bits."""
 
     def __init__(self, func: k.FuncOp, casts: Sequence[Op]) -> None:
         super().__init__(fresh_body(func), {})
-        self.shapes: dict[Value, Shape] = {}
+        self.patterns: dict[Value, BitPattern] = {}
         graph = Graph()
         for op in walk(func.block):
             graph.link_merges(op)
@@ -178,9 +178,9 @@ class _Raiser(Rebuilder):
             )
         return leave(b.loop(control, enter(initial), lambda i, rest: trip(op.regions[0].block, i, rest)))
 
-    def shape(self, value: Value) -> Shape:
+    def pattern(self, value: Value) -> BitPattern:
         if (number := k.constant_value(value)) is None:
-            return self.shapes.get(value) or _opaque(value)
+            return self.patterns.get(value) or _opaque(value)
         rest = (1 << info(value.type).bits - 1) - 1
         known = {0: _ZEROS, rest: _ONES}.get(int(number) & rest, frozenset([value]))
         return Bits(_ONES if int(number) & rest + 1 else _ZEROS, known)
@@ -190,13 +190,13 @@ class _Raiser(Rebuilder):
         if (
             op
             and info(value.type).kind in "iu"
-            and (shape := self.derive(op))
-            and _size(shape) <= _MOST_CASES
+            and (pattern := self.derive(op))
+            and _size(pattern) <= _MOST_CASES
         ):
-            self.shapes[value] = shape
+            self.patterns[value] = pattern
         return value
 
-    def derive(self, op: Op) -> Shape | None:
+    def derive(self, op: Op) -> BitPattern | None:
         kind, operands = type(op), op.inputs
         if not isinstance(op, k.ElementwiseOp):
             return None
@@ -205,19 +205,19 @@ class _Raiser(Rebuilder):
         if kind is k.BitCastOp:
             return _opaque(operands[0])
         if kind is k.ConvertOp and info(operands[0].type)[:2] in (("i", facts.bits), ("u", facts.bits)):
-            return self.shape(operands[0])
+            return self.pattern(operands[0])
         if kind is k.SelectOp:
-            return Cases(operands[0], self.shape(operands[1]), self.shape(operands[2]))
+            return Cases(operands[0], self.pattern(operands[1]), self.pattern(operands[2]))
         if kind is k.NotOp:
-            return _combine(_BINARY[k.XorOp], self.shape(operands[0]), mask.on_true)
+            return _combine(_BINARY[k.XorOp], self.pattern(operands[0]), mask.on_true)
         if _is_mask(op):
             return mask
         if kind is k.ShlOp and amount == facts.bits - 1:
             return Bits(None, _ZEROS)
         clears_top = kind is k.ShrOp and facts.kind == "u" and amount == 1
         if clears_top and type(source) is k.ShlOp and k.constant_value(source.rhs) == 1:
-            return _combine(_BINARY[k.AndOp], self.shape(source.lhs), Bits(_ZEROS, _ONES))
-        return _combine(_BINARY[kind], *map(self.shape, operands)) if kind in _BINARY else None
+            return _combine(_BINARY[k.AndOp], self.pattern(source.lhs), Bits(_ZEROS, _ONES))
+        return _combine(_BINARY[kind], *map(self.pattern, operands)) if kind in _BINARY else None
 
     def as_float(self, bits: Value, type: Attribute) -> Value:
         """A float with the same bits, by way of float ops where it can be."""
@@ -227,27 +227,27 @@ class _Raiser(Rebuilder):
             atoms = list(part or ())
             return Expr(b, b.bit_cast(atoms[0], type)) if len(atoms) == 1 and atoms[0] else None
 
-        def build(shape: Shape) -> Expr:
-            if isinstance(shape, Cases):
+        def build(pattern: BitPattern) -> Expr:
+            if isinstance(pattern, Cases):
                 return Expr(
-                    b, b.select(b.convert(shape.test, i1), *(build(side).value for side in shape[1:]))
+                    b, b.select(b.convert(pattern.test, i1), *(build(side).value for side in pattern[1:]))
                 )
             plain = Expr(b, b.bit_cast(bits, type))
-            x = single(shape.rest)
-            if shape.rest in (_ZEROS, _ONES):
-                x = Expr(b, b.constant(0 if shape.rest == _ZEROS else -1, bits.type)).bit_cast(type)
+            x = single(pattern.rest)
+            if pattern.rest in (_ZEROS, _ONES):
+                x = Expr(b, b.constant(0 if pattern.rest == _ZEROS else -1, bits.type)).bit_cast(type)
             if x is None:
                 return plain
-            if shape.sign in (_ZEROS, _ONES):
-                return abs(x) if shape.sign == _ZEROS else -abs(x)
-            if shape.sign == shape.rest:
+            if pattern.sign in (_ZEROS, _ONES):
+                return abs(x) if pattern.sign == _ZEROS else -abs(x)
+            if pattern.sign == pattern.rest:
                 return x
-            if shape.sign == _xor(shape.rest, _ONES):
+            if pattern.sign == _xor(pattern.rest, _ONES):
                 return -x
-            sign = single(shape.sign)
+            sign = single(pattern.sign)
             return x.apply(k.CopysignOp, plain if sign is None else sign)
 
-        return build(self.shape(bits)).value
+        return build(self.pattern(bits)).value
 
 
 def _is_mask(op: k.ElementwiseOp) -> bool:

@@ -32,16 +32,16 @@ class Unroll(ThreadPass):
     name = "unroll"
 
     def run(self, func: k.FuncOp) -> None:
-        plan = _Plan()
-        plan.size(func.block)
-        if plan.loops:
+        chooser = _LoopChooser()
+        chooser.size(func.block)
+        if chooser.loops:
             unroller = _Unroller(fresh_body(func), {})
-            unroller.loops = plan.loops
+            unroller.loops = chooser.loops
             set_body(func, unroller.b, unroller.block(func.block, unroller.b.entry.args))
             Simplify().run(func)
 
 
-class _Plan:
+class _LoopChooser:
     def __init__(self) -> None:
         self.loops: dict[Op, int] = {}
         self._growth = 0
