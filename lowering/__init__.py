@@ -1,1 +1,13 @@
-"""The steps from the kernel dialect down to machine code."""
+"""The steps from the kernel dialect down to machine code. A function's `stage` says how far it has come.
+
+    pipelines              every pass by name, and the named pipelines
+    targets                runs whatever lowering remains, for `kopt -t`
+    accesses, coalescing   from indices to addresses, and neighbouring additions as one record
+    arrays                 from arrays to their addresses, extents and strides
+    cpu/, cuda/            threads as SIMD lanes on a pool of workers, or as a CUDA grid
+    control_flow           from loops and ifs to blocks, with the hints of `branch_prediction`
+    llvm/                  to the llvm dialect, and to LLVM's own text
+    reports, remarks       the table of checks and prints, and what `kernel.explain` shows
+
+It may import `language`, `protocol`, `dialects`, `passes`, xDSL, llvmlite and the CUDA bindings.
+"""

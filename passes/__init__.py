@@ -1,1 +1,15 @@
-"""Passes that take the kernel dialect and give the kernel dialect."""
+"""Analyses and passes on the kernel dialect, before it is lowered. `lowering/pipelines.py` orders them.
+
+    analysis/     facts about a kernel: accesses, activity, liveness, uniformity and others
+    verify/       the verifier, and the refusals of differentiation
+    configure/    record in a kernel what its launcher knows or wants
+    legalize/     restate ops in the forms that later passes expect
+    optimize/     make a kernel faster
+    autodiff/     forward and reverse mode
+    instrument/   variants that inspect a launch: its writes, its races and its NaNs
+    sparse/       sparse grids as ordinary arrays
+    summaries     what the host is told of a kernel's memory and activity
+    summation     blocked and compensated f32 sums, which autodiff and `plan-accumulation` both build
+
+It may import `language`, `protocol`, `dialects` and xDSL.
+"""

@@ -1,6 +1,15 @@
 """The kernel dialect: the program of one thread, with structured control flow, on scalars and arrays.
 
 Passes write `from kerngrad.dialects import kernel as k`, and then `k.AddOp`.
+
+    arithmetic, functions      constants, element-wise ops and mathematical functions
+    control                    functions, `if`, the loop, thread indices, random numbers, checks and prints
+    memory                     accesses to arrays, atomics, fences, and a thread's locals
+    attributes                 a function's stage, the role of an extra array, and the plan of a `+=`
+    custom, gradient           calls that have derivative rules of their own, and `kg.grad`
+    decompositions, singular   the factors of `svd` and `eigh`, and points that have no derivative
+
+It may import `protocol`, xDSL, and `base`, `interfaces` and `types` of `dialects`.
 """
 
 from xdsl.ir import Dialect

@@ -1,1 +1,14 @@
-"""Lowering for the CPU: threads as SIMD lanes on a pool of workers."""
+"""Lowering for the CPU: threads as SIMD lanes on a pool of workers.
+
+    math/                    mathematical functions as polynomials
+    narrow, width            which axis the lanes lie along, and how many there are
+    vectorize, vectorizer    the pass, and its engine for control flow
+    lanes, lane_rules        the vectorizer's state, and its rules for the other ops
+    addressing, rows         vector accesses, and caches for threads that walk along rows
+    compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that
+    workers, polling         the loops of a pool worker, and the polls that make them interruptible
+    features, codegen        what a CPU offers, and machine code from LLVM text
+
+It may import `language`, `protocol`, `dialects`, `passes`, the shared modules of `lowering`, xDSL and
+llvmlite.
+"""

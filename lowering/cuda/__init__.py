@@ -1,1 +1,12 @@
-"""Lowering for NVIDIA GPUs."""
+"""Lowering for NVIDIA GPUs.
+
+    libdevice            mathematical functions as calls of libdevice
+    warps                merges the additions that a warp makes to one address
+    grid                 wraps a thread's program in a grid-stride loop
+    sums, additions      reductions over a launch, and accurate atomic additions of floats
+    status, intrinsics   how a thread reports to the host, and the GPU's own instructions
+    codegen              PTX from LLVM text
+
+It may import `language`, `protocol`, `dialects`, `passes`, the shared modules of `lowering`, xDSL, llvmlite
+and the CUDA bindings.
+"""

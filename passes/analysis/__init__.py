@@ -1,1 +1,13 @@
-"""Facts about a kernel, each with a pass that prints it."""
+"""Facts about a kernel. Some come with a pass that prints them.
+
+    accesses, footprints       which accesses can meet: from the code alone, and as arithmetic for a launch
+    activity, activity_graph   where derivatives flow, by the rules of `autodiff/registry.py`
+    exponentials               the values that an `exp` may take out of range
+    liveness, numbering        dead code, and value numbering
+    uniformity                 the values that are equal in neighbouring threads
+    ordering, races            how threads synchronize, and which accesses may race
+    cost, repeats              how often ops run, and how often a `+=` returns to one element
+    graph                      reachability, on which several of these are built
+
+It may import `language`, `protocol`, `dialects`, xDSL, and other modules of `passes` if that makes no cycle.
+"""

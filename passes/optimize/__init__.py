@@ -1,1 +1,9 @@
-"""Passes that make a kernel faster and leave its results alone."""
+"""Passes that make a kernel faster.
+
+    simplify                 folding, CSE, store-to-load forwarding, if-conversion and dead code elimination
+    unroll, fma, bounds      loop unrolling, fused multiply-adds, and the removal of redundant bounds checks
+    assume                   specialization on what a launch has proved
+    accumulation, in_place   the plan of each `+=`, and the additions that need no atomic
+
+It may import `language`, `protocol`, `dialects`, xDSL, and other modules of `passes` if that makes no cycle.
+"""

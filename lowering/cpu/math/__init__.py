@@ -1,5 +1,10 @@
-"""The mathematical functions of the CPU."""
+"""The mathematical functions of the CPU, as scalar code that the vectorizer can widen.
 
-from kerngrad.lowering.cpu.math.expand import ExpandMath
+    expand                                  the pass, with its table of functions
+    exponential, logarithmic, power         exp, log, pow and their relatives
+    trigonometric, inverse_trigonometric    sin, cos, tan and their inverses
+    hyperbolic, error_function, remainder   sinh, cosh, tanh, erf and fmod
+    floats, coefficients                    what they are built from
 
-__all__ = ["ExpandMath"]
+It may import `dialects` and NumPy.
+"""

@@ -9,4 +9,6 @@ chosen has one: the part of it that the gap divides vanishes with the gap, and t
     products        `U @ diag(g) @ transpose(V)` and its like, whose quotients are divided differences of g
     invariants      the same quotients for any code, which serves the second and higher orders
     slices          forward mode over the ops between a decomposition and a value, which gives the limits
+
+It may import `language`, `protocol`, `dialects`, xDSL, and other modules of `passes` if that makes no cycle.
 """
