@@ -41,7 +41,8 @@ class BackwardPass(Cotangents):
 
     def sweep(self, entries: list[Node | Saved], memory: RestoredMemory) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
-        self.memory, totals = memory, self.totals
+        self.memory, totals, shadows, spares = memory, self.totals, self.shadows, self._spares
+        until_sample = self._until_sample
         while entries:
             entry = entries.pop()
             if not isinstance(entry, Node):
@@ -49,16 +50,17 @@ class BackwardPass(Cotangents):
                 continue
             if entry.planned:
                 entry.reverse(self)
-                self._until_sample -= 1
-                if not self._until_sample:
+                if not (until_sample := until_sample - 1):
                     self._widen_busy_shadows(entry)
+                    until_sample = _SAMPLING
             for buffer in entry.killed:
-                if buffer in totals:
-                    del totals[buffer]
-                shadow = self.shadows.pop(buffer, None)
+                if totals:
+                    totals.pop(buffer, None)
+                shadow = shadows.pop(buffer, None)
                 if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
                     self._spare_bytes = spare
-                    self._spares[buffer.device, buffer.nbytes].append(shadow)
+                    spares[buffer.device, buffer.nbytes].append(shadow)
+        self._until_sample = until_sample
 
     def _widen_busy_shadows(self, node: Node) -> None:
         """Move an f32 shadow that nodes keep adding to into an f64 total, before it ignores their terms.
@@ -66,7 +68,6 @@ class BackwardPass(Cotangents):
         Counting each node's additions would slow small launches. A shadow is met by as many samples as it
         has had additions, over `_SAMPLING`. If it is large beside its launches it waits for more.
         """
-        self._until_sample = _SAMPLING
         threads, buffers = 0, {view.buffer for view in node.views()}
         if type(node) is LaunchNode:
             launch = node.launch

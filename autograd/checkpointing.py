@@ -18,7 +18,7 @@ from kerngrad.autograd.restored import RestoredMemory, Saved, SavedPart, SavedVi
 from kerngrad.autograd.segments import Segment, SegmentedUndoLog
 from kerngrad.autograd.sparse_undo import changes
 from kerngrad.autograd.undo import UndoLog
-from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.launch import KernelLaunch, VariantLaunch
 from kerngrad.language.errors import GradientError, KernelError
 from kerngrad.protocol.code import Role
 from kerngrad.protocol.requests import Primal
@@ -234,7 +234,7 @@ class _SegmentReplay:
             node.residuals = run_augmented(launch, node.activity, quiet=prints)
         elif prints:
             quiet = launch.program.executable(launch.device, Primal(launch.analyses.aliasing, quiet=True))
-            recorders.submit_untracked(launch.substitute(quiet))
+            recorders.submit_untracked(VariantLaunch(launch, quiet))
         else:
             recorders.submit_untracked(launch)
 

@@ -161,9 +161,10 @@ class LaunchNode(Node):
         views, foreign = self.actual.views, False
         regions = self.activity.regions.of(views, self.actual.scalars)
         for position in regions:
-            view, (start, stop, _, _) = views[position], regions[position]
-            undo_log.need(view.buffer, view.offset + start, view.offset + stop)
-            foreign = foreign or view.buffer.foreign
+            view, part = views[position], regions[position]
+            undo_log.need(buffer := view.buffer, view.offset + part[0], view.offset + part[1])
+            if buffer.foreign:
+                foreign = True
         if foreign:
             _save_foreign(undo_log, views, self.activity.reads)
 

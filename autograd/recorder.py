@@ -115,17 +115,17 @@ class TapeRecorder(BlockRecorder):
         launch.execute() if thread.base is None else self.pass_on(launch)
 
     def _handle_host_command(self, command: Command) -> None:
-        if isinstance(command, HostCall):
+        if type(command) is Fill:
+            self._note_constants(command.target)
+        elif type(command) is Copy:
+            self._note_copy(command.target, command.source)
+        elif type(command) is not Alloc:
+            if not isinstance(command, HostCall):
+                raise NotImplementedError(f"a tape has no rule for the command {type(command).__name__}")
             node = command.node()
             self.varied.update(node.killed)
             self.overwritten.update(node.killed)
             return self._append(node)
-        if isinstance(command, Fill):
-            self._note_constants(command.target)
-        elif isinstance(command, Copy):
-            self._note_copy(command.target, command.source)
-        elif not isinstance(command, Alloc):
-            raise NotImplementedError(f"a tape has no derivative for the command {type(command).__name__}")
         self.pass_on(command)
 
     def _note_constants(self, view: View) -> None:
@@ -234,7 +234,8 @@ class TapeRecorder(BlockRecorder):
         uses: dict[Program[Any], dict[AdjointKey, int]] = defaultdict(lambda: defaultdict(int))
         for node in reversed(self.nodes()):
             planned = node.planned = node.plan(needed)
-            needed.difference_update(node.killed)
+            for buffer in node.killed:
+                needed.discard(buffer)
             if planned and type(node) is LaunchNode:
                 uses[node.launch.program][node.key] += 1
         for program, counts in uses.items():

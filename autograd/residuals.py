@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kerngrad.autograd.adjoints import LaunchActivity
 from kerngrad.jit import workspace
-from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.launch import KernelLaunch, VariantLaunch
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import ExtraArray, Role
 from kerngrad.protocol.reports import WorkspaceFull
@@ -39,7 +39,7 @@ def run_augmented(launch: KernelLaunch, activity: LaunchActivity, quiet: bool = 
 
 def _run(launch: KernelLaunch, code: CompiledVariant, pages: int | None) -> list[View]:
     extras = workspace.allocate(launch, code.extras, pages)
-    submit_untracked(launch.substitute(code, extras))
+    submit_untracked(VariantLaunch(launch, code, extras))
     return extras
 
 

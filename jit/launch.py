@@ -11,23 +11,21 @@ from kerngrad.jit.program import Program
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.requests import ActivitySummaryOf, Primal
 from kerngrad.protocol.summaries import ActivitySummary, Positions
-from kerngrad.runtime import write_hooks
 from kerngrad.runtime.commands import Command, Launch
 from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.memory import Device, View, within
+from kerngrad.runtime.write_hooks import before_region_write
 
 
 class KernelLaunch(Command):
     """A program with all of its arguments. Unlike a plain `Launch`, it knows which elements it may touch.
 
     Attributes:
-        views: the kernel's arrays, and after them the extra arrays of `call`.
         scalars: the kernel's scalars as 8-byte words, and then its random key if it draws.
         sink: is told if the launch fails on a GPU.
-        call: what runs in place of the primal, if anything. It writes the kernel's arrays as that would.
     """
 
-    __slots__ = ("bound", "call", "program", "scalars", "sink", "views")
+    __slots__ = ("bound", "program", "scalars", "sink", "views")
 
     def __init__(
         self, program: Program[Any], bound: BoundLaunch, views: Sequence[View], scalars: bytes
@@ -37,14 +35,14 @@ class KernelLaunch(Command):
         self.views = views
         self.scalars = scalars
         self.sink: ErrorSink | None = None
-        self.call: Call | None = None
 
     def execute(self) -> None:
         bound, views = self.bound, self.views
-        call = self.call or bound.call or self._bind_primal()
+        call = bound.call or self._bind_primal()
         for position in bound.written:
             if views[position].buffer.hooks:
-                self._tell_hooks(position)
+                part = bound.writes.of(views, self.scalars)[position]
+                before_region_write(views[position], part, self, position)
         call(views, self.scalars, self.sink)
 
     def _bind_primal(self) -> Call:
@@ -52,11 +50,6 @@ class KernelLaunch(Command):
         primal = self.program.executable(bound.device, Primal(bound.analyses.aliasing))
         bound.call = primal.bind(bound.dim, self.views, self.scalars)
         return bound.call
-
-    def _tell_hooks(self, position: int) -> None:
-        view, part = self.views[position], self.bound.writes.of(self.views, self.scalars)[position]
-        if write_hooks.is_hooked(view, part):
-            write_hooks.before_write(within(view, part), self, position)
 
     # What it is
 
@@ -87,8 +80,7 @@ class KernelLaunch(Command):
         return self._regions(self.analyses.writes)
 
     def _regions(self, accesses: Regions) -> list[View]:
-        extras = self.views[len(self.program.interface.names) :]
-        return [*(self.region(accesses, position) for position in accesses.arrays), *extras]
+        return [self.region(accesses, position) for position in accesses.arrays]
 
     def region(self, accesses: Regions, position: int) -> View:
         """A part of an array that holds all that some accesses may touch."""
@@ -115,15 +107,27 @@ class KernelLaunch(Command):
         launch.sink = self.sink
         return launch
 
-    def substitute(self, code: CompiledVariant, extras: Sequence[View] = ()) -> KernelLaunch:
-        """The launch of a variant that takes the primal's place, such as the augmented primal."""
-        launch = self.on([*self.views, *extras])
-        launch.call = code.bind(self.dim, launch.views, self.scalars)
-        return launch
-
     def auxiliary(self, code: CompiledVariant, extras: Sequence[View]) -> Launch:
         """The launch of a variant that writes only its extra arrays, such as an inspector."""
-        count = len(self.program.interface.names)
-        views = [*self.views[:count], *extras]
+        views = [*self.views, *extras]
         call = code.bind(self.dim, views, self.scalars)
-        return Launch(call, views, self.scalars, range(count, len(views)), self.sink)
+        return Launch(call, views, self.scalars, range(len(self.views), len(views)), self.sink)
+
+
+class VariantLaunch(KernelLaunch):
+    """Runs a variant in a launch's place, such as the augmented primal. It writes what the primal would."""
+
+    __slots__ = ("_launch",)
+
+    def __init__(self, launch: KernelLaunch, code: CompiledVariant, extras: Sequence[View] = ()) -> None:
+        super().__init__(launch.program, launch.bound, launch.views, launch.scalars)
+        self.sink = launch.sink
+        self._launch = launch.auxiliary(code, extras)
+
+    def _regions(self, accesses: Regions) -> list[View]:
+        return [*super()._regions(accesses), *self._launch.writes]
+
+    def execute(self) -> None:
+        for position, part in self.bound.writes.of(self.views, self.scalars).items():
+            before_region_write(self.views[position], part, self, position)
+        self._launch.execute()

@@ -40,7 +40,9 @@ def launch(
     if thread.block is not None and (not plain or thread.no_grad) and not is_detached:
         constant = tuple([n for n, view in enumerate(views) if recorders.is_constant(view.buffer)])
         if constant:
-            return launch(program.derive(Detached(constant)), dim, views, scalars, check_races, True)
+            if constant not in program.detached:
+                program.detached[constant] = program.derive(Detached(constant))
+            return launch(program.detached[constant], dim, views, scalars, check_races, True)
     if (bound := program.bound_launches.get(key)) is None:
         if len(program.bound_launches) >= _MOST_BOUND_LAUNCHES:
             program.bound_launches.clear()
@@ -55,8 +57,10 @@ def launch(
             submit_monitored(command)
     elif (blocks.open and blocks.are_concerned(not plain)) or (not plain and is_tainted(views)):
         submit_monitored(command)
+    elif (recorder := thread.block or thread.base) is None:  # `recorders.submit`, without the cost of a call
+        command.execute()
     else:
-        recorders.submit(command)
+        recorder.handle(command)
 
 
 def _bind(

@@ -56,7 +56,7 @@ class Program(Generic[Info]):
     Attributes:
         info: how to launch it: the frontend's `Bindings`, or what its `Derivation` promises.
         writes: the positions of the arrays that it may write.
-        analyses, bound_launches: what `launcher.py` has worked out for earlier launches.
+        analyses, bound_launches, detached: what `launcher.py` has worked out for earlier launches.
     """
 
     def __init__(self, key: str, interface: Interface, text: str, info: Info) -> None:
@@ -67,6 +67,7 @@ class Program(Generic[Info]):
         self.classify = classifier(len(interface.names))
         self.analyses: dict[Aliasing | None, AccessAnalyses] = {}
         self.bound_launches: dict[tuple[object, ...], BoundLaunch] = {}
+        self.detached: dict[Positions, Program[None]] = {}
         self._text = text
         self._compiler: Compiler | None = None
         self._answers: dict[Query[Any], Any] = {}

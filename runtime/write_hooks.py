@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-from kerngrad.runtime.memory import Buffer, Region, View
+from kerngrad.runtime.memory import Buffer, Region, View, within
 
 lock = threading.RLock()
 """Held while hooks run, and while a buffer's hooks change."""
@@ -77,14 +77,13 @@ def _hooks(buffer: Buffer) -> list[WriteHook]:
     return alive
 
 
-def is_hooked(view: View, part: Region) -> bool:
-    """Whether any hook must be told of a write to a region of a view."""
+def before_region_write(view: View, part: Region, command: object, position: int) -> None:
+    """`before_write` for a region of a view, unless that affects no hook."""
     buffer, offset = view.buffer, view.offset
     for reference in buffer.hooks or ():
         # A hook that has ended counts, so that `before_write` removes it.
         if (hook := reference()) is None or hook.is_affected(buffer, offset + part[0], offset + part[1]):
-            return True
-    return False
+            return before_write(within(view, part), command, position)
 
 
 def before_write(view: View, command: object, position: int = 0) -> None:
