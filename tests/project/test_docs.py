@@ -48,6 +48,16 @@ def test_the_reference_has_the_public_names_and_signatures():
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["text"]()
 
 
+def test_the_architecture_page_names_files_and_symbols_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`((?:\w+/)+\w+\.(?:py|c|mlir))`", page)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+    sources = [file for package in ROOT.glob("*/__init__.py") for file in package.parent.rglob("*.py")]
+    words = set(re.findall(r"\w+", " ".join(file.read_text(encoding="utf-8") for file in sources)))
+    symbols = re.findall(r"`((?:[A-Z][a-z]+)+|[a-z]+(?:_[a-z]+)+)(?:\.(\w+))?`", page)
+    assert {name for pair in symbols for name in pair if name} - words == set()
+
+
 def test_links_lead_somewhere():
     def anchors(path):
         headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
