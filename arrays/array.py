@@ -417,7 +417,7 @@ class Array(Operators, Generic[Element]):
         # NumPy takes negative strides. It can be told by passing even those options that are None.
         is_for_numpy = {"dl_device", "copy"} <= options.keys() and None in options.values()
         if not (is_for_numpy and view.buffer.device is CPU):
-            view = _forward(view, bool(options.get("copy")))
+            view = _without_negative_strides(view, bool(options.get("copy")))
         if not options.get("copy"):
             tracked.export(view.buffer)
         return view.buffer.device.export(view).__dlpack__(**options)
@@ -431,7 +431,7 @@ class Array(Operators, Generic[Element]):
         if view.buffer.device is CPU or isinstance(self.dtype, StructType):
             raise AttributeError
         conversions.check(self, "`__cuda_array_interface__`")
-        view = _forward(view, may_copy=False)
+        view = _without_negative_strides(view, may_copy=False)
         tracked.export(view.buffer)
         return dict(view.buffer.device.export(view).__cuda_array_interface__)
 
@@ -560,7 +560,7 @@ def _pin_like(dtype: StructType, scalars: list[ScalarType]) -> StructType:
     )
 
 
-def _forward(view: View, may_copy: bool) -> View:
+def _without_negative_strides(view: View, may_copy: bool) -> View:
     """The same values with no negative stride, on which PyTorch would abort the process."""
     if min(view.strides, default=0) >= 0:
         return view
@@ -597,8 +597,10 @@ def _check_convertible(source: DType, target: DType, cast: bool) -> None:
         return
     # Scalars may stand for the components of vectors and matrices, and the other way round.
     folding = {type(source), type(target)} == {ScalarType, TensorType}
-    source_form, target_form = ([(leaf.path, leaf.shape) for leaf in t.leaves] for t in (source, target))
-    if source_form != target_form and not folding:
+    source_structure, target_structure = (
+        [(leaf.path, leaf.shape) for leaf in t.leaves] for t in (source, target)
+    )
+    if source_structure != target_structure and not folding:
         raise TypeError(f"an array of {source} does not convert to {target}")
     for old, new in zip(source.leaves, target.leaves, strict=True):
         if not cast and old.scalar.kind == "f" and new.scalar.kind in "iu":

@@ -31,7 +31,7 @@ _LIBRARIES = ("numpy", "scipy")
 _NUMPY = np.empty(0)
 """Its `__array_function__` runs NumPy's own code."""
 
-_OWN = {
+_REPLACEMENTS = {
     **{f"arc{name}": f"kg.a{name}" for name in ("sin", "cos", "tan", "tan2")},
     **dict.fromkeys(("maximum", "amax", "fmax", "maximum.reduce"), "kg.max"),
     **dict.fromkeys(("minimum", "amin", "fmin", "minimum.reduce"), "kg.min"),
@@ -99,13 +99,13 @@ def holds_live_in_any_thread(value: Any) -> bool:
     )
 
 
-def _refusal(what: str, name: str = "", way: str = "") -> GradientError:
+def _refusal(what: str, name: str = "", remedy: str = "") -> GradientError:
     """`name` is that of the NumPy function that would convert, and `way` is what keeps the derivative."""
-    own = _OWN.get(name) or (f"kg.{name}" if name in sys.modules["kerngrad"].__all__ else "")
-    way = way or f"use {own or 'the operators and functions of kerngrad, or a kg.CustomOp'}"
+    replacement = _REPLACEMENTS.get(name) or (f"kg.{name}" if name in sys.modules["kerngrad"].__all__ else "")
+    remedy = remedy or f"use {replacement or 'the operators and functions of kerngrad, or a kg.CustomOp'}"
     return GradientError(
         f"{what} would turn an array that carries a derivative into plain numbers, which have none",
-        hint=f"To keep the derivative, {way}. For a constant, call .numpy() or .item(), or take "
+        hint=f"To keep the derivative, {remedy}. For a constant, call .numpy() or .item(), or take "
         "kg.detach(...).",
     )
 
@@ -142,7 +142,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: d
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     written = inputs[:1] if method == "at" else options.get("out", ())
     if _has_floats(written) and holds_live([*inputs, *options.values()]):
-        raise _refusal("writing into a NumPy array", way="make that a kg.Array")
+        raise _refusal("writing into a NumPy array", remedy="make that a kg.Array")
     return _call(getattr(ufunc, method), name, inputs, options)
 
 

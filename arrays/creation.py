@@ -75,8 +75,8 @@ def asarray(x: Any, dtype: Any = None, requires_grad: bool = False, layout: str 
         if hasattr(x, "__cuda_array_interface__"):
             from kerngrad.runtime.cuda.importing import from_interface
 
-            lent = from_interface(x)
-            return _shared(lent.data, dtype, requires_grad, lent.wrap)
+            imported = from_interface(x)
+            return _shared(imported.data, dtype, requires_grad, imported.wrap)
         if not _has_memory(x):
             return array(x, dtype, requires_grad=requires_grad)
     return _shared(hostdata.as_numpy(x), dtype, requires_grad, CPU.wrap)
@@ -88,7 +88,7 @@ def _shared(
     wanted = None if dtype is None else _element_type(dtype)
     result = share(data, wanted, wrap)
     if (recorder := recorders.thread.block) is not None and len(result.views) == 1 and not requires_grad:
-        result = Array(result.dtype, (recorder.monitor.holder(result.views[0]),))
+        result = Array(result.dtype, (recorder.monitor.canonical_view(result.views[0]),))
     if wanted is not None and result.dtype is not wanted:
         raise TypeError(
             f"the data holds {result.dtype}, so it cannot be shared as {wanted}; "
@@ -108,8 +108,8 @@ def from_dlpack(x: Any, dtype: Any = None, requires_grad: bool = False, layout: 
         if kind in _DLPACK_GPU_MEMORY:
             from kerngrad.runtime.cuda import importing
 
-            lent = importing.from_dlpack(x, ordinal)
-            return _shared(lent.data, dtype, requires_grad, lent.wrap)
+            imported = importing.from_dlpack(x, ordinal)
+            return _shared(imported.data, dtype, requires_grad, imported.wrap)
         if kind not in _DLPACK_HOST_MEMORY:
             raise DeviceError(
                 f"the tensor is on a device that kerngrad cannot use (DLPack device type {kind})",

@@ -23,7 +23,7 @@ _MAX_NESTING = 40
 _WAYS_TO_FIT = "choose a wider dtype, or cast the data with astype"
 
 
-def survey(data: Any) -> dict[type, Any]:
+def examples_by_type(data: Any) -> dict[type, Any]:
     """One example of each class of item in nested lists and tuples, of which none may be masked."""
     if not isinstance(data, list | tuple):
         return {type(data): data}
@@ -43,7 +43,9 @@ def survey(data: Any) -> dict[type, Any]:
 
 def holds_arrays(data: Any) -> bool:
     """Whether this is a list with kerngrad arrays in it, whose derivatives NumPy would drop."""
-    return isinstance(data, list | tuple) and any(issubclass(cls, ArrayBase) for cls in survey(data))
+    return isinstance(data, list | tuple) and any(
+        issubclass(cls, ArrayBase) for cls in examples_by_type(data)
+    )
 
 
 def scalar_of(dtype: np.dtype[Any]) -> ScalarType:
@@ -64,7 +66,7 @@ def scalar_of(dtype: np.dtype[Any]) -> ScalarType:
 
 def infer_dtype(data: Any) -> DType:
     """The element type of data that was given without one."""
-    examples = survey(data)
+    examples = examples_by_type(data)
     if examples.keys() <= _PYTHON_NUMBERS:
         if float in examples or not examples:
             return types.resolve(types.unpinned)
@@ -155,7 +157,7 @@ def _number(number: float, zero: object, scalar: str, cast: bool) -> NDArray[Any
 
 
 def _numbers(data: Any, scalar: ScalarType, cast: bool) -> NDArray[Any]:
-    classes = survey(data).keys()
+    classes = examples_by_type(data).keys()
     if isinstance(data, np.ndarray):
         tracked.check_host_data(data)
     try:

@@ -53,7 +53,7 @@ class Cotangents:
                 shadow = spares.pop()
                 self._spare_bytes -= buffer.nbytes
             if shadow is not None and shadow.buffer.scalar is buffer.scalar:
-                shadow.buffer.form = buffer.form
+                shadow.buffer.source_geometry = buffer.source_geometry
                 untracked.clear(shadow.buffer)
             else:
                 shadow = view.on(untracked.zeros_like(buffer))

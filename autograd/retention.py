@@ -33,7 +33,11 @@ def retained_by(holder: object) -> Retained:
     found = _exclusive([holder, *(value for value in vars(holder).values() if value is not None)])
     identities, contents, records = set(map(id, found)), 0, sum(map(sys.getsizeof, found))
     for each in found:
-        if type(each) is Buffer and id(each.owner) in identities and not (each.foreign and each.form):
+        if (
+            type(each) is Buffer
+            and id(each.owner) in identities
+            and not (each.foreign and each.source_geometry)
+        ):
             identities.remove(id(each.owner))
             contents += each.nbytes
             records += allocator.overhead(each.nbytes) if each.padded else 0

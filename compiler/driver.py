@@ -58,14 +58,14 @@ class Compiler:
         verify(self.source)
         self.interface = interface_of(kernel_in(self.source))
         self._prepared: dict[Aliasing | None, ModuleOp] = {}
-        self._spare: dict[tuple[r.Variant, str], ModuleOp] = {}
+        self._kept: dict[tuple[r.Variant, str], ModuleOp] = {}
         """The modules that were made for a signature, each of which serves the next request for code."""
 
     def text(self) -> str:
         """The source, in the form that the constructor takes."""
         return print_module(self.source, locations=True)
 
-    def answer(self, query: r.Query[T]) -> T:
+    def query(self, query: r.Query[T]) -> T:
         return cast(T, _handle(query, self))
 
     def derive(self, derivation: r.Derivation[T]) -> tuple[ModuleOp, T]:
@@ -89,13 +89,13 @@ class Compiler:
 
     def tidied(self, variant: r.Variant, target: Target, keep: bool = False) -> ModuleOp:
         """A variant after `tidy`. If it is to be kept for the next caller, it must not be changed."""
-        if (module := self._spare.pop((variant, target.kind), None)) is None:
+        if (module := self._kept.pop((variant, target.kind), None)) is None:
             module = _build(variant, self, target)
             if not isinstance(variant, r.Primal):
                 verify(module)
             pipelines.run("tidy", module)
         if keep:
-            self._spare[variant, target.kind] = module
+            self._kept[variant, target.kind] = module
         return module
 
 
@@ -166,17 +166,17 @@ def _handle(request: object, compiler: Compiler) -> object:
     raise NotImplementedError(f"the compiler cannot answer {request}")
 
 
-def _answers(kind: type[r.Query[T]]) -> Callable[[Callable[[Any, Compiler], T]], object]:
+def _handles_query(kind: type[r.Query[T]]) -> Callable[[Callable[[Any, Compiler], T]], object]:
     """Register the function for a query. mypy checks that it returns what the query promises."""
     return _handle.register(kind)
 
 
-@_answers(r.MemorySummaryOf)
+@_handles_query(r.MemorySummaryOf)
 def _memory_summary(query: r.MemorySummaryOf, compiler: Compiler) -> MemorySummary:
     return memory_summary(kernel_in(compiler.prepared(query.aliasing)))
 
 
-@_answers(r.ActivitySummaryOf)
+@_handles_query(r.ActivitySummaryOf)
 def _activity_summary(query: r.ActivitySummaryOf, compiler: Compiler) -> ActivitySummary:
     module = compiler.activated(query.aliasing, query.active, query.disjoint)
     pipelines.run("plan,load-residuals", module)
@@ -184,7 +184,7 @@ def _activity_summary(query: r.ActivitySummaryOf, compiler: Compiler) -> Activit
     return activity_summary(func, sorted(compiler.interface.writes), query.disjoint, extra_arrays(func))
 
 
-@_answers(r.IsInspectable)
+@_handles_query(r.IsInspectable)
 def _is_inspectable(query: r.IsInspectable, compiler: Compiler) -> bool:
     try:
         _inspector(query.inspector, compiler, None)
@@ -193,22 +193,22 @@ def _is_inspectable(query: r.IsInspectable, compiler: Compiler) -> bool:
     return True
 
 
-@_answers(r.FirstSinglePrecision)
+@_handles_query(r.FirstSinglePrecision)
 def _single_precision(query: r.FirstSinglePrecision, compiler: Compiler) -> Sequence[Frame] | None:
     return first_single_precision(kernel_in(compiler.activated(query.aliasing, query.active, ())))
 
 
-@_answers(r.SignatureOf)
+@_handles_query(r.SignatureOf)
 def _signature(query: r.SignatureOf, compiler: Compiler) -> Signature:
     return signature_of(kernel_in(compiler.tidied(query.variant, query.target, keep=True)), query.target)
 
 
-@_answers(r.CodeOf)
+@_handles_query(r.CodeOf)
 def _code(query: r.CodeOf, compiler: Compiler) -> Code:
     return backend.code(compiler.tidied(query.variant, query.target), query.target, query.assumptions)
 
 
-@_answers(r.ListingOf)
+@_handles_query(r.ListingOf)
 def _listing(query: r.ListingOf, compiler: Compiler) -> Lowered:
     module = _build(query.variant, compiler, query.target)
     is_source = isinstance(query.variant, r.Primal)
@@ -218,7 +218,7 @@ def _listing(query: r.ListingOf, compiler: Compiler) -> Lowered:
     return Lowered(mlir, *backend.listings(module, query.target))
 
 
-@_answers(r.RemarksOn)
+@_handles_query(r.RemarksOn)
 def _remarks(query: r.RemarksOn, compiler: Compiler) -> Sequence[r.Remark]:
     return backend.remarks_on(compiler.tidied(query.variant, query.target), query.target, query.assumptions)
 
@@ -226,14 +226,14 @@ def _remarks(query: r.RemarksOn, compiler: Compiler) -> Sequence[r.Remark]:
 # Derivations
 
 
-def _derives(
+def _handles_derivation(
     kind: type[r.Derivation[T]],
 ) -> Callable[[Callable[[Any, Compiler], tuple[ModuleOp, T]]], object]:
     """Register the function for a derivation. mypy checks that it returns the promised info."""
     return _handle.register(kind)
 
 
-@_derives(r.WithTangents)
+@_handles_derivation(r.WithTangents)
 def _with_tangents(request: r.WithTangents, compiler: Compiler) -> tuple[ModuleOp, TangentSummary]:
     module = compiler.activated(request.aliasing, request.active, request.disjoint)
     func = kernel_in(module)
@@ -245,13 +245,13 @@ def _with_tangents(request: r.WithTangents, compiler: Compiler) -> tuple[ModuleO
     return module, summary
 
 
-@_derives(r.Detached)
+@_handles_derivation(r.Detached)
 def _detached(request: r.Detached, compiler: Compiler) -> tuple[ModuleOp, None]:
     module = compiler.source.clone()
     pipelines.run([DetachLoads(request.positions)], module)
     return module, None
 
 
-@_derives(r.OnGrids)
+@_handles_derivation(r.OnGrids)
 def _on_grids(request: r.OnGrids, compiler: Compiler) -> tuple[ModuleOp, bool]:
     return sparse.lower_grids(compiler.source.clone(), request.arguments, request.mode)

@@ -44,10 +44,10 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
 
 def signature_of(func: k.FuncOp, target: Target) -> Signature:
     """The signature of a variant that `tidy` has finished."""
-    traffic, asked = cost.additions(func), launch_queries(func)
-    copiable = {*privatizable(func), *(access.array for access in asked.accesses if access.kind == "other")}
+    traffic, queries = cost.additions(func), launch_queries(func)
+    copiable = {*privatizable(func), *(access.array for access in queries.accesses if access.kind == "other")}
     shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
-    return Signature(asked, extra_arrays(func), shared, target.kind == "cpu" and not func.library)
+    return Signature(queries, extra_arrays(func), shared, target.kind == "cpu" and not func.library)
 
 
 def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:

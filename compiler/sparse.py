@@ -22,7 +22,7 @@ _OPTIONS = {
 
 def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> tuple[ModuleOp, bool]:
     """The answer to `OnGrids`. It uses up the module."""
-    forms, grids, over, groups = arguments
+    blockings, grids, over, groups = arguments
     pipelines.run([SetAliasing(groups or ())], module)
     # Each of these must see the threads and the indices that a dense array would have.
     pipelines.run("expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics", module)
@@ -32,7 +32,7 @@ def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> t
         module, is_inspectable = _inspector(module, tuple(n for n, grid in enumerate(grids) if grid >= 0))
     elif mode is GridMode.DRY_RUN:
         pipelines.run("drop-prints", module)
-    pipelines.run([LowerGrids(forms, grids, over, _OPTIONS[mode])], module)
+    pipelines.run([LowerGrids(blockings, grids, over, _OPTIONS[mode])], module)
     if not is_inspectable:
         # It does not matter, if the kernel writes only the cells that its threads stand on.
         is_inspectable = not any(type(op) is k.AtomicOp for op in walk(kernel_in(module).block))

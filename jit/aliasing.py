@@ -18,15 +18,15 @@ def placement_of(views: Sequence[View]) -> tuple[tuple[int, ...], ...]:
             address = view.buffer.address
             spans.append((address + view.start, address + view.stop, position))
     spans.sort()
-    found, reached, last_start, last = [], 0, 0, 0
+    found, furthest_stop, last_start, last = [], 0, 0, 0
     for start, stop, position in spans:
-        if start < reached:
-            owners = [view.buffer for view in views]
+        if start < furthest_stop:
+            buffers = [view.buffer for view in views]
             found.append(
-                (position, last, start - last_start, *[owners.index(owners[n]) for n in (position, last)])
+                (position, last, start - last_start, *[buffers.index(buffers[n]) for n in (position, last)])
             )
-        if stop > reached:
-            reached = stop
+        if stop > furthest_stop:
+            furthest_stop = stop
         last_start, last = start, position
     return tuple(found)
 

@@ -37,8 +37,12 @@ class AccessAnalyses:
         self.writes = Regions(memory.writes)
         self.reads = Regions(memory.reads)
         self.disjoint = DisjointStores(memory.stores) if memory.stores.accesses else None
-        self.prover = RaceProver(memory.suspects) if memory.suspects.accesses else None
-        self.filter = RaceFilter(memory.doubts) if checked and memory.doubts.accesses else None
+        self.prover = (
+            RaceProver(memory.exact_race_candidates) if memory.exact_race_candidates.accesses else None
+        )
+        self.filter = (
+            RaceFilter(memory.race_candidates) if checked and memory.race_candidates.accesses else None
+        )
         self.instrumented_runs = 0
         self.raced = False
         self.observation: Race | None = None

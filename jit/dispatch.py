@@ -61,7 +61,7 @@ def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled,
         return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.captures
 
 
-def _unlearned(*arguments: object) -> None:
+def _no_guard(*arguments: object) -> None:
     """The guard that passes nothing."""
 
 
@@ -74,7 +74,7 @@ class Specialization:
         arrays, scalars, self._types, self.has_domains = program.info
         self.program = program
         self.rank = rank
-        self.guard: guards.Guard = _unlearned
+        self.guard: guards.Guard = _no_guard
         """Takes a kernel's function, its arguments and `dim`, and gives None if they do not suit this.
 
         Otherwise it makes the launch and gives (), or if that is of an unusual kind gives `arguments`.
@@ -96,9 +96,9 @@ class Specialization:
         except (OverflowError, struct.error):
             return self.views(values), self._words.pack(*map(_saturated, numbers, self._types))
 
-    def learn(self, values: list[Any], check_races: bool | None) -> None:
+    def make_guard(self, values: list[Any], check_races: bool | None) -> None:
         """Make the guard, given the values of a launch that this suits."""
-        if self.guard is not _unlearned:
+        if self.guard is not _no_guard:
             return
         program, then = self.program, ["return views, scalars"]
         given: dict[str, object] = {"pack": self._words.pack, "host": host, "float_type": host.float_type}
@@ -118,17 +118,17 @@ def _saturated(number: Any, dtype: str) -> Any:
     return (math.inf if number > 0 else -math.inf) if too_large else number
 
 
-class _Node:
+class _Decision:
     __slots__ = ("capture", "children", "key", "read")
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture[:2]
         self.read = _reader(capture.text)
         self.key = KEY_OF[capture.mode]
-        self.children: dict[str, _Node | _Leaf] = {}
+        self.children: dict[str, _Decision | _Outcome] = {}
 
 
-class _Leaf:
+class _Outcome:
     __slots__ = ("captures", "specialization")
 
     def __init__(self, captures: Sequence[Capture], specialization: Specialization | None) -> None:
@@ -144,7 +144,7 @@ class DispatchTree:
         self._key = cache.key("kernel", identity)
         self._rank = rank
         self._options = options
-        self._top: dict[str, _Node | _Leaf] = {}
+        self._top: dict[str, _Decision | _Outcome] = {}
         for captures in self._stored():
             self._insert(captures, None)
 
@@ -152,12 +152,12 @@ class DispatchTree:
         """The code for a kernel's function and arguments. What its captures give is appended to `values`."""
         count, node = len(values), self._top.get("")
         try:
-            while type(node) is _Node:
+            while type(node) is _Decision:
                 values.append(value := node.read(values))
                 node = node.children.get(node.key(value))
         except Exception:  # the frontend evaluates the same capture, and explains what is wrong with it
             node = None
-        if type(node) is _Leaf:
+        if type(node) is _Outcome:
             if node.specialization is None and (program := Program.load(self._key_of(node.captures))):
                 node.specialization = Specialization(program, self._rank, node.captures)
             if node.specialization is not None:
@@ -187,7 +187,7 @@ class DispatchTree:
         children, key = self._top, ""
         for capture in captures:
             node = children.get(key)
-            if not isinstance(node, _Node) or node.capture != capture[:2]:
-                node = children[key] = _Node(capture)
+            if not isinstance(node, _Decision) or node.capture != capture[:2]:
+                node = children[key] = _Decision(capture)
             children, key = node.children, capture.key
-        children[key] = _Leaf(captures, specialization)
+        children[key] = _Outcome(captures, specialization)

@@ -18,7 +18,7 @@ from kerngrad.runtime.memory import View
 
 def lower(program: Program[Any], views: Sequence[View], mode: str, target: str) -> Lowered:
     """The code of a launch as text at three levels."""
-    return program.ask(requests.ListingOf(_variant(program, views, mode, ()), _target(target)))
+    return program.get_uncached(requests.ListingOf(_variant(program, views, mode, ()), _target(target)))
 
 
 def explain(
@@ -29,12 +29,12 @@ def explain(
     analyses = AccessAnalyses(program.get(requests.MemorySummaryOf(aliasing)), aliasing)
     disjoint = analyses.disjoint(dim, views, scalars) if analyses.disjoint else ()
     variant, chosen = _variant(program, views, mode, disjoint), _target(target)
-    signature = program.ask(requests.SignatureOf(variant, chosen))
+    signature = program.get_uncached(requests.SignatureOf(variant, chosen))
     views = [*views, *workspace.placeholders(views, signature.extras)]
     assumptions, _ = AssumptionChecker(signature)(dim, views, scalars)
 
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}
-    for frame, subject, what in program.ask(requests.RemarksOn(variant, chosen, assumptions)):
+    for frame, subject, what in program.get_uncached(requests.RemarksOn(variant, chosen, assumptions)):
         lines.setdefault((frame.filename, frame.lineno), {}).setdefault(subject, {})[what] = None
     text = []
     for (filename, lineno), subjects in sorted(lines.items()):

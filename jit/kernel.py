@@ -94,7 +94,7 @@ class Kernel(KernelBase):
         except CompileError as error:
             raise error.with_traceback(None)  # noqa: B904  The compiler's frames would bury the message.
         if found is self._latest[0]:  # A guard pays only if launches repeat.
-            found.learn(values, self._check_races)
+            found.make_guard(values, self._check_races)
         self._latest[0] = found
         return found, found.arguments(values)
 

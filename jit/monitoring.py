@@ -40,8 +40,8 @@ def _submit(launch: KernelLaunch) -> None:
 
     if block is not None and block.monitor.lost:
         block.recover(launch)
-    reads = [view for view in _touched(launch, analyses.reads) if not recorders.is_constant(view.buffer)]
-    with tracked.monitored(MemoryUse(reads, _touched(launch, analyses.writes), receivers, command=launch)):
+    reads = [view for view in _accessed(launch, analyses.reads) if not recorders.is_constant(view.buffer)]
+    with tracked.monitored(MemoryUse(reads, _accessed(launch, analyses.writes), receivers, command=launch)):
         recorders.submit(launch)
 
 
@@ -55,7 +55,7 @@ def _only_reads_constants(launch: KernelLaunch) -> bool:
     return True
 
 
-def _touched(launch: KernelLaunch, accesses: Regions) -> list[View]:
+def _accessed(launch: KernelLaunch, accesses: Regions) -> list[View]:
     """The arrays of some accesses. Shared memory is compared and copied, so of that only a region."""
     views = launch.views
     return [launch.region(accesses, n) if views[n].buffer.foreign else views[n] for n in accesses.arrays]

@@ -70,7 +70,7 @@ class Program(Generic[Info]):
         self.detached: dict[Positions, Program[None]] = {}
         self._text = text
         self._compiler: Compiler | None = None
-        self._answers: dict[Query[Any], Any] = {}
+        self._results: dict[Query[Any], Any] = {}
         self._variants: dict[tuple[Device, Variant], CompiledVariant] = {}
         self._derived: dict[Derivation[Any], Program[Any]] = {}
 
@@ -96,9 +96,9 @@ class Program(Generic[Info]):
 
     def get(self, query: Query[T]) -> T:
         """The answer to a query: from memory, else from the code cache, else from the compiler."""
-        if query not in self._answers:
-            self._answers[query] = self._cached(query)
-        return cast(T, self._answers[query])
+        if query not in self._results:
+            self._results[query] = self._get_from_disk(query)
+        return cast(T, self._results[query])
 
     def executable(self, device: Device, variant: Variant) -> CompiledVariant:
         """A variant on a device. Its code is compiled when a launch first binds it."""
@@ -108,9 +108,9 @@ class Program(Generic[Info]):
             def load(assumptions: Assumptions, broad: bool, long_rows: bool) -> Executable:
                 hinted = target._replace(broad=broad, long_rows=long_rows) if target.kind == "cpu" else target
                 with profiling.span(program.interface.name, "compile", "loading"):
-                    return devices.load(program._cached(CodeOf(variant, hinted, assumptions)), device)
+                    return devices.load(program._get_from_disk(CodeOf(variant, hinted, assumptions)), device)
 
-            made = CompiledVariant(self._cached(SignatureOf(variant, target)), load)
+            made = CompiledVariant(self._get_from_disk(SignatureOf(variant, target)), load)
             found = self._variants.setdefault((device, variant), made)
         return found
 
@@ -122,10 +122,10 @@ class Program(Generic[Info]):
         return found
 
     @isolated
-    def ask(self, query: Query[T]) -> T:
+    def get_uncached(self, query: Query[T]) -> T:
         """The compiler's own answer to a query, which is not kept."""
         with compiling(self.interface.name, _label(query)):
-            return self._get_compiler().answer(query)
+            return self._get_compiler().query(query)
 
     @isolated
     def _derive(self, key: str, derivation: Derivation[T]) -> Program[T]:
@@ -134,16 +134,16 @@ class Program(Generic[Info]):
         return Program.create(key, self.interface.name, module, info)
 
     @isolated
-    def _cached(self, query: Query[T]) -> T:
+    def _get_from_disk(self, query: Query[T]) -> T:
         key, name = self._key_of(query), self.interface.name
         if (stored := cache.load(key)) is not None:
             _log.debug("%s (%s): found in the cache", name, _label(query))
             return cast(T, pickle.loads(stored))
         start = time.perf_counter()
-        answer = self.ask(query)
+        result = self.get_uncached(query)
         _log.info("%s (%s): compiled in %.3f s", name, _label(query), time.perf_counter() - start)
-        cache.store(key, pickle.dumps(answer))
-        return answer
+        cache.store(key, pickle.dumps(result))
+        return result
 
     def _key_of(self, request: Query[Any] | Derivation[Any]) -> str:
         return cache.key(self.key, self._text, repr(request))

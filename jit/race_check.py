@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.jit.analysis.races import HINT, Race, party
+from kerngrad.jit.analysis.races import HINT, Race, race_access
 from kerngrad.jit.analysis.sampling import every_thread, sample_threads
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language import types
@@ -28,7 +28,7 @@ _MOST_STOPS = 256
 """An instrumented run ends once so many threads have stopped early, since each takes a return to Python."""
 _MOST_ATTEMPTS = 4
 """So many launches that show little do not count as the first: those that fail, or touch nothing."""
-_WAY_OUT = f"{HINT} If any order will do, say so with @kg.kernel(check_races=False)."
+_OPT_OUT_HINT = f"{HINT} If any order will do, say so with @kg.kernel(check_races=False)."
 
 
 class _Limits(NamedTuple):
@@ -53,13 +53,13 @@ def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
     if (block := recorders.thread.block) is not None and block.skips_launches:
         return  # Made-up data must not stand in for the first launch.
     if thorough or (analyses.filter and (analyses.raced or analyses.instrumented_runs < _MOST_ATTEMPTS)):
-        suspects = analyses.memory.race_check
-        races, inconclusive = _run_instrumented(launch, suspects, thorough) if suspects.sites else ([], False)
+        summary = analyses.memory.race_check
+        races, inconclusive = _run_instrumented(launch, summary, thorough) if summary.sites else ([], False)
         for race, site in races:
             if thorough or (race.writer.kind, race.other.kind) != OBSERVATION:
                 analyses.raced = True
-                raise KernelError(*race.describe(names, HINT if thorough else _WAY_OUT))
-            if site in suspects.carrying:
+                raise KernelError(*race.describe(names, HINT if thorough else _OPT_OUT_HINT))
+            if site in summary.active_loads:
                 analyses.observation = race
         analyses.instrumented_runs = analyses.instrumented_runs + 1 if inconclusive else _MOST_ATTEMPTS
     if analyses.observation:
@@ -89,26 +89,26 @@ def _refuse_derivative(launch: KernelLaunch, observation: Race) -> None:
 
 
 def _run_instrumented(
-    launch: KernelLaunch, suspects: RaceCheckSummary, thorough: bool
+    launch: KernelLaunch, summary: RaceCheckSummary, thorough: bool
 ) -> tuple[list[tuple[Race, int]], bool]:
     """The races that it finds, each with the number of its second access, and whether it showed little."""
     code, dim = launch.program.executable(CPU, RaceInstrumented(launch.analyses.aliasing)), launch.dim
     threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
-    views = [_on_host(view, n in suspects.needed) for n, view in enumerate(launch.views)]
+    views = [_on_host(view, n in summary.needed) for n, view in enumerate(launch.views)]
     rows = min(1 << (8 * len(threads)).bit_length(), _SAMPLED.rows)
     while True:
-        counts = State.DIM + len(dim), len(threads), len(views), rows, len(suspects.sites)
+        counts = State.DIM + len(dim), len(threads), len(views), rows, len(summary.sites)
         shapes = [
             (count, extra.layout.shape[1] or 0) for count, extra in zip(counts, code.extras, strict=True)
         ]
-        state, sample, places, _, meetings = tables = [np.zeros(shape, np.int64) for shape in shapes]
+        state, sample, addresses, _, conflicts = tables = [np.zeros(shape, np.int64) for shape in shapes]
         arguments = [*views, *(CPU.wrap(table, types.i64, 1) for table in tables)]
         call = code.bind((1,), arguments, launch.scalars)
         state, sample[:, :-1] = state[:, 0], threads
         state[State.DIM :], state[State.ROOM], state[State.BUDGET] = dim, rows // 2, limits.budget
         state[State.ALLOWANCE] = max(limits.allowance, limits.budget // len(threads) * (not thorough))
-        for place, view in zip(places, launch.views, strict=True):
-            place[: 1 + len(view.strides)] = view.buffer.address + view.offset, *view.strides
+        for row, view in zip(addresses, launch.views, strict=True):
+            row[: 1 + len(view.strides)] = view.buffer.address + view.offset, *view.strides
         failed = False
         for _ in range(_MOST_STOPS):
             try:
@@ -119,7 +119,7 @@ def _run_instrumented(
                     break
                 failed = failed or min(state[State.FUEL], state[State.PATIENCE]) >= 0
         if state[State.ROOM] >= 0 or rows >= limits.rows:
-            return _races(suspects, threads, meetings), failed or state[State.ROOM] == rows // 2
+            return _races(summary, threads, conflicts), failed or state[State.ROOM] == rows // 2
         rows = min(8 * rows, limits.rows)
 
 
@@ -135,15 +135,15 @@ def _on_host(view: View, needed: bool) -> View:
 
 
 def _races(
-    suspects: RaceCheckSummary, threads: NDArray[Any], meetings: NDArray[Any]
+    summary: RaceCheckSummary, threads: NDArray[Any], conflicts: NDArray[Any]
 ) -> list[tuple[Race, int]]:
     """Those of the `meetings`, with the gravest kind first."""
-    found, marks = [], meetings.reshape(-1, 2)
+    found, marks = [], conflicts.reshape(-1, 2)
     pairs: Sequence[list[int]] = marks[marks[:, 0] != 0].tolist()
     for kinds in (*CONFLICTS, OBSERVATION):
         for pair in (ordered for each in pairs for ordered in (each, each[::-1])):
             sites = [mark % 2**SITE_BITS for mark in pair]
-            if tuple(suspects.sites[site].kind for site in sites) == kinds:
+            if tuple(summary.sites[site].kind for site in sites) == kinds:
                 sides = zip(sites, ((mark >> SITE_BITS) - 1 for mark in pair), strict=True)
-                found.append((Race(*(party(suspects.sites[s], threads[n]) for s, n in sides)), sites[1]))
+                found.append((Race(*(race_access(summary.sites[s], threads[n]) for s, n in sides)), sites[1]))
     return found

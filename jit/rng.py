@@ -95,7 +95,7 @@ def restore(state: State) -> None:
 
 
 @contextlib.contextmanager
-def apart(state: State) -> Iterator[None]:
+def private_state(state: State) -> Iterator[None]:
     """Inside the block this thread goes on from `state`, and neither sees nor changes what others draw."""
     outer, _thread.states = _thread.states, [state]
     try:

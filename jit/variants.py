@@ -13,7 +13,7 @@ from kerngrad.runtime.executable import Call, ErrorSink, Executable
 from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
-_REMEMBERED = 1024
+_MOST_MEMOIZED = 1024
 
 
 class CompiledVariant:
@@ -26,7 +26,7 @@ class CompiledVariant:
         """`load` is also told whether the launch is broad, and whether it has long rows."""
         self.extras = signature.extras
         self._checker = AssumptionChecker(signature)
-        nodes, accesses = signature.questions
+        nodes, accesses = signature.queries
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._load = load
         self._versions: dict[Assumptions, Executable] = {}
@@ -46,18 +46,18 @@ class CompiledVariant:
             if (found := by_scalars.get(scalars)) is None:
                 proof = proofs.of(views, scalars)
                 found = calls.get(proof) or choose(views, proof)
-                if len(by_scalars) < _REMEMBERED:
+                if len(by_scalars) < _MOST_MEMOIZED:
                     by_scalars[scalars] = found
             found(views, scalars, sink)
 
         return call if self._checker.arguments else choose(views, proofs.of(views, scalars))
 
     def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
-        crowded, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
-        for params, executable in list(self._versions.items()):
-            if (crowded or threads < WORTH_A_VERSION) and assumptions.implies(params):
+        is_full, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
+        for compiled_for, executable in list(self._versions.items()):
+            if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
                 return executable
-        assumptions = Assumptions() if crowded else assumptions
+        assumptions = Assumptions() if is_full else assumptions
         dim = dim[:-1] if assumptions.narrow else dim
         return self._versions.setdefault(
             assumptions, self._load(assumptions, _is_broad(dim), _has_long_rows(dim))

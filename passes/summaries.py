@@ -63,8 +63,8 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
         writes=footprints.of(writes),
         reads=footprints.of(op for op in footprints.accesses if op.EFFECTS.reads),
         stores=footprints.of(maybe_colliding),
-        suspects=footprints.of((), guarded=True, also=certain),
-        doubts=footprints.of((), also=[racing[op] for op in doubts(accesses)]),
+        exact_race_candidates=footprints.of((), guarded=True, also=certain),
+        race_candidates=footprints.of((), also=[racing[op] for op in doubts(accesses)]),
         race_check=_race_check_summary(accesses, racing),
         traffic=traffic,
         colliding=tuple(sorted(colliding)),
@@ -86,7 +86,7 @@ def _race_check_summary(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) 
     needed, passing = {op.array for op in ops if isinstance(op, k.AccessOp)}, carrying(func, sites)
     return RaceCheckSummary(
         sites=[*sites.values()],
-        carrying=frozenset(n for n, op in enumerate(sites) if op in passing),
+        active_loads=frozenset(n for n, op in enumerate(sites) if op in passing),
         needed=tuple(n for n, array in enumerate(func.arrays) if array in needed),
     )
 

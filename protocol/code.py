@@ -93,7 +93,7 @@ class Assumptions(NamedTuple):
 class Signature(NamedTuple):
     """What is known of a variant of a kernel before it is compiled to machine code."""
 
-    questions: AccessSet
+    queries: AccessSet
     """What a launch is asked to prove, as accesses of these kinds:
 
         check     the condition of a check, whose number is in `array`

@@ -51,7 +51,11 @@ class AccessSet(NamedTuple):
 
 def pruned(nodes: Sequence[IndexExpr], accesses: Sequence[Access]) -> AccessSet:
     """The touches, with only the nodes that they need."""
-    needed = {n for t in accesses for n in (t.certain, *t.indices, *(node for _, node in t.pins))}
+    needed = {
+        n
+        for access in accesses
+        for n in (access.certain, *access.indices, *(node for _, node in access.pins))
+    }
     for n in reversed(range(len(nodes))):
         if n in needed:
             needed.update(nodes[n].operands)
@@ -64,12 +68,12 @@ def pruned(nodes: Sequence[IndexExpr], accesses: Sequence[Access]) -> AccessSet:
     return AccessSet(
         [nodes[n]._replace(operands=renumbered(nodes[n].operands)) for n in kept],
         [
-            t._replace(
-                indices=renumbered(t.indices),
-                certain=new[t.certain],
-                pins=tuple((axis, new[node]) for axis, node in t.pins),
+            access._replace(
+                indices=renumbered(access.indices),
+                certain=new[access.certain],
+                pins=tuple((axis, new[node]) for axis, node in access.pins),
             )
-            for t in accesses
+            for access in accesses
         ],
     )
 

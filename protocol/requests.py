@@ -199,7 +199,7 @@ class Detached(Derivation[None]):
 class GridArguments(NamedTuple):
     """Which arguments of a launch are sparse grids. The first three are the options of `lower-grids`."""
 
-    forms: tuple[str, ...]
+    blockings: tuple[str, ...]
     """The `Blocking` of each grid, as text."""
     grids: tuple[int, ...]
     """For each array, the number of the grid that it belongs to, or -1."""

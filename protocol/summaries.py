@@ -46,7 +46,7 @@ class RaceCheckSummary(NamedTuple):
 
     sites: Sequence[Access]
     """The accesses that may race, as `mark-accesses` numbers them."""
-    carrying: frozenset[int]
+    active_loads: frozenset[int]
     """The loads among them through which a derivative can pass."""
     needed: Positions
     """The arrays that the instrumented run reads."""
@@ -60,9 +60,9 @@ class MemorySummary(NamedTuple):
     """Updates read too."""
     stores: AccessSet
     """Those that may collide for all that the code shows, but which a launch may prove distinct."""
-    suspects: AccessSet
+    exact_race_candidates: AccessSet
     """The accesses that may race, and of which a launch can know everything."""
-    doubts: AccessSet
+    race_candidates: AccessSet
     """All those that call for an instrumented run, unless a launch shows that they do not meet."""
     race_check: RaceCheckSummary
     traffic: Mapping[int, int]

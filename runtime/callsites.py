@@ -48,9 +48,9 @@ class CallSite:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         thread.site = self._outer
         if error is not None and not isinstance(error, CompileError):  # which the launcher rewords
-            self.blame(error)
+            self.relocate(error)
 
-    def blame(self, error: BaseException) -> None:
+    def relocate(self, error: BaseException) -> None:
         """Put this place in an error's frames, if they begin in an expression's kernel."""
         if isinstance(error, Error) and error.frames and error.frames[0].filename == GENERATED:
             frames = [self._frame(), *(frame for frame in error.frames if frame.filename != GENERATED)]

@@ -48,7 +48,7 @@ def in_calling_thread(function: Callable[P, T]) -> Callable[P, T]:
     thread = threading.current_thread()
     if not isinstance(thread, _Delegate):
         return function
-    return lambda *args, **kwargs: thread.ask(functools.partial(function, *args, **kwargs))
+    return lambda *args, **kwargs: thread.call_in_caller(functools.partial(function, *args, **kwargs))
 
 
 class _Task:
@@ -91,7 +91,7 @@ class _Delegate(threading.Thread):
         self._task.run()
         self._requests.put(None)
 
-    def ask(self, function: Callable[[], Any]) -> Any:
+    def call_in_caller(self, function: Callable[[], Any]) -> Any:
         self._requests.put(task := _Task(function))
         return task.result()
 

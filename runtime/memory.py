@@ -32,7 +32,7 @@ class Buffer:
         foreign: others can write the memory without our knowledge (NumPy, DLPack).
         padded: `PADDING` bytes before and after it may be read.
         borrowed: it stands for a bare NumPy argument of one launch.
-        form: for foreign memory, the offset, shape and strides of the array that it came as.
+        source_geometry: for foreign memory, the offset, shape and strides of the array that it came as.
         grad: a buffer of the same size, so that any view of this one maps onto it.
         dual: likewise the tangent that forward mode left, if any.
         taint: None, or the `Taint` that marks the derivatives which an opaque function has left in it.
@@ -49,7 +49,6 @@ class Buffer:
         "device",
         "dual",
         "foreign",
-        "form",
         "grad",
         "hooks",
         "nbytes",
@@ -57,6 +56,7 @@ class Buffer:
         "padded",
         "requires_grad",
         "scalar",
+        "source_geometry",
         "suspended",
         "taint",
         "user",
@@ -83,7 +83,7 @@ class Buffer:
         self.borrowed = False
         self.writable = True
         self.requires_grad = False
-        self.form: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
+        self.source_geometry: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None
         self.grad: Buffer | None = None
         self.dual: Buffer | None = None
         self.taint: Any = None
@@ -102,7 +102,12 @@ class Buffer:
 
     def whole(self) -> View:
         """A view that has each scalar of the buffer once."""
-        if self.form and not (view := View(self, *self.form, len(self.form[1]))).layout.overlapping:
+        if (
+            self.source_geometry
+            and not (
+                view := View(self, *self.source_geometry, len(self.source_geometry[1]))
+            ).layout.overlapping
+        ):
             return view
         return self.flat(0, self.nbytes)
 
@@ -191,7 +196,7 @@ class View:
     def is_whole(self) -> bool:
         """Whether this view, whose elements must be distinct, has all those of its buffer."""
         buffer = self.buffer
-        return self.geometry.nbytes == (buffer.whole() if buffer.form else buffer).nbytes
+        return self.geometry.nbytes == (buffer.whole() if buffer.source_geometry else buffer).nbytes
 
     def same_elements(self, other: View) -> bool:
         """Whether each index names the same memory in both views."""
@@ -225,7 +230,7 @@ def foreign_view(
     low, high = span(shape, strides, data.itemsize)
     buffer = Buffer(device, scalar, address + low, high - low, owner(data, address + low, high - low))
     buffer.foreign = True
-    buffer.form = -low, shape, strides
+    buffer.source_geometry = -low, shape, strides
     buffer.writable = data.flags.writeable
     return View(buffer, -low, shape, strides, rank)
 

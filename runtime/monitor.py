@@ -161,8 +161,8 @@ class Monitor:
 
     def expect(self, buffer: Buffer) -> None:
         """Remember what a live buffer holds, if others can write it. A framework waits for what it lends."""
-        is_lent = buffer.views is not None
-        if buffer.foreign and buffer.nbytes and not is_lent and buffer not in self._expected:
+        is_copy_on_write = buffer.views is not None
+        if buffer.foreign and buffer.nbytes and not is_copy_on_write and buffer not in self._expected:
             copy = buffer.device.allocate(buffer.scalar, buffer.nbytes, False)
             buffer.device.copy_bytes(copy, 0, buffer, 0, buffer.nbytes)
             self._expected[buffer] = copy
@@ -180,7 +180,7 @@ class Monitor:
         others.discard(view.buffer)
         return [other for other in others if recorder.is_live(other) and overlap(view, other.whole())]
 
-    def holder(self, view: View) -> View:
+    def canonical_view(self, view: View) -> View:
         """A view of new shared memory, on the buffer through which the block has written it, if any."""
         ours = view.buffer
         for theirs in self._shared.around(view):
@@ -192,8 +192,8 @@ class Monitor:
             )
             if theirs not in self._written or theirs.requires_grad or not alike or view.layout.overlapping:
                 continue
-            is_solid = whole.nbytes == theirs.nbytes and shift % ours.scalar.numpy.itemsize == 0
-            if whole.same_elements(view) or (is_solid and 0 <= shift <= theirs.nbytes - ours.nbytes):
+            is_contiguous = whole.nbytes == theirs.nbytes and shift % ours.scalar.numpy.itemsize == 0
+            if whole.same_elements(view) or (is_contiguous and 0 <= shift <= theirs.nbytes - ours.nbytes):
                 return View(theirs, view.offset + shift, view.shape, view.strides, view.rank)
         return view
 

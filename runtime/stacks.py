@@ -9,18 +9,18 @@ OWN_BYTES = 16 << 20
 
 _libc = ctypes.CDLL(None)
 _libc.pthread_self.restype = ctypes.c_void_p
-_known = threading.local()
+_cached = threading.local()
 
 
 def bounds() -> tuple[int, int]:
     """The lowest address of the stack, and its size. If the system does not tell, it counts as endless."""
-    if not hasattr(_known, "bounds"):
-        _known.bounds = _ask(ctypes.c_void_p(_libc.pthread_self())) or (1, sys.maxsize)
-    found: tuple[int, int] = _known.bounds
+    if not hasattr(_cached, "bounds"):
+        _cached.bounds = _query(ctypes.c_void_p(_libc.pthread_self())) or (1, sys.maxsize)
+    found: tuple[int, int] = _cached.bounds
     return found
 
 
-def _ask(thread: ctypes.c_void_p) -> tuple[int, int] | None:
+def _query(thread: ctypes.c_void_p) -> tuple[int, int] | None:
     if sys.platform == "darwin":
         _libc.pthread_get_stackaddr_np.restype = _libc.pthread_get_stacksize_np.restype = ctypes.c_size_t
         nbytes = _libc.pthread_get_stacksize_np(thread)

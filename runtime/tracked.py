@@ -66,7 +66,7 @@ def gradient(buffer: Buffer) -> Buffer:
         with write_hooks.lock:
             if buffer.grad is None:
                 zeros = buffer.device.allocate(buffer.scalar, buffer.nbytes, True)
-                zeros.form, buffer.grad = buffer.form, zeros
+                zeros.source_geometry, buffer.grad = buffer.source_geometry, zeros
     return buffer.grad
 
 

@@ -46,7 +46,7 @@ def dense(
 def zeros_like(buffer: Buffer, scalar: ScalarType | None = None) -> Buffer:
     """A zeroed buffer onto which any view of another maps, perhaps of another type of the same size."""
     zeros = allocate(buffer.device, scalar or buffer.scalar, buffer.nbytes, True)
-    zeros.form = buffer.form
+    zeros.source_geometry = buffer.source_geometry
     return zeros
 
 

@@ -74,7 +74,7 @@ class _Site:
     def running(self, differentiated: bool, varied: Sequence[int] = ()) -> Iterator[Flat]:
         """Around each run. Only one that is made at once moves the random numbers on."""
         is_at_once, self._has_run = not self._has_run and self.declared is None, True
-        with self.call.running(is_at_once, differentiated, varied) as flat, rng.apart(self._state):
+        with self.call.running(is_at_once, differentiated, varied) as flat, rng.private_state(self._state):
             yield flat
             end, self.draws = rng.save(), rng.has_drawn_since(self._state)
         if is_at_once and rng.save() == self._state:
@@ -95,7 +95,7 @@ class _Site:
 
     def _rehearsed(self, inputs: Values) -> Values:
         try:
-            with rng.apart(self._state):
+            with rng.private_state(self._state):
                 views = self.call.rehearse(_shared([np.zeros(each.shape, each.dtype) for each in inputs]))
         except Exception as error:
             if not isinstance(error, Error | TypeError):

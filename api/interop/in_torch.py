@@ -256,7 +256,7 @@ class _Pull(torch.autograd.Function):  # type: ignore[misc]
             if job.draws:
                 message = "under torch.vmap, a gradient cannot pass through a kg.torch_op that draws"
                 raise GradientError(message, hint="Take the gradient outside the vmap.")
-            with rng.apart(rng.UNSEEDED):
+            with rng.private_state(rng.UNSEEDED):
                 _, recorded = job.task.run(tensors[outputs:], needed, records=True, is_at_once=False)
         if recorded is None or not recorded.inputs.keys() >= set(needed):
             _refuse_second_order()

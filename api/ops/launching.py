@@ -145,7 +145,7 @@ def launch(
     except CompileError as error:
         raise _explained(error, name) from None
     except Error as error:
-        CallSite().blame(error)
+        CallSite().relocate(error)
         raise
 
 

@@ -124,9 +124,9 @@ def _moved(view: View, buffer: Buffer) -> View:
 def _copy(buffer: Buffer, scalar: ScalarType) -> Buffer:
     copy = untracked.allocate(buffer.device, scalar, buffer.nbytes * scalar.bits // buffer.scalar.bits)
     untracked.copy(_moved(buffer.whole(), copy), buffer.whole())
-    if buffer.form:
-        form = _moved(View(buffer, *buffer.form, 0), copy)
-        copy.form = form.offset, form.shape, form.strides
+    if buffer.source_geometry:
+        moved = _moved(View(buffer, *buffer.source_geometry, 0), copy)
+        copy.source_geometry = moved.offset, moved.shape, moved.strides
     copy.foreign, copy.writable = buffer.foreign, buffer.writable
     copy.requires_grad, copy.suspended = buffer.requires_grad, buffer.suspended
     return copy

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from kerngrad.jit.analysis.intervals import (
     AffineInterval,
     Box,
-    are_distinct,
+    affine_interval,
+    are_disjoint,
     box,
-    form,
     intervals_of,
     region,
 )
@@ -25,7 +25,7 @@ WORTH_A_VERSION = 1 << 14
 """A launch of fewer threads makes do with code that assumes less, if that has been compiled."""
 _NARROW = 12
 """With a last axis up to this long, a launch runs faster with its lanes along the axis before."""
-_WIDEST_SITE = 64
+_MOST_NEIGHBOURS = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
 
 
@@ -33,7 +33,7 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
     """Gives the premises that hold, and how far apart along the first axis colored threads may meet."""
 
     def __init__(self, signature: Signature) -> None:
-        super().__init__(signature.questions, measured=signature.traffic)
+        super().__init__(signature.queries, measured=signature.traffic)
         self._traffic = signature.traffic
         self._folds = signature.folds
         self._checks, self._updates, self._parts, self._others = (
@@ -41,25 +41,29 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         )
         self._loops, self._revisits = (_by_array(self.accesses, kind) for kind in ("loops", "revisits"))
 
-    def answer(self, params: LaunchParams) -> tuple[Assumptions, int]:
+    def compute(self, params: LaunchParams) -> tuple[Assumptions, int]:
         values, views = intervals_of(self.nodes, params), params.views
         checks = tuple(n for n, (access,) in self._checks.items() if values[access.indices[0]].least == 1)
-        owned, reaches = self._tame(params, values)
-        tame, threads, workers = {*owned, *reaches}, math.prod(params.dim), pool.num_threads()
-        parts = {n: box(accesses, values, views[n]) for n, accesses in self._parts.items() if n not in tame}
+        owned, reaches = self._owned_and_colored(params, values)
+        atomic_free, threads, workers = {*owned, *reaches}, math.prod(params.dim), pool.num_threads()
+        parts = {
+            n: box(accesses, values, views[n]) for n, accesses in self._parts.items() if n not in atomic_free
+        }
         privatized, no_overlap = [], []
         for n, traffic in self._traffic.items():
             start, stop, _, _ = region(views[n], parts.get(n, ()))
-            if n not in tame and is_worth_copies(views[n], stop - start, threads * traffic, workers):
+            if n not in atomic_free and is_worth_copies(views[n], stop - start, threads * traffic, workers):
                 privatized.append(n)
         for n, others in self._others.items():
-            if n not in tame and all(_are_apart(parts[n], box([t], values, views[n])) for t in others):
+            if n not in atomic_free and all(
+                _are_disjoint_boxes(parts[n], box([access], values, views[n])) for access in others
+            ):
                 no_overlap.append(n)
         narrow = self._folds and _is_narrow(params.dim)
         assumptions = Assumptions(checks, owned, tuple(reaches), tuple(privatized), tuple(no_overlap), narrow)
         return assumptions, max(reaches.values(), default=0)
 
-    def _tame(
+    def _owned_and_colored(
         self, params: LaunchParams, values: Sequence[AffineInterval]
     ) -> tuple[tuple[int, ...], dict[int, int]]:
         """The owned arrays, and the reach in each colored one."""
@@ -68,10 +72,10 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
             values = intervals_of(self.nodes, params)
         owned, reaches = [], {}
         for array, accesses in self._updates.items():
-            if are_distinct(accesses, values, params.views[array], params.dim):
-                if _are_few(self._revisits.get(array, ()), values, ()):
+            if are_disjoint(accesses, values, params.views[array], params.dim):
+                if _rounds_rarely(self._revisits.get(array, ()), values, ()):
                     owned.append(array)
-            elif (reach := _band(accesses, values, params.dim)) is not None and _are_few(
+            elif (reach := _stencil_reach(accesses, values, params.dim)) is not None and _rounds_rarely(
                 self._loops.get(array, ()), values, params.dim
             ):
                 reaches[array] = int(reach)
@@ -86,11 +90,11 @@ def _by_array(accesses: Sequence[Access], kind: str) -> dict[int, list[Access]]:
     return found
 
 
-def _are_apart(first: Box, second: Box) -> bool:
+def _are_disjoint_boxes(first: Box, second: Box) -> bool:
     return any(high < start or end < low for (low, high), (start, end) in zip(first, second, strict=False))
 
 
-def _are_few(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> bool:
+def _rounds_rarely(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> bool:
     """Whether each touch reaches an element few enough times for f32, in its loops and the threads of `dim`.
 
     Of the variables in an index, each has only as many values at one element as the smaller steps can make up
@@ -110,20 +114,22 @@ def _are_few(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: 
     return True
 
 
-def _band(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> int | None:
+def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> int | None:
     """If each thread adds near its own place, as in a stencil: how many rows away it may meet another."""
     reach, stepping = None, set[int]()
     for column in zip(*[access.indices for access in accesses], strict=False):
         indices = [values[node] for node in column]
         steps = [{axis: w for (axis, _), w in index.terms.items() if axis >= 0} for index in indices]
         # What each index adds to its multiples of the thread's.
-        rests = [form({v: w for v, w in x.terms.items() if v[0] < 0}, x.low, x.high) for x in indices]
-        widest = max(rest.most - rest.least for rest in rests)
-        if not steps[0] or any(step != steps[0] for step in steps) or widest > _WIDEST_SITE:
+        offsets = [
+            affine_interval({v: w for v, w in x.terms.items() if v[0] < 0}, x.low, x.high) for x in indices
+        ]
+        widest = max(offset.most - offset.least for offset in offsets)
+        if not steps[0] or any(step != steps[0] for step in steps) or widest > _MOST_NEIGHBOURS:
             continue
         stepping.update(steps[0])
         if weight := abs(steps[0].get(0, 0)):
-            spread = max(rest.most for rest in rests) - min(rest.least for rest in rests)
+            spread = max(offset.most for offset in offsets) - min(offset.least for offset in offsets)
             reach = (spread + sum(abs(w) * (dim[axis] - 1) for axis, w in steps[0].items() if axis)) // weight
     if reach is None or len(stepping) < len(dim):
         return None

@@ -38,7 +38,7 @@ def _between(low: int, high: int) -> AffineInterval:
     return AffineInterval({}, low, high, low, high)
 
 
-def form(terms: dict[tuple[int, int], int], low: int, high: int) -> AffineInterval:
+def affine_interval(terms: dict[tuple[int, int], int], low: int, high: int) -> AffineInterval:
     least, most = low, high
     for (_, last), weight in terms.items():
         least, most = (least, most + weight * last) if weight > 0 else (least + weight * last, most)
@@ -54,7 +54,7 @@ def _add(x: AffineInterval, y: AffineInterval, factor: int = 1) -> AffineInterva
     for variable, weight in y.terms.items():
         terms[variable] = terms.get(variable, 0) + factor * weight
     low, high = sorted((factor * y.low, factor * y.high))
-    total = form({variable: w for variable, w in terms.items() if w}, x.low + low, x.high + high)
+    total = affine_interval({variable: w for variable, w in terms.items() if w}, x.low + low, x.high + high)
     least, most = sorted((factor * y.least, factor * y.most))  # tighter where either has been clamped
     return AffineInterval(*total[:3], max(total.least, x.least + least), min(total.most, x.most + most))
 
@@ -88,7 +88,7 @@ def _select(condition: AffineInterval, x: AffineInterval, y: AffineInterval) -> 
 def _mask(x: AffineInterval, y: AffineInterval) -> AffineInterval | None:
     if x.least == x.most and y.least == y.most:
         return _between(x.least & y.least, x.least & y.least)
-    limits = [form.most for form in (x, y) if form.least >= 0]
+    limits = [interval.most for interval in (x, y) if interval.least >= 0]
     return _between(0, min(limits)) if limits else None
 
 
@@ -151,19 +151,21 @@ _RULES: dict[str, Callable[..., AffineInterval | None]] = {
 
 
 def intervals_of(nodes: Sequence[IndexExpr], params: LaunchParams) -> list[AffineInterval]:
-    found: list[AffineInterval] = []
+    values: list[AffineInterval] = []
     for position, node in enumerate(nodes):
         if rule := _RULES.get(node.op):
-            made = rule(*[found[n] for n in node.operands])
+            result = rule(*[values[n] for n in node.operands])
         elif node.op == "thread":
-            made = _variable(node.literal[0], params.dim[node.literal[0]] - 1)
+            result = _variable(node.literal[0], params.dim[node.literal[0]] - 1)
         elif node.op == "counter":
-            made = _variable(-1 - position, found[node.operands[0]].most - 1)
+            result = _variable(-1 - position, values[node.operands[0]].most - 1)
         else:
-            made = None if (number := params.number(node)) is None else _between(number, number)
+            result = None if (number := params.number(node)) is None else _between(number, number)
         low, high = _LIMITS[node.type]
-        found.append(made if made and low <= made.least and made.most <= high else _between(low, high))
-    return found
+        values.append(
+            result if result and low <= result.least and result.most <= high else _between(low, high)
+        )
+    return values
 
 
 def box(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View) -> Box:
@@ -179,7 +181,7 @@ class Regions(LaunchAnalysis[dict[int, Region]]):
 
     is_literal = True
 
-    def answer(self, params: LaunchParams) -> dict[int, Region]:
+    def compute(self, params: LaunchParams) -> dict[int, Region]:
         values, regions = intervals_of(self.nodes, params), {}
         for array in self.arrays:
             view, accesses = (
@@ -204,39 +206,45 @@ def region(view: View, part: Box) -> Region:
 class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
     """The arrays of which no element can be touched by two threads, as in `y[i * n + j]`."""
 
-    def answer(self, params: LaunchParams) -> tuple[int, ...]:
+    def compute(self, params: LaunchParams) -> tuple[int, ...]:
         values = intervals_of(self.nodes, params)
         return tuple(
             array
             for array in self.arrays
-            if are_distinct(
-                [t for t in self.accesses if t.array == array], values, params.views[array], params.dim
+            if are_disjoint(
+                [access for access in self.accesses if access.array == array],
+                values,
+                params.views[array],
+                params.dim,
             )
         )
 
 
-def are_distinct(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View, dim: Dim) -> bool:
+def are_disjoint(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View, dim: Dim) -> bool:
     threads = {(axis, extent - 1) for axis, extent in enumerate(dim) if extent > 1}
     clusters: list[list[tuple[AffineInterval, dict[tuple[int, int], int]]]] = []
     reached = -math.inf
-    for form, pins in sorted(
-        (_bytes(t, values, view, dim) for t in accesses), key=lambda pair: pair[0].least
+    for interval, pins in sorted(
+        (_byte_interval(access, values, view, dim) for access in accesses), key=lambda pair: pair[0].least
     ):
-        if form.least > reached:
+        if interval.least > reached:
             clusters.append([])
-        clusters[-1].append((form, pins))
-        reached = max(reached, form.most)
+        clusters[-1].append((interval, pins))
+        reached = max(reached, interval.most)
     for cluster in clusters:
         # Each access must step as one of them does. Where it is pinned, it may be said to.
-        terms = max((form.terms for form, _ in cluster), key=len)
+        terms = max((interval.terms for interval, _ in cluster), key=len)
         ends = []
-        for form, pins in cluster:
-            if {**{v: w for v, w in terms.items() if v in pins}, **form.terms} != terms:
+        for interval, pins in cluster:
+            if {**{v: w for v, w in terms.items() if v in pins}, **interval.terms} != terms:
                 return False
             shift = sum(weight * pins.get(variable, 0) for variable, weight in terms.items())
-            ends += [form.low - shift, form.high - shift]
+            ends += [interval.low - shift, interval.high - shift]
         for variable in threads - terms.keys():
-            if len(places := {pins.get(variable) for _, pins in cluster}) > 1 or None in places:
+            if (
+                len(pinned_indices := {pins.get(variable) for _, pins in cluster}) > 1
+                or None in pinned_indices
+            ):
                 return False
         reach = max(ends) - min(ends)
         for weight, last in sorted((abs(weight), last) for (_, last), weight in terms.items()):
@@ -246,21 +254,23 @@ def are_distinct(accesses: Sequence[Access], values: Sequence[AffineInterval], v
     return True
 
 
-def _bytes(
+def _byte_interval(
     access: Access, values: Sequence[AffineInterval], view: View, dim: Dim
 ) -> tuple[AffineInterval, dict[tuple[int, int], int]]:
     """The bytes that an access touches, and the thread indices that it is pinned to."""
     pins = {(a, dim[a] - 1): values[n].least for a, n in access.pins if values[n].least == values[n].most}
-    touched = _between(0, view.buffer.scalar.numpy.itemsize - 1)
+    accessed = _between(0, view.buffer.scalar.numpy.itemsize - 1)
     for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
         index = values[access.indices[axis]] if axis < len(access.indices) else None
         if index is None or (index.high - index.low >= extent):
             index = _between(0, extent - 1)
-        touched = _add(touched, index, stride)
-    shift = sum(weight * pins.get(variable, 0) for variable, weight in touched.terms.items())
-    terms = {variable: weight for variable, weight in touched.terms.items() if variable not in pins}
+        accessed = _add(accessed, index, stride)
+    shift = sum(weight * pins.get(variable, 0) for variable, weight in accessed.terms.items())
+    terms = {variable: weight for variable, weight in accessed.terms.items() if variable not in pins}
     # A loop that stays between two threads' steps is only a longer stretch of bytes.
     step = min((abs(weight) for (name, _), weight in terms.items() if name >= 0), default=math.inf)
     inner = {v: weight for v, weight in terms.items() if v[0] < 0 and abs(weight) < step}
-    stretch = form(inner, touched.low + shift, touched.high + shift)
-    return form({v: w for v, w in terms.items() if v not in inner}, stretch.least, stretch.most), pins
+    stretch = affine_interval(inner, accessed.low + shift, accessed.high + shift)
+    return affine_interval(
+        {v: w for v, w in terms.items() if v not in inner}, stretch.least, stretch.most
+    ), pins

@@ -13,11 +13,11 @@ from kerngrad.runtime.memory import View
 T = TypeVar("T")
 Dim = tuple[int, ...]
 
-_MEMORY = 4096
-_RETRIES = 64
-_EAGER_TRIALS = 8
+_MOST_ENTRIES = 4096
+_MOST_EXTRA_KEYS = 64
+_EAGER_SYMBOLIC_RUNS = 8
 _WORDS = {"i8": "b7x", "u8": "B7x", "bool": "B7x", "i16": "h6x", "u16": "H6x", "i32": "i4x", "u32": "I4x"}
-_UNKNOWN: Any = object()
+_MISSING: Any = object()
 
 
 class LaunchParams(NamedTuple):
@@ -46,18 +46,18 @@ class LaunchAnalysis(Generic[T]):
     is_literal = False
     """Whether an answer is the value of its own repr. Only then may it hold `SymInt` numbers."""
 
-    def __init__(self, indexing: AccessSet, measured: Iterable[int] = ()) -> None:
-        self.nodes, self.accesses = indexing
+    def __init__(self, accesses: AccessSet, measured: Iterable[int] = ()) -> None:
+        self.nodes, self.accesses = accesses
         self.arrays = tuple(sorted({access.array for access in self.accesses if access.kind != "check"}))
         arguments = {node.literal[0]: node.type for node in self.nodes if node.op == "argument"}
-        words = [_WORDS.get(t, "Q" if t == "u64" else "q") if (t := arguments.get(n)) else "8x"
+        words = [_WORDS.get(scalar, "Q" if scalar == "u64" else "q") if (scalar := arguments.get(n)) else "8x"
                  for n in range(max(arguments, default=-1) + 1)]  # fmt: skip
         self.arguments = sorted(arguments)
         self.unpack = struct.Struct("<" + "".join(words)).unpack_from
         self._measured = sorted(
             {*self.arrays, *measured, *(n.literal[0] for n in self.nodes if n.op == "extent")}
         )
-        self._answers: dict[tuple[Any, ...], AnalysisCache[T]] = {}
+        self._caches: dict[tuple[Any, ...], AnalysisCache[T]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (AccessSet(self.nodes, self.accesses),)
@@ -68,13 +68,13 @@ class LaunchAnalysis(Generic[T]):
     def at(self, dim: Dim, views: Sequence[View], placement: object = None) -> AnalysisCache[T]:
         """For all launches on arrays like these. `placement` tells apart the ways in which they overlap."""
         key = dim, placement, *[views[n].geometry for n in self._measured]
-        if (answers := self._answers.get(key)) is None:
-            if len(self._answers) >= _MEMORY:
-                self._answers.clear()
-            answers = self._answers[key] = AnalysisCache(self, dim)
-        return answers
+        if (cache := self._caches.get(key)) is None:
+            if len(self._caches) >= _MOST_ENTRIES:
+                self._caches.clear()
+            cache = self._caches[key] = AnalysisCache(self, dim)
+        return cache
 
-    def answer(self, params: LaunchParams) -> T:
+    def compute(self, params: LaunchParams) -> T:
         raise NotImplementedError
 
 
@@ -86,24 +86,24 @@ class AnalysisCache(Generic[T]):
     """
 
     __slots__ = (
+        "_analysis",
         "_dim",
-        "_evaluator",
+        "_extra_keys",
         "_first",
-        "_known",
         "_misses",
-        "_retries",
+        "_results",
         "_rules",
         "_unpack",
         "_varying",
     )
 
-    def __init__(self, evaluator: LaunchAnalysis[T], dim: Dim) -> None:
-        self._evaluator = evaluator
+    def __init__(self, analysis: LaunchAnalysis[T], dim: Dim) -> None:
+        self._analysis = analysis
         self._dim = dim
-        self._unpack = evaluator.unpack
-        self._known: dict[object, T] = {}
+        self._unpack = analysis.unpack
+        self._results: dict[object, T] = {}
         """By the integers that they depend on, and also by all of the scalars, which is quicker."""
-        self._retries = 0
+        self._extra_keys = 0
         self._rules: tuple[Callable[..., T], ...] = ()
         self._first: tuple[int, ...] = ()
         self._varying: set[int] = set()
@@ -111,42 +111,44 @@ class AnalysisCache(Generic[T]):
 
     def of(self, views: Sequence[View], scalars: bytes) -> T:
         # Bytes remember their hash, so a launch's several questions share that work.
-        if (answer := self._known.get(scalars, _UNKNOWN)) is _UNKNOWN:
+        if (result := self._results.get(scalars, _MISSING)) is _MISSING:
             return self._find(views, scalars)
-        return answer
+        return result
 
     def _find(self, views: Sequence[View], scalars: bytes) -> T:
-        numbers, params = self._unpack(scalars), self._known
-        if numbers in params:
+        numbers, results = self._unpack(scalars), self._results
+        if numbers in results:
             # Where a float changes with each launch, its bytes would crowd out all else.
-            self._retries += 1
+            self._extra_keys += 1
             return (
-                params.setdefault(scalars, params[numbers]) if self._retries < _RETRIES else params[numbers]
+                results.setdefault(scalars, results[numbers])
+                if self._extra_keys < _MOST_EXTRA_KEYS
+                else results[numbers]
             )
         for rule in self._rules:
-            if (answer := rule(*numbers)) is not _UNKNOWN:
+            if (result := rule(*numbers)) is not _MISSING:
                 break
         else:
-            answer = self._work_out(views, numbers)
-        if len(params) >= 2 * _MEMORY:
-            params = self._known = {}
-        params[numbers] = params[scalars] = answer
-        return answer
+            result = self._compute_and_generalize(views, numbers)
+        if len(results) >= 2 * _MOST_ENTRIES:
+            results = self._results = {}
+        results[numbers] = results[scalars] = result
+        return result
 
-    def _work_out(self, views: Sequence[View], numbers: tuple[int, ...]) -> T:
+    def _compute_and_generalize(self, views: Sequence[View], numbers: tuple[int, ...]) -> T:
         self._misses += 1
         self._first = self._first or numbers
         self._varying.update(n for n, number in enumerate(numbers) if number != self._first[n])
         # A trial is slow, and with an index such as `t % 2` its rule covers nothing else.
-        if not self._varying or (self._misses > _EAGER_TRIALS and self._misses.bit_count() > 1):
-            return self._ask(views, numbers)
-        trial = PathConstraints(numbers, [n for n in range(len(numbers)) if n not in self._varying])
-        answer = self._ask(views, trial.unknowns)
-        text = repr(answer) if self._evaluator.is_literal else "answer"
-        rule: Callable[..., T] = trial.function(text, answer=answer, otherwise=_UNKNOWN)
+        if not self._varying or (self._misses > _EAGER_SYMBOLIC_RUNS and self._misses.bit_count() > 1):
+            return self._compute(views, numbers)
+        constraints = PathConstraints(numbers, [n for n in range(len(numbers)) if n not in self._varying])
+        result = self._compute(views, constraints.symbols)
+        text = repr(result) if self._analysis.is_literal else "result"
+        rule: Callable[..., T] = constraints.function(text, result=result, otherwise=_MISSING)
         self._rules = rule, *self._rules
         return rule(*numbers)
 
-    def _ask(self, views: Sequence[View], numbers: Sequence[int]) -> T:
-        arguments = dict(zip(self._evaluator.arguments, numbers, strict=True))
-        return self._evaluator.answer(LaunchParams(self._dim, views, arguments))
+    def _compute(self, views: Sequence[View], numbers: Sequence[int]) -> T:
+        arguments = dict(zip(self._analysis.arguments, numbers, strict=True))
+        return self._analysis.compute(LaunchParams(self._dim, views, arguments))

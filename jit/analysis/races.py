@@ -27,7 +27,7 @@ HINT = (
 )
 
 
-class Party(NamedTuple):
+class RaceAccess(NamedTuple):
     """One side of a race."""
 
     thread: tuple[int, ...]
@@ -37,19 +37,19 @@ class Party(NamedTuple):
 
 
 class Race(NamedTuple):
-    writer: Party
-    other: Party
+    writer: RaceAccess
+    other: RaceAccess
 
     def describe(self, names: Sequence[str], hint: str = HINT) -> tuple[str, Sequence[Frame], str]:
         """The message, frames and hint of the error."""
-        (first, wrote, array, frames), (second, did, other, elsewhere) = self
+        (first, first_kind, array, frames), (second, second_kind, other, other_frames) = self
         one, another = (thread[0] if len(thread) == 1 else thread for thread in (first, second))
         alias = "" if other == array else f" through `{names[other]}`"
         message = (
-            f"threads race on `{names[array]}`: thread {one} {_VERBS[wrote]} an element that "
-            f"thread {another} {_VERBS[did]}{alias}"
+            f"threads race on `{names[array]}`: thread {one} {_VERBS[first_kind]} an element that "
+            f"thread {another} {_VERBS[second_kind]}{alias}"
         )
-        return message, frames, "\n".join(["The other access:", *(f.render() for f in elsewhere), hint])
+        return message, frames, "\n".join(["The other access:", *(f.render() for f in other_frames), hint])
 
 
 def _shift(function: Callable[..., Any], x: Any, y: Any) -> Any:
@@ -76,45 +76,48 @@ def _sample(dim: Dim) -> NDArray[Any]:
     parts = [np.indices([min(extent, 4) for extent in dim]).reshape(len(dim), -1)]
     for axis, extent in enumerate(dim):
         step = min(math.isqrt(extent) + 2, extent, _ALL_THREADS)
-        places = np.r_[:step, 0 : extent : max(step - 2, extent // _ALL_THREADS, 1), extent - 1]
-        parts.append(line := np.tile(np.array(dim)[:, None] // 2, len(places)))
-        line[axis] = places
+        positions = np.r_[:step, 0 : extent : max(step - 2, extent // _ALL_THREADS, 1), extent - 1]
+        parts.append(line := np.tile(np.array(dim)[:, None] // 2, len(positions)))
+        line[axis] = positions
     return np.concatenate(parts, axis=1)
 
 
 class RaceProver(LaunchAnalysis[Race | None]):
     """Takes accesses whose indices and conditions are all known."""
 
-    def answer(self, params: LaunchParams) -> Race | None:
-        if math.prod(params.dim) < 2 or not self._may_meet(params):
+    def compute(self, params: LaunchParams) -> Race | None:
+        if math.prod(params.dim) < 2 or not self._may_overlap(params):
             return None
         threads = _sample(params.dim)
         numbers = np.ravel_multi_index(tuple(threads), params.dim)
         params = params._replace(arguments={n: int(number) for n, number in params.arguments.items()})
-        values = self._evaluate(params, threads)
+        values = self._sample_values(params, threads)
         found: dict[str, list[NDArray[Any]]] = {access.kind: [] for access in self.accesses}
         for site, access in enumerate(self.accesses):
             addresses, columns = _addresses(access, values, params)
             found[access.kind].append(np.stack([addresses, numbers[columns], np.full(len(columns), site)]))
         for kinds in CONFLICTS:
-            if set(kinds) <= found.keys() and (pair := _meeting(*(np.hstack(found[k]) for k in kinds))):
+            if set(kinds) <= found.keys() and (pair := _find_conflict(*(np.hstack(found[k]) for k in kinds))):
                 return Race(
-                    *(party(self.accesses[site], np.unravel_index(n, params.dim)) for _, n, site in pair)
+                    *(
+                        race_access(self.accesses[site], np.unravel_index(n, params.dim))
+                        for _, n, site in pair
+                    )
                 )
         return None
 
-    def _may_meet(self, params: LaunchParams) -> bool:
+    def _may_overlap(self, params: LaunchParams) -> bool:
         """The quick test, which spares `x[t + 1, i] = x[t, i - 1]` the sampling at each step."""
         values, parts = intervals.intervals_of(self.nodes, params), {}
         for array, kind in {(access.array, access.kind) for access in self.accesses}:
             accesses = [access for access in self.accesses if (access.array, access.kind) == (array, kind)]
             parts[array, kind] = intervals.box(accesses, values, params.views[array])
         return any(
-            (a_kind, b_kind) in CONFLICTS and not _are_apart(params, a, x, b, y)
+            (a_kind, b_kind) in CONFLICTS and not _cannot_overlap(params, a, x, b, y)
             for ((a, a_kind), x), ((b, b_kind), y) in itertools.product(parts.items(), repeat=2)
         )
 
-    def _evaluate(self, params: LaunchParams, threads: NDArray[Any]) -> list[NDArray[Any]]:
+    def _sample_values(self, params: LaunchParams, threads: NDArray[Any]) -> list[NDArray[Any]]:
         """Each node, for some trips of its loops by the threads of the sample."""
         values: list[NDArray[Any]] = []
         with np.errstate(all="ignore"):
@@ -135,39 +138,43 @@ class RaceProver(LaunchAnalysis[Race | None]):
 class RaceFilter(LaunchAnalysis[bool]):
     """Whether two threads may make conflicting accesses, for all that the bounds of their indices show."""
 
-    def answer(self, params: LaunchParams) -> bool:
+    def compute(self, params: LaunchParams) -> bool:
         if math.prod(params.dim) < 2:
             return False
         values, kinds = intervals.intervals_of(self.nodes, params), (*CONFLICTS, OBSERVATION)
 
-        def are_distinct(accesses: Sequence[Access]) -> bool:
-            return intervals.are_distinct(accesses, values, params.views[accesses[0].array], params.dim)
+        def are_disjoint(accesses: Sequence[Access]) -> bool:
+            return intervals.are_disjoint(accesses, values, params.views[accesses[0].array], params.dim)
 
-        boxes = {t: intervals.box([t], values, params.views[t.array]) for t in self.accesses}
-        owned = {n for n in self.arrays if are_distinct([t for t in self.accesses if t.array == n])}
+        boxes = {
+            access: intervals.box([access], values, params.views[access.array]) for access in self.accesses
+        }
+        owned = {
+            n for n in self.arrays if are_disjoint([access for access in self.accesses if access.array == n])
+        }
         for first, second in itertools.product(self.accesses, repeat=2):
             same = first.array == second.array
             if (first.kind, second.kind) not in kinds or (same and first.array in owned):
                 continue
-            if _are_apart(params, first.array, boxes[first], second.array, boxes[second]):
+            if _cannot_overlap(params, first.array, boxes[first], second.array, boxes[second]):
                 continue
-            if not (same and are_distinct([first, second])):
+            if not (same and are_disjoint([first, second])):
                 return True
         return False
 
 
-def _are_apart(params: LaunchParams, a: int, x: intervals.Box, b: int, y: intervals.Box) -> bool:
+def _cannot_overlap(params: LaunchParams, a: int, x: intervals.Box, b: int, y: intervals.Box) -> bool:
     """Whether a part of one array and a part of another, or of the same, have no byte in common."""
     if a != b:
-        x, y = _bytes(params, a, x), _bytes(params, b, y)
+        x, y = _byte_range(params, a, x), _byte_range(params, b, y)
     return any(max(p[0], q[0]) > min(p[1], q[1]) for p, q in zip(x, y, strict=False))
 
 
-def party(access: Access, thread: Iterable[Any]) -> Party:
-    return Party(tuple(map(int, thread)), access.kind, access.array, access.frames)
+def race_access(access: Access, thread: Iterable[Any]) -> RaceAccess:
+    return RaceAccess(tuple(map(int, thread)), access.kind, access.array, access.frames)
 
 
-def _bytes(params: LaunchParams, array: int, part: intervals.Box) -> intervals.Box:
+def _byte_range(params: LaunchParams, array: int, part: intervals.Box) -> intervals.Box:
     view = params.views[array]
     start, stop, _, _ = intervals.region(view, part)
     return ((view.buffer.address + view.offset + start, view.buffer.address + view.offset + stop - 1),)
@@ -178,26 +185,29 @@ def _addresses(
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Those of the scalars that an access touches, and for each the thread's column in the sample."""
     view, count = params.views[access.array], len(access.indices)
-    made = values[access.certain]
-    address = np.full(made.shape, view.buffer.address + view.offset, np.int64)
+    executed = values[access.certain]
+    address = np.full(executed.shape, view.buffer.address + view.offset, np.int64)
     for node, extent, stride in zip(access.indices, view.shape, view.strides, strict=False):
         index = values[node].astype(np.int64)
-        made = made & (index >= 0) & (index < extent)
+        executed = executed & (index >= 0) & (index < extent)
         address += index * stride
     block = np.zeros(1, np.int64)
     for extent, stride in zip(view.shape[count:], view.strides[count:], strict=True):
         block = np.add.outer(block, np.arange(min(extent, 8)) * stride).ravel()
-    return np.add.outer(address[made], block).ravel(), np.repeat(np.nonzero(made)[1], len(block))
+    return np.add.outer(address[executed], block).ravel(), np.repeat(np.nonzero(executed)[1], len(block))
 
 
-def _meeting(first: NDArray[Any], second: NDArray[Any]) -> tuple[list[int], list[int]] | None:
+def _find_conflict(first: NDArray[Any], second: NDArray[Any]) -> tuple[list[int], list[int]] | None:
     """A column of each with the same address (row 0) and different threads (row 1)."""
     if not first.size:
         return None
     first = first[:, np.lexsort(first[1::-1])]
     # Among those at one address, the least or the greatest thread differs from any given one, or none does.
-    for rival in (np.searchsorted(first[0], second[0]), np.searchsorted(first[0], second[0], "right") - 1):
-        rivals = first[:, rival.clip(0, first.shape[1] - 1)]
-        for n in np.flatnonzero((rivals[0] == second[0]) & (rivals[1] != second[1]))[:1]:
-            return rivals[:, n].tolist(), second[:, n].tolist()
+    for candidate in (
+        np.searchsorted(first[0], second[0]),
+        np.searchsorted(first[0], second[0], "right") - 1,
+    ):
+        candidates = first[:, candidate.clip(0, first.shape[1] - 1)]
+        for n in np.flatnonzero((candidates[0] == second[0]) & (candidates[1] != second[1]))[:1]:
+            return candidates[:, n].tolist(), second[:, n].tolist()
     return None

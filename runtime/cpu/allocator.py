@@ -27,7 +27,7 @@ Bytes = NDArray[np.uint8]
 _word_at = ctypes.c_size_t.from_address
 # Arrays that start at the same place in a page compete for the same lines of the cache, and a load from
 # one waits for a store to another. An odd number of lines visits every place.
-_places = itertools.count(0, 17 * ALIGNMENT)
+_page_offsets = itertools.count(0, 17 * ALIGNMENT)
 
 
 def address_of(data: NDArray[Any]) -> int:
@@ -39,7 +39,7 @@ def address_of(data: NDArray[Any]) -> int:
     return _word_at(id(data) + object.__basicsize__).value
 
 
-class _Spares:
+class _FreeList:
     """The blocks that nothing uses, oldest first.
 
     A block may be given back by the garbage collector at any point, even from in here. It is then dropped.
@@ -87,32 +87,32 @@ class _Spares:
             self.nbytes -= len(self.blocks.pop(0))
 
 
-_spares = _Spares()
+_free_list = _FreeList()
 
 
 def release() -> None:
     """Give the unused blocks back to the system."""
-    global _spares
-    _spares = _Spares()
+    global _free_list
+    _free_list = _FreeList()
 
 
 os.register_at_fork(after_in_child=release)
 
 
-class _Loan(weakref.ref[Bytes]):
+class _Lease(weakref.ref[Bytes]):
     """Watches the array through which a block is used. Every NumPy view of that array keeps it alive."""
 
     __slots__ = ("block",)
     block: Bytes
 
 
-_loans: dict[int, _Loan] = {}
+_leases: dict[int, _Lease] = {}
 
 
-def _end(loan: _Loan) -> None:
-    if _loans is not None:  # at exit
-        del _loans[id(loan)]
-        _spares.give(loan.block)
+def _end_lease(lease: _Lease) -> None:
+    if _leases is not None:  # at exit
+        del _leases[id(lease)]
+        _free_list.give(lease.block)
 
 
 def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
@@ -123,16 +123,16 @@ def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
         skipped = PADDING + -address % ALIGNMENT
         return _owner(block, skipped), address + skipped
     size = _large_size(nbytes)
-    spare = _spares.take(size)
+    spare = _free_list.take(size)
     block = _new(size, zero) if spare is None else spare
     address = address_of(block)
-    skipped = PADDING + (next(_places) - address) % _PAGE
+    skipped = PADDING + (next(_page_offsets) - address) % _PAGE
     if zero and spare is not None:
         pool.move(address + skipped, None, nbytes)
     owner = _owner(block, skipped)
     if size <= SPARE_BYTES // 2:
-        loan = _Loan(owner, _end)
-        loan.block, _loans[id(loan)] = block, loan
+        lease = _Lease(owner, _end_lease)
+        lease.block, _leases[id(lease)] = block, lease
     return owner, address + skipped
 
 
@@ -148,7 +148,7 @@ def overhead(nbytes: int) -> int:
 def take_scratch(nbytes: int) -> Bytes:
     """At least so many zeros, for the length of a launch."""
     try:
-        block = _spares.scratch.pop()
+        block = _free_list.scratch.pop()
     except IndexError:
         return _new(nbytes, zero=True)
     return block if len(block) >= nbytes else _new(nbytes, zero=True)
@@ -156,7 +156,7 @@ def take_scratch(nbytes: int) -> Bytes:
 
 def give_scratch(block: Bytes) -> None:
     """Take back a block that is all zeros again. It is kept only if it fits among the `SPARE_BYTES`."""
-    _spares.give_scratch(block)
+    _free_list.give_scratch(block)
 
 
 def _owner(block: Bytes, skipped: int) -> Bytes:

@@ -25,7 +25,7 @@ _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
-class _Region:
+class _ForeignBytes:
     """The bytes that a foreign array spans, in a form that `np.asarray` takes."""
 
     __slots__ = ("address", "nbytes", "source")
@@ -82,7 +82,7 @@ class CpuDevice(Device):
 
     def wrap(self, data: NDArray[Any], scalar: ScalarType, rank: int) -> View:
         """A view of a NumPy array's memory, on a new foreign buffer."""
-        return foreign_view(self, scalar, data, address_of(data), rank, _Region)
+        return foreign_view(self, scalar, data, address_of(data), rank, _ForeignBytes)
 
     def export(self, view: View) -> NDArray[Any]:
         buffer = view.buffer
@@ -99,7 +99,7 @@ class CpuDevice(Device):
         return self.export(view).copy()
 
     def write(self, view: View, data: NDArray[Any]) -> None:
-        if view.nbytes >= _LARGE and not data.ndim and _is_solid(view) and not any(data.tobytes()):
+        if view.nbytes >= _LARGE and not data.ndim and _is_contiguous(view) and not any(data.tobytes()):
             return pool.move(view.buffer.address + view.start, None, view.nbytes)
         target = self.export(view)
         if data.ndim and np.may_share_memory(target, data):
@@ -111,7 +111,7 @@ class CpuDevice(Device):
         if (
             theirs.device is self
             and dst.geometry is src.geometry
-            and _is_solid(dst)
+            and _is_contiguous(dst)
             and not spans_overlap(dst, src)
         ):
             pool.move(ours.address + dst.start, theirs.address + src.start, dst.nbytes)
@@ -133,7 +133,7 @@ class CpuDevice(Device):
         """Nothing to wait for: a CPU launch has finished when it returns."""
 
 
-def _is_solid(view: View) -> bool:
+def _is_contiguous(view: View) -> bool:
     """Whether its elements are all the bytes that it spans."""
     return view.nbytes == view.stop - view.start and not view.layout.overlapping
 
@@ -154,8 +154,8 @@ def _add_overlapping(view: View, target: NDArray[Any], terms: NDArray[Any]) -> N
     at_each_byte: NDArray[Any] = np.ndarray(
         room, target.dtype, np.asarray(view.buffer.owner), view.start, (1,)
     )
-    places, inverse = np.unique(offsets.ravel(), return_inverse=True)
-    at_each_byte[places] += np.bincount(inverse, terms.ravel()).astype(target.dtype)
+    unique_offsets, inverse = np.unique(offsets.ravel(), return_inverse=True)
+    at_each_byte[unique_offsets] += np.bincount(inverse, terms.ravel()).astype(target.dtype)
 
 
 CPU = CpuDevice()

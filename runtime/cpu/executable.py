@@ -44,7 +44,7 @@ def _report(sites: Sequence[Site], number: int, address: int) -> None:
     print(site.text(words), end="")
 
 
-class _Copy(NamedTuple):
+class _PrivateCopy(NamedTuple):
     """Where each worker sums, in f64, what it adds to an array."""
 
     position: int
@@ -66,10 +66,10 @@ class CpuExecutable(Executable):
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
         threads = math.prod(dim)
         work = threads * self.code.cost
-        useful = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)
-        chunks = min(work // _WORTH_A_CHUNK, _MOST_CHUNKS) if useful > 1 else 1
+        max_workers = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)
+        chunks = min(work // _WORTH_A_CHUNK, _MOST_CHUNKS) if max_workers > 1 else 1
         # Banded code runs in two rounds: the even chunks, and then the odd ones that lie between them.
-        rounds = [(reach + 1, 0), (reach + 1, 1)] if self.code.colored and useful > 1 else [(0, 0)]
+        rounds = [(reach + 1, 0), (reach + 1, 1)] if self.code.colored and max_workers > 1 else [(0, 0)]
         padded = *dim, *_PADDING[len(dim) :]
         headers = [_pack_header(*padded, id(self._reporter), chunks, *each) for each in rounds]
 
@@ -78,8 +78,8 @@ class CpuExecutable(Executable):
             return [pool.launcher(self._function, workers, header, self, self._stack) for header in headers]
 
         if self.code.scratch:
-            return _Scratch(self.code, views, threads, useful, launchers, parts).run
-        calls = launchers(useful)
+            return _PrivatizedLaunch(self.code, views, threads, max_workers, launchers, parts).run
+        calls = launchers(max_workers)
         return calls[0] if len(calls) == 1 else functools.partial(_in_turn, *calls)
 
 
@@ -88,7 +88,7 @@ def _in_turn(first: Call, second: Call, *arguments: Any) -> None:
     second(*arguments)
 
 
-class _Scratch:
+class _PrivatizedLaunch:
     """Gives each worker f64 copies of the parts of arrays that it scatters into, where that beats atomics."""
 
     def __init__(
@@ -96,21 +96,23 @@ class _Scratch:
         code: Code,
         views: Sequence[View],
         threads: int,
-        useful: int,
+        max_workers: int,
         launchers: _Launchers,
         parts: Parts | None,
     ) -> None:
         self._arrays = code.scratch
         self._threads = threads
-        self._useful = useful
+        self._max_workers = max_workers
         self._launchers = launchers
         self._parts = parts
         self._whole = self._lay_out(views, {})
 
-    def _lay_out(self, views: Sequence[View], parts: Mapping[int, Region]) -> tuple[list[_Copy | None], int]:
+    def _lay_out(
+        self, views: Sequence[View], parts: Mapping[int, Region]
+    ) -> tuple[list[_PrivateCopy | None], int]:
         """One worker's copies, and the bytes that they take."""
-        copies: list[_Copy | None] = []
-        spacing, workers = 0, min(self._useful, pool.num_threads())
+        copies: list[_PrivateCopy | None] = []
+        spacing, workers = 0, min(self._max_workers, pool.num_threads())
         for position, traffic in self._arrays:
             view, copy = views[position], None
             start, stop = (
@@ -118,7 +120,7 @@ class _Scratch:
             )
             if traffic is None or is_worth_copies(view, stop - start, self._threads * traffic, workers):
                 size = view.buffer.scalar.numpy.itemsize
-                copy = _Copy(position, start, (stop - start) // size, 8 // size, spacing)
+                copy = _PrivateCopy(position, start, (stop - start) // size, 8 // size, spacing)
                 # The code may add zero to the scalar after the last.
                 spacing += -(-8 * (copy.length + 1) // _CACHE_LINE) * _CACHE_LINE
             copies.append(copy)
@@ -126,7 +128,7 @@ class _Scratch:
 
     def run(self, views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
         copies, spacing = self._lay_out(views, self._parts(views, scalars)) if self._parts else self._whole
-        workers = min(self._useful, pool.num_threads())
+        workers = min(self._max_workers, pool.num_threads())
         # It is put back only once it has been merged, and so is zero again.
         memory = allocator.take_scratch(spacing * workers + _CACHE_LINE)
         base = -(-address_of(memory) // _CACHE_LINE) * _CACHE_LINE

@@ -35,7 +35,7 @@ class Status:
         """A number for a launch. Those of the same code on the same tape share one."""
         caller = callsites.thread.site
         token = self._tokens.get(key := (id(sites), id(sink), caller and caller.key))
-        if token is not None and self._witness(token) is sink:
+        if token is not None and self._sink_of(token) is sink:
             return token
         if len(self._launches) == cuda_abi.TOKENS:
             self.collect()
@@ -43,7 +43,7 @@ class Status:
         self._launches.append((sites, None if sink is None else weakref.ref(sink), caller))
         return token
 
-    def _witness(self, token: int) -> ErrorSink | None:
+    def _sink_of(self, token: int) -> ErrorSink | None:
         reference = self._launches[token][1]
         return None if reference is None else reference()
 
@@ -77,11 +77,11 @@ class Status:
         def exception() -> Exception:
             error = site.exception(values)
             if caller is not None:
-                caller.blame(error)
+                caller.relocate(error)
             return error
 
         for token in np.flatnonzero(self._read(cuda_abi.FAILED_TOKENS, len(self._launches))).tolist():
-            if site.error != "residuals" and (sink := self._witness(token)) is not None:
+            if site.error != "residuals" and (sink := self._sink_of(token)) is not None:
                 unreported = KernelError("a thread failed on the GPU, while an earlier failure was pending")
                 sink.failure = sink.failure or (exception() if token == first else unreported)
         return exception()

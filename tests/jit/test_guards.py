@@ -55,7 +55,7 @@ def test_a_built_in_that_becomes_a_global_fails_the_guard(monkeypatch):
     np.testing.assert_array_equal(launch(1), 14 + 3)
 
 
-def test_text_that_looks_like_a_step_is_left_alone(monkeypatch):
+def test_text_that_looks_like_a_capture_is_left_alone(monkeypatch):
     v = [3.0]
 
     @kg.kernel

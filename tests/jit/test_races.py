@@ -239,7 +239,7 @@ def test_a_proof_holds_without_the_check():
         kg.kernel(stencil_in_place, check_races=False)[5, 5](kg.ones((5, 5)), kg.ones((5, 5)))
 
 
-def test_a_launch_that_its_numbers_clear_is_not_rehearsed(caplog):
+def test_a_launch_that_its_numbers_clear_gets_no_instrumented_run(caplog):
     @kg.kernel
     def step(x, flat, t: int, width: int):
         i, j = kg.tid()

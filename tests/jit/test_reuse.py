@@ -1,4 +1,4 @@
-"""What launches and tapes use again: answers, adjoints and memory. None of it may change a result."""
+"""What launches and tapes use again: analyses, adjoints and memory. None of it may change a result."""
 
 import logging
 import signal
@@ -87,11 +87,11 @@ def test_a_rule_for_a_range_of_arguments_agrees_with_each_of_them(rng):
         nodes += [IndexExpr("constant", "i32", (), (int(n),)) for n in rng.randint(1, 5, 2)]
         for op in rng.choice(ops, 3):
             nodes.append(IndexExpr(str(op), "i32", tuple(rng.randint(len(nodes), size=2).tolist())))
-        touches = [Access(0, "store", (int(rng.randint(8)), n), -1, (), ()) for n in (6, 7)]
-        for question in Regions(AccessSet(nodes, touches)), DisjointStores(AccessSet(nodes, touches)):
+        accesses = [Access(0, "store", (int(rng.randint(8)), n), -1, (), ()) for n in (6, 7)]
+        for analysis in Regions(AccessSet(nodes, accesses)), DisjointStores(AccessSet(nodes, accesses)):
             for numbers in rng.randint(-3, 12, (40, 2)):
-                expected = question.answer(LaunchParams((4,), views, dict(enumerate(numbers.tolist()))))
-                assert question((4,), views, numbers.astype("<i8").tobytes()) == expected
+                expected = analysis.compute(LaunchParams((4,), views, dict(enumerate(numbers.tolist()))))
+                assert analysis((4,), views, numbers.astype("<i8").tobytes()) == expected
 
 
 def test_a_moving_index_is_worked_out_a_few_times_and_still_checked(monkeypatch):
@@ -99,14 +99,14 @@ def test_a_moving_index_is_worked_out_a_few_times_and_still_checked(monkeypatch)
     def advance(x, t: int):
         x[t + 1, kg.tid()] = 0.5 * x[t, kg.tid()] ** 2 + 0.5
 
-    asked, answer = [], Regions.answer
-    monkeypatch.setattr(Regions, "answer", lambda *args: asked.append(1) or answer(*args))
+    calls, compute = [], Regions.compute
+    monkeypatch.setattr(Regions, "compute", lambda *args: calls.append(1) or compute(*args))
     x = kg.ones((41, 2), requires_grad=True)
     with kg.Tape() as tape:
         for t in range(40):
             advance[2](x, t)
     tape.backward(grads={x[40]: [1, 1]})
-    assert x.grad.numpy().tolist() == [[1, 1]] + [[0, 0]] * 40 and len(asked) < 12
+    assert x.grad.numpy().tolist() == [[1, 1]] + [[0, 0]] * 40 and len(calls) < 12
     with pytest.raises(IndexError):
         advance[2](x, 40)
         kg.synchronize()
@@ -182,4 +182,4 @@ def test_memory_is_used_again_zeroed_but_not_while_a_view_of_it_lives():
 def test_the_unused_memory_is_bounded():
     arrays = [kg.empty(1 << 20) for _ in range(40)]
     arrays.clear()
-    assert allocator.SPARE_BYTES // 2 < sum(map(len, allocator._spares.blocks)) <= allocator.SPARE_BYTES
+    assert allocator.SPARE_BYTES // 2 < sum(map(len, allocator._free_list.blocks)) <= allocator.SPARE_BYTES
