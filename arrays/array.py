@@ -71,7 +71,7 @@ class Array(Operators, Generic[Element]):
     shape: tuple[int, ...]
     dispatch_key: DispatchKey
     views: tuple[View, ...]
-    """One for each leaf of `dtype`."""
+    """One view for each leaf of `dtype`."""
     _base: Array | None
     """The array that this is a view of."""
 
@@ -113,7 +113,7 @@ class Array(Operators, Generic[Element]):
 
     @property
     def base_views(self) -> tuple[View, ...]:
-        """Those of the array that this is a view of, or its own. Gradient flags belong to that."""
+        """The views of the array that this is a view of, or its own. Gradient flags belong to that array."""
         return self.views if self._base is None else self._base.views
 
     # Gradients
@@ -393,9 +393,8 @@ class Array(Operators, Generic[Element]):
         data = self._peek()
         if view.buffer.device is CPU and not (is_struct or copy):
             if conversions.is_made_constant(self):
-                data = np.asarray(
-                    data.data
-                )  # No monitor can trace this to the buffer, so the block may use it.
+                # No monitor can trace this to the buffer, so the block may use it.
+                data = np.asarray(data.data)
             else:
                 blocks.expose(view.buffer)
         return np.array(data, dtype, copy=copy)
@@ -437,7 +436,7 @@ class Array(Operators, Generic[Element]):
 
 
 class _ArrayOfStructs(Array):
-    """Only these have `__getattr__`, which makes every attribute several times slower to read."""
+    """The class of arrays of structs. Only it has `__getattr__`, which slows all attributes severalfold."""
 
     __slots__ = ()
     __getattr__ = Array._named_part
@@ -520,8 +519,8 @@ def share(
 ) -> Array:
     """An array on the memory that a NumPy array describes, which `wrap` makes views of.
 
-    `dtype` gives the form of an element (which trailing axes to fold, which fields to take), and the
-    data gives its scalar type. The caller judges whether the two agree.
+    `dtype` gives the structure of an element (which trailing axes to fold, which fields to take), and the
+    data gives its scalar type. The caller checks whether the two agree.
     """
     values.refuse_masked(data)
     parts = [data]
@@ -576,6 +575,7 @@ def _picks_an_axis(index: tuple[Any, ...]) -> bool:
 
 
 def check_writable(view: View) -> None:
+    """Refuse to write a view that is read-only, or whose own elements overlap."""
     if not view.buffer.writable:
         raise ValueError("the array shares read-only memory; write to a copy() of it")
     if view.layout.overlapping:
@@ -593,6 +593,7 @@ def check_fit(source: Array, target: DType) -> None:
 
 
 def _check_convertible(source: DType, target: DType, cast: bool) -> None:
+    """Refuse a copy between element types of different structure, or one that truncates without `cast`."""
     if source is target:
         return
     # Scalars may stand for the components of vectors and matrices, and the other way round.

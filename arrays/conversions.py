@@ -24,12 +24,12 @@ _WRITERS = frozenset(
     {"copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
     | {"save", "savetxt", "savez", "savez_compressed"}
 )
-"""Those that put their floats elsewhere than in their result."""
+"""NumPy's functions that put their floats elsewhere than in their result."""
 _TESTS = frozenset({"allclose", "isclose", "array_equal", "array_equiv"})
-"""Those that tests call, perhaps on lists of arrays, in which NumPy looks for no `__array_function__`."""
+"""NumPy's comparisons, which tests may call on lists of arrays, where it seeks no `__array_function__`."""
 _LIBRARIES = ("numpy", "scipy")
 _NUMPY = np.empty(0)
-"""Its `__array_function__` runs NumPy's own code."""
+"""An array whose `__array_function__` runs NumPy's own code."""
 
 _REPLACEMENTS = {
     **{f"arc{name}": f"kg.a{name}" for name in ("sin", "cos", "tan", "tan2")},
@@ -88,7 +88,7 @@ def holds_live(value: Any) -> bool:
 
 
 def holds_live_in_any_thread(value: Any) -> bool:
-    """Likewise for the blocks of other threads, which hear of a launch but not of NumPy's arithmetic."""
+    """`holds_live`, for all threads' blocks. They are told of a launch, but not of NumPy's arithmetic."""
     if isinstance(value, list | tuple):
         return any(map(holds_live_in_any_thread, value))
     buffers = [view.buffer for view in value.views] if blocks.open and _is_array(value) else []
@@ -100,7 +100,10 @@ def holds_live_in_any_thread(value: Any) -> bool:
 
 
 def _refusal(what: str, name: str = "", remedy: str = "") -> GradientError:
-    """`name` is that of the NumPy function that would convert, and `way` is what keeps the derivative."""
+    """The error for a conversion by `what`.
+
+    `name` is that of the NumPy function that would convert, and `remedy` is what keeps the derivative.
+    """
     replacement = _REPLACEMENTS.get(name) or (f"kg.{name}" if name in sys.modules["kerngrad"].__all__ else "")
     remedy = remedy or f"use {replacement or 'the operators and functions of kerngrad, or a kg.CustomOp'}"
     return GradientError(

@@ -85,6 +85,7 @@ def asarray(x: Any, dtype: Any = None, requires_grad: bool = False, layout: str 
 def _shared(
     data: Any, dtype: Any, requires_grad: bool, wrap: Callable[[Any, ScalarType, int], View]
 ) -> Array:
+    """An array on the memory that `data` describes. In a block it reuses the buffer that wrote there."""
     wanted = None if dtype is None else _element_type(dtype)
     result = share(data, wanted, wrap)
     if (recorder := recorders.thread.block) is not None and len(result.views) == 1 and not requires_grad:
@@ -290,6 +291,7 @@ def linspace(
 
 
 def _element_type(dtype: Any, data: Any = 0.0) -> DType:
+    """The element type that the user asked for or, if `dtype` is None, the one that suits `data`."""
     if dtype is None:
         return hostdata.infer_dtype(data)
     if isinstance(dtype, str):
@@ -298,12 +300,14 @@ def _element_type(dtype: Any, data: Any = 0.0) -> DType:
 
 
 def _flagged(result: Array, requires_grad: bool) -> Array:
+    """The array itself, with `requires_grad` set if that is asked for."""
     if requires_grad:
         result.requires_grad = True
     return result
 
 
 def _like(x: Any, dtype: Any, device: str | None) -> tuple[tuple[int, ...], Any, str | None]:
+    """The shape, element type and device for `zeros_like` and the like."""
     if isinstance(x, Array):
         return x.shape, x.dtype if dtype is None else dtype, device or x.device
     return hostdata.shape_of(x), _element_type(dtype, x), device
@@ -314,6 +318,7 @@ def _layout_like(x: Any, layout: str | None) -> str:
 
 
 def _laid_out(shared: Array, layout: str) -> Array:
+    """The array itself, after checking that its memory has the layout."""
     if not all(layouts.suits(view, layouts.chosen(layout)) for view in shared.views):
         raise ValueError(f"the memory does not have the layout {layout!r}; kg.array makes a copy that does")
     return shared

@@ -1,6 +1,6 @@
 """Python and NumPy data on its way into and out of arrays.
 
-An array keeps one NumPy-like block per leaf of its element type, so that is the form produced here.
+An array keeps one NumPy-like block per leaf of its element type, so data is split up that way here.
 """
 
 import functools
@@ -116,7 +116,7 @@ def as_numpy(data: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
 
 
 def shape_of(data: Any) -> tuple[int, ...]:
-    """That of host data, in which there may be live arrays."""
+    """The shape of host data, in which there may be live arrays."""
     with recorders.paused():
         return as_numpy(data).shape
 
@@ -150,13 +150,14 @@ def split(data: Any, dtype: DType, cast: bool) -> list[NDArray[Any]]:
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _number(number: float, zero: object, scalar: str, cast: bool) -> NDArray[Any]:
-    """Programs fill arrays with the same few over and over. `zero` tells 0.0 from -0.0."""
+    """`_numbers` for one number, memoized since fills repeat the same few. `zero` tells 0.0 from -0.0."""
     data = _numbers(number, types.SCALARS[scalar], cast)
     data.flags.writeable = False
     return data
 
 
 def _numbers(data: Any, scalar: ScalarType, cast: bool) -> NDArray[Any]:
+    """Host data as a NumPy array of one scalar type. It refuses what does not fit."""
     classes = examples_by_type(data).keys()
     if isinstance(data, np.ndarray):
         tracked.check_host_data(data)

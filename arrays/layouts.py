@@ -46,7 +46,7 @@ def as_soa(dense: View) -> View:
 
 
 def as_scalars(view: View) -> View:
-    """With the component axes as outer ones, put first if that is their order in memory."""
+    """A view of the same memory as scalars. The component axes come first if they do so in memory."""
     cut = view.rank if is_soa(view) else 0
     shape, strides = (axes[cut:] + axes[:cut] for axes in (view.shape, view.strides))
     return View(view.buffer, view.offset, shape, strides, len(shape))

@@ -14,7 +14,7 @@ from kerngrad.runtime.memory import Device, View
 
 _Method = Callable[[Any, Any], Any]
 _BY_UFUNC: dict[np.ufunc, tuple[str, str]] = {}
-"""The name and the symbol of the operator for which a NumPy array calls each of these."""
+"""For each ufunc, the name and the symbol of the operator for which a NumPy array calls it."""
 
 
 class Expressions(Protocol):
@@ -45,6 +45,7 @@ def _unary(name: str, symbol: str) -> Callable[[Any], Any]:
 
 
 def _comparison(symbol: str, ufunc: np.ufunc) -> _Method:
+    """The method of an operator with the array on its left. It also enters the operator in `_BY_UFUNC`."""
     name, _ = _BY_UFUNC[ufunc] = ufunc.__name__, symbol
     return lambda self, other: _expressions.binary(name, symbol, self, other)
 

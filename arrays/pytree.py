@@ -11,10 +11,12 @@ from kerngrad.runtime.memory import View
 
 
 def float_views(array: Array) -> list[View]:
+    """The views of an array's leaves that hold floats."""
     return [view for view in array.views if view.buffer.scalar.kind == "f"]
 
 
 def describe(value: object) -> str:
+    """A phrase for a value in an error message, such as "a list" or "an array of f32 with shape (2,)"."""
     if isinstance(value, Array):
         return f"an array of {value.dtype} with shape {value.shape}"
     return f"a {type(value).__name__}"

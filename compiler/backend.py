@@ -39,6 +39,7 @@ def remarks_on(module: ModuleOp, target: Target, assumptions: Assumptions) -> li
 
 
 def _specialize(module: ModuleOp, assumptions: Assumptions) -> None:
+    """Run the pipeline `specialize`, with the assumptions as its options."""
     options = " ".join(f"{name}={','.join(map(str, n))}" for name, n in assumptions.assumed().items() if n)
     pipelines.run(f"specialize{{{options}}}", module)
 
@@ -62,6 +63,7 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
 
 
 def _cpu_options(target: Target, assumptions: Assumptions) -> str:
+    """The options of the pipelines `cpu` and `cpu-threads`, as text."""
     has = cpu_of(target).features
     flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={assumptions.narrow}"
     return f"lanes={target.lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()

@@ -13,10 +13,11 @@ from kerngrad.protocol.code import Target
 from kerngrad.runtime.cpu import jit
 
 LARGE = 400_000
-"""The characters that take LLVM about a second."""
+"""The length of a module, in characters, that takes LLVM about a second to compile."""
 
 
 def cpu_of(target: Target) -> jit.HostCpu:
+    """The processor that a CPU target names."""
     return jit.HostCpu(*target.architecture.split(" "))
 
 
@@ -29,7 +30,7 @@ def gpu_target(architecture: str) -> Target:
 
 
 def generate(text: str, target: Target) -> bytes:
-    """An object file, or PTX."""
+    """Compile LLVM text to an object file, or to PTX."""
     interruptible = threading.current_thread() is threading.main_thread()
     if len(text) > LARGE and interruptible and sys.executable and not hasattr(sys, "frozen"):
         # If anything goes wrong there, it is done here after all, which raises the real error.

@@ -1,4 +1,4 @@
-"""Answers the host's requests (`protocol/requests.py`), each by choosing pipelines and their options.
+"""Handles the host's requests (`protocol/requests.py`), each by choosing pipelines and their options.
 
 It edits no IR itself, so `kopt` can run all that the JIT runs. It imports xDSL, and so is imported only when
 the code cache lacks something.
@@ -66,9 +66,11 @@ class Compiler:
         return print_module(self.source, locations=True)
 
     def query(self, query: r.Query[T]) -> T:
+        """The result of a query about the kernel."""
         return cast(T, _handle(query, self))
 
     def derive(self, derivation: r.Derivation[T]) -> tuple[ModuleOp, T]:
+        """The IR of a kernel that is derived from this one, and the derivation's info."""
         return cast(tuple[ModuleOp, T], _handle(derivation, self))
 
     def prepared(self, aliasing: Aliasing | None) -> ModuleOp:
@@ -88,7 +90,7 @@ class Compiler:
         return module
 
     def tidied(self, variant: r.Variant, target: Target, keep: bool = False) -> ModuleOp:
-        """A variant after `tidy`. If it is to be kept for the next caller, it must not be changed."""
+        """The IR of a variant after `tidy`. With `keep` the next caller gets it too, so do not change it."""
         if (module := self._kept.pop((variant, target.kind), None)) is None:
             module = _build(variant, self, target)
             if not isinstance(variant, r.Primal):
@@ -163,6 +165,7 @@ def _race_instrumented(variant: r.RaceInstrumented, compiler: Compiler, target: 
 
 @singledispatch
 def _handle(request: object, compiler: Compiler) -> object:
+    """The result of a query, or the IR and the info of a derivation."""
     raise NotImplementedError(f"the compiler cannot answer {request}")
 
 

@@ -25,6 +25,7 @@ def kernel_in(module: ModuleOp) -> k.FuncOp:
 
 
 def interface_of(func: k.FuncOp) -> Interface:
+    """The interface of a kernel, as the frontend or a derivation made it."""
     position = {array: n for n, array in enumerate(func.arrays)}
     writes = [op for op in walk(func.block) if is_access(op) and op.EFFECTS.writes]
     places = {position[op.array]: frames(op.location) for op in reversed(writes)}
@@ -51,7 +52,7 @@ def signature_of(func: k.FuncOp, target: Target) -> Signature:
 
 
 def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:
-    """The place of the first f32 value between an active array and a written one, if there is any."""
+    """The source location of the first f32 value between an active array and a written one, if any."""
     ops, activity = list(walk(func.block)), Activity(func)
     # No derivative passes through the body of a function with a rule, but its rounding does.
     arguments = [value for op in ops if type(op) is k.CustomBeginOp for value in op.outputs]

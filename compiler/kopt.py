@@ -188,6 +188,7 @@ def _remember(filename: str, text: str) -> None:
 
 
 def _parse_passes(specs: list[str]) -> list[ModulePass]:
+    """The passes of all `-p` options. A mistake in them raises an `Error` that points at it."""
     from kerngrad.lowering.pipelines import parse_pipeline
 
     spec = ",".join(filter(str.strip, specs))

@@ -21,7 +21,7 @@ _OPTIONS = {
 
 
 def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> tuple[ModuleOp, bool]:
-    """The answer to `OnGrids`. It uses up the module."""
+    """Carry out the derivation `OnGrids`. It consumes the module."""
     blockings, grids, over, groups = arguments
     pipelines.run([SetAliasing(groups or ())], module)
     # Each of these must see the threads and the indices that a dense array would have.
@@ -34,7 +34,7 @@ def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> t
         pipelines.run("drop-prints", module)
     pipelines.run([LowerGrids(blockings, grids, over, _OPTIONS[mode])], module)
     if not is_inspectable:
-        # It does not matter, if the kernel writes only the cells that its threads stand on.
+        # It does not matter, if the kernel writes only its threads' own cells.
         is_inspectable = not any(type(op) is k.AtomicOp for op in walk(kernel_in(module).block))
     return module, is_inspectable
 

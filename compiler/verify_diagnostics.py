@@ -27,6 +27,7 @@ class Expectation(NamedTuple):
     """None stands for an error that has no position."""
 
     def matches(self, error: Error) -> bool:
+        """Whether an error has this expectation's line and text."""
         lines = [frame.lineno for frame in error.frames if frame.filename == self.written_at.filename]
         placed = self.lineno in lines if error.frames else self.lineno is None
         return (

@@ -46,6 +46,7 @@ class Options(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _reader(text: str) -> Reader:
+    """Compile an expression on `v`, the list of a launch's values, to a function of that list."""
     function: Reader = eval(f"lambda v: ({text})", dict(guards.NAMES))
     return function
 
@@ -62,7 +63,7 @@ def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled,
 
 
 def _no_guard(*arguments: object) -> None:
-    """The guard that passes nothing."""
+    """The guard of a specialization that has none yet. No launch passes it."""
 
 
 class Specialization:
@@ -75,9 +76,9 @@ class Specialization:
         self.program = program
         self.rank = rank
         self.guard: guards.Guard = _no_guard
-        """Takes a kernel's function, its arguments and `dim`, and gives None if they do not suit this.
+        """Takes a kernel's function, its arguments and `dim`, and gives None if they need other code.
 
-        Otherwise it makes the launch and gives (), or if that is of an unusual kind gives `arguments`.
+        Otherwise it makes the launch and gives (), or for an unusual launch gives what `arguments` would.
         """
         views = [f"{array}.views" for array in arrays]
         joined = " + ".join(views) if 0 < len(views) <= _FEW else f"({''.join(f'*{v}, ' for v in views)})"
@@ -86,10 +87,12 @@ class Specialization:
         self._words = struct.Struct("<" + "".join(SCALAR_WORDS.get(name, "q") for name in self._types))
 
     def views(self, values: list[Any]) -> tuple[View, ...]:
+        """The views of a launch's arrays, given its function, its arguments and its captured values."""
         views: tuple[View, ...] = _reader(self._arguments[0])(values)
         return views
 
     def arguments(self, values: list[Any]) -> tuple[tuple[View, ...], bytes]:
+        """The views of a launch's arrays, and its scalars packed as 8-byte words."""
         numbers = _reader(f"[{self._arguments[1]}]")(values)
         try:
             return self.views(values), self._words.pack(*numbers)
@@ -112,13 +115,15 @@ class Specialization:
         self.guard = guards.guard(values, self._captures, checked, then, **given)
 
 
-def _saturated(number: Any, dtype: str) -> Any:
+def _saturated(number: float, dtype: str) -> float:
     """A number that is too large for a float type becomes an infinity, as it does in a kernel."""
     too_large = dtype[0] == "f" and abs(number) > float(np.finfo(f"float{dtype[1:]}").max)
     return (math.inf if number > 0 else -math.inf) if too_large else number
 
 
 class _Decision:
+    """An inner node of a dispatch tree. It evaluates a capture, whose key picks one of its children."""
+
     __slots__ = ("capture", "children", "key", "read")
 
     def __init__(self, capture: Capture) -> None:
@@ -129,6 +134,8 @@ class _Decision:
 
 
 class _Outcome:
+    """A leaf of a dispatch tree: the captures on the path to it, and their specialization."""
+
     __slots__ = ("captures", "specialization")
 
     def __init__(self, captures: Sequence[Capture], specialization: Specialization | None) -> None:
@@ -178,6 +185,7 @@ class DispatchTree:
         return cache.key(self._key, json.dumps(captures))
 
     def _stored(self) -> list[list[Capture]]:
+        """The captures of each compilation that the code cache has for this tree, oldest first."""
         return [
             [Capture(*capture) for capture in captures]
             for captures in json.loads(cache.load(self._key) or "[]")

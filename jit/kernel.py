@@ -48,9 +48,9 @@ class Kernel(KernelBase):
         self._check_races = options.check_races
         self._trees: dict[tuple[object, ...], DispatchTree] = {}
         self._latest: list[Specialization | None] = [None]
-        """That of the last launch, in a list which bound methods share."""
+        """The specialization of the last launch, in a list that bound methods share."""
         self._owner: tuple[Any, ...] = ()
-        """Holds `self`, if this is a bound method."""
+        """The instance, if this is a bound method, and otherwise nothing."""
         code = function.code
         plain = not (code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS))
         self._arity = code.co_argcount if plain else -1
@@ -89,6 +89,7 @@ class Kernel(KernelBase):
         return MethodType(_launch, (self, grid := _grid(dim), len(grid)))
 
     def _search(self, values: list[Any], rank: int) -> tuple[Specialization, tuple[tuple[View, ...], bytes]]:
+        """The slow path of a launch that failed the last guard: its specialization and its arguments."""
         try:
             found = self._specialization(values, rank)
         except CompileError as error:
@@ -114,6 +115,7 @@ class Kernel(KernelBase):
         return [function, *bound.arguments.values()]
 
     def _specialization(self, values: list[Any], rank: int) -> Specialization:
+        """Find or compile the code for a function and its arguments. Captures are appended to `values`."""
         wide = types.host.float_type is types.f64  # in gradcheck, where no array has a say
         signature = (rank, wide, *map(argument_key, values))
         if (tree := self._trees.get(signature)) is None:
@@ -175,6 +177,7 @@ class Kernel(KernelBase):
 
 
 def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> None:
+    """The body of `kernel[dim](*args)`. `bound` has the kernel, `dim` and the launch's rank."""
     kernel, grid, rank = bound
     if kwargs or len(args) != kernel._arity:
         args = tuple(kernel._values(args, kwargs)[1:])
@@ -195,7 +198,9 @@ def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> Non
             launcher.launch(found.program, grid, views, scalars, kernel._check_races)
 
 
-def load_kernel(function: Function, precision: Any, bounds_check: bool, checks: bool | str) -> Kernel:
+def load_kernel(
+    function: Function, precision: types.ScalarType | None, bounds_check: bool, checks: bool | str
+) -> Kernel:
     """The inverse of pickling. If this process has the kernel, it is that one, with its compiled code."""
     check_races = next(given for given, spelt in _PICKLED_CHECKS.items() if spelt == checks)
     found, options = wrapper_of(function.python), Options(precision, bounds_check, check_races)
@@ -217,7 +222,7 @@ def _with_enough_axes(attempt: Callable[[dict[str | None, int]], T]) -> T:
 
 
 def _example(annotation: object, name: str, ranks: dict[str | None, int]) -> Any:
-    """An argument for a parameter. One with no annotation gets an array of f32, which if 0-d is a number."""
+    """An example argument for a parameter. With no annotation it is an array of f32, a number if 0-d."""
     if isinstance(annotation, StructType) and annotation.bundle:
         return annotation(*(_example(t, f"{name}.{field}", ranks) for field, t in annotation.fields.items()))
     if isinstance(annotation, DType):
@@ -229,6 +234,7 @@ def _example(annotation: object, name: str, ranks: dict[str | None, int]) -> Any
 
 
 def _grid(dim: Any) -> tuple[int, ...]:
+    """The user's `dim` as a tuple of extents, checked."""
     if type(dim) is tuple and 0 < len(dim) <= MAX_RANK:
         for extent in dim:
             if type(extent) is not int or not 0 <= extent <= MAX_EXTENT:

@@ -1,4 +1,4 @@
-"""Submits a launch that the open blocks' monitors must hear of, or that takes a tainted array."""
+"""Submits a launch that the open blocks' monitors must be told of, or that takes a tainted array."""
 
 from collections.abc import Sequence
 
@@ -56,6 +56,6 @@ def _only_reads_constants(launch: KernelLaunch) -> bool:
 
 
 def _accessed(launch: KernelLaunch, accesses: Regions) -> list[View]:
-    """The arrays of some accesses. Shared memory is compared and copied, so of that only a region."""
+    """The views that some accesses reach. Shared memory is compared and copied, so it is cut to a region."""
     views = launch.views
     return [launch.region(accesses, n) if views[n].buffer.foreign else views[n] for n in accesses.arrays]

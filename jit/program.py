@@ -95,7 +95,7 @@ class Program(Generic[Info]):
         return program
 
     def get(self, query: Query[T]) -> T:
-        """The answer to a query: from memory, else from the code cache, else from the compiler."""
+        """The result of a query: from memory, else from the code cache, else from the compiler."""
         if query not in self._results:
             self._results[query] = self._get_from_disk(query)
         return cast(T, self._results[query])
@@ -123,7 +123,7 @@ class Program(Generic[Info]):
 
     @isolated
     def get_uncached(self, query: Query[T]) -> T:
-        """The compiler's own answer to a query, which is not kept."""
+        """The result of a query, straight from the compiler. It is not kept."""
         with compiling(self.interface.name, _label(query)):
             return self._get_compiler().query(query)
 
@@ -135,6 +135,7 @@ class Program(Generic[Info]):
 
     @isolated
     def _get_from_disk(self, query: Query[T]) -> T:
+        """The result of a query from the code cache, or else from the compiler, and then stored there."""
         key, name = self._key_of(query), self.interface.name
         if (stored := cache.load(key)) is not None:
             _log.debug("%s (%s): found in the cache", name, _label(query))

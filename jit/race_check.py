@@ -27,15 +27,17 @@ from kerngrad.runtime.memory import Buffer, View
 _MOST_STOPS = 256
 """An instrumented run ends once so many threads have stopped early, since each takes a return to Python."""
 _MOST_ATTEMPTS = 4
-"""So many launches that show little do not count as the first: those that fail, or touch nothing."""
+"""The most instrumented runs to make while they are inconclusive: their threads fail, or access nothing."""
 _OPT_OUT_HINT = f"{HINT} If any order will do, say so with @kg.kernel(check_races=False)."
 
 
 class _Limits(NamedTuple):
+    """The limits on the time and the memory of an instrumented run."""
+
     budget: int
-    """The ops that all threads may run."""
+    """The ops that all threads together may run."""
     allowance: int
-    """Those that one thread may, at the least."""
+    """The ops that one thread may run, at the least."""
     rows: int
     """The greatest size of the table of marks."""
 
@@ -44,7 +46,7 @@ _SAMPLED, _THOROUGH = _Limits(1 << 28, 1 << 23, 1 << 20), _Limits(1 << 62, 1 << 
 
 
 def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
-    """Raise if a launch races. Unless it is to be `thorough`, only a program's first is instrumented."""
+    """Raise if a launch races. Unless `thorough`, only a program's first launch gets an instrumented run."""
     analyses, views, names = launch.analyses, launch.views, launch.program.interface.names
     if analyses.prover and (
         proof := analyses.prover.at(launch.dim, views, placement).of(views, launch.scalars)
@@ -70,7 +72,10 @@ def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
 
 
 def _refuse_derivative(launch: KernelLaunch, observation: Race) -> None:
-    """Reading what other threads' atomics leave is allowed, but has no derivative that we could give."""
+    """Raise if a derivative would pass through a load of what another thread's atomic left.
+
+    Such a load is allowed, but has no derivative that we could give.
+    """
     recorder, views, writer = recorders.thread.block, launch.views, observation.writer.array
     if recorder is None or recorders.thread.no_grad:
         return
@@ -91,7 +96,10 @@ def _refuse_derivative(launch: KernelLaunch, observation: Race) -> None:
 def _run_instrumented(
     launch: KernelLaunch, summary: RaceCheckSummary, thorough: bool
 ) -> tuple[list[tuple[Race, int]], bool]:
-    """The races that it finds, each with the number of its second access, and whether it showed little."""
+    """Make the instrumented run of a launch, with a larger table of marks each time that it fills up.
+
+    Returns the races, each with the site number of its second access, and whether the run was inconclusive.
+    """
     code, dim = launch.program.executable(CPU, RaceInstrumented(launch.analyses.aliasing)), launch.dim
     threads, limits = (every_thread(dim), _THOROUGH) if thorough else (sample_threads(dim), _SAMPLED)
     views = [_on_host(view, n in summary.needed) for n, view in enumerate(launch.views)]
@@ -137,7 +145,7 @@ def _on_host(view: View, needed: bool) -> View:
 def _races(
     summary: RaceCheckSummary, threads: NDArray[Any], conflicts: NDArray[Any]
 ) -> list[tuple[Race, int]]:
-    """Those of the `meetings`, with the gravest kind first."""
+    """Decode the pairs of marks in `conflicts` to races and their second sites, the gravest kind first."""
     found, marks = [], conflicts.reshape(-1, 2)
     pairs: Sequence[list[int]] = marks[marks[:, 0] != 0].tolist()
     for kinds in (*CONFLICTS, OBSERVATION):

@@ -53,7 +53,7 @@ def _from_entropy() -> State:
 
 class _Thread(threading.local):
     states = [_from_entropy() if _is_child() else State(0, 0)]  # noqa: RUF012
-    """A list of the one present state, which threads share unless they are `apart`."""
+    """A list of the one present state, which threads share except inside `private_state`."""
 
 
 _thread = _Thread()
@@ -80,6 +80,7 @@ def seed(n: SupportsIndex) -> None:
 
 
 def save() -> State:
+    """The present state of the calling thread's stream, for `restore`."""
     return _thread.states[0]
 
 
@@ -96,7 +97,7 @@ def restore(state: State) -> None:
 
 @contextlib.contextmanager
 def private_state(state: State) -> Iterator[None]:
-    """Inside the block this thread goes on from `state`, and neither sees nor changes what others draw."""
+    """Give this thread a stream of its own, from `state`, which neither sees nor changes what others draw."""
     outer, _thread.states = _thread.states, [state]
     try:
         yield
@@ -105,7 +106,7 @@ def private_state(state: State) -> Iterator[None]:
 
 
 def next_key() -> bytes:
-    """Counts a launch, and gives the last two of its scalars."""
+    """Count a launch that draws, and give its key: the two words that follow its scalars."""
     with _lock:
         key = save()
         if key is not UNSEEDED:
@@ -115,6 +116,7 @@ def next_key() -> bytes:
 
 
 def repeated_draws(where: str) -> Error:
+    """The error for drawing without a seed in a function that a framework runs again and again."""
     return Error(
         f"this would draw the same random numbers in {where}",
         [calling_frame()],

@@ -20,10 +20,10 @@ class CompiledVariant:
     """One variant of a kernel on one device. Each launch runs a version whose assumptions hold for it."""
 
     pages_per_thread = 2
-    """The room that its residuals get at first, on a device that has to guess. It grows with experience."""
+    """The guess at the pages of residuals, on a device that cannot reserve memory. Overflows increase it."""
 
     def __init__(self, signature: Signature, load: Callable[[Assumptions, bool, bool], Executable]) -> None:
-        """`load` is also told whether the launch is broad, and whether it has long rows."""
+        """`load` gives the version for some assumptions and the hints `broad` and `long_rows` of `Target`."""
         self.extras = signature.extras
         self._checker = AssumptionChecker(signature)
         nodes, accesses = signature.queries
@@ -53,6 +53,11 @@ class CompiledVariant:
         return call if self._checker.arguments else choose(views, proofs.of(views, scalars))
 
     def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
+        """A version that is valid under these assumptions.
+
+        A small launch reuses any valid version that has been loaded. So does every launch once there are
+        `_MOST_VERSIONS`, and failing that it gets the version that assumes nothing.
+        """
         is_full, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
         for compiled_for, executable in list(self._versions.items()):
             if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
@@ -73,7 +78,7 @@ def _is_broad(dim: Dim) -> bool:
 
 
 def _has_long_rows(dim: Dim) -> bool:
-    """Whether the launch is large and each row fills a group of lanes. It too is only a hint.
+    """Whether the launch is large and each row fills a group of lanes. Like `_is_broad`, it is only a hint.
 
     Groups have over 32 lanes only if the launch is broad, and then rows are longer.
     """

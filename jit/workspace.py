@@ -98,6 +98,7 @@ def _dense(launch: KernelLaunch, extra: ExtraArray, outer: tuple[int, ...], zero
 
 
 def _pages(launch: KernelLaunch, extra: ExtraArray, count: int | None) -> View:
+    """The array for `count` pages of residuals, or for as many as can be reserved if that is None."""
     page = extra.layout.strides[0] or 0
     if count is None:
         memory = untracked.reserve(launch.device, types.u32, MAX_EXTENT * page, zero=False)
@@ -109,7 +110,7 @@ def _pages(launch: KernelLaunch, extra: ExtraArray, count: int | None) -> View:
 
 
 def _owner_table(launch: KernelLaunch, extra: ExtraArray) -> Buffer:
-    """Zeros in which threads claim elements. For a few claims, only the pages that they touch are made."""
+    """The zeroed `OWNER` array of a buffer. For few claims it is only reserved, so unused pages are free."""
     buffer, scalar = launch.views[extra.source].buffer, types.SCALARS[extra.layout.scalar]
     claims = math.prod(launch.dim) * launch.analyses.memory.traffic.get(extra.source, 1)
     if claims * _BYTES_PER_FAULT < buffer.nbytes:

@@ -1,7 +1,7 @@
 """Plain data that the compiler and the host share. It needs no xDSL, so a cache hit imports none.
 
     requests        what the host may ask the compiler
-    summaries       what the compiler answers about memory and derivatives; `index_expr` has their indices
+    summaries       what the compiler reports about memory and derivatives; `index_expr` has their indices
     code            targets, signatures, assumptions and compiled code
     layout          what code may assume of an array; `sparse_layout` and `cuda_abi` are further agreements
     reports         what a running kernel tells the host; `sums` bounds the rounding of f32 sums

@@ -27,7 +27,7 @@ class Target(NamedTuple):
     broad: bool = False
     """Whether the launch that asks for the code could fill the widest groups of lanes."""
     long_rows: bool = False
-    """Whether it is large, and each of its rows fills a group. See the pass `vectorize`."""
+    """Whether that launch is large, and each of its rows fills a group. See the pass `vectorize`."""
 
 
 class Role(StrEnum):
@@ -83,9 +83,11 @@ class Assumptions(NamedTuple):
     narrow: bool = False
 
     def assumed(self) -> dict[str, tuple[int, ...]]:
+        """The options of the pass `assume`, by name."""
         return {name: numbers for name, numbers in self._asdict().items() if name != "narrow"}
 
     def implies(self, other: Assumptions) -> bool:
+        """Whether code that was compiled for `other` is valid for a launch of which these hold."""
         pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
         return self.narrow >= other.narrow and all(set(ours) >= set(theirs) for ours, theirs in pairs)
 
@@ -94,28 +96,30 @@ class Signature(NamedTuple):
     """What is known of a variant of a kernel before it is compiled to machine code."""
 
     queries: AccessSet
-    """What a launch is asked to prove, as accesses of these kinds:
+    """What a launch evaluates to find its `Assumptions`, as accesses of these kinds:
 
         check     the condition of a check, whose number is in `array`
         update    a `+=` that may turn out to be owned or colored
-        loops     the same if it is of f32, with the counters of the loops around it in `pins`
-        revisits  the same with only those loops that may round an element again, if it is owned
+        loops     an update of f32, with the counters of the loops around it in `pins`
+        revisits  an update of f32, with only the loops that may round an owned element again
         part      the leading indices of a `+=`, which all threads share
-        other     the same indices of a load, store or atomic that may or may not meet those
+        other     the leading indices of a load, store or atomic that may overlap a part
     """
     extras: Sequence[ExtraArray]
     traffic: Mapping[int, int]
     """On the CPU, how many scalars a thread may add to each array of floats that others add to as well."""
     folds: bool
-    """Whether it is worth a version for narrow launches."""
+    """Whether narrow launches are worth a version of their own, made by `fold-last-axis`."""
 
 
 class Code(NamedTuple):
+    """One compiled version of a variant, with what a device must know to launch it."""
+
     image: bytes
     """An object file, or PTX."""
     sites: Sequence[Site]
     scratch: Sequence[tuple[int, int | None]]
-    """Each array that takes scratch copies, and how many scalars a thread may add to it. None if it must."""
+    """Each array that may be privatized, with the scalars that a thread adds to it. None if it must be."""
     cost: int
     """An estimate of the instructions in one thread."""
     sums: bool
@@ -123,6 +127,6 @@ class Code(NamedTuple):
     colored: bool
     """Whether threads of nearby rows must not run at the same time. See the pass `assume`."""
     stack: int = 0
-    """The bytes of its locals."""
+    """The bytes that the kernel's locals take on the stack."""
     collides: bool = False
-    """Whether it adds to f32 elements with atomics, even if it has all of its scratch copies."""
+    """Whether the code adds to f32 elements with atomics, even if all of `scratch` is privatized."""

@@ -31,9 +31,9 @@ FAILED = 0
 PRINT_CLAIMED = 1
 """The words of records that threads have wanted to print."""
 PRINT_WRITTEN = 2
-"""The words of those that fitted, which follow one another from `PRINTS`."""
+"""The words of the records that fitted, which follow one another from `PRINTS`."""
 PRINT_DROPPED = 3
-"""The number of those that did not."""
+"""The number of records that did not fit."""
 FAILURE = 4
 """The record of the first check that failed."""
 FAILED_TOKENS = 1 << 10

@@ -24,7 +24,7 @@ class IndexExpr(NamedTuple):
     op: str
     type: str
     operands: tuple[int, ...] = ()
-    """Positions of earlier nodes."""
+    """The positions of its operands in the list of nodes. They come before it."""
     literal: tuple[int, ...] = ()
 
 
@@ -33,12 +33,13 @@ class Access(NamedTuple):
 
     array: int
     kind: str
-    """"load", "store", or "update" for `+=` and atomics. Where races are judged, an atomic is "atomic"."""
+    """"load", "store", or "update" for `+=` and atomics. In race checks, an atomic is "atomic"."""
     indices: tuple[int, ...]
+    """The node of each index."""
     certain: int
-    """A condition under which a thread is sure to make it."""
+    """The node of a condition under which a thread is sure to make the access, or -1."""
     pins: tuple[tuple[int, int], ...]
-    """Axes of the launch along which only the thread with a given index can make it."""
+    """Pairs of a launch axis and a node: only the threads with that index along the axis make the access."""
     frames: Sequence[Frame]
 
 
@@ -50,7 +51,7 @@ class AccessSet(NamedTuple):
 
 
 def pruned(nodes: Sequence[IndexExpr], accesses: Sequence[Access]) -> AccessSet:
-    """The touches, with only the nodes that they need."""
+    """The `AccessSet` of some accesses, without the nodes that they do not need."""
     needed = {
         n
         for access in accesses
@@ -81,27 +82,27 @@ def pruned(nodes: Sequence[IndexExpr], accesses: Sequence[Access]) -> AccessSet:
 CONFLICTS = (("store", "load"), ("update", "load"), ("store", "update"), ("store", "atomic"))
 """The kinds of access that two threads may not make to one element, unless atomics order them."""
 OBSERVATION = ("atomic", "load")
-"""These they may make, although what the load gives depends on the order of the threads."""
+"""The pair that threads may make, although what the load gives depends on their order."""
 
-# The rehearsal of a launch, which `mark-accesses` makes, and its arrays.
+# The arrays of a launch's instrumented run, which the pass `mark-accesses` makes.
 
 KINDS = ("load", "store", "update", "atomic")
-"""The order of the meetings that each access reports."""
+"""The kinds of access, in the order in which each site reports a conflict with one of each."""
 SITE_BITS = 20
 """A mark is the thread's position in the sample plus one, above so many bits for the number of the access."""
 
 
 class State(IntEnum):
-    """The words of a rehearsal's state."""
+    """The words of an instrumented run's state."""
 
     NEXT = 0
     """The position of the next thread in the sample."""
     FUEL = 1
     """The ops that the present thread may still run."""
     ALLOWANCE = 2
-    """Those that a thread starts with."""
+    """The fuel that each thread starts with."""
     BUDGET = 3
-    """Those that all the remaining threads may run together."""
+    """The ops that all the remaining threads may run together."""
     ROOM = 4
     """The scalars that the table of marks can still take."""
     PATIENCE = 5
@@ -109,6 +110,6 @@ class State(IntEnum):
     CLOCK = 6
     """The number of releases so far."""
     ACQUIRED = 7
-    """The latest of them that the present thread has seen."""
+    """The latest release that the present thread has seen."""
     DIM = 8
     """The launch's four extents start here."""

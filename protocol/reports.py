@@ -18,14 +18,16 @@ class Site(NamedTuple):
     message: str
     """A format with one field for each value."""
     error: str
-    """That of the `kernel.check`, or empty for a `print`."""
+    """The `error` attribute of the `kernel.check`, or empty for a `print`."""
     types: Sequence[str]
     frames: Sequence[Frame]
 
     def text(self, words: Sequence[int]) -> str:
+        """The message, with the values that a thread reported."""
         return self.message.format(*map(_decode, self.types, words))
 
     def exception(self, words: Sequence[int]) -> Exception:
+        """The exception for a thread that failed this check and reported these values."""
         if self.error == "residuals":
             return WorkspaceFull()
         kind = {"bounds": BoundsError, "gradient": GradientError}.get(self.error, KernelError)

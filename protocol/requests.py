@@ -30,7 +30,7 @@ Info = TypeVar("Info")
 
 
 class Query(Generic[Result]):
-    """A request whose answer is plain data."""
+    """A request whose result is plain data."""
 
 
 class Variant:
@@ -78,7 +78,7 @@ class Adjoint(Variant):
 
 @dataclass(frozen=True)
 class Forward(Variant):
-    """The forward-mode derivative, to be looked at. What runs is `WithTangents`."""
+    """The forward-mode derivative, for listings and remarks only. What runs is `WithTangents`."""
 
     aliasing: Aliasing | None
     active: Positions
@@ -121,14 +121,14 @@ class ActivitySummaryOf(Query[ActivitySummary]):
 
 @dataclass(frozen=True)
 class IsInspectable(Query[bool]):
-    """Whether an inspector can be made. None can if where the kernel writes depends on its own writes."""
+    """Whether an inspector can be made. It cannot if the kernel's own writes decide where it writes."""
 
     inspector: Inspector
 
 
 @dataclass(frozen=True)
 class FirstSinglePrecision(Query[Sequence[Frame] | None]):
-    """The place of the first f32 value between an active array and a written one, if there is any."""
+    """The source location of the first f32 value between an active array and a written one, if any."""
 
     aliasing: Aliasing | None
     active: Positions
@@ -169,7 +169,7 @@ class Remark(NamedTuple):
 
 @dataclass(frozen=True)
 class RemarksOn(Query[Sequence[Remark]]):
-    """How a variant reaches memory and which checks remain in it, for `kernel.explain`."""
+    """How a variant accesses memory and which checks remain in it, for `kernel.explain`."""
 
     variant: Variant
     target: Target
@@ -213,20 +213,20 @@ class GridMode(Enum):
     """What a kernel does about the inactive blocks of the sparse grids that it writes."""
 
     PLAIN = auto()
-    """Nothing, as they have all been activated."""
+    """The kernel does nothing about them, since all that it writes have been activated."""
     INSPECT = auto()
-    """It only lists them."""
+    """The kernel only lists them: it is an inspector."""
     GROW = auto()
-    """It gives them slots as it goes."""
+    """The kernel activates them as it goes."""
     DRY_RUN = auto()
-    """As `GROW`, but it prints nothing."""
+    """Like `GROW`, but the kernel prints nothing."""
 
 
 @dataclass(frozen=True)
 class OnGrids(Derivation[bool]):
     """The kernel with its sparse grids lowered to ordinary arrays.
 
-    Its info is whether it can do its job: none can `INSPECT` writes that depend on other writes.
+    Its info is False if the mode is `INSPECT` and some writes cannot be listed, as they depend on others.
     """
 
     arguments: GridArguments

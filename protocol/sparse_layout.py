@@ -28,6 +28,8 @@ class Field(NamedTuple):
 
 
 class Level(NamedTuple):
+    """One level of the tree: the fields that make up the index into its nodes, and that index's bits."""
+
     fields: tuple[Field, ...]
     width: int
     below: int
@@ -40,10 +42,11 @@ class Blocking:
 
     block: tuple[int, ...]
     bits: tuple[int, ...]
-    """Those of a block's coordinate along each axis."""
+    """The number of bits in a block's coordinate along each axis."""
 
     @classmethod
     def of(cls, shape: tuple[int, ...], block: tuple[int, ...]) -> Blocking:
+        """The blocking of a grid of some shape, in blocks of some shape."""
         bits = [(max(n - 1, 0) // side).bit_length() for n, side in zip(shape, block, strict=True)]
         # Small grids all get a full root, so that they share their code.
         while sum(bits) < _ROOT_BITS:
@@ -52,6 +55,7 @@ class Blocking:
 
     @classmethod
     def parse(cls, text: str) -> Blocking:
+        """The inverse of `str`. It raises ValueError for text that is no valid blocking."""
         block, bits = (tuple(map(int, part.split("x"))) for part in text.split(":"))
         if len(block) != len(bits) or min(block) < 1 or min(bits) < 0 or not 0 < sum(bits) <= MAX_KEY_BITS:
             raise ValueError(text)
@@ -76,7 +80,7 @@ class Blocking:
 
     @cached_property
     def levels(self) -> tuple[Level, ...]:
-        """From the root down. Each node covers as nearly a cube as it can."""
+        """The tree's levels, from the root down. Each node covers as nearly a cube as it can."""
         rest = max(sum(self.bits) - _ROOT_BITS, 0)
         count = -(-rest // _NODE_BITS)
         widths = [(rest + n) // count for n in range(count)] + [sum(self.bits) - rest]

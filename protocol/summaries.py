@@ -1,4 +1,4 @@
-"""What the compiler tells the tape about a kernel. These are cached, and need no compiler to read."""
+"""The compiler's summaries of a kernel, for the host. They are cached, and need no compiler to read."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,22 +23,24 @@ class Bindings(NamedTuple):
 
 
 class Interface(NamedTuple):
+    """What every launch of a kernel must know about it, however its arrays overlap."""
+
     name: str
     names: Sequence[str]
     """What the user calls each array."""
     writes: Mapping[int, Sequence[Frame]]
-    """The arrays that may be written, each with a place where it is."""
+    """The arrays that may be written, each with the source location of one write."""
     draws: bool
-    """Whether it draws random numbers, and so takes their key after its own scalars."""
+    """Whether the kernel draws random numbers, and so takes their key after its own scalars."""
 
 
 class Aliasing(NamedTuple):
     """How the arrays of a launch share memory."""
 
     groups: Positions
-    """For each array, the first of those that it may overlap, directly or not."""
+    """For each array, the first array of its alias group: those that overlap it, directly or not."""
     must_alias: Positions
-    """For each array, the first that is the very same view."""
+    """For each array, the first array that is the very same view."""
 
 
 class RaceCheckSummary(NamedTuple):
@@ -47,7 +49,7 @@ class RaceCheckSummary(NamedTuple):
     sites: Sequence[Access]
     """The accesses that may race, as `mark-accesses` numbers them."""
     active_loads: frozenset[int]
-    """The loads among them through which a derivative can pass."""
+    """The numbers of the sites that are loads through which a derivative can pass."""
     needed: Positions
     """The arrays that the instrumented run reads."""
 
@@ -57,16 +59,16 @@ class MemorySummary(NamedTuple):
 
     writes: AccessSet
     reads: AccessSet
-    """Updates read too."""
+    """The loads and the updates, since an update reads too."""
     stores: AccessSet
-    """Those that may collide for all that the code shows, but which a launch may prove distinct."""
+    """The stores that may collide as far as the code shows, but which a launch may prove disjoint."""
     exact_race_candidates: AccessSet
-    """The accesses that may race, and of which a launch can know everything."""
+    """The accesses that may race, and whose indices and conditions a launch can evaluate exactly."""
     race_candidates: AccessSet
-    """All those that call for an instrumented run, unless a launch shows that they do not meet."""
+    """The accesses that call for an instrumented run, unless a launch proves that they cannot conflict."""
     race_check: RaceCheckSummary
     traffic: Mapping[int, int]
-    """For each array that is written, a guess at how many scalars a thread writes."""
+    """For each array that is written, an estimate of how many scalars a thread writes."""
     colliding: Positions
     """The arrays in which it may matter whose store comes last."""
     repeatable: bool
@@ -75,33 +77,33 @@ class MemorySummary(NamedTuple):
     """The arrays of floats that several threads may add to."""
     prints: bool
     certain_stores: AccessSet
-    """With their conditions, those to each array of which no data decides what is overwritten."""
+    """The stores, with their conditions, to each array in which no data decides what is overwritten."""
 
 
 class ActivitySummary(NamedTuple):
     """How derivatives pass through a launch in which certain arrays are active."""
 
     active: Positions
-    """Those of the active arrays that make a difference."""
+    """The active arrays that make a difference to the derivative."""
     reach: Mapping[int, Positions]
-    """For each of them, the arrays into which something that depends on it is written."""
+    """For each array in `active`, the arrays into which something that depends on it is written."""
     receivers: Positions
-    """All of those together."""
+    """The union of the values of `reach`."""
     reads: AccessSet
     """The loads that the adjoint may repeat."""
     disjoint: Positions
-    """The arrays whose stores were taken not to collide."""
+    """The arrays whose stores were assumed not to collide."""
     extras: Sequence[ExtraArray]
-    """What the recorded launch takes beyond the kernel's arrays. If nothing, it is the plain launch."""
+    """The extra arrays of the augmented primal. If there are none, the plain primal runs in its place."""
     control_inputs: Positions
-    """The arrays whose contents may decide where the adjoint goes or what it touches."""
+    """The arrays whose contents may decide the adjoint's control flow or its indices."""
 
 
 class TangentSummary(NamedTuple):
     """What the forward-mode version of a kernel takes and gives."""
 
     receivers: Positions
-    """The arrays into which it writes something that depends on an active one."""
+    """The arrays into which the kernel writes something that depends on an active array."""
     extras: Sequence[ExtraArray]
 
 

@@ -24,7 +24,7 @@ _DEFAULT_MB = 1024
 _BLOCK = 4096
 _HOUR = 3600
 _OURS = r"[0-9a-f]{64}|\.[0-9a-f]{64}\.[0-9a-f]{16}"
-"""Entries and their drafts. The user may have chosen a folder with other files in it."""
+"""Matches the names of entries and their drafts. The user may have chosen a folder with other files in it."""
 _unwritable: set[str] = set()
 
 

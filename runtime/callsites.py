@@ -20,14 +20,14 @@ GENERATED = "<array expression>"
 
 class _Thread(threading.local):
     site: CallSite | None = None
-    """That of the expression which is being launched, for a tape or a GPU to keep."""
+    """The call site of the expression that is being launched, for a tape or a GPU to keep."""
 
 
 thread = _Thread()
 
 
 class CallSite:
-    """The innermost call from outside kerngrad. As a context, it takes the blame for what is launched."""
+    """The innermost call from outside kerngrad. Errors of launches in its `with` block are reported there."""
 
     __slots__ = ("_code", "_instruction", "_outer")
 
@@ -39,7 +39,7 @@ class CallSite:
 
     @property
     def key(self) -> tuple[int, int]:
-        """The same for each visit to one place, for as long as any of them lives."""
+        """A key that is equal for all `CallSite`s of one source location, while any of them lives."""
         return id(self._code), self._instruction
 
     def __enter__(self) -> None:
@@ -51,7 +51,7 @@ class CallSite:
             self.relocate(error)
 
     def relocate(self, error: BaseException) -> None:
-        """Put this place in an error's frames, if they begin in an expression's kernel."""
+        """Put this location in an error's frames, if they begin in an expression's kernel."""
         if isinstance(error, Error) and error.frames and error.frames[0].filename == GENERATED:
             frames = [self._frame(), *(frame for frame in error.frames if frame.filename != GENERATED)]
             Error.__init__(error, error.message, frames, error.hint)

@@ -54,6 +54,7 @@ def available_names() -> list[str]:
 
 
 def devices_in_use() -> list[Device]:
+    """The devices that this process has opened and can still use."""
     return [device for device in dict.fromkeys(_devices.values()) if device.is_usable()]
 
 

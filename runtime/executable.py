@@ -20,7 +20,7 @@ Call = Callable[[Sequence[View], bytes, ErrorSink | None], object]
 """Launches code on one `dim`, given views that are always of the same geometries, and the scalars."""
 
 Parts = Callable[[Sequence[View], bytes], Mapping[int, Region]]
-"""For the same views and scalars, the part that a launch adds to, of each array for which that is known."""
+"""Given a launch's views and scalars: the region that it adds to, in each array for which that is known."""
 
 
 class Executable(abc.ABC):
@@ -31,7 +31,8 @@ class Executable(abc.ABC):
 
     @abc.abstractmethod
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
-        """Its launch on a `dim` that is not empty, with a view like these for each array and extra array.
+        """The call that launches the code on a `dim` that is not empty, for views of these geometries.
 
-        If the code is colored, threads may meet when they are up to `reach` apart along the first axis.
+        `views` has one for each array and extra array. If the code is colored, threads that add to the same
+        element are at most `reach` apart along the first axis.
         """

@@ -33,6 +33,7 @@ def is_default() -> bool:
 
 
 def reset() -> None:
+    """Give the calling thread the default environment."""
     _libm.fesetenv(_DEFAULT)
 
 

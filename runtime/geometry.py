@@ -31,7 +31,14 @@ _layouts: dict[Layout, Layout] = {}
 
 
 class Geometry:
-    """All that a view derives from its shape and strides. It hashes by identity."""
+    """All that a view derives from its shape and strides. It hashes by identity.
+
+    Attributes:
+        layout: what compiled code may assume.
+        low, high: the `span` of the view, in bytes from element 0.
+        nbytes: the bytes of its elements, without the gaps between them.
+        words: its extents and strides, packed as in a descriptor.
+    """
 
     __slots__ = ("high", "layout", "low", "nbytes", "words")
 

@@ -92,6 +92,7 @@ class _Delegate(threading.Thread):
         self._requests.put(None)
 
     def call_in_caller(self, function: Callable[[], Any]) -> Any:
+        """Have the waiting caller run a function, and give its result."""
         self._requests.put(task := _Task(function))
         return task.result()
 

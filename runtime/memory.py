@@ -19,7 +19,10 @@ MAX_EXTENT = 2**31 - 1
 """The longest axis: kernels see extents and thread indices as i32."""
 
 Region = tuple[int, int, int, tuple[int, ...]]
-"""A part of a view: its first byte, the one after its last, its offset (all from the view's) and shape."""
+"""A part of a view: its first byte, the byte after its last, its offset, and its shape.
+
+The first three count bytes from the view's own offset.
+"""
 
 _pack_address = struct.Struct("<Q").pack
 
@@ -34,7 +37,7 @@ class Buffer:
         borrowed: it stands for a bare NumPy argument of one launch.
         source_geometry: for foreign memory, the offset, shape and strides of the array that it came as.
         grad: a buffer of the same size, so that any view of this one maps onto it.
-        dual: likewise the tangent that forward mode left, if any.
+        dual: the tangent that forward mode left, if any, in a buffer of the same size too.
         taint: None, or the `Taint` that marks the derivatives which an opaque function has left in it.
         suspended: what is read from it counts as a constant.
         hooks: None, or weak references to the `WriteHook`s that are told before it changes.
@@ -93,7 +96,7 @@ class Buffer:
         self.views: list[View] | None = None
 
     def move(self) -> None:
-        """Take its contents and its `views` to new memory."""
+        """Move the buffer's contents to new memory, and point its `views` there."""
         copy = self.device.allocate(self.scalar, self.nbytes, False)
         self.device.copy_bytes(copy, 0, self, 0, self.nbytes)
         views, self.views, self.address, self.owner = self.views, None, copy.address, copy.owner
@@ -190,11 +193,11 @@ class View:
 
     @property
     def nbytes(self) -> int:
-        """Those of its elements, without the gaps between them."""
+        """The bytes of the view's elements, without the gaps between them."""
         return self.geometry.nbytes
 
     def is_whole(self) -> bool:
-        """Whether this view, whose elements must be distinct, has all those of its buffer."""
+        """Whether this view has all the elements of its buffer. Its own elements must not overlap."""
         buffer = self.buffer
         return self.geometry.nbytes == (buffer.whole() if buffer.source_geometry else buffer).nbytes
 
@@ -309,6 +312,7 @@ class Device(abc.ABC):
         return View(buffer, 0, shape, dense_strides(shape, size), rank)
 
     def dense_copy(self, view: View) -> View:
+        """A C-contiguous copy of a view, on this device."""
         copy = self.dense(view.buffer.scalar, view.shape, view.rank)
         self.copy(copy, view)
         return copy

@@ -66,21 +66,21 @@ class Derivatives(Protocol):
         """Whether a derivative has reached the buffer in this block."""
 
     def is_live(self, buffer: Buffer) -> bool:
-        """Whether it has, or the buffer is a parameter that the block has yet to use."""
+        """Whether the buffer carries a derivative, or is a parameter that the block has yet to use."""
 
 
 class MemoryUse(NamedTuple):
     """A launch or a host write, as a monitor sees it."""
 
     reads: Sequence[View]
-    """Those through which a derivative would pass."""
+    """The views that are read in such a way that a derivative would pass."""
     writes: Sequence[View]
     receivers: Callable[[set[Buffer]], Sequence[Buffer]]
-    """The written buffers that depend on some of the read ones."""
+    """Given some of the buffers that are read, the written buffers that depend on them."""
     replaces: bool = False
-    """Whether it is known to overwrite all of the buffers that it writes."""
+    """Whether the use is known to overwrite all of the buffers that it writes."""
     command: Command | None = None
-    """The launch, `Fill` or `Copy` that it stands for, if any."""
+    """The launch, `Fill` or `Copy` that makes this use, if any."""
 
 
 class Monitor:
@@ -90,13 +90,13 @@ class Monitor:
         self.thread = threading.get_ident()
         self.lost: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()
         self.nested: MutableSet[Buffer] | None = None
-        """While its thread is in a call such as `kg.hvp`, what that would lose if it put nothing back."""
+        """During a call such as `kg.hvp` in its thread, the buffers lost unless that restores them."""
         self._expected: dict[Buffer, Buffer] = {}
         """For each live buffer of shared memory, a copy of what the block last saw there."""
         self._shared = _AddressIndex()
-        """The same buffers."""
+        """The buffers of `_expected`, by address."""
         self._written: set[Buffer] = set()
-        """Those of them that the block has written."""
+        """The buffers of `_expected` that the block has written."""
         self._stray: dict[tuple[int, int], Buffer] = {}
         """By address and size, the NumPy arguments in which another thread has put a derivative."""
 
@@ -119,6 +119,7 @@ class Monitor:
     # What the block records
 
     def before(self, recorder: Derivatives, use: MemoryUse) -> None:
+        """Check a use that the block is about to record. It raises if that reads a lost derivative."""
         for view in use.reads:
             self.check(view)
             if view.buffer.foreign:
@@ -134,6 +135,7 @@ class Monitor:
                 self._compare(view)
 
     def after(self, recorder: Derivatives, use: MemoryUse) -> None:
+        """Note what a recorded use has written to shared memory, and mark that memory's aliases as lost."""
         for view in use.writes:
             buffer = view.buffer
             if not buffer.foreign:
@@ -152,6 +154,7 @@ class Monitor:
                 raise COMPUTED_BY_A_THREAD.error()
 
     def watches_memory(self) -> bool:
+        """Whether any shared memory is live in the block."""
         return bool(self._expected)
 
     def accept(self, view: View) -> None:
@@ -160,7 +163,10 @@ class Monitor:
             view.buffer.device.copy(view.on(copy), view)
 
     def expect(self, buffer: Buffer) -> None:
-        """Remember what a live buffer holds, if others can write it. A framework waits for what it lends."""
+        """Copy what a live buffer holds, if others can write it, in order to detect their writes.
+
+        Copy-on-write memory needs no copy, since the framework that owns it waits meanwhile.
+        """
         is_copy_on_write = buffer.views is not None
         if buffer.foreign and buffer.nbytes and not is_copy_on_write and buffer not in self._expected:
             copy = buffer.device.allocate(buffer.scalar, buffer.nbytes, False)
@@ -169,11 +175,12 @@ class Monitor:
             self._shared.add(buffer)
 
     def _compare(self, view: View) -> None:
+        """Mark a view's buffer as lost if it no longer holds what the block last saw there."""
         if (copy := self._expected.get(view.buffer)) is not None and not _holds(view, copy):
             self.lose(view.buffer, WRITTEN_BY_A_LIBRARY)
 
     def _live_aliases(self, recorder: Derivatives, view: View) -> list[Buffer]:
-        """The other buffers under a view that are live."""
+        """The other live buffers whose memory overlaps a view."""
         others = {*self._shared.around(view), *blocks.exposed_under(view)}
         if view.buffer not in self._expected:  # If it is, a parameter finds it when that is used.
             others.update(blocks.shared_parameters())
@@ -181,7 +188,10 @@ class Monitor:
         return [other for other in others if recorder.is_live(other) and overlap(view, other.whole())]
 
     def canonical_view(self, view: View) -> View:
-        """A view of new shared memory, on the buffer through which the block has written it, if any."""
+        """A view of newly wrapped shared memory, moved to the buffer through which the block has written it.
+
+        If there is no such buffer, the view is returned as it is.
+        """
         ours = view.buffer
         for theirs in self._shared.around(view):
             shift, whole = ours.address - theirs.address, theirs.whole()
@@ -206,7 +216,7 @@ class Monitor:
                 if other in self._written and recorder.carries(other) and overlap(view, other.whole()):
                     raise ALIASED.error()
 
-    # What it does not
+    # What the block does not record
 
     def missed(self, recorder: Derivatives, use: MemoryUse) -> None:
         """Note an access that the recorder does not see, and which is about to happen."""
@@ -237,7 +247,7 @@ class Monitor:
                 self._stray[buffer.address, buffer.nbytes] = buffer
 
     def finish(self) -> None:
-        """The block ends, and with it the need to watch. What is lost stays so, for seeds and duals."""
+        """Stop watching, as the block has ended. What is lost stays so, for seeds and duals."""
         self._stray = {}
         if not self._expected:
             return
@@ -276,7 +286,7 @@ class _AddressIndex:
         self._longest = max(self._longest, buffer.nbytes)
 
     def around(self, view: View) -> list[Buffer]:
-        """At least those that overlap a view."""
+        """The buffers that overlap a view, and perhaps some others."""
         address = view.buffer.address
         first = bisect.bisect_right(self._starts, address + view.start - self._longest)
         return self._buffers[first : bisect.bisect_left(self._starts, address + view.stop)]
@@ -313,6 +323,7 @@ class Blocks:
 
     @contextlib.contextmanager
     def entered(self, recorder: Derivatives) -> Iterator[None]:
+        """Monitor a recorder's block for the length of a `with` statement."""
         self.enter(recorder)
         try:
             yield
@@ -320,6 +331,7 @@ class Blocks:
             self.leave(recorder)
 
     def update(self) -> None:
+        """Recompute `alert`."""
         with self._lock:
             if len(self.open) == 1:
                 monitor = self.open[0].monitor
@@ -334,7 +346,7 @@ class Blocks:
         return False
 
     def after_fork(self) -> None:
-        """Only the thread that forked lives on."""
+        """Drop the blocks of all threads but the one that forked, since only that lives on."""
         self._lock = threading.RLock()
         self.open = tuple([each for each in self.open if each.monitor.thread == threading.get_ident()])
         self.update()
@@ -342,6 +354,7 @@ class Blocks:
     # Buffers that may be live though no monitor has met them
 
     def add_shared_parameter(self, buffer: Buffer) -> None:
+        """Note a buffer that has `requires_grad`, and whose memory others can write."""
         with self._lock:
             self._parameters.add(buffer)
 
@@ -362,7 +375,7 @@ class Blocks:
             self._exposed[key] = buffer
 
     def exposed_under(self, view: View) -> list[Buffer]:
-        """The buffer that a view is on, if it came by way of such a NumPy view."""
+        """The buffer under a view that wraps a NumPy array from `expose`, as a list of one or none."""
         base = getattr(getattr(view.buffer.owner, "source", None), "base", None)
         buffer = None if base is None else self._exposed.get(id(base))
         return [] if buffer is None else [buffer]

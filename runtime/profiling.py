@@ -34,6 +34,8 @@ class Times(NamedTuple):
 
 
 class _Span(NamedTuple):
+    """One timed stretch of work for a kernel."""
+
     kernel: str
     phase: Phase
     detail: str
@@ -41,7 +43,7 @@ class _Span(NamedTuple):
     start: float
     seconds: float
     own_seconds: float
-    """Without the spans inside it, such as the compile in a first launch."""
+    """The seconds without those of the spans inside it, such as the compile in a first launch."""
     is_launch: bool
 
 
@@ -110,6 +112,8 @@ def profile() -> Profile:
 
 
 class _Open(threading.local):
+    """The spans that a thread has open, outermost first."""
+
     def __init__(self) -> None:
         self.phases: list[Phase] = []
         self.inner_seconds = [0.0]

@@ -13,7 +13,7 @@ class Text(str):
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> Text:
-    """`alignment` has "<" or ">" for each column."""
+    """Rows of text in aligned columns, under a header. `alignment` has "<" or ">" for each column."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))

@@ -1,4 +1,4 @@
-"""What a launch can promise its code, and the code that relies on that."""
+"""Proves the `Assumptions` of a launch, on which the pass `assume` specializes its code."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _MOST_NEIGHBOURS = 64
 
 
 class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
-    """Gives the premises that hold, and how far apart along the first axis colored threads may meet."""
+    """Finds the assumptions that hold for a launch, and the reach of its colored arrays.
+
+    The *reach* is how far apart along the first axis two threads may be that add to the same element.
+    """
 
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature.queries, measured=signature.traffic)
@@ -66,7 +69,7 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
     def _owned_and_colored(
         self, params: LaunchParams, values: Sequence[AffineInterval]
     ) -> tuple[tuple[int, ...], dict[int, int]]:
-        """The owned arrays, and the reach in each colored one."""
+        """The sums that need no atomics: the owned arrays, and the reach of each array that is colored."""
         if self._updates and min(params.dim) < 2:  # What holds only for one row is not worth its own code.
             params = params._replace(dim=tuple(max(extent, 2) for extent in params.dim))
             values = intervals_of(self.nodes, params)
@@ -95,7 +98,7 @@ def _are_disjoint_boxes(first: Box, second: Box) -> bool:
 
 
 def _rounds_rarely(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> bool:
-    """Whether each touch reaches an element few enough times for f32, in its loops and the threads of `dim`.
+    """Whether each access rounds an f32 element few enough times, over its loops and the threads of `dim`.
 
     Of the variables in an index, each has only as many values at one element as the smaller steps can make up
     for. So `k` has one value in `8 * k + j` if `j` is less than 8, and `i` has as many in `i + j` as `j` has.
@@ -115,7 +118,7 @@ def _rounds_rarely(accesses: Sequence[Access], values: Sequence[AffineInterval],
 
 
 def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> int | None:
-    """If each thread adds near its own place, as in a stencil: how many rows away it may meet another."""
+    """The reach in rows, if each thread adds near its own index as in a stencil and two-colouring pays."""
     reach, stepping = None, set[int]()
     for column in zip(*[access.indices for access in accesses], strict=False):
         indices = [values[node] for node in column]
@@ -137,4 +140,5 @@ def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval],
 
 
 def _is_narrow(dim: Dim) -> bool:
+    """Whether a launch is large, with a last axis so short that `fold-last-axis` speeds it up."""
     return len(dim) > 1 and dim[-1] <= _NARROW and dim[-2] >= 32 and math.prod(dim) >= WORTH_A_VERSION

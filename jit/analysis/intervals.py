@@ -1,4 +1,4 @@
-"""Interval analysis: what a launch may touch, given its `dim`, its integer arguments and its arrays.
+"""Interval analysis: what a launch may access, given its `dim`, its integer arguments and its arrays.
 
 An `AffineInterval` bounds each integer: multiples of thread indices and loop counters, plus an interval.
 """
@@ -21,10 +21,11 @@ _LIMITS = {name: (0, 1) if s.kind == "b" else s.limits for name, s in types.SCAL
 
 
 class AffineInterval(NamedTuple):
-    """A sum of `terms` and something from `low` to `high`. It lies between `least` and `most`.
+    """An abstract integer: the sum of `terms` and of some number from `low` to `high`.
 
-    A term is a variable and its weight. A variable is an axis of the launch or, if it is negative, a
-    loop's counter, together with its greatest value. Its least is 0.
+    Its value lies from `least` to `most`, which may be tighter than the sum implies. `terms` maps each
+    variable to its weight. A variable is a name and its greatest value, and its least value is 0. The name is
+    an axis of the launch or, if it is negative, stands for a loop's counter.
     """
 
     terms: dict[tuple[int, int], int]
@@ -39,6 +40,7 @@ def _between(low: int, high: int) -> AffineInterval:
 
 
 def affine_interval(terms: dict[tuple[int, int], int], low: int, high: int) -> AffineInterval:
+    """The `AffineInterval` whose bounds are those that its terms and its interval imply."""
     least, most = low, high
     for (_, last), weight in terms.items():
         least, most = (least, most + weight * last) if weight > 0 else (least + weight * last, most)
@@ -50,6 +52,7 @@ def _variable(name: int, last: int) -> AffineInterval:
 
 
 def _add(x: AffineInterval, y: AffineInterval, factor: int = 1) -> AffineInterval:
+    """`x + factor * y`."""
     terms = dict(x.terms)
     for variable, weight in y.terms.items():
         terms[variable] = terms.get(variable, 0) + factor * weight
@@ -60,7 +63,7 @@ def _add(x: AffineInterval, y: AffineInterval, factor: int = 1) -> AffineInterva
 
 
 def _corners(function: Callable[[int, int], int], x: AffineInterval, y: AffineInterval) -> AffineInterval:
-    """For a function that is monotonic in each argument."""
+    """The bounds of a function that is monotonic in each argument, from its values at the four corners."""
     values = [function(a, b) for a in (x.least, x.most) for b in (y.least, y.most)]
     return _between(min(values), max(values))
 
@@ -99,7 +102,7 @@ def _negate(x: AffineInterval) -> AffineInterval:
 
 
 def _min(x: AffineInterval, y: AffineInterval) -> AffineInterval:
-    """A clamped index, such as `min(i + 1, n - 1)`, keeps its terms."""
+    """The minimum. It keeps one operand's terms, so a clamped index such as `min(i + 1, n - 1)` has them."""
     if y.most <= x.least or (len(y.terms) > len(x.terms) and x.most > y.least):
         x, y = y, x
     excess = max(x.most - y.least, 0)
@@ -147,10 +150,14 @@ _RULES: dict[str, Callable[..., AffineInterval | None]] = {
     "select": _select,
     "convert": lambda x: x,
 }
-"""An op without a rule, or a result that may have wrapped around, is anything that its type allows."""
+"""The transfer function of each op.
+
+Without one, or where the result may have wrapped around, a value is anything that its type allows.
+"""
 
 
 def intervals_of(nodes: Sequence[IndexExpr], params: LaunchParams) -> list[AffineInterval]:
+    """The bounds of each node in one launch, by abstract interpretation."""
     values: list[AffineInterval] = []
     for position, node in enumerate(nodes):
         if rule := _RULES.get(node.op):
@@ -169,7 +176,7 @@ def intervals_of(nodes: Sequence[IndexExpr], params: LaunchParams) -> list[Affin
 
 
 def box(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View) -> Box:
-    """What the touches of one array may reach, within its bounds."""
+    """The bounding box of some accesses to one array, clipped to the array."""
     return tuple(
         (max(min(values[n].least for n in column), 0), min(max(values[n].most for n in column), extent - 1))
         for extent, *column in zip(view.shape, *[access.indices for access in accesses], strict=False)
@@ -177,7 +184,7 @@ def box(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View
 
 
 class Regions(LaunchAnalysis[dict[int, Region]]):
-    """The part of each array that some accesses may touch."""
+    """Finds the region of each array that some accesses may reach."""
 
     is_literal = True
 
@@ -193,6 +200,7 @@ class Regions(LaunchAnalysis[dict[int, Region]]):
 
 
 def region(view: View, part: Box) -> Region:
+    """The region of a view that a box of its indices covers."""
     shape = (*[max(last - first + 1, 0) for first, last in part], *view.shape[len(part) :])
     if 0 in shape:
         return 0, 0, 0, shape
@@ -204,7 +212,7 @@ def region(view: View, part: Box) -> Region:
 
 
 class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
-    """The arrays of which no element can be touched by two threads, as in `y[i * n + j]`."""
+    """Finds the arrays in which different threads' stores are disjoint, as in `y[i * n + j]`."""
 
     def compute(self, params: LaunchParams) -> tuple[int, ...]:
         values = intervals_of(self.nodes, params)
@@ -221,6 +229,11 @@ class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
 
 
 def are_disjoint(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View, dim: Dim) -> bool:
+    """Whether the bounds prove that no two threads make these accesses to the same byte of one array.
+
+    Accesses whose byte ranges overlap form a cluster. A cluster passes if all of its accesses have the same
+    weights, and each weight exceeds all that the smaller ones can add up to, as in a mixed-radix number.
+    """
     threads = {(axis, extent - 1) for axis, extent in enumerate(dim) if extent > 1}
     clusters: list[list[tuple[AffineInterval, dict[tuple[int, int], int]]]] = []
     reached = -math.inf
@@ -232,7 +245,7 @@ def are_disjoint(accesses: Sequence[Access], values: Sequence[AffineInterval], v
         clusters[-1].append((interval, pins))
         reached = max(reached, interval.most)
     for cluster in clusters:
-        # Each access must step as one of them does. Where it is pinned, it may be said to.
+        # All accesses must have the same terms, except that one may lack those of the axes it is pinned on.
         terms = max((interval.terms for interval, _ in cluster), key=len)
         ends = []
         for interval, pins in cluster:
@@ -257,7 +270,7 @@ def are_disjoint(accesses: Sequence[Access], values: Sequence[AffineInterval], v
 def _byte_interval(
     access: Access, values: Sequence[AffineInterval], view: View, dim: Dim
 ) -> tuple[AffineInterval, dict[tuple[int, int], int]]:
-    """The bytes that an access touches, and the thread indices that it is pinned to."""
+    """The bounds of the byte offsets that an access reaches, and the thread indices that it is pinned to."""
     pins = {(a, dim[a] - 1): values[n].least for a, n in access.pins if values[n].least == values[n].most}
     accessed = _between(0, view.buffer.scalar.numpy.itemsize - 1)
     for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):

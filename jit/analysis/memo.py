@@ -1,4 +1,4 @@
-"""Questions about launches, whose answers are remembered by all that they depend on."""
+"""The base class of launch analyses, and the memoization of their results by all that those depend on."""
 
 from __future__ import annotations
 
@@ -17,17 +17,20 @@ _MOST_ENTRIES = 4096
 _MOST_EXTRA_KEYS = 64
 _EAGER_SYMBOLIC_RUNS = 8
 _WORDS = {"i8": "b7x", "u8": "B7x", "bool": "B7x", "i16": "h6x", "u16": "H6x", "i32": "i4x", "u32": "I4x"}
+"""How `struct` unpacks an integer of under 64 bits from its 8-byte word."""
 _MISSING: Any = object()
 
 
 class LaunchParams(NamedTuple):
+    """What a launch analysis may know of a launch."""
+
     dim: Dim
     views: Sequence[View]
     arguments: Mapping[int, int]
-    """They may be `SymInt`."""
+    """The integer arguments, by their positions among the scalars. They may be `SymInt`."""
 
     def number(self, node: IndexExpr) -> int | None:
-        """The value of a node that is given by the launch."""
+        """The value of a node that the launch alone decides, or None for any other node."""
         match node.op:
             case "constant":
                 return node.literal[0]
@@ -41,10 +44,13 @@ class LaunchParams(NamedTuple):
 
 
 class LaunchAnalysis(Generic[T]):
-    """A question. It may depend on `dim`, integer arguments, and the shapes and strides of arrays."""
+    """An analysis of some accesses, from a launch's `dim`, integer arguments, and shapes and strides.
+
+    A subclass defines `compute`. Calling the analysis gives the same result, memoized.
+    """
 
     is_literal = False
-    """Whether an answer is the value of its own repr. Only then may it hold `SymInt` numbers."""
+    """Whether evaluating a result's repr gives that result. Only then may it hold `SymInt` numbers."""
 
     def __init__(self, accesses: AccessSet, measured: Iterable[int] = ()) -> None:
         self.nodes, self.accesses = accesses
@@ -66,7 +72,7 @@ class LaunchAnalysis(Generic[T]):
         return self.at(dim, views).of(views, scalars)
 
     def at(self, dim: Dim, views: Sequence[View], placement: object = None) -> AnalysisCache[T]:
-        """For all launches on arrays like these. `placement` tells apart the ways in which they overlap."""
+        """The cache for launches on arrays of these geometries. `placement` says how they overlap."""
         key = dim, placement, *[views[n].geometry for n in self._measured]
         if (cache := self._caches.get(key)) is None:
             if len(self._caches) >= _MOST_ENTRIES:
@@ -75,14 +81,15 @@ class LaunchAnalysis(Generic[T]):
         return cache
 
     def compute(self, params: LaunchParams) -> T:
+        """Run the analysis, with no memoization."""
         raise NotImplementedError
 
 
 class AnalysisCache(Generic[T]):
-    """Those for launches that differ only in their scalars, and in where their arrays lie.
+    """The results of an analysis for launches that differ only in their scalars and their addresses.
 
-    Once an integer is seen to change, as `t` does in `x[t + 1, i]`, the question is worked through with
-    that as an unknown. This gives a rule, which holds for a whole range of it.
+    Once an integer is seen to change, as `t` does in `x[t + 1, i]`, the analysis is run with a symbol in its
+    place (`symbolic.py`). That gives a *rule*: a function which has the result for a whole range of values.
     """
 
     __slots__ = (
@@ -102,7 +109,7 @@ class AnalysisCache(Generic[T]):
         self._dim = dim
         self._unpack = analysis.unpack
         self._results: dict[object, T] = {}
-        """By the integers that they depend on, and also by all of the scalars, which is quicker."""
+        """Results by the integers that they depend on, and also by all the scalars, which is quicker."""
         self._extra_keys = 0
         self._rules: tuple[Callable[..., T], ...] = ()
         self._first: tuple[int, ...] = ()
@@ -110,7 +117,8 @@ class AnalysisCache(Generic[T]):
         self._misses = 0
 
     def of(self, views: Sequence[View], scalars: bytes) -> T:
-        # Bytes remember their hash, so a launch's several questions share that work.
+        """The result for a launch with these views and scalars."""
+        # Bytes remember their hash, so a launch's several analyses share that work.
         if (result := self._results.get(scalars, _MISSING)) is _MISSING:
             return self._find(views, scalars)
         return result
@@ -139,7 +147,7 @@ class AnalysisCache(Generic[T]):
         self._misses += 1
         self._first = self._first or numbers
         self._varying.update(n for n, number in enumerate(numbers) if number != self._first[n])
-        # A trial is slow, and with an index such as `t % 2` its rule covers nothing else.
+        # A symbolic run is slow, and with an index such as `t % 2` its rule covers nothing else.
         if not self._varying or (self._misses > _EAGER_SYMBOLIC_RUNS and self._misses.bit_count() > 1):
             return self._compute(views, numbers)
         constraints = PathConstraints(numbers, [n for n in range(len(numbers)) if n not in self._varying])

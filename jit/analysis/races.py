@@ -1,7 +1,8 @@
-"""What a launch's own numbers show about races.
+"""Static race detection, from a launch's `dim`, its integer arguments and its arrays' shapes.
 
-The `RaceFilter` clears a launch by bounds on its indices. The `RaceProver` convicts one by running its index
-arithmetic for a sample of the threads, and finding two that race. What is left needs a rehearsal.
+The `RaceFilter` rules races out by interval analysis. The `RaceProver` proves one, by evaluating the index
+arithmetic for a sample of the threads and finding two that conflict. A launch that neither decides needs an
+instrumented run (`jit/race_check.py`).
 """
 
 import functools
@@ -28,7 +29,7 @@ HINT = (
 
 
 class RaceAccess(NamedTuple):
-    """One side of a race."""
+    """One of the two accesses of a race, with the thread that makes it."""
 
     thread: tuple[int, ...]
     kind: str
@@ -37,6 +38,8 @@ class RaceAccess(NamedTuple):
 
 
 class Race(NamedTuple):
+    """Two threads' conflicting accesses to one element."""
+
     writer: RaceAccess
     other: RaceAccess
 
@@ -53,6 +56,7 @@ class Race(NamedTuple):
 
 
 def _shift(function: Callable[..., Any], x: Any, y: Any) -> Any:
+    """Shift as a kernel does: a count that is negative or too large shifts all bits out."""
     return function(x, np.where((y < 0) | (y >= 8 * x.itemsize), 8 * x.itemsize, y).astype(y.dtype))
 
 
@@ -70,7 +74,7 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 @functools.lru_cache(maxsize=16)
 def _sample(dim: Dim) -> NDArray[Any]:
-    """Threads, one in each column. Along an axis, two of them are any given distance apart."""
+    """A sample of threads, one in each column. For any distance along an axis, two are that far apart."""
     if math.prod(dim) <= _ALL_THREADS:
         return np.indices(dim).reshape(len(dim), -1)
     parts = [np.indices([min(extent, 4) for extent in dim]).reshape(len(dim), -1)]
@@ -83,7 +87,7 @@ def _sample(dim: Dim) -> NDArray[Any]:
 
 
 class RaceProver(LaunchAnalysis[Race | None]):
-    """Takes accesses whose indices and conditions are all known."""
+    """Looks for two threads that are sure to race. Its accesses' indices and conditions must all be exact."""
 
     def compute(self, params: LaunchParams) -> Race | None:
         if math.prod(params.dim) < 2 or not self._may_overlap(params):
@@ -107,7 +111,10 @@ class RaceProver(LaunchAnalysis[Race | None]):
         return None
 
     def _may_overlap(self, params: LaunchParams) -> bool:
-        """The quick test, which spares `x[t + 1, i] = x[t, i - 1]` the sampling at each step."""
+        """Whether the bounding boxes of any conflicting accesses overlap.
+
+        This is quick, and spares `x[t + 1, i] = x[t, i - 1]` the sampling at each step.
+        """
         values, parts = intervals.intervals_of(self.nodes, params), {}
         for array, kind in {(access.array, access.kind) for access in self.accesses}:
             accesses = [access for access in self.accesses if (access.array, access.kind) == (array, kind)]
@@ -118,7 +125,7 @@ class RaceProver(LaunchAnalysis[Race | None]):
         )
 
     def _sample_values(self, params: LaunchParams, threads: NDArray[Any]) -> list[NDArray[Any]]:
-        """Each node, for some trips of its loops by the threads of the sample."""
+        """The value of each node, with a row for each of four loop trips and a column for each thread."""
         values: list[NDArray[Any]] = []
         with np.errstate(all="ignore"):
             for node in self.nodes:
@@ -136,7 +143,7 @@ class RaceProver(LaunchAnalysis[Race | None]):
 
 
 class RaceFilter(LaunchAnalysis[bool]):
-    """Whether two threads may make conflicting accesses, for all that the bounds of their indices show."""
+    """Finds whether two threads may make conflicting accesses, as far as interval analysis shows."""
 
     def compute(self, params: LaunchParams) -> bool:
         if math.prod(params.dim) < 2:
@@ -171,10 +178,12 @@ def _cannot_overlap(params: LaunchParams, a: int, x: intervals.Box, b: int, y: i
 
 
 def race_access(access: Access, thread: Iterable[Any]) -> RaceAccess:
+    """An access as the thread with these indices makes it."""
     return RaceAccess(tuple(map(int, thread)), access.kind, access.array, access.frames)
 
 
 def _byte_range(params: LaunchParams, array: int, part: intervals.Box) -> intervals.Box:
+    """The first and the last address of a box of an array, as a box of one axis."""
     view = params.views[array]
     start, stop, _, _ = intervals.region(view, part)
     return ((view.buffer.address + view.offset + start, view.buffer.address + view.offset + stop - 1),)
@@ -183,7 +192,7 @@ def _byte_range(params: LaunchParams, array: int, part: intervals.Box) -> interv
 def _addresses(
     access: Access, values: Sequence[NDArray[Any]], params: LaunchParams
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Those of the scalars that an access touches, and for each the thread's column in the sample."""
+    """The addresses of the scalars that an access reaches, and for each its thread's column in the sample."""
     view, count = params.views[access.array], len(access.indices)
     executed = values[access.certain]
     address = np.full(executed.shape, view.buffer.address + view.offset, np.int64)
@@ -198,7 +207,7 @@ def _addresses(
 
 
 def _find_conflict(first: NDArray[Any], second: NDArray[Any]) -> tuple[list[int], list[int]] | None:
-    """A column of each with the same address (row 0) and different threads (row 1)."""
+    """A column of each table, such that the two have one address (row 0) and different threads (row 1)."""
     if not first.size:
         return None
     first = first[:, np.lexsort(first[1::-1])]

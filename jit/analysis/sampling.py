@@ -1,4 +1,4 @@
-"""The threads on which a launch is rehearsed."""
+"""Chooses the threads of a launch that its instrumented run executes."""
 
 import math
 from typing import Any
@@ -9,25 +9,25 @@ from numpy.typing import NDArray
 from kerngrad.jit.analysis.memo import Dim
 
 _IN_ORDER = 1 << 12
-"""A launch of up to so many threads is taken as it stands."""
+"""A launch of up to this many threads is run whole, and in order."""
 _WHOLE = 1 << 17
-"""Up to so many, all are in the sample."""
+"""Up to this many threads, the sample has all of them."""
 _TILE = 64
 _SCATTERED_PER_TILE = 192
 _LEAST_TILES, _MOST_TILES = 256, 1024
 
 
 def every_thread(dim: Dim) -> NDArray[Any]:
-    """One thread in each row, in order."""
+    """The indices of all the threads of a launch, in order, with one thread in each row."""
     return np.indices(dim).reshape(len(dim), -1).T
 
 
 def sample_threads(dim: Dim) -> NDArray[Any]:
-    """Different threads, one in each row. Any long stretch from the start is a fair sample too.
+    """Sample a launch's threads, one in each row and none twice. Any long prefix is a fair sample too.
 
-    Tiles of neighbours, the first and the last among them, find the races between those. Scattered threads
-    find collisions between distant ones: if each of n threads has a rival, about m * m / (2 * n) such
-    pairs are among m of them.
+    Tiles of neighbouring threads, which include the first and the last, find races between neighbours.
+    Scattered threads find races between distant ones, by the birthday bound: if each of n threads races with
+    one other, about m * m / (2 * n) such pairs are among m of them.
     """
     count, extents = math.prod(dim), np.array(dim)
     if count <= _IN_ORDER:

@@ -14,13 +14,13 @@ from kerngrad.protocol.layout import PADDING
 from kerngrad.runtime.cpu import pool
 
 ALIGNMENT = 64
-"""Of memory that we allocate: a cache line, and the widest vector."""
+"""The alignment of the memory that we allocate: a cache line, and the widest vector."""
 SPARE_BYTES = 64 << 20
-"""The most that is kept unused."""
+"""The most memory that the free list keeps."""
 _LARGE = 1 << 16
 _PAGE = 4096
 _OBJECT_BYTES = 420
-"""About those of the array and the memoryview that stand behind an owner."""
+"""About the size of the array object and the memoryview that stand behind an owner."""
 
 Bytes = NDArray[np.uint8]
 
@@ -53,7 +53,7 @@ class _FreeList:
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Bytes | None:
-        """The latest of that size, which is the likeliest to be in the cache."""
+        """Remove and return the latest block of a size, which is the likeliest to be in the cache."""
         if not self._lock.locked():
             with self._lock:
                 for position in range(len(self.blocks) - 1, -1, -1):
@@ -63,6 +63,7 @@ class _FreeList:
         return None
 
     def give(self, block: Bytes) -> None:
+        """Add a block, and drop the oldest ones while there are more than `SPARE_BYTES`."""
         if not self._lock.locked():
             with self._lock:
                 self.blocks.append(block)
@@ -100,7 +101,7 @@ os.register_at_fork(after_in_child=release)
 
 
 class _Lease(weakref.ref[Bytes]):
-    """Watches the array through which a block is used. Every NumPy view of that array keeps it alive."""
+    """Returns a block to the free list when its owner dies. Each NumPy view of the owner keeps that alive."""
 
     __slots__ = ("block",)
     block: Bytes
@@ -116,7 +117,10 @@ def _end_lease(lease: _Lease) -> None:
 
 
 def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
-    """Memory and its address. It is aligned, has `PADDING` on either side, and its views refer to it."""
+    """Allocate memory, and give its owner and its address.
+
+    It is aligned and has `PADDING` on either side. NumPy's views of it refer to the owner.
+    """
     if nbytes < _LARGE:
         block = (np.zeros if zero else np.empty)(nbytes + ALIGNMENT + 2 * PADDING, np.uint8)
         address = address_of(block)
@@ -146,7 +150,7 @@ def overhead(nbytes: int) -> int:
 
 
 def take_scratch(nbytes: int) -> Bytes:
-    """At least so many zeros, for the length of a launch."""
+    """A block of at least `nbytes` zeros, for the private copies of one launch."""
     try:
         block = _free_list.scratch.pop()
     except IndexError:
@@ -160,7 +164,10 @@ def give_scratch(block: Bytes) -> None:
 
 
 def _owner(block: Bytes, skipped: int) -> Bytes:
-    """By way of a memoryview, or NumPy would have the views of this array refer straight to the block."""
+    """The array through which a block is used.
+
+    It is made by way of a memoryview, or NumPy would have its views refer straight to the block.
+    """
     return np.frombuffer(block.data, np.uint8, -1, skipped)
 
 

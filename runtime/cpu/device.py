@@ -134,7 +134,7 @@ class CpuDevice(Device):
 
 
 def _is_contiguous(view: View) -> bool:
-    """Whether its elements are all the bytes that it spans."""
+    """Whether a view's elements are exactly the bytes that it spans, in whatever order."""
     return view.nbytes == view.stop - view.start and not view.layout.overlapping
 
 

@@ -18,25 +18,26 @@ from kerngrad.runtime.memory import Region, View
 _WORTH_A_WORKER = 100_000
 """The work, in instructions of single threads, that pays for waking one more worker."""
 _WORTH_A_CHUNK = 50_000
-"""Likewise for taking one more chunk. Small ones even out uneven threads."""
+"""The work that pays for taking one more chunk. Small chunks balance the load of uneven threads."""
 _MOST_CHUNKS = 1 << 16
 _WORTH_A_MERGER = 16_000
-"""The terms from which all workers merge their scratch copies."""
+"""The number of terms above which all workers help to merge the private copies."""
 _CACHE_LINE = 64
 _SPILLED_PER_BYTE = 16
 """The most stack that a byte of code can spill to: a register of 64 bytes takes an instruction of four."""
 _CALLEES_STACK = 64 << 10
-"""For what a kernel calls: the pool, libm, and Python to report."""
+"""The bytes of stack for what a kernel calls: the pool, libm, and Python to report."""
 
 _pack_header = struct.Struct("<4qQ3q").pack
 _pack_scratch = struct.Struct("<2Q").pack
 _PADDING = (1, 1, 1, 1)
 
 _Launchers = Callable[[int], list[Callable[..., int]]]
-"""Gives the rounds of a launch on so many workers."""
+"""Given a number of workers, the native call for each round of a launch."""
 
 
 def _report(sites: Sequence[Site], number: int, address: int) -> None:
+    """The callback by which a thread prints or fails at site `number`, with its values at `address`."""
     site = sites[number]
     words = (ctypes.c_int64 * len(site.types)).from_address(address)[:]
     if site.error:
@@ -45,17 +46,19 @@ def _report(sites: Sequence[Site], number: int, address: int) -> None:
 
 
 class _PrivateCopy(NamedTuple):
-    """Where each worker sums, in f64, what it adds to an array."""
+    """Where each worker's private f64 copy of a part of an array lies in that worker's scratch memory."""
 
     position: int
     start: int
-    """The first byte that it stands for, from the view's offset."""
+    """The first byte of the array that the copy stands for, from the view's offset."""
     length: int
     widening: int
     offset: int
 
 
 class CpuExecutable(Executable):
+    """Object code that is linked into this process."""
+
     def __init__(self, code: Code) -> None:
         super().__init__(code)
         self._library = jit.load(code.image, "kernel")
@@ -68,7 +71,7 @@ class CpuExecutable(Executable):
         work = threads * self.code.cost
         max_workers = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)
         chunks = min(work // _WORTH_A_CHUNK, _MOST_CHUNKS) if max_workers > 1 else 1
-        # Banded code runs in two rounds: the even chunks, and then the odd ones that lie between them.
+        # Two-colouring: the even chunks run first, and then the odd ones that lie between them.
         rounds = [(reach + 1, 0), (reach + 1, 1)] if self.code.colored and max_workers > 1 else [(0, 0)]
         padded = *dim, *_PADDING[len(dim) :]
         headers = [_pack_header(*padded, id(self._reporter), chunks, *each) for each in rounds]
@@ -89,7 +92,7 @@ def _in_turn(first: Call, second: Call, *arguments: Any) -> None:
 
 
 class _PrivatizedLaunch:
-    """Gives each worker f64 copies of the parts of arrays that it scatters into, where that beats atomics."""
+    """A launch with privatization: workers sum into f64 copies of their own, where that beats atomics."""
 
     def __init__(
         self,
@@ -127,6 +130,7 @@ class _PrivatizedLaunch:
         return copies, spacing
 
     def run(self, views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
+        """Make the launch, and merge the workers' copies into the arrays."""
         copies, spacing = self._lay_out(views, self._parts(views, scalars)) if self._parts else self._whole
         workers = min(self._max_workers, pool.num_threads())
         # It is put back only once it has been merged, and so is zero again.

@@ -119,6 +119,9 @@ def _llvm() -> ModuleType:
 
 @functools.lru_cache(maxsize=1)
 def _engine(generation: int) -> LLJIT:
-    """An engine keeps 9 kB of each library for good, so they are replaced. Each ends with its libraries."""
+    """The JIT engine for one generation of libraries. It ends with the last of them.
+
+    An engine keeps 9 kB of each library for good, which is why it is replaced now and then.
+    """
     # JITLink maps an object in one piece. The older linker may part code from its constants, and abort.
     return _llvm().create_lljit_compiler(machine(host()), use_jit_link=True)

@@ -32,11 +32,13 @@ _BYTES_PER_WORKER = 1 << 18
 
 
 class _Native(NamedTuple):
+    """The entry points of the native pool, once it is loaded."""
+
     submit: Callable[[bytes], int]
     launcher: Callable[[bytes, object], Callable[..., int]]
     move: int
     limit: ctypes.c_int64
-    """The pool's copy of `num_threads()`, for which it asks again after finding a 0."""
+    """The pool's copy of `num_threads()`. Setting it to 0 makes the pool ask again."""
 
 
 _native: _Native | None = None

@@ -26,7 +26,7 @@ from kerngrad.runtime.overlap import spans_overlap
 
 
 class CudaDevice(Device):
-    """Everything is asynchronous except reading. A buffer's `owner` is an `Allocation` or a `Loan`."""
+    """An NVIDIA GPU. All but reading is asynchronous. A buffer's `owner` is an `Allocation` or a `Loan`."""
 
     def __init__(self, ordinal: int, name: str) -> None:
         self.name = name
@@ -55,7 +55,7 @@ class CudaDevice(Device):
         return not self.read(differs)
 
     def target(self) -> Target:
-        """The oldest architecture, whose PTX serves all. The driver compiles it for the GPU at hand."""
+        """The oldest supported architecture, whose PTX the driver compiles for whichever GPU is at hand."""
         return Target("cuda", "sm_75")
 
     def read(self, view: View) -> NDArray[Any]:
@@ -123,6 +123,7 @@ class CudaDevice(Device):
         return View(buffer, scale * (view.offset - view.start), view.shape, strides, view.rank)
 
     def add_wide(self, view: View, wide: View) -> None:
+        """Add to a view the sums in its `wide_zeros`."""
         sums, size = wide.buffer.whole(), view.buffer.scalar.numpy.itemsize
         self._strided.apply("add", View(view.buffer, view.start, sums.shape, (size,), 1), sums)
 
@@ -136,7 +137,7 @@ class CudaDevice(Device):
         return not is_inherited()
 
     def _report_at_exit(self) -> None:
-        """A failure that nobody waited for must not pass unseen."""
+        """Print a failure that nobody waited for, so that it does not pass unseen."""
         try:
             if self.is_usable():
                 self.synchronize()

@@ -21,6 +21,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def device_field(capsule: object) -> ctypes.Array[ctypes.c_int32]:
+    """The device type and ordinal in an unused DLPack capsule, as two integers that can be assigned."""
     if (name := _capsule_name(capsule)) not in _DEVICE_OFFSETS:
         raise BufferError("__dlpack__ did not give an unused DLPack capsule")
     return (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name])
@@ -43,4 +44,5 @@ class ArrayInterface:
         self._keep = keep
 
     def phantom(self) -> Phantom:
+        """The `Phantom` that the interface describes."""
         return np.asarray(self).view(Phantom)

@@ -16,12 +16,12 @@ from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import Buffer, View, within
 
 _SUMMING_BLOCKS = 512
-"""Each block ends a sum with an atomic, and those on one element wait for one another."""
+"""The most blocks for a reduction. Each ends with an atomic, and those on one element wait for each other."""
 _WORTH_A_COPY = 256
-"""In terms."""
+"""The number of terms above which a launch sums into an f64 copy of an f32 array."""
 _MERGES_PER_ATOMIC = 8
 _BINADES = 32
-"""About how many a growing element passes through. Each takes an entry in the compensation table."""
+"""About how many binades a growing element passes through. Each takes an entry in the compensation table."""
 _ENTRIES_FOR_SUMS, _ENTRIES_FOR_LOOPS, _MOST_ENTRIES = 1 << 14, 1 << 18, 1 << 24
 _ENTRY_BYTES = cuda_abi.COMPENSATION_ENTRY_BYTES
 
@@ -31,13 +31,15 @@ _PADDING = (1, 1, 1, 1)
 
 
 class CudaExecutable(Executable):
+    """PTX that is loaded on a GPU."""
+
     def __init__(self, code: Code, device: CudaDevice) -> None:
         super().__init__(code)
         self._device = device
         self._module = Module(device.queue, code.image)
         self._max_blocks = _SUMMING_BLOCKS if code.sums else None
-        # Prints should come in order with Python's. A log that overflows has to be known at once, and so has
-        # a derivative that is refused, before any gradient changes.
+        # Prints should come in order with Python's. An overflow of residuals has to be known at once, and so
+        # has a derivative that is refused, before any gradient changes.
         self._waits = any(site.error in ("", "residuals", "gradient") for site in code.sites)
 
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
@@ -51,6 +53,7 @@ class CudaExecutable(Executable):
         scalars: bytes,
         sink: ErrorSink | None,
     ) -> None:
+        """Queue one launch. Where it adds many terms to an f32 array, they are summed in an f64 copy."""
         device, threads = self._device, math.prod(dim)
         arguments, sums = b"".join([*[view.descriptor for view in views], scalars]), []
         collides = self.code.collides

@@ -25,6 +25,7 @@ class Import:
         self._loan = Loan(device.queue, lender, stream)
 
     def wrap(self, data: Any, scalar: ScalarType, rank: int) -> View:
+        """A view of the memory that `data` describes, which is the array's own `data` or a field of it."""
         address = data.__array_interface__["data"][0]
         if not data.flags.aligned:
             raise ValueError(f"a GPU needs each {scalar} at a multiple of its size; share an aligned copy")
@@ -32,6 +33,8 @@ class Import:
 
 
 class _Capsule:
+    """Hands a capsule that has already been made to `np.from_dlpack`."""
+
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
 
@@ -40,6 +43,7 @@ class _Capsule:
 
 
 def from_dlpack(tensor: Any, ordinal: int) -> Import:
+    """Import a tensor on the GPU `ordinal`, through DLPack."""
     device = cast(CudaDevice, get_device(cuda_name(ordinal)))
     stream = int(device.queue.stream)
     with device.queue:  # PyTorch exports only from the current device, to which the stream must belong.
@@ -57,6 +61,7 @@ def from_dlpack(tensor: Any, ordinal: int) -> Import:
 
 
 def from_interface(array: Any) -> Import:
+    """Import an array that has a `__cuda_array_interface__`."""
     interface = dict(array.__cuda_array_interface__)
     stream, (address, read_only) = interface.pop("stream", None), interface["data"]
     if interface.pop("mask", None) is not None:

@@ -26,7 +26,9 @@ _JIT_LOG = [cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, cu.CUjit_option.CU_JIT_ERRO
 
 
 class Queue:
-    """`with queue:` makes its context current in this thread, and puts back what was there before.
+    """A GPU's context, stream and memory pool.
+
+    `with queue:` makes the context current in this thread, and then puts back what was there before.
 
     Attributes:
         followers: the loans whose streams are held back until our work is done, by their ids. The CUDA
@@ -89,6 +91,7 @@ class Queue:
             self._hold_back_followers()
 
     def wait(self) -> None:
+        """Block until the stream has done all of its work."""
         with self:
             call(cu.cuStreamSynchronize, self.stream)
 
@@ -110,6 +113,7 @@ class Queue:
                 self.order(self.stream, stream)
 
     def allocate(self, nbytes: int) -> Allocation:
+        """New device memory. If there is none, garbage is collected and the pool trimmed before giving up."""
         with self:
             try:
                 return Allocation(self, self._allocate(nbytes))
@@ -137,6 +141,7 @@ class Queue:
             call(cu.cuMemPoolTrimTo, self._pool, 0)
 
     def free(self, address: int) -> None:
+        """Release memory from `allocate`, after the work that is queued. The context must be current."""
         if self._pool is None:
             self.wait()
             call(cu.cuMemFree, address)
@@ -165,7 +170,7 @@ class Resource:
 
 
 class Memory(Resource):
-    """What owns a buffer.
+    """The `owner` of a buffer on a GPU.
 
     Attributes:
         lent: another library may be using it in a stream that is not ordered against ours.

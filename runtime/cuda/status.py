@@ -32,7 +32,7 @@ class Status:
         self._clear()
 
     def token(self, sites: Sequence[Site], sink: ErrorSink | None) -> int:
-        """A number for a launch. Those of the same code on the same tape share one."""
+        """The number that identifies a launch in reports. Launches of one code on one tape share it."""
         caller = callsites.thread.site
         token = self._tokens.get(key := (id(sites), id(sink), caller and caller.key))
         if token is not None and self._sink_of(token) is sink:
@@ -87,6 +87,7 @@ class Status:
         return exception()
 
     def _printed(self, counters: list[int]) -> str:
+        """The text of the print records in the status block."""
         words, position, parts = self._read(cuda_abi.PRINTS, counters[cuda_abi.PRINT_WRITTEN]), 0, []
         while position < len(words):
             site = self._launches[words[position]][0][words[position + 1]]

@@ -114,6 +114,7 @@ def _work(operation: str, target: ScalarType, source: ScalarType) -> list[str]:
 
 
 def ptx(operation: str, target: ScalarType, source: ScalarType, rank: int) -> str:
+    """The PTX of the kernel that applies an operation to each element of views with `rank` axes."""
     axes = ""
     for axis in reversed(range(rank)):
         extent = 32 + 24 * axis
@@ -157,7 +158,10 @@ class Strided:
         self._modules: dict[tuple[str, ScalarType, ScalarType, int], Module] = {}
 
     def apply(self, operation: str, dst: View, src: View, word: bytes = b"") -> None:
-        """`word` is the value for "fill", and the address of the flag for "compare"."""
+        """Queue an operation: "copy", "fill", "add", "scatter" (which adds atomically) or "compare".
+
+        `word` is the value for "fill", and the address of the flag for "compare".
+        """
         axes = _axes(dst, src)
         if count := math.prod(axis[0] for axis in axes):
             key = operation, dst.buffer.scalar, src.buffer.scalar, len(axes)
