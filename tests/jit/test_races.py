@@ -250,7 +250,7 @@ def test_a_launch_that_its_numbers_clear_gets_no_instrumented_run(caplog):
     with caplog.at_level(logging.DEBUG, "kerngrad"):
         for t in range(4):
             step[3, 4](x, flat, t, 4)
-    assert "primal" in caplog.text and "marking" not in caplog.text
+    assert "primal" in caplog.text and "race instrumented" not in caplog.text
     assert flat.numpy().tolist() == [16] * 12
 
 
