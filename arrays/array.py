@@ -560,7 +560,7 @@ def _pin_like(dtype: StructType, scalars: list[ScalarType]) -> StructType:
 
 
 def _without_negative_strides(view: View, may_copy: bool) -> View:
-    """The same values with no negative stride, on which PyTorch would abort the process."""
+    """A view's values with no negative stride, on which PyTorch would abort the process."""
     if min(view.strides, default=0) >= 0:
         return view
     if not view.nbytes or all(n == 1 for n, step in zip(view.shape, view.strides, strict=True) if step < 0):

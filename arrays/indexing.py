@@ -115,7 +115,7 @@ def infer_shape(request: Any, old: Shape) -> Shape:
 
 
 def reshape(view: View, shape: Shape) -> View:
-    """The same elements in row-major order under other outer axes. ValueError if no strides give that."""
+    """A view's elements in row-major order under other outer axes. ValueError if no strides give that."""
     rank, element = view.rank, view.buffer.scalar.numpy.itemsize * math.prod(view.shape[view.rank :])
     # Runs of axes that step evenly act as one axis. The new axes, innermost first, must divide them up.
     runs: list[tuple[int, int]] = []

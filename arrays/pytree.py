@@ -48,7 +48,7 @@ def arrays_in(value: Any) -> list[Array]:
 
 
 def mapped(function: Callable[[Any], Any], value: Any, kind: Any = Array) -> Any:
-    """The same structure with `function` of each array, or other `kind` of leaf. The rest is shared."""
+    """A copy of a structure with `function` of each array, or other `kind` of leaf. The rest is shared."""
     if isinstance(value, kind):
         return function(value)
     old = parts(value) or {}

@@ -120,7 +120,7 @@ class Buffer:
         return View(self, start, ((stop - start) // size,), (size,), 1)
 
     def as_integers(self) -> Buffer:
-        """The same memory as unsigned integers, unknown to any tape."""
+        """A buffer that has this one's memory as unsigned integers, and is unknown to any tape."""
         scalar = SCALARS[f"u{8 * self.scalar.numpy.itemsize}"]
         return Buffer(self.device, scalar, self.address, self.nbytes, self.owner, self.padded)
 
@@ -175,7 +175,7 @@ class View:
             buffer.views.append(self)
 
     def on(self, buffer: Buffer) -> View:
-        """The same window on another buffer of the same scalar type, such as the gradient."""
+        """This view's window on another buffer of the same scalar type, such as the gradient."""
         view = View.__new__(View)
         view.buffer = buffer
         view.offset = self.offset
