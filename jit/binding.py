@@ -91,7 +91,7 @@ class BoundLaunch:
         self.autograd_cache: dict[object, Any] = {}
 
     def choose_race_test(self, views: Sequence[View], placement: object) -> None:
-        """Test for launches that may race while there is a filter, and then for those that surely do."""
+        """Set `may_race` from the filter, or once an instrumented run has retired that, from the prover."""
         analysis = self.analyses.filter or self.analyses.prover
         self.may_race = analysis.at(self.dim, views, placement) if analysis else None
 
@@ -112,18 +112,21 @@ def classifier(count: int) -> Callable[[tuple[int, ...], Sequence[View]], tuple[
 
     Plain views are on different buffers, none of which is foreign, suspended or tainted.
     """
-    lines, key, special = classification(count)
-    return define(["def function(dim, views):", *lines, f"return {key}, not ({special})"], {})
+    lines, key, not_plain = classification(count)
+    return define(["def function(dim, views):", *lines, f"return {key}, not ({not_plain})"], {})
 
 
 def classification(count: int) -> tuple[list[str], str, str]:
     """The code of `classifier`: lines that unpack `views`, the key, and a test that they are not plain."""
     each = range(count)
-    lines = [f"[{', '.join(f'w{n}' for n in each)}] = views", *(f"b{n} = w{n}.buffer" for n in each)]
-    key = "".join(f"b{n}.device, w{n}.geometry, " for n in each)
-    special = [f"b{n}.foreign or b{n}.suspended or b{n}.taint" for n in each]
+    lines = [
+        f"[{', '.join(f'view{n}' for n in each)}] = views",
+        *(f"buffer{n} = view{n}.buffer" for n in each),
+    ]
+    key = "".join(f"buffer{n}.device, view{n}.geometry, " for n in each)
+    not_plain = [f"buffer{n}.foreign or buffer{n}.suspended or buffer{n}.taint" for n in each]
     if count <= _FEW:
-        special += [f"b{m} is b{n}" for n in each for m in range(n)]
+        not_plain += [f"buffer{m} is buffer{n}" for n in each for m in range(n)]
     else:
-        special.append(f"len({{{', '.join(f'b{n}' for n in each)}}}) < {count}")
-    return lines, f"(dim, {key})", " or ".join(special) or "False"
+        not_plain.append(f"len({{{', '.join(f'buffer{n}' for n in each)}}}) < {count}")
+    return lines, f"(dim, {key})", " or ".join(not_plain) or "False"

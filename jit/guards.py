@@ -39,12 +39,12 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
 
     With no recorder on the stack and no write hook to tell, it makes no command, and calls the code itself.
     """
-    lines, key, special = classification(count)
-    hooked = "".join(f"b{n}.hooks or " for n in written)
+    lines, key, not_plain = classification(count)
+    hooked = "".join(f"buffer{n}.hooks or " for n in written)
     return [
         *lines,
         f"bound = bound_launches.get({key})",
-        f"if bound is None or {special} or profiling.running: return views, scalars",
+        f"if bound is None or {not_plain} or profiling.running: return views, scalars",
         "if bound.may_race and bound.may_race.of(views, scalars): return views, scalars",
         "if (block := thread.block) is None:",
         f"    if blocks.open or thread.base or {hooked}bound.call is None: return views, scalars",
@@ -58,47 +58,49 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
 def guard(
     values: Sequence[Any],
     captures: Sequence[Capture],
-    checked: Sequence[str],
-    then: Sequence[str],
-    **given: Any,
+    try_lines: Sequence[str],
+    final_lines: Sequence[str],
+    **more_names: Any,
 ) -> Guard:
     """A function that evaluates the captures, and gives None unless all keys are those of `values`.
 
-    If they are, it goes on with the lines `checked`, which may fail as a capture may, and `then`.
+    If they are, it goes on with `try_lines`, which may fail as a capture may, and `final_lines`.
     `values` are those of one launch, and of its captures. The function keeps none of the user's alive.
     A capture that raises is left to the frontend, which evaluates it again and explains what is wrong.
 
         def function(v0, args, dim):
             try:
                 [v1] = args
-                if not (type(v1) is kind1 and v1.dispatch_key is mark1 or argument_key(v1) == key1): return
+                if not (type(v1) is type1 and v1.dispatch_key is expected1 or ...): return
                 v2 = v0.python.__closure__[0].cell_contents
-                if not (type(v2) is kind2 or capture_key(v2) == key2): return
+                if not (type(v2) is type2 or capture_key(v2) == key2): return
                 views, scalars = v1.views, pack(v2)
             except Exception: return
             return views, scalars
     """
-    names = {**NAMES, **_RUNTIME, **given, **{f"{mode}_key": f for mode, f in KEY_OF.items()}}
+    names = {**NAMES, **_RUNTIME, **more_names, **{f"{mode}_key": f for mode, f in KEY_OF.items()}}
     passed, pinned = len(values) - len(captures), set[int]()
     body = [f"[{', '.join(f'v[{n}]' for n in range(1, passed))}] = args"]
     for n, value in enumerate(values):
         capture = captures[n - passed] if n >= passed else Capture("", "argument", argument_key(value))
-        quick, names[f"mark{n}"] = _quick_test(value, capture.mode, n)
-        names[f"kind{n}"], names[f"key{n}"] = type(value) if quick else None, capture.key
+        quick, names[f"expected{n}"] = _quick_test(value, capture.mode, n)
+        names[f"type{n}"], names[f"key{n}"] = type(value) if quick else None, capture.key
         if value is range or (type(value) in (int, bool) and capture.mode != "argument"):
             pinned.add(n)
         if (
             quick
-            and names[f"mark{n}"] is value
+            and names[f"expected{n}"] is value
             and capture.text.startswith("static(")
             and _uses(capture) <= pinned
         ):
-            body.append(f"v[{n}] = mark{n}")  # such as `range(3)`, which cannot have changed
+            body.append(f"v[{n}] = expected{n}")  # such as `range(3)`, which cannot have changed
             continue
         body += [f"v[{n}] = {_inlined(capture.text, values)}"] if capture.text else []
         body.append(f"if not ({quick or False} or {capture.mode}_key(v[{n}]) == key{n}): return")
-    body = [f"    {_VALUE.sub(lambda m: f'v{m[1]}' if m[1] else m[0], line)}" for line in (*body, *checked)]
-    return define(["def function(v0, args, dim):", "try:", *body, "except Exception: return", *then], names)
+    body = [f"    {_VALUE.sub(lambda m: f'v{m[1]}' if m[1] else m[0], line)}" for line in (*body, *try_lines)]
+    return define(
+        ["def function(v0, args, dim):", "try:", *body, "except Exception: return", *final_lines], names
+    )
 
 
 def _uses(capture: Capture) -> set[int]:
@@ -116,18 +118,18 @@ def _inlined(text: str, values: Sequence[Any]) -> str:
 
 
 def _quick_test(value: Any, mode: Mode, n: int) -> tuple[str, Any]:
-    """A cheap test that passes only if `v[n]` has the key of `value`, or none, and its `mark`."""
-    kind, x, same_kind = type(value), f"v[{n}]", f"type(v[{n}]) is kind{n}"
+    """A cheap test that passes only if `v[n]` has the key of `value`, or none, and its `expected`."""
+    kind, x, same_kind = type(value), f"v[{n}]", f"type(v[{n}]) is type{n}"
     if issubclass(kind, Array):
-        return f"{same_kind} and {x}.dispatch_key is mark{n}", value.dispatch_key
+        return f"{same_kind} and {x}.dispatch_key is expected{n}", value.dispatch_key
     if kind is Function:
-        return f"{same_kind} and {x}.dispatch_key == mark{n}", value.dispatch_key
+        return f"{same_kind} and {x}.dispatch_key == expected{n}", value.dispatch_key
     if kind is ModuleType or value is range:
-        return f"{x} is mark{n}", value
+        return f"{x} is expected{n}", value
     if kind in (int, bool) and mode != "argument":
-        return f"{same_kind} and {x} == mark{n}", value
+        return f"{same_kind} and {x} == expected{n}", value
     if kind is tuple and mode == "static" and set(map(type, value)) == {int}:
-        return f"{same_kind} and set(map(type, {x})) == {{int}} and {x} == mark{n}", value
+        return f"{same_kind} and set(map(type, {x})) == {{int}} and {x} == expected{n}", value
     if kind in (int, bool, float, type(None)) and mode != "static":
         return same_kind, None
     return "", None

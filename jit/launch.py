@@ -18,7 +18,7 @@ from kerngrad.runtime.write_hooks import before_region_write
 
 
 class KernelLaunch(Command):
-    """A program with all of its arguments. Unlike a plain `Launch`, it knows which elements it may touch.
+    """A program with all of its arguments. Unlike a plain `Launch`, it knows which elements it may access.
 
     Attributes:
         scalars: the kernel's scalars as 8-byte words, and then its random key if it draws.
@@ -69,7 +69,7 @@ class KernelLaunch(Command):
     def analyses(self) -> AccessAnalyses:
         return self.bound.analyses
 
-    # What it touches
+    # What it accesses
 
     @property
     def reads(self) -> Sequence[View]:
@@ -83,7 +83,7 @@ class KernelLaunch(Command):
         return [self.region(accesses, position) for position in accesses.arrays]
 
     def region(self, accesses: Regions, position: int) -> View:
-        """A part of an array that holds all that some accesses may touch."""
+        """A part of an array that holds all that some accesses may reach."""
         return within(self.views[position], accesses(self.dim, self.views, self.scalars)[position])
 
     def disjoint(self) -> Positions:
@@ -102,7 +102,7 @@ class KernelLaunch(Command):
     # Related commands
 
     def on(self, views: Sequence[View]) -> KernelLaunch:
-        """The same launch on other memory."""
+        """A copy of this launch that takes other views of the same geometries."""
         launch = KernelLaunch(self.program, self.bound, views, self.scalars)
         launch.sink = self.sink
         return launch

@@ -29,7 +29,7 @@ def launch(
     """Check a launch, and submit it. Each scalar is an 8-byte word: see `SCALAR_WORDS`."""
     key, plain = program.classify(dim, views) if views else ((dim, get_device()), True)
     thread, placement = recorders.thread, None
-    if not plain:  # Our own buffers are writable, and the elements of their views distinct.
+    if not plain:  # Our own buffers are writable, and the elements of their views do not overlap.
         _device_of(program, views)
         _check_writable(program, views)
         if placement := placement_of(views) or None:

@@ -92,13 +92,17 @@ class BlockRecorder:
 class OpaqueCall(Protocol):
     """What the lower layers tell the monitor of a `CustomOp`, `torch_op` or `jax_op` (`autograd/opaque/`)."""
 
-    def own(self, buffer: Buffer) -> None: ...
+    def own(self, buffer: Buffer) -> None:
+        """Note a buffer that the function has allocated."""
 
-    def own_parameter(self, buffer: Buffer) -> None: ...
+    def own_parameter(self, buffer: Buffer) -> None:
+        """Note a buffer that the function gives `requires_grad`, for a tape of its own."""
 
-    def withholds(self, buffer: Buffer) -> bool: ...
+    def withholds(self, buffer: Buffer) -> bool:
+        """Whether a buffer holds a derivative that the function must not read."""
 
-    def handles_alone(self, launch: Command) -> bool: ...
+    def handles_alone(self, launch: Command) -> bool:
+        """Note a launch and say so, unless another monitor must hear of it too."""
 
 
 class _Thread(threading.local):
@@ -192,6 +196,7 @@ def hidden() -> contextlib.AbstractContextManager[None]:
 
 
 def refuse_nesting() -> None:
+    """Raise if the thread is already in a `Tape` or `FwdMode` block."""
     if thread.block is not None:
         raise GradientError(
             "Tape and FwdMode blocks do not nest",

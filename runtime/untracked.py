@@ -74,14 +74,17 @@ def strided_copy(view: View) -> View:
 
 
 def fill(view: View, data: NDArray[Any]) -> None:
+    """Submit a `Fill`."""
     submit_untracked(Fill(view, data))
 
 
 def copy(target: View, source: View) -> None:
+    """Submit a `Copy`."""
     submit_untracked(Copy(target, source))
 
 
 def add(target: View, source: View) -> None:
+    """Submit an `Add`."""
     submit_untracked(Add(target, source))
 
 
@@ -89,6 +92,7 @@ def add(target: View, source: View) -> None:
 
 
 def clear(buffer: Buffer) -> None:
+    """Submit a `Clear`."""
     if thread.base is None and not buffer.hooks:
         buffer.device.clear(buffer)
     else:
@@ -98,6 +102,7 @@ def clear(buffer: Buffer) -> None:
 def launch(
     call: Call, views: Sequence[View], scalars: bytes, written: Sequence[int], sink: ErrorSink
 ) -> None:
+    """Submit a `Launch`."""
     if thread.base is None:
         call(views, scalars, sink)
     else:

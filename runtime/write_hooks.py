@@ -17,7 +17,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 
 class WriteHook:
-    """Is told before the buffers that it is attached to change."""
+    """An object that is told before the buffers that it is attached to change."""
 
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
         """False if a write between two bytes does not matter to the hook. That spares a launch some work."""
@@ -32,11 +32,13 @@ class WriteHook:
 
 
 def attach(buffer: Buffer, hook: WriteHook) -> None:
+    """Give a buffer a hook, which it then has exactly once. Hold `lock` if other threads may use it."""
     detach(buffer, hook)
     buffer.hooks = [*(buffer.hooks or ()), weakref.ref(hook)]
 
 
 def detach(buffer: Buffer, hook: WriteHook) -> None:
+    """Take a hook off a buffer, with any that have ended."""
     if buffer.hooks:
         buffer.hooks = [each for each in buffer.hooks if each() not in (hook, None)] or None
 
