@@ -31,7 +31,7 @@ _WORTH_COMPARING = 4096
 """The bytes from which an array's changes are listed, rather than the array copied."""
 
 
-class _Result(NamedTuple):
+class KeptResult(NamedTuple):
     """What a launch left in a region of an array."""
 
     region: View
@@ -52,7 +52,7 @@ class KeptLaunch:
         self.launch = launch
         self.node = node
         self.pinned: dict[int, View] = {}
-        self.results: list[_Result] | None = None
+        self.results: list[KeptResult] | None = None
 
 
 class CheckpointingRecorder(TapeRecorder):
@@ -144,7 +144,7 @@ class CheckpointingRecorder(TapeRecorder):
         else:
             self.pass_on(launch)
         kept.results = [
-            _Result(region, (old and changes(span, old)) or SavedView.of(region))
+            KeptResult(region, (old and changes(span, old)) or SavedView.of(region))
             for region, span, old in zip(regions, spans, before, strict=True)
         ]
 
@@ -167,7 +167,7 @@ class CheckpointingRecorder(TapeRecorder):
         replay = _SegmentReplay(memory)
         try:
             for entry in segment.entries:
-                replay.take(entry)
+                replay.replay_entry(entry)
             replay.undo_log.close()
             backward.sweep(replay.entries, RestoredMemory())
             for device in self.devices:
@@ -196,7 +196,7 @@ class _SegmentReplay:
         self.undo_log = UndoLog(self.entries.append)
         self._sink = ErrorSink()
 
-    def take(self, entry: Node | Command | KeptLaunch) -> None:
+    def replay_entry(self, entry: Node | Command | KeptLaunch) -> None:
         if isinstance(entry, KeptLaunch):
             if profiling.running:
                 with profiling.span(entry.launch.name, "backward", "replay", entry.launch.device):

@@ -49,7 +49,7 @@ class CustomOp:
     @classmethod
     def apply(cls, *inputs: Any) -> Any:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
-        recorder, arrays = recorders.thread.block, _floats(inputs)
+        recorder, arrays = recorders.thread.block, _float_arrays(inputs)
         tracked.check_use(sources := [view for array in arrays for view in float_views(array)])
         live = [
             view
@@ -58,23 +58,25 @@ class CustomOp:
             if recorder and recorder.use(view.buffer) and not recorders.is_constant(view.buffer)
         ]
         op = cls()
-        enclosure = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if recorder else None
+        monitor = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if recorder else None
         with recorders.hidden():
-            result = _evaluate(op, inputs, {view.buffer for view in live}, enclosure)
-        if enclosure:
+            result = _evaluate(op, inputs, {view.buffer for view in live}, monitor)
+        if monitor:
             private = [
                 *arrays_in(result),
-                *(each for each in _kept(op, shared=False) if isinstance(each, Array)),
+                *(each for each in _attribute_arrays(op, shared=False) if isinstance(each, Array)),
             ]
-            enclosure.leave({view.buffer for array in private for view in array.views})
+            monitor.taint_writes({view.buffer for array in private for view in array.views})
         if live:
             recorders.submit(_Application(op, inputs, live, result))
         if len(blocks.open) > (recorder is not None):
-            tracked.note_results(sources, [v.buffer for each in _floats(result) for v in float_views(each)])
+            tracked.note_results(
+                sources, [v.buffer for each in _float_arrays(result) for v in float_views(each)]
+            )
         return result
 
 
-def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], enclosure: OpaqueCallMonitor | None) -> Any:
+def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], monitor: OpaqueCallMonitor | None) -> Any:
     pairs: list[tuple[View, View]] = []
 
     def read_only(array: Array) -> Array:
@@ -86,14 +88,14 @@ def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], enclosure: OpaqueCal
 
     copies = mapped(read_only, inputs)
     arguments, varied = [copy for _, copy in pairs], [copy for view, copy in pairs if view.buffer in live]
-    with enclosure.open(arguments, varied) if enclosure else contextlib.nullcontext():
+    with monitor.open(arguments, varied) if monitor else contextlib.nullcontext():
         result = op.eval(*copies)
         if not arrays_in(result):
             raise TypeError(f"{type(op).__name__}.eval must return kg.Arrays, not {describe(result)}")
         return mapped(Array.copy, result)  # The instance may keep its own.
 
 
-def _kept(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
+def _attribute_arrays(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
     """The arrays that are attributes of the instance: those that others can reach too, or the rest."""
     found, attributes = [], vars(op)
     for name in [name for name, value in attributes.items() if isinstance(value, Array | np.ndarray)]:
@@ -104,7 +106,7 @@ def _kept(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
     return found
 
 
-def _floats(value: Any) -> list[Array]:
+def _float_arrays(value: Any) -> list[Array]:
     """The arrays that hold floats, in order, and as often as they occur."""
     found: list[Array] = []
     mapped(lambda array: found.append(array) or array, value)  # type: ignore[func-returns-value]
@@ -115,15 +117,15 @@ _copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By the id of an array, its latest copy, which serves all steps of a tape that find it unchanged."""
 
 
-def _contents(array: Array | NDArray[Any]) -> object:
+def _fingerprint(array: Array | NDArray[Any]) -> object:
     if isinstance(array, Array):
         return array.dtype, array.device, [(view.shape, checksum(view)) for view in array.views]
     return array.dtype, array.shape, 0 if array.dtype.hasobject else checksum(array)
 
 
-def _saved(array: Array | NDArray[Any]) -> Any:
+def _shared_copy(array: Array | NDArray[Any]) -> Any:
     copy = _copies.get(id(array))
-    if type(copy) is not type(array) or _contents(copy) != _contents(array):
+    if type(copy) is not type(array) or _fingerprint(copy) != _fingerprint(array):
         with recorders.paused():
             copy = _copies[id(array)] = array.copy()
     return copy
@@ -134,19 +136,21 @@ def _frame(op: CustomOp, method: str = "eval") -> Frame:
     return Frame(code.co_filename, code.co_firstlineno, 1, method)
 
 
-def _require(op: CustomOp, rule: str) -> None:
+def _require_rule(op: CustomOp, rule: str) -> None:
     if getattr(type(op), rule) is getattr(CustomOp, rule):
         mode = "forward" if rule == "jvp" else "reverse"
         message = f"a derivative passes through {type(op).__name__}, which has no rule for {mode} mode"
         raise GradientError(message, [_frame(op)], f"Give it a method `{rule}`.")
 
 
-def _call(op: CustomOp, rule: str, arguments: Sequence[Array], wanted: Any) -> list[tuple[View, View]]:
+def _call_rule(op: CustomOp, rule: str, arguments: Sequence[Array], wanted: Any) -> list[tuple[View, View]]:
     """Run a rule, and give each view of floats in `wanted` with the derivative that it returned for that."""
-    result, targets = getattr(op, rule)(*arguments), _floats(wanted)
+    result, targets = getattr(op, rule)(*arguments), _float_arrays(wanted)
     results = list(result) if isinstance(result, list | tuple) else [result]
     if len(results) != len(targets) and isinstance(wanted, tuple) and len(results) == len(wanted):
-        results = [r for r, each in zip(results, wanted, strict=True) if _floats(each)]  # one for every input
+        results = [
+            r for r, each in zip(results, wanted, strict=True) if _float_arrays(each)
+        ]  # one for every input
     what = f"{type(op).__name__}.{rule}"
     if len(results) != len(targets):
         message = f"{what} returned {len(results)} derivatives for {len(targets)} arrays that hold floats"
@@ -172,11 +176,11 @@ class _Application(HostCall):
         self.op, self.inputs, self.live, self.result = op, inputs, live, result
 
     def node(self) -> Node:
-        return _CustomNode(self.op, self.inputs, self.live, _floats(self.result))
+        return _CustomNode(self.op, self.inputs, self.live, _float_arrays(self.result))
 
     def push_tangents(self, tangent_of: Callable[[View], View], order: int) -> None:
-        op, inputs = self.op, _floats(self.inputs)
-        _require(op, "jvp")
+        op, inputs = self.op, _float_arrays(self.inputs)
+        _require_rule(op, "jvp")
         if order > 1:
             message = f"{type(op).__name__} has no second derivative, as its rules are not recorded"
             raise GradientError(message, [_frame(op)], "Write it with kernels, and use defjvp for the rule.")
@@ -186,7 +190,7 @@ class _Application(HostCall):
                 for view, target in zip(array.views, dual.views, strict=True):
                     if view in self.live:
                         tracked.copy(target, tangent_of(view))
-            for view, dual_view in _call(op, "jvp", duals, self.result):
+            for view, dual_view in _call_rule(op, "jvp", duals, self.result):
                 tracked.copy(tangent_of(view), dual_view)
 
 
@@ -200,19 +204,19 @@ class _CustomNode(Node):
         self.inputs = mapped(lambda array: array[...], inputs)  # The user's lists may change.
         self.live = {view.buffer for view in live}
         self.outputs = outputs
-        self.saved = [(array, _saved(array)) for array in _kept(op, shared=True)]
+        self.saved = [(array, _shared_copy(array)) for array in _attribute_arrays(op, shared=True)]
         """The arrays on the instance that others may overwrite before `vjp` reads them, each with a copy."""
         self.killed = [view.buffer for array in outputs for view in float_views(array)]
 
     def views(self) -> Sequence[View]:
-        return [view for array in (*_floats(self.inputs), *self.outputs) for view in array.views]
+        return [view for array in (*_float_arrays(self.inputs), *self.outputs) for view in array.views]
 
     def plan(self, needed: set[Buffer]) -> bool:
         if needed.isdisjoint(self.killed):
             return False
-        _require(self.op, "vjp")
+        _require_rule(self.op, "vjp")
         for array, copy in self.saved:
-            if _contents(array) != _contents(copy):
+            if _fingerprint(array) != _fingerprint(copy):
                 with recorders.paused():  # The rule may write to it, and other steps may share the copy.
                     vars(self.op).update({k: copy.copy() for k, v in vars(self.op).items() if v is array})
         self.saved = []
@@ -225,11 +229,11 @@ class _CustomNode(Node):
             for array, grad in zip(self.outputs, grads, strict=True):
                 for view, target in zip(float_views(array), float_views(grad), strict=True):
                     tracked.copy(target, cotangents.shadow(view))
-            for view, share in _call(self.op, "vjp", grads, self.inputs):
+            for view, terms in _call_rule(self.op, "vjp", grads, self.inputs):
                 if view.buffer in self.live:
-                    if cotangents.check_nan and not is_finite(share):
+                    if cotangents.check_nan and not is_finite(terms):
                         message = (
                             f"{type(self.op).__name__}.vjp returned a derivative that is NaN or infinite"
                         )
                         raise GradientError(message, [_frame(self.op, "vjp")])
-                    untracked.add(cotangents.shadow(view), share)
+                    untracked.add(cotangents.shadow(view), terms)

@@ -106,7 +106,7 @@ class FwdMode:
         with recorders.paused():
             self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
         self._clear_gradients = clear_gradients
-        self._tangents: TangentRecorder | None = None
+        self._recorder: TangentRecorder | None = None
         self._entered = False
 
     def __enter__(self) -> FwdMode:
@@ -119,39 +119,39 @@ class FwdMode:
                 write_hooks.detach(buffer, _expiry)
                 if self._clear_gradients:
                     buffer.dual = None
-        self._tangents = TangentRecorder(inherits=not self._clear_gradients)
+        self._recorder = TangentRecorder(inherits=not self._clear_gradients)
         if not self._clear_gradients:
-            self._tangents.monitor.lost.update(recorders.thread.lost_duals)
+            self._recorder.monitor.lost.update(recorders.thread.lost_duals)
         recorders.thread.lost_duals.clear()
-        set_tangents(self._tangents, self._parameters, self._seeds)
-        blocks.enter(self._tangents)
-        recorders.thread.block, self._parameters, self._seeds = self._tangents, [], []
+        set_tangents(self._recorder, self._parameters, self._seeds)
+        blocks.enter(self._recorder)
+        recorders.thread.block, self._parameters, self._seeds = self._recorder, [], []
         return self
 
     def __exit__(self, *_: object) -> None:
-        assert self._tangents is not None
-        recorders.thread.block, tangents, self._tangents = None, self._tangents, None
-        blocks.leave(tangents)
+        assert self._recorder is not None
+        recorders.thread.block, recorder, self._recorder = None, self._recorder, None
+        blocks.leave(recorder)
         with write_hooks.lock:
-            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(tangents.duals)
+            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(recorder.duals)
             _published.buffers.clear()
             for buffer, dual in kept.items():
                 if dual is not None:
                     buffer.dual = dual
                     write_hooks.attach(buffer, _expiry)
                     _published.buffers.add(buffer)
-            for buffer, cause in tangents.monitor.losses().items():
+            for buffer, cause in recorder.monitor.losses().items():
                 if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
                     recorders.thread.lost_duals[buffer] = cause
                     write_hooks.attach(buffer, _expiry)
                     _published.buffers.add(buffer)
 
 
-def set_tangents(tangents: TangentRecorder, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
+def set_tangents(recorder: TangentRecorder, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
     # Backward, so that a default seed's 1 survives where parameters overlap.
     for parameter, seed in reversed(list(zip(parameters, seeds, strict=True))):
         for view, source in zip(float_views(parameter), float_views(seed), strict=True):
-            tangents.seed(view, source)
+            recorder.seed(view, source)
 
 
 def seeds_for(parameters: Sequence[Array], given: Any, name: str) -> list[Array]:
@@ -167,13 +167,13 @@ def seeds_for(parameters: Sequence[Array], given: Any, name: str) -> list[Array]
         )
     for seed, data in zip(seeds, given, strict=True):
         try:
-            seed.assign(_fitted(data, seed))
+            seed.assign(_reshaped(data, seed))
         except (TypeError, ValueError) as error:
             raise ValueError(f"`{name}` does not suit {describe(seed)}: {error}") from None
     return seeds
 
 
-def _fitted(data: Any, seed: Array) -> Any:
+def _reshaped(data: Any, seed: Array) -> Any:
     """The data in the seed's shape. It may be flat, but is never broadcast, which could hide a mistake."""
     wanted = seed.views[0].shape
     if isinstance(data, Array):

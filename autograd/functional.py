@@ -78,16 +78,16 @@ class Pushforward:
         self, seeds: Sequence[tuple[View, View | None]], outer: recorders.BlockRecorder | None = None
     ) -> None:
         """A view with no seed is active all the same, so that the same code serves other seeds."""
-        self.tangents = TangentRecorder(outer)
+        self.recorder = TangentRecorder(outer)
         for view, seed in seeds:
-            self.tangents.monitor.expect(view.buffer)
-            tangent = self.tangents.tangent(view)
+            self.recorder.monitor.expect(view.buffer)
+            tangent = self.recorder.tangent(view)
             if seed is not None:
                 with recorders.recorded_by(outer):
                     tracked.copy(tangent, seed)
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return recorders.block(self.tangents)
+        return recorders.block(self.recorder)
 
     def __call__(self, output: Array) -> Array:
         """The tangent of an array, as a view."""
@@ -96,8 +96,8 @@ class Pushforward:
 
     def tangent(self, view: View) -> View:
         """That of a view of floats, once the block has ended."""
-        self.tangents.monitor.check(view)
-        return self.tangents.tangent(view)
+        self.recorder.monitor.check(view)
+        return self.recorder.tangent(view)
 
 
 @contextlib.contextmanager

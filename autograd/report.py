@@ -31,7 +31,9 @@ class _Row(NamedTuple):
 
 
 def summary(recorder: TapeRecorder) -> Text:
-    rows = _checkpointed(recorder) if isinstance(recorder, CheckpointingRecorder) else _plain(recorder)
+    rows = (
+        _checkpointed_rows(recorder) if isinstance(recorder, CheckpointingRecorder) else _plain_rows(recorder)
+    )
     cells = []
     for number, row in enumerate(rows, 1):
         head = [str(number), row.kernel, " x ".join(map(str, row.dim))]
@@ -50,7 +52,7 @@ def summary(recorder: TapeRecorder) -> Text:
     return Text(table(["launch", "kernel", "dim", "bytes", "saved"], cells, "><<><") + f"\n{total}.")
 
 
-def _plain(recorder: TapeRecorder) -> list[_Row]:
+def _plain_rows(recorder: TapeRecorder) -> list[_Row]:
     """What a write saves counts for the last launch whose adjoint reads that array."""
     rows: list[_Row] = []
     readers: dict[Buffer, tuple[_Row, str]] = {}
@@ -79,13 +81,13 @@ def _plain(recorder: TapeRecorder) -> list[_Row]:
             else:
                 what = f"`{name}`, which its adjoint reads and the host or an unrecorded launch overwrites"
             if isinstance(entry, SavedBuffer):
-                row.saved.append(_once(entry.copy, what, counted))
+                row.saved.append(_counted_once(entry.copy, what, counted))
             else:
                 row.saved.append(_Item(entry.nbytes, what))
     return rows
 
 
-def _checkpointed(recorder: CheckpointingRecorder) -> list[_Row]:
+def _checkpointed_rows(recorder: CheckpointingRecorder) -> list[_Row]:
     """A checkpoint counts for the first launch after it."""
     rows: list[_Row] = []
     counted: set[Buffer] = set()
@@ -96,7 +98,7 @@ def _checkpointed(recorder: CheckpointingRecorder) -> list[_Row]:
             for n, copy in kept.pinned.items():
                 inexact = "`{}`, since a replay might round it differently"
                 what = _SHARED if launch.views[n].buffer.foreign else inexact
-                saved.append(_once(copy.buffer, what.format(_name(launch, n)), counted))
+                saved.append(_counted_once(copy.buffer, what.format(_name(launch, n)), counted))
             if nbytes := sum(result.contents.nbytes for result in kept.results or ()):
                 saved.append(_Item(nbytes, "its results, which depend on the order of its threads"))
             rows.append(_Row(launch.name, launch.dim, kept.node is not None, saved))
@@ -108,7 +110,7 @@ def _checkpointed(recorder: CheckpointingRecorder) -> list[_Row]:
 
 
 def _residuals(node: LaunchNode) -> Iterator[_Item]:
-    log = 0
+    nbytes = 0
     for extra, view in zip(
         node.activity.summary.extras, node.residuals, strict=False
     ):  # A replay may be what makes them.
@@ -116,12 +118,14 @@ def _residuals(node: LaunchNode) -> Iterator[_Item]:
             what = f"`{_name(node.launch, extra.source)}` as it left it, to tell whose atomic won"
             yield _Item(view.buffer.nbytes, what)
         elif extra.role is not Role.OWNER:
-            log += view.buffer.nbytes
-    if log:
-        yield _Item(log, "a log, since its own writes, atomics or colliding stores cannot be recomputed")
+            nbytes += view.buffer.nbytes
+    if nbytes:
+        yield _Item(
+            nbytes, "residuals, since its own writes, atomics or colliding stores cannot be recomputed"
+        )
 
 
-def _once(copy: Buffer, what: str, counted: set[Buffer]) -> _Item:
+def _counted_once(copy: Buffer, what: str, counted: set[Buffer]) -> _Item:
     if copy in counted:
         return _Item(0, f"{what}; an earlier copy is equal")
     counted.add(copy)

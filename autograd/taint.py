@@ -47,52 +47,54 @@ class ScalarMask:
     """
 
     def __init__(self, buffer: Buffer) -> None:
-        self.stores: set[Hashable] = set()
+        self.store_keys: set[Hashable] = set()
         self._itemsize = buffer.scalar.numpy.itemsize
         self._length = -(-buffer.nbytes // self._itemsize)
-        self._added: set[Window] = set()
+        self._pending: set[Window] = set()
         """What the mask lacks. Most marks are never asked about, and so never need one."""
-        self._mask: NDArray[np.bool_] | None = None
+        self._flags: NDArray[np.bool_] | None = None
 
     @staticmethod
-    def on_all_of(buffer: Buffer) -> ScalarMask:
-        (marks := ScalarMask(buffer)).add(window(buffer.whole()))
-        return marks
+    def full(buffer: Buffer) -> ScalarMask:
+        (mask := ScalarMask(buffer)).add(window(buffer.whole()))
+        return mask
 
     def add(self, part: Window) -> None:
-        self._added.add(part)
+        self._pending.add(part)
 
     def copy(self) -> ScalarMask:
         result = copy.copy(self)
-        result._mask, result._added = self.mask().copy(), set()
+        result._flags, result._pending = self.flags().copy(), set()
         return result
 
-    def mask(self) -> NDArray[np.bool_]:
+    def flags(self) -> NDArray[np.bool_]:
         """One flag for each scalar of the buffer, which the caller may change."""
-        if self._mask is None:
-            self._mask = np.zeros(self._length, bool)
-        while self._added:
-            self._through(self._mask, self._added.pop())[...] = True
-        return self._mask
+        if self._flags is None:
+            self._flags = np.zeros(self._length, bool)
+        while self._pending:
+            self._select(self._flags, self._pending.pop())[...] = True
+        return self._flags
 
-    def meets(self, part: Window) -> bool:
-        if self._mask is None and not self._added:
+    def intersects(self, part: Window) -> bool:
+        if self._flags is None and not self._pending:
             return False
-        return bool(self._through(self.mask(), part).any())
+        return bool(self._select(self.flags(), part).any())
 
     def clear(self, part: Window) -> None:
-        if self._mask is None:
-            self._added.discard(part)
-        if self._mask is not None or self._added:
-            self._through(self.mask(), part)[...] = False
+        if self._flags is None:
+            self._pending.discard(part)
+        if self._flags is not None or self._pending:
+            self._select(self.flags(), part)[...] = False
 
-    def _through(self, mask: NDArray[np.bool_], part: Window) -> NDArray[np.bool_]:
+    def _select(self, flags: NDArray[np.bool_], part: Window) -> NDArray[np.bool_]:
         offset, shape, strides = part
         if 0 in shape:
-            return mask[:0]
+            return flags[:0]
         if any(n % self._itemsize for n in (offset, *strides)):  # a field of a packed record
-            return mask
-        return np.ndarray(shape, bool, mask, offset // self._itemsize, [n // self._itemsize for n in strides])
+            return flags
+        return np.ndarray(
+            shape, bool, flags, offset // self._itemsize, [n // self._itemsize for n in strides]
+        )
 
 
 class Taint(ScalarMask, write_hooks.WriteHook):
@@ -128,12 +130,12 @@ class Taint(ScalarMask, write_hooks.WriteHook):
         """Whether reading a view now, between a framework's calls, gives something with a derivative."""
         if recorders.thread.opaque_call is not None or recorders.is_constant(view.buffer):
             return False
-        return taint_in(view.buffer, None) is self and self.meets(window(view))
+        return taint_in(view.buffer, None) is self and self.intersects(window(view))
 
     def spread_to(self, view: View) -> None:
         """Mark a view that has just been computed from marked scalars."""
         if view.buffer.scalar.kind == "f":
-            _renewed(view.buffer, self.name).add(window(view))
+            _ensure_taint(view.buffer, self.name).add(window(view))
 
     def propagating(self, launch: KernelLaunch) -> contextlib.AbstractContextManager[None]:
         """Propagate taint through a launch that takes this buffer, that of its other buffers too."""
@@ -151,7 +153,7 @@ def taint_in(buffer: Buffer, block: Any) -> Taint | None:
     return found
 
 
-def _renewed(buffer: Buffer, name: str) -> Taint:
+def _ensure_taint(buffer: Buffer, name: str) -> Taint:
     """A framework's leftover in a buffer that has just been written. It is made if there is none."""
     found: Taint | None = buffer.taint
     if found is None or found.block:
@@ -164,7 +166,7 @@ def _renewed(buffer: Buffer, name: str) -> Taint:
 def _propagating(launch: KernelLaunch) -> Iterator[None]:
     """Around a launch between a framework's calls. It marks what that keeps or computes of marked scalars."""
     views, analyses = launch.views, launch.analyses
-    found = {view.buffer: left for view in views if (left := taint_in(view.buffer, None))}
+    found = {view.buffer: taint for view in views if (taint := taint_in(view.buffer, None))}
     sources = tuple(
         n
         for n in analyses.reads.arrays
@@ -172,27 +174,27 @@ def _propagating(launch: KernelLaunch) -> Iterator[None]:
         and found[views[n].buffer].is_read_through(launch.region(analyses.reads, n))
     )
     receivers = launch.receivers(sources)
-    kept = {
+    surviving = {
         views[n].buffer: found[views[n].buffer].copy()
         for n in analyses.writes.arrays
         if views[n].buffer in found
     }
     # It may overwrite only some of the marked scalars, or overwrite them before it reads them.
-    if kept and not trace_taint(launch, {**found, **kept}):
+    if surviving and not trace_taint(launch, {**found, **surviving}):
         receivers = ()
     elif not sources:  # No trial could be made. It reads no marked scalar, so what it stores is constant.
-        kept = {}
+        surviving = {}
     yield
-    for buffer, marks in kept.items():
-        if marks.mask().any():
-            _renewed(buffer, found[buffer].name).mask()[...] = marks.mask()
+    for buffer, mask in surviving.items():
+        if mask.flags().any():
+            _ensure_taint(buffer, found[buffer].name).flags()[...] = mask.flags()
         else:
             buffer.taint = None
     for n in receivers:
         found[views[sources[0]].buffer].spread_to(launch.region(analyses.writes, n))
 
 
-def footprint(launch: KernelLaunch, position: int) -> Hashable | None:
+def store_key(launch: KernelLaunch, position: int) -> Hashable | None:
     """A key that launches share only if they overwrite the same part of an array. None if data decide."""
     stores = launch.analyses.memory.certain_stores
     if all(access.array != position for access in stores.accesses):
@@ -202,7 +204,7 @@ def footprint(launch: KernelLaunch, position: int) -> Hashable | None:
     return launch.bound, position, launch.views[position].offset, *words
 
 
-def trace_taint(launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bool:
+def trace_taint(launch: KernelLaunch, masks: Mapping[Buffer, ScalarMask]) -> bool:
     """Unmark what a launch will overwrite, and say whether what it writes may depend on a marked scalar.
 
     A trial in forward mode shows both. It runs on copies, and only the marked scalars have tangents.
@@ -219,10 +221,10 @@ def trace_taint(launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bo
             duals[view.buffer] = untracked.zeros_like(view.buffer)
         return view.on(duals[view.buffer])
 
-    for buffer, marks in marked.items():
+    for buffer, mask in masks.items():
         # Tangents that all differ show a value that moves, and do not cancel.
-        ramp = np.random.default_rng(len(seeds)).uniform(1, 2, len(marks.mask()))
-        seeds[buffer] = (marks.mask() * ramp).astype(buffer.scalar.numpy)
+        ramp = np.random.default_rng(len(seeds)).uniform(1, 2, len(mask.flags()))
+        seeds[buffer] = (mask.flags() * ramp).astype(buffer.scalar.numpy)
         untracked.fill(tangent_of(_flat(copies.get(buffer, buffer))), seeds[buffer])
     dry_run = launch.on([memory.view(view) for view in launch.views])
     active = tuple([n for n, view in enumerate(dry_run.views) if view.buffer in duals])
@@ -236,8 +238,8 @@ def trace_taint(launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bo
         if clone in duals:
             found = untracked.peek(tangent_of(_flat(clone)))
             depends = depends or bool(((found != 0) & (found != seeds.get(buffer, 0))).any())
-            if buffer in marked:
-                marked[buffer].mask()[: len(found)] &= found != 0
+            if buffer in masks:
+                masks[buffer].flags()[: len(found)] &= found != 0
     return depends
 
 
@@ -247,8 +249,8 @@ def recover_lost(launch: Command, monitor: Monitor) -> None:
     for position in launch.bound.written:
         buffer = launch.views[position].buffer
         if buffer in monitor.lost and buffer.scalar.kind == "f":
-            marks = ScalarMask.on_all_of(buffer)
-            if not trace_taint(launch, {buffer: marks}) and not marks.meets(window(buffer.whole())):
+            mask = ScalarMask.full(buffer)
+            if not trace_taint(launch, {buffer: mask}) and not mask.intersects(window(buffer.whole())):
                 del monitor.lost[buffer]
 
 

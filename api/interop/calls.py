@@ -13,7 +13,7 @@ from kerngrad.arrays.pytree import describe, float_views, mapped, parts
 from kerngrad.autograd.functional import Pullback, Pushforward
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
 from kerngrad.autograd.opaque.trace import TraceDigest
-from kerngrad.interop.captures import Constancy
+from kerngrad.interop.captures import CaptureChecker
 from kerngrad.interop.copy_on_write import copy_on_write, export_results
 from kerngrad.jit.shape_inference import infer_shapes
 from kerngrad.language.annotations import evaluate
@@ -22,46 +22,46 @@ from kerngrad.language.types import ArrayOf, StructType, TensorType
 from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import View
 
-Flat = Callable[[Sequence[Array]], list[Array]]
+FlatFunction = Callable[[Sequence[Array]], list[Array]]
 
 
-class _Hole:
+class _Placeholder:
     """Stands in a structure for the array of this number."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
 
-def _hollowed(value: Any, kind: Any, found: list[Any]) -> Any:
-    def hole(leaf: Any) -> _Hole:
+def _flatten(value: Any, kind: Any, found: list[Any]) -> Any:
+    def placeholder(leaf: Any) -> _Placeholder:
         found.append(leaf)
-        return _Hole(len(found) - 1)
+        return _Placeholder(len(found) - 1)
 
-    return mapped(hole, value, kind)
+    return mapped(placeholder, value, kind)
 
 
-class Call:
+class FlatCall:
     """Keeps what is not a tensor in a call's arguments and in its result. It holds no tensor."""
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.name = getattr(fn, "__name__", type(fn).__name__)
         self._fn = fn
-        self._arguments: Any = (args, kwargs)
-        self._result: Any = None
-        self._constancy: Constancy | None = None
+        self._arguments_treedef: Any = (args, kwargs)
+        self._result_treedef: Any = None
+        self._checker: CaptureChecker | None = None
 
-    def take_tensors(self, kind: Any) -> list[Any]:
+    def flatten_arguments(self, kind: Any) -> list[Any]:
         tensors: list[Any] = []
-        self._arguments = _hollowed(self._arguments, kind, tensors)
+        self._arguments_treedef = _flatten(self._arguments_treedef, kind, tensors)
         return tensors
 
     def expect_later_runs(self) -> None:
         """Note what the function captures now, so that a run in which that has changed can be refused."""
-        if self._constancy is None:
-            self._constancy = Constancy(self.name, self._fn, self._arguments, calling_frame())
+        if self._checker is None:
+            self._checker = CaptureChecker(self.name, self._fn, self._arguments_treedef, calling_frame())
 
     @contextlib.contextmanager
-    def running(self, is_at_once: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[Flat]:
+    def running(self, is_eager: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[FlatFunction]:
         """Around one run of the function that it gives, which is the call in an `OpaqueCallMonitor`.
 
         Args:
@@ -69,77 +69,79 @@ class Call:
             flags: whether to refuse captured arrays with `requires_grad`.
             varied: the inputs that have derivatives, if nothing records the run.
         """
-        trace = TraceDigest() if self._constancy else None
-        enclosure = OpaqueCallMonitor(self.name, in_framework=True, flags=flags, trace=trace)
+        trace = TraceDigest() if self._checker else None
+        monitor = OpaqueCallMonitor(self.name, in_framework=True, flags=flags, trace=trace)
 
         def flat(arrays: Sequence[Array]) -> list[Array]:
             views = [array.views[0] for array in arrays]
-            with enclosure.open(views, [views[n] for n in varied]):
+            with monitor.open(views, [views[n] for n in varied]):
                 outputs = self(arrays)
-                enclosure.check_results([output.views[0] for output in outputs])
-            enclosure.leave()
+                monitor.check_results([output.views[0] for output in outputs])
+            monitor.taint_writes()
             return outputs
 
-        if self._constancy and trace:
-            with self._constancy.checking(trace, is_at_once, GradientError if flags else Error):
+        if self._checker and trace:
+            with self._checker.checking(trace, is_eager, GradientError if flags else Error):
                 yield flat
         else:
             yield flat
 
-    def rehearse(self, arrays: Sequence[Array]) -> list[View]:
+    def infer_result_shapes(self, arrays: Sequence[Array]) -> list[View]:
         """The results of a run that skips its launches, of which only the shapes mean anything."""
         self.expect_later_runs()
-        assert self._constancy is not None
+        assert self._checker is not None
         trace, views = TraceDigest(), [array.views[0] for array in arrays]
-        enclosure = OpaqueCallMonitor(self.name, in_framework=True, trace=trace, infers_shapes=True)
+        monitor = OpaqueCallMonitor(self.name, in_framework=True, trace=trace, infers_shapes=True)
         with (
-            self._constancy.checking(trace, is_at_once=True),
+            self._checker.checking(trace, is_eager=True),
             infer_shapes(),
-            enclosure.open(views, views),
+            monitor.open(views, views),
         ):
             outputs = [output.views[0] for output in self(arrays)]
-            enclosure.check_results(outputs)
-        enclosure.leave()
+            monitor.check_results(outputs)
+        monitor.taint_writes()
         return outputs
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         shaped = list(arrays)
         for name, number, element in self._annotated():
-            shaped[number] = _folded(arrays[number], element, name)
-        fn = self._constancy.function() if self._constancy else self._fn
-        outputs: list[Array] = self.through(fn, shaped, Array)
+            shaped[number] = _with_element_type(arrays[number], element, name)
+        fn = self._checker.function() if self._checker else self._fn
+        outputs: list[Array] = self.call_with(fn, shaped, Array)
         for array in outputs:
             if isinstance(array.dtype, StructType):
                 raise TypeError(f"{self.name} returned an array of {array.dtype}; return its fields instead")
         return outputs
 
-    def through(self, function: Callable[..., Any], leaves: Sequence[Any], kind: Any) -> list[Any]:
+    def call_with(self, function: Callable[..., Any], leaves: Sequence[Any], kind: Any) -> list[Any]:
         """Call a function with these in place of the tensors, and give the leaves of its result."""
-        args, kwargs = mapped(lambda hole: leaves[hole.number], self._arguments, _Hole)
+        args, kwargs = mapped(
+            lambda placeholder: leaves[placeholder.number], self._arguments_treedef, _Placeholder
+        )
         found: list[Any] = []
-        result = _hollowed(function(*args, **kwargs), kind, found)
-        if (stray := _stray(result)) is not None or not found:
+        result = _flatten(function(*args, **kwargs), kind, found)
+        if (stray := _non_array_leaf(result)) is not None or not found:
             raise TypeError(
                 f"{self.name} must return a {kind.__name__}, or a tuple, list or dict of them, "
                 f"not {describe(stray)}"
             )
-        self._result = result
+        self._result_treedef = result
         return found
 
-    def result(self, tensors: Sequence[Any]) -> Any:
+    def unflatten_result(self, tensors: Sequence[Any]) -> Any:
         """What the function last returned, with these in place of its arrays."""
-        return mapped(lambda hole: tensors[hole.number], self._result, _Hole)
+        return mapped(lambda placeholder: tensors[placeholder.number], self._result_treedef, _Placeholder)
 
     def _annotated(self) -> list[tuple[str, int, TensorType]]:
         """The tensors whose parameters ask for vectors or matrices."""
         try:
             signature = inspect.signature(self._fn)
-            given = signature.bind(*self._arguments[0], **self._arguments[1]).arguments
+            given = signature.bind(*self._arguments_treedef[0], **self._arguments_treedef[1]).arguments
         except (TypeError, ValueError):  # The call itself will say what is wrong.
             return []
         found, scope = [], getattr(self._fn, "__globals__", {})
         for name, value in given.items():
-            if isinstance(value, _Hole):
+            if isinstance(value, _Placeholder):
                 with contextlib.suppress(NameError):
                     written = evaluate(signature.parameters[name].annotation, scope, {})
                     element = written.dtype if isinstance(written, ArrayOf) else written
@@ -148,16 +150,16 @@ class Call:
         return found
 
 
-def _stray(result: Any) -> Any:
+def _non_array_leaf(result: Any) -> Any:
     """Something in a result that is no array. A framework would take it for a constant."""
-    if isinstance(result, _Hole):
+    if isinstance(result, _Placeholder):
         return None
     if (inner := parts(result)) is None:
         return result
-    return next((found for part in inner.values() if (found := _stray(part)) is not None), None)
+    return next((found for part in inner.values() if (found := _non_array_leaf(part)) is not None), None)
 
 
-def _folded(array: Array, element: TensorType, name: str) -> Array:
+def _with_element_type(array: Array, element: TensorType, name: str) -> Array:
     (view,) = array.views
     try:
         rank = len(hostdata.outer_shape(view.shape, element))
@@ -167,7 +169,7 @@ def _folded(array: Array, element: TensorType, name: str) -> Array:
     return Array(element.of(view.buffer.scalar), (folded,), array)
 
 
-def with_tangents(flat: Flat, chosen: Sequence[int]) -> Flat:
+def with_tangents(flat: FlatFunction, chosen: Sequence[int]) -> FlatFunction:
     """It takes a tangent for each chosen input after the inputs, and likewise gives those of its floats."""
 
     def pushed(arrays: Sequence[Array]) -> list[Array]:
@@ -181,7 +183,7 @@ def with_tangents(flat: Flat, chosen: Sequence[int]) -> Flat:
     return pushed
 
 
-class Recorded(NamedTuple):
+class RecordedRun(NamedTuple):
     """One run of a flat function, to be differentiated by some of its inputs any number of times."""
 
     pullback: Pullback
@@ -203,12 +205,14 @@ class Recorded(NamedTuple):
 
 
 def run(
-    flat: Flat, shared: Sequence[Array], wanted: Collection[int] = (), checkpoint: bool = False
-) -> tuple[list[Array], Recorded | None]:
+    flat: FlatFunction, shared: Sequence[Array], wanted: Collection[int] = (), checkpoint: bool = False
+) -> tuple[list[Array], RecordedRun | None]:
     """Run on a framework's memory, giving results that it may keep. It records if gradients are `wanted`."""
     with recorders.hidden(), copy_on_write(shared, copy=checkpoint and bool(wanted)) as arrays:
         pullback = Pullback([arrays[n] for n in wanted], checkpoint) if wanted else None
         with pullback.recording() if pullback else contextlib.nullcontext():
             outputs = [output.views[0] for output in flat(arrays)]
-        recorded = Recorded(pullback, {n: arrays[n].views[0] for n in wanted}, outputs) if pullback else None
+        recorded = (
+            RecordedRun(pullback, {n: arrays[n].views[0] for n in wanted}, outputs) if pullback else None
+        )
         return export_results(outputs), recorded

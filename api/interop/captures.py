@@ -3,7 +3,7 @@
 JAX runs a `jax_op` later than it is called, and again for each derivative. What the function captures must
 not change meanwhile. Two things are compared. A `TraceDigest` is what a run did. If that is as before, all is
 well, whatever else has changed. It may also differ because the function reads its arguments on the host, so
-then a `Snapshot` of what the function can reach decides.
+then a `CapturedValues` of what the function can reach decides.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
     """What is compared. If it is None, that is the value's identity."""
 
 
-class Snapshot:
+class CapturedValues:
     """The values that a call can reach: its closure, globals, defaults and arguments, and what those hold.
 
     It follows only the attributes that the code names, and it does not enter libraries.
@@ -57,7 +57,7 @@ class Snapshot:
             known, entries = len(self._names), self._walk(fn, arguments)
         self._entries = {path: entry._replace(state=_state(entry.value)) for path, entry in entries.items()}
 
-    def changes(self, later: Snapshot) -> list[_Entry]:
+    def changes(self, later: CapturedValues) -> list[_Entry]:
         """The values of a later snapshot that differ."""
         found = []
         for path, entry in later._entries.items():
@@ -223,12 +223,12 @@ def _state(value: Any) -> object:
     return type(value) if is_made_of_parts and not isinstance(value, ModuleType | type) else None
 
 
-class Constancy:
+class CaptureChecker:
     """What a call captured when it was made, against which each run is checked."""
 
     def __init__(self, name: str, fn: Any, arguments: Any, frame: Frame) -> None:
         self._name, self._call, self._frame = name, (fn, arguments), frame
-        self._snapshot = Snapshot(fn, arguments)
+        self._captured = CapturedValues(fn, arguments)
         self._digests: set[int] = set()
         self._variables = _variables(fn)
 
@@ -251,12 +251,12 @@ class Constancy:
         return copy if plain is fn else MethodType(copy, fn.__self__)
 
     @contextlib.contextmanager
-    def checking(self, trace: TraceDigest, is_at_once: bool, error: type[Error] = Error) -> Iterator[None]:
-        """Around a run. One that is made `is_at_once`, during the call, sets the standard for the others."""
+    def checking(self, trace: TraceDigest, is_eager: bool, error: type[Error] = Error) -> Iterator[None]:
+        """Around a run. One that is made `is_eager`, during the call, sets the standard for the others."""
         # The first run is compared beforehand, so that what it changes itself does not count.
-        changes = [] if is_at_once else None if self._digests else self._changes()
+        changes = [] if is_eager else None if self._digests else self._changes()
         yield
-        if is_at_once:
+        if is_eager:
             self._variables = _variables(self._call[0])
         if trace.digest in self._digests:
             return
@@ -271,4 +271,4 @@ class Constancy:
             self._digests.add(trace.digest)
 
     def _changes(self) -> list[_Entry]:
-        return self._snapshot.changes(Snapshot(*self._call))
+        return self._captured.changes(CapturedValues(*self._call))

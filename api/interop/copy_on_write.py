@@ -26,19 +26,19 @@ def copy_on_write(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
     """Arrays that act as separate copies of these, which are new arrays of scalars on others' memory."""
     views = [array.views[0] for array in shared]
     aliasing = aliasing_of(views)
-    lent, arrays = [], []
+    hooked, arrays = [], []
     for n, (array, view) in enumerate(zip(shared, views, strict=True)):
         if copy or view.layout.overlapping or (aliasing and aliasing.groups[n] != n):
             array = array.copy()
         elif view.buffer.foreign:
             view.buffer.views, view.buffer.writable = [view], True
             write_hooks.attach(view.buffer, _copy_on_write)
-            lent.append(view.buffer)
+            hooked.append(view.buffer)
         arrays.append(array)
     try:
         yield arrays
     finally:
-        for buffer in lent:
+        for buffer in hooked:
             if buffer.views is not None:  # Whoever has kept the array may still read it.
                 buffer.views, buffer.writable = None, False
                 write_hooks.detach(buffer, _copy_on_write)

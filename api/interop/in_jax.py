@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import array, asarray
 from kerngrad.interop import calls
-from kerngrad.interop.calls import Call, Flat
+from kerngrad.interop.calls import FlatCall, FlatFunction
 from kerngrad.jit import rng
 from kerngrad.language.errors import Error, GradientError
 from kerngrad.runtime import recorders
@@ -37,9 +37,9 @@ def apply(
     checkpoint: bool,
     result_shapes: Callable[..., Any] | None,
 ) -> Any:
-    call = Call(fn, args, kwargs)
+    call = FlatCall(fn, args, kwargs)
     # NumPy data is copied, since it may change before the run.
-    tensors = call.take_tensors((jax.Array, np.ndarray, np.floating))
+    tensors = call.flatten_arguments((jax.Array, np.ndarray, np.floating))
     inputs = [x if isinstance(x, jax.Array) else jax.numpy.asarray(np.array(x)) for x in tensors]
     for each in inputs:
         if each.dtype not in (np.float32, np.float64, bool) and not jax.dtypes.issubdtype(
@@ -50,7 +50,7 @@ def apply(
     results = _primitive.bind(*inputs, stage=_Primal(site))
     if site.draws and site.shared_by > 0:
         raise rng.repeated_draws("each slice of a vmap")
-    return call.result(results)
+    return call.unflatten_result(results)
 
 
 class _Site:
@@ -61,7 +61,7 @@ class _Site:
         shared_by: how many `vmap`s run it once for all their slices, other than to map its tangents.
     """
 
-    def __init__(self, call: Call, checkpoint: bool, result_shapes: Callable[..., Any] | None) -> None:
+    def __init__(self, call: FlatCall, checkpoint: bool, result_shapes: Callable[..., Any] | None) -> None:
         self.call, self.checkpoint = call, checkpoint
         self.draws, self.shared_by = False, 0
         self.declared: Values | None = None
@@ -71,13 +71,13 @@ class _Site:
         self._has_run = False
 
     @contextlib.contextmanager
-    def running(self, differentiated: bool, varied: Sequence[int] = ()) -> Iterator[Flat]:
+    def running(self, differentiated: bool, varied: Sequence[int] = ()) -> Iterator[FlatFunction]:
         """Around each run. Only one that is made at once moves the random numbers on."""
-        is_at_once, self._has_run = not self._has_run and self.declared is None, True
-        with self.call.running(is_at_once, differentiated, varied) as flat, rng.private_state(self._state):
+        is_eager, self._has_run = not self._has_run and self.declared is None, True
+        with self.call.running(is_eager, differentiated, varied) as flat, rng.private_state(self._state):
             yield flat
             end, self.draws = rng.save(), rng.has_drawn_since(self._state)
-        if is_at_once and rng.save() == self._state:
+        if is_eager and rng.save() == self._state:
             rng.restore(end)
 
     def shapes(self, inputs: Values) -> Values:
@@ -87,16 +87,18 @@ class _Site:
             self._state = rng.UNSEEDED
             found: Values
             if self._result_shapes:
-                found = self.call.through(self._result_shapes, [*map(_shape, inputs)], jax.ShapeDtypeStruct)
+                found = self.call.call_with(self._result_shapes, [*map(_shape, inputs)], jax.ShapeDtypeStruct)
             else:
-                found = self._rehearsed(inputs)
+                found = self._infer_shapes(inputs)
             self.declared = [*map(_shape, found)]
         return self.declared
 
-    def _rehearsed(self, inputs: Values) -> Values:
+    def _infer_shapes(self, inputs: Values) -> Values:
         try:
             with rng.private_state(self._state):
-                views = self.call.rehearse(_shared([np.zeros(each.shape, each.dtype) for each in inputs]))
+                views = self.call.infer_result_shapes(
+                    _shared([np.zeros(each.shape, each.dtype) for each in inputs])
+                )
         except Exception as error:
             if not isinstance(error, Error | TypeError):
                 error.add_note(
@@ -194,11 +196,11 @@ def _on_host(result: Array) -> NDArray[Any]:
 # The rules of the primitive
 
 
-def _evaluate(*inputs: Any, stage: _Stage) -> Values:
+def _impl(*inputs: Any, stage: _Stage) -> Values:
     return [jax.device_put(result) for result in stage.run(inputs)]
 
 
-def _describe(*inputs: Any, stage: _Stage) -> Values:
+def _abstract_eval(*inputs: Any, stage: _Stage) -> Values:
     return [jax.core.ShapedArray(each.shape, each.dtype) for each in stage.shapes(inputs)]
 
 
@@ -206,7 +208,7 @@ def _call_back(*inputs: Any, stage: _Stage) -> Any:
     return jax.pure_callback(lambda *values: stage.run(values), list(stage.shapes(inputs)), *inputs)
 
 
-def _differentiate(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Values]:
+def _jvp(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Values]:
     if not isinstance(stage, _Primal):
         raise GradientError("JAX cannot take a second derivative of a kg.jax_op", hint="Use kg.hvp.")
     chosen = [n for n, each in enumerate(tangents) if type(each) is not ad.Zero and _is_float(inputs[n])]
@@ -230,7 +232,7 @@ def _transpose(seeds: Values, *operands: Any, stage: _Linear) -> Values:
     return [None] * len(fixed) + [each if ad.is_undefined_primal(t) else None for each, t in pairs]
 
 
-def _map(_: Any, inputs: Values, axes: Values, *, stage: _Stage) -> tuple[Values, Sequence[int | None]]:
+def _batch(_: Any, inputs: Values, axes: Values, *, stage: _Stage) -> tuple[Values, Sequence[int | None]]:
     """One slice after another. JAX calls this even if nothing is mapped."""
     if all(axis is None for axis in axes):
         stage.site.shared_by += isinstance(stage, _Primal)
@@ -249,9 +251,9 @@ def _map(_: Any, inputs: Values, axes: Values, *, stage: _Stage) -> tuple[Values
 
 _primitive = Primitive("kerngrad")
 _primitive.multiple_results = True
-_primitive.def_impl(_evaluate)
-_primitive.def_abstract_eval(_describe)
+_primitive.def_impl(_impl)
+_primitive.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(_primitive, mlir.lower_fun(_call_back, multiple_results=True))
-ad.primitive_jvps[_primitive] = _differentiate
+ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-batching.fancy_primitive_batchers[_primitive] = _map
+batching.fancy_primitive_batchers[_primitive] = _batch

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import from_dlpack
 from kerngrad.interop import calls
-from kerngrad.interop.calls import Call, Flat, Recorded
+from kerngrad.interop.calls import FlatCall, FlatFunction, RecordedRun
 from kerngrad.jit import rng
 from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.runtime import recorders
@@ -59,7 +59,7 @@ class _Conversions(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **(kwargs or {}))
 
 
-def _guarded(flat: Flat, name: str, records: bool) -> Flat:
+def _guarded(flat: FlatFunction, name: str, records: bool) -> FlatFunction:
     """PyTorch turns autograd off around the function, which would hide what it computes from parameters."""
 
     def guarded(arrays: Sequence[Array]) -> list[Array]:
@@ -72,29 +72,29 @@ def _guarded(flat: Flat, name: str, records: bool) -> Flat:
 class _Task(NamedTuple):
     """The user's call, or that call with its tangents."""
 
-    call: Call
+    call: FlatCall
     checkpoint: bool
     arguments: int
     """How many of its inputs are the user's. Tangents follow those."""
     mapped: set[int]
     """The depths, among the transforms of `torch.func`, of each `vmap` that has run it slice by slice."""
-    lift: Callable[[Flat], Flat] | None = None
+    lift: Callable[[FlatFunction], FlatFunction] | None = None
     """What adds the tangents."""
 
     def run(
-        self, tensors: Tensors, wanted: Sequence[int], records: bool, is_at_once: bool = True
-    ) -> tuple[list[Array], Recorded | None]:
+        self, tensors: Tensors, wanted: Sequence[int], records: bool, is_eager: bool = True
+    ) -> tuple[list[Array], RecordedRun | None]:
         """`records` is whether PyTorch does."""
         is_watched = records or self.lift or recorders.thread.block
-        with self.call.running(is_at_once, records) if is_watched else nullcontext(self.call) as flat:
+        with self.call.running(is_eager, records) if is_watched else nullcontext(self.call) as flat:
             flat = _guarded(flat, self.call.name, records) if records or self.lift else flat
             lifted = self.lift(flat) if self.lift else flat
             return calls.run(lifted, [*map(_shared, tensors)], wanted, self.checkpoint)
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], checkpoint: bool) -> Any:
-    call, before = Call(fn, args, kwargs), rng.save()
-    tensors, transforms = call.take_tensors(torch.Tensor), retrieve_all_functorch_interpreters()
+    call, before = FlatCall(fn, args, kwargs), rng.save()
+    tensors, transforms = call.flatten_arguments(torch.Tensor), retrieve_all_functorch_interpreters()
     maps = {depth: each for depth, each in enumerate(transforms) if isinstance(each, VmapInterpreter)}
     if maps and len(transforms) > len(maps):  # A gradient inside a vmap runs the function again.
         call.expect_later_runs()
@@ -104,7 +104,7 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], c
     skipped = [each for depth, each in maps.items() if depth not in task.mapped and each.batch_size() > 1]
     if any(each.randomness() != "same" for each in skipped) and rng.has_drawn_since(before):
         raise rng.repeated_draws("each slice of a vmap")
-    return call.result(outputs)
+    return call.unflatten_result(outputs)
 
 
 def _apply(task: _Task, tensors: Tensors) -> Tensors:
@@ -116,7 +116,7 @@ def _apply(task: _Task, tensors: Tensors) -> Tensors:
         return outputs
     counts = []
 
-    def lift(flat: Flat) -> Flat:
+    def lift(flat: FlatFunction) -> FlatFunction:
         def counted(arrays: Sequence[Array]) -> list[Array]:
             results = calls.with_tangents(task.lift(flat) if task.lift else flat, chosen)(arrays)
             counts.append(
@@ -165,7 +165,7 @@ class _Job:
         self.task = task
         self.records = torch.is_grad_enabled()
         self.wanted = {n for n, tensor in enumerate(tensors) if tensor.requires_grad}
-        self.recorded: Recorded | None = None
+        self.recorded: RecordedRun | None = None
         self.is_mapped = self.draws = False
         """Under `torch.vmap` each slice has a job of its own, so this one's backward pass runs it again."""
 
@@ -257,7 +257,7 @@ class _Pull(torch.autograd.Function):  # type: ignore[misc]
                 message = "under torch.vmap, a gradient cannot pass through a kg.torch_op that draws"
                 raise GradientError(message, hint="Take the gradient outside the vmap.")
             with rng.private_state(rng.UNSEEDED):
-                _, recorded = job.task.run(tensors[outputs:], needed, records=True, is_at_once=False)
+                _, recorded = job.task.run(tensors[outputs:], needed, records=True, is_eager=False)
         if recorded is None or not recorded.inputs.keys() >= set(needed):
             _refuse_second_order()
         gradients = recorded.gradients(

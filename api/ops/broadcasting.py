@@ -20,7 +20,7 @@ from kerngrad.runtime.memory import MAX_EXTENT
 Axes = tuple[int, ...]
 Strides = tuple[tuple[int, ...], ...]
 """Those of each leaf of the element type."""
-Form = tuple[Shape, Strides, Axes | None]
+OperandLayout = tuple[Shape, Strides, Axes | None]
 """An array, and the axis of the launch that each of its own runs along. None lines them up at the right."""
 
 
@@ -54,30 +54,30 @@ def check_stretches(source: Shape, target: Shape) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def arrange(forms: tuple[Form | None, ...], shape: Shape | None, fixed: int) -> Arrangement:
+def arrange(layouts: tuple[OperandLayout | None, ...], shape: Shape | None, fixed: int) -> Arrangement:
     """By default `shape` is that to which the forms broadcast. Its last `fixed` axes are never merged."""
     if shape is None:
-        shape = broadcast([form[0] for form in forms if form])
-    placed = [form and _place(form, shape) for form in forms]
-    arrays = [steps for steps in placed if steps is not None]
+        shape = broadcast([layout[0] for layout in layouts if layout])
+    placed = [layout and _place(layout, shape) for layout in layouts]
+    arrays = [placement for placement in placed if placement is not None]
     extents = list(shape)
     if 0 not in shape:
         for _, run in itertools.groupby(range(len(shape) - fixed), lambda n: [n in a for a in arrays]):
             _merge(list(run), extents, arrays)
     windows = [
-        _window(form, steps, extents) if form and steps is not None else None
-        for form, steps in zip(forms, placed, strict=True)
+        _window(layout, placement, extents) if layout and placement is not None else None
+        for layout, placement in zip(layouts, placed, strict=True)
     ]
-    axes = tuple(None if steps is None else tuple(steps) for steps in placed)
+    axes = tuple(None if placement is None else tuple(placement) for placement in placed)
     return Arrangement(shape, tuple(extents), axes, tuple(windows))
 
 
-_Steps = dict[int, tuple[int, ...]]
+_Placement = dict[int, tuple[int, ...]]
 """For each axis that indexes an array, the stride of each leaf."""
 
 
-def _place(form: Form, shape: Shape) -> _Steps:
-    own, strides, axes = form
+def _place(layout: OperandLayout, shape: Shape) -> _Placement:
+    own, strides, axes = layout
     axes = tuple(range(len(shape) - len(own), len(shape))) if axes is None else axes
     stretched = [extent != shape[axis] for extent, axis in zip(own, axes, strict=True)]
     kept = max((n + 1 for n, extent in enumerate(own) if extent != 1), default=0)
@@ -85,29 +85,30 @@ def _place(form: Form, shape: Shape) -> _Steps:
     return {axes[n]: tuple(0 if stretched[n] else leaf[n] for leaf in strides) for n in range(kept)}
 
 
-def _merge(run: list[int], extents: list[int], arrays: list[_Steps]) -> None:
+def _merge(run: list[int], extents: list[int], arrays: list[_Placement]) -> None:
     """Merge some axes that index the same arrays, toward the last. Those left over get the extent 1."""
-    arrays = [steps for steps in arrays if run[0] in steps]
+    arrays = [placement for placement in arrays if run[0] in placement]
     into = run[-1]
     for axis in reversed(run[:-1]):
         extent, extents[axis] = extents[axis], 1
         if extent == 1:
             continue
         follows = extent * extents[into] <= MAX_EXTENT and all(
-            steps[axis] == tuple(stride * extents[into] for stride in steps[into]) for steps in arrays
+            placement[axis] == tuple(stride * extents[into] for stride in placement[into])
+            for placement in arrays
         )
         if extents[into] == 1 or not follows:
             into -= extents[into] != 1
-            for steps in arrays:
-                steps[into] = steps[axis]
+            for placement in arrays:
+                placement[into] = placement[axis]
         extents[into] *= extent
 
 
-def _window(form: Form, steps: _Steps, extents: list[int]) -> tuple[Shape, Strides] | None:
-    own, strides, _ = form
-    shape = tuple(extents[axis] for axis in steps)
+def _window(layout: OperandLayout, placement: _Placement, extents: list[int]) -> tuple[Shape, Strides] | None:
+    own, strides, _ = layout
+    shape = tuple(extents[axis] for axis in placement)
     leaves = tuple(
-        (*(step[n] for step in steps.values()), *leaf[len(own) :]) for n, leaf in enumerate(strides)
+        (*(step[n] for step in placement.values()), *leaf[len(own) :]) for n, leaf in enumerate(strides)
     )
     return None if (shape, leaves) == (own, strides) else (shape, leaves)
 

@@ -20,8 +20,8 @@ from kerngrad.ops.broadcasting import check_stretches
 from kerngrad.ops.launching import Results, launch
 from kerngrad.ops.operands import (
     OPERANDS,
-    apart_from,
     as_matrices,
+    copy_if_overlapping,
     device_of,
     holds_floats,
     lined_up,
@@ -77,7 +77,7 @@ def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
             hostdata.check_range(np.asarray(right), left.views[0].buffer.scalar)
     # Written as the user wrote it, since `+=` keeps what `no_grad` must not cut.
     code = "{left} = " + _POWER if _is_power(symbol, left, right) else f"{{left}} {symbol}= {{right}}"
-    launch(name, code, {"left": left, "right": apart_from(left, right, in_step=True)})
+    launch(name, code, {"left": left, "right": copy_if_overlapping(left, right, same_index=True)})
     return left
 
 

@@ -11,7 +11,7 @@ from kerngrad.language.types import StructType
 from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.ops.broadcasting import check_stretches
 from kerngrad.ops.launching import Along, Whole, additions, launch, subscript
-from kerngrad.ops.operands import apart_from, constant, device_of
+from kerngrad.ops.operands import constant, copy_if_overlapping, device_of
 from kerngrad.runtime.memory import Device
 
 
@@ -62,8 +62,8 @@ def _write(name: str, target: Array, values: Any, index: Any) -> None:
     _check_structs(values, target)
     check_fit(values, target.dtype)
     code = "PICKED = {values}" if name == "scatter" else additions("PICKED", "{values}", target.dtype)
-    operands = {"values": apart_from(target, values)}
-    _launch(name, code, "target", target, apart_from(target, index), operands, shape)
+    operands = {"values": copy_if_overlapping(target, values)}
+    _launch(name, code, "target", target, copy_if_overlapping(target, index), operands, shape)
 
 
 def _check_structs(values: Array, target: Array) -> None:

@@ -26,7 +26,7 @@ from kerngrad.ops.launching import Results, Whole, launch
 from kerngrad.ops.operands import device_of, lined_up
 from kerngrad.runtime import recorders
 
-Form = tuple["Form", ...] | None
+TreeDef = tuple["TreeDef", ...] | None
 """The tuples of a result, with None for each value."""
 
 _MOST_REMEMBERED = 1024
@@ -34,7 +34,7 @@ _UNSUITABLE = (CompileError, TypeError, ValueError)
 """What a launch raises, before it runs, if the types or the shapes of its operands do not suit it."""
 _failures: set[object] = set()
 """The keys of the launches that did not compile, each of which would take milliseconds to fail again."""
-_local: set[object] = set()
+_elementwise: set[object] = set()
 """The keys of those whose functions are known not to mix elements."""
 _PROBE = (5,)
 
@@ -78,16 +78,16 @@ class ElementwiseCall:
         self._operands.append(Whole(value) if is_whole and isinstance(value, Array | np.ndarray) else value)  # type: ignore[arg-type]
         return f"{{argument_{len(self._operands) - 1}}}"
 
-    def run(self, form: Form) -> Any:
+    def run(self, treedef: TreeDef) -> Any:
         """Launch it, and give its results as new arrays in tuples of this form."""
         device = device_of(self.arrays)
         values = [self.function, *lined_up(self._operands, device)]
         names = ["function", *(f"argument_{n}" for n in range(len(self._operands)))]
         results, leaves = Results(device, values), list[str]()
-        lines = [f"{_pattern(form, leaves)} = {self._expression}"]
+        lines = [f"{_pattern(treedef, leaves)} = {self._expression}"]
         lines += [f"results[{n}, type({x}).key][{{indices}}] = {x}" for n, x in enumerate(leaves)]
         launch("call", "\n".join(lines), {**dict(zip(names, values, strict=True)), "results": results})
-        return _filled(form, [results.arrays[n] for n in range(len(leaves))])
+        return _unflatten(treedef, [results.arrays[n] for n in range(len(leaves))])
 
     def key(self) -> object:
         """Stands for the function and the types of its arguments."""
@@ -103,19 +103,19 @@ def positional_names(function: Function, count: int) -> list[str]:
     return [*names, *(f"{rest}[{n}]" for n in range(count))][:count]
 
 
-def _pattern(form: Form, leaves: list[str]) -> str:
-    if form is None:
+def _pattern(treedef: TreeDef, leaves: list[str]) -> str:
+    if treedef is None:
         leaves.append(f"value{len(leaves)}")
         return leaves[-1]
-    return f"({''.join(f'{_pattern(part, leaves)}, ' for part in form)})"
+    return f"({''.join(f'{_pattern(part, leaves)}, ' for part in treedef)})"
 
 
-def _filled(form: Form, arrays: list[Array]) -> Any:
-    return arrays.pop(0) if form is None else tuple([_filled(part, arrays) for part in form])
+def _unflatten(treedef: TreeDef, arrays: list[Array]) -> Any:
+    return arrays.pop(0) if treedef is None else tuple([_unflatten(part, arrays) for part in treedef])
 
 
-def _form_of(annotation: object) -> Form:
-    return tuple(map(_form_of, annotation)) if type(annotation) is tuple else None
+def _treedef_of(annotation: object) -> TreeDef:
+    return tuple(map(_treedef_of, annotation)) if type(annotation) is tuple else None
 
 
 def elementwise_calls(
@@ -161,9 +161,9 @@ def is_live(value: Any) -> bool:
 def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     failure = None
     if arrays_in((args, kwargs)):
-        form, attempts = _result_form(function), []
+        treedef, attempts = _result_treedef(function), []
         for call in elementwise_calls(function, args, kwargs, function.annotations):
-            attempts.append((call.key(), functools.partial(_per_element, call, form, args, kwargs)))
+            attempts.append((call.key(), functools.partial(_per_element, call, treedef, args, kwargs)))
         if attempts and (recorders.thread.block or any(key not in _failures for key, _ in attempts)):
             try:
                 return first_to_compile(attempts)
@@ -178,12 +178,14 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return result
 
 
-def _per_element(call: ElementwiseCall, form: Form, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if not call.is_declared and (key := call.key()) not in _local:
+def _per_element(
+    call: ElementwiseCall, treedef: TreeDef, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if not call.is_declared and (key := call.key()) not in _elementwise:
         if _mixes_elements(call, args, kwargs):
             raise TypeError("it combines the elements of an array that has no annotation")
-        _remember(_local, key)
-    return call.run(form)
+        _remember(_elementwise, key)
+    return call.run(treedef)
 
 
 def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -203,9 +205,9 @@ def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[
     return not shapes <= {_PROBE}
 
 
-def _result_form(function: Function) -> Form:
+def _result_treedef(function: Function) -> TreeDef:
     if (declared := function.annotations.get("return")) is not None:
-        return _form_of(declared)
+        return _treedef_of(declared)
     return None if (count := _count_results(function)) is None else (None,) * count
 
 

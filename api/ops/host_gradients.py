@@ -17,7 +17,7 @@ from kerngrad.language.function import Function, func
 from kerngrad.language.gradient import Gradient, grad
 from kerngrad.language.types import ArrayBase, ArrayOf, DType
 from kerngrad.language.values import StructValue, TensorValue
-from kerngrad.ops.host_calls import Form, elementwise_calls, first_to_compile, is_live, positional_names
+from kerngrad.ops.host_calls import TreeDef, elementwise_calls, first_to_compile, is_live, positional_names
 
 __all__ = ["grad"]
 
@@ -31,18 +31,20 @@ def _call(gradient: Gradient, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         raise TypeError(f"only a kernel can pass {gradient.name} a keyword-only argument: call it from one")
     bound.apply_defaults()
     positional = gradient.by_position(bound.arguments)
-    forms = tuple(_form(positional[n], gradient.annotations.get(n)) for n in gradient.chosen([*positional]))
-    form = forms if isinstance(gradient.argnums, tuple) else forms[0]
+    result_types = tuple(
+        _gradient_type(positional[n], gradient.annotations.get(n)) for n in gradient.chosen([*positional])
+    )
+    result_type = result_types if isinstance(gradient.argnums, tuple) else result_types[0]
     try:
-        return _launch(gradient, bound.args, form)
+        return _launch(gradient, bound.args, result_type)
     except Error as error:  # The user's call takes the place of the kernel here.
         inner = [frame for frame in error.frames if frame.filename != _call.__code__.co_filename]
         raise type(error)(error.message, [calling_frame(), *inner], error.hint) from None
 
 
-def _launch(gradient: Gradient, args: tuple[Any, ...], form: Any) -> Any:
+def _launch(gradient: Gradient, args: tuple[Any, ...], result_type: Any) -> Any:
     def once() -> Any:
-        result = _evaluate(gradient, args, form)
+        result = _evaluate(gradient, args, result_type)
         return result if is_live(result) else mapped(lambda array: array.item(), result)
 
     if not arrays_in(args):
@@ -53,7 +55,7 @@ def _launch(gradient: Gradient, args: tuple[Any, ...], form: Any) -> Any:
         if not isinstance(annotations.get(name), ArrayOf):
             annotations[name] = _elements(args[names.index(name)])
     calls = elementwise_calls(gradient, args, {}, annotations)
-    attempts = [(call.key(), functools.partial(call.run, _tuples(form))) for call in calls]
+    attempts = [(call.key(), functools.partial(call.run, _treedef_of(result_type))) for call in calls]
     if not any(call.whole for call in calls):
         return first_to_compile(
             [((gradient.code, gradient.dispatch_key, argument_key(args)), once), *attempts]
@@ -66,28 +68,32 @@ def _elements(value: Any) -> Any:
     return tuple(map(_elements, value)) if isinstance(value, tuple | list) else types.unpinned
 
 
-def _tuples(form: Any) -> Form:
-    return tuple(map(_tuples, form)) if isinstance(form, tuple) else None
+def _treedef_of(result_type: Any) -> TreeDef:
+    return tuple(map(_treedef_of, result_type)) if isinstance(result_type, tuple) else None
 
 
-def _form(value: Any, annotation: object) -> Any:
+def _gradient_type(value: Any, annotation: object) -> Any:
     """The type of a gradient by `value`, or a tuple of such."""
     if isinstance(annotation, DType):
         return annotation
     if isinstance(value, tuple | list):
         parts = annotation if isinstance(annotation, tuple) else ()
-        return tuple(_form(item, parts[n] if n < len(parts) else None) for n, item in enumerate(value))
+        return tuple(
+            _gradient_type(item, parts[n] if n < len(parts) else None) for n, item in enumerate(value)
+        )
     if isinstance(value, StructValue):
         return value._dtype
     return value.dtype if isinstance(value, TensorValue | ArrayBase) else types.f64  # type: ignore[union-attr]
 
 
-def _evaluate(function: Function, args: tuple[Any, ...], form: Any) -> Any:
-    if isinstance(form, tuple):
-        return tuple(_evaluate(_item(function, n), args, part) for n, part in enumerate(form))
+def _evaluate(function: Function, args: tuple[Any, ...], result_type: Any) -> Any:
+    if isinstance(result_type, tuple):
+        return tuple(_evaluate(_item(function, n), args, part) for n, part in enumerate(result_type))
     device = next((each.device for each in args if isinstance(each, ArrayBase)), None)  # type: ignore[attr-defined]
     # No array holds a bundle. The launch refuses a gradient by one.
-    result = zeros((), types.f64 if getattr(form, "bundle", False) else form.pin(types.f64), device=device)
+    result = zeros(
+        (), types.f64 if getattr(result_type, "bundle", False) else result_type.pin(types.f64), device=device
+    )
     _store[1](function, args, result)
     return result
 

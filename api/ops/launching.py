@@ -24,7 +24,7 @@ from kerngrad.language.captures import structs_in
 from kerngrad.language.errors import CompileError, DeviceError, Error
 from kerngrad.language.function import LibraryFunction
 from kerngrad.language.types import DType, StructType
-from kerngrad.ops.broadcasting import Arrangement, Axes, Form, Strides, arrange, grid
+from kerngrad.ops.broadcasting import Arrangement, Axes, OperandLayout, Strides, arrange, grid
 from kerngrad.runtime import recorders
 from kerngrad.runtime.callsites import GENERATED, CallSite
 from kerngrad.runtime.cpu.device import CPU
@@ -114,16 +114,16 @@ def launch(
 
     Code that uses an index by name must have its axis among the last `fixed`, since others may be merged.
     """
-    forms: list[Form | None] = []
+    layouts: list[OperandLayout | None] = []
     arguments = []
     for value in operands.values():
         kind, axes = type(value), None
         if kind is Along:
             value, axes = value.array, value.axes
         is_indexed = isinstance(value, Array)
-        forms.append((value.shape, tuple([v.strides for v in value.views]), axes) if is_indexed else None)
+        layouts.append((value.shape, tuple([v.strides for v in value.views]), axes) if is_indexed else None)
         arguments.append(value.array if kind is Whole else value)
-    arrangement = arrange(tuple(forms), shape, fixed)
+    arrangement = arrange(tuple(layouts), shape, fixed)
     if type(arguments[-1]) is Results:
         arguments[-1].arrangement = arrangement
     for position, window in enumerate(arrangement.windows):

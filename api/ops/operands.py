@@ -50,10 +50,10 @@ def lined_up(values: list[Any], device: Device) -> list[Any]:
         return values
     dtypes = (value.dtype for value in values if isinstance(value, Array))
     like = next((dtype for dtype in dtypes if not isinstance(dtype, ScalarType)), None)
-    return [_folded(value, like, device) if isinstance(value, np.ndarray) else value for value in values]
+    return [_as_operand(value, like, device) if isinstance(value, np.ndarray) else value for value in values]
 
 
-def _folded(data: NDArray[Any], like: DType | None, device: Device) -> Any:
+def _as_operand(data: NDArray[Any], like: DType | None, device: Device) -> Any:
     refuse_masked(data)
     if isinstance(like, StructType) and data.dtype.names:
         return constant(data, like.generic, device)
@@ -98,14 +98,14 @@ def weakened(values: list[Any]) -> list[Any]:
     return values
 
 
-def apart_from(target: Array, value: Any, in_step: bool = False) -> Any:
+def copy_if_overlapping(target: Array, value: Any, same_index: bool = False) -> Any:
     """The value, or a copy if it is an array that a write to `target` could change.
 
-    With `in_step`, each thread reads the value at the index that it writes, so the very same view is safe.
+    With `same_index`, each thread reads the value at the index that it writes, so the very same view is safe.
     """
     if isinstance(value, Array):
         for ours in value.views:
             for theirs in target.views:
-                if overlap(ours, theirs) and not (in_step and ours.same_elements(theirs)):
+                if overlap(ours, theirs) and not (same_index and ours.same_elements(theirs)):
                     return value.copy()
     return value

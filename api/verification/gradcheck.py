@@ -71,7 +71,7 @@ def gradcheck(
     for name, tolerance in ("rtol", rtol), ("atol", atol):
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise ValueError(f"{name} must be finite and not negative, not {tolerance}")
-    show = plots.shower(plot_jacobians)
+    show = plots.plotter(plot_jacobians)
     try:
         with evaluator_for(spec, perturbs=True, wide=True) as evaluator:
             report, obstacle = _check(evaluator, mode, eps, rtol, atol), ""
@@ -101,8 +101,8 @@ def _check(
     evaluator: JacobianEvaluator, mode: str, eps: float | None, rtol: float | None, atol: float | None
 ) -> _Report:
     places: list[str | None] = []
-    for side in (*evaluator.inputs.values(), *evaluator.outputs.values()):
-        places += [f"in `{side.name}`" for view in side.views if view.buffer.scalar is types.f32]
+    for argument in (*evaluator.inputs.values(), *evaluator.outputs.values()):
+        places += [f"in `{argument.name}`" for view in argument.views if view.buffer.scalar is types.f32]
     derivatives: dict[str, Jacobians] = {}
     # The recording shows what lies on the way to an output, so a check of forward mode tries it too.
     with contextlib.suppress(*[GradientError] * (mode == "forward")):
@@ -142,15 +142,15 @@ def _tolerances(rtol: float | None, atol: float | None, single: bool) -> _Tolera
 def _single_precision(recorder: TapeRecorder) -> str | None:
     """Where a value is rounded to f32 in the steps that are planned."""
     carriers = recorder.varied | recorder.overwritten
-    for step in (step for step in recorder.nodes() if step.planned):
-        if isinstance(step, LaunchNode):
-            program, aliasing = step.launch.program, step.launch.analyses.aliasing
+    for node in (node for node in recorder.nodes() if node.planned):
+        if isinstance(node, LaunchNode):
+            program, aliasing = node.launch.program, node.launch.analyses.aliasing
             if (
-                frames := program.get(FirstSinglePrecision(aliasing, step.activity.summary.active))
+                frames := program.get(FirstSinglePrecision(aliasing, node.activity.summary.active))
             ) is not None:
                 line = f" ({frames[0].filename}:{frames[0].lineno})" if frames else ""
                 return f"in the kernel {program.interface.name}{line}"
-        elif any(view.buffer.scalar is types.f32 and view.buffer in carriers for view in step.views()):
+        elif any(view.buffer.scalar is types.f32 and view.buffer in carriers for view in node.views()):
             return "in an array that carries a derivative"
     return None
 

@@ -49,10 +49,12 @@ class JacobianEvaluator:
         self._pairs = spec.pairs(inputs, outputs)
         self.inputs = {i: inputs[i] for i, _ in sorted(self._pairs)}
         self.outputs = {o: outputs[o] for o in sorted({o for _, o in self._pairs})}
-        self.values = {o: side.read() for o, side in self.outputs.items()}
+        self.values = {o: argument.read() for o, argument in self.outputs.items()}
         # An input that a function returns is still an input, and is restored.
         restored = {view.buffer for view in _views(() if spec.outputs else spec.inputs)}
-        results = [view for view in _views([side.value for side in outputs]) if view.buffer not in restored]
+        results = [
+            view for view in _views([argument.value for argument in outputs]) if view.buffer not in restored
+        ]
         sandbox.keep(results, original)
         self.borrowed = [(a, a.copy()) for a in spec.outputs if isinstance(a, np.ndarray)]
         sandbox.rewind()
@@ -80,10 +82,10 @@ class JacobianEvaluator:
             result.input_names[i], result.output_names[o] = columns.name, rows.name
         return result
 
-    def _each_scalar(self, sides: dict[int, FlatArgument], what: str) -> Iterator[tuple[int, int, View]]:
-        with Progress(f"{self._spec.name}: {what}", _size(sides)) as progress:
-            for n, side in sides.items():
-                for position, scalar in enumerate(side.scalars()):
+    def _each_scalar(self, arguments: dict[int, FlatArgument], what: str) -> Iterator[tuple[int, int, View]]:
+        with Progress(f"{self._spec.name}: {what}", _size(arguments)) as progress:
+            for n, argument in arguments.items():
+                for position, scalar in enumerate(argument.scalars()):
                     yield n, position, scalar
                     progress.step()
 
@@ -96,22 +98,22 @@ class JacobianEvaluator:
 
     def forward(self) -> Jacobians:
         result = self._blocks()
-        active = [(view, None) for side in self.inputs.values() for view in side.views]
+        active = [(view, None) for argument in self.inputs.values() for view in argument.views]
         one = functools.cache(_one)
         for i, column, scalar in self._each_scalar(self.inputs, "forward mode"):
             push = Pushforward([*active, (scalar, one(scalar.buffer))])
             with self._rewinding():
                 with push.recording():
                     outputs = self._evaluate()
-                for o, side in outputs.items():
+                for o, argument in outputs.items():
                     if (i, o) in result:
-                        result[i, o][:, column] = side.read(push.tangent)
+                        result[i, o][:, column] = argument.read(push.tangent)
         return result
 
     def reverse(self, inspect: Callable[[TapeRecorder], None] | None = None) -> Jacobians:
         """`inspect` is given the journal each time that it has been planned for an output."""
         result, one, planned = self._blocks(), functools.cache(_one), None
-        pullback = Pullback([array for side in self.inputs.values() for array in side.arrays])
+        pullback = Pullback([array for argument in self.inputs.values() for array in argument.arrays])
         with self._rewinding(), contextlib.closing(pullback.recorder):
             with pullback.recording():
                 outputs = self._evaluate()
@@ -121,25 +123,25 @@ class JacobianEvaluator:
                     if inspect:
                         inspect(pullback.recorder)
                 gradient = pullback.run([(scalar, one(scalar.buffer))])
-                for i, side in self.inputs.items():
+                for i, argument in self.inputs.items():
                     if (i, o) in result:
-                        result[i, o][row] = side.read(gradient)
+                        result[i, o][row] = argument.read(gradient)
         return result
 
     def steps(self, eps: float | None, single: bool) -> dict[int, NDArray[np.float64]]:
         """How far to move each float of each input. The default grows for one that would not notice it."""
         if eps is not None:
-            return {i: np.full(side.size, float(eps)) for i, side in self.inputs.items()}
+            return {i: np.full(argument.size, float(eps)) for i, argument in self.inputs.items()}
         scalar = types.f32 if single else types.f64
         relative = float(np.finfo(scalar.numpy).eps) ** (2 / 3)
-        sizes = {i: np.abs(side.read(), dtype=np.float64) for i, side in self.inputs.items()}
+        sizes = {i: np.abs(argument.read(), dtype=np.float64) for i, argument in self.inputs.items()}
         return {
             i: np.maximum(_STEPS[scalar], relative * np.nan_to_num(x, posinf=0)) for i, x in sizes.items()
         }
 
     def differences(self, steps: dict[int, NDArray[np.float64]]) -> Jacobians:
         result = self._blocks()
-        centres = {i: side.read().astype(np.float64) for i, side in self.inputs.items()}
+        centres = {i: argument.read().astype(np.float64) for i, argument in self.inputs.items()}
         for i, column, scalar in self._each_scalar(self.inputs, "differences"):
             centre, step = float(centres[i][column]), float(steps[i][column])
             high, low = (float(scalar.buffer.scalar(x)) for x in (centre + step, centre - step))
@@ -156,11 +158,11 @@ class JacobianEvaluator:
     def _values_with(self, scalar: View, value: float, i: int) -> dict[int, NDArray[Any]]:
         with self._rewinding():
             tracked.fill(scalar, np.array(value))
-            return {o: side.read() for o, side in self._evaluate().items() if (i, o) in self._pairs}
+            return {o: argument.read() for o, argument in self._evaluate().items() if (i, o) in self._pairs}
 
 
-def _size(sides: dict[int, FlatArgument]) -> int:
-    return sum(side.size for side in sides.values())
+def _size(arguments: dict[int, FlatArgument]) -> int:
+    return sum(argument.size for argument in arguments.values())
 
 
 def _views(values: Sequence[Any]) -> list[View]:
@@ -221,7 +223,7 @@ def jacobian(
             with fewer, or the other if that has no rule.
     """
     spec = JacobianSpec(fn, dim, inputs, outputs, input_output_mask, mode)
-    show = plots.shower(plot_jacobians)
+    show = plots.plotter(plot_jacobians)
     with evaluator_for(spec) as evaluator:
         refusals = []
         for each in evaluator.cheaper_first() if mode == "auto" else [mode]:
@@ -253,10 +255,10 @@ def jacobian_fd(
     """
     spec = JacobianSpec(fn, dim, inputs, outputs, input_output_mask, mode)
     check_eps(eps)
-    show = plots.shower(plot_jacobians)
+    show = plots.plotter(plot_jacobians)
     with evaluator_for(spec, perturbs=True) as evaluator:
-        sides = [*evaluator.inputs.values(), *evaluator.outputs.values()]
-        single = any(view.buffer.scalar is types.f32 for side in sides for view in side.views)
+        arguments = [*evaluator.inputs.values(), *evaluator.outputs.values()]
+        single = any(view.buffer.scalar is types.f32 for argument in arguments for view in argument.views)
         result = evaluator.differences(evaluator.steps(eps, single))
     show(result, f"Jacobian of {spec.name}, by differences")
     return result

@@ -34,7 +34,7 @@ def _require_matplotlib() -> None:
         raise ImportError("plotting a Jacobian needs Matplotlib: pip install 'kerngrad[plot]'") from error
 
 
-def shower(wanted: bool) -> Callable[[Jacobians, str], None]:
+def plotter(wanted: bool) -> Callable[[Jacobians, str], None]:
     """The function that shows a result for `plot_jacobians=wanted`. Without Matplotlib, this fails early."""
 
     def show(jacobians: Jacobians, title: str) -> None:

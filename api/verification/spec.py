@@ -139,7 +139,9 @@ class JacobianSpec:
         if self._mask is not None:
             pairs = [(_find(i, inputs, "input"), _find(o, outputs, "output")) for i, o in self._mask]
             return list(dict.fromkeys(pairs))
-        columns, rows = ([n for n, side in enumerate(sides) if side.arrays] for sides in (inputs, outputs))
+        columns, rows = (
+            [n for n, argument in enumerate(arguments) if argument.arrays] for arguments in (inputs, outputs)
+        )
         if not columns:
             raise ValueError(f"no input of {self.name} is a kg.Array with requires_grad")
         if not rows:
@@ -183,19 +185,21 @@ def _entries(mask: Any) -> list[Any]:
     return entries
 
 
-def _find(key: Any, sides: Sequence[FlatArgument], role: str) -> int:
-    names = [side.name for side in sides]
+def _find(key: Any, arguments: Sequence[FlatArgument], role: str) -> int:
+    names = [argument.name for argument in arguments]
     if isinstance(key, str) and key in names:
         position = names.index(key)
-    elif isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < len(sides):
+    elif isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < len(arguments):
         position = int(key)
     else:
         known = ", ".join(f"{n} or {name!r}" for n, name in enumerate(names)) or "none"
         raise ValueError(f"`input_output_mask` names no {role} with {key!r}; the {role}s are {known}")
-    if not (side := sides[position]).arrays:
-        has_floats = any(map(float_views, arrays_in(side.value)))
+    if not (argument := arguments[position]).arrays:
+        has_floats = any(map(float_views, arrays_in(argument.value)))
         flaw = (
-            "has no requires_grad" if has_floats else f"is {describe(side.value)}, not a kg.Array of floats"
+            "has no requires_grad"
+            if has_floats
+            else f"is {describe(argument.value)}, not a kg.Array of floats"
         )
-        raise ValueError(f"`input_output_mask` names the {role} `{side.name}`, which {flaw}")
+        raise ValueError(f"`input_output_mask` names the {role} `{argument.name}`, which {flaw}")
     return position

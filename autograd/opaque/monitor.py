@@ -19,7 +19,7 @@ from kerngrad.autograd.taint import (
     Taint,
     Window,
     checksum,
-    footprint,
+    store_key,
     taint_in,
     trace_taint,
     window,
@@ -31,7 +31,7 @@ from kerngrad.runtime.commands import Command, Copy
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, Monitor, blocks
 
-_MOST_NOTED = 64
+_MOST_SEEN_LAUNCHES = 64
 _uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
 """The constants that a function has cached while its launches were skipped, with their checksums."""
 
@@ -40,7 +40,7 @@ class _Staged(NamedTuple):
     """What a function will write to a captured buffer, if JAX ever runs the call that it has traced."""
 
     name: str
-    marks: ScalarMask
+    tainted: ScalarMask
     contents: int
     """The checksum of the buffer until then."""
 
@@ -48,7 +48,7 @@ class _Staged(NamedTuple):
 _staged: weakref.WeakKeyDictionary[Buffer, _Staged] = weakref.WeakKeyDictionary()
 
 
-class _Use:
+class _BufferState:
     """What a run has done with one buffer.
 
     Attributes:
@@ -59,14 +59,14 @@ class _Use:
         writes: the window of each write, with its footprint if it has one.
     """
 
-    __slots__ = ("is_launched", "is_own", "marks", "varies", "writes")
+    __slots__ = ("is_launched", "is_own", "tainted", "varies", "writes")
 
-    def __init__(self, is_own: bool, marks: ScalarMask | None = None) -> None:
-        self.is_own, self.marks, self.varies, self.is_launched = is_own, marks, False, False
+    def __init__(self, is_own: bool, tainted: ScalarMask | None = None) -> None:
+        self.is_own, self.tainted, self.varies, self.is_launched = is_own, tainted, False, False
         self.writes: set[tuple[Window, Hashable]] = set()
 
 
-class _Listener(recorders.BlockRecorder):
+class _PlaceholderRecorder(recorders.BlockRecorder):
     """Stands for a monitor among the open blocks. It is on no stack, so the monitor misses every command."""
 
     def __init__(self, monitor: Monitor) -> None:
@@ -101,10 +101,10 @@ class OpaqueCallMonitor(Monitor):
         self._enclosing = cast(OpaqueCallMonitor | None, recorders.thread.opaque_call)
         self._recorder: Any = None
         """The one that records the function."""
-        self._uses: weakref.WeakKeyDictionary[Buffer, _Use] = weakref.WeakKeyDictionary()
-        self._noted: set[tuple[object, ...]] = set()
-        """The launches that would change nothing in `_uses`, since they have been noted before."""
-        self._is_tracing = False
+        self._states: weakref.WeakKeyDictionary[Buffer, _BufferState] = weakref.WeakKeyDictionary()
+        self._seen_launches: set[tuple[object, ...]] = set()
+        """The launches that would change nothing in `_states`, since they have been noted before."""
+        self._in_dry_run = False
         self.nested = set()  # which keeps `blocks` alert
 
     @contextlib.contextmanager
@@ -112,41 +112,41 @@ class OpaqueCallMonitor(Monitor):
         """`varied` are the arguments with derivatives. They need be named only if nothing records the run."""
         for view in arguments:
             self.own(view.buffer)
-            self._uses[view.buffer].writes.add((window(view), None))
+            self._states[view.buffer].writes.add((window(view), None))
         for view in varied:
-            self._uses[view.buffer].varies = True
+            self._states[view.buffer].varies = True
         if self._trace:
             self._trace.start(arguments)
         thread = recorders.thread
         self._recorder, thread.opaque_call = thread.block, self
         try:
-            with blocks.entered(_Listener(self)):
+            with blocks.entered(_PlaceholderRecorder(self)):
                 yield
         finally:
             thread.opaque_call = self._enclosing
 
     def own(self, buffer: Buffer) -> None:
         """Note a buffer that the function has made."""
-        self._uses[buffer] = _Use(is_own=True)
-        self._noted.clear()  # It may have the address of one that is gone.
-        if self._enclosing is not None and buffer not in self._enclosing._uses:
+        self._states[buffer] = _BufferState(is_own=True)
+        self._seen_launches.clear()  # It may have the address of one that is gone.
+        if self._enclosing is not None and buffer not in self._enclosing._states:
             self._enclosing.own(buffer)
 
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that is about to get `requires_grad`, for a tape of the function's own."""
-        self._use(buffer)  # It is judged as it is now.
+        self._state(buffer)  # It is judged as it is now.
         if self._enclosing is not None:
             self._enclosing.own_parameter(buffer)
 
     def withholds(self, buffer: Buffer) -> bool:
         """Whether converting a buffer would lose a derivative that the function must not read."""
         enclosing = self._enclosing
-        return self._is_marked(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
+        return self._is_tainted(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
 
     def handles_alone(self, launch: Command) -> bool:
         """Note a launch, unless another monitor must hear of it too. That is quicker than an `MemoryUse`."""
         assert isinstance(launch, KernelLaunch)
-        if self._is_tracing:
+        if self._in_dry_run:
             return True
         recorder = (thread := recorders.thread).block
         for other in blocks.open:
@@ -164,39 +164,39 @@ class OpaqueCallMonitor(Monitor):
             if buffer.suspended or (buffer.foreign and (is_compared or position in launch.bound.written)):
                 return False
         key = launch.bound, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
-        if key not in self._noted:
-            if len(self._noted) >= _MOST_NOTED:
-                self._noted.clear()
-            self._launched(launch)
-            self._noted.add(key)
+        if key not in self._seen_launches:
+            if len(self._seen_launches) >= _MOST_SEEN_LAUNCHES:
+                self._seen_launches.clear()
+            self._on_launch(launch)
+            self._seen_launches.add(key)
         elif self._trace and recorder is self._recorder:
             self._trace.add_launch(launch)
         return True
 
-    def missed(self, recorder: Derivatives, access: MemoryUse) -> None:
-        if self.thread != threading.get_ident() or self._is_tracing:
+    def missed(self, recorder: Derivatives, use: MemoryUse) -> None:
+        if self.thread != threading.get_ident() or self._in_dry_run:
             return
-        if isinstance(access.command, KernelLaunch):
-            return self._launched(access.command)
+        if isinstance(use.command, KernelLaunch):
+            return self._on_launch(use.command)
         if self._trace and recorders.thread.block is self._recorder:
-            self._trace.add_write(access.command)
-        self._check_reads(access.reads)
-        varies = any(self._use(view.buffer).varies for view in access.reads)
-        for view in access.writes:
-            use = self._use(view.buffer)
-            self._vary(use, varies or (use.varies and not access.replaces))
-            use.writes.add((window(view), None))
-            if isinstance(access.command, Copy):
-                use.is_launched |= self._use(access.command.source.buffer).is_launched
-            if use.marks:
-                use.marks.clear(window(view))
+            self._trace.add_write(use.command)
+        self._check_reads(use.reads)
+        varies = any(self._state(view.buffer).varies for view in use.reads)
+        for view in use.writes:
+            state = self._state(view.buffer)
+            self._set_varies(state, varies or (state.varies and not use.replaces))
+            state.writes.add((window(view), None))
+            if isinstance(use.command, Copy):
+                state.is_launched |= self._state(use.command.source.buffer).is_launched
+            if state.tainted:
+                state.tainted.clear(window(view))
 
-    def _use(self, buffer: Buffer) -> _Use:
-        if (use := self._uses.get(buffer)) is None:
-            use = self._uses[buffer] = _Use(False, self._forbidden(buffer))
-        return use
+    def _state(self, buffer: Buffer) -> _BufferState:
+        if (state := self._states.get(buffer)) is None:
+            state = self._states[buffer] = _BufferState(False, self._initial_taint(buffer))
+        return state
 
-    def _forbidden(self, buffer: Buffer) -> ScalarMask | None:
+    def _initial_taint(self, buffer: Buffer) -> ScalarMask | None:
         """The scalars of a captured buffer that have a derivative."""
         if buffer.scalar.kind != "f" or self._infers_shapes:
             return None
@@ -205,79 +205,85 @@ class OpaqueCallMonitor(Monitor):
         if self._block and not is_live:
             return None
         if (is_live and not (taint and self._block)) or (self._flags and buffer.requires_grad):
-            return ScalarMask.on_all_of(buffer)
+            return ScalarMask.full(buffer)
         return taint
 
     # Launches
 
-    def _launched(self, launch: KernelLaunch) -> None:
+    def _on_launch(self, launch: KernelLaunch) -> None:
         views, bound = launch.views, launch.bound
         if _uncomputed:
             self._check_computed([views[n] for n in bound.analyses.reads.arrays])
-        uses, writes = [self._use(view.buffer) for view in views], {}
+        states, writes = [self._state(view.buffer) for view in views], {}
         for n, (_, _, offset, shape) in bound.writes.of(views, launch.scalars).items():
-            key = None if uses[n].is_own else footprint(launch, n)
+            key = None if states[n].is_own else store_key(launch, n)
             writes[n] = (views[n].offset + offset, shape, views[n].strides), key
-            uses[n].writes.add(writes[n])
-            uses[n].is_launched = True
+            states[n].writes.add(writes[n])
+            states[n].is_launched = True
         if self._infers_shapes and _staged:
             self._check_staged([launch.region(bound.analyses.reads, n) for n in bound.analyses.reads.arrays])
         if self._trace and recorders.thread.block is self._recorder:
-            self._transcribe(launch, self._trace, uses, writes)
-        for use in uses:
-            if use.marks:
-                self._check_launch(launch, uses, writes)
+            self._add_to_trace(launch, self._trace, states, writes)
+        for state in states:
+            if state.tainted:
+                self._check_launch(launch, states, writes)
                 break
         reads = bound.analyses.reads.arrays
-        if sources := [n for n in reads if uses[n].varies and not recorders.is_constant(views[n].buffer)]:
+        if sources := [n for n in reads if states[n].varies and not recorders.is_constant(views[n].buffer)]:
             # Only the compiler can say which arrays depend on these. For its own that hardly matters.
-            is_settled = all(uses[n].is_own or uses[n].varies for n in writes)
-            for n in writes if is_settled else _receivers(launch, sources):
-                self._vary(uses[n], True)
+            is_known = all(states[n].is_own or states[n].varies for n in writes)
+            for n in writes if is_known else _receivers(launch, sources):
+                self._set_varies(states[n], True)
 
-    def _vary(self, use: _Use, varies: bool) -> None:
-        if use.varies != varies:
-            use.varies = varies
-            self._noted.clear()
+    def _set_varies(self, state: _BufferState, varies: bool) -> None:
+        if state.varies != varies:
+            state.varies = varies
+            self._seen_launches.clear()
 
-    def _transcribe(
-        self, launch: KernelLaunch, trace: TraceDigest, uses: Sequence[_Use], writes: Mapping[int, Any]
+    def _add_to_trace(
+        self,
+        launch: KernelLaunch,
+        trace: TraceDigest,
+        states: Sequence[_BufferState],
+        writes: Mapping[int, Any],
     ) -> None:
         for n in launch.analyses.reads.arrays:
             buffer = launch.views[n].buffer
-            if n in writes and not (uses[n].is_own or self._infers_shapes or trace.knows(buffer)):
+            if n in writes and not (states[n].is_own or self._infers_shapes or trace.knows(buffer)):
                 # The launch may well store each scalar before it loads it.
-                marks = ScalarMask.on_all_of(buffer)
-                if buffer.scalar.kind == "f" and not self._trace_taint(launch, {buffer: marks}):
-                    trace.add_scratch([] if marks.meets(writes[n][0]) else [buffer])
+                tainted = ScalarMask.full(buffer)
+                if buffer.scalar.kind == "f" and not self._trace_taint(launch, {buffer: tainted}):
+                    trace.add_scratch([] if tainted.intersects(writes[n][0]) else [buffer])
         trace.add_launch(launch)
 
-    def _check_launch(self, launch: KernelLaunch, uses: Sequence[_Use], writes: Mapping[int, Any]) -> None:
+    def _check_launch(
+        self, launch: KernelLaunch, states: Sequence[_BufferState], writes: Mapping[int, Any]
+    ) -> None:
         views, reads = launch.views, launch.analyses.reads
         read = [
             n
             for n in reads.arrays
-            if uses[n].marks and not recorders.is_constant(views[n].buffer)
-            if self._is_marked(launch.region(reads, n))
+            if states[n].tainted and not recorders.is_constant(views[n].buffer)
+            if self._is_tainted(launch.region(reads, n))
         ]
         if read and not _receivers(launch, read):
             read = []
-        doubtful = {views[n].buffer: marks for n in read if (marks := uses[n].marks)}
+        undecided = {views[n].buffer: tainted for n in read if (tainted := states[n].tainted)}
         for n, (part, key) in writes.items():
-            if (marks := uses[n].marks) and marks.meets(part):
-                if key in marks.stores and views[n].buffer not in doubtful:
-                    marks.clear(part)  # It overwrites just what it wrote before.
+            if (tainted := states[n].tainted) and tainted.intersects(part):
+                if key in tainted.store_keys and views[n].buffer not in undecided:
+                    tainted.clear(part)  # It overwrites just what it wrote before.
                 else:
-                    doubtful[views[n].buffer] = marks
-        if doubtful and self._trace_taint(launch, doubtful) and read:
+                    undecided[views[n].buffer] = tainted
+        if undecided and self._trace_taint(launch, undecided) and read:
             raise self._refusal(views[read[0]].buffer)
 
-    def _trace_taint(self, launch: KernelLaunch, marked: Mapping[Buffer, ScalarMask]) -> bool:
-        self._is_tracing = True
+    def _trace_taint(self, launch: KernelLaunch, masks: Mapping[Buffer, ScalarMask]) -> bool:
+        self._in_dry_run = True
         try:
-            return trace_taint(launch, marked)
+            return trace_taint(launch, masks)
         finally:
-            self._is_tracing = False
+            self._in_dry_run = False
 
     # Other reads
 
@@ -289,7 +295,7 @@ class OpaqueCallMonitor(Monitor):
 
     def _check_computed(self, views: Iterable[View]) -> None:
         for buffer in [view.buffer for view in views if view.buffer in _uncomputed]:
-            if self._use(buffer).writes or _uncomputed[buffer] != checksum(buffer.whole()):
+            if self._state(buffer).writes or _uncomputed[buffer] != checksum(buffer.whole()):
                 _uncomputed.pop(buffer, None)
             else:
                 raise Error(
@@ -303,7 +309,11 @@ class OpaqueCallMonitor(Monitor):
         """JAX may drop or reorder two calls that no argument connects, and then no run could tell."""
         for view in views:
             staged = _staged.get(view.buffer)
-            if staged is None or self._use(view.buffer).writes or not staged.marks.meets(window(view)):
+            if (
+                staged is None
+                or self._state(view.buffer).writes
+                or not staged.tainted.intersects(window(view))
+            ):
                 continue
             if staged.contents == checksum(view.buffer.whole()):
                 raise GradientError(
@@ -319,15 +329,15 @@ class OpaqueCallMonitor(Monitor):
         if self._infers_shapes:
             self._check_staged(views)
         for view in views:
-            if self._is_marked(view) and not recorders.is_constant(view.buffer):
+            if self._is_tainted(view) and not recorders.is_constant(view.buffer):
                 raise self._refusal(view.buffer)
 
-    def _is_marked(self, view: View) -> bool:
-        return (marks := self._use(view.buffer).marks) is not None and marks.meets(window(view))
+    def _is_tainted(self, view: View) -> bool:
+        return (tainted := self._state(view.buffer).tainted) is not None and tainted.intersects(window(view))
 
     def _refusal(self, buffer: Buffer) -> GradientError:
-        if isinstance(marks := self._use(buffer).marks, Taint):
-            message = f"in which an earlier call of {marks.name} left a derivative"
+        if isinstance(tainted := self._state(buffer).tainted, Taint):
+            message = f"in which an earlier call of {tainted.name} left a derivative"
             hint = "Pass the state in as an argument and return it as a result"
         else:
             message, hint = "that is a parameter or depends on one", "Pass it as an argument"
@@ -339,35 +349,35 @@ class OpaqueCallMonitor(Monitor):
 
     # After the run
 
-    def leave(self, private: Collection[Buffer] = ()) -> None:
+    def taint_writes(self, private: Collection[Buffer] = ()) -> None:
         """Mark the derivatives that the run has left in arrays, apart from `private` ones."""
         outer, recorder = self._outer, self._recorder
-        for buffer, use in list(self._uses.items()):
-            if not use.writes or buffer.is_dropped() or buffer in private:
+        for buffer, state in list(self._states.items()):
+            if not state.writes or buffer.is_dropped() or buffer in private:
                 continue
-            if self._infers_shapes and use.is_own and use.is_launched and not use.varies:
+            if self._infers_shapes and state.is_own and state.is_launched and not state.varies:
                 _uncomputed[buffer] = checksum(buffer.whole())
             if not self._infers_shapes:
                 _staged.pop(buffer, None)
-            elif use.varies:
+            elif state.varies:
                 _staged[buffer] = staged = _Staged(self._name, ScalarMask(buffer), checksum(buffer.whole()))
-                for part, _ in use.writes:
-                    staged.marks.add(part)
+                for part, _ in state.writes:
+                    staged.tainted.add(part)
             if self._infers_shapes or buffer.scalar.kind != "f":
                 continue
-            taint = taint_in(buffer, self._block) if use.marks is None else use.marks
+            taint = taint_in(buffer, self._block) if state.tainted is None else state.tainted
             taint = taint if isinstance(taint, Taint) else None
-            varies = use.varies or (recorder is not None and recorder.carries(buffer))
-            was_live = outer is not None and not use.is_own and outer.carries(buffer)
+            varies = state.varies or (recorder is not None and recorder.carries(buffer))
+            was_live = outer is not None and not state.is_own and outer.carries(buffer)
             if was_live or (varies and self._block):
                 assert outer is not None
                 outer.monitor.lose(buffer, self._cause())
             if varies and (taint or not was_live):
                 taint = taint or Taint(buffer, self._name, self._block)
-                for part, key in use.writes:
+                for part, key in state.writes:
                     taint.add(part)
-                    taint.stores.update([key] if key else [])
-            if taint and buffer.foreign and not use.is_own:
+                    taint.store_keys.update([key] if key else [])
+            if taint and buffer.foreign and not state.is_own:
                 taint.contents = checksum(buffer.whole())
 
     def _cause(self) -> Cause:

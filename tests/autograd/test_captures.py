@@ -1,4 +1,4 @@
-"""What a `CustomOp` captures. `test_framework_captures.py` has the same for `torch_op` and `jax_op`."""
+"""What a `CustomOp` captures. `test_framework_captures.py` tests that for `torch_op` and `jax_op`."""
 
 import numpy as np
 import pytest

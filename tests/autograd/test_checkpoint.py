@@ -121,7 +121,7 @@ def test_the_results_of_atomics_are_kept_and_the_rest_replayed(rng):
     assert count.item() == 40
 
 
-def test_a_log_that_can_be_made_again_is_not_kept_and_prints_come_once(rng, capsys):
+def test_residuals_that_can_be_made_again_are_not_kept_and_prints_come_once(rng, capsys):
     @kg.kernel
     def chain(x):
         for j in range(1, x.shape[1]):

@@ -66,7 +66,7 @@ def test_the_summary_says_what_each_launch_saved_and_why():
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])
-def test_the_summary_accounts_for_logs_shared_memory_and_checkpoints(checkpoint):
+def test_the_summary_accounts_for_residuals_shared_memory_and_checkpoints(checkpoint):
     x, y, count = kg.ones(100, requires_grad=True), kg.zeros(100), kg.zeros((), int)
     shared = kg.from_dlpack(x[:].copy(), requires_grad=True)
     shared.__dlpack__()
@@ -76,7 +76,7 @@ def test_the_summary_accounts_for_logs_shared_memory_and_checkpoints(checkpoint)
         for _ in range(9):
             square[100](y, y)
     text = tape.summary()
-    assert "`x`, since others can write its memory" in text and "a log, since" in text
+    assert "`x`, since others can write its memory" in text and "residuals, since" in text
     assert ("a checkpoint, from which" in text) == ("order of its threads" in text) == checkpoint
     assert sum(int(row[-2].replace(",", "")) for row in rows(text)[:-1]) == tape.nbytes
 

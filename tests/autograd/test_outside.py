@@ -87,7 +87,7 @@ class SumOfSines(kg.CustomOp):
 @pytest.mark.parametrize(
     "work", [SumOfSines.apply, lambda x: kg.linspace(x[0], x[1], 3), lambda x: kg.arange(x[0], 9.0)]
 )
-def test_so_is_what_it_computed_on_the_host(work, mode):
+def test_what_another_thread_computed_on_the_host_is_refused(work, mode):
     with refused("another thread computed"):
         slope(lambda x: kg.sum(in_a_thread(lambda: work(x))), mode)
     assert slope(lambda x: kg.sum(in_a_thread(lambda: work(kg.detach(x)))), mode) == 0
@@ -96,7 +96,7 @@ def test_so_is_what_it_computed_on_the_host(work, mode):
 @pytest.mark.cpu_only
 @every_mode
 @pytest.mark.parametrize("wrap", [kg.array, kg.asarray, lambda data: data])
-def test_so_is_what_it_stored_in_a_numpy_argument(wrap, mode):
+def test_what_another_thread_stored_in_a_numpy_argument_is_refused(wrap, mode):
     def f(x, is_used):
         data = np.zeros(3)
         in_a_thread(lambda: squared(x, data))

@@ -92,7 +92,7 @@ def test_a_few_writes_to_a_large_array_save_a_few(kernel, checkpoint, rng):
     assert_close(x.grad, expected, 1e-12)
 
 
-def test_writes_that_cannot_be_foreseen_or_are_too_many_are_saved_whole(rng):
+def test_writes_that_are_not_inspectable_or_are_too_many_are_saved_whole(rng):
     @kg.kernel
     def append(x, used):
         x[kg.atomic_add(used, (), 1)] = kg.vec2(7.0)
@@ -131,7 +131,7 @@ def tile(x, y, n):
         y[i * n + j] = x[i, j] ** 2
 
 
-def test_a_flattened_store_needs_no_log_unless_it_collides():
+def test_a_flattened_store_needs_no_residuals_unless_it_collides():
     x, y = parameter(np.arange(1.0, 13.0).reshape(3, 4)), doubles(12)
     with kg.Tape() as tape:
         tile[3, 4](x, y, 4)
@@ -165,12 +165,12 @@ def random_index(rng, nodes, depth):
 
 
 @pytest.mark.cpu_only
-def test_footprints_hold_what_is_touched_and_distinct_stores_are_distinct(rng):
+def test_regions_hold_what_is_touched_and_disjoint_stores_are_disjoint(rng):
     views, proofs = kg.zeros(60).views, 0
     for _ in range(3000):
         nodes, dim = [], tuple(map(int, rng.randint(1, 5, 2)))
         indices = [random_index(rng, nodes, 3) for _ in range(rng.randint(1, 3))]
-        indexing = AccessSet(nodes, [Access(0, "store", (n,), -1, (), ()) for n, _ in indices])
+        accesses = AccessSet(nodes, [Access(0, "store", (n,), -1, (), ()) for n, _ in indices])
         with np.errstate(all="ignore"):
             touched = {
                 (place, thread)
@@ -178,9 +178,9 @@ def test_footprints_hold_what_is_touched_and_distinct_stores_are_distinct(rng):
                 for thread, place in enumerate(function(np.indices(dim).reshape(2, -1)))
                 if 0 <= place < 60
             }
-        start, stop, _, _ = Regions(indexing)(dim, views, b"")[0]
+        start, stop, _, _ = Regions(accesses)(dim, views, b"")[0]
         assert all(start <= 4 * place < stop for place, _ in touched)
-        if DisjointStores(indexing)(dim, views, b""):
+        if DisjointStores(accesses)(dim, views, b""):
             proofs += 1
             assert len(dict(touched)) == len(touched)
     assert proofs > 200

@@ -155,7 +155,7 @@ def test_an_input_that_the_function_fills_has_no_effect(jacobian):
     assert_array_equal(x.numpy(), [1, 2])
 
 
-def test_the_same_holds_in_a_hessian():
+def test_an_input_that_the_function_fills_has_no_effect_on_a_hessian():
     def program(x, y):
         x.fill(2)
         return kg.sum(x * y * y)
