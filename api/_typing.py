@@ -1,7 +1,7 @@
 """kerngrad's types as a type checker sees them. Nothing imports this at run time.
 
-There they are objects, which a checker does not accept as annotations. Types that convert to each other in a
-kernel are the same here.
+At run time they are objects, which a checker does not accept as annotations. Types that convert to each other
+in a kernel are the same here.
 """
 
 import builtins
@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 
 class _Tensor:
+    """The base of the vectors and matrices, whose operators accept anything."""
+
     shape: tuple[int, ...]
     dtype: Any
 

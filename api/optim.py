@@ -45,6 +45,8 @@ def _is_group_with_settings(item: object) -> bool:
 
 
 class _Optimizer(abc.ABC):
+    """The base of the optimizers. It keeps a `_Slot` for each parameter, and a subclass gives the update."""
+
     def __init__(self, params: Any) -> None:
         params = list(params) if isinstance(params, Iterator | ValuesView) else params
         if isinstance(params, list | tuple) and any(map(_is_group_with_settings, params)):

@@ -227,6 +227,7 @@ def describe_array(array: Array) -> dict[str, Any]:
 
 
 def _name_of_block() -> str:
+    """A random name for the open block, by which it recognises a live array that it has pickled."""
     block = recorders.thread.block
     return "" if block is None else _block_names.setdefault(block.monitor, os.urandom(16).hex())
 
@@ -269,6 +270,7 @@ def _read(array: Array) -> Leaves:
 
 
 def _usable(device: str) -> str:
+    """The name of the device to load an array on: its own, or with a warning the CPU."""
     try:
         return get_device(device).name
     except DeviceError as error:

@@ -28,7 +28,7 @@ from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, View
 
 _WORTH_COMPARING = 4096
-"""The bytes from which an array's changes are listed, rather than the array copied."""
+"""From this many bytes on, a launch's result is kept as a list of changes rather than as a copy."""
 
 
 class KeptResult(NamedTuple):
@@ -74,12 +74,13 @@ class CheckpointingRecorder(TapeRecorder):
         self.undo_log.segments[-1].entries.append(node)
 
     def _keep(self, entry: Command | KeptLaunch, views: list[View]) -> Segment:
+        """Append a command to the current segment, hook the buffers of `views`, and return the segment."""
         # An allocation weighs nothing, so that it stays with the launch that fills it.
         segment = self.undo_log.segment_for(weight=type(entry) is not Alloc)
         segment.entries.append(entry)
         for view in views:
             segment.used.add(view.buffer)
-            self.undo_log.need(view.buffer, 0, 0)  # to hear of writes that are not recorded
+            self.undo_log.need(view.buffer, 0, 0)  # to be told of writes that are not recorded
         return segment
 
     def _handle_host_command(self, command: Command) -> None:
@@ -96,6 +97,7 @@ class CheckpointingRecorder(TapeRecorder):
         super()._handle_host_command(command)
 
     def _keep_copy(self, command: Copy) -> None:
+        """Keep a `Copy` for the replay. A foreign source may change unseen, so it is copied now."""
         target, source = command.target, command.source
         if source.buffer.foreign and not target.buffer.foreign:
             self._keep(Copy(target, self.undo_log.pin(source, [source])), [target])
@@ -130,6 +132,7 @@ class CheckpointingRecorder(TapeRecorder):
         self.pass_on(launch)
 
     def _run_keeping_results(self, kept: KeptLaunch) -> None:
+        """Run a launch that a replay could not repeat, and keep all that it writes."""
         launch, node = kept.launch, kept.node
         regions = [region for region in launch.writes if region.nbytes and not region.buffer.foreign]
         spans = [region.buffer.flat(region.start, region.stop) for region in regions]
@@ -164,6 +167,7 @@ class CheckpointingRecorder(TapeRecorder):
                 del memory.clones[buffer]
 
     def _reverse_segment(self, segment: Segment, memory: RestoredMemory, backward: BackwardPass) -> None:
+        """Replay a segment from its start to rematerialize its values, and sweep over its nodes."""
         replay = _SegmentReplay(memory)
         try:
             for entry in segment.entries:
@@ -217,6 +221,7 @@ class _SegmentReplay:
         return view.on(self.memory.clone(view.buffer))
 
     def _launch(self, kept: KeptLaunch) -> None:
+        """Run a launch again without its prints, or restore its results if they were kept."""
         launch = kept.launch.on(self._arguments(kept))
         launch.sink, prints = self._sink, launch.analyses.memory.prints
         node = kept.node.replayed_as(launch) if kept.node and kept.node.planned else None
@@ -280,5 +285,6 @@ def _is_intact(segment: Segment) -> bool:
 
 
 def _rewind(segment: Segment, memory: RestoredMemory) -> None:
+    """Return restored memory to the start of a segment."""
     for part in reversed(segment.saved):
         part.restore(memory)

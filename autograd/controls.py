@@ -122,6 +122,7 @@ def zero_grad(*values: Any) -> None:
 
 
 def _update(value: Any, data: Any, replace: bool) -> None:
+    """Replace or add to the gradients of the arrays in a structure."""
     with recorders.paused():
         pairs: list[tuple[View, View]] = []  # Everything is checked before anything changes.
         for array, part in _paired(value, data):
@@ -135,6 +136,7 @@ def _update(value: Any, data: Any, replace: bool) -> None:
 
 
 def _paired(value: Any, data: Any) -> Iterator[tuple[Array, Any]]:
+    """Each array in a structure, with the part of `data` that corresponds to it."""
     if isinstance(value, Array):
         yield value, data
     elif (ours := parts(value)) and arrays_in(value):

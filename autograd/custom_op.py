@@ -1,4 +1,4 @@
-"""`kg.CustomOp`: a step on the host with derivative rules of its own."""
+"""`kg.CustomOp`: an operation on the host, with derivative rules of its own."""
 
 from __future__ import annotations
 
@@ -77,6 +77,7 @@ class CustomOp:
 
 
 def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], monitor: OpaqueCallMonitor | None) -> Any:
+    """Run `eval` on read-only copies of the inputs, and return copies of its results."""
     pairs: list[tuple[View, View]] = []
 
     def read_only(array: Array) -> Array:
@@ -96,7 +97,7 @@ def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], monitor: OpaqueCallM
 
 
 def _attribute_arrays(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
-    """The arrays that are attributes of the instance: those that others can reach too, or the rest."""
+    """The arrays among an op's attributes: if `shared` those that others can reach too, else the rest."""
     found, attributes = [], vars(op)
     for name in [name for name, value in attributes.items() if isinstance(value, Array | np.ndarray)]:
         base = attributes[name]._base if isinstance(attributes[name], Array) else attributes[name].base
@@ -113,17 +114,19 @@ def _float_arrays(value: Any) -> list[Array]:
     return [array for array in found if float_views(array)]
 
 
-_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""By the id of an array, its latest copy, which serves all steps of a tape that find it unchanged."""
+_copies: weakref.WeakValueDictionary[int, Array | NDArray[Any]] = weakref.WeakValueDictionary()
+"""The latest copy of each array, by the array's id. All nodes that find the array unchanged share it."""
 
 
 def _fingerprint(array: Array | NDArray[Any]) -> object:
+    """A value that changes with an array's type, shape or contents."""
     if isinstance(array, Array):
         return array.dtype, array.device, [(view.shape, checksum(view)) for view in array.views]
     return array.dtype, array.shape, 0 if array.dtype.hasobject else checksum(array)
 
 
 def _shared_copy(array: Array | NDArray[Any]) -> Any:
+    """A copy of an array, which is an earlier one if the array has not changed since."""
     copy = _copies.get(id(array))
     if type(copy) is not type(array) or _fingerprint(copy) != _fingerprint(array):
         with recorders.paused():
@@ -132,6 +135,7 @@ def _shared_copy(array: Array | NDArray[Any]) -> Any:
 
 
 def _frame(op: CustomOp, method: str = "eval") -> Frame:
+    """The source location of one of an op's methods, for an error."""
     code = getattr(getattr(type(op), method), "__code__", CustomOp.eval.__code__)
     return Frame(code.co_filename, code.co_firstlineno, 1, method)
 
@@ -144,7 +148,7 @@ def _require_rule(op: CustomOp, rule: str) -> None:
 
 
 def _call_rule(op: CustomOp, rule: str, arguments: Sequence[Array], wanted: Any) -> list[tuple[View, View]]:
-    """Run a rule, and give each view of floats in `wanted` with the derivative that it returned for that."""
+    """Run `vjp` or `jvp`, and pair each view of floats in `wanted` with the derivative returned for it."""
     result, targets = getattr(op, rule)(*arguments), _float_arrays(wanted)
     results = list(result) if isinstance(result, list | tuple) else [result]
     if len(results) != len(targets) and isinstance(wanted, tuple) and len(results) == len(wanted):
@@ -217,7 +221,7 @@ class _CustomNode(Node):
         _require_rule(self.op, "vjp")
         for array, copy in self.saved:
             if _fingerprint(array) != _fingerprint(copy):
-                with recorders.paused():  # The rule may write to it, and other steps may share the copy.
+                with recorders.paused():  # The rule may write to it, and other nodes may share the copy.
                     vars(self.op).update({k: copy.copy() for k, v in vars(self.op).items() if v is array})
         self.saved = []
         needed.update(self.live)

@@ -23,7 +23,7 @@ from kerngrad.runtime.monitor import blocks
 
 
 class _Published(threading.local):
-    """The duals that this thread's blocks have left on arrays."""
+    """The buffers on which this thread's blocks have left duals, or lost them."""
 
     def __init__(self) -> None:
         self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -33,7 +33,7 @@ _published = _Published()
 
 
 class _Expiry(write_hooks.WriteHook):
-    """Ends duals, since a value that is written outside forward mode has no tangent."""
+    """A write hook that drops or zeroes a dual, since a value written outside forward mode has no tangent."""
 
     def before_write(self, view: View, command: object, position: int) -> None:
         buffer = view.buffer
@@ -57,7 +57,7 @@ def _forget(buffer: Buffer) -> None:
 
 
 class HiddenDuals:
-    """Takes their duals off buffers whose writes will be rolled back, so that the writes do not end them."""
+    """Takes the duals off buffers whose writes will be rolled back, so that `_Expiry` spares them."""
 
     def __init__(self) -> None:
         self._duals: dict[Buffer, Buffer] = {}
@@ -148,6 +148,7 @@ class FwdMode:
 
 
 def set_tangents(recorder: TangentRecorder, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
+    """Give each parameter its seed as its tangent."""
     # Backward, so that a default seed's 1 survives where parameters overlap.
     for parameter, seed in reversed(list(zip(parameters, seeds, strict=True))):
         for view, source in zip(float_views(parameter), float_views(seed), strict=True):

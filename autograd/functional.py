@@ -1,7 +1,7 @@
 """Derivatives of Python functions of arrays. Unlike `Tape` and `FwdMode`, these leave no trace on arrays.
 
 They go by the arrays that they are given, not by `requires_grad`, and touch no `grad` or `dual`. Call
-them inside `recording.hidden()`.
+them inside `recorders.hidden()`.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _SECOND_ORDER = Cause(
 
 
 class Pullback:
-    """A recording of what the block does, to be differentiated by what `inputs` hold before it."""
+    """Reverse mode by what `inputs` hold now. Run code inside `recording()`, and then call it with seeds."""
 
     def __init__(self, inputs: Sequence[Array], checkpoint: bool = False) -> None:
         self.recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(flags=False)
@@ -46,7 +46,7 @@ class Pullback:
         return recorders.block(self.recorder)
 
     def __call__(self, seeds: Sequence[tuple[Array, Array]], retain: bool = True) -> list[Array]:
-        """The gradient of each input, given outputs and a seed of the same form for each."""
+        """The gradient of each input, given pairs of an output and a seed of the same shape and type."""
         views = [
             pair for out, seed in seeds for pair in zip(float_views(out), float_views(seed), strict=True)
         ]
@@ -72,7 +72,7 @@ class Pullback:
 
 
 class Pushforward:
-    """Forward mode on what the block does. Each seed is the tangent of a view of floats before it."""
+    """Forward mode on the code inside `recording()`. Each seed is the initial tangent of a view of floats."""
 
     def __init__(
         self, seeds: Sequence[tuple[View, View | None]], outer: recorders.BlockRecorder | None = None
@@ -95,7 +95,7 @@ class Pushforward:
             return output.dual
 
     def tangent(self, view: View) -> View:
-        """That of a view of floats, once the block has ended."""
+        """The tangent of a view of floats, once the recording has ended."""
         self.recorder.monitor.check(view)
         return self.recorder.tangent(view)
 

@@ -40,8 +40,8 @@ class LossUpdates(write_hooks.BulkHook):
 
     def before_write(self, view: View, command: object, position: int) -> None:
         buffer = view.buffer
-        builds_on_it = isinstance(command, KernelLaunch) and position in command.analyses.reads.arrays
-        if builds_on_it and not recorders.thread.no_grad and not _is_another_evaluation():
+        is_update = isinstance(command, KernelLaunch) and position in command.analyses.reads.arrays
+        if is_update and not recorders.thread.no_grad and not _is_another_evaluation():
             if buffer not in self._before:
                 self._before[buffer] = untracked.copy_range(buffer, 0, buffer.nbytes)
             self._updated[buffer].add(range(view.start, view.stop))

@@ -16,15 +16,18 @@ from kerngrad.runtime.monitor import Cause, Monitor, blocks
 
 
 class NestedCall:
+    """The buffers that one such call has affected, and those of them that the block loses."""
+
     def __init__(self) -> None:
         self.reached: MutableSet[Buffer] = weakref.WeakSet()
         """The buffers that the call has computed from live ones, and the live ones that it has written."""
         self.lost: set[Buffer] = set()
-        """For the call to fill, with those that it does not put back and with its results."""
+        """The call puts its results here, and the reached buffers that it does not restore."""
 
 
 @contextlib.contextmanager
 def nested_call(cause: Cause) -> Iterator[NestedCall]:
+    """Monitor a call inside the open block, if any. At its end, the block loses `lost` with `cause`."""
     call, recorder = NestedCall(), recorders.thread.block
     if recorder is None or recorders.thread.no_grad:
         yield call

@@ -19,11 +19,15 @@ _SHARED = "`{}`, since others can write its memory"
 
 
 class _Item(NamedTuple):
+    """Something that is saved for a launch: its size, and the text that says what and why."""
+
     nbytes: int
     what: str
 
 
 class _Row(NamedTuple):
+    """A launch, with all that is saved for it."""
+
     kernel: str
     dim: tuple[int, ...]
     is_active: bool
@@ -31,6 +35,7 @@ class _Row(NamedTuple):
 
 
 def summary(recorder: TapeRecorder) -> Text:
+    """The table of a tape's launches, and a line with the total of its memory."""
     rows = (
         _checkpointed_rows(recorder) if isinstance(recorder, CheckpointingRecorder) else _plain_rows(recorder)
     )
@@ -43,21 +48,21 @@ def summary(recorder: TapeRecorder) -> Text:
         for nbytes, what in row.saved or [_Item(0, f"nothing: {why_not}")]:
             cells.append([*head, f"{nbytes:,}", what])
             head = [""] * 3
-    held, shares = retained_by(recorder), []
-    if (rest := held.contents - sum(item.nbytes for row in rows for item in row.saved)) > 0:
+    retained, shares = retained_by(recorder), []
+    if (rest := retained.contents - sum(item.nbytes for row in rows for item in row.saved)) > 0:
         shares.append(f"{rest:,} are host data, or arrays that you have dropped and it still refers to")
-    if held.records:
-        shares.append(f"{held.records:,} are its records of launches and arrays")
-    total = f"The tape holds {held.nbytes:,} bytes" + ", of which " * bool(shares) + ", and ".join(shares)
+    if retained.records:
+        shares.append(f"{retained.records:,} are its records of launches and arrays")
+    total = f"The tape holds {retained.nbytes:,} bytes" + ", of which " * bool(shares) + ", and ".join(shares)
     return Text(table(["launch", "kernel", "dim", "bytes", "saved"], cells, "><<><") + f"\n{total}.")
 
 
 def _plain_rows(recorder: TapeRecorder) -> list[_Row]:
-    """What a write saves counts for the last launch whose adjoint reads that array."""
+    """The rows of a plain tape. A save counts for the last launch whose adjoint reads that array."""
     rows: list[_Row] = []
     readers: dict[Buffer, tuple[_Row, str]] = {}
     written: set[int] = set()
-    """By the launch that has just kept."""
+    """The ids of the buffers that the latest node writes, if that is a launch."""
     counted: set[Buffer] = set()
     for entry in recorder.entries:
         if isinstance(entry, LaunchNode):
@@ -88,7 +93,7 @@ def _plain_rows(recorder: TapeRecorder) -> list[_Row]:
 
 
 def _checkpointed_rows(recorder: CheckpointingRecorder) -> list[_Row]:
-    """A checkpoint counts for the first launch after it."""
+    """The rows of a checkpointed tape. A checkpoint counts for the first launch after it."""
     rows: list[_Row] = []
     counted: set[Buffer] = set()
     for segment in recorder.undo_log.segments:
@@ -110,10 +115,9 @@ def _checkpointed_rows(recorder: CheckpointingRecorder) -> list[_Row]:
 
 
 def _residuals(node: LaunchNode) -> Iterator[_Item]:
+    """The items for a launch's residuals. There are none yet if a replay will make them."""
     nbytes = 0
-    for extra, view in zip(
-        node.activity.summary.extras, node.residuals, strict=False
-    ):  # A replay may be what makes them.
+    for extra, view in zip(node.activity.summary.extras, node.residuals, strict=False):
         if extra.role is Role.FINAL:
             what = f"`{_name(node.launch, extra.source)}` as it left it, to tell whose atomic won"
             yield _Item(view.buffer.nbytes, what)
@@ -126,6 +130,7 @@ def _residuals(node: LaunchNode) -> Iterator[_Item]:
 
 
 def _counted_once(copy: Buffer, what: str, counted: set[Buffer]) -> _Item:
+    """The item for a copy, whose bytes count only for the first launch that shares it."""
     if copy in counted:
         return _Item(0, f"{what}; an earlier copy is equal")
     counted.add(copy)

@@ -38,13 +38,18 @@ def run_augmented(launch: KernelLaunch, activity: LaunchActivity, quiet: bool = 
 
 
 def _run(launch: KernelLaunch, code: CompiledVariant, pages: int | None) -> list[View]:
+    """Submit the augmented primal with new extra arrays, and return those."""
     extras = workspace.allocate(launch, code.extras, pages)
     submit_untracked(VariantLaunch(launch, code, extras))
     return extras
 
 
 def _run_with_guessed_room(launch: KernelLaunch, code: CompiledVariant) -> list[View]:
-    """For a device on which unused pages cost memory. The guess that sufficed is kept for the next launch."""
+    """Guess how many pages the residuals need, and retry with more until they fit.
+
+    This is for a device on which unused pages cost memory. The guess that sufficed is kept for the next
+    launch.
+    """
 
     def pages() -> int:
         return min(math.prod(launch.dim) * code.pages_per_thread, MAX_EXTENT)

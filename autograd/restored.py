@@ -28,7 +28,7 @@ class RestoredMemory:
         return view
 
     def clone(self, buffer: Buffer) -> Buffer:
-        """A copy of a buffer that may be written. A saved one may not, since the tape may be run again."""
+        """A writable copy of a buffer. What was saved must not be written, as the tape may be run again."""
         if buffer not in self.clones:
             _, start, source = self.saved.pop(buffer, (buffer, 0, buffer))
             clone = self.clones[buffer] = untracked.allocate(buffer.device, buffer.scalar, buffer.nbytes)
@@ -49,7 +49,7 @@ class SavedBuffer(NamedTuple):
 
 
 class SavedPart(Protocol):
-    """What some or all of the scalars of a view held."""
+    """The saved values of some or all of the scalars of a view."""
 
     @property
     def view(self) -> View: ...
@@ -62,7 +62,7 @@ class SavedPart(Protocol):
 
 
 class SavedView(NamedTuple):
-    """What all of a view held."""
+    """The saved values of all of a view, as a dense copy."""
 
     view: View
     copy: View

@@ -18,10 +18,12 @@ _NEGLIGIBLE = 1 << 20
 
 
 class Retained(NamedTuple):
+    """The bytes that an object keeps alive."""
+
     contents: int
     """The bytes of the elements of arrays, on any device."""
     records: int
-    """Those of Python's objects, and of the padding around arrays. Under a megabyte, they count as 0."""
+    """The bytes of Python's objects and of the padding around arrays. Under a megabyte, they count as 0."""
 
     @property
     def nbytes(self) -> int:
@@ -29,7 +31,7 @@ class Retained(NamedTuple):
 
 
 def retained_by(holder: object) -> Retained:
-    """By an object and its attributes."""
+    """The memory that only an object and its attributes keep alive."""
     found = _exclusive([holder, *(value for value in vars(holder).values() if value is not None)])
     identities, contents, records = set(map(id, found)), 0, sum(map(sys.getsizeof, found))
     for each in found:
@@ -63,7 +65,10 @@ def _exclusive(roots: Iterable[object]) -> list[object]:
 
 
 def _referents(holder: object) -> list[object]:
-    """NumPy hides an array's base from the collector. What lies behind a memoryview, its buffer counts."""
+    """The objects to which an object refers, with a NumPy array's base, which the collector does not see.
+
+    A base that is a memoryview is left out, since a `Buffer` already counts that memory.
+    """
     if isinstance(holder, np.ndarray):
         return [] if isinstance(holder.base, memoryview | None) else [holder.base]
     return gc.get_referents(holder)

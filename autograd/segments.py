@@ -40,10 +40,12 @@ class Segment:
 
     Attributes:
         entries: the commands and the nodes, in order.
-        sealed: it ends with a write that the tape did not record, so a replay cannot go on from it.
+        length: how many commands it has, apart from allocations.
+        saved: the old values of what it overwrites, which are its checkpoint.
+        sealed: whether it ends with a write that the tape did not record, so a replay cannot go on from it.
         allocated: the buffers that were allocated in it, of which nothing needs saving.
-        held: those of them that have not been freed.
-        used: those that its commands touch, or that it has saved.
+        held: the allocated buffers that have not been freed.
+        used: the buffers that its commands touch, or that it has saved.
     """
 
     def __init__(self) -> None:
@@ -55,7 +57,9 @@ class Segment:
         self.held: set[Buffer] = set()
         self.used: set[Buffer] = set()
         self._covered: dict[Buffer, ByteRanges] = {}
+        """The ranges of each buffer that have been saved whole."""
         self._partial_bytes: dict[Buffer, int] = {}
+        """How many bytes have been spent on smaller parts of each buffer."""
 
     def on_alloc(self, buffer: Buffer) -> None:
         self.allocated.add(buffer)
@@ -64,9 +68,9 @@ class Segment:
     def save(self, view: View, start: int, stop: int, command: object, position: int) -> None:
         """Save what the view has between two bytes of its buffer, unless that was saved before."""
         buffer = view.buffer
-        if buffer in self.allocated or not (
-            gaps := self._covered.setdefault(buffer, ByteRanges()).gaps(start, stop)
-        ):
+        if buffer in self.allocated:
+            return
+        if not (gaps := self._covered.setdefault(buffer, ByteRanges()).gaps(start, stop)):
             return
         self.used.add(buffer)
         # A small part is saved by itself, until those have cost as much as the range would.
@@ -82,11 +86,11 @@ class Segment:
             self._covered[buffer].add(start, stop)
 
     def absorb(self, later: Segment) -> None:
-        """Take in the next segment, and drop what was saved only to return to its start."""
+        """Merge the next segment into this one, and drop what was saved only to return to its start."""
         for part in later.saved:
             view = part.view
-            saved = self._covered.setdefault(view.buffer, ByteRanges())
-            if view.buffer not in self.allocated and saved.gaps(view.start, view.stop):
+            covered = self._covered.setdefault(view.buffer, ByteRanges())
+            if view.buffer not in self.allocated and covered.gaps(view.start, view.stop):
                 self.saved.append(part)
         for buffer, ranges in later._covered.items():
             for start, stop in zip(ranges.ends[::2], ranges.ends[1::2], strict=True):
@@ -100,13 +104,14 @@ class Segment:
 
 
 class SegmentedUndoLog(UndoLog):
-    """An undo log that saves by segments. It drops no need, as a replay reads all that the first run did."""
+    """An undo log that saves by segments. What is needed stays so, since a replay reads it all again."""
 
     def __init__(self, is_recording: Callable[[], bool]) -> None:
         super().__init__(lambda saved: None)
         self.segments = [Segment()]
         self._is_recording = is_recording
         self._limit = 1
+        """The most commands in a segment. It doubles as the program grows, and segments are then merged."""
         self._commands = 0
 
     def segment_for(self, weight: int) -> Segment:
@@ -123,6 +128,7 @@ class SegmentedUndoLog(UndoLog):
             return self.segments[-1]
 
     def _merged(self) -> Iterator[Segment]:
+        """The segments, with neighbours merged wherever they fit within the limit."""
         current, *rest = self.segments
         for later in rest:
             if current.sealed or current.length + later.length > self._limit:
@@ -134,7 +140,7 @@ class SegmentedUndoLog(UndoLog):
 
     def _evict(self) -> None:
         """Free the arrays that the user has dropped and that a replay will make again."""
-        if recorders.is_repeated():  # That needs their addresses to stay valid.
+        if recorders.is_repeated():  # Repeated commands need their addresses to stay valid.
             return
         for position, segment in enumerate(self.segments):
             for buffer in [b for b in segment.held if b.is_dropped() and not b.foreign]:

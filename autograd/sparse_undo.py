@@ -30,6 +30,10 @@ def _scatter(target: Any, places: Any, values: Any) -> None:
 
 @kernel
 def _list_changes(new: Any, old: Any, count: Any, places: Any, values: Any) -> None:
+    """List the index and the new value of each element that differs.
+
+    `count` goes on if the lists are full.
+    """
     i = kg.tid()
     if new[i] != old[i]:
         n = kg.atomic_add(count, (), 1)
@@ -39,7 +43,7 @@ def _list_changes(new: Any, old: Any, count: Any, places: Any, values: Any) -> N
 
 
 class SavedScalars(NamedTuple):
-    """Some scalars of a view: the indices of each along all axes, and its value."""
+    """The saved values of some scalars of a view, each with its indices along all axes."""
 
     view: View
     places: View
@@ -76,7 +80,7 @@ def sparse_save(region: View, command: object, position: int) -> SavedScalars | 
 
 
 def changes(view: View, before: View) -> SavedScalars | None:
-    """What a flat view holds where it differs from a copy, if that list is well under its size."""
+    """The scalars of a flat view that differ from an earlier copy, if their list is well under its size."""
     if view.shape[0] > MAX_EXTENT or recorders.is_repeated():
         return None
     device, capacity = view.buffer.device, _capacity(view, view.nbytes)
@@ -95,6 +99,7 @@ def _capacity(view: View, nbytes: int) -> int:
 
 
 def _trimmed(view: View, count: View, places: View, values: View) -> SavedScalars | None:
+    """Copies of the used parts of the lists, or None if they have overflowed."""
     if (used := int(untracked.read(count))) > values.shape[0]:
         return None
     heads = (View(full.buffer, 0, (used, *full.shape[1:]), full.strides, 1) for full in (places, values))

@@ -1,8 +1,8 @@
-"""The scalars of an array in which a `CustomOp`, a `torch_op` or a `jax_op` has left a derivative.
+"""Taint analysis: the scalars in which a `CustomOp`, a `torch_op` or a `jax_op` has left a derivative.
 
-A later call cannot differentiate through them. An array that is only scratch space has them too, but each
-call overwrites them before it reads them. To tell the two apart, they are followed scalar by scalar. That
-goes on between a framework's calls, where launches and copies pass the marks on to what they compute.
+A later call cannot differentiate through a tainted scalar. An array that is only scratch space is tainted
+too, but each call overwrites it before it reads it. To tell state from scratch space, taint is tracked scalar
+by scalar. That goes on between a framework's calls, where launches and copies propagate it to their results.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Monitor
 
 Window = tuple[int, tuple[int, ...], tuple[int, ...]]
-"""The offset, the shape and the strides of a view. Unlike that, it does not keep its buffer alive."""
+"""The offset, the shape and the strides of a view. Unlike the view, it does not keep a buffer alive."""
 
 
 def window(view: View) -> Window:
@@ -35,15 +35,16 @@ def window(view: View) -> Window:
 
 
 def checksum(data: View | NDArray[Any]) -> int:
+    """The CRC-32 of the elements of a view or of a NumPy array."""
     values = untracked.peek(data) if isinstance(data, View) else data
     return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 class ScalarMask:
-    """Some of the scalars of a buffer.
+    """A set of the scalars of a buffer.
 
     Attributes:
-        stores: the footprints, as `footprint` gives them, of the launches whose stores they are.
+        store_keys: the `store_key` of each launch whose stores have added to the set.
     """
 
     def __init__(self, buffer: Buffer) -> None:
@@ -51,11 +52,12 @@ class ScalarMask:
         self._itemsize = buffer.scalar.numpy.itemsize
         self._length = -(-buffer.nbytes // self._itemsize)
         self._pending: set[Window] = set()
-        """What the mask lacks. Most marks are never asked about, and so never need one."""
+        """The windows that `_flags` still lacks. Most masks are never queried, and so never need flags."""
         self._flags: NDArray[np.bool_] | None = None
 
     @staticmethod
     def full(buffer: Buffer) -> ScalarMask:
+        """The mask that has all of a buffer's scalars."""
         (mask := ScalarMask(buffer)).add(window(buffer.whole()))
         return mask
 
@@ -87,6 +89,7 @@ class ScalarMask:
             self._select(self.flags(), part)[...] = False
 
     def _select(self, flags: NDArray[np.bool_], part: Window) -> NDArray[np.bool_]:
+        """A NumPy view of the flags of a window's scalars, or of all flags if it is misaligned."""
         offset, shape, strides = part
         if 0 in shape:
             return flags[:0]
@@ -98,24 +101,24 @@ class ScalarMask:
 
 
 class Taint(ScalarMask, write_hooks.WriteHook):
-    """Marks that outlast a call. It listens to writes as a tape does, and unmarks what they overwrite.
+    """The tainted scalars of a buffer, which outlast a call. As a write hook, it clears those overwritten.
 
     Attributes:
-        name: that of the function that left them.
-        block: for a `CustomOp`, the recorder in which they have a derivative.
+        name: the name of the function that tainted them.
+        block: for a `CustomOp`, a weak reference to the recorder in which they have a derivative.
     """
 
-    def __init__(self, buffer: Buffer, name: str, block: Any) -> None:
+    def __init__(self, buffer: Buffer, name: str, block: recorders.BlockRecorder | None) -> None:
         super().__init__(buffer)
         self.name, self.block = name, block and weakref.ref(block)
         self.contents: int | None = None
-        """The checksum of memory that others can write."""
+        """The buffer's checksum, if other libraries can write it. Any change of that ends the taint."""
         buffer.taint = self
         with write_hooks.lock:
             write_hooks.attach(buffer, self)
 
     def before_write(self, view: View, command: object, position: int) -> None:
-        if recorders.thread.opaque_call is not None:  # That follows the write more closely.
+        if recorders.thread.opaque_call is not None:  # Its monitor tracks the write more precisely.
             return
         if view.is_whole() or self.block:  # The block knows what it has written.
             view.buffer.taint = None
@@ -133,17 +136,17 @@ class Taint(ScalarMask, write_hooks.WriteHook):
         return taint_in(view.buffer, None) is self and self.intersects(window(view))
 
     def spread_to(self, view: View) -> None:
-        """Mark a view that has just been computed from marked scalars."""
+        """Taint a view that has just been computed from tainted scalars."""
         if view.buffer.scalar.kind == "f":
             _ensure_taint(view.buffer, self.name).add(window(view))
 
     def propagating(self, launch: KernelLaunch) -> contextlib.AbstractContextManager[None]:
-        """Propagate taint through a launch that takes this buffer, that of its other buffers too."""
+        """A context for a launch that takes this buffer. It propagates the taint of all its arrays."""
         return _propagating(launch)
 
 
-def taint_in(buffer: Buffer, block: Any) -> Taint | None:
-    """What is left in a buffer that has a derivative in this recorder, or with None in a framework."""
+def taint_in(buffer: Buffer, block: recorders.BlockRecorder | None) -> Taint | None:
+    """The buffer's taint, if that has a derivative in the recorder `block`, or with None in a framework."""
     found: Taint | None = buffer.taint
     if found is None or found.block != (block and weakref.ref(block)):
         return None
@@ -154,7 +157,7 @@ def taint_in(buffer: Buffer, block: Any) -> Taint | None:
 
 
 def _ensure_taint(buffer: Buffer, name: str) -> Taint:
-    """A framework's leftover in a buffer that has just been written. It is made if there is none."""
+    """The framework's taint on a buffer that has just been written. It is made if there is none."""
     found: Taint | None = buffer.taint
     if found is None or found.block:
         found = Taint(buffer, name, None)
@@ -164,7 +167,7 @@ def _ensure_taint(buffer: Buffer, name: str) -> Taint:
 
 @contextlib.contextmanager
 def _propagating(launch: KernelLaunch) -> Iterator[None]:
-    """Around a launch between a framework's calls. It marks what that keeps or computes of marked scalars."""
+    """Propagate taint through the launch that the `with` statement makes between a framework's calls."""
     views, analyses = launch.views, launch.analyses
     found = {view.buffer: taint for view in views if (taint := taint_in(view.buffer, None))}
     sources = tuple(
@@ -179,10 +182,10 @@ def _propagating(launch: KernelLaunch) -> Iterator[None]:
         for n in analyses.writes.arrays
         if views[n].buffer in found
     }
-    # It may overwrite only some of the marked scalars, or overwrite them before it reads them.
+    # It may overwrite only some of the tainted scalars, or overwrite them before it reads them.
     if surviving and not trace_taint(launch, {**found, **surviving}):
         receivers = ()
-    elif not sources:  # No trial could be made. It reads no marked scalar, so what it stores is constant.
+    elif not sources:  # No dry run could be made. It reads no tainted scalar, so it stores constants.
         surviving = {}
     yield
     for buffer, mask in surviving.items():
@@ -205,13 +208,13 @@ def store_key(launch: KernelLaunch, position: int) -> Hashable | None:
 
 
 def trace_taint(launch: KernelLaunch, masks: Mapping[Buffer, ScalarMask]) -> bool:
-    """Unmark what a launch will overwrite, and say whether what it writes may depend on a marked scalar.
+    """Clear from the masks what a launch will overwrite, and say whether its writes may depend on them.
 
-    A trial in forward mode shows both. It runs on copies, and only the marked scalars have tangents.
+    A dry run in forward mode shows both. It runs on copies, and only the scalars in the masks have tangents.
     """
-    if launch.analyses.memory.prints:  # The trial would print too.
+    if launch.analyses.memory.prints:  # The dry run would print too.
         return True
-    memory, seeds, duals = RestoredMemory(), dict[Buffer, Any](), dict[Buffer, Buffer]()
+    memory, seeds, duals = RestoredMemory(), dict[Buffer, NDArray[Any]](), dict[Buffer, Buffer]()
     copies = {
         buffer: memory.clone(buffer) for buffer in (launch.views[n].buffer for n in launch.program.writes)
     }
@@ -244,7 +247,7 @@ def trace_taint(launch: KernelLaunch, masks: Mapping[Buffer, ScalarMask]) -> boo
 
 
 def recover_lost(launch: Command, monitor: Monitor) -> None:
-    """Clear a monitor's mark on each lost buffer that a launch overwrites completely, as scratch space."""
+    """Remove from `monitor.lost` each buffer that a launch overwrites completely, as scratch space."""
     assert isinstance(launch, KernelLaunch)
     for position in launch.bound.written:
         buffer = launch.views[position].buffer

@@ -22,7 +22,7 @@ _ZERO = np.zeros((), np.float32)
 
 
 class TangentRecorder(BlockRecorder):
-    """The tangents of one block of forward mode.
+    """The recorder of one block of forward mode, which holds the tangent of each buffer.
 
     Args:
         outer: the tape that records what this does, if any.
@@ -32,7 +32,7 @@ class TangentRecorder(BlockRecorder):
     def __init__(self, outer: BlockRecorder | None = None, inherits: bool = False) -> None:
         super().__init__(outer)
         self.duals: weakref.WeakKeyDictionary[Buffer, Buffer | None] = weakref.WeakKeyDictionary()
-        """None for a buffer of integers that may hold the bits of floats with tangents."""
+        """Each buffer's tangent. It is None for integers that may hold the bits of floats with tangents."""
         self._inherits = inherits
         self._order = 1 if outer is None else 2
         self._unused: dict[Buffer, list[tuple[View, View]]] = {}
@@ -115,6 +115,7 @@ class TangentRecorder(BlockRecorder):
                 self.duals[views[n].buffer] = None
 
     def _zero_tangents(self, view: View) -> None:
+        """Update the tangent of a view that has been filled with constants."""
         if view.buffer.scalar.kind != "f":
             if view.is_whole():
                 self.cut(view.buffer)
@@ -128,6 +129,7 @@ class TangentRecorder(BlockRecorder):
                         tracked.copy(self.tangent(parameter), seed)
 
     def _copy_tangents(self, target: View, source: View) -> None:
+        """Update the tangent of a view that has been copied to."""
         self._unused.pop(source.buffer, None)
         if not (self._has_dual(source.buffer) and tracked.carries_over(target, source)):
             self._zero_tangents(target)
@@ -140,5 +142,6 @@ class TangentRecorder(BlockRecorder):
 
 
 def _covers(view: View, part: View) -> bool:
+    """True only if a view has every scalar of `part`, which is a view of the same buffer."""
     around = view.nbytes == view.stop - view.start and view.start <= part.start and part.stop <= view.stop
     return around or view.is_whole() or view.same_elements(part)

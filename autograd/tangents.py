@@ -17,7 +17,7 @@ from kerngrad.runtime.memory import View
 def launch_with_tangents(
     launch: KernelLaunch, active: Positions, tangent_of: Callable[[View], View], order: int
 ) -> Positions:
-    """Do a launch's work, and update the tangents of what it writes. Gives the arrays that receive any.
+    """Do a launch's work, and update the tangents of what it writes. Return which arrays get any.
 
     Its commands go to the thread's innermost block recorder, which must be the one beneath forward mode.
 

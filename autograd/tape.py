@@ -52,7 +52,7 @@ class Tape:
         self._open: list[TapeRecorder] = []
         """The recorder while the block lasts, which a `backward` inside it does not cut short."""
         self._watched: list[View] = []
-        """What `zero` clears. It outlives the recorder."""
+        """The views whose gradients `zero` clears once the recorder is gone."""
 
     def __enter__(self) -> Tape:
         recorders.refuse_nesting()
@@ -148,6 +148,7 @@ class Tape:
     def _run(
         self, seeds: list[tuple[View, View]], retain: bool, replace: bool, check_nan: bool = False
     ) -> None:
+        """Run one backward pass, and add its gradients to the user's, or `replace` those."""
         recorder = self._recording()
         recorder.check_success()
         for view, _ in seeds:
@@ -179,12 +180,13 @@ class Tape:
             recorder.note_gradients([view for view, _ in seeds], gradients, retain)
 
     def _forget(self) -> None:
+        """Drop the recorder, and keep only the views that it watched."""
         if recorder := self._recorder:
             self._watched, self._recorder = [watch.view for watch in recorder.watches], None
 
 
 def _locate_non_finite(recorder: TapeRecorder, seeds: list[tuple[View, View]]) -> NoReturn:
-    """Run backward again, with adjoints that look at each value."""
+    """Raise where a derivative stops being finite, by a backward pass whose adjoints check each value."""
     if not all(is_finite(seed) for _, seed in seeds):
         raise GradientError("a seed in `grads` is NaN or infinite")
     recorder.reverse(BackwardPass(seeds, check_nan=True), retain=True)

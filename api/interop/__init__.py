@@ -48,6 +48,8 @@ def jax_op(
 
 
 class _Operation:
+    """The callable that `torch_op` and `jax_op` return. It can be a method, and can be pickled."""
+
     def __init__(self, framework: str, fn: Callable[..., Any], options: dict[str, Any]) -> None:
         if not callable(fn) or hasattr(fn, "lower"):
             raise TypeError(f"kg.{framework}_op takes a Python function that launches kernels, not {fn!r}")

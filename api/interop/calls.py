@@ -23,16 +23,19 @@ from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import View
 
 FlatFunction = Callable[[Sequence[Array]], list[Array]]
+"""A function from a list of arrays to a list of arrays."""
 
 
 class _Placeholder:
-    """Stands in a structure for the array of this number."""
+    """Stands in a treedef for the leaf of this number."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 def _flatten(value: Any, kind: Any, found: list[Any]) -> Any:
+    """Append the leaves of type `kind` to `found`, and return the treedef: `value` with placeholders."""
+
     def placeholder(leaf: Any) -> _Placeholder:
         found.append(leaf)
         return _Placeholder(len(found) - 1)
@@ -41,7 +44,10 @@ def _flatten(value: Any, kind: Any, found: list[Any]) -> Any:
 
 
 class FlatCall:
-    """Keeps what is not a tensor in a call's arguments and in its result. It holds no tensor."""
+    """A call of the user's function, as a `FlatFunction`.
+
+    It keeps the treedefs of the arguments and of the result, and holds no tensor.
+    """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.name = getattr(fn, "__name__", type(fn).__name__)
@@ -51,6 +57,7 @@ class FlatCall:
         self._checker: CaptureChecker | None = None
 
     def flatten_arguments(self, kind: Any) -> list[Any]:
+        """Take the leaves of type `kind` out of the arguments, and return them. Call it once, first."""
         tensors: list[Any] = []
         self._arguments_treedef = _flatten(self._arguments_treedef, kind, tensors)
         return tensors
@@ -62,7 +69,7 @@ class FlatCall:
 
     @contextlib.contextmanager
     def running(self, is_eager: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[FlatFunction]:
-        """Around one run of the function that it gives, which is the call in an `OpaqueCallMonitor`.
+        """A context for one run. It gives the function to run, which is this call in an `OpaqueCallMonitor`.
 
         Args:
             is_at_once: whether the run is made while the user's call lasts.
@@ -87,7 +94,7 @@ class FlatCall:
             yield flat
 
     def infer_result_shapes(self, arrays: Sequence[Array]) -> list[View]:
-        """The results of a run that skips its launches, of which only the shapes mean anything."""
+        """Shape inference: the results of a run that skips its launches. Only their shapes mean anything."""
         self.expect_later_runs()
         assert self._checker is not None
         trace, views = TraceDigest(), [array.views[0] for array in arrays]
@@ -114,7 +121,7 @@ class FlatCall:
         return outputs
 
     def call_with(self, function: Callable[..., Any], leaves: Sequence[Any], kind: Any) -> list[Any]:
-        """Call a function with these in place of the tensors, and give the leaves of its result."""
+        """Call a function with `leaves` in place of the tensors, and return the leaves of its result."""
         args, kwargs = mapped(
             lambda placeholder: leaves[placeholder.number], self._arguments_treedef, _Placeholder
         )
@@ -129,11 +136,11 @@ class FlatCall:
         return found
 
     def unflatten_result(self, tensors: Sequence[Any]) -> Any:
-        """What the function last returned, with these in place of its arrays."""
+        """What the function last returned, with `tensors` in place of its arrays."""
         return mapped(lambda placeholder: tensors[placeholder.number], self._result_treedef, _Placeholder)
 
     def _annotated(self) -> list[tuple[str, int, TensorType]]:
-        """The tensors whose parameters ask for vectors or matrices."""
+        """Each tensor whose parameter asks for vectors or matrices, as its name, number and element type."""
         try:
             signature = inspect.signature(self._fn)
             given = signature.bind(*self._arguments_treedef[0], **self._arguments_treedef[1]).arguments
@@ -151,7 +158,7 @@ class FlatCall:
 
 
 def _non_array_leaf(result: Any) -> Any:
-    """Something in a result that is no array. A framework would take it for a constant."""
+    """A leaf of a result that is no array, if any. A framework would take it for a constant."""
     if isinstance(result, _Placeholder):
         return None
     if (inner := parts(result)) is None:
@@ -160,6 +167,7 @@ def _non_array_leaf(result: Any) -> Any:
 
 
 def _with_element_type(array: Array, element: TensorType, name: str) -> Array:
+    """A view of an array of scalars whose last axes make up vectors or matrices."""
     (view,) = array.views
     try:
         rank = len(hostdata.outer_shape(view.shape, element))
@@ -170,7 +178,11 @@ def _with_element_type(array: Array, element: TensorType, name: str) -> Array:
 
 
 def with_tangents(flat: FlatFunction, chosen: Sequence[int]) -> FlatFunction:
-    """It takes a tangent for each chosen input after the inputs, and likewise gives those of its floats."""
+    """The jvp of a flat function, as another flat function.
+
+    After the inputs it takes a tangent for each chosen one, and after the outputs it returns a tangent for
+    each that holds floats.
+    """
 
     def pushed(arrays: Sequence[Array]) -> list[Array]:
         count = len(arrays) - len(chosen)
@@ -191,12 +203,12 @@ class RecordedRun(NamedTuple):
     outputs: list[View]
 
     def depends(self, output: int) -> bool:
-        """Whether an output depends on any of those inputs. An empty one launches nothing, so it may."""
+        """Whether an output may depend on `inputs`. An empty input launches nothing, so then any may."""
         is_empty = any(not view.nbytes for view in self.inputs.values())
         return is_empty or self.pullback.recorder.carries(self.outputs[output].buffer)
 
     def gradients(self, seeds: Sequence[Array | None], retain: bool = True) -> dict[int, Array]:
-        """By the position of each input, given a seed or None for each output."""
+        """The gradient of each input by its position, given a seed or None for each output."""
         pairs = [(view, s.views[0]) for view, s in zip(self.outputs, seeds, strict=True) if s is not None]
         with recorders.hidden():
             self.pullback.plan([view for view, _ in pairs])
@@ -207,7 +219,10 @@ class RecordedRun(NamedTuple):
 def run(
     flat: FlatFunction, shared: Sequence[Array], wanted: Collection[int] = (), checkpoint: bool = False
 ) -> tuple[list[Array], RecordedRun | None]:
-    """Run on a framework's memory, giving results that it may keep. It records if gradients are `wanted`."""
+    """Run a flat function on a framework's memory, and return results that the framework may keep.
+
+    The run is recorded if `wanted` has any inputs to differentiate by.
+    """
     with recorders.hidden(), copy_on_write(shared, copy=checkpoint and bool(wanted)) as arrays:
         pullback = Pullback([arrays[n] for n in wanted], checkpoint) if wanted else None
         with pullback.recording() if pullback else contextlib.nullcontext():

@@ -3,7 +3,7 @@
 JAX runs a `jax_op` later than it is called, and again for each derivative. What the function captures must
 not change meanwhile. Two things are compared. A `TraceDigest` is what a run did. If that is as before, all is
 well, whatever else has changed. It may also differ because the function reads its arguments on the host, so
-then a `CapturedValues` of what the function can reach decides.
+then the values that the function can reach decide (`CapturedValues`).
 """
 
 from __future__ import annotations
@@ -33,12 +33,14 @@ from kerngrad.language.types import ArrayOf, DType
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, DType, ArrayOf)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MOST_VALUES = 50_000
-"""How many of the nearest values a snapshot takes."""
+"""How many values `CapturedValues` takes, breadth first."""
 
 
 class _Entry(NamedTuple):
+    """One value that a call can reach."""
+
     name: str
-    """As the user would write it."""
+    """The expression for the value, as the user would write it."""
     value: Any
     state: object = None
     """What is compared. If it is None, that is the value's identity."""
@@ -58,7 +60,7 @@ class CapturedValues:
         self._entries = {path: entry._replace(state=_state(entry.value)) for path, entry in entries.items()}
 
     def changes(self, later: CapturedValues) -> list[_Entry]:
-        """The values of a later snapshot that differ."""
+        """The entries of `later` that differ from these."""
         found = []
         for path, entry in later._entries.items():
             old = self._entries.get(path)
@@ -67,6 +69,7 @@ class CapturedValues:
         return found
 
     def _walk(self, fn: Any, arguments: Any) -> dict[object, _Entry]:
+        """Search breadth first from a function and its arguments. An entry's key is a hash of its path."""
         entries: dict[object, _Entry] = {}
         paths: dict[int, object] = {}
         pending: deque[tuple[object, str, Any]] = deque([(0, "self", fn), (1, "arguments", arguments)])
@@ -85,6 +88,7 @@ class CapturedValues:
         return entries
 
     def _parts(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """The values to which a value refers, each with a name, an attribute or a subscript."""
         if isinstance(value, (Array, np.ndarray, *_GENERATORS)):
             return
         if isinstance(value, FunctionType):
@@ -112,6 +116,7 @@ class CapturedValues:
             yield from self._attributes(value)
 
     def _attributes(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """The attributes of an object and of its classes that the code may read."""
         classes = (value if isinstance(value, type) else type(value)).__mro__
         found = {k: v for cls in classes[::-1] if not self._is_library(cls) for k, v in vars(cls).items()}
         for name in (name for cls in classes for name in vars(cls).get("__slots__", ())):
@@ -134,6 +139,7 @@ class CapturedValues:
                 yield f".{name}", part
 
     def _captures(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        """A function's closure and, unless it is a library's, its defaults and the globals that it reads."""
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value.
@@ -151,6 +157,7 @@ class CapturedValues:
                 yield name, value
 
     def _is_library(self, value: Any) -> bool:
+        """Whether a value is from kerngrad, the standard library, or an installed package not the user's."""
         name = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
         if (package := name.partition(".")[0]) == "kerngrad" or package in sys.stdlib_module_names:
             return True
@@ -178,6 +185,7 @@ def _mentions(code: CodeType) -> tuple[set[str], list[tuple[str, ...]]]:
 
 @functools.lru_cache(maxsize=1024)
 def _assigned(code: CodeType, opname: str) -> set[str]:
+    """The names to which some code, or code nested in it, stores with one opcode."""
     return {
         each.argval for part in nested(code) for each in dis.get_instructions(part) if each.opname == opname
     }
@@ -224,7 +232,7 @@ def _state(value: Any) -> object:
 
 
 class CaptureChecker:
-    """What a call captured when it was made, against which each run is checked."""
+    """Checks each run of a call against what the call captured when it was made."""
 
     def __init__(self, name: str, fn: Any, arguments: Any, frame: Frame) -> None:
         self._name, self._call, self._frame = name, (fn, arguments), frame
@@ -235,7 +243,7 @@ class CaptureChecker:
     def function(self) -> Any:
         """The function, with any of its own variables that has been rebound, as by a loop, put back.
 
-        A transcript then shows whether that was enough.
+        The run's `TraceDigest` then shows whether that was enough.
         """
         fn, old = self._call[0], self._variables
         if not self._digests or all(old.get(name, value) is value for name, value in _variables(fn).items()):
@@ -252,7 +260,10 @@ class CaptureChecker:
 
     @contextlib.contextmanager
     def checking(self, trace: TraceDigest, is_eager: bool, error: type[Error] = Error) -> Iterator[None]:
-        """Around a run. One that is made `is_eager`, during the call, sets the standard for the others."""
+        """A context for a run, which raises at its end if the run depended on a capture that has changed.
+
+        An eager run, one that is made during the user's call, is the reference for the others.
+        """
         # The first run is compared beforehand, so that what it changes itself does not count.
         changes = [] if is_eager else None if self._digests else self._changes()
         yield

@@ -1,4 +1,4 @@
-"""Arrays on a framework's memory, which is copied only if it is about to be written, and the way back."""
+"""Copy-on-write arrays on a framework's memory, and results that a framework may keep."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,10 @@ _copy_on_write = _CopyOnWrite()
 
 @contextlib.contextmanager
 def copy_on_write(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
-    """Arrays that act as separate copies of these, which are new arrays of scalars on others' memory."""
+    """Give arrays that act as separate copies of `shared`, but are copied only before their first write.
+
+    `shared` has new arrays of scalars on a framework's memory. With `copy`, all are copied at once.
+    """
     views = [array.views[0] for array in shared]
     aliasing = aliasing_of(views)
     hooked, arrays = [], []
@@ -45,7 +48,7 @@ def copy_on_write(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
 
 
 def export_results(views: Sequence[View]) -> list[Array]:
-    """Arrays of scalars with these contents, on memory that nothing else will change."""
+    """Arrays of scalars with the contents of some views, on memory that nothing else will change."""
     arrays, taken = [], set[Buffer]()
     for view in views:
         buffer = view.buffer

@@ -1,7 +1,7 @@
 """`kg.jax_op`, as one primitive whose parameter says what to run: the function, its jvp or its vjp.
 
 XLA may drop, repeat or reorder any of those, so no tape passes between them. A derivative runs the function
-again, so each run is checked to be like the first (`captures.py`). The runs of a call that is made at once
+again, so each run is checked to be like the first (`captures.py`). The runs of an eager call
 all draw the random numbers that were next. One that JAX stages may be run many times, and must seed itself.
 """
 
@@ -37,6 +37,7 @@ def apply(
     checkpoint: bool,
     result_shapes: Callable[..., Any] | None,
 ) -> Any:
+    """Make one call of a `kg.jax_op`, by binding the primitive to the arrays among its arguments."""
     call = FlatCall(fn, args, kwargs)
     # NumPy data is copied, since it may change before the run.
     tensors = call.flatten_arguments((jax.Array, np.ndarray, np.floating))
@@ -54,7 +55,7 @@ def apply(
 
 
 class _Site:
-    """One call of the user's, which all stages that come from it share.
+    """One call of a `kg.jax_op`, whose state the `_Stage`s of its value and of its derivatives share.
 
     Attributes:
         draws: whether it has drawn from the stream that all calls share.
@@ -72,7 +73,7 @@ class _Site:
 
     @contextlib.contextmanager
     def running(self, differentiated: bool, varied: Sequence[int] = ()) -> Iterator[FlatFunction]:
-        """Around each run. Only one that is made at once moves the random numbers on."""
+        """A context for one run of the function. Only an eager run advances the random numbers."""
         is_eager, self._has_run = not self._has_run and self.declared is None, True
         with self.call.running(is_eager, differentiated, varied) as flat, rng.private_state(self._state):
             yield flat
@@ -81,7 +82,7 @@ class _Site:
             rng.restore(end)
 
     def shapes(self, inputs: Values) -> Values:
-        """JAX asks for these when it stages the call."""
+        """The shapes and types of the results, which JAX asks for when it stages the call."""
         if self.declared is None:
             self.call.expect_later_runs()
             self._state = rng.UNSEEDED
@@ -94,6 +95,7 @@ class _Site:
         return self.declared
 
     def _infer_shapes(self, inputs: Values) -> Values:
+        """The shapes and types of the results, from a run on zeros that skips its launches."""
         try:
             with rng.private_state(self._state):
                 views = self.call.infer_result_shapes(
@@ -110,7 +112,7 @@ class _Site:
 
 
 class _Stage:
-    """What one use of the primitive computes."""
+    """The primitive's parameter, which says what one use of the primitive computes."""
 
     site: _Site
 
@@ -122,7 +124,7 @@ class _Stage:
 
 
 class _Primal(_Stage):
-    """From the inputs to the outputs. `varied` has the inputs by which JAX differentiates it."""
+    """Computes the outputs from the inputs. `varied` has the inputs by which JAX differentiates it."""
 
     def __init__(self, site: _Site, varied: Sequence[int] = ()) -> None:
         self.site, self.varied = site, varied
@@ -145,14 +147,17 @@ class _Primal(_Stage):
 
 
 class _Linear(_Stage):
-    """From the inputs and the chosen inputs' tangents to the float outputs' tangents, or back."""
+    """The jvp, or if `transposed` the vjp. Both take the function's inputs first.
+
+    The jvp maps the tangents of the `chosen` inputs to those of the outputs that hold floats.
+    """
 
     def __init__(
         self, site: _Site, inputs: int, chosen: Sequence[int], outputs: Values, transposed: bool = False
     ) -> None:
         self.site, self.chosen, self.outputs, self.transposed = site, chosen, outputs, transposed
         self.inputs = inputs
-        """How many the function has."""
+        """How many inputs the function has."""
 
     def __repr__(self) -> str:
         return f"{'vjp' if self.transposed else 'jvp'}({self.site.call.name})"
@@ -183,7 +188,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _shared(values: Values) -> list[Array]:
-    """JAX calls back with host memory, so for another default device there is a copy."""
+    """Arrays with JAX's values. Those are in host memory, so for another default device they are copied."""
     with recorders.hidden():
         return [(asarray if get_device() is CPU else array)(np.asarray(value)) for value in values]
 
@@ -205,10 +210,12 @@ def _abstract_eval(*inputs: Any, stage: _Stage) -> Values:
 
 
 def _call_back(*inputs: Any, stage: _Stage) -> Any:
+    """The lowering: compiled code calls back into Python."""
     return jax.pure_callback(lambda *values: stage.run(values), list(stage.shapes(inputs)), *inputs)
 
 
 def _jvp(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Values]:
+    """The jvp rule. The tangents come from a `_Linear` use of the primitive, which JAX can transpose."""
     if not isinstance(stage, _Primal):
         raise GradientError("JAX cannot take a second derivative of a kg.jax_op", hint="Use kg.hvp.")
     chosen = [n for n, each in enumerate(tangents) if type(each) is not ad.Zero and _is_float(inputs[n])]
@@ -225,6 +232,7 @@ def _jvp(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Va
 
 
 def _transpose(seeds: Values, *operands: Any, stage: _Linear) -> Values:
+    """The transpose rule, which turns a jvp into a vjp, and back."""
     fixed, tangents = operands[: stage.inputs], operands[stage.inputs :]
     transposed = _Linear(stage.site, stage.inputs, stage.chosen, stage.outputs, not stage.transposed)
     found = _primitive.bind(*fixed, *map(ad.instantiate_zeros, seeds), stage=transposed)
@@ -233,7 +241,7 @@ def _transpose(seeds: Values, *operands: Any, stage: _Linear) -> Values:
 
 
 def _batch(_: Any, inputs: Values, axes: Values, *, stage: _Stage) -> tuple[Values, Sequence[int | None]]:
-    """One slice after another. JAX calls this even if nothing is mapped."""
+    """The batching rule, which runs one slice after another. JAX calls it even if nothing is mapped."""
     if all(axis is None for axis in axes):
         stage.site.shared_by += isinstance(stage, _Primal)
         results = _primitive.bind(*inputs, stage=stage)

@@ -32,6 +32,7 @@ _backward_pass = torch._C._current_graph_task_id
 
 
 def apply(*arguments: Any, **options: Any) -> Any:
+    """Make one call of a `kg.torch_op`, with the arguments of `_call`."""
     # torch.compile must not trace into this. Telling it so would import it, which takes seconds.
     call = torch.compiler.disable(_call) if "torch._dynamo" in sys.modules else _call
     return call(*arguments, **options)
@@ -60,7 +61,10 @@ class _Conversions(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _guarded(flat: FlatFunction, name: str, records: bool) -> FlatFunction:
-    """PyTorch turns autograd off around the function, which would hide what it computes from parameters."""
+    """Wrap a flat function so that it refuses to convert a captured tensor that has a derivative.
+
+    PyTorch turns autograd off around the function, which would hide what it computes from parameters.
+    """
 
     def guarded(arrays: Sequence[Array]) -> list[Array]:
         with torch.set_grad_enabled(records), forward_ad._set_fwd_grad_enabled(True), _Conversions(name):
@@ -79,12 +83,15 @@ class _Task(NamedTuple):
     mapped: set[int]
     """The depths, among the transforms of `torch.func`, of each `vmap` that has run it slice by slice."""
     lift: Callable[[FlatFunction], FlatFunction] | None = None
-    """What adds the tangents."""
+    """Turns the flat function into its jvp, if there are tangents."""
 
     def run(
         self, tensors: Tensors, wanted: Sequence[int], records: bool, is_eager: bool = True
     ) -> tuple[list[Array], RecordedRun | None]:
-        """`records` is whether PyTorch does."""
+        """Run the task, on a tape if gradients are `wanted`.
+
+        `records` is whether PyTorch's autograd is on.
+        """
         is_watched = records or self.lift or recorders.thread.block
         with self.call.running(is_eager, records) if is_watched else nullcontext(self.call) as flat:
             flat = _guarded(flat, self.call.name, records) if records or self.lift else flat
@@ -108,7 +115,7 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], c
 
 
 def _apply(task: _Task, tensors: Tensors) -> Tensors:
-    """Tangents are taken off here, so that one run of the function gives values and tangents."""
+    """Apply a task to tensors. Dual tensors are unpacked, so that one run gives values and tangents."""
     pairs = [_unpacked(tensor) for tensor in tensors]
     chosen = [n for n, (_, tangent) in enumerate(pairs) if tangent is not None]
     if not chosen:
@@ -136,6 +143,7 @@ def _apply(task: _Task, tensors: Tensors) -> Tensors:
 
 
 def _unpacked(tensor: Any) -> tuple[Any, Any]:
+    """A tensor's primal, and its tangent or None."""
     try:
         primal, tangent = forward_ad.unpack_dual(tensor)
     except RuntimeError:  # It is a batch, whose slices will come here in turn.
@@ -144,6 +152,7 @@ def _unpacked(tensor: Any) -> tuple[Any, Any]:
 
 
 def _shared(tensor: Any) -> Array:
+    """An array on a tensor's memory."""
     if tensor.dtype not in _DTYPES:
         raise TypeError(f"kerngrad has no type for a tensor of {tensor.dtype}; convert it, as with .float()")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
@@ -159,7 +168,7 @@ def _shared(tensor: Any) -> Array:
 
 
 class _Job:
-    """What the forward pass leaves for the backward pass. PyTorch would take a tuple such as `task` apart."""
+    """What the forward pass leaves for the backward pass. It is no tuple, which PyTorch would take apart."""
 
     def __init__(self, task: _Task, tensors: Tensors) -> None:
         self.task = task
@@ -171,7 +180,7 @@ class _Job:
 
 
 def _each_slice(function: Callable[[Tensors], Tensors], size: int, axes: Tensors, tensors: Tensors) -> Any:
-    """The rule for `torch.vmap`."""
+    """The batching rule for `torch.vmap`: call a function on each slice, and stack the results."""
     if not size:
         raise ValueError("a kg.torch_op cannot be mapped over an empty batch")
     pairs = list(zip(tensors, axes, strict=True))
@@ -187,6 +196,8 @@ def _refuse_second_order(*_: Any) -> NoReturn:
 
 
 class _Run(torch.autograd.Function):  # type: ignore[misc]
+    """The autograd function of a call. Its forward pass runs the task and records a tape."""
+
     @staticmethod
     def forward(job: _Job, *tensors: Any) -> Any:
         # Under torch.func these are unwrapped, and may need a gradient that their wrappers did not.
@@ -247,7 +258,7 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Pull(torch.autograd.Function):  # type: ignore[misc]
-    """The backward pass is a function of its own, so that `torch.func` unwraps its seeds."""
+    """The backward pass of `_Run`, as an autograd function of its own so that `torch.func` unwraps seeds."""
 
     @staticmethod
     def forward(job: _Job, needed: Sequence[int], outputs: int, *tensors: Any) -> Any:

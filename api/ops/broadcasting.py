@@ -19,16 +19,18 @@ from kerngrad.runtime.memory import MAX_EXTENT
 
 Axes = tuple[int, ...]
 Strides = tuple[tuple[int, ...], ...]
-"""Those of each leaf of the element type."""
+"""The strides of each leaf of an array's element type."""
 OperandLayout = tuple[Shape, Strides, Axes | None]
-"""An array, and the axis of the launch that each of its own runs along. None lines them up at the right."""
+"""An array's shape and strides, and the launch's axis for each of its own. None aligns them at the right."""
 
 
 class Arrangement(NamedTuple):
+    """How the operands of an expression lie over the axes of its launch."""
+
     shape: Shape
-    """That of the expression."""
+    """The shape of the expression."""
     extents: Shape
-    """The same with axes merged."""
+    """The shape of the launch, which is that of the expression with axes merged."""
     axes: tuple[Axes | None, ...]
     """For each operand that is an array, the axes that index it."""
     windows: tuple[tuple[Shape, Strides] | None, ...]
@@ -36,7 +38,7 @@ class Arrangement(NamedTuple):
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
-    """The shape that all of these stretch to, as in NumPy."""
+    """The shape to which some shapes broadcast, as in NumPy."""
     result = []
     for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         if len(stretched := set(extents) - {1}) > 1:
@@ -48,6 +50,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 def check_stretches(source: Shape, target: Shape) -> None:
+    """Raise unless one shape broadcasts to another."""
     pairs = zip(reversed(source), reversed(target), strict=False)
     if len(source) > len(target) or any(extent not in (1, wanted) for extent, wanted in pairs):
         raise ValueError(f"an array of shape {source} cannot be broadcast to shape {target}")
@@ -55,7 +58,10 @@ def check_stretches(source: Shape, target: Shape) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def arrange(layouts: tuple[OperandLayout | None, ...], shape: Shape | None, fixed: int) -> Arrangement:
-    """By default `shape` is that to which the forms broadcast. Its last `fixed` axes are never merged."""
+    """Lay operands over a launch, given the layout of each that is an array.
+
+    By default `shape` is that to which they broadcast. Its last `fixed` axes are never merged.
+    """
     if shape is None:
         shape = broadcast([layout[0] for layout in layouts if layout])
     placed = [layout and _place(layout, shape) for layout in layouts]
@@ -77,6 +83,7 @@ _Placement = dict[int, tuple[int, ...]]
 
 
 def _place(layout: OperandLayout, shape: Shape) -> _Placement:
+    """The axes of the launch that index an array, with its strides along them. A broadcast axis has 0."""
     own, strides, axes = layout
     axes = tuple(range(len(shape) - len(own), len(shape))) if axes is None else axes
     stretched = [extent != shape[axis] for extent, axis in zip(own, axes, strict=True)]
@@ -94,8 +101,7 @@ def _merge(run: list[int], extents: list[int], arrays: list[_Placement]) -> None
         if extent == 1:
             continue
         follows = extent * extents[into] <= MAX_EXTENT and all(
-            placement[axis] == tuple(stride * extents[into] for stride in placement[into])
-            for placement in arrays
+            each[axis] == tuple(stride * extents[into] for stride in each[into]) for each in arrays
         )
         if extents[into] == 1 or not follows:
             into -= extents[into] != 1
@@ -105,6 +111,7 @@ def _merge(run: list[int], extents: list[int], arrays: list[_Placement]) -> None
 
 
 def _window(layout: OperandLayout, placement: _Placement, extents: list[int]) -> tuple[Shape, Strides] | None:
+    """The shape and strides of the view of an array that the launch takes, or None if they are its own."""
     own, strides, _ = layout
     shape = tuple(extents[axis] for axis in placement)
     leaves = tuple(

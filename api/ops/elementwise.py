@@ -30,22 +30,25 @@ from kerngrad.ops.operands import (
 from kerngrad.runtime.memory import Device
 
 _POWER = "{left} ** 2 if right == 2 else {left} ** 0.5 if right == 0.5 else {left} ** right"
-"""For a Python number, which is not compiled in. All threads take the same branch."""
+"""The code of `**` with a Python float, which is not compiled in. All threads take the same branch."""
 
 _results_code = functools.cache(Results.code)
 
 
 def _evaluate(name: str, expression: str, count: int | None, device: Device, operands: dict[str, Any]) -> Any:
+    """Launch an expression, and return a new array of its values, or a tuple of `count` arrays."""
     results = operands["results"] = Results(device, tuple(operands.values()))
     launch(name, _results_code(expression, count), operands)
     return results.arrays[0] if count is None else tuple(results.arrays.values())
 
 
 def unary(name: str, symbol: str, operand: Array) -> Any:
+    """A unary operator of `Array`."""
     return _evaluate(name, symbol + "({operand})", None, operand.views[0].buffer.device, {"operand": operand})
 
 
 def binary(name: str, symbol: str, left: Any, right: Any) -> Any:
+    """A binary operator of `Array`, in its plain or its reflected form."""
     if not (isinstance(left, OPERANDS) and isinstance(right, OPERANDS)):
         return NotImplemented
     device = device_of((left, right))
@@ -58,6 +61,7 @@ def binary(name: str, symbol: str, left: Any, right: Any) -> Any:
 
 
 def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
+    """An augmented assignment to an `Array`, such as `+=`."""
     if not isinstance(right, OPERANDS):
         return NotImplemented
     for view in left.views:
@@ -82,6 +86,7 @@ def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
 
 
 def _pair(symbol: str, left: Any, right: Any, device: Device) -> list[Any]:
+    """The two operands of an operator, as its kernel takes them."""
     values = [left, right]
     if symbol == "@" and not _is_matrix_product(symbol, left, right):
         return [as_matrices(x, device) if isinstance(x, np.ndarray) else x for x in values]
@@ -102,7 +107,7 @@ def _is_power(symbol: str, left: Any, right: Any) -> bool:
 
 
 def call_builtin(function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device) -> Any:
-    """A built-in that was called on the host with arrays, or with lists of them."""
+    """Apply a built-in that was called on the host with arrays, or with lists of them."""
     args = [_stacked(value, device) for value in args]
     kwargs = {name: _stacked(value, device) for name, value in kwargs.items()}
     is_choice = len(args) > 1 and function in (intrinsics.min, intrinsics.max)
@@ -133,6 +138,7 @@ def map(function: Callable[..., Any], /, *operands: Any) -> Any:
 
 
 def _apply(name: str, function: Any, values: list[Any], device: Device) -> Any:
+    """Launch a call of a function on each element of its broadcast arguments."""
     names, expression = _call_code(len(values))
     operands = dict(zip(names, [function, *values], strict=True))
     return _evaluate(name, expression, _count_results(function), device, operands)
@@ -140,6 +146,7 @@ def _apply(name: str, function: Any, values: list[Any], device: Device) -> Any:
 
 @functools.cache
 def _call_code(count: int) -> tuple[list[str], str]:
+    """The names of the operands, and the expression, for a call with `count` arguments."""
     names = [f"argument_{n + 1}" for n in range(count)]
     return ["function", *names], f"function({', '.join(f'{{{name}}}' for name in names)})"
 
@@ -155,6 +162,7 @@ def _count_results(function: Any) -> int | None:
 
 @functools.lru_cache(maxsize=256)
 def _returned_tuple(code: CodeType) -> int | None:
+    """The length of the first tuple that a `return` statement builds in some bytecode, if any."""
     pairs = itertools.pairwise(dis.get_instructions(code))
     return next((a.arg for a, b in pairs if (a.opname, b.opname) == ("BUILD_TUPLE", "RETURN_VALUE")), None)
 

@@ -47,6 +47,7 @@ def scatter_add(target: Array, values: Any, index: Any) -> None:
 
 
 def _write(name: str, target: Array, values: Any, index: Any) -> None:
+    """Check the arguments of `scatter` or `scatter_add`, and launch it."""
     if not isinstance(target, Array):
         raise TypeError(f"the target must be a kg.Array, not a {type(target).__name__}")
     for view in target.views:
@@ -67,7 +68,11 @@ def _write(name: str, target: Array, values: Any, index: Any) -> None:
 
 
 def _check_structs(values: Array, target: Array) -> None:
-    """The compiler checks the rest, but code that goes field by field would take any struct with those."""
+    """Raise unless the values and the target hold the same struct, or neither holds one.
+
+    The compiler checks the other types, but code that goes field by field would take any struct with those
+    fields.
+    """
     ours, theirs = (
         x.dtype.generic.key if isinstance(x.dtype, StructType) else None for x in (values, target)
     )
@@ -78,7 +83,10 @@ def _check_structs(values: Array, target: Array) -> None:
 def _launch(
     name: str, code: str, role: str, array: Array, index: Array, operands: dict[str, Any], shape: Shape
 ) -> None:
-    """`PICKED` in the code stands for the element of `array`, which errors call by its role."""
+    """Launch code in which `PICKED` stands for the element of `array` that `index` picks.
+
+    Errors call that array by its `role`.
+    """
     rest = range(len(index.shape), len(shape))
     picked = f"{role}[{{index}}]"
     if rest:  # A row is checked by itself, so that an error shows only the index that the user gave.
@@ -88,6 +96,7 @@ def _launch(
 
 
 def _indices(index: Any, device: Device) -> Array:
+    """Check an `index` argument, and return it as an array."""
     if hostdata.holds_arrays(index):
         raise TypeError("the index must be one array; for several axes, give an array of integer vectors")
     if not isinstance(index, Array):
@@ -102,6 +111,7 @@ def _indices(index: Any, device: Device) -> Array:
 
 
 def _shape_of_picks(array: Array, index: Array) -> Shape:
+    """The shape of `gather(array, index)`."""
     if (axes := index.dtype.size) > len(array.shape):
         raise ValueError(f"an array of shape {array.shape} has too few axes for an index of {index.dtype}")
     check_extents(shape := index.shape + array.shape[axes:])

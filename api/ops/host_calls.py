@@ -27,7 +27,7 @@ from kerngrad.ops.operands import device_of, lined_up
 from kerngrad.runtime import recorders
 
 TreeDef = tuple["TreeDef", ...] | None
-"""The tuples of a result, with None for each value."""
+"""The structure of a result: its nested tuples, with None for each leaf."""
 
 _MOST_REMEMBERED = 1024
 _UNSUITABLE = (CompileError, TypeError, ValueError)
@@ -35,8 +35,9 @@ _UNSUITABLE = (CompileError, TypeError, ValueError)
 _failures: set[object] = set()
 """The keys of the launches that did not compile, each of which would take milliseconds to fail again."""
 _elementwise: set[object] = set()
-"""The keys of those whose functions are known not to mix elements."""
+"""The keys of the launches whose functions are known not to mix elements."""
 _PROBE = (5,)
+"""The shape of the arrays on which `_mixes_elements` runs a function."""
 
 
 class ElementwiseCall:
@@ -65,9 +66,10 @@ class ElementwiseCall:
         texts += [f"{name}={self._text(value, annotations.get(name))}" for name, value in kwargs.items()]
         self._expression = f"function({', '.join(texts)})"
         self.arrays = [each for each in self._operands if isinstance(each, Array)]
-        """Those whose elements it takes."""
+        """The arrays whose elements the call takes, as opposed to those that it takes whole."""
 
     def _text(self, value: Any, annotation: object) -> str:
+        """The code for one argument. Its leaves are appended to the operands."""
         if type(value) in (tuple, list) and arrays_in(value):
             parts = annotation if type(annotation) is tuple else ()
             items = [self._text(x, parts[n] if n < len(parts) else None) for n, x in enumerate(value)]
@@ -79,7 +81,7 @@ class ElementwiseCall:
         return f"{{argument_{len(self._operands) - 1}}}"
 
     def run(self, treedef: TreeDef) -> Any:
-        """Launch it, and give its results as new arrays in tuples of this form."""
+        """Launch the call, and return its results as new arrays in the tuples of `treedef`."""
         device = device_of(self.arrays)
         values = [self.function, *lined_up(self._operands, device)]
         names = ["function", *(f"argument_{n}" for n in range(len(self._operands)))]
@@ -90,13 +92,13 @@ class ElementwiseCall:
         return _unflatten(treedef, [results.arrays[n] for n in range(len(leaves))])
 
     def key(self) -> object:
-        """Stands for the function and the types of its arguments."""
+        """A cache key that stands for the function and the types of its arguments."""
         keys = [argument_key(x.array) if type(x) is Whole else argument_key(x) for x in self._operands]
         return self.function.code, self.function.dispatch_key, self._expression, self.whole, *keys
 
 
 def positional_names(function: Function, count: int) -> list[str]:
-    """The parameters that take so many arguments, with each of the `*args` by itself."""
+    """The names of the parameters that take `count` positional arguments, with each of `*args` by itself."""
     parameters = function.signature.parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
@@ -104,6 +106,7 @@ def positional_names(function: Function, count: int) -> list[str]:
 
 
 def _pattern(treedef: TreeDef, leaves: list[str]) -> str:
+    """The target of an assignment that unpacks a result. The names in it are appended to `leaves`."""
     if treedef is None:
         leaves.append(f"value{len(leaves)}")
         return leaves[-1]
@@ -121,7 +124,7 @@ def _treedef_of(annotation: object) -> TreeDef:
 def elementwise_calls(
     function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], annotations: Mapping[str, object]
 ) -> list[ElementwiseCall]:
-    """The ways to call it on elements: with whole arrays where no annotation says, and then without."""
+    """The ways to call a function on elements: with unannotated arrays passed whole, and then not."""
     calls = [ElementwiseCall(function, args, kwargs, annotations, whole) for whole in (True, False)]
     distinct = calls if len(calls[0].arrays) < len(calls[1].arrays) else calls[:1]
     return [call for call in distinct if call.arrays]
@@ -159,6 +162,7 @@ def is_live(value: Any) -> bool:
 
 
 def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a func with rules from Python: on each element if that compiles, and otherwise as plain Python."""
     failure = None
     if arrays_in((args, kwargs)):
         treedef, attempts = _result_treedef(function), []
@@ -181,6 +185,7 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 def _per_element(
     call: ElementwiseCall, treedef: TreeDef, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
+    """Launch a call on each element, unless the function turns out to be written for whole arrays."""
     if not call.is_declared and (key := call.key()) not in _elementwise:
         if _mixes_elements(call, args, kwargs):
             raise TypeError("it combines the elements of an array that has no annotation")
@@ -191,7 +196,7 @@ def _per_element(
 def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether the body, as Python, does more than work on each element. `x / kg.sum(x)` compiles either way.
 
-    It is rehearsed on arrays of one shape. Only then does it make an array of another.
+    Shape inference runs it on arrays of one shape. Only a body that mixes elements makes an array of another.
     """
 
     def stand_in(array: Array) -> Array:
@@ -206,12 +211,14 @@ def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[
 
 
 def _result_treedef(function: Function) -> TreeDef:
+    """The structure of a function's result, from its annotation or else from its `return` statement."""
     if (declared := function.annotations.get("return")) is not None:
         return _treedef_of(declared)
     return None if (count := _count_results(function)) is None else (None,) * count
 
 
 def _rule_lost(function: Function, failure: Exception | None) -> GradientError:
+    """The error for a func that ran as plain Python, and so without its rule, on a live array."""
     message = f"the rule of `{function.name}` cannot be used, since "
     if failure is None:
         message += "the function reads an array that carries a derivative"

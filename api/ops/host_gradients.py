@@ -23,6 +23,7 @@ __all__ = ["grad"]
 
 
 def _call(gradient: Gradient, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a `kg.grad(f)` from Python."""
     try:
         bound = gradient.signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -43,6 +44,8 @@ def _call(gradient: Gradient, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def _launch(gradient: Gradient, args: tuple[Any, ...], result_type: Any) -> Any:
+    """Launch a gradient on each element of its arrays, or in one thread if it takes all of them whole."""
+
     def once() -> Any:
         result = _evaluate(gradient, args, result_type)
         return result if is_live(result) else mapped(lambda array: array.item(), result)
@@ -87,6 +90,7 @@ def _gradient_type(value: Any, annotation: object) -> Any:
 
 
 def _evaluate(function: Function, args: tuple[Any, ...], result_type: Any) -> Any:
+    """Compute a function of the arguments in one thread, as a 0-d array or a tuple of such."""
     if isinstance(result_type, tuple):
         return tuple(_evaluate(_item(function, n), args, part) for n, part in enumerate(result_type))
     device = next((each.device for each in args if isinstance(each, ArrayBase)), None)  # type: ignore[attr-defined]
@@ -99,6 +103,8 @@ def _evaluate(function: Function, args: tuple[Any, ...], result_type: Any) -> An
 
 
 def _item(function: Function, n: int) -> Function:
+    """A func that returns item `n` of the tuple that another returns."""
+
     def item(*args: Any) -> Any:
         return function(*args)[n]
 

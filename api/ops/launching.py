@@ -69,7 +69,7 @@ class Results:
 
     @staticmethod
     def code(expression: str, count: int | None) -> str:
-        """Stores an expression's value, or each of a tuple of `count`, in the operand named `results`."""
+        """The code that stores an expression's value, or each of a tuple of `count`, in `results`."""
         names = [f"value{n}" for n in range(count or 1)]
         lines = [f"{', '.join(names)}{',' * (count == 1)} = {expression}"]
         lines += [f"results[{n}, type({x}).key][{{indices}}] = {x}" for n, x in enumerate(names)]
@@ -85,6 +85,7 @@ class Results:
         return Array(dtype, tuple([_dense_as(view, extents) for view in array.views]), array)
 
     def _struct(self, key: str) -> StructType:
+        """The struct type with this key, among those that the operands have in either precision."""
         for known, scalar in itertools.product(structs_in(self.operands), (types.f32, types.f64)):
             if (found := known.astype(scalar)).key == key:
                 return found
@@ -93,7 +94,7 @@ class Results:
 
 @functools.cache
 def _named_type(key: str) -> DType:
-    """The key of a scalar, vector or matrix type is the Python that makes it."""
+    """The scalar, vector or matrix type with this key, which is the Python expression that makes it."""
     return types.as_dtype(eval(key, vars(types)))
 
 
@@ -157,6 +158,7 @@ def _on_the_cpu(arguments: Sequence[Any]) -> bool:
 
 
 def _through(array: Array, shape: Shape, strides: Strides) -> Array:
+    """A view of an array with another shape and other strides."""
     views = [
         View(view.buffer, view.offset, shape + view.shape[view.rank :], leaf, len(shape))
         for view, leaf in zip(array.views, strides, strict=True)
@@ -174,6 +176,7 @@ def _kernel(
     divided: bool,
     checked: bool,
 ) -> Kernel:
+    """The kernel that runs `code` for one element, with each operand indexed by its `axes`."""
     elements = {x: x if own is None else f"{x}[{subscript(own)}]" for x, own in zip(names, axes, strict=True)}
     body = "\n".join([*_indices(rank, divided), code.format(**elements, indices=subscript(range(rank)))])
     text = f"def {name}({', '.join(names + ('extents',) * divided)}):\n{textwrap.indent(body, '    ')}\n"
@@ -186,6 +189,7 @@ def _kernel(
 
 
 def subscript(axes: Iterable[int]) -> str:
+    """The code that indexes an array by the indices along some axes, such as `i0, i2`."""
     return ", ".join(f"i{axis}" for axis in axes) or "()"
 
 
@@ -202,7 +206,10 @@ def _indices(rank: int, divided: bool) -> list[str]:
 
 
 def _explained(error: CompileError, name: str) -> BaseException:
-    """Our own code fails to compile only if it does not suit the types of the operands."""
+    """The user's error for generated code that did not compile.
+
+    That code fails only if it does not suit the types of the operands, or in a function of the user's.
+    """
     message = error.message.removeprefix(f"in {name}(): ")
     if frames := [frame for frame in error.frames if frame.filename != GENERATED]:
         return CompileError(message, frames, error.hint)

@@ -21,7 +21,7 @@ OPERANDS = (Array, int, float, np.ndarray, np.number, np.bool_, TensorValue, Str
 
 
 def device_of(values: Iterable[Any]) -> Device:
-    """That of the arrays among some values, or the default if there are none."""
+    """The device of the arrays among some values, or the default device if there are none."""
     device = None
     for value in values:
         if isinstance(value, Array):
@@ -54,6 +54,7 @@ def lined_up(values: list[Any], device: Device) -> list[Any]:
 
 
 def _as_operand(data: NDArray[Any], like: DType | None, device: Device) -> Any:
+    """NumPy data as a constant array, or a scalar, whose elements suit an array of `like`."""
     refuse_masked(data)
     if isinstance(like, StructType) and data.dtype.names:
         return constant(data, like.generic, device)
@@ -75,7 +76,7 @@ def _as_operand(data: NDArray[Any], like: DType | None, device: Device) -> Any:
 
 
 def as_matrices(data: NDArray[Any], device: Device) -> Array:
-    """NumPy data for `@`: one vector, or matrices."""
+    """NumPy data as an operand of `@`: one vector, or an array of matrices."""
     shape = data.shape[-2:]
     return constant(
         data, types.matrix(shape) if shape[1:] else types.vector(*shape) if shape else None, device
@@ -83,7 +84,7 @@ def as_matrices(data: NDArray[Any], device: Device) -> Array:
 
 
 def holds_floats(value: Any) -> bool:
-    """Whether it is an array of floats, or of vectors or matrices of them."""
+    """Whether a value is an array of floats, or of vectors or matrices of them."""
     return (
         isinstance(value, Array)
         and value.views[0].buffer.scalar.kind == "f"
@@ -92,7 +93,10 @@ def holds_floats(value: Any) -> bool:
 
 
 def weakened(values: list[Any]) -> list[Any]:
-    """A Python int that is about to meet floats becomes a float, so that `x * 2` and `x * 0.5` share code."""
+    """The values, with Python ints made floats if any array holds floats.
+
+    So `x * 2` and `x * 0.5` share code.
+    """
     if int in map(type, values) and any(map(holds_floats, values)):
         return [float(value) if type(value) is int else value for value in values]
     return values

@@ -20,7 +20,7 @@ _FAN_IN = 64
 
 
 def sum(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    """Integers and booleans are summed in 64 bits, unless they are fields of a struct."""
+    """The sum along some axes. Integers and booleans are summed in 64 bits, unless in a struct."""
     dtype, scalar = x.dtype, x.dtype.leaves[0].scalar
     if not isinstance(dtype, StructType) and scalar.kind != "f" and scalar.bits < 64:
         dtype = dtype.of(types.i64) if isinstance(dtype, TensorType) else types.i64
@@ -34,7 +34,7 @@ def mean(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
 
 
 def _test(test: Any, x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    """`any` or `all`, of every component of the elements."""
+    """`any` or `all` along some axes, and over every component of the elements."""
     decisive = test is numbers.any
     code, operands = "{total} += test({x}) == decisive", {"x": x, "test": test, "decisive": decisive}
     counts = _totals(test.name, code, operands, types.i64, axis, keepdims)
@@ -43,6 +43,7 @@ def _test(test: Any, x: Array, axis: Any = None, *, keepdims: bool = False) -> A
 
 
 def _totals(name: str, code: str, operands: dict[str, Any], dtype: DType, axis: Any, keepdims: bool) -> Array:
+    """Launch code that adds each element of `x` to `total`, a new array without the reduced axes."""
     x = operands["x"]
     axes = _axes(axis, x.shape)
     kept = [n for n in range(len(x.shape)) if n not in axes]
@@ -62,7 +63,7 @@ def _greater(best: Numbers, other: Numbers) -> Any:
 
 
 def _extreme(name: str, choose: Any, x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    """Of each component by itself. As in NumPy, NaN wins."""
+    """The minimum or maximum along some axes, of each component by itself. As in NumPy, NaN wins."""
     if isinstance(x.dtype, StructType):
         raise TypeError(
             f"kg.{name} takes numbers, vectors and matrices, not {x.dtype}; use one of its fields"
@@ -78,7 +79,10 @@ def _extreme(name: str, choose: Any, x: Array, axis: Any = None, *, keepdims: bo
 
 
 def _shortened(name: str, choose: Any, x: Array, axis: int) -> Array:
-    """The best of each group of elements along an axis. An atomic would make the threads take turns."""
+    """One level of a tree reduction: the best of each group of elements along an axis.
+
+    An atomic would make the threads take turns.
+    """
     rank, groups = len(x.shape), -(-x.shape[axis] // _FAN_IN)
     shape = (*x.shape[:axis], groups, *x.shape[axis + 1 :])
     result = allocate(shape, x.dtype, x.views[0].buffer.device, zero=False)
@@ -95,6 +99,7 @@ def _shortened(name: str, choose: Any, x: Array, axis: int) -> Array:
 
 
 def _axes(axis: Any, shape: Shape) -> Axes:
+    """Check an `axis` argument, and return its axes, sorted and not negative."""
     rank = len(shape)
     if axis is None:
         return tuple(range(rank))
@@ -111,6 +116,7 @@ def _axes(axis: Any, shape: Shape) -> Axes:
 
 
 def _reduced(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
+    """The shape of a reduction's result."""
     return tuple([1 if n in axes else extent for n, extent in enumerate(shape) if keepdims or n not in axes])
 
 
@@ -143,4 +149,4 @@ BY_BUILTIN: dict[object, Callable[..., Array]] = {
     intrinsics.min: functools.partial(_extreme, "min", _lesser),
     intrinsics.max: functools.partial(_extreme, "max", _greater),
 }
-"""What these do to one array. In a kernel they reduce the components of one value."""
+"""The reduction that each built-in makes of one array. In a kernel it reduces the components of one value."""

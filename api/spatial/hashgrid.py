@@ -75,6 +75,7 @@ class HashGrid:
 
 
 def _as_vectors(data: Any) -> Array:
+    """Check the points of a build, and view them as a 1-d array of vectors."""
     points = data if isinstance(data, Array) else creation.array(data)
     view = points.views[0]
     if not isinstance(points.dtype, ScalarType | TensorType) or view.buffer.scalar.kind != "f":
@@ -132,6 +133,7 @@ def _count(points: Any, cells_per_unit: Any, counts: Any, places: Any, first_bad
 
 @kernel
 def _sum_groups(counts: Any, sums: Any) -> None:
+    """The scan's way up: sum each group of counts."""
     group, total = kg.tid(), 0
     for n in range(group * _FAN, kg.min(group * _FAN + _FAN, len(counts))):
         total += counts[n]
@@ -140,6 +142,7 @@ def _sum_groups(counts: Any, sums: Any) -> None:
 
 @kernel(check_races=False)  # Each thread keeps to its group, which the bounds of `n` do not show.
 def _scan_groups(counts: Any, sums: Any) -> None:
+    """The scan's way down: scan each group of counts, starting from the sum of the groups before it."""
     group = kg.tid()
     total = sums[group]
     for n in range(group * _FAN, kg.min(group * _FAN + _FAN, len(counts))):

@@ -27,6 +27,8 @@ _ROUNDINGS = 8
 
 
 class _Tolerances(NamedTuple):
+    """How far a derivative may be from its central difference."""
+
     rtol: float
     atol: float
     rounding: float
@@ -34,8 +36,10 @@ class _Tolerances(NamedTuple):
 
 
 class _Report(NamedTuple):
+    """The outcome of one check, with the derivatives less their differences as `errors`."""
+
     pinned: str | None
-    """Where f32 remains, if anywhere."""
+    """Where pinned f32 remains, if anywhere, in the words of the warning."""
     tolerances: _Tolerances
     mismatch: str | None
     errors: Jacobians
@@ -100,6 +104,7 @@ def gradcheck(
 def _check(
     evaluator: JacobianEvaluator, mode: str, eps: float | None, rtol: float | None, atol: float | None
 ) -> _Report:
+    """Compare the Jacobians of the wanted modes with central differences."""
     places: list[str | None] = []
     for argument in (*evaluator.inputs.values(), *evaluator.outputs.values()):
         places += [f"in `{argument.name}`" for view in argument.views if view.buffer.scalar is types.f32]
@@ -132,6 +137,7 @@ def _check(
 
 
 def _tolerances(rtol: float | None, atol: float | None, single: bool) -> _Tolerances:
+    """The user's tolerances or the defaults, loosened if `single` precision remains."""
     rounding = _ROUNDINGS * float(np.finfo(np.float32 if single else np.float64).eps)
     if single:
         return _Tolerances(max(rtol or 0, _SINGLE_RTOL), max(atol or 0, _SINGLE_ATOL), rounding)
@@ -140,14 +146,13 @@ def _tolerances(rtol: float | None, atol: float | None, single: bool) -> _Tolera
 
 
 def _single_precision(recorder: TapeRecorder) -> str | None:
-    """Where a value is rounded to f32 in the steps that are planned."""
+    """Where the tape's planned nodes first round a value to f32, if they do."""
     carriers = recorder.varied | recorder.overwritten
-    for node in (node for node in recorder.nodes() if node.planned):
+    for node in (each for each in recorder.nodes() if each.planned):
         if isinstance(node, LaunchNode):
             program, aliasing = node.launch.program, node.launch.analyses.aliasing
-            if (
-                frames := program.get(FirstSinglePrecision(aliasing, node.activity.summary.active))
-            ) is not None:
+            frames = program.get(FirstSinglePrecision(aliasing, node.activity.summary.active))
+            if frames is not None:
                 line = f" ({frames[0].filename}:{frames[0].lineno})" if frames else ""
                 return f"in the kernel {program.interface.name}{line}"
         elif any(view.buffer.scalar is types.f32 and view.buffer in carriers for view in node.views()):

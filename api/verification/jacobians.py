@@ -36,11 +36,12 @@ _EVALUATED_IN_A_SANDBOX = Cause(
 
 
 class JacobianEvaluator:
-    """The evaluations of one problem, each from the same state. The first is made at once.
+    """Evaluates the call of a `JacobianSpec` many times, each from the same state. The first is at once.
 
     Attributes:
-        inputs, outputs: those in the wanted blocks, by position.
+        inputs, outputs: the arguments that the wanted blocks are of, by position.
         values: what each of those outputs held after the first evaluation.
+        borrowed: each NumPy array among the outputs, with what the first evaluation left in it.
     """
 
     def __init__(self, spec: JacobianSpec, sandbox: Sandbox, original: Callable[[View], View]) -> None:
@@ -60,11 +61,15 @@ class JacobianEvaluator:
         sandbox.rewind()
 
     def cheaper_first(self) -> tuple[str, str]:
-        """A column runs the function's Python again and a row does not, so reverse mode wins a tie."""
+        """Both modes, with the one that needs fewer passes first.
+
+        A column runs the function's Python again and a row does not, so reverse mode wins a tie.
+        """
         fewer_columns = _size(self.inputs) < _size(self.outputs)
         return ("forward", "reverse") if fewer_columns else ("reverse", "forward")
 
     def _evaluate(self) -> dict[int, FlatArgument]:
+        """Make the call, and return the wanted outputs."""
         result = self._spec.call()
         if self._spec.outputs:
             return self.outputs
@@ -75,6 +80,7 @@ class JacobianEvaluator:
         return {o: outputs[o] for o in self.outputs}
 
     def _blocks(self) -> Jacobians:
+        """A matrix of zeros for each wanted block."""
         result = Jacobians()
         for i, o in self._pairs:
             columns, rows = self.inputs[i], self.outputs[o]
@@ -83,6 +89,7 @@ class JacobianEvaluator:
         return result
 
     def _each_scalar(self, arguments: dict[int, FlatArgument], what: str) -> Iterator[tuple[int, int, View]]:
+        """Each float as its argument's position, its position there and a view, with a line of progress."""
         with Progress(f"{self._spec.name}: {what}", _size(arguments)) as progress:
             for n, argument in arguments.items():
                 for position, scalar in enumerate(argument.scalars()):
@@ -97,6 +104,7 @@ class JacobianEvaluator:
             self._sandbox.rewind()
 
     def forward(self) -> Jacobians:
+        """The Jacobians by forward mode, with one evaluation for each column."""
         result = self._blocks()
         active = [(view, None) for argument in self.inputs.values() for view in argument.views]
         one = functools.cache(_one)
@@ -111,7 +119,10 @@ class JacobianEvaluator:
         return result
 
     def reverse(self, inspect: Callable[[TapeRecorder], None] | None = None) -> Jacobians:
-        """`inspect` is given the journal each time that it has been planned for an output."""
+        """The Jacobians by reverse mode, with one recording, and one backward pass for each row.
+
+        `inspect` is given the recorder each time that it has been planned for an output.
+        """
         result, one, planned = self._blocks(), functools.cache(_one), None
         pullback = Pullback([array for argument in self.inputs.values() for array in argument.arrays])
         with self._rewinding(), contextlib.closing(pullback.recorder):
@@ -140,6 +151,7 @@ class JacobianEvaluator:
         }
 
     def differences(self, steps: dict[int, NDArray[np.float64]]) -> Jacobians:
+        """The Jacobians by central differences, with two evaluations for each column."""
         result = self._blocks()
         centres = {i: argument.read().astype(np.float64) for i, argument in self.inputs.items()}
         for i, column, scalar in self._each_scalar(self.inputs, "differences"):
@@ -156,6 +168,7 @@ class JacobianEvaluator:
         return result
 
     def _values_with(self, scalar: View, value: float, i: int) -> dict[int, NDArray[Any]]:
+        """The wanted outputs of an evaluation in which one float of input `i` has another value."""
         with self._rewinding():
             tracked.fill(scalar, np.array(value))
             return {o: argument.read() for o, argument in self._evaluate().items() if (i, o) in self._pairs}
@@ -179,7 +192,10 @@ def _one(like: Buffer) -> View:
 def evaluator_for(
     spec: JacobianSpec, perturbs: bool = False, wide: bool = False
 ) -> Iterator[JacobianEvaluator]:
-    """An evaluator in a sandbox. It `perturbs` only copies of inputs, which may be read-only or in use."""
+    """Give an evaluator that works in a sandbox.
+
+    If it `perturbs` inputs it works on copies, since they may be read-only or in use. `wide` makes those f64.
+    """
     sandbox = Sandbox()
     substitution = Substitution(spec.private() if perturbs else (), wide, sandbox.protect)
     with nested_call(_EVALUATED_IN_A_SANDBOX) as call:

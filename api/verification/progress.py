@@ -23,7 +23,7 @@ class Progress:
         terminal = hasattr(self._stream, "isatty") and self._stream.isatty()
         self._due = self._start + DELAY if terminal else float("inf")
         self._shown = 0
-        """The length of the line."""
+        """The length of the line that is on the terminal."""
 
     def __enter__(self) -> Progress:
         return self

@@ -1,6 +1,6 @@
 """Runs a user's function again and again from the same state, and leaves no trace of it.
 
-The function may reach arrays by any route: arguments, closures, globals, attributes. Whatever it does to them
+The function may reach arrays in any way: arguments, closures, globals, attributes. Whatever it does to them
 is a command, so a recorder can take a snapshot of each view before its first write.
 """
 
@@ -52,6 +52,7 @@ class Sandbox(recorders.BaseRecorder):
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
+        """Run the `with` statement in the sandbox. At its end all is undone but what `keep` was given."""
         with recorders.hidden():
             try:
                 with recorders.stacked(self):
@@ -73,7 +74,7 @@ class Sandbox(recorders.BaseRecorder):
         rng.restore(self._first_draws)
 
     def keep(self, views: Iterable[View], original: Callable[[View], View]) -> None:
-        """If all goes well, leave these views, and the random numbers, as they are now.
+        """Have these views, and the random numbers, end as they are now, if the sandbox closes cleanly.
 
         Where a view is on a substitute, `original` gives the view that it stands for.
         """

@@ -23,9 +23,10 @@ Pair = tuple[int, int]
 
 
 class FlatArgument:
-    """An input or an output. Its floats are the columns or the rows of a block.
+    """An input or an output, flattened into the floats that are the columns or the rows of a block.
 
-    They come array by array and element by element, with the fields of a struct in order within each.
+    They come array by array and element by element, with the fields of a struct in order within each. If it
+    is `flagged`, only the arrays with `requires_grad` count.
     """
 
     def __init__(self, name: str, value: Any, flagged: bool = False) -> None:
@@ -41,6 +42,7 @@ class FlatArgument:
         return np.result_type(*[view.buffer.scalar.numpy for view in self.views])
 
     def _places(self) -> Iterator[tuple[Array, View, tuple[int, ...], tuple[int, ...]]]:
+        """Each float as its array, its field's view, its element's index and its component's index."""
         for array, views in zip(self.arrays, self._grouped, strict=True):
             components = [(view, part) for view in views for part in np.ndindex(view.shape[view.rank :])]
             for element in np.ndindex(array.shape):
@@ -80,6 +82,7 @@ def _dotted(names: Sequence[str]) -> str:
 
 
 def _path(value: Any, array: Array) -> str:
+    """The subscripts and attributes that lead from a structure to an array in it."""
     for key, part in (parts(value) or {}).items():
         if any(found is array for found in arrays_in(part)):
             return (f"[{key!r}]" if hasattr(value, "__getitem__") else f".{key}") + _path(part, array)
@@ -87,7 +90,7 @@ def _path(value: Any, array: Array) -> str:
 
 
 class JacobianSpec:
-    """The arguments that the three functions share, checked."""
+    """The checked arguments of `jacobian`, `jacobian_fd` or `gradcheck`."""
 
     def __init__(self, fn: Any, dim: Any, inputs: Any, outputs: Any, mask: Any, mode: str) -> None:
         if mode not in ("auto", "forward", "reverse"):
@@ -110,10 +113,11 @@ class JacobianSpec:
         self._names = _names(parameters, len(self.inputs), len(self.outputs))
 
     def private(self) -> set[Buffer]:
-        """The buffers of floats among the arguments."""
+        """The buffers of floats among the arguments, for which finite differences need private copies."""
         return {view.buffer for a in arrays_in([self.inputs, self.outputs]) for view in float_views(a)}
 
     def columns(self) -> list[FlatArgument]:
+        """The inputs, whose floats are the columns of the blocks."""
         return [
             FlatArgument(name, value, True) for name, value in zip(self._names, self.inputs, strict=False)
         ]
@@ -122,7 +126,7 @@ class JacobianSpec:
         return self._call(*self.inputs, *self.outputs)
 
     def rows(self, result: Any) -> list[FlatArgument]:
-        """The outputs of a call that returned `result`."""
+        """The outputs of a call that returned `result`, whose floats are the rows of the blocks."""
         if self.outputs:
             return list(map(FlatArgument, self._names[len(self.inputs) :], self.outputs))
         if isinstance(result, Array):
@@ -135,7 +139,7 @@ class JacobianSpec:
         return list(map(FlatArgument, names, items.values()))
 
     def pairs(self, inputs: Sequence[FlatArgument], outputs: Sequence[FlatArgument]) -> list[Pair]:
-        """The blocks that are wanted."""
+        """The input's and the output's position for each block that is wanted."""
         if self._mask is not None:
             pairs = [(_find(i, inputs, "input"), _find(o, outputs, "output")) for i, o in self._mask]
             return list(dict.fromkeys(pairs))
@@ -165,6 +169,7 @@ def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def _names(parameters: Sequence[inspect.Parameter], inputs: int, outputs: int) -> list[str]:
+    """A name for each input and output: that of its parameter, or else a numbered one."""
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names += [
         f"{p.name}[{n}]" for p in parameters if p.kind is p.VAR_POSITIONAL for n in range(inputs + outputs)
@@ -174,6 +179,7 @@ def _names(parameters: Sequence[inspect.Parameter], inputs: int, outputs: int) -
 
 
 def _entries(mask: Any) -> list[Any]:
+    """The checked pairs of an `input_output_mask`."""
     entries = list(mask) if hasattr(mask, "__iter__") and not isinstance(mask, str) else [mask]
     if not entries:
         raise ValueError("`input_output_mask` is empty; pass None for all pairs")
@@ -186,6 +192,7 @@ def _entries(mask: Any) -> list[Any]:
 
 
 def _find(key: Any, arguments: Sequence[FlatArgument], role: str) -> int:
+    """The position of the input or output that a mask names, by name or by position."""
     names = [argument.name for argument in arguments]
     if isinstance(key, str) and key in names:
         position = names.index(key)

@@ -1,6 +1,6 @@
 """Shows one thread copies in place of the user's arrays, for finite differences: private, or in f64.
 
-The function may reach arrays by any route: arguments, closures, globals, attributes. All of those end in
+The function may reach arrays in any way: arguments, closures, globals, attributes. All of those end in
 reading an `Array`'s `views`. So while a substitution is open, that slot and the two that depend on it are
 properties, which ask the substitution of the thread that reads them. At other times they cost nothing.
 """
@@ -42,6 +42,7 @@ class Substitution:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
+        """Show the copies to this thread for the length of the `with` statement."""
         float_type = types.host.float_type
         with _intercepting():
             try:
@@ -122,6 +123,7 @@ def _moved(view: View, buffer: Buffer) -> View:
 
 
 def _copy(buffer: Buffer, scalar: ScalarType) -> Buffer:
+    """A copy of a buffer and of its flags, converted to another scalar type."""
     copy = untracked.allocate(buffer.device, scalar, buffer.nbytes * scalar.bits // buffer.scalar.bits)
     untracked.copy(_moved(buffer.whole(), copy), buffer.whole())
     if buffer.source_geometry:
@@ -142,6 +144,7 @@ _SLOTS = {name: vars(Array)[name] for name in ("views", "dtype", "dispatch_key")
 
 
 def _property(name: str) -> property:
+    """The property that replaces a slot of `Array` while any substitution is open."""
     read, write = _SLOTS[name].__get__, _SLOTS[name].__set__
 
     def get(array: Array) -> Any:
@@ -173,6 +176,7 @@ def _intercepting() -> Iterator[None]:
 
 
 def _count(change: int) -> None:
+    """Count a substitution in or out, and give `Array` the properties if any is open, or else its slots."""
     global _open
     with _lock:
         _open += change

@@ -2,7 +2,7 @@
 
 Only the function's arguments and results carry derivatives in and out. It may still reach other arrays, by a
 closure, a global, `self` or a kernel's captures. Reading one is refused if it is a parameter, or if an
-earlier call has left a derivative in it (`leftovers.py`), unless the function has first overwritten it.
+earlier call has left a derivative in it (`autograd/taint.py`), unless the function has first overwritten it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.autograd.taint import (
@@ -32,6 +32,8 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, Monitor, blocks
 
 _MOST_SEEN_LAUNCHES = 64
+_Write = tuple[Window, Hashable]
+"""The window that is written, and the `store_key` of the write or None."""
 _uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
 """The constants that a function has cached while its launches were skipped, with their checksums."""
 
@@ -49,41 +51,41 @@ _staged: weakref.WeakKeyDictionary[Buffer, _Staged] = weakref.WeakKeyDictionary(
 
 
 class _BufferState:
-    """What a run has done with one buffer.
+    """What one run of the function has done with one buffer.
 
     Attributes:
         is_own: whether it is an argument, or the function has made it.
         is_launched: whether a launch has written it, or what it is a copy of.
-        marks: the scalars that the function must not read, if any.
+        tainted: the scalars that the function must not read, if any.
         varies: whether it depends on an argument with a derivative.
-        writes: the window of each write, with its footprint if it has one.
+        writes: the window of each write, with its `store_key` if it has one.
     """
 
     __slots__ = ("is_launched", "is_own", "tainted", "varies", "writes")
 
     def __init__(self, is_own: bool, tainted: ScalarMask | None = None) -> None:
         self.is_own, self.tainted, self.varies, self.is_launched = is_own, tainted, False, False
-        self.writes: set[tuple[Window, Hashable]] = set()
+        self.writes: set[_Write] = set()
 
 
 class _PlaceholderRecorder(recorders.BlockRecorder):
-    """Stands for a monitor among the open blocks. It is on no stack, so the monitor misses every command."""
+    """Puts a monitor among the open blocks. It is on no stack, so each command reaches `Monitor.missed`."""
 
     def __init__(self, monitor: Monitor) -> None:
         self.outer, self.monitor = None, monitor
 
 
 class OpaqueCallMonitor(Monitor):
-    """One run of such a function. It is opened as a block that records nothing, and so hears of every access.
+    """Monitors one run of an opaque function, as a block that records nothing and is told of every access.
 
     Make it where the function is called from, since it notes the block that is open there.
 
     Args:
-        name: that of the function.
+        name: the function's name, for errors.
         in_framework: whether PyTorch or JAX differentiates the call, and not the open block.
         flags: whether an array with `requires_grad` is a parameter even if no block is open.
-        transcript: is told of each access that the function itself makes.
-        is_rehearsal: whether its launches are skipped, in which case nothing is checked.
+        trace: is told of each access that the function itself makes.
+        infers_shapes: whether its launches are skipped, in which case no buffer counts as tainted.
     """
 
     def __init__(
@@ -99,8 +101,8 @@ class OpaqueCallMonitor(Monitor):
         self._outer, self._is_constant = recorders.thread.block, recorders.thread.no_grad
         self._block = None if in_framework else self._outer
         self._enclosing = cast(OpaqueCallMonitor | None, recorders.thread.opaque_call)
-        self._recorder: Any = None
-        """The one that records the function."""
+        self._recorder: recorders.BlockRecorder | None = None
+        """The recorder that records the function, if any."""
         self._states: weakref.WeakKeyDictionary[Buffer, _BufferState] = weakref.WeakKeyDictionary()
         self._seen_launches: set[tuple[object, ...]] = set()
         """The launches that would change nothing in `_states`, since they have been noted before."""
@@ -109,7 +111,10 @@ class OpaqueCallMonitor(Monitor):
 
     @contextlib.contextmanager
     def open(self, arguments: Sequence[View], varied: Iterable[View] = ()) -> Iterator[None]:
-        """`varied` are the arguments with derivatives. They need be named only if nothing records the run."""
+        """Monitor the run of the function that the `with` statement makes.
+
+        `varied` has the arguments with derivatives. They need be named only if nothing records the run.
+        """
         for view in arguments:
             self.own(view.buffer)
             self._states[view.buffer].writes.add((window(view), None))
@@ -134,7 +139,7 @@ class OpaqueCallMonitor(Monitor):
 
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that is about to get `requires_grad`, for a tape of the function's own."""
-        self._state(buffer)  # It is judged as it is now.
+        self._state(buffer)  # This fixes its taint before it becomes a parameter.
         if self._enclosing is not None:
             self._enclosing.own_parameter(buffer)
 
@@ -144,7 +149,10 @@ class OpaqueCallMonitor(Monitor):
         return self._is_tainted(buffer.whole()) or (enclosing is not None and enclosing.withholds(buffer))
 
     def handles_alone(self, launch: Command) -> bool:
-        """Note a launch, unless another monitor must hear of it too. That is quicker than an `MemoryUse`."""
+        """Note a launch and return True, unless another monitor must be told of it too.
+
+        This is the fast path, which makes no `MemoryUse`.
+        """
         assert isinstance(launch, KernelLaunch)
         if self._in_dry_run:
             return True
@@ -192,6 +200,7 @@ class OpaqueCallMonitor(Monitor):
                 state.tainted.clear(window(view))
 
     def _state(self, buffer: Buffer) -> _BufferState:
+        """The state of a buffer. One that is met here for the first time is a captured one."""
         if (state := self._states.get(buffer)) is None:
             state = self._states[buffer] = _BufferState(False, self._initial_taint(buffer))
         return state
@@ -211,6 +220,7 @@ class OpaqueCallMonitor(Monitor):
     # Launches
 
     def _on_launch(self, launch: KernelLaunch) -> None:
+        """Note what a launch writes, refuse it if it reads taint, and propagate `varies` through it."""
         views, bound = launch.views, launch.bound
         if _uncomputed:
             self._check_computed([views[n] for n in bound.analyses.reads.arrays])
@@ -230,7 +240,7 @@ class OpaqueCallMonitor(Monitor):
                 break
         reads = bound.analyses.reads.arrays
         if sources := [n for n in reads if states[n].varies and not recorders.is_constant(views[n].buffer)]:
-            # Only the compiler can say which arrays depend on these. For its own that hardly matters.
+            # Only the compiler can say which arrays depend on these. For the run's own that hardly matters.
             is_known = all(states[n].is_own or states[n].varies for n in writes)
             for n in writes if is_known else _receivers(launch, sources):
                 self._set_varies(states[n], True)
@@ -245,8 +255,9 @@ class OpaqueCallMonitor(Monitor):
         launch: KernelLaunch,
         trace: TraceDigest,
         states: Sequence[_BufferState],
-        writes: Mapping[int, Any],
+        writes: Mapping[int, _Write],
     ) -> None:
+        """Add a launch to the digest. A captured array that it overwrites before reading is scratch space."""
         for n in launch.analyses.reads.arrays:
             buffer = launch.views[n].buffer
             if n in writes and not (states[n].is_own or self._infers_shapes or trace.knows(buffer)):
@@ -257,8 +268,9 @@ class OpaqueCallMonitor(Monitor):
         trace.add_launch(launch)
 
     def _check_launch(
-        self, launch: KernelLaunch, states: Sequence[_BufferState], writes: Mapping[int, Any]
+        self, launch: KernelLaunch, states: Sequence[_BufferState], writes: Mapping[int, _Write]
     ) -> None:
+        """Raise if a launch's results depend on tainted scalars. Clear the taint of what it overwrites."""
         views, reads = launch.views, launch.analyses.reads
         read = [
             n
@@ -279,6 +291,7 @@ class OpaqueCallMonitor(Monitor):
             raise self._refusal(views[read[0]].buffer)
 
     def _trace_taint(self, launch: KernelLaunch, masks: Mapping[Buffer, ScalarMask]) -> bool:
+        """`trace_taint`, with the commands of its dry run hidden from this monitor."""
         self._in_dry_run = True
         try:
             return trace_taint(launch, masks)
@@ -288,7 +301,7 @@ class OpaqueCallMonitor(Monitor):
     # Other reads
 
     def check_results(self, views: Sequence[View]) -> None:
-        """What the function returns may be a captured array itself, which counts as a read."""
+        """Check the function's results as reads, since one may be a captured array itself."""
         self._check_reads(views)
         if self._trace:
             self._trace.add_reads(views)
@@ -336,6 +349,7 @@ class OpaqueCallMonitor(Monitor):
         return (tainted := self._state(view.buffer).tainted) is not None and tainted.intersects(window(view))
 
     def _refusal(self, buffer: Buffer) -> GradientError:
+        """The error for a read of a tainted buffer."""
         if isinstance(tainted := self._state(buffer).tainted, Taint):
             message = f"in which an earlier call of {tainted.name} left a derivative"
             hint = "Pass the state in as an argument and return it as a result"
@@ -350,7 +364,7 @@ class OpaqueCallMonitor(Monitor):
     # After the run
 
     def taint_writes(self, private: Collection[Buffer] = ()) -> None:
-        """Mark the derivatives that the run has left in arrays, apart from `private` ones."""
+        """Taint the scalars in which the run has left derivatives, apart from those of `private` buffers."""
         outer, recorder = self._outer, self._recorder
         for buffer, state in list(self._states.items()):
             if not state.writes or buffer.is_dropped() or buffer in private:
@@ -388,5 +402,5 @@ class OpaqueCallMonitor(Monitor):
 
 
 def _receivers(launch: KernelLaunch, sources: Sequence[int]) -> Sequence[int]:
-    """The arrays into which a launch writes something that has a derivative by some arrays of floats."""
+    """The arrays in which a launch writes a value that has a derivative by the floats among `sources`."""
     return launch.receivers(tuple([n for n in sources if launch.views[n].buffer.scalar.kind == "f"]))

@@ -20,11 +20,12 @@ class TraceDigest:
     def __init__(self) -> None:
         self.digest = 0
         self.scratch: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        """The buffers that it writes first."""
+        """The buffers that the run writes before it reads them."""
         self._numbers: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
         self._count = 0
 
     def start(self, arguments: Iterable[View]) -> None:
+        """Number the arguments, whose contents are not hashed since they may differ from run to run."""
         for view in arguments:
             self._number(view.buffer)
 
@@ -52,11 +53,13 @@ class TraceDigest:
         )
 
     def add_reads(self, views: Iterable[View]) -> None:
+        """Hash the contents of each buffer that the run meets for the first time by reading it."""
         for view in views:
             if not self.knows(view.buffer):
                 self._add(self._number(view.buffer), checksum(view.buffer.whole()))
 
     def add_scratch(self, buffers: Iterable[Buffer]) -> None:
+        """Number each buffer that the run meets for the first time by writing it."""
         for buffer in buffers:
             if not self.knows(buffer):
                 self._number(buffer)

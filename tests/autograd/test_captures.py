@@ -10,7 +10,7 @@ both_modes = pytest.mark.parametrize("mode", ["reverse", "forward"])
 
 
 def slopes(f, mode="reverse"):
-    """Of the sum of a function, along a direction whose digits tell the elements apart."""
+    """The slope of the sum of `f`, along a direction whose digits tell the elements apart."""
     x, direction = kg.array(X, requires_grad=True), [1, 100, 10000]
     with kg.FwdMode(param=x, seed=direction) if mode == "forward" else kg.Tape() as block:
         loss = kg.sum(f(x))

@@ -26,7 +26,7 @@ def in_a_thread(f):
 
 
 def slope(f, mode, x=None):
-    """That of `f` along (1, 1, 1). For hvp it is found from the curvature of `t * f(x)` in t and x."""
+    """The slope of `f` along (1, 1, 1). For hvp it is found from the curvature of `t * f(x)` in t and x."""
     x = kg.array(X, requires_grad=True) if x is None else x
 
     def loss(x):

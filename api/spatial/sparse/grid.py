@@ -30,6 +30,8 @@ os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-d
 
 
 class _DispatchKey(NamedTuple):
+    """What a kernel is specialised on for a grid argument, in the form of an array's dispatch key."""
+
     text: str
 
 
@@ -139,6 +141,7 @@ def deactivate_all() -> None:
 
 
 def _as_block(block: Any, rank: int) -> tuple[int, ...]:
+    """Check the `block` argument of a grid, and return its extent along each axis."""
     try:
         sides = as_shape(block) if isinstance(block, tuple | list) else as_shape(block) * rank
     except TypeError:

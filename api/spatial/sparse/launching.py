@@ -38,7 +38,7 @@ _GROWTH = 8
 
 
 _capacities: weakref.WeakKeyDictionary[Program[Any], dict[int, int]] = weakref.WeakKeyDictionary()
-"""For each program and each of its grids, a size of set that suited the last launch."""
+"""For each program and each of its grids, a capacity for the set of blocks that suited the last launch."""
 
 
 def launch(
@@ -60,7 +60,7 @@ def launch(
 
 
 def expand(program: Program[Any], dim: Any, views: Sequence[Any], scalars: bytes) -> Expansion:
-    """The ordinary launch that does the work of such a launch, once its blocks are active."""
+    """The ordinary launch that does the work of a launch with grids, once its blocks are active."""
     sparse = _SparseLaunch(program, dim, views, scalars)
     return Expansion(sparse.lowered(GridMode.PLAIN), sparse.dim, *sparse.arguments())
 
@@ -95,9 +95,11 @@ class _SparseLaunch:
         self.grid_arguments = GridArguments(forms, tuple(numbers), over, aliasing.groups if aliasing else ())
 
     def lowered(self, mode: GridMode) -> Program[bool]:
+        """The kernel with its grids lowered to pools and trees. Its `info` is whether `mode` is possible."""
         return self.program.derive(OnGrids(self.grid_arguments, mode))
 
     def _own_views(self) -> list[View]:
+        """The user's arguments, with its pool in place of each grid."""
         pools, number = self.pools, self.number
         return [
             pools[number[cast(BlockPool, v.domain)]].views[v.number] if type(v) is DomainView else v
@@ -105,6 +107,10 @@ class _SparseLaunch:
         ]
 
     def arguments(self, sets: Sequence[View] = ()) -> tuple[list[View], bytes]:
+        """The views and scalars of a lowered kernel.
+
+        Each grid adds its tree, its set if any, and its sizes.
+        """
         views = self._own_views()
         for n, grid in enumerate(self.grids):
             views += [grid.topology.tree, *sets[n : n + 1]]
@@ -113,6 +119,7 @@ class _SparseLaunch:
     # The sets in which threads ask for blocks
 
     def _new_sets(self) -> list[View]:
+        """An empty set for each grid. Its last entry is the flag that says it is full."""
         sets = []
         for n, grid in enumerate(self.grids):
             capacity = self.capacities.setdefault(n, _LEAST_CAPACITY) if n in self.written else 1
@@ -154,9 +161,10 @@ class _SparseLaunch:
             grid.activate(grid.topology.missing(entries[entries != 0].astype(np.int64) - 1))
             self.pools[n] = grid.pool
 
-    # Writes that no inspector can foresee
+    # Writes that are not inspectable
 
     def run_growing(self, check_races: bool | None) -> None:
+        """Size the sets by dry runs, launch the kernel so that it takes slots as it goes, and compact."""
         with recorders.paused():
             run_until_it_fits(self._dry_run, self._grow)
         sets = self._make_room()
@@ -166,6 +174,7 @@ class _SparseLaunch:
                 self._compact(self.grids[n], self.pools[n], entries)
 
     def _make_room(self) -> list[View]:
+        """Enlarge each written pool by a slot for each entry of a new set, and return the sets."""
         sets = self._new_sets()
         for n in self.written:
             self.pools[n] = self.grids[n].enlarged(self.grids[n].topology.count + sets[n].shape[0])

@@ -12,7 +12,7 @@ from kerngrad.spatial.sparse.topology import Keys, Topology, rounded
 
 
 class BlockPool(LaunchDomain):
-    """What launches use of a `SparseGrid`.
+    """The part of a `SparseGrid` that launches use: its topology, and its pool of blocks.
 
     Attributes:
         form: its `Blocking`, as text.
@@ -63,5 +63,5 @@ class BlockPool(LaunchDomain):
 
 
 def keeping_derivatives() -> contextlib.AbstractContextManager[None]:
-    """For moving cells about, which must not cut their derivatives even under `kg.no_grad`."""
+    """A context for moving cells about, which must not cut their derivatives even under `kg.no_grad`."""
     return recorders.recorded_by(recorders.thread.block, no_grad=False)

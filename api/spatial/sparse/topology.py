@@ -19,7 +19,10 @@ Keys = NDArray[np.int64]
 
 
 def rounded(count: int) -> int:
-    """At most an eighth more. What a launch works out is remembered by its sizes, so they should recur."""
+    """Round a count up by at most an eighth.
+
+    A launch's analyses are cached by size, so sizes should recur.
+    """
     step = 1 << max(count.bit_length() - 4, 0)
     return -(-count // step) * step
 
@@ -40,7 +43,7 @@ class Topology:
         return 3 * self.keys.nbytes + int(sum(view.nbytes for view in views))
 
     def missing(self, keys: Keys) -> Keys:
-        """Those of some distinct keys whose blocks are not active, in order."""
+        """Of some distinct keys, those whose blocks are not active, sorted."""
         keys = np.sort(keys)
         if not self.count:
             return keys
@@ -48,11 +51,12 @@ class Topology:
         return np.compress(nearest != keys, keys)
 
     def extended(self, keys: Keys) -> Topology:
+        """A new topology in which the next slots hold the blocks with these keys."""
         return Topology(self.form, self.device, np.concatenate([self.keys, keys]))
 
     @cached_property
     def tree(self) -> View:
-        """See `protocol/sparse_layout.py`."""
+        """The tree by which a kernel finds a block's slot. `protocol/sparse_layout.py` has its format."""
         keys, levels = self._sorted, self.form.levels
         nodes: Any = self.form.root
         size, entries = nodes + (1 << levels[0].width), []
@@ -76,7 +80,7 @@ class Topology:
 
     @cached_property
     def origins(self) -> View:
-        """The coordinates of each active block, and then some of -1."""
+        """The coordinates of each active block, padded with rows of -1 to a `rounded` length."""
         rank = len(self.form.block)
         origins = np.zeros((rounded(self.count), rank), np.int32)
         origins[self.count :] = -1

@@ -50,7 +50,7 @@ def compiles(caplog):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Those that have run."""
+    """A list that collects the launches as they run."""
     seen, run = [], KernelLaunch.execute
     monkeypatch.setattr(KernelLaunch, "execute", lambda self, *args: (seen.append(self), run(self, *args))[1])
     yield seen

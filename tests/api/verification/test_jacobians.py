@@ -363,7 +363,7 @@ class Reverse(Doubled):
 
 
 class Telling(Forward):
-    """Its two rules differ, which shows the mode."""
+    """An op whose two rules differ, so that a derivative shows which mode found it."""
 
     def vjp(self, g):
         return 3 * g.numpy()
