@@ -8,14 +8,13 @@ plain tape would record them, and reverses the nodes.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.nodes import LaunchNode, Node
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.residuals import run_augmented
-from kerngrad.autograd.restored import RestoredMemory, Saved, SavedPart, SavedView
-from kerngrad.autograd.segments import Segment, SegmentedUndoLog
+from kerngrad.autograd.restored import RestoredMemory, Saved, SavedView
+from kerngrad.autograd.segments import KeptLaunch, KeptResult, Segment, SegmentedUndoLog
 from kerngrad.autograd.sparse_undo import changes
 from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch, VariantLaunch
@@ -29,30 +28,6 @@ from kerngrad.runtime.memory import Buffer, View
 
 _WORTH_COMPARING = 4096
 """From this many bytes on, a launch's result is kept as a list of changes rather than as a copy."""
-
-
-class KeptResult(NamedTuple):
-    """What a launch left in a region of an array."""
-
-    region: View
-    contents: SavedPart
-
-
-class KeptLaunch:
-    """A launch on a checkpointed tape, with its node if a derivative passes through it.
-
-    Attributes:
-        pinned: copies of the arrays that a replay could not give exactly as they were, by position.
-        results: all that the launch wrote, if that depends on the order of its threads. Else it runs again.
-    """
-
-    __slots__ = ("launch", "node", "pinned", "results")
-
-    def __init__(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
-        self.launch = launch
-        self.node = node
-        self.pinned: dict[int, View] = {}
-        self.results: list[KeptResult] | None = None
 
 
 class CheckpointingRecorder(TapeRecorder):

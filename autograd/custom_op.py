@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped
+from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.cotangents import Cotangents
 from kerngrad.autograd.nodes import HostCall, Node, is_finite
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
-from kerngrad.autograd.taint import checksum
 from kerngrad.language.errors import Frame, GradientError
 from kerngrad.runtime import recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View

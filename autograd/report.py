@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerngrad.autograd.checkpointing import CheckpointingRecorder, KeptLaunch
+from kerngrad.autograd.checkpointing import CheckpointingRecorder
 from kerngrad.autograd.nodes import InactiveLaunch, LaunchNode, Node
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.restored import SavedBuffer
 from kerngrad.autograd.retention import retained_by
+from kerngrad.autograd.segments import KeptLaunch
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.protocol.code import Role
 from kerngrad.runtime.memory import Buffer

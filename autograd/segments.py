@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
+from kerngrad.autograd.nodes import LaunchNode, Node
 from kerngrad.autograd.restored import SavedPart, SavedView
 from kerngrad.autograd.sparse_undo import sparse_save
 from kerngrad.autograd.undo import UndoLog
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.runtime import recorders
+from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.write_hooks import lock
 
@@ -35,6 +38,30 @@ class ByteRanges:
         self.ends[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
 
 
+class KeptResult(NamedTuple):
+    """What a launch left in a region of an array."""
+
+    region: View
+    contents: SavedPart
+
+
+class KeptLaunch:
+    """A launch on a checkpointed tape, with its node if a derivative passes through it.
+
+    Attributes:
+        pinned: copies of the arrays that a replay could not give exactly as they were, by position.
+        results: all that the launch wrote, if that depends on the order of its threads. Else it runs again.
+    """
+
+    __slots__ = ("launch", "node", "pinned", "results")
+
+    def __init__(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
+        self.launch = launch
+        self.node = node
+        self.pinned: dict[int, View] = {}
+        self.results: list[KeptResult] | None = None
+
+
 class Segment:
     """A run of commands, and what takes memory from its end back to its start.
 
@@ -49,7 +76,7 @@ class Segment:
     """
 
     def __init__(self) -> None:
-        self.entries: list[Any] = []
+        self.entries: list[Node | Command | KeptLaunch] = []
         self.length = 0
         self.sealed = False
         self.saved: list[SavedPart] = []

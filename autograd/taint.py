@@ -8,15 +8,15 @@ by scalar. That goes on between a framework's calls, where launches and copies p
 from __future__ import annotations
 
 import contextlib
-import copy
 import weakref
-import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kerngrad.autograd.checksums import checksum
+from kerngrad.autograd.masks import ScalarMask, window
 from kerngrad.autograd.restored import RestoredMemory
 from kerngrad.autograd.tangents import launch_with_tangents
 from kerngrad.jit.launch import KernelLaunch
@@ -25,79 +25,6 @@ from kerngrad.runtime import recorders, untracked, write_hooks
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Monitor
-
-Window = tuple[int, tuple[int, ...], tuple[int, ...]]
-"""The offset, the shape and the strides of a view. Unlike the view, it does not keep a buffer alive."""
-
-
-def window(view: View) -> Window:
-    return view.offset, view.shape, view.strides
-
-
-def checksum(data: View | NDArray[Any]) -> int:
-    """The CRC-32 of the elements of a view or of a NumPy array."""
-    values = untracked.peek(data) if isinstance(data, View) else data
-    return zlib.crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-
-
-class ScalarMask:
-    """A set of the scalars of a buffer.
-
-    Attributes:
-        store_keys: the `store_key` of each launch whose stores have added to the set.
-    """
-
-    def __init__(self, buffer: Buffer) -> None:
-        self.store_keys: set[Hashable] = set()
-        self._itemsize = buffer.scalar.numpy.itemsize
-        self._length = -(-buffer.nbytes // self._itemsize)
-        self._pending: set[Window] = set()
-        """The windows that `_flags` still lacks. Most masks are never queried, and so never need flags."""
-        self._flags: NDArray[np.bool_] | None = None
-
-    @staticmethod
-    def full(buffer: Buffer) -> ScalarMask:
-        """The mask that has all of a buffer's scalars."""
-        (mask := ScalarMask(buffer)).add(window(buffer.whole()))
-        return mask
-
-    def add(self, part: Window) -> None:
-        self._pending.add(part)
-
-    def copy(self) -> ScalarMask:
-        result = copy.copy(self)
-        result._flags, result._pending = self.flags().copy(), set()
-        return result
-
-    def flags(self) -> NDArray[np.bool_]:
-        """One flag for each scalar of the buffer, which the caller may change."""
-        if self._flags is None:
-            self._flags = np.zeros(self._length, bool)
-        while self._pending:
-            self._select(self._flags, self._pending.pop())[...] = True
-        return self._flags
-
-    def intersects(self, part: Window) -> bool:
-        if self._flags is None and not self._pending:
-            return False
-        return bool(self._select(self.flags(), part).any())
-
-    def clear(self, part: Window) -> None:
-        if self._flags is None:
-            self._pending.discard(part)
-        if self._flags is not None or self._pending:
-            self._select(self.flags(), part)[...] = False
-
-    def _select(self, flags: NDArray[np.bool_], part: Window) -> NDArray[np.bool_]:
-        """A NumPy view of the flags of a window's scalars, or of all flags if it is misaligned."""
-        offset, shape, strides = part
-        if 0 in shape:
-            return flags[:0]
-        if any(n % self._itemsize for n in (offset, *strides)):  # a field of a packed record
-            return flags
-        return np.ndarray(
-            shape, bool, flags, offset // self._itemsize, [n // self._itemsize for n in strides]
-        )
 
 
 class Taint(ScalarMask, write_hooks.WriteHook):
@@ -195,16 +122,6 @@ def _propagating(launch: KernelLaunch) -> Iterator[None]:
             buffer.taint = None
     for n in receivers:
         found[views[sources[0]].buffer].spread_to(launch.region(analyses.writes, n))
-
-
-def store_key(launch: KernelLaunch, position: int) -> Hashable | None:
-    """A key that launches share only if they overwrite the same part of an array. None if data decide."""
-    stores = launch.analyses.memory.certain_stores
-    if all(access.array != position for access in stores.accesses):
-        return None
-    numbers = [node.literal[0] for node in stores.nodes if node.op == "argument"]
-    words = [launch.scalars[8 * n : 8 * n + 8] for n in numbers]
-    return launch.bound, position, launch.views[position].offset, *words
 
 
 def trace_taint(launch: KernelLaunch, masks: Mapping[Buffer, ScalarMask]) -> bool:

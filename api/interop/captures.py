@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerngrad.arrays.array import Array
+from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.opaque.trace import TraceDigest
-from kerngrad.autograd.taint import checksum
 from kerngrad.jit.kernel import Kernel
 from kerngrad.language.bytecode import nested
 from kerngrad.language.errors import Error, Frame

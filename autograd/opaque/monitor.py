@@ -11,21 +11,15 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
+from kerngrad.autograd.checksums import checksum
+from kerngrad.autograd.masks import ScalarMask, Window, store_key, window
+from kerngrad.autograd.opaque import staging
 from kerngrad.autograd.opaque.trace import TraceDigest
-from kerngrad.autograd.taint import (
-    ScalarMask,
-    Taint,
-    Window,
-    checksum,
-    store_key,
-    taint_in,
-    trace_taint,
-    window,
-)
+from kerngrad.autograd.taint import Taint, taint_in, trace_taint
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.language.errors import Error, GradientError, calling_frame
+from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.runtime import recorders
 from kerngrad.runtime.commands import Command, Copy
 from kerngrad.runtime.memory import Buffer, View
@@ -34,20 +28,6 @@ from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, Monitor, blo
 _MOST_SEEN_LAUNCHES = 64
 _Write = tuple[Window, Hashable]
 """The window that is written, and the `store_key` of the write or None."""
-_uncomputed: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
-"""The constants that a function has cached while its launches were skipped, with their checksums."""
-
-
-class _Staged(NamedTuple):
-    """What a function will write to a captured buffer, if JAX ever runs the call that it has traced."""
-
-    name: str
-    tainted: ScalarMask
-    contents: int
-    """The checksum of the buffer until then."""
-
-
-_staged: weakref.WeakKeyDictionary[Buffer, _Staged] = weakref.WeakKeyDictionary()
 
 
 class _BufferState:
@@ -205,6 +185,9 @@ class OpaqueCallMonitor(Monitor):
             state = self._states[buffer] = _BufferState(False, self._initial_taint(buffer))
         return state
 
+    def _has_written(self, buffer: Buffer) -> bool:
+        return bool(self._state(buffer).writes)
+
     def _initial_taint(self, buffer: Buffer) -> ScalarMask | None:
         """The scalars of a captured buffer that have a derivative."""
         if buffer.scalar.kind != "f" or self._infers_shapes:
@@ -222,23 +205,24 @@ class OpaqueCallMonitor(Monitor):
     def _on_launch(self, launch: KernelLaunch) -> None:
         """Note what a launch writes, refuse it if it reads taint, and propagate `varies` through it."""
         views, bound = launch.views, launch.bound
-        if _uncomputed:
-            self._check_computed([views[n] for n in bound.analyses.reads.arrays])
+        reads = bound.analyses.reads.arrays
+        if staging.uncomputed:
+            staging.check_computed(self._name, [views[n] for n in reads], self._has_written)
         states, writes = [self._state(view.buffer) for view in views], {}
         for n, (_, _, offset, shape) in bound.writes.of(views, launch.scalars).items():
             key = None if states[n].is_own else store_key(launch, n)
             writes[n] = (views[n].offset + offset, shape, views[n].strides), key
             states[n].writes.add(writes[n])
             states[n].is_launched = True
-        if self._infers_shapes and _staged:
-            self._check_staged([launch.region(bound.analyses.reads, n) for n in bound.analyses.reads.arrays])
+        if self._infers_shapes and staging.pending:
+            regions = [launch.region(bound.analyses.reads, n) for n in reads]
+            staging.check_pending(self._name, regions, self._has_written)
         if self._trace and recorders.thread.block is self._recorder:
             self._add_to_trace(launch, self._trace, states, writes)
         for state in states:
             if state.tainted:
                 self._check_launch(launch, states, writes)
                 break
-        reads = bound.analyses.reads.arrays
         if sources := [n for n in reads if states[n].varies and not recorders.is_constant(views[n].buffer)]:
             # Only the compiler can say which arrays depend on these. For the run's own that hardly matters.
             is_known = all(states[n].is_own or states[n].varies for n in writes)
@@ -306,41 +290,10 @@ class OpaqueCallMonitor(Monitor):
         if self._trace:
             self._trace.add_reads(views)
 
-    def _check_computed(self, views: Iterable[View]) -> None:
-        for buffer in [view.buffer for view in views if view.buffer in _uncomputed]:
-            if self._state(buffer).writes or _uncomputed[buffer] != checksum(buffer.whole()):
-                _uncomputed.pop(buffer, None)
-            else:
-                raise Error(
-                    f"{self._name} reads an array that was never computed: it was cached while JAX traced "
-                    "the function, which skips its launches",
-                    [calling_frame()],
-                    "Discard the array, and compute it before the function is traced.",
-                )
-
-    def _check_staged(self, views: Iterable[View]) -> None:
-        """JAX may drop or reorder two calls that no argument connects, and then no run could tell."""
-        for view in views:
-            staged = _staged.get(view.buffer)
-            if (
-                staged is None
-                or self._state(view.buffer).writes
-                or not staged.tainted.intersects(window(view))
-            ):
-                continue
-            if staged.contents == checksum(view.buffer.whole()):
-                raise GradientError(
-                    f"{self._name} reads a captured array that an earlier call of {staged.name} writes, but "
-                    "JAX follows values and derivatives only through arguments and results",
-                    [calling_frame()],
-                    "Pass the state in as an argument and return it as a result.",
-                )
-            del _staged[view.buffer]
-
     def _check_reads(self, views: Sequence[View]) -> None:
-        self._check_computed(views)
+        staging.check_computed(self._name, views, self._has_written)
         if self._infers_shapes:
-            self._check_staged(views)
+            staging.check_pending(self._name, views, self._has_written)
         for view in views:
             if self._is_tainted(view) and not recorders.is_constant(view.buffer):
                 raise self._refusal(view.buffer)
@@ -370,13 +323,11 @@ class OpaqueCallMonitor(Monitor):
             if not state.writes or buffer.is_dropped() or buffer in private:
                 continue
             if self._infers_shapes and state.is_own and state.is_launched and not state.varies:
-                _uncomputed[buffer] = checksum(buffer.whole())
+                staging.note_uncomputed(buffer)
             if not self._infers_shapes:
-                _staged.pop(buffer, None)
+                staging.pending.pop(buffer, None)
             elif state.varies:
-                _staged[buffer] = staged = _Staged(self._name, ScalarMask(buffer), checksum(buffer.whole()))
-                for part, _ in state.writes:
-                    staged.tainted.add(part)
+                staging.note_pending(self._name, buffer, [part for part, _ in state.writes])
             if self._infers_shapes or buffer.scalar.kind != "f":
                 continue
             taint = taint_in(buffer, self._block) if state.tainted is None else state.tainted

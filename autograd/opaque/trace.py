@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable
 
-from kerngrad.autograd.taint import checksum
+from kerngrad.autograd.checksums import checksum
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.runtime.commands import Command, Fill
 from kerngrad.runtime.memory import Buffer, View
