@@ -36,7 +36,7 @@ _EVALUATED_IN_A_SANDBOX = Cause(
 
 
 class JacobianEvaluator:
-    """Evaluates the call of a `JacobianSpec` many times, each from the same state. The first is at once.
+    """Evaluates a `JacobianSpec`'s call many times from the same state, first in the constructor.
 
     Attributes:
         inputs, outputs: the arguments that the wanted blocks are of, by position.
