@@ -16,6 +16,9 @@ from kerngrad.passes.analysis.ordering import protected_accesses
 from kerngrad.passes.legalize.compare_and_store import are_equal
 from kerngrad.protocol.code import Role
 
+_COVERED = k.StoreOp, k.AtomicOp, k.AccumulateOp, k.MarkWinnerOp
+"""The writes that `conflicting` can clear. Any other is taken to overwrite."""
+
 
 def conflicting(activity: Activity) -> list[k.AccessOp]:
     """The unresolved writes that may overwrite another thread's value, where a derivative is at stake."""
@@ -30,7 +33,7 @@ def conflicting(activity: Activity) -> list[k.AccessOp]:
             found += stores
         if activity.is_varied(members[0].array):
             found += [op for op in accesses.of_kind(group, k.AtomicOp) if op.string("kind") != "add"]
-            found += accesses.of_kind(group, k.CompareAndStoreOp)
+            found += [op for op in accesses.writes(group) if not isinstance(op, _COVERED)]
     return [op for op in found if "resolved" not in op.attributes]
 
 
@@ -77,6 +80,9 @@ class ResolveWriteConflicts(ThreadPass):
             raise self.refuse(func, "the mode must be forward or reverse")
         activity = Activity(func)
         writes = conflicting(activity)
+        for op in writes:
+            if not isinstance(op, k.StoreOp | k.AtomicOp | k.CompareAndStoreOp):
+                raise self.refuse(op, f"it cannot choose among the threads that run {op.name}")
         readers = _loads_after(activity, writes) if self.mode == "reverse" else []
         self._add_tables(func, activity, writes, readers)
         pending: set[Op] = {*writes, *readers}

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value
+from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.rewriting import ThreadPass, copy_op, rewrite
 from kerngrad.dialects.types import i1
+from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.configure.positions import arrays_at
 
 
@@ -33,4 +34,5 @@ class DetachLoads(ThreadPass):
                 return None
             return [b.op(k.DetachOp, value) for value in copy_op(b, op, op.inputs)]
 
-        rewrite(func, {k.LoadOp: detach, k.AtomicOp: detach})
+        readers = (type(op) for op in walk(func.block) if is_access(op) and op.results)
+        rewrite(func, dict.fromkeys(readers, detach))

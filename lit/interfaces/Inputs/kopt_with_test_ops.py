@@ -11,6 +11,7 @@ from kerngrad.dialects.base import Op, defined_ops
 from kerngrad.dialects.interfaces import PURE, Effects, Resource
 from kerngrad.dialects.kernel import AccessOp, NegOp, StoreOp
 from kerngrad.dialects.text import context
+from kerngrad.passes.autodiff import memory
 from kerngrad.passes.autodiff.registry import REGISTRY
 
 
@@ -66,6 +67,14 @@ class FlipOp(Op):
     result = result_def()
 
 
+@irdl_op_definition
+class ScatterOp(AccessOp):
+    """A new kind of store that has derivatives, but no way to resolve a conflict."""
+
+    name = "test.scatter"
+    EFFECTS: ClassVar[Effects] = StoreOp.EFFECTS
+
+
 def flip_tangent(forward, op):
     forward.tangents[op.output] = forward.b.op(NegOp, *forward.dense(op.inputs))
 
@@ -80,6 +89,9 @@ REGISTRY.define(
     activity=lambda graph, op: graph.link(op.inputs, op.outputs),
     tangent=flip_tangent,
     adjoint=flip_adjoint,
+)
+REGISTRY.define(
+    ScatterOp, activity=memory.activity, tangent=memory.store_tangent, adjoint=memory.write_adjoint
 )
 context().load_dialect(Dialect("test", defined_ops("test")))
 sys.exit(kopt.main())

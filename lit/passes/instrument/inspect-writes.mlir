@@ -44,3 +44,12 @@ kernel.func @append(%x: !kernel.array<f32[?], [4]>, %used: !kernel.array<i32[], 
 kernel.func @nothing() {
   kernel.yield
 }
+
+// -----
+
+kernel.func @cannot_be_replayed(%x: !kernel.array<f32[?], [4]>, %i: i32) {
+  // expected-error @below {{kernel.random can be neither replayed nor left out}}
+  %u = kernel.random {kind = "uniform"} : f32
+  kernel.store %x[%i], %u
+  kernel.yield
+}
