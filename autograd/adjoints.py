@@ -19,6 +19,7 @@ class LaunchActivity:
     """How derivatives pass through those launches of one `BoundLaunch` in which the same arrays are active.
 
     Attributes:
+        summary: what the compiler says of them, and `receivers` has the arrays that get a derivative.
         is_active: whether any passes at all.
         has_residuals: whether the augmented primal must run in place of the primal.
         reads: the arrays that the adjoint reads, and `regions` gives the part of each.
@@ -70,8 +71,9 @@ class AdjointKey:
     def subsumes(self, other: AdjointKey) -> bool:
         """Whether this key's adjoint also serves another key of the same program.
 
-        The extra seeds are zeros, and the extra cotangents go to arrays that depend on no parameter. What
-        only those need has not been kept and may have changed, which matters only for a control input.
+        The extra seeds are zeros, and the extra cotangents go to arrays that depend on no parameter. The data
+        that only the extra cotangents need has not been saved, so they may be garbage. That is harmless
+        unless the data is a control input, which decides a branch or an index.
         """
         ours, theirs = self.summary, other.summary
         if (self.device, self.aliasing, ours.disjoint) != (other.device, other.aliasing, theirs.disjoint):

@@ -22,9 +22,9 @@ from kerngrad.runtime.memory import Buffer, View
 _SPARE_BYTES = 4 << 20
 """Shadows that have ended are kept for later nodes, up to this total. That is quicker than allocating."""
 _SAMPLING = 127
-"""In nodes. It is a prime, so that the samples come to each node of a loop's body in turn."""
+"""How many nodes lie between two samples. A prime, so that they come to each node of a loop in turn."""
 _LAUNCH_COST, _WIDENING_COST = 4096, 16
-"""In the time of a thread. The second is that of a scalar, times how much longer the launches should take."""
+"""The cost of a launch, and the work that must pay for widening one scalar, in the time of one thread."""
 
 
 class BackwardPass(Cotangents):
@@ -65,8 +65,8 @@ class BackwardPass(Cotangents):
     def _widen_busy_shadows(self, node: Node) -> None:
         """Move an f32 shadow that nodes keep adding to into an f64 total, before it ignores their terms.
 
-        Counting each node's additions would slow small launches. A shadow is met by as many samples as it
-        has had additions, over `_SAMPLING`. If it is large beside its launches it waits for more.
+        Counting each node's additions would slow small launches, so they are sampled: each sample
+        stands for `_SAMPLING` additions. A shadow that is large beside its launches waits for more samples.
         """
         threads, buffers = 0, {view.buffer for view in node.views()}
         if type(node) is LaunchNode:

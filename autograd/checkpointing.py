@@ -35,8 +35,8 @@ class CheckpointingRecorder(TapeRecorder):
 
     undo_log: SegmentedUndoLog
 
-    def __init__(self, flags: bool = True) -> None:
-        super().__init__(flags)
+    def __init__(self, uses_requires_grad: bool = True) -> None:
+        super().__init__(uses_requires_grad)
         identity = id(self)  # A reference would make a cycle, and keep the tape's memory until it is found.
         self.undo_log = SegmentedUndoLog(lambda: id(recorders.thread.block) == identity)
         self._inexact: set[Buffer] = set()

@@ -27,6 +27,7 @@ class Cotangents:
         self.gradients: dict[Buffer, Buffer] = {}
         self.sink = ErrorSink()
         self._spares: dict[tuple[object, int], list[View]] = defaultdict(list)
+        """A free list of the shadows that have ended, by device and size."""
         self._spare_bytes = 0
 
     def gradient(self, buffer: Buffer) -> Buffer:

@@ -36,7 +36,7 @@ class Pullback:
     """Reverse mode by what `inputs` hold now. Run code inside `recording()`, and then call it with seeds."""
 
     def __init__(self, inputs: Sequence[Array], checkpoint: bool = False) -> None:
-        self.recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(flags=False)
+        self.recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(uses_requires_grad=False)
         self._inputs = inputs
         for buffer in dict.fromkeys(view.buffer for array in inputs for view in float_views(array)):
             self.recorder.add_parameter(buffer)

@@ -32,16 +32,16 @@ _GRADIENT = Cause(
 
 
 class TapeRecorder(BlockRecorder):
-    """What one tape has recorded. Without `flags`, its parameters are only those that it is told of.
+    """What one tape has recorded. Unless it `uses_requires_grad`, only `add_parameter` makes a parameter.
 
     Attributes:
         entries: the nodes in the order of their commands, and between them what the undo log has saved.
-        varied: the buffers that depend on a watched one. One of integers may hold the bits of such floats.
+        varied: the buffers that depend on a watched one. Integers count, as they may hold a float's bits.
         parameters: the buffers with `requires_grad`, each watched from where the tape first saw it.
         overwritten: the varied buffers that a node writes.
     """
 
-    def __init__(self, flags: bool = True) -> None:
+    def __init__(self, uses_requires_grad: bool = True) -> None:
         super().__init__()
         self.entries: list[Node | Saved] = []
         self.undo_log = UndoLog(self.entries.append)
@@ -51,11 +51,12 @@ class TapeRecorder(BlockRecorder):
         self.overwritten: set[Buffer] = set()
         self.devices: set[Device] = set()
         self.sink = ErrorSink()
-        self._flags = flags
+        self._uses_requires_grad = uses_requires_grad
         self._loss_updates: LossUpdates | None = None
         self._latest: dict[tuple[Buffer, bytes], WatchNode] = {}
-        """Watching a view again moves its watch."""
+        """The last watch of each view, by its buffer and descriptor. Watching it again cancels that."""
         self._used: set[Buffer] = set()
+        """The parameters that a command has read. Until then, a `Fill` sets a parameter's value."""
 
     def nodes(self) -> list[Node]:
         return [entry for entry in self.entries if isinstance(entry, Node)]
@@ -104,6 +105,7 @@ class TapeRecorder(BlockRecorder):
             raise
 
     def _record_launch(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
+        """Keep a launch's node, if it has one, and pass the launch or its augmented primal on."""
         if node is None:
             self.entries.append(InactiveLaunch(launch))
         else:
@@ -129,11 +131,12 @@ class TapeRecorder(BlockRecorder):
         self.pass_on(command)
 
     def _note_constants(self, view: View) -> None:
+        """Note a write of constants, which cuts the derivative of what the view held."""
         buffer, whole = view.buffer, view.is_whole()
         if not whole or buffer in self._used:
-            self._watch_if_flagged(buffer)
+            self._watch_if_parameter(buffer)
         elif earlier := self.parameters.get(buffer):  # This sets the value of a parameter.
-            if not self._flags:
+            if not self._uses_requires_grad:
                 return
             earlier.cancelled = True
             del self.parameters[buffer]
@@ -157,12 +160,12 @@ class TapeRecorder(BlockRecorder):
 
     def use(self, buffer: Buffer) -> bool:
         if buffer not in self._used and (buffer.requires_grad or buffer in self.parameters):
-            self._watch_if_flagged(buffer)
+            self._watch_if_parameter(buffer)
             self._used.add(buffer)
         return buffer in self.varied
 
-    def _watch_if_flagged(self, buffer: Buffer) -> None:
-        if self._flags and buffer.requires_grad and buffer not in self.parameters:
+    def _watch_if_parameter(self, buffer: Buffer) -> None:
+        if self._uses_requires_grad and buffer.requires_grad and buffer not in self.parameters:
             self.add_parameter(buffer)
 
     def add_parameter(self, buffer: Buffer) -> None:
@@ -181,7 +184,7 @@ class TapeRecorder(BlockRecorder):
         return node
 
     def _vary(self, buffer: Buffer) -> list[Buffer]:
-        """Mark a buffer as varied. The result has it if it was not, since its shadow then ends here."""
+        """Mark a buffer as varied, and give a node's `killed`: the buffer, unless it was varied already."""
         killed = [] if buffer in self.varied else [buffer]
         self.varied.add(buffer)
         return killed
@@ -190,7 +193,9 @@ class TapeRecorder(BlockRecorder):
         return buffer in self.varied or buffer in self.monitor.lost
 
     def is_live(self, buffer: Buffer) -> bool:
-        return self.carries(buffer) or (self._flags and buffer.requires_grad and buffer not in self._used)
+        return self.carries(buffer) or (
+            self._uses_requires_grad and buffer.requires_grad and buffer not in self._used
+        )
 
     def cut(self, buffer: Buffer) -> None:
         self.monitor.lost.pop(buffer, None)
@@ -205,7 +210,7 @@ class TapeRecorder(BlockRecorder):
         recover_lost(launch, self.monitor)
 
     def await_backward(self) -> None:
-        """Watch for updates of the loss once the block has ended. Any number that it computed may be that."""
+        """Watch for updates of the loss once the block has ended. Any number that it wrote may be the loss."""
         self._loss_updates = LossUpdates(self.overwritten)
 
     # The backward pass, in this order. Nothing is refused once `plan` has returned.

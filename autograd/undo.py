@@ -26,7 +26,7 @@ class UndoLog(WriteHook):
         self._keep = keep
         self._needs: dict[Buffer, tuple[int, int]] = {}
         """The hull of the bytes that are needed of each buffer."""
-        self._alone = (weakref.ref(self),)
+        self._sole_hooks = (weakref.ref(self),)
         """The `hooks` of all the buffers that have no other hook, which most are."""
         self._foreign: dict[tuple[int, int], Buffer] = {}
         """The latest copy of each range of foreign memory, by its address and size."""
@@ -34,11 +34,11 @@ class UndoLog(WriteHook):
     def __del__(self) -> None:
         """Spare later writes the trouble of finding that the log is gone. This must not wait for the lock."""
         for buffer in self._needs:
-            if buffer.hooks is self._alone:
+            if buffer.hooks is self._sole_hooks:
                 buffer.hooks = None
 
     def need(self, buffer: Buffer, start: int, stop: int) -> None:
-        """Keep what the buffer now holds between two bytes. They may be equal."""
+        """Keep what the buffer now holds between two bytes. An empty range only hooks the buffer."""
         needs = self._needs
         if (hull := needs.get(buffer)) and ((stop <= hull[1] and hull[0] <= start) or start == stop):
             return
@@ -50,7 +50,7 @@ class UndoLog(WriteHook):
             elif buffer.hooks:
                 attach(buffer, self)
             else:
-                buffer.hooks = self._alone
+                buffer.hooks = self._sole_hooks
             needs[buffer] = start, stop
 
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
@@ -102,7 +102,7 @@ class UndoLog(WriteHook):
         """Save nothing more."""
         with lock:
             for buffer in self._needs:
-                if buffer.hooks is self._alone:
+                if buffer.hooks is self._sole_hooks:
                     buffer.hooks = None
                 else:
                     detach(buffer, self)

@@ -68,16 +68,20 @@ class FlatCall:
             self._checker = CaptureChecker(self.name, self._fn, self._arguments_treedef, calling_frame())
 
     @contextlib.contextmanager
-    def running(self, is_eager: bool, flags: bool, varied: Collection[int] = ()) -> Iterator[FlatFunction]:
+    def running(
+        self, is_eager: bool, uses_requires_grad: bool, varied: Collection[int] = ()
+    ) -> Iterator[FlatFunction]:
         """A context for one run. It gives the function to run, which is this call in an `OpaqueCallMonitor`.
 
         Args:
             is_at_once: whether the run is made while the user's call lasts.
-            flags: whether to refuse captured arrays with `requires_grad`.
+            uses_requires_grad: whether to refuse captured arrays with `requires_grad`.
             varied: the inputs that have derivatives, if nothing records the run.
         """
         trace = TraceDigest() if self._checker else None
-        monitor = OpaqueCallMonitor(self.name, in_framework=True, flags=flags, trace=trace)
+        monitor = OpaqueCallMonitor(
+            self.name, in_framework=True, uses_requires_grad=uses_requires_grad, trace=trace
+        )
 
         def flat(arrays: Sequence[Array]) -> list[Array]:
             views = [array.views[0] for array in arrays]
@@ -88,7 +92,7 @@ class FlatCall:
             return outputs
 
         if self._checker and trace:
-            with self._checker.checking(trace, is_eager, GradientError if flags else Error):
+            with self._checker.checking(trace, is_eager, GradientError if uses_requires_grad else Error):
                 yield flat
         else:
             yield flat

@@ -63,7 +63,7 @@ class OpaqueCallMonitor(Monitor):
     Args:
         name: the function's name, for errors.
         in_framework: whether PyTorch or JAX differentiates the call, and not the open block.
-        flags: whether an array with `requires_grad` is a parameter even if no block is open.
+        uses_requires_grad: whether that flag makes an array a parameter even if no block is open.
         trace: is told of each access that the function itself makes.
         infers_shapes: whether its launches are skipped, in which case no buffer counts as tainted.
     """
@@ -72,12 +72,17 @@ class OpaqueCallMonitor(Monitor):
         self,
         name: str,
         in_framework: bool,
-        flags: bool = False,
+        uses_requires_grad: bool = False,
         trace: TraceDigest | None = None,
         infers_shapes: bool = False,
     ) -> None:
         super().__init__()
-        self._name, self._flags, self._trace, self._infers_shapes = name, flags, trace, infers_shapes
+        self._name, self._uses_requires_grad, self._trace, self._infers_shapes = (
+            name,
+            uses_requires_grad,
+            trace,
+            infers_shapes,
+        )
         self._outer, self._is_constant = recorders.thread.block, recorders.thread.no_grad
         self._block = None if in_framework else self._outer
         self._enclosing = cast(OpaqueCallMonitor | None, recorders.thread.opaque_call)
@@ -196,7 +201,7 @@ class OpaqueCallMonitor(Monitor):
         taint = taint_in(buffer, self._block)
         if self._block and not is_live:
             return None
-        if (is_live and not (taint and self._block)) or (self._flags and buffer.requires_grad):
+        if (is_live and not (taint and self._block)) or (self._uses_requires_grad and buffer.requires_grad):
             return ScalarMask.full(buffer)
         return taint
 
