@@ -6,8 +6,8 @@ import pytest
 
 import kerngrad as kg
 from kerngrad.compiler.driver import Compiler
-from kerngrad.jit.analysis.assumptions import Assumptions
-from kerngrad.protocol.code import Target
+from kerngrad.protocol.code import Assumptions, Target
+from kerngrad.protocol.requests import Adjoint, CodeOf, Primal
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.device import CPU
 
@@ -64,8 +64,8 @@ def test_a_kernel_and_its_adjoint(name, monkeypatch, rng):
     lowered = mixed.lower(*arguments)
     assert present in lowered.asm and absent not in lowered.asm
     if not can_run(cpu):
-        for recipe in [("primal", None), ("adjoint", None, (0,), (), (2, 3))]:
-            image = Compiler(lowered.mlir).code(recipe, target, Assumptions()).image
+        for variant in [Primal(None), Adjoint(None, (0,), (), (2, 3))]:
+            image = Compiler(lowered.mlir).query(CodeOf(variant, target, Assumptions())).image
             assert image[:4] == b"\x7fELF" and int.from_bytes(image[18:20], "little") == elf_machine
         return
     with kg.Tape(loss=loss):
