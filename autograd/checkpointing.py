@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kerngrad.autograd.backward import BackwardPass
-from kerngrad.autograd.nodes import LaunchNode, Node
+from kerngrad.autograd.nodes import HostCall, LaunchNode, Node
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.residuals import run_augmented
 from kerngrad.autograd.restored import RestoredMemory, Saved, SavedView
@@ -65,10 +65,15 @@ class CheckpointingRecorder(TapeRecorder):
             if not command.zeroed:
                 self.pass_on(Clear(command.view.buffer))
             return self._keep(command, [command.view]).on_alloc(command.view.buffer)
-        if isinstance(command, Fill) and not command.target.buffer.foreign:
-            self._keep(Fill(command.target, command.data.copy()), [command.target])
+        if isinstance(command, Fill):
+            if not command.target.buffer.foreign:
+                self._keep(Fill(command.target, command.data.copy()), [command.target])
         elif isinstance(command, Copy):
             self._keep_copy(command)
+        elif not isinstance(command, HostCall):
+            raise NotImplementedError(
+                f"a checkpointed tape cannot replay the command {type(command).__name__}"
+            )
         super()._handle_host_command(command)
 
     def _keep_copy(self, command: Copy) -> None:

@@ -210,7 +210,7 @@ class TapeRecorder(BlockRecorder):
         recover_lost(launch, self.monitor)
 
     def await_backward(self) -> None:
-        """Watch for updates of the loss once the block has ended. Any number that it wrote may be the loss."""
+        """Watch for updates of the loss once the block has ended. It may be any number in `overwritten`."""
         self._loss_updates = LossUpdates(self.overwritten)
 
     # The backward pass, in this order. Nothing is refused once `plan` has returned.

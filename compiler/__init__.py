@@ -6,5 +6,5 @@
     backend             from a finished variant to LLVM text; `codegen` goes on to machine code or PTX
     kopt                the command; `verify_diagnostics` checks its `expected-error` comments
 
-It may import `language`, `protocol`, `dialects`, `frontend`, `passes`, `lowering` and `runtime`.
+It may import `language`, `protocol`, `dialects`, `passes`, `lowering` and `runtime`.
 """

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "passes": {"language", "protocol", "dialects", "xdsl"},
     "lowering": {"language", "protocol", "dialects", "passes", "xdsl", "llvmlite", "cuda"},
     "runtime": {"language", "protocol", "llvmlite", "cuda"},
-    "compiler": HOST | {"dialects", "frontend", "passes", "lowering", "xdsl"},
+    "compiler": HOST | {"dialects", "passes", "lowering", "xdsl"},
     "arrays": HOST | {"typing_extensions"},
     "jit": HOST | {"frontend", "compiler", "arrays"},
     "autograd": HOST | {"arrays", "jit"},

@@ -185,7 +185,9 @@ def test_a_replay_inside_a_block_is_refused():
         graph.replay()
 
 
-@pytest.mark.parametrize("block", [kg.Tape, lambda: kg.FwdMode(param=kg.ones(1))])
+@pytest.mark.parametrize(
+    "block", [kg.Tape, lambda: kg.Tape(checkpoint=True), lambda: kg.FwdMode(param=kg.ones(1))]
+)
 def test_a_block_refuses_a_command_whose_derivative_it_does_not_know(block):
     x = kg.ones(1)
     with block(), pytest.raises(NotImplementedError, match="Add"):
