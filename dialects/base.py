@@ -30,18 +30,19 @@ from kerngrad.dialects.types import LocalType, info
 Value = SSAValue[Attribute]
 
 MAX_NESTING = 100
-"""Of branches and loops. Passes and xDSL's parser recurse on them, within Python's usual 1000 frames."""
+"""The deepest nesting of branches and loops. Passes and xDSL's parser recurse, within 1000 frames."""
 
 _HARMLESS = frozenset([Resource.CONTROL, Resource.HOST, Resource.MEMORY_ORDER, Resource.SCHEDULE])
-"""The resources that no value of a thread is read from."""
+"""The resources that no value of a thread is read from, so that writing one twice changes no result."""
 
 
 class Op(IRDLOperation):
     """An op of one of kerngrad's dialects."""
 
     EFFECTS: ClassVar[Effects] = UNKNOWN_EFFECTS
+    """The effects of every op of this class. By default, an op may do anything."""
     STAGES: ClassVar[Stages] = SOURCE
-    """Where the op is legal."""
+    """The stages of lowering at which the op is legal."""
 
     def memory_effects(self) -> list[MemoryEffect]:
         """What the op may read, write and update, apart from what the ops in its regions do."""
@@ -79,18 +80,21 @@ class Op(IRDLOperation):
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        """Likewise the results."""
+        """The results as a tuple, which is quicker to use than `results`."""
         return tuple(self.results)
 
     @property
     def output(self) -> Value:
+        """The result of an op that has exactly one."""
         (result,) = self.results
         return result
 
     def integer(self, name: str) -> int:
+        """The value of the integer attribute `name`."""
         return cast(IntegerAttr, self.attributes[name]).value.data
 
     def string(self, name: str) -> str:
+        """The value of the string attribute `name`."""
         attribute = self.attributes[name]
         assert type(attribute) is StringAttr
         return attribute.data
@@ -114,6 +118,7 @@ class Op(IRDLOperation):
 
     @classmethod
     def parse_tail(cls, parser: Parser, operands: Sequence[Value], **attributes: Attribute) -> Self:
+        """Parse the attributes and the result types that follow the `operands`, and create the op."""
         attributes |= parser.parse_optional_attr_dict()
         return cls.create(operands=operands, attributes=attributes, result_types=parse_result_types(parser))
 
@@ -129,6 +134,7 @@ def defined_ops(dialect: str, family: type[Op] = Op) -> list[type[Operation]]:
 
 
 def parse_operand(parser: Parser) -> Value:
+    """Parse one operand. Its type is not written, so it must already be defined."""
     operand = parser.parse_unresolved_operand()
     defined = parser.ssa_values.get(operand.operand_name, ())
     if operand.index >= len(defined):
@@ -161,18 +167,20 @@ def string_attr(value: str) -> Attribute:
 
 
 def require(condition: object, message: str) -> None:
-    """For verifiers. The verify pass adds the op's name and location to the message."""
+    """Fail verification unless `condition` holds. The verify pass adds the op's name and location."""
     if not condition:
         raise VerifyException(message)
 
 
 def require_types(values: Sequence[Value], expected: Sequence[Attribute], what: str) -> None:
+    """Fail verification unless `values` have the `expected` types. The message calls them `what`."""
     types = [value.type for value in values]
     if len(types) != len(expected) or any(a is not b for a, b in zip(types, expected, strict=False)):
         raise VerifyException(f"{what} must be ({_listed(expected)}), not ({_listed(types)})")
 
 
 def require_kind(value: Value, kinds: str, what: str, scalar: bool = False) -> None:
+    """Fail verification unless `value` is a number of one of the `kinds` of `NumberInfo.kind`."""
     kind, _, lanes = info(value.type)
     if kind not in kinds or (scalar and lanes):
         names = {"f": "a float", "i": "a signed integer", "u": "an unsigned integer", "b": "a boolean"}

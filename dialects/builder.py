@@ -1,4 +1,4 @@
-"""The one way that ops are made. The builder folds, shares equal pure ops, and stamps locations."""
+"""The one way that ops are made. The builder does constant folding and CSE, and sets locations."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -55,6 +55,7 @@ class Builder:
             self.block, self.anchor, self.location, self._scope = outer
 
     def insert(self, op: OpT) -> OpT:
+        """Place an existing op at the insertion point, without folding or CSE."""
         if self.anchor is None:
             self.block.add_op(op)
         else:
@@ -69,7 +70,7 @@ class Builder:
         attributes: Attributes = MappingProxyType({}),
         regions: Sequence[Region] = (),
     ) -> tuple[Value, ...]:
-        """Add any op, and give its results. A pure one that is already in scope is not added again."""
+        """Add any op, and give its results. CSE reuses an equal pure op that is already in scope."""
         key = None
         if op.EFFECTS.pure:
             key = (op, *map(id, operands), *map(id, types), *attributes.values())
@@ -90,7 +91,7 @@ class Builder:
     # Numbers
 
     def constant(self, number: Number, type: Attribute) -> Value:
-        """`number`, rounded or wrapped to fit `type`."""
+        """The constant `number`, rounded or wrapped to fit `type`."""
         number = fit(number, type)
         # As keys, zeros would lose their sign, and a NaN would not equal itself.
         key = id(type), number if number and number == number else f"{copysign(1, number)} {number}"
@@ -108,7 +109,7 @@ class Builder:
         return known
 
     def op(self, op: type[k.ElementwiseOp], *operands: Value, type: Attribute | None = None) -> Value:
-        """Add an element-wise op. Only a cast needs to be told its `type`."""
+        """Add an element-wise op, unless it folds. Only a cast needs to be told its `type`."""
         if type is None:
             type = like(operands[0].type, "b") if op.PREDICATE else operands[-1].type
         if op.COMMUTES:
@@ -136,6 +137,7 @@ class Builder:
         return self.make(k.LaunchDimOp, (), (i32,), {"axis": integer_attr(axis)})[0]
 
     def check(self, condition: Value, error: str, message: str, values: Sequence[Value] = ()) -> None:
+        """Add a `kernel.check`, unless its condition is the constant true."""
         if constant_value(condition) != 1:
             attributes = {"error": string_attr(error), "message": string_attr(message)}
             self.make(k.CheckOp, (condition, *values), (), attributes)
@@ -146,6 +148,7 @@ class Builder:
     # Memory
 
     def dim(self, array: Value, axis: int) -> Value:
+        """The extent of an array along an axis, as a constant if it is static."""
         if (extent := k.layout(array).shape[axis]) is not None:
             return self.constant(extent, i32)
         return self.make(k.DimOp, (array,), (i32,), {"axis": integer_attr(axis)})[0]
@@ -159,6 +162,7 @@ class Builder:
         types: Sequence[Attribute] = (),
         **strings: str,
     ) -> tuple[Value, ...]:
+        """Add an op of the form `op %array[indices], values`, with `strings` as its attributes."""
         attributes = {name: string_attr(text) for name, text in strings.items()}
         attributes["index_count"] = integer_attr(len(indices))
         return self.make(op, (array, *indices, *values), types, attributes)

@@ -11,7 +11,7 @@ Elementwise = type[k.ElementwiseOp]
 
 
 class Expr:
-    """A value and the builder that extends it. A Python number takes the type of what it meets."""
+    """An IR value whose operators add ops to a builder. A Python number takes the other operand's type."""
 
     __slots__ = ("builder", "value")
 
@@ -24,12 +24,13 @@ class Expr:
         return self.value.type
 
     def lift(self, other: "Operand") -> "Expr":
+        """`other` as an `Expr`: a Python number becomes a constant of this value's type."""
         return (
             other if isinstance(other, Expr) else Expr(self.builder, self.builder.constant(other, self.type))
         )
 
     def apply(self, op: Elementwise, *others: "Operand") -> "Expr":
-        """`op` on this value and `others`."""
+        """Add the element-wise `op` on this value and `others`."""
         operands = [self.lift(other).value for other in others]
         return Expr(self.builder, self.builder.op(op, self.value, *operands))
 

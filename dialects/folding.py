@@ -1,4 +1,4 @@
-"""Rewrites that the builder applies as it goes.
+"""Constant folding and algebraic identities, which the builder applies to each op that it adds.
 
 Each keeps every bit of a result, NaN, infinity and the sign of zero included. That is what lets an
 adjoint, which is simplified apart from its primal, retake the same branches. For the same reason
@@ -49,6 +49,7 @@ def fit(number: Number, type: Attribute) -> Number:
 
 
 def _convert(number: Number, source: NumberInfo, target: NumberInfo) -> Number | None:
+    """Fold a `kernel.convert` of a constant, or give None if Python might round it differently."""
     if source.kind == "f" and target.kind in "iu":
         low, high = target.bounds
         return 0 if math.isnan(number) else int(max(low, min(number, high)))
@@ -57,6 +58,8 @@ def _convert(number: Number, source: NumberInfo, target: NumberInfo) -> Number |
 
 
 def _bit_cast(number: Number, source: Attribute, target: Attribute) -> Number | None:
+    """Fold a `kernel.bit_cast` of a constant, or give None if a NaN is involved."""
+
     def dtype(type: Attribute) -> str:
         return f"{info(type).kind}{info(type).size}"
 
@@ -94,6 +97,7 @@ _EVALUATE: dict[type[Op], Callable[..., Any]] = {
     k.IsInfOp: math.isinf,
     k.IsFiniteOp: math.isfinite,
 }
+"""How to evaluate each op on constants. A result of None leaves the op unfolded."""
 
 
 def fold(b: OpFactory, op: type[Op], operands: Sequence[Value], type: Attribute) -> Value | None:
@@ -116,15 +120,17 @@ def _evaluate(op: type[Op], source: Attribute, numbers: list[Any], target: Attri
 
 
 Known = Number | None
+"""The value of an operand if it is a constant, and otherwise None."""
 
 
 def _operand_of(value: Value, op: type[Op]) -> Value | None:
+    """The first operand of the op that defines `value`, if that op is of the class `op`."""
     source = producer(value)
     return source.inputs[0] if type(source) is op else None
 
 
 def _is_neutral(number: Known, sign: float) -> bool:
-    """Whether this is an integer 0, or the float zero of this sign."""
+    """Whether `number` is an integer 0, or the float zero of this sign."""
     return number == 0 and (isinstance(number, int) or math.copysign(1.0, number) == sign)
 
 
@@ -143,23 +149,28 @@ def _mul(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known
 
 
 def _div(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+    """Strength reduction: a division by a power of two is a multiplication by its exact inverse."""
     if cy and abs(math.frexp(cy)[0]) == 0.5 and 2.0**-100 < abs(cy) < 2.0**100:
         return b.op(k.MulOp, x, b.constant(1 / cy, type))
     return None
 
 
 def _scale(b: OpFactory, type: Attribute, d: Value, slope: Value, cd: Known, cs: Known) -> Value | None:
+    """Simplify a `kernel.scale` whose derivative is a constant, or whose slope is 1."""
     if cd is not None:
         return b.op(k.MulOp, slope, d) if cd else d
     return d if cs == 1 else None
 
 
 def _pair(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+    """Simplify a `kernel.pair` with a constant factor, to zero or to a `kernel.scale`."""
     constant, other, number = (y, x, cy) if cx is None else (x, y, cx)
     return None if number is None else b.op(k.ScaleOp, other, constant) if number else constant
 
 
 def _idempotent(op: type[Op]) -> Callable[..., Value | None]:
+    """The rule that `op(op(x, y), y)` is `op(x, y)`."""
+
     def rule(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
         source = producer(x)
         return x if isinstance(source, op) and source.inputs[1] is y else None
@@ -168,6 +179,8 @@ def _idempotent(op: type[Op]) -> Callable[..., Value | None]:
 
 
 def _unsplit(op: type[k.ElementwiseOp]) -> Callable[..., Value | None]:
+    """The rule that makes a split min or max the plain `op`, if its share is 1 or both sides are constant."""
+
     def rule(b: OpFactory, type: Attribute, x: Value, y: Value, share: Value, *known: Known) -> Value | None:
         return b.op(op, x, y) if known[2] == 1 or None not in known[:2] else None
 
@@ -187,12 +200,14 @@ def _or(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known)
 
 
 def _right_zero(b: OpFactory, type: Attribute, x: Value, y: Value, cx: Known, cy: Known) -> Value | None:
+    """The identity `op(x, 0) = x`, for xor and the shifts."""
     return x if cy == 0 else None
 
 
 def _select(
     b: OpFactory, type: Attribute, c: Value, x: Value, y: Value, cc: Known, cx: Known, cy: Known
 ) -> Value | None:
+    """Fold a select on a constant or a negated condition, and turn one of booleans into logic."""
     if cc is not None or x is y:
         return y if cc == 0 else x
     if opposite := _operand_of(c, k.NotOp):
@@ -207,6 +222,7 @@ def _select(
 
 
 def _convert_identities(b: OpFactory, type: Attribute, x: Value, cx: Known) -> Value | None:
+    """Drop a conversion that changes nothing or undoes a widening. Fold one of a select of constants."""
     if x.type is type:
         return x
     source = producer(x)
@@ -248,3 +264,4 @@ _IDENTITIES: dict[type[Op], Callable[..., Value | None]] = {
     k.ConvertOp: _convert_identities,
     k.BitCastOp: _bit_cast_identities,
 }
+"""The identities of each op. A rule takes the builder, the result type, the operands and their `Known`s."""

@@ -17,9 +17,9 @@ class EffectKind(Enum):
 
     READ = "read"
     WRITE = "write"
-    """Replaces the old contents, so that doing it twice is the same as doing it once."""
+    """The op replaces the old contents, so that doing it twice is the same as doing it once."""
     UPDATE = "update"
-    """Reads and writes, as `+=` does."""
+    """The op reads and writes, as `+=` does."""
 
 
 class Resource(Enum):
@@ -65,25 +65,25 @@ class Effects:
         self.declared = tuple((kind, resource) for kind, resources in groups for resource in resources)
         kinds, resources = ({effect[n] for effect in self.declared} for n in range(2))
         self.pure = speculatable and not self.declared
-        """Whether the op may be shared, dropped, and run where the program would not have run it."""
+        """Whether the op is open to CSE, to dead code elimination and to speculation."""
         self.updates = EffectKind.UPDATE in kinds
         """Whether running the op twice does more than running it once."""
         self.reads = self.updates or EffectKind.READ in kinds
-        """Whether its results may depend on more than its operands."""
+        """Whether the op's results may depend on more than its operands."""
         self.writes = self.updates or EffectKind.WRITE in kinds
-        """Whether it has a side effect. If not, it may be dropped when its results are unused."""
+        """Whether the op has a side effect. If not, it may be dropped when its results are unused."""
         self.orders = not resources.isdisjoint([Resource.MEMORY_ORDER, Resource.ANYTHING])
-        """Whether it may act as a fence, across which no access may move."""
+        """Whether the op may act as a fence, across which no access may move."""
 
 
 PURE = Effects(speculatable=True)
 """A total function of the operands and of the launch. Only `kernel.thread_id` depends on the thread too."""
 PINNED = Effects()
-"""No effect, but the op is neither shared nor speculated: it may trap, or each result has an identity."""
+"""No effect, but neither CSE nor speculation: the op may trap, or each result has an identity."""
 UNKNOWN_EFFECTS = Effects(updates=[Resource.ANYTHING])
-"""The default."""
+"""The effects of an op that declares none: it may do anything."""
 CONTROL_FLOW = Effects(writes=[Resource.CONTROL])
-"""Of a terminator, a branch or a loop."""
+"""The effects of a terminator, a branch or a loop."""
 
 
 class Stage(StrEnum):
@@ -96,9 +96,11 @@ class Stage(StrEnum):
     THREAD = "thread"
     """One thread's program in the kernel dialect, as the frontend gives it. Autodiff works here."""
     ADDRESSED = "addressed"
-    """The same with machine accesses in place of those by index, for either target."""
+    """One thread's program with accesses by address in place of those by index, for either target."""
     CPU_THREAD = "cpu_thread"
+    """One thread's program, with addresses, that is committed to the CPU."""
     CUDA_THREAD = "cuda_thread"
+    """One thread's program, with addresses, that is committed to CUDA."""
     SIMD = "simd"
     """The program of a group of threads, which are the lanes of vectors. A width of 1 skips this stage."""
     CPU_WORKER = "cpu_worker"

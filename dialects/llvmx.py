@@ -72,6 +72,8 @@ class SplatOp(Instruction):
 
 @irdl_op_definition
 class ExtractElementOp(Instruction):
+    """One lane of a vector."""
+
     name = "llvmx.extractelement"
     vector = operand_def()
     lane = operand_def(i32)
@@ -84,6 +86,8 @@ class ExtractElementOp(Instruction):
 
 @irdl_op_definition
 class FreezeOp(Instruction):
+    """The operand, or some fixed value if the operand is poison or undefined."""
+
     name = "llvmx.freeze"
     operand = operand_def()
     result = result_def()
@@ -93,6 +97,8 @@ class FreezeOp(Instruction):
 
 
 class CastOp(Instruction):
+    """A conversion between integers and floats, lane by lane."""
+
     operand = operand_def()
     result = result_def()
 
@@ -104,6 +110,8 @@ class CastOp(Instruction):
 
 @irdl_op_definition
 class FPToSIOp(CastOp):
+    """A float truncated to a signed integer, or poison if that does not fit."""
+
     name = "llvmx.fptosi"
 
     def verify_(self) -> None:
@@ -112,6 +120,8 @@ class FPToSIOp(CastOp):
 
 @irdl_op_definition
 class FPToUIOp(CastOp):
+    """A float truncated to an unsigned integer, or poison if that does not fit."""
+
     name = "llvmx.fptoui"
 
     def verify_(self) -> None:
@@ -120,6 +130,8 @@ class FPToUIOp(CastOp):
 
 @irdl_op_definition
 class UIToFPOp(CastOp):
+    """An unsigned integer converted to a float."""
+
     name = "llvmx.uitofp"
 
     def verify_(self) -> None:
@@ -127,7 +139,7 @@ class UIToFPOp(CastOp):
 
 
 class AtomicOp(Instruction):
-    """Gives the old value. Its ordering is `monotonic`."""
+    """An atomic update with `monotonic` ordering, which gives the old value."""
 
     syncscope = opt_attr_def(StringAttr)
     result = result_def()
@@ -140,6 +152,8 @@ class AtomicOp(Instruction):
 
 @irdl_op_definition
 class AtomicRMWOp(AtomicOp):
+    """An atomic read-modify-write by one of the `ATOMIC_OPERATIONS`."""
+
     name = "llvmx.atomicrmw"
     pointer = operand_def(LLVMPointerType)
     value = operand_def()
@@ -153,7 +167,7 @@ class AtomicRMWOp(AtomicOp):
 
 @irdl_op_definition
 class CmpXchgOp(AtomicOp):
-    """Unlike the instruction, it does not also say whether it succeeded."""
+    """An atomic compare-and-swap. Unlike the instruction, it does not also say whether it succeeded."""
 
     name = "llvmx.cmpxchg"
     pointer = operand_def(LLVMPointerType)
@@ -166,7 +180,7 @@ class CmpXchgOp(AtomicOp):
 
 @irdl_op_definition
 class FenceOp(Instruction):
-    """Its ordering is `acq_rel`."""
+    """A memory fence with `acq_rel` ordering."""
 
     name = "llvmx.fence"
     syncscope = opt_attr_def(StringAttr)

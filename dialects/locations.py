@@ -31,7 +31,7 @@ def location(frames: tuple[Frame, ...]) -> LocationAttr:
 
 
 def frames(where: Attribute) -> tuple[Frame, ...]:
-    """The inverse of `location`."""
+    """The frames of a location, starting in the kernel. It is the inverse of `location`."""
     if isinstance(where, CallSiteLoc):
         return frames(where.caller) + frames(where.callee)
     if isinstance(where, NameLoc):

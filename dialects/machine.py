@@ -55,7 +55,7 @@ from kerngrad.dialects.types import LocalType, f32, i1, i32, i64, info
 
 
 class MemoryOp(Op):
-    """An op that moves consecutive scalars of one type, starting at `address`.
+    """An op that moves a record, which is consecutive scalars of one type, starting at `address`.
 
     xDSL puts inherited operands last, so each op declares the address itself.
     """
@@ -70,6 +70,8 @@ class MemoryOp(Op):
 
 @irdl_op_definition
 class LoadOp(MemoryOp):
+    """Read a record, with one result for each scalar."""
+
     name = "machine.load"
     EFFECTS: ClassVar[Effects] = Effects(reads=[Resource.MEMORY])
     address = operand_def(i64)
@@ -81,6 +83,8 @@ class LoadOp(MemoryOp):
 
 @irdl_op_definition
 class StoreOp(MemoryOp):
+    """Write a record, with one value for each scalar."""
+
     name = "machine.store"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
     address = operand_def(i64)
@@ -105,7 +109,7 @@ class AddToOp(MemoryOp):
 
 @irdl_op_definition
 class SumOp(MemoryOp):
-    """Add to a scalar by the end of the launch. A vector adds all of its lanes.
+    """A reduction: add to a scalar by the end of the launch. A vector adds all of its lanes.
 
     The address comes from pure ops on the kernel's arguments alone, so the sum can stay in registers
     across threads. A sum of zero must touch no memory, since the op may never have run.
@@ -166,7 +170,7 @@ class AddressOfOp(Op):
 
 @irdl_op_definition
 class SharedOp(Op):
-    """Like `kernel.local`, but all threads of a GPU block see the same slots."""
+    """Slots in a GPU's shared memory: like `kernel.local`, but common to all threads of a block."""
 
     name = "machine.shared"
     EFFECTS: ClassVar[Effects] = PINNED
@@ -218,6 +222,8 @@ class ToIntOp(CastOp):
 
 
 class ExternalOp(Op):
+    """A call of code outside the module, with scalar arguments and at most one scalar result."""
+
     STAGES: ClassVar[Stages] = LOWERED
     arguments = var_operand_def()
     result = opt_result_def()
@@ -268,7 +274,7 @@ class ExitOp(Op):
 
 @irdl_op_definition
 class AbandonOp(Op):
-    """Give up a loop or an `if` around this op, which has no results, and go on after it.
+    """A multi-level `break`: leave an enclosing loop or `if` that has no results, and go on after it.
 
     A GPU thread that fails does this, since its block still needs it for reductions.
     """
@@ -277,7 +283,7 @@ class AbandonOp(Op):
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     STAGES: ClassVar[Stages] = MAPPED
     depth = attr_def(IntegerAttr)
-    """Which of the ops around it to give up. The outermost is 0."""
+    """Which of the enclosing ops to leave. The outermost is 0."""
 
     def verify_(self) -> None:
         around: list[Operation] = [self]
@@ -303,7 +309,7 @@ class ReturnOp(Op):
 
 
 class BranchOp(Op):
-    """`op %operands... {attributes} [^successors...]`"""
+    """A terminator that goes to another block, written `op %operands... {attributes} [^successors...]`."""
 
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     STAGES: ClassVar[Stages] = MAPPED

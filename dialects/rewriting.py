@@ -31,7 +31,7 @@ class KernelPass(ModulePass):
     """A pass that works on each kernel of a module by itself."""
 
     STAGES: ClassVar[Stages]
-    """The stages at which it takes a function."""
+    """The stages at which the pass takes a function."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for func in list(op.ops):
@@ -42,6 +42,7 @@ class KernelPass(ModulePass):
             self.run(cast(k.FuncOp, func))
 
     def run(self, func: k.FuncOp) -> None:
+        """Transform one kernel in place."""
         raise NotImplementedError
 
     def refuse(self, op: Operation, reason: str) -> CompileError:
@@ -49,7 +50,7 @@ class KernelPass(ModulePass):
         return CompileError(f"{self.name}: {reason}", frames(op.location))
 
     def advance(self, func: k.FuncOp, stage: Stage) -> None:
-        """Say that a function has reached a stage. An op that is left over from an earlier one is refused."""
+        """Set a function's stage. An op that is left over from an earlier stage is refused."""
         if func.stage is stage:
             return
         for op in walk(func.block):
@@ -71,7 +72,7 @@ def unknown_effects(op: Op) -> CompileError:
 
 
 Rule = Callable[[Builder, Any], Sequence[Value] | None]
-"""Builds what replaces an op and returns the new results, or returns None to keep the op."""
+"""A rewrite rule: it builds what replaces an op and returns the new results, or None to keep the op."""
 
 
 def formula(function: Callable[..., Expr | None]) -> Rule:
@@ -104,6 +105,7 @@ def rewrite(func: k.FuncOp, rules: Mapping[type[Op], Rule]) -> None:
 
 
 def replace(op: Op, results: Sequence[Value]) -> None:
+    """Replace all uses of an op's results by `results`, and erase the op."""
     for old, new in zip(op.outputs, results, strict=True):
         old.replace_all_uses_with(new)
     _erase(op)
@@ -138,13 +140,15 @@ def copy_op(b: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
 
 
 class Rebuilder:
-    """Copies ops through a builder, and so folds and shares them. Subclasses override `op`."""
+    """Copies ops through a builder, and so does constant folding and CSE. Subclasses override `op`."""
 
     def __init__(self, b: Builder, values: Mapping[Value, Value]) -> None:
         self.b = b
         self.values = dict(values)
+        """The new value of each old one."""
 
     def new(self, old: Sequence[Value]) -> list[Value]:
+        """The new values that stand for the `old` ones."""
         values = self.values
         return [values[value] for value in old]
 
@@ -171,7 +175,8 @@ class Rebuilder:
 class Carrier(Rebuilder):
     """A `Rebuilder` with a variable, `carried`, which `op` may read and assign at any of the `users`.
 
-    The ifs and loops around those get more results, so that it follows the path that the thread takes.
+    This is SSA construction: the ifs and loops around the users get more results, so that the variable
+    follows the path that the thread takes.
     """
 
     def __init__(self, b: Builder, users: Iterable[Op], initial: Sequence[Value]) -> None:

@@ -22,12 +22,15 @@ from kerngrad.dialects.types import i32, i64, info, with_lanes
 
 
 def _lanes(vector: Value, kinds: str = "fiub") -> int:
+    """Check that a value is a vector of one of the `kinds`, and give its number of lanes."""
     require_kind(vector, kinds, "each lane")
     require(info(vector.type).lanes, f"{vector.type} is not a vector")
     return info(vector.type).lanes
 
 
 class LaneOp(Op):
+    """A pure op that makes a vector, or works across the lanes of one."""
+
     EFFECTS: ClassVar[Effects] = PURE
     STAGES: ClassVar[Stages] = VECTORIZED
     result = result_def()
@@ -128,10 +131,10 @@ class ReduceOp(LaneOp):
 
 
 class MemoryOp(Op):
-    """Each lane moves a record of consecutive scalars of one type. Vector k holds scalar k of every record.
+    """A masked access in which each lane moves a record of consecutive scalars of one type.
 
-    With one address, the records of the lanes follow one another from there. With a vector of
-    addresses, each lane has its own.
+    Vector k holds scalar k of every record. With one address, the records of the lanes follow one another
+    from there. With a vector of addresses, each lane has its own: a gather or a scatter.
     """
 
     STAGES: ClassVar[Stages] = VECTORIZED
@@ -146,7 +149,7 @@ class MemoryOp(Op):
 
 @irdl_op_definition
 class LoadOp(MemoryOp):
-    """At least one lane must be on."""
+    """A masked vector load, or a gather. At least one lane must be on."""
 
     name = "simd.load"
     EFFECTS: ClassVar[Effects] = Effects(reads=[Resource.MEMORY])
@@ -160,6 +163,8 @@ class LoadOp(MemoryOp):
 
 @irdl_op_definition
 class StoreOp(MemoryOp):
+    """A masked vector store, or a scatter."""
+
     name = "simd.store"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])
     address = operand_def()
@@ -172,7 +177,7 @@ class StoreOp(MemoryOp):
 
 @irdl_op_definition
 class AddToOp(MemoryOp):
-    """Add to memory that no other worker uses. Lanes may collide."""
+    """A masked vector addition, or a scatter-add, to memory that no other worker uses. Lanes may collide."""
 
     name = "simd.add_to"
     EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
@@ -206,7 +211,7 @@ class AddTotalsOp(Op):
 
 @irdl_op_definition
 class PackOp(MemoryOp):
-    """Store the lanes that are on without gaps. What follows them, up to a whole vector, is unspecified."""
+    """A compress-store of the lanes that are on. What follows them, up to a whole vector, is unspecified."""
 
     name = "simd.pack"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY])

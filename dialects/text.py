@@ -33,7 +33,7 @@ from kerngrad.language.errors import CompileError, Frame
 from kerngrad.language.types import MAX_COMPONENTS
 
 _MAX_DEPTH = MAX_NESTING + 20
-"""With room for the regions that passes put around a kernel's own."""
+"""The deepest nesting that the parser takes, with room for the regions that passes put around a kernel's."""
 _MAX_ALIAS_LENGTH = 1 << 16
 
 
@@ -51,6 +51,7 @@ def _llvm_extras() -> Dialect:
 
 @cache
 def context() -> Context:
+    """The xDSL context of all our dialects. The llvm and llvmx dialects are loaded on first use."""
     ctx = Context()
     for dialect in (Builtin, Kernel, Simd, Machine):
         ctx.load_dialect(dialect)
@@ -114,6 +115,7 @@ class _Reader(Parser):
 
 
 def _frame(line_starts: list[int], position: int, filename: str, line_offset: int) -> Frame:
+    """The line and column of the character at `position`."""
     line = bisect_right(line_starts, position)
     return Frame(filename, line + line_offset, position - line_starts[line - 1] + 1)
 
@@ -138,6 +140,8 @@ def parse_module(text: str, filename: str = "<ir>", line_offset: int = 0) -> Mod
 
 
 class _Printer(Printer):
+    """xDSL's printer, which also takes strings that are not valid UTF-8."""
+
     def print_string_literal(self, string: str) -> None:
         # Python puts lone surrogates in the name of a file that is not UTF-8.
         self.print_bytes_literal(string.encode(errors="surrogatepass"))
@@ -160,6 +164,7 @@ class _Writer(_Printer):
 
 
 def print_module(module: ModuleOp, locations: bool = False) -> str:
+    """The text of a module, with the source location of each op if `locations` is set."""
     stream = StringIO()
     _Writer(stream, locations).print_op(module)
     return stream.getvalue() + "\n"

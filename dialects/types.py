@@ -90,6 +90,7 @@ def is_float(type: Attribute) -> bool:
 
 
 def with_lanes(type: Attribute, lanes: int) -> Attribute:
+    """The type with the scalars of `type` and this many lanes. With 0 lanes it is the scalar type."""
     kind, bits, _ = info(type)
     return number_type(kind, bits, lanes)
 
@@ -135,10 +136,11 @@ class ArrayLayout:
         return tuple(extent or 0 for extent in self.shape[indices:])
 
     def block_bytes(self, indices: int) -> int:
+        """The bytes that an access with this many leading indices moves."""
         return info(self.element).size * prod(self.block(indices))
 
     def is_packed(self, indices: int) -> bool:
-        """Whether that block is known to be contiguous in memory."""
+        """Whether the block that an access with this many leading indices moves is known to be contiguous."""
         block, size = self.block(indices), info(self.element).size
         return all(
             extent == 1 or stride == size * prod(block[axis + 1 :])
@@ -196,10 +198,13 @@ def array_type(
     overlapping: bool = False,
     padded: bool = False,
 ) -> Attribute:
+    """The interned type of an array with this layout."""
     return intern(ArrayType(ArrayLayout(element, shape, strides, overlapping, padded)))
 
 
 class Slots(NamedTuple):
+    """The parameters of a `LocalType`: the type of each slot, and their number."""
+
     element: Attribute
     size: int
 
@@ -225,4 +230,5 @@ class LocalType(Data[Slots], TypeAttribute):
 
 
 def local_type(element: Attribute, size: int) -> Attribute:
+    """The interned type of a local of `size` slots."""
     return intern(LocalType(Slots(element, size)))

@@ -57,7 +57,7 @@ def _number_text(number: Number) -> str:
 
 @irdl_op_definition
 class ConstantOp(Op):
-    """`%x = kernel.constant 1.5 : f32`. A vector constant has the value in every lane."""
+    """A constant, as in `%x = kernel.constant 1.5 : f32`. A vector has the value in every lane."""
 
     name = "kernel.constant"
     EFFECTS: ClassVar[Effects] = PURE
@@ -95,11 +95,12 @@ class ElementwiseOp(Op):
     EFFECTS: ClassVar[Effects] = PURE
     STAGES: ClassVar[Stages] = ANY_STAGE
     KINDS: ClassVar[str] = "f"
+    """The kinds of number that the op takes, as letters of `NumberInfo.kind`."""
     COMMUTES: ClassVar[bool] = False
     PREDICATE: ClassVar[bool] = False
     """Whether the result is a boolean. Otherwise it has the type of the operands."""
     COST: ClassVar[int] = 1
-    """Roughly the number of machine instructions."""
+    """Roughly the number of machine instructions that the op takes."""
 
     result = result_def()
 
@@ -111,16 +112,22 @@ class ElementwiseOp(Op):
 
 
 class UnaryOp(ElementwiseOp):
+    """An element-wise op of one operand."""
+
     operand = operand_def()
 
 
 class BinaryOp(ElementwiseOp):
+    """An element-wise op of two operands."""
+
     lhs = operand_def()
     rhs = operand_def()
 
 
 @irdl_op_definition
 class AddOp(BinaryOp):
+    """`lhs + rhs`."""
+
     name = "kernel.add"
     KINDS: ClassVar[str] = "fiu"
     COMMUTES: ClassVar[bool] = True
@@ -128,12 +135,16 @@ class AddOp(BinaryOp):
 
 @irdl_op_definition
 class SubOp(BinaryOp):
+    """`lhs - rhs`."""
+
     name = "kernel.sub"
     KINDS: ClassVar[str] = "fiu"
 
 
 @irdl_op_definition
 class MulOp(BinaryOp):
+    """`lhs * rhs`."""
+
     name = "kernel.mul"
     KINDS: ClassVar[str] = "fiu"
     COMMUTES: ClassVar[bool] = True
@@ -141,6 +152,8 @@ class MulOp(BinaryOp):
 
 @irdl_op_definition
 class DivOp(BinaryOp):
+    """`lhs / rhs`, for floats."""
+
     name = "kernel.div"
     COST: ClassVar[int] = 5
 
@@ -156,7 +169,7 @@ class FloorDivOp(BinaryOp):
 
 @irdl_op_definition
 class ModOp(BinaryOp):
-    """Python's `%`, with the same proviso."""
+    """Python's `%`. An integer modulo zero gives an unspecified value; check for that first."""
 
     name = "kernel.mod"
     KINDS: ClassVar[str] = "fiu"
@@ -165,7 +178,7 @@ class ModOp(BinaryOp):
 
 @irdl_op_definition
 class FmaOp(ElementwiseOp):
-    """`lhs * rhs + addend`, rounded once where the target can."""
+    """A fused multiply-add: `lhs * rhs + addend`, rounded once where the target can."""
 
     name = "kernel.fma"
     lhs = operand_def()
@@ -189,18 +202,24 @@ class PairOp(BinaryOp):
 
 @irdl_op_definition
 class NegOp(UnaryOp):
+    """`-operand`."""
+
     name = "kernel.neg"
     KINDS: ClassVar[str] = "fiu"
 
 
 @irdl_op_definition
 class AbsOp(UnaryOp):
+    """The absolute value."""
+
     name = "kernel.abs"
     KINDS: ClassVar[str] = "fiu"
 
 
 @irdl_op_definition
 class CopysignOp(BinaryOp):
+    """The magnitude of `lhs` with the sign of `rhs`."""
+
     name = "kernel.copysign"
 
 
@@ -214,7 +233,7 @@ class MinOp(BinaryOp):
 
 @irdl_op_definition
 class MaxOp(BinaryOp):
-    """`rhs if rhs > lhs else lhs`."""
+    """`rhs if rhs > lhs else lhs`, as in Python. It does not commute: a tie or a NaN gives `lhs`."""
 
     name = "kernel.max"
     KINDS: ClassVar[str] = "fiu"
@@ -230,21 +249,21 @@ class SplitOp(ElementwiseOp):
 
 @irdl_op_definition
 class SplitMinOp(SplitOp):
-    """It has the value of `kernel.min`, and with a share of 1 its derivative too."""
+    """`kernel.min` with its derivative split at a tie. With a share of 1 the two are the same."""
 
     name = "kernel.split_min"
 
 
 @irdl_op_definition
 class SplitMaxOp(SplitOp):
-    """It has the value of `kernel.max`, and with a share of 1 its derivative too."""
+    """`kernel.max` with its derivative split at a tie. With a share of 1 the two are the same."""
 
     name = "kernel.split_max"
 
 
 @irdl_op_definition
 class DetachOp(UnaryOp):
-    """The operand, without its derivative."""
+    """A stop-gradient: the operand, without its derivative."""
 
     name = "kernel.detach"
     KINDS: ClassVar[str] = "fiu"
@@ -261,34 +280,44 @@ class RecordedOp(BinaryOp):
 
 
 class BitwiseOp(BinaryOp):
+    """A bitwise op on two integers, which is a logical one on booleans."""
+
     KINDS: ClassVar[str] = "iub"
     COMMUTES: ClassVar[bool] = True
 
 
 @irdl_op_definition
 class AndOp(BitwiseOp):
+    """`lhs & rhs`."""
+
     name = "kernel.and"
 
 
 @irdl_op_definition
 class OrOp(BitwiseOp):
+    """`lhs | rhs`."""
+
     name = "kernel.or"
 
 
 @irdl_op_definition
 class XorOp(BitwiseOp):
+    """`lhs ^ rhs`."""
+
     name = "kernel.xor"
 
 
 @irdl_op_definition
 class NotOp(UnaryOp):
+    """The bitwise complement of an integer, or the negation of a boolean."""
+
     name = "kernel.not"
     KINDS: ClassVar[str] = "iub"
 
 
 @irdl_op_definition
 class UnlikelyOp(UnaryOp):
-    """A condition that seldom holds. An `if` on it stays a branch, and its code is kept out of the way."""
+    """A hint that a condition seldom holds. An `if` on it is not if-converted, and its code is cold."""
 
     name = "kernel.unlikely"
     KINDS: ClassVar[str] = "b"
@@ -312,7 +341,7 @@ class ShrOp(BinaryOp):
 
 
 class ComparisonOp(BinaryOp):
-    """As in Python, only `ne` holds for a NaN. Swap the operands for `>` and `>=`."""
+    """A comparison. As in Python, only `ne` holds for a NaN. Swap the operands for `>` and `>=`."""
 
     KINDS: ClassVar[str] = "fiub"
     PREDICATE: ClassVar[bool] = True
@@ -320,23 +349,31 @@ class ComparisonOp(BinaryOp):
 
 @irdl_op_definition
 class EqOp(ComparisonOp):
+    """`lhs == rhs`."""
+
     name = "kernel.eq"
     COMMUTES: ClassVar[bool] = True
 
 
 @irdl_op_definition
 class NeOp(ComparisonOp):
+    """`lhs != rhs`."""
+
     name = "kernel.ne"
     COMMUTES: ClassVar[bool] = True
 
 
 @irdl_op_definition
 class LtOp(ComparisonOp):
+    """`lhs < rhs`."""
+
     name = "kernel.lt"
 
 
 @irdl_op_definition
 class LeOp(ComparisonOp):
+    """`lhs <= rhs`."""
+
     name = "kernel.le"
 
 
@@ -349,26 +386,36 @@ class InRangeOp(ComparisonOp):
 
 
 class ClassifyOp(UnaryOp):
+    """A test of a float's class or sign."""
+
     PREDICATE: ClassVar[bool] = True
 
 
 @irdl_op_definition
 class IsNanOp(ClassifyOp):
+    """Whether the operand is a NaN."""
+
     name = "kernel.isnan"
 
 
 @irdl_op_definition
 class IsInfOp(ClassifyOp):
+    """Whether the operand is an infinity of either sign."""
+
     name = "kernel.isinf"
 
 
 @irdl_op_definition
 class IsFiniteOp(ClassifyOp):
+    """Whether the operand is neither an infinity nor a NaN."""
+
     name = "kernel.isfinite"
 
 
 @irdl_op_definition
 class SignbitOp(ClassifyOp):
+    """Whether the operand's sign bit is set, as it is for -0.0."""
+
     name = "kernel.signbit"
 
 
@@ -390,6 +437,8 @@ class SelectOp(ElementwiseOp):
 
 
 class CastOp(UnaryOp):
+    """An op whose result may have another type than its operand, with as many lanes."""
+
     KINDS: ClassVar[str] = "fiub"
 
     def verify_(self) -> None:
@@ -400,7 +449,7 @@ class CastOp(UnaryOp):
 
 @irdl_op_definition
 class ConvertOp(CastOp):
-    """The same number in another type.
+    """The operand's value, converted to the type of the result.
 
     Integers wrap. A float becomes an integer by truncating and saturating, and NaN gives 0.
     Whatever is not zero becomes true.
@@ -411,7 +460,7 @@ class ConvertOp(CastOp):
 
 @irdl_op_definition
 class BitCastOp(CastOp):
-    """The same bits in another type."""
+    """The operand's bits, reinterpreted as another type of the same width."""
 
     name = "kernel.bit_cast"
 

@@ -40,7 +40,7 @@ class AccumulationPlan(StrEnum):
     """How a `+=` on an array stays safe when threads collide."""
 
     OWNED = "owned"
-    """No two threads add to one element, so it is a load, an add and a store."""
+    """No two threads add to one element, so the `+=` is a load, an add and a store."""
     COLORED = "colored"
     """Only threads of nearby rows collide, and two-colouring keeps those from running at once."""
     REDUCTION = "reduction"
@@ -48,8 +48,9 @@ class AccumulationPlan(StrEnum):
     MAYBE_PRIVATIZED = "maybe_privatized"
     """Each worker adds to an f64 copy of the array if the launch gives it one, and otherwise atomically."""
     PRIVATIZED = "privatized"
-    """Each worker is sure to get such a copy."""
+    """Each worker adds to its own f64 copy of the array, which the launch is sure to give it."""
     ATOMIC = "atomic"
+    """Each addition is atomic, which is always safe."""
 
 
 @irdl_attr_definition
@@ -72,7 +73,7 @@ class Extra(NamedTuple):
 
     role: Role
     source: int
-    """The position of the array that it serves, or its number among the arrays of its role."""
+    """The position of the array that the extra one serves, or its number among the arrays of its role."""
 
 
 @irdl_attr_definition

@@ -58,7 +58,7 @@ UNBOUNDED = 2**63 - 1
 
 @irdl_op_definition
 class YieldOp(Op):
-    """Ends a block, and hands values to the op around it."""
+    """The terminator of a structured block, which hands values to the op around it."""
 
     name = "kernel.yield"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
@@ -68,11 +68,12 @@ class YieldOp(Op):
 
 
 def yielded(block: Block) -> tuple[Value, ...]:
+    """The operands of the `kernel.yield` that ends a block."""
     return cast(YieldOp, block.last_op).inputs
 
 
 def outermost(op: Op) -> Op:
-    """The op of the function's own block that is this one, or holds it."""
+    """The ancestor of `op` in the function's top-level block, which may be `op` itself."""
     while type(parent := op.parent_op()) is not FuncOp:
         op = cast(Op, parent)
     return op
@@ -110,31 +111,32 @@ class FuncOp(Op):
     unchecked = opt_attr_def(UnitAttr)
     """Set if the user turned bounds checks off."""
     checked = opt_attr_def(UnitAttr)
-    """Set if it has its bounds checks already, until the pass that would insert them has seen that."""
+    """Set if the kernel has its bounds checks already, until the pass that inserts them has seen that."""
     ordered = opt_attr_def(UnitAttr)
-    """Set if it was made from a kernel that has had `order-atomics`, so that its other atomics are ours."""
+    """Set if the kernel derives from one that has had `order-atomics`, which then leaves it alone."""
     library = opt_attr_def(UnitAttr)
     """Set for the kernel of an array expression, which is not to be compiled again for a new shape."""
     stage_attr = opt_attr_def(StageAttr, attr_name="stage")
-    """See `stage`."""
+    """The attribute behind the property `stage`."""
     folded = opt_attr_def(UnitAttr)
     """Set by `fold-last-axis`: the body then runs all threads along the launch's last axis."""
     lanes = opt_attr_def(IntegerAttr)
     """Set by `vectorize`: the body then runs this many threads, neighbours along `lane_axis`."""
     batch = opt_attr_def(IntegerAttr)
-    """Set by `vectorize` if the body runs several such groups, one after another: the most that it can."""
+    """Set by `vectorize` if the body runs several groups of lanes in turn: the most groups that it can."""
     body = region_def()
     rule_table = opt_region_def("single_block")
+    """The functions behind the property `rules`."""
     traits = traits_def(IsolatedFromAbove())
 
     @property
     def stage(self) -> Stage:
-        """How far it has been lowered, and so which ops it may hold. Without the attribute, not at all."""
+        """How far the function has been lowered, and so which ops it may hold. The default is `THREAD`."""
         return cast(StageAttr, self.attributes["stage"]).data if "stage" in self.attributes else Stage.THREAD
 
     @property
     def rules(self) -> list["FuncOp"]:
-        """The custom derivative rules of the functions that it calls. See `custom.py`."""
+        """The custom derivative rules of the functions that the kernel calls. See `custom.py`."""
         return [cast(FuncOp, rule) for table in self.regions[1:] for rule in table.block.ops]
 
     @property
@@ -144,6 +146,7 @@ class FuncOp(Op):
 
     @property
     def arrays(self) -> list[Value]:
+        """The arguments that are arrays, in order."""
         return [argument for argument in self.block.args if isinstance(argument.type, ArrayType)]
 
     @property
@@ -152,6 +155,7 @@ class FuncOp(Op):
         return self.integer("rank") - 1 - bool(self.folded)
 
     def name_of(self, argument: Value) -> str:
+        """The name of an argument, for messages to the user."""
         position = self.block.args.index(argument)
         return self.names.data[position].data if self.names else argument.name_hint or f"argument {position}"
 
@@ -163,6 +167,7 @@ class FuncOp(Op):
         return [arrays[position.value.data] for position in positions]
 
     def extra_arrays(self) -> dict[Value, Extra]:
+        """The arrays that passes have added, each with what it is for."""
         arrays, extras = self.arrays, [extra.data for extra in self.extras or ()]
         return dict(zip(arrays[len(arrays) - len(extras) :], extras, strict=True))
 
@@ -172,7 +177,7 @@ class FuncOp(Op):
         return next((added for added, extra in self.extra_arrays().items() if extra == wanted), None)
 
     def add_array(self, type: Attribute, extra: Extra) -> Value:
-        """Append an argument. Arrays that mirror others overlap as those do."""
+        """Append an extra array to the arguments. Arrays that mirror others overlap as those do."""
         arrays, groups = self.arrays, self.alias_groups()
         name, group = f"{extra.role}_{extra.source}_", len(arrays)
         if extra.role.mirrors:
@@ -187,6 +192,7 @@ class FuncOp(Op):
         return self.add_argument(type, name)
 
     def add_argument(self, type: Attribute, name: str) -> Value:
+        """Append an argument, and its name to `names`."""
         if self.names is not None:
             self.attributes["names"] = ArrayAttr([*self.names, StringAttr(name)])
         argument = self.block.insert_arg(type, len(self.block.args))
@@ -278,6 +284,7 @@ class IfOp(Op):
 
     @property
     def is_unlikely(self) -> bool:
+        """Whether the condition is a `kernel.unlikely`."""
         return type(producer(self.condition)) is UnlikelyOp
 
     def verify_(self) -> None:
@@ -366,6 +373,8 @@ class LoopOp(Op):
 
 
 class LaunchAxisOp(Op):
+    """An op that asks about one axis of the launch."""
+
     EFFECTS: ClassVar[Effects] = PURE
     STAGES: ClassVar[Stages] = UNMAPPED
     axis = attr_def(IntegerAttr)
@@ -397,7 +406,7 @@ class LaunchDimOp(LaunchAxisOp):
 
 @irdl_op_definition
 class CommonBoundOp(Op):
-    """Some number that is at least the operand, and the same for all threads that run in lockstep."""
+    """A uniform upper bound: at least the operand, and the same for all threads that run in lockstep."""
 
     name = "kernel.common_bound"
     EFFECTS: ClassVar[Effects] = PINNED
@@ -425,7 +434,7 @@ class RandomOp(Op):
 
 
 class ReportOp(Op):
-    """Sends values to the host, which puts them in the fields of `message` as `str.format` does."""
+    """An op that sends values to the host, which puts them in `message` as `str.format` does."""
 
     STAGES: ClassVar[Stages] = UNMAPPED
     message = attr_def(StringAttr)

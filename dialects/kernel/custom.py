@@ -7,7 +7,8 @@ The body of such a function is inlined like any other, between two ops that comp
     %y = kernel.custom %x, %value {arity = 1, jvp = @snap_jvp} : f32
 
 A rule is a `kernel.func` among the `rules` of the kernel. It takes the operands of the `kernel.custom`,
-and then a tangent for each argument (`jvp`) or a cotangent for each result (`vjp`). It yields the others.
+and then a tangent for each argument (`jvp`) or a cotangent for each result (`vjp`). It yields the
+tangents of the results, or the cotangents of the arguments.
 """
 
 from typing import ClassVar, cast
@@ -25,7 +26,7 @@ RULE_KINDS = ("jvp", "vjp")
 
 @irdl_op_definition
 class CustomBeginOp(Op):
-    """The arguments of one call, without their derivatives, which its rule accounts for."""
+    """The start of a call with custom rules: its arguments, detached, since a rule accounts for them."""
 
     name = "kernel.custom_begin"
     EFFECTS: ClassVar[Effects] = PURE
@@ -40,7 +41,7 @@ class CustomBeginOp(Op):
 
 @irdl_op_definition
 class CustomOp(Op):
-    """The `values` that a function's body computed, with the derivatives that its rules give them.
+    """The end of a call with custom rules: the `values` of its body, with the rules' derivatives.
 
     The operands are the `arity` floats among the function's arguments, a value for each result, and
     whatever else the rules use. Without a rule, `refusal` tells the user why there is none.
@@ -57,10 +58,12 @@ class CustomOp(Op):
 
     @property
     def arguments(self) -> tuple[Value, ...]:
+        """The float arguments of the call."""
         return self.inputs[: self.integer("arity")]
 
     @property
     def values(self) -> tuple[Value, ...]:
+        """The results of the call, as its inlined body computed them."""
         return self.inputs[self.integer("arity") :][: len(self.results)]
 
     def rule(self, kind: str) -> FuncOp | None:

@@ -26,11 +26,12 @@ class FactorsOp(Op):
     everything = var_operand_def()
     size = attr_def(IntegerAttr)
     differentiated = opt_attr_def(UnitAttr)
-    """Set once the user's code has its derivatives. Any use of a result that has none is part of those."""
+    """Set once the first derivatives are stated. Any use that still lacks its derivative is part of those."""
     factors = var_result_def()
 
     @property
     def matrix(self) -> tuple[Value, ...]:
+        """The entries of the decomposed matrix, row by row."""
         return self.inputs[: self.integer("size") ** 2]
 
     def verify_(self) -> None:
@@ -54,7 +55,7 @@ class LinearOp(BinaryOp):
 
 
 class GaugeOp(BinaryOp):
-    """Its operand `rhs`, at which a decomposition's freedom to choose its vectors has cancelled.
+    """The identity on `rhs`, a value in which a decomposition's freedom to choose its vectors cancels.
 
     `lhs` names the decomposition: it is the first result of its `kernel.factors`.
     """
@@ -69,13 +70,13 @@ class GaugeOp(BinaryOp):
 
 @irdl_op_definition
 class InvariantOp(GaugeOp):
-    """A value whose derivative still lacks the turning of the vectors."""
+    """A value whose derivative still lacks the rotation of the decomposition's vectors."""
 
     name = "kernel.invariant"
 
 
 @irdl_op_definition
 class CompleteOp(GaugeOp):
-    """A value whose derivative includes the turning of the vectors. That derivative is `invariant`."""
+    """A value whose derivative includes the rotation of the vectors. That derivative is `invariant`."""
 
     name = "kernel.complete"

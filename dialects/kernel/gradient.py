@@ -17,7 +17,7 @@ from kerngrad.dialects.interfaces import PINNED, Effects
 
 @irdl_op_definition
 class GradBeginOp(Op):
-    """Its operands, as new variables. It is never shared, so two gradients cannot confuse theirs."""
+    """The operands, as new independent variables. It is exempt from CSE, so each gradient has its own."""
 
     name = "kernel.grad_begin"
     EFFECTS: ClassVar[Effects] = PINNED
@@ -41,7 +41,7 @@ class GradientOp(Op):
     slopes = var_result_def()
 
     def body(self) -> list[Op]:
-        """The ops of its block that stand between the `kernel.grad_begin` and itself."""
+        """The ops of the block that stand between the `kernel.grad_begin` and this op."""
         found, op, start = [], self.prev_op, producer(self.inputs[1])
         while op is not None and op is not start:
             found.append(cast(Op, op))
@@ -49,13 +49,13 @@ class GradientOp(Op):
         return found[::-1]
 
     def contents(self) -> list[Op]:
-        """The same, with all that is in their regions."""
+        """The ops of `body`, together with all the ops nested in them."""
         body = self.body()
         nested = ([op, *(inner for region in op.regions for inner in walk(region.block))] for op in body)
         return [op for each in nested for op in each]
 
     def impurities(self) -> list[Op]:
-        """The writes and draws among its contents. There may be none, since the body is run again."""
+        """The writes and random draws in `contents`. None is allowed, since the body is run again."""
         return [op for op in self.contents() if not op.is_repeatable()]
 
     def verify_(self) -> None:

@@ -45,15 +45,17 @@ from kerngrad.dialects.types import ArrayLayout, ArrayType, LocalType, Slots, i1
 
 
 def layout(array: Value) -> ArrayLayout:
+    """The element type, shape and strides in the type of an array."""
     return cast(ArrayType, array.type).data
 
 
 def slots(local: Value) -> Slots:
+    """The element type and the number of slots in the type of a local."""
     return cast(LocalType, local.type).data
 
 
 class IndexedOp(Op):
-    """`op %array[%i, %j], %values...`"""
+    """An op on an array at some indices, written `op %array[%i, %j], %values...`."""
 
     rest = var_operand_def()
     index_count = attr_def(IntegerAttr)
@@ -68,6 +70,7 @@ class IndexedOp(Op):
 
     @property
     def values(self) -> tuple[Value, ...]:
+        """The operands that follow the indices."""
         return self.inputs[1 + self.integer("index_count") :]
 
     def verify_indices(self, scalar: bool = True) -> None:
@@ -114,10 +117,12 @@ class AccessOp(IndexedOp):
 
     @property
     def effect(self) -> EffectKind:
+        """Whether the access reads, writes or updates its array."""
         ((kind, _),) = self.EFFECTS.declared
         return kind
 
     def verify_block(self, moved: tuple[Value, ...], what: str) -> None:
+        """Check that `moved` has one scalar for each element of the block at the indices."""
         array = layout(self.array)
         size = prod(array.block(len(self.indices)))
         require(len(moved) == size, f"it moves {size} numbers, not {len(moved)}")
@@ -126,6 +131,8 @@ class AccessOp(IndexedOp):
 
 @irdl_op_definition
 class LoadOp(AccessOp):
+    """Read the block at the indices, with one result for each scalar."""
+
     name = "kernel.load"
     EFFECTS: ClassVar[Effects] = Effects(reads=[0])
     loaded = var_result_def()
@@ -140,10 +147,12 @@ class LoadOp(AccessOp):
 
 @irdl_op_definition
 class StoreOp(AccessOp):
+    """Write the block at the indices, with one value for each scalar."""
+
     name = "kernel.store"
     EFFECTS: ClassVar[Effects] = Effects(writes=[0])
     resolved = opt_attr_def(UnitAttr)
-    """Set if no other thread's store can conflict with it: a launch has proved so, or a winner is elected."""
+    """Set if no other thread's store can conflict: a launch has proved so, or a winner is elected."""
 
     def verify_(self) -> None:
         self.verify_indices()
@@ -160,7 +169,7 @@ def _verify_comparison(op: AccessOp) -> None:
 
 @irdl_op_definition
 class MarkWinnerOp(AccessOp):
-    """Says that an atomic has just written this value to the element. It does nothing when it runs.
+    """A marker that an atomic has just written this value to the element. It does nothing when it runs.
 
     It is differentiated as a store if the element keeps the value. See `passes/autodiff/winners.py`.
     """
@@ -187,7 +196,7 @@ class CompareAndStoreOp(AccessOp):
     name = "kernel.compare_and_store"
     EFFECTS: ClassVar[Effects] = Effects(updates=[0])
     compare = attr_def(StringAttr)
-    """As for `kernel.mark_winner`."""
+    """How to compare with the expected value: by "bits", or as "values", so that the zeros tie."""
     resolved = opt_attr_def(UnitAttr)
     """Set once the kernel has the tables that its adjoint needs."""
 
@@ -246,6 +255,7 @@ ATOMIC_KINDS = {
 
 
 def verify_atomic(kind: str, values: tuple[Value, ...], result: Value) -> None:
+    """Check the kind and the types of a `kernel.atomic` or a `machine.atomic`."""
     require(kind in ATOMIC_KINDS, f"the kind must be one of {', '.join(ATOMIC_KINDS)}")
     require_kind(result, ATOMIC_KINDS[kind], "the result", scalar=True)
     require_types(values, [result.type] * (2 if kind == "cas" else 1), "the values")
@@ -276,7 +286,7 @@ class AtomicOp(AccessOp):
 
 @irdl_op_definition
 class FenceOp(Op):
-    """No access moves across it, as seen by a thread that synchronizes with this one through atomics."""
+    """A memory fence. To a thread that synchronizes with this one by atomics, no access moves across it."""
 
     name = "kernel.fence"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.MEMORY_ORDER])
@@ -285,7 +295,7 @@ class FenceOp(Op):
 
 @irdl_op_definition
 class PauseOp(Op):
-    """Says that the thread is waiting for another, which must get the chance to run."""
+    """A spin-wait hint: the thread is waiting for another, which must get the chance to run."""
 
     name = "kernel.pause"
     EFFECTS: ClassVar[Effects] = Effects(writes=[Resource.SCHEDULE])
@@ -339,7 +349,7 @@ class AddressOp(IndexedOp):
 
 @irdl_op_definition
 class ScratchOp(Op):
-    """Whether the launch gave this worker an f64 copy of an array to sum into, and where.
+    """Privatization: whether the launch gave this worker an f64 copy of an array to sum into, and where.
 
     The copy of the element at `address` lies at `origin + address * (8 / element size)`. The runtime
     adds the copies to the array after the launch.

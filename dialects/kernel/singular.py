@@ -12,7 +12,7 @@ from kerngrad.dialects.types import i1
 
 @irdl_op_definition
 class SingularOp(Op):
-    """Its operand `value`, whose derivative of this `order` does not exist where `condition` holds.
+    """The identity on `value`, whose derivative of this `order` does not exist where `condition` holds.
 
     Order 0 says that the value itself does not, which is what forward mode makes of order 1. A thread that
     uses such a derivative fails with `message`, whose second line is the way out. If there are `sources`,
