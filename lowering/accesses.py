@@ -67,7 +67,10 @@ def _address(b: Builder, array: Value, indices: Sequence[Value]) -> Value:
 
 
 def _records(b: Builder, op: k.AccessOp, whole: bool = True) -> Iterator[tuple[Value, slice]]:
-    """The address of each contiguous run of the access, and the scalars that lie there."""
+    """The address of each contiguous record of the access, and the slice of its scalars that lies there.
+
+    Without `whole`, each scalar is a record of its own.
+    """
     if whole and k.layout(op.array).is_packed(len(op.indices)):
         yield _address(b, op.array, op.indices), slice(None)
     else:
@@ -76,6 +79,7 @@ def _records(b: Builder, op: k.AccessOp, whole: bool = True) -> Iterator[tuple[V
 
 
 def _stored(type: Attribute) -> Attribute:
+    """The type in which memory holds a scalar: a boolean is a byte."""
     return SCALARS["u8"] if type is i1 else type
 
 
@@ -101,7 +105,7 @@ def _atomic(b: Builder, kind: str, address: Value, values: Sequence[Value]) -> S
 
 
 def _add_to(b: Builder, op: k.AccumulateOp, address: Value, values: Sequence[Value]) -> None:
-    """Without an atomic: to the worker's scratch copy if the plan has one, and otherwise to the array."""
+    """Add without an atomic: to the worker's scratch copy if the plan privatizes, or else to the array."""
     if op.plan in (AccumulationPlan.MAYBE_PRIVATIZED, AccumulationPlan.PRIVATIZED):
         origin = Expr(b, b.make(k.ScratchOp, [op.array], [i1, i64])[1])
         address = (origin + Expr(b, address) * (8 // info(values[0].type).size)).value
@@ -110,6 +114,7 @@ def _add_to(b: Builder, op: k.AccumulateOp, address: Value, values: Sequence[Val
 
 
 def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) -> tuple[()]:
+    """Lower one `kernel.accumulate` as its plan says. Without a plan it is atomic."""
     plan = op.plan or AccumulationPlan.ATOMIC
 
     def thread() -> Value:

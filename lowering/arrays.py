@@ -23,6 +23,8 @@ _SCRATCH = "kernel.scratch"
 
 
 class _Words(NamedTuple):
+    """The scalar arguments that replace one array."""
+
     address: Value
     extents: list[Value]
     strides: list[Value]
@@ -85,11 +87,14 @@ def scratch_arrays(module: ModuleOp) -> list[int]:
 
 
 def _scratch(b: Builder, origin: Expr, spacing: Expr) -> list[Value]:
+    """The results of a `kernel.scratch`: whether there are copies, and the origin of this worker's."""
     worker = Expr(b, b.make(machine.WorkerOp, (), [i64])[0])
     return [spacing.ne(0).value, (origin + worker * spacing).value]
 
 
 def _address(b: Builder, op: k.AddressOp, words: _Words) -> Value:
+    """The array's address plus each index times its stride, in 64 bits."""
+
     def widened(value: Value, type: Attribute) -> Expr:
         return Expr(b, value if value.type is type else b.make(simd.SplatOp, [value], [type])[0])
 

@@ -20,6 +20,7 @@ def expected_condition(op: k.IfOp) -> bool | None:
 
 
 def _is_cold(block: Block) -> bool:
+    """Whether a block calls the host or ends in a failure."""
     body = ops(block)
     if any(type(op) is machine.CallbackOp for op in body):
         return True

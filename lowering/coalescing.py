@@ -10,13 +10,13 @@ from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.passes.analysis.accesses import Accesses
 
 _LONGEST = 16
-"""In scalars. A longer record would hold too many registers."""
+"""The most scalars in a coalesced record. A longer one would hold too many registers."""
 
 
 def runs(func: k.FuncOp) -> Iterator[list[k.AccumulateOp]]:
-    """Each run has additions without atomics to consecutive elements along the last axis, from the lowest.
+    """The runs of additions, without atomics, to consecutive elements along the last axis, lowest first.
 
-    They lie in one block, with no other use of their memory between them, so all can wait for the last.
+    A run lies in one block, with no other use of its memory in between, so all of it can sink to its last op.
     """
     accesses = Accesses(func)
     for block in (func.block, *(region.block for op in walk(func.block) for region in op.regions)):
@@ -31,7 +31,7 @@ def runs(func: k.FuncOp) -> Iterator[list[k.AccumulateOp]]:
 
 
 def _rows(accesses: Accesses, block: Block) -> Iterator[dict[int, k.AccumulateOp]]:
-    """Additions that differ only by a constant in the last index, by that constant."""
+    """The groups of additions that differ only by a constant in the last index, keyed by that constant."""
     rows: dict[tuple[int, Hashable], dict[int, k.AccumulateOp]] = {}
     for op in ops(block):
         if type(op) is k.AccumulateOp and _may_join(op):
@@ -50,6 +50,7 @@ def _rows(accesses: Accesses, block: Block) -> Iterator[dict[int, k.AccumulateOp
 
 
 def _may_join(op: k.AccumulateOp) -> bool:
+    """Whether an addition is coloured or privatized, and its array is contiguous along its last index."""
     layout, rank = k.layout(op.array), len(op.indices)
     if (
         not rank

@@ -1,4 +1,4 @@
-"""From nested loops and ifs to a flat list of blocks."""
+"""From structured loops and ifs to a control-flow graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ def _is_structured(op: Op) -> bool:
 
 
 class _Flattener:
-    """Moves each op once, to the end of the newest block."""
+    """Builds the control-flow graph, by moving each op once to the end of the newest block."""
 
     def __init__(self, func: k.FuncOp) -> None:
         self.func = func
@@ -119,7 +119,7 @@ class _Flattener:
                     self.jump(after, values)
 
     def loop(self, op: k.LoopOp, after: Block) -> None:
-        """The test stands at the end of a trip, with a copy before the first: one branch per trip."""
+        """Flatten a loop in rotated form: one test before the first trip, and one at the end of each."""
         b, (count, *initial) = self.b, op.inputs
         bounded = k.constant_value(count) != k.UNBOUNDED
         body, zero = Block(arg_types=op.operand_types), b.constant(0, count.type)
@@ -143,11 +143,12 @@ class _Flattener:
         return self.b.op(k.LtOp, x, y) if known else self.unshared(k.LtOp, x, y)
 
     def unshared(self, op: type[k.ElementwiseOp], x: Value, y: Value) -> Value:
-        """The builder might reuse an equal op from a block that does not dominate this one."""
+        """Add an op without CSE, which might reuse one from a block that does not dominate this one."""
         type = i1 if op.PREDICATE else x.type
         return self.b.insert(op.create(operands=[x, y], result_types=[type], location=self.b.location)).output
 
     def start(self, block: Block) -> None:
+        """Append a block to the function, and go on building in it."""
         self.func.body.add_block(block)
         self.b.block = block
 
@@ -165,7 +166,7 @@ class _Flattener:
     def choose(
         self, condition: Value, yes: Block, for_yes: Sequence[Value], no: Block, for_no: Sequence[Value]
     ) -> None:
-        """Branch to one of two blocks that may take arguments."""
+        """Branch to one of two blocks. An edge that passes arguments is split by a block with a jump."""
         edges = [(yes, for_yes), (no, for_no)]
         if (known := k.constant_value(condition)) is not None:
             self.jump(*edges[not known])

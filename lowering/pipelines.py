@@ -73,6 +73,7 @@ _HOMES = {
     "lower-control-flow": "lowering.control_flow.LowerControlFlow",
     "convert-to-llvm": "lowering.llvm.convert.ConvertToLLVM",
 }
+"""The class of each pass by the pass's name, as a path within `kerngrad`."""
 
 PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
@@ -98,7 +99,7 @@ PIPELINES = {
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
     "to-llvm": "lower-control-flow,convert-to-llvm",
 }
-"""An option given to a pipeline goes to each pass in it that has one of that name: `cpu{lanes=4}`."""
+"""The named pipelines. An option, as in `cpu{lanes=4}`, goes to each member that has one of that name."""
 
 
 OPTIONAL = frozenset(
@@ -117,7 +118,7 @@ OPTIONAL = frozenset(
 
 
 class _Passes(Mapping[str, type[ModulePass]]):
-    """Imports a pass when it is first asked for, so that a CPU compile does not pay for CUDA's."""
+    """The passes by name. Each is imported on first use, so that a CPU compile does not pay for CUDA's."""
 
     def __getitem__(self, name: str) -> type[ModulePass]:
         module, _, member = _HOMES[name].rpartition(".")

@@ -1,4 +1,4 @@
-"""What lowering made of each access and check, for users who tune a kernel."""
+"""Optimization remarks: what lowering made of each access and check, for users who tune a kernel."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ _SCALAR: dict[type[Op], str] = {
 
 
 def remarks(func: k.FuncOp, gpu: bool) -> Iterator[tuple[Frame, str, str]]:
-    """A place, a subject and what is done there. It takes a kernel as `lower-arrays` would."""
+    """The remarks on a kernel just before `lower-arrays`: a place, a subject and what is done there."""
     arrays, extras = func.arrays, func.extra_arrays()
 
     def name(array: Value) -> str:
@@ -54,6 +54,7 @@ def remarks(func: k.FuncOp, gpu: bool) -> Iterator[tuple[Frame, str, str]]:
 
 
 def _method(op: Op, gpu: bool) -> str:
+    """How an access is made, in the words of a remark."""
     if type(op) in _VECTOR:
         return _VECTOR[type(op)][bool(info(op.inputs[0].type).lanes)]
     if gpu and type(op) is machine.AddToOp:

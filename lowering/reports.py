@@ -37,6 +37,7 @@ def number_sites(func: k.FuncOp) -> dict[Op, int]:
 
 
 def sites(module: ModuleOp) -> list[Site]:
+    """The entries of a lowered module's table of checks and prints."""
     return [Site(*json.loads(entry.data)) for entry in _table(module)]
 
 

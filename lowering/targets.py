@@ -35,6 +35,7 @@ def to_llvm(module: ModuleOp, run: Runner = pipelines.run) -> str:
 
 
 def to_ptx(module: ModuleOp, run: Runner = pipelines.run) -> str:
+    """PTX for `DEFAULT_ARCHITECTURE`, from a module that is not committed to the CPU."""
     from kerngrad.lowering.cuda.codegen import emit_ptx
 
     if "cpu" in _targets(module):
@@ -56,6 +57,7 @@ def _targets(module: ModuleOp) -> set[str]:
 
 
 def _lower(module: ModuleOp, target: str, run: Runner) -> None:
+    """Run the passes that remain on the way to the llvm dialect for `target`."""
     passes = pipelines.parse_pipeline(f"expand-random,expand-gradients,finish,{target}")
     names = [each.name for each in passes]
     if starts := [names.index(_NEXT_PASS[op.stage]) for op in module.ops if isinstance(op, k.FuncOp)]:

@@ -43,7 +43,7 @@ kernel.func @plans(%x: !floats, %i: i32, %v: f32, %w: f32) {
   kernel.yield
 }
 
-// The copy holds f64, so its elements are twice as far apart.
+// The private copy holds f64, so its elements are twice as far apart.
 // CHECK-LABEL: @maybe_privatized
 // CHECK:       %[[TWO:.*]] = kernel.constant 2 : i64
 // CHECK:       %[[PRESENT:.*]], %[[ORIGIN:.*]] = kernel.scratch %x
@@ -60,7 +60,8 @@ kernel.func @maybe_privatized(%x: !floats, %i: i32, %v: f32) {
   kernel.yield
 }
 
-// Only a thread that may load its own sum has to be told from the others. An atomic in the kernel rules out delay.
+// A buffered addition needs the thread's number only if that thread may load its own sum.
+// An atomic in the kernel rules out buffering.
 // BUFFERED-LABEL: @plans
 // BUFFERED-NOT:   machine.buffered_add
 // BUFFERED-LABEL: @maybe_privatized

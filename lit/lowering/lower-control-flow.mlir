@@ -19,7 +19,7 @@ kernel.func @choice(%c: i1, %x: i32, %y: i32) attributes {stage = #kernel.stage<
 
 // -----
 
-// There is one test before the loop, and one at the end of each trip.
+// The loop is rotated: there is one test before it, and one at the end of each trip.
 // CHECK-LABEL: @loop
 // CHECK:       %[[ANY:.*]] = kernel.lt %{{.*}}, %n
 // CHECK-NEXT:  machine.branch_if %[[ANY]]

@@ -18,10 +18,11 @@ from kerngrad.lowering.cpu.lanes import Lanes, Scattered, Strided
 from kerngrad.protocol.layout import PADDING
 
 _NEARBY = 1024
-"""A constant up to this size is taken out of an index. A larger one might make it wrap around."""
+"""The largest constant that is split off an index. A larger one might make it wrap around."""
 
 
 def elementwise(v: Lanes, op: k.ElementwiseOp) -> Sequence[Value]:
+    """Widen an element-wise op, and track the shape that an integer result has across the lanes."""
     operands = [v.vector(value).value for value in op.inputs]
     if type(op) is k.SelectOp:
         operands[0] = v.values[op.condition]
@@ -32,6 +33,7 @@ def elementwise(v: Lanes, op: k.ElementwiseOp) -> Sequence[Value]:
 
 
 def _follow_stride(v: Lanes, op: Op) -> None:
+    """Record that the result of `op` is affine in the lane number, if that follows from its operands."""
     known = [stride for value in op.inputs if (stride := v.stride_of(value))]
     if len(known) < len(op.inputs):
         return
@@ -50,6 +52,7 @@ def _follow_stride(v: Lanes, op: Op) -> None:
 
 
 def _all_of(v: Lanes, strides: Sequence[Strided]) -> Value | None:
+    """The conjunction of the conditions under which the `strides` hold, or None if they always do."""
     result = None
     for stride in strides:
         if stride.only_if is not None:
@@ -58,7 +61,10 @@ def _all_of(v: Lanes, strides: Sequence[Strided]) -> Value | None:
 
 
 def _follow_scattered(v: Lanes, op: k.ElementwiseOp) -> None:
-    """The address of a scratch copy is a multiple of the array's own, plus an origin."""
+    """Track an address as a vector plus a scalar through a sum or a product with a uniform value.
+
+    The address in a scratch copy is such a multiple of the array's own, plus an origin.
+    """
     for address, other in (op.inputs, op.inputs[::-1]) if type(op) in (k.AddOp, k.MulOp) else ():
         if (known := v.scattered.get(address)) and other not in v.varying:
             vector = v.b.op(type(op), known.vector, v.widen(v.values[other]))
@@ -69,12 +75,14 @@ def _follow_scattered(v: Lanes, op: k.ElementwiseOp) -> None:
 
 
 def thread_id(v: Lanes, op: k.ThreadIdOp) -> Sequence[Value]:
+    """Widen the thread's index along the lanes' axis, which has a stride of 1."""
     first = v.first_thread
     v.strided[op.output] = Strided(first, 1)
     return [(v.iota() + Expr(v.b, v.widen(first))).value]
 
 
 def address(v: Lanes, op: k.AddressOp) -> Sequence[Value]:
+    """Widen an address. Record it as a vector plus a scalar, and also its stride if it has one."""
     b, array, wide = v.b, v.values[op.array], [with_lanes(i64, v.width)]
 
     def at(indices: Sequence[Value]) -> Expr:
@@ -97,7 +105,10 @@ def address(v: Lanes, op: k.AddressOp) -> Sequence[Value]:
 
 
 def _guess(v: Lanes, index: Value) -> Strided | None:
-    """An index that is computed from the thread's alone, by wrapping or clamping, mostly counts up."""
+    """Speculate that an index has a stride of 1, under a test at run time.
+
+    An index that is computed from the thread's alone, by wrapping or clamping, mostly counts up.
+    """
     if (
         index not in v.computed
         or index.type is not i32
@@ -110,7 +121,7 @@ def _guess(v: Lanes, index: Value) -> Strided | None:
 
 
 def _split(v: Lanes, index: Value) -> tuple[Value, Value]:
-    """An index as a part that varies, in which idle lanes are harmless, and a part that does not."""
+    """An index as a vector, in which idle lanes repeat a running one, plus a uniform scalar."""
     b, constant = v.b, 0
     if index not in v.varying:
         return b.constant(0, i32), v.values[index]
@@ -134,6 +145,7 @@ class VectorAccess:
         self.size = len(moved) * self.scalar_size
 
     def build(self) -> Sequence[Value]:
+        """Build the cheapest access that the stride of the addresses allows, and give what it loads."""
         stride = self.v.stride_of(self.place)
         if stride and stride.step == self.size:
             usual = self._together
@@ -146,6 +158,7 @@ class VectorAccess:
         return self.v.b.if_(stride.only_if, lambda: usual(stride), self._one_by_one)
 
     def _overlaps(self, step: int) -> bool:
+        """Whether the records of lanes `step` bytes apart overlap in the way that `_overlapping` takes."""
         return (
             step > 0
             and self.size % step == 0 == step % self.scalar_size
@@ -156,6 +169,7 @@ class VectorAccess:
         return self.v.b.make(self.kind, [address, mask, *values], self.types)
 
     def _one_by_one(self) -> Sequence[Value]:
+        """A gather or a scatter, for addresses that do not follow one another."""
         v, known = self.v, self.v.scattered.get(self.place)
         if known is None or known.mask is not v.mask or self.kind is simd.StoreOp:
             return self._move(v.vector(self.place).value, v.mask, self.values)
@@ -176,6 +190,7 @@ class VectorAccess:
         return self._move(addresses, v.everyone, terms)
 
     def _together(self, stride: Strided) -> Sequence[Value]:
+        """A vector load, store or addition, for records that follow one another."""
         v, first = self.v, stride.first
         if self.types and self.place in v.padded and self.size * v.width <= PADDING:
             loaded = self._move(first, v.everyone, ())
@@ -188,7 +203,7 @@ class VectorAccess:
         )
 
     def _overlapping(self, stride: Strided) -> Sequence[Value]:
-        """Each lane adds to its own element and the next few, as the adjoint of a stencil does.
+        """An addition by each lane to its own element and the next few, as in the adjoint of a stencil.
 
         The terms for one element meet in registers. In memory each would have to wait for the one before.
         """

@@ -42,10 +42,12 @@ def _constants_in_place() -> Iterator[None]:
 
 
 def emit_object(llvm_text: str, machine: llvm.TargetMachine) -> bytes:
+    """Optimize LLVM text, and compile it to an object file."""
     with optimize(llvm_text, machine) as module, _constants_in_place():
         return bytes(machine.emit_object(module))
 
 
 def emit_assembly(llvm_text: str, machine: llvm.TargetMachine) -> str:
+    """Optimize LLVM text, and compile it to assembly."""
     with optimize(llvm_text, machine) as module, _constants_in_place():
         return str(machine.emit_assembly(module))

@@ -1,4 +1,4 @@
-"""Which loop is worth regrouping its threads for. `regrouping.py` carries the plan out."""
+"""Thread compaction: which loop is worth regrouping its threads for. `regrouping.py` carries it out."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -19,12 +19,13 @@ from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.uniformity import varying
 
 _PERMUTED_LANES = 8
-"""A CPU with narrower registers has no quick way to close the gaps in one."""
+"""The fewest lanes that compaction needs. A CPU with narrower registers has no quick permutation."""
 _MOST_BYTES = 160
-"""Of one thread's state. That of a whole batch lies on the stack."""
+"""The most bytes of state that one thread may have. That of a whole batch lies on the stack."""
 _OPS_PER_MOVE = 32
 """How many ops a round runs for each value that it moves, so that moving takes a small share of the time."""
 _MOST_TRIPS = 64
+"""The most trips from one regrouping to the next."""
 
 
 @dataclass(frozen=True)
@@ -95,17 +96,18 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
 
 
 class Needs(NamedTuple):
-    """What some code takes from that before the loop."""
+    """The live-in values of the loop, or of the code after it, from the code before the loop."""
 
     redone: list[Op]
-    """The ops that run again, in their order."""
+    """The ops that are rematerialized, in program order."""
     kept: list[Value]
+    """The values that are saved instead."""
 
 
 def crossing(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Needs, Needs]:
-    """For the loop, and for what follows it.
+    """The live-in values of the loop, and those of the code that follows it.
 
-    What depends only on arguments and the thread's index is computed again, and so is every address. The
+    What depends only on arguments and the thread's index is rematerialized, and so is every address. The
     vectorizer then knows as much about them as ever. In the loop, a lane's index is no longer known.
     """
     body = ops(func.block)

@@ -10,12 +10,13 @@ def lanes(features: str) -> int:
 
 
 def has_fma(features: str) -> bool:
-    """Only an x86 may lack a fused multiply-add, and then its list says so."""
+    """Whether the CPU has a fused multiply-add. Only an x86 may lack it, and then its list says so."""
     return "-fma" not in features.split(",")
 
 
 @functools.cache
 def of_host() -> str:
+    """LLVM's list of this machine's features, or an empty one if it cannot tell."""
     import llvmlite.binding as llvm
 
     try:

@@ -21,6 +21,7 @@ def _total(v: Lanes, old: Value) -> Value:
 
 
 def _add_to(v: Lanes, op: machine.AddToOp) -> Sequence[Value]:
+    """Vectorize a `machine.add_to`. If its address is uniform, the lanes are summed first."""
     if op.address in v.varying:
         return VectorAccess(v, op, simd.AddToOp).build()
     if len(op.values) > 1 and v.width >= 4 and info(op.values[0].type).kind == "f":
@@ -34,16 +35,19 @@ def _sum(v: Lanes, op: machine.SumOp) -> Sequence[Value]:
 
 
 def one_by_one(v: Lanes, op: Op) -> Sequence[Value]:
+    """Scalarize an op: run it once for each running lane."""
     return v.lane_by_lane(op, lambda lane: copy_op(v.b, op, [v.extract(x, lane) for x in v.new(op.inputs)]))
 
 
 def _atomic(v: Lanes, op: machine.AtomicOp) -> Sequence[Value]:
+    """Scalarize an atomic. An addition to a uniform address whose result is unused is made only once."""
     if op.kind.data == "add" and op.address not in v.varying and op.output.first_use is None:
         return copy_op(v.b, op, [v.values[op.address], _total(v, op.inputs[1])])
     return one_by_one(v, op)
 
 
 def _buffered_add(v: Lanes, op: machine.BufferedAddOp) -> Sequence[Value]:
+    """Vectorize a `machine.buffered_add`. A total of several lanes belongs to `ANY_THREAD`."""
     if op.address in v.varying:
         return one_by_one(v, op)
     thread = v.values[op.thread]
@@ -54,7 +58,7 @@ def _buffered_add(v: Lanes, op: machine.BufferedAddOp) -> Sequence[Value]:
 
 
 def _check(v: Lanes, op: k.CheckOp) -> Sequence[Value]:
-    """Report the first lane that fails."""
+    """Vectorize a check, which then reports the first lane that fails."""
     b, failing = v.b, Expr(v.b, v.mask) & ~v.vector(op.condition)
 
     def report() -> None:
@@ -85,12 +89,14 @@ def _check(v: Lanes, op: k.CheckOp) -> Sequence[Value]:
 
 
 def _local(v: Lanes, op: k.LocalOp) -> Sequence[Value]:
+    """Widen a local, so that each slot holds a vector."""
     element, size = k.slots(op.output)
     v.owners[op.output] = v.mask
     return v.b.make(k.LocalOp, (), [local_type(with_lanes(element, v.width), size)])
 
 
 def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
+    """Read a slot of a widened local, lane by lane if the slot varies."""
     local, slot = v.new(op.inputs)
     if op.slot not in v.varying:
         value = v.b.get(local, slot)
@@ -99,6 +105,7 @@ def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
 
 
 def _set(v: Lanes, op: k.SetOp) -> Sequence[Value]:
+    """Write a slot of a widened local. Lanes that have the local but are masked off keep their values."""
     b, (local, slot, _), value = v.b, v.new(op.inputs), v.vector(op.value).value
 
     def set_lane(lane: Value) -> tuple[()]:
@@ -131,4 +138,4 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.BufferedAddOp: _buffered_add,
     machine.FunctionOp: one_by_one,
 }
-"""For ops that take or give a varying value, or whose effect each thread must have."""
+"""The rule for each op that takes or gives a varying value, or whose effect each thread must have."""

@@ -28,7 +28,7 @@ class Scattered(NamedTuple):
 
 
 class Lanes:
-    """The new value of each old one: a scalar if it is uniform, otherwise a vector.
+    """The vectorizer's map from each old value to a new one: a scalar if it is uniform, or else a vector.
 
     `mask` says which lanes are running. Code is reached only if one is, so a uniform op needs no mask.
     """
@@ -49,7 +49,10 @@ class Lanes:
         self.padded: set[Value] = set()
         """The addresses around which it is safe to read."""
         self.private: dict[Value, int] = {}
-        """Those in a scratch copy, where zero may be added to the next scalar, with their element's size."""
+        """The addresses in a scratch copy, each with the number of scalars in an element of its array.
+
+        There, zero may be added to the scalar that follows a record.
+        """
         self.whole: dict[Value, Value] = {}
         """For some masks, a scalar that says whether all lanes are on."""
         self.mask = self.everyone = b.constant(1, with_lanes(i1, width))
@@ -59,7 +62,7 @@ class Lanes:
         """The locals in which only some lanes have been set, so that others hold what lay on the stack."""
 
     def start_group(self, first_thread: Value) -> None:
-        """Run the threads from that one on, as far as the launch has any.
+        """Set the mask for the group of threads that starts at `first_thread`, as far as the launch has any.
 
         With `long_rows`, a row's last group moves back to end with the row. Its idle lanes then stand on
         threads that have been run, and load what those did, so that loads need no mask.
@@ -91,6 +94,7 @@ class Lanes:
         return [self.values[value] for value in old]
 
     def widen(self, value: Value) -> Value:
+        """A new value as a vector: a scalar is broadcast to all lanes."""
         if info(value.type).lanes:
             return value
         type, number = with_lanes(value.type, self.width), k.constant_value(value)
@@ -99,6 +103,7 @@ class Lanes:
         )
 
     def vector(self, old: Value) -> Expr:
+        """The new value of an old one, as a vector."""
         return Expr(self.b, self.widen(self.values[old]))
 
     def masked(self, vector: Value) -> Value:
@@ -109,7 +114,7 @@ class Lanes:
         return where(Expr(self.b, self.mask), Expr(self.b, vector), 0).value
 
     def harmless(self, vector: Value) -> Value:
-        """With zeros for the floats in idle lanes, which may be subnormal. Some CPUs are slow at those."""
+        """The vector with zeros in its idle lanes if it has floats. Some CPUs are slow at subnormal junk."""
         return self.masked(vector) if is_float(vector.type) else vector
 
     def iota(self) -> Expr:
@@ -121,9 +126,11 @@ class Lanes:
         )[0]
 
     def all_running(self) -> Value:
+        """A scalar that says whether every lane of the mask is on."""
         return self.whole.get(self.mask) or self.reduce("all", self.mask)
 
     def extract(self, value: Value, lane: Value) -> Value:
+        """One lane of a new value. A scalar is the same in all lanes."""
         if not info(value.type).lanes:
             return value
         return self.b.make(simd.ExtractOp, [value, lane], [with_lanes(value.type, 0)])[0]
@@ -146,4 +153,5 @@ class Lanes:
         return self.b.for_(self.b.constant(self.width, i32), self.zeros(op.outputs), trip)
 
     def stride_of(self, old: Value) -> Strided | None:
+        """An old value as an affine function of the lane number, if known. A uniform one has a step of 0."""
         return self.strided.get(old) if old in self.varying else Strided(self.values[old], 0)

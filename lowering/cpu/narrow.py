@@ -1,4 +1,4 @@
-"""For launches such as `(n, 3)`, whose last axis would leave most lanes idle."""
+"""Folding of the last axis, for launches such as `(n, 3)` in which it would leave most lanes idle."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +52,8 @@ class FoldLastAxis(KernelPass):
 
 
 class _Folder(Rebuilder):
+    """Copies the body with the loop's `index` in place of the thread's index along `axis`."""
+
     axis: int
     index: Value
 

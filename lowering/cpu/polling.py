@@ -1,4 +1,4 @@
-"""Lets a running kernel be stopped, by Ctrl-C or by another worker's exception."""
+"""Polling, which lets a running kernel be stopped by Ctrl-C or by another worker's exception."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -67,6 +67,7 @@ def _instrument(b: Builder, fuel: Value, block: Block) -> int:
 
 
 def _burn(b: Builder, fuel: Value, loop: k.LoopOp, cost: int) -> None:
+    """Start each trip of a loop by spending `cost` units of fuel, and poll the host when none is left."""
     slot = b.constant(0, i32)
 
     def refuel() -> None:

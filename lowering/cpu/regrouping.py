@@ -1,4 +1,4 @@
-"""Vector code for a kernel with one long loop, which keeps its lanes full as threads leave that loop.
+"""Thread compaction: vector code for a kernel with one long loop, whose lanes stay full as threads leave.
 
 The body runs a batch of groups in three stages. The first runs the code before the loop, and queues each
 thread that enters it. The second goes over the queue in rounds of a few trips, and each round closes the
@@ -21,14 +21,18 @@ from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.vectorizer import Vectorizer
 
 _THREADS = 1024
-"""In a batch. The last rounds of each run few of them, and a larger one would not fit in the cache."""
+"""The threads in a batch. Its last rounds run few of them, and a larger one would not fit in the cache."""
 
 _Group = Callable[[Expr, Expr, Sequence[Value]], Sequence[Value]]
-"""Takes the first of some rows, the mask of those that exist, and carried values. It gives the next ones."""
+"""The body of a loop over a table, a vector of rows at a time.
+
+It takes the first row's number, the mask of the rows that exist and the carried values, and gives the next
+carried values.
+"""
 
 
 class _Table:
-    """A row for each thread of a batch. Each column holds 32-bit words, of which a value has one or two."""
+    """A table on the stack with a row for each thread of a batch. A value takes one or two 32-bit columns."""
 
     def __init__(self, v: Lanes, types: Sequence[Attribute]) -> None:
         self.v, self.types = v, [with_lanes(type, v.width) for type in types]
@@ -43,6 +47,7 @@ class _Table:
         return (start + row.convert(start.type) * 4).value
 
     def load(self, row: Expr) -> list[Value]:
+        """A vector for each value of the table, from the rows that start at `row`."""
         v, word, values = self.v, with_lanes(i32, self.v.width), []
         for type, columns in zip(self.types, self._words, strict=True):
             low, *high = (
@@ -55,6 +60,7 @@ class _Table:
         return values
 
     def write(self, op: type[simd.MemoryOp], row: Expr, mask: Value, values: Sequence[Value]) -> None:
+        """Write `values` by a `simd.store` or a `simd.pack`, from `row` on, or to a vector of rows."""
         v, word = self.v, with_lanes(i32, self.v.width)
         for value, columns in zip(values, self._words, strict=True):
             whole = Expr(v.b, v.widen(value))
@@ -71,14 +77,19 @@ class _Table:
 
 
 class Regrouping:
+    """Builds the three stages for one kernel and the loop that `plan-compaction` has marked in it."""
+
     def __init__(self, v: Vectorizer, func: k.FuncOp, loop: k.LoopOp) -> None:
         self.v, self.b, self.loop = v, v.b, loop
         body = ops(func.block)
         self.before, self.after = body[: body.index(loop)], body[body.index(loop) + 1 : -1]
         self.inside, self.later = crossing(func, loop, v.varying)
         self.shared = [x for x in dict.fromkeys(self.inside.kept + self.later.kept) if x not in v.varying]
+        """The uniform values from before the loop that a later stage uses."""
         self.carried_along = [value for value in self.inside.kept if value in v.varying]
+        """The varying values from before the loop that it uses, which move with their thread in the queue."""
         self.set_aside = [value for value in self.later.kept if value in v.varying]
+        """The varying values from before the loop that the code after it uses, which stay in place."""
         self.used = [slot for slot, result in enumerate(loop.outputs) if result.first_use]
         results = [loop.outputs[slot].type for slot in self.used]
         # The first column of the queue, and of those who have left it, is the thread's place in the batch.
@@ -108,6 +119,7 @@ class Regrouping:
         b.for_(groups, (), self._finish)
 
     def _enter(self, group: Value, carried: Sequence[Value]) -> list[Value]:
+        """The first stage for one group: run the code before the loop, and queue the threads that remain."""
         v, b, row = self.v, self.b, Expr(self.b, group) * self.v.width
         v.start_group((self.first + row).value)
         v.run(self.before)
@@ -131,6 +143,7 @@ class Regrouping:
         return [*b.if_(v.reduce("any", stays), queue, lambda: carried[:1]), *v.new(self.shared)]
 
     def _round(self, _: Value, carried: Sequence[Value]) -> list[Value]:
+        """One round of the second stage: run a few trips of each queued thread, and compact the queue."""
         v, b, loop = self.v, self.b, self.loop
         queued, left, counter = (Expr(b, value) for value in carried)
         # The last group has no others to join.
@@ -151,11 +164,13 @@ class Regrouping:
         return [(Expr(b, staying) > 0).value, staying, gone, (counter + trips).value]
 
     def _put_back(self, row: Expr, mask: Expr, nothing: Sequence[Value]) -> Sequence[Value]:
+        """Scatter the results of threads that have left the loop to their places in the batch."""
         place, *results = self.leavers.load(row)
         self.results.write(simd.StoreOp, Expr(self.b, place), mask.value, results)
         return nothing
 
     def _finish(self, group: Value, nothing: Sequence[Value]) -> Sequence[Value]:
+        """The third stage for one group: run the code after the loop."""
         v, row = self.v, Expr(self.b, group) * self.v.width
         v.start_group((self.first + row).value)
         kept = [*self.set_aside, *(self.loop.outputs[slot] for slot in self.used)]
@@ -164,11 +179,13 @@ class Regrouping:
         return nothing
 
     def _resume(self, needs: Needs, old: Sequence[Value], new: Sequence[Value], mask: Value) -> None:
+        """Restart the vectorizer with the `new` values of the `old` ones, and rematerialize the others."""
         self.v.restart(self.lasting | dict(zip(old, new, strict=True)))
         self.v.mask = mask
         self.v.run(needs.redone)
 
     def _each_group(self, rows: Expr, initial: Sequence[Value], body: _Group) -> tuple[Value, ...]:
+        """Loop over the first `rows` rows of a table, a vector of them at a time."""
         v, b = self.v, self.b
 
         def trip(group: Value, carried: Sequence[Value]) -> Sequence[Value]:

@@ -1,4 +1,4 @@
-"""Caches for threads that walk along rows of their own, as in `x[i, j]` in a loop over `j`.
+"""Software caches for threads that walk along rows of their own, as in `x[i, j]` in a loop over `j`.
 
 Lanes then lie far apart, and to move four scalars for each costs about as much as to move one. So the
 vectorizer keeps lines of four columns on the stack, with a vector for each column. A line is fetched when
@@ -24,9 +24,11 @@ _COLUMNS = 4
 _READ_BYTES, _WRITTEN_BYTES = 8192, 2048
 """The size of a cache. One that is written is smaller, as all of it is searched when the threads end."""
 _FEWEST_ACCESSES = 8
+"""The fewest accesses, weighted by how often they run, for which a row gets a cache."""
 _MOST_SITES = 16
-"""Each takes the code of a gather or a scatter more, and so time to compile."""
+"""The most cached accesses in a kernel. Each adds the code of a gather or a scatter, and compile time."""
 _EMPTY = -(2**63)
+"""The tag of a line that holds nothing."""
 
 Addends = list[tuple[type[k.ElementwiseOp], Value]]
 
@@ -48,9 +50,11 @@ class RowAccess(NamedTuple):
 
 
 class RowPlan(NamedTuple):
+    """The accesses that go through the cache of one row, and the ops that bypass it."""
+
     sites: list[RowAccess]
     bypassing: set[Op]
-    """The ops of the function's own block that reach written memory in other ways. It is flushed first."""
+    """The top-level ops that reach written memory in other ways. The cache is flushed before each."""
 
 
 def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
@@ -82,6 +86,7 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
 
 
 def _moves_scalar(op: Op, address: k.AddressOp) -> bool:
+    """Whether `op` loads or stores just one scalar at `address`, in an array with a contiguous last axis."""
     layout, moved = k.layout(address.array), (*op.inputs[1:], *op.outputs)
     if type(op) not in (machine.LoadOp, machine.StoreOp) or len(moved) != 1 or moved[0] is address.output:
         return False
@@ -89,6 +94,7 @@ def _moves_scalar(op: Op, address: k.AddressOp) -> bool:
 
 
 def _locate(address: k.AddressOp, varying: set[Hashable]) -> tuple[Row, Addends] | None:
+    """The row that an address lies in and the uniform terms of its last index, if it suits a cache."""
     layout = k.layout(address.array)
     if address.output not in varying or len(address.indices) < len(layout.shape):
         return None
@@ -127,13 +133,13 @@ def _loops_around(op: Op) -> list[Op]:
 
 
 def _walks(site: RowAccess) -> bool:
-    """Whether the next trip is likely to stay in the line, since it changes no index but the last."""
+    """Whether an access is likely to stay in its line, since its loop changes no index but the last."""
     loops = _loops_around(site.op)
     return bool(loops) and not any(_changes(index, loops[0]) for index in site.address.indices[:-1])
 
 
 def _changes(value: Value, loop: Op) -> bool:
-    """Whether it may differ from one trip to the next."""
+    """Whether a value may differ from one trip of `loop` to the next, and so is not loop-invariant."""
     pending, seen = [value], {value}
     while pending:
         value = pending.pop()
@@ -146,10 +152,10 @@ def _changes(value: Value, loop: Op) -> bool:
 
 
 class RowCache:
-    """A direct-mapped cache. A line's tag is its place in the row, which is the same for all lanes."""
+    """A direct-mapped write-back cache. A line's tag is its place in the row, the same for all lanes."""
 
     def __init__(self, v: Lanes, row: Row, plan: RowPlan, position: int) -> None:
-        """`position` is that of the row's array among the kernel's."""
+        """Make an empty cache. `position` is that of the row's array among the kernel's."""
         self.v, self.b, self._row = v, v.b, row
         self.bypassing = plan.bypassing
         self._sites = {site.op: site for site in plan.sites}
@@ -159,7 +165,7 @@ class RowCache:
         self._vector = with_lanes(k.layout(row.array).element, v.width)
         self._size = info(self._vector).size
         self._mark = {"row_of": integer_attr(position)}
-        """For `remarks.py`."""
+        """The attribute by which `remarks.py` recognizes the cache's accesses."""
         room = _WRITTEN_BYTES if self.writes else _READ_BYTES
         self._lines = min(max(room // (_COLUMNS * self._size * v.width), 1), 32)
         self._latest: tuple[tuple[object, ...], Value] | None = None
@@ -178,6 +184,7 @@ class RowCache:
         self._each(self._lines, self._drop)
 
     def access(self, op: Op) -> Sequence[Value]:
+        """Build one of the row's loads or stores as an access to the cache, and give what it loads."""
         v, b, site = self.v, self.b, self._sites[op]
         key = site.address, b.block, v.mask
         if self._latest is None or self._latest[0] != key:
@@ -262,6 +269,7 @@ class RowCache:
         return ((here - origin) >> (self._size.bit_length() - 1)) + Expr(b, last).convert(i64)
 
     def _fetch(self, site: RowAccess, line: Expr, column: Expr, lanes: Value) -> None:
+        """Fill a line for the given `lanes`. The access at `site` is to this `column` of it."""
         v, b, known = self.v, self.b, self.v.scattered[site.address.output]
         if known.mask is v.mask:  # Idle lanes have the address of a running one.
             vector, scalar, mask = known.vector, Expr(b, known.scalar) - column * self._size, v.everyone
@@ -281,7 +289,7 @@ class RowCache:
                 put(self._columns, line * _COLUMNS + n, value)
 
     def _write_back(self, line: Expr) -> None:
-        """Only what was stored is written, since the rest may be another thread's."""
+        """Write a line to memory: only what was stored in it, since the rest may be another thread's."""
         v, b, slots = self.v, self.b, [(line * _COLUMNS + n).value for n in range(_COLUMNS)]
 
         def whole() -> None:

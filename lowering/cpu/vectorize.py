@@ -1,4 +1,4 @@
-"""Threads as SIMD lanes."""
+"""SPMD vectorization: threads as SIMD lanes, with predication where they diverge."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -21,6 +21,7 @@ from kerngrad.lowering.cpu.width import MOST_STACK, choose_width, stack_bytes
 from kerngrad.passes.analysis.uniformity import varying
 
 _SHARED = (k.ConstantOp, k.DimOp, k.LaunchDimOp, k.ScratchOp, k.FenceOp, k.PauseOp, machine.WorkerOp)
+"""The ops that run once for a whole group of lanes."""
 _WITHOUT_RULES = (*_SHARED, k.ElementwiseOp, k.IfOp, k.LoopOp, k.YieldOp)
 
 
@@ -43,13 +44,13 @@ class Vectorize(KernelPass):
     STAGES: ClassVar[Stages] = SCALAR_CPU
 
     lanes: int = 0
-    """A power of two, or 0 for what suits the kernel: see `width.py`. With 1, nothing changes."""
+    """The width: a power of two, or 0 for what suits the kernel (see `width.py`). With 1, nothing changes."""
     register: int = 0
     """The f32 values in a register, or 0 for this machine's."""
     broad: bool = False
     """Whether launches are expected to have enough threads for the greatest width."""
     long_rows: bool = False
-    """Whether their rows are expected to fill a group. If not, what idle lanes load is replaced by zeros."""
+    """Whether a launch's rows are expected to fill a group. If not, what idle lanes load is zeroed."""
 
     def run(self, func: k.FuncOp) -> None:
         width = self.lanes or choose_width(

@@ -20,9 +20,10 @@ class Vectorizer(Lanes):
     """Vectorizes control flow itself, and every other op by its rule in `lane_rules.py`."""
 
     cached: Mapping[Op, RowCache] = MappingProxyType({})
+    """The cache of each access that goes through one."""
 
     def whole_body(self, func: k.FuncOp) -> None:
-        """Copy it, with a cache for each row that is worth one."""
+        """Vectorize the body of a kernel, with a cache for each row that is worth one."""
         fenced = any(op.EFFECTS.orders for op in walk(func.block))  # A cache would hold stores back.
         plans = {} if fenced else plan_rows(func, self.varying)
         caches = {row: RowCache(self, row, plan, func.arrays.index(row.array)) for row, plan in plans.items()}
@@ -46,6 +47,7 @@ class Vectorizer(Lanes):
         return self.new(end.inputs)
 
     def run(self, body: Sequence[Op]) -> None:
+        """Vectorize a sequence of ops under the present mask."""
         for op in body:
             self.b.location = op.location
             self.values.update(zip(op.outputs, self.op(op), strict=True))
@@ -56,6 +58,7 @@ class Vectorizer(Lanes):
                 self.computed.update(op.outputs)
 
     def op(self, op: Op) -> Sequence[Value]:
+        """Vectorize one op, and give its new results. A uniform op stays scalar."""
         if type(op) is k.IfOp:
             return self.divergent_if(op) if op in self.varying else self.uniform_if(op)
         if type(op) is k.LoopOp:
@@ -68,10 +71,12 @@ class Vectorizer(Lanes):
         return elementwise(self, op) if isinstance(op, k.ElementwiseOp) else RULES[type(op)](self, op)
 
     def shaped(self, new: Sequence[Value], like: Sequence[Value]) -> list[Value]:
-        """The values, widened where those that they stand for vary."""
+        """The `new` values, each widened if its counterpart in `like` is varying."""
         return [self.widen(x) if old in self.varying else x for x, old in zip(new, like, strict=True)]
 
     def uniform_if(self, op: k.IfOp) -> Sequence[Value]:
+        """Copy an `if` on a uniform condition, which stays a branch under the same mask."""
+
         def side(block: Block) -> list[Value]:
             return self.shaped(self.block(block, (), self.mask), op.outputs)
 
@@ -79,7 +84,7 @@ class Vectorizer(Lanes):
         return self.b.if_(self.values[op.condition], lambda: side(then), lambda: side(otherwise))
 
     def divergent_if(self, op: k.IfOp) -> Sequence[Value]:
-        """Each side runs if any lane takes it, and only then are its results blended in."""
+        """Predicate an `if`. A side runs if any lane takes it, and only then are its results blended in."""
 
         def side(block: Block, taken: Expr, before: Sequence[Value] | None) -> Sequence[Value]:
             mask = (Expr(self.b, self.mask) & taken).value
@@ -105,6 +110,8 @@ class Vectorizer(Lanes):
         return side(otherwise, ~condition, side(then, condition, None))
 
     def uniform_loop(self, op: k.LoopOp) -> Sequence[Value]:
+        """Copy a loop in which all lanes make the same trips, under the same mask."""
+
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
             go, *following = self.block(op.block, [counter, *carried], self.mask)
             return [go, *self.shaped(following, op.outputs)]
@@ -113,7 +120,7 @@ class Vectorizer(Lanes):
         return self.b.loop(count, self.shaped(initial, op.outputs), trip)
 
     def divergent_loop(self, op: k.LoopOp) -> Sequence[Value]:
-        """The loop runs while any lane does, and keeps each result as its lane leaves."""
+        """Predicate a loop. It runs while any lane does, and keeps each result as its lane leaves."""
         b, (count, *initial) = self.b, self.new(op.inputs)
         if op.count not in self.varying:
             return self._trips(op, count, self.mask, initial, lambda counter: counter, None)[1]
@@ -124,7 +131,10 @@ class Vectorizer(Lanes):
     def some_trips(
         self, op: k.LoopOp, state: Sequence[Value], done: Expr, most: Value
     ) -> tuple[Value, Sequence[Value]]:
-        """Go on with a loop that has `done` some trips. It gives the lanes that remain, and their state."""
+        """Go on for at most `most` trips with a loop that has `done` some.
+
+        It gives the lanes that remain, and their state.
+        """
         first, pairs = self.b.constant(0, i32), zip(state, op.block.args[1:], strict=True)
         state = [new if old in self.varying else self.extract(new, first) for new, old in pairs]
         count = None if k.constant_value(op.count) == k.UNBOUNDED else self.widen(self.values[op.count])
@@ -140,7 +150,9 @@ class Vectorizer(Lanes):
         counts: Value | None,
         may_end: bool = False,
     ) -> tuple[Value, Sequence[Value]]:
-        """The lanes that remain have all made as many trips, so a carried value may still be uniform.
+        """Build a predicated loop of at most `most` trips, and give the lanes that remain and the results.
+
+        The lanes that remain have all made as many trips, so a carried value may still be uniform.
 
         `counts` limit the trips of each lane. Unless the loop `may_end` by those, one lane makes the `most`.
         """

@@ -1,4 +1,4 @@
-"""How many threads run as the lanes of one group.
+"""The choice of vector width: how many threads run as the lanes of one group.
 
 With more than one register to a value, ops that would wait for one another overlap, and uniform work is
 shared by more threads. That pays until the registers run out, or lanes stand idle.
@@ -12,28 +12,31 @@ from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.uniformity import varying
 
 _MOST_DIVERGING = 16
+"""The most lanes to which the width is doubled for a divergent loop that is not regrouped."""
 _MOST_OPS = 1000
+"""The most ops in a kernel that gets more than one register to a value."""
 _OPS_PER_ACCESS = 8
+"""The float ops for each scalar accessed above which a kernel counts as compute-bound."""
 _SHORT = 100
 """The ops of a kernel that is short enough for the counting and addressing of each group to show."""
 _FORMULA = 200
 """The vector ops of a kernel that evaluates a few math functions, and so keeps few values alive."""
 _WIDE = 16
-"""The lanes of a register over which that work is already spread thin, unless groups move back in rows."""
+"""The lanes of a register over which a group's overhead is spread thin, unless groups move back in rows."""
 _TRIP_OPS_PER_LANE = 3
 """The most vector ops in a trip of a tight loop, for each lane of a register."""
 MOST_STACK = 2 << 20
-"""For the locals of all lanes. The thread that launches takes part, and its stack usually has 8 MB."""
+"""The most bytes for the locals of all lanes. The launching thread takes part, and usually has 8 MB."""
 
 
 def stack_bytes(func: k.FuncOp) -> int:
-    """Those of one thread's locals."""
+    """The bytes that one thread's locals take."""
     each = (k.slots(op.output) for op in walk(func.block) if type(op) is k.LocalOp)
     return sum(size * info(element).size for element, size in each)
 
 
 def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = False) -> int:
-    """One, two or four times the f32 values in a `register`."""
+    """The number of lanes for a kernel: one, two or four times the f32 values in a `register`."""
     varies, counted = varying(func), list(frequencies(func.block))
     diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
     if len(counted) > _MOST_OPS:

@@ -37,7 +37,9 @@ _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 """The words of the arguments that follow the four launch dimensions."""
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
+"""The pure ops whose results differ from one run of the body to the next."""
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
+"""The type in which an argument's word holds it, where that is not its own."""
 _TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _BACKWARD = 0, 1, 2, 3, 7
 """The words of a `WorkerContext`. See `runtime/cpu/native/job.h`."""
 
@@ -76,6 +78,8 @@ class MapToWorkers(KernelPass):
 
 
 class _Worker:
+    """Builds the body of a worker around that of a kernel."""
+
     def __init__(self, func: k.FuncOp) -> None:
         self.func = func
         self.b = b = Builder(Block(arg_types=[i64] * 4), func.location)
@@ -92,6 +96,7 @@ class _Worker:
         """The local that holds each sum, by its address and its number of lanes."""
 
     def word(self, position: int, like_this: Value | None = None) -> Expr:
+        """Load a word of the arguments, as an i64 or in the type of `like_this`."""
         b, type = self.b, like_this.type if like_this else i64
         address = Expr(b, b.entry.args[0]) + 8 * position
         (stored,) = b.make(machine.LoadOp, [address.value], [_PASSED_AS.get(type, type)])
@@ -135,7 +140,10 @@ class _Worker:
         dce(func)
 
     def chunks(self, body: list[Op]) -> None:
-        """The unit of work is a group of threads that run together. A chunk is a run of groups."""
+        """Build the loops that take chunks from the pool, and move `body` into the innermost.
+
+        The unit of work is a group of threads that run together. A chunk is a run of groups.
+        """
         b = self.b
         shift = self.lanes.bit_length() - 1
         across = (self.dims[-1] + (self.lanes - 1)) >> shift
@@ -181,6 +189,7 @@ class _Worker:
         b.loop(None, (), chunk)
 
     def total_for(self, op: machine.SumOp, known: dict[Value, Value]) -> Value:
+        """The local in which the worker keeps the total of a sum. Floats are summed in f64."""
         b, type = self.b, op.value.type
         key = hoist(b, op.address, known), info(type).lanes
         if key not in self.totals:
@@ -190,6 +199,7 @@ class _Worker:
         return self.totals[key]
 
     def flush(self, terms: dict[Value, Value]) -> None:
+        """Add each total that is not zero to memory, by one atomic. Its entry in `terms` gives its type."""
         b, add = self.b, {"kind": string_attr("add")}
         for (address, lanes), local in self.totals.items():
             total = b.get(local, b.constant(0, i32))
@@ -203,6 +213,7 @@ class _Worker:
             b.if_(Expr(b, term).ne(0).value, add_term)
 
     def report(self, b: Builder, op: Op) -> tuple[()]:
+        """Send the values of a check or a print to the host."""
         for slot, value in enumerate(reported(op)):
             b.set(self.report_words, b.constant(slot, i32), to_word(b, value))
         (words,) = b.make(machine.AddressOfOp, [self.report_words], [i64])
@@ -212,6 +223,8 @@ class _Worker:
         return ()
 
     def check(self, b: Builder, op: k.CheckOp) -> tuple[()]:
+        """Lower a check to a branch that reports the failure and stops the worker."""
+
         def fail() -> None:
             self.report(b, op)
             give_up(b)
@@ -227,10 +240,12 @@ def call_host(b: Builder, site: int, words: Value) -> Value:
 
 
 def _from_context(b: Builder, word: int) -> Value:
+    """Load a word of the `WorkerContext`."""
     return b.make(machine.LoadOp, [(Expr(b, b.entry.args[1]) + 8 * word).value], [i64])[0]
 
 
 def _call_pool(b: Builder, word: int, arguments: Sequence[Value], type: Attribute) -> Expr:
+    """Call the function of the pool whose address is in this word of the `WorkerContext`."""
     function, context = _from_context(b, word), b.entry.args[1]
     return Expr(b, b.make(machine.CallbackOp, [function, context, *arguments], [type])[0])
 
@@ -241,13 +256,14 @@ def _buffered_add(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:
 
 
 def _atomic(b: Builder, op: machine.AtomicOp) -> Sequence[Value] | None:
-    """An atomic addition of f32 is a `buffered_add` as thread 0: one thread's terms are never deferred."""
+    """Make an atomic addition of f32 a `buffered_add` as thread 0: one thread's terms are never deferred."""
     if op.kind.data != "add" or op.output.type is not f32:
         return None
     return _buffered_add(b, [*op.inputs, b.constant(0, i64)])
 
 
 def give_up(b: Builder) -> None:
+    """Return from the worker with a status of 1, for failure."""
     b.make(machine.ExitOp, [b.constant(1, i32)])
 
 

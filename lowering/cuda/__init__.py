@@ -1,7 +1,7 @@
 """Lowering for NVIDIA GPUs.
 
     libdevice            mathematical functions as calls of libdevice
-    warps                merges the additions that a warp makes to one address
+    warps                warp aggregation of the additions to one address
     grid                 wraps a thread's program in a grid-stride loop
     sums, additions      reductions over a launch, and accurate atomic additions of floats
     status, intrinsics   how a thread reports to the host, and the GPU's own instructions

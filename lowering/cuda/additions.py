@@ -18,9 +18,12 @@ _ADD_TINY, _COMPENSATE = "kerngrad_add_tiny", "kerngrad_compensate"
 CALLEES = frozenset([_ADD_TINY, _COMPENSATE])
 
 _TINY = 2.0**-100
-"""Beside a term of this size a subnormal is lost in any case, and a sum with it is zero or normal."""
+"""The size from which a term may use the hardware's addition.
+
+Beside such a term a subnormal is lost in any case, and a sum with it is zero or normal.
+"""
 _SMALL = 128.0
-"""A term of at least its element over this loses less than 1e-5 of itself."""
+"""The ratio of element to term above which the error is compensated. Up to it, a term loses under 1e-5."""
 
 
 def source() -> str:
@@ -29,7 +32,7 @@ def source() -> str:
 
 
 def add(address: Expr, term: Expr, table: Expr | None) -> Expr:
-    """Add a term, and give the old value. Without a `table`, or if that is 0, no rounding error is kept."""
+    """Add atomically, and give the old value. Without a `table`, or if it is 0, no rounding error is kept."""
     b = address.builder
     if term.type is not f32:
         return intrinsics.atomic("add", address, term)
@@ -51,7 +54,7 @@ def add(address: Expr, term: Expr, table: Expr | None) -> Expr:
 
 
 def add_unseen(address: Expr, term: Expr, table: Expr | None) -> None:
-    """Add a term when nothing needs the old value. Adjoints have many terms of zero, which are skipped."""
+    """Add atomically where the old value is unused. Zeros of f32, which adjoints abound in, are skipped."""
 
     def run() -> None:
         add(address, term, table)

@@ -23,7 +23,7 @@ _CALLEES = loading.INTRINSICS | intrinsics.CALLEES | libdevice.CALLEES | additio
 
 
 def check_architecture(architecture: str) -> None:
-    """LLVM would only warn about a name that it does not know."""
+    """Raise ValueError for an unknown architecture, about which LLVM would only warn."""
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise ValueError(f"unknown GPU architecture {architecture!r}: use one of {', '.join(ARCHITECTURES)}")
 

@@ -26,11 +26,12 @@ from kerngrad.lowering.reports import number_sites, reported, to_word
 from kerngrad.protocol import cuda_abi
 
 _HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "compensation": i64}
+"""The arguments of the entry point that come before the kernel's own."""
 
 
 @dataclass(frozen=True)
 class MapToGrid(KernelPass):
-    """Wrap one thread's program in a loop that strides over a CUDA grid.
+    """Wrap one thread's program in a grid-stride loop.
 
     It takes what `lower-arrays` gives, and gives an entry point as `protocol/cuda_abi.py` describes.
     Neighbours along the launch's last axis are neighbours in a warp, so their accesses coalesce. Sums stay
@@ -72,13 +73,16 @@ class MapToGrid(KernelPass):
 
 
 def _may_be_hoisted(op: Op) -> bool:
-    """A quotient may, since `legalize-arithmetic` has made it safe for any operands."""
+    """Whether an op may move out of the grid-stride loop.
+
+    A quotient may, since `legalize-arithmetic` has made it safe for any operands.
+    """
     harmless = op.EFFECTS.pure or type(op) in (machine.QuotientOp, machine.FunctionOp)
     return harmless and type(op) is not k.ThreadIdOp
 
 
 class _Entry(Rebuilder):
-    """Builds the new body."""
+    """Builds the body of the entry point around a copy of the kernel's."""
 
     sums: Sums
 
@@ -103,6 +107,7 @@ class _Entry(Rebuilder):
                 self.values[op.output] = b.constant(0, i64)
 
     def build(self, sums: Sequence[machine.SumOp]) -> None:
+        """Build the grid-stride loop, and after it the block's reduction of the `sums`."""
         b = self.b
         self.sums = Sums(b, [self.target(op) for op in sums], self.compensation)
         thread, block, blocks = intrinsics.position(b)
@@ -120,6 +125,7 @@ class _Entry(Rebuilder):
         self.sums.finish(thread)
 
     def run_thread(self, index: Expr) -> None:
+        """Copy the kernel's body for the thread with this row-major index in the launch."""
         # The first index is what remains, so a launch of one axis divides nothing.
         for dim in reversed(self.dims[1:]):
             outer = index.apply(machine.QuotientOp, dim.convert(u64))
@@ -129,6 +135,7 @@ class _Entry(Rebuilder):
         self.block(self.func.block, self.new(self.func.block.args))
 
     def target(self, op: machine.SumOp) -> Destination:
+        """The destination of a sum, with its address hoisted out of the loop."""
         return Destination(hoist(self.b, op.address, self.values), op.value.type)
 
     def op(self, op: Op) -> Sequence[Value]:
@@ -166,6 +173,7 @@ class _Entry(Rebuilder):
         return ()
 
     def fail(self, op: Op, values: Sequence[Value]) -> None:
+        """Record a failed check, and leave the thread's program."""
         status.record_failure(self.status, self.record(op, values))
         self.abandon()
 
@@ -173,5 +181,6 @@ class _Entry(Rebuilder):
         self.b.make(machine.AbandonOp, attributes={"depth": integer_attr(1)})  # the `if` in the loop
 
     def record(self, op: Op, values: Sequence[Value]) -> list[Value]:
+        """The words that report a check or a print: the launch's token, the site, and the values."""
         site = self.b.constant(self.sites[op], i64)
         return [self.token.value, site, *(to_word(self.b, value) for value in values)]

@@ -33,7 +33,7 @@ def barrier(b: Builder) -> None:
 
 
 def _shuffle(callee: str, members: Value, x: Expr, other: Value) -> Expr:
-    """A number of any width from another lane, moved 32 bits at a time."""
+    """A warp shuffle of a number of any width, moved 32 bits at a time."""
     b, bits = x.builder, x.bit_cast(like(x.type, "u"))
     last = b.constant(WARP_THREADS - 1, i32)
     low, *high = (
@@ -44,7 +44,10 @@ def _shuffle(callee: str, members: Value, x: Expr, other: Value) -> Expr:
 
 
 def exchange(x: Expr, distance: int) -> Expr:
-    """The `x` of the lane whose number is ours xor `distance`. The whole warp must take part."""
+    """A butterfly shuffle: the `x` of the lane whose number is ours xor `distance`.
+
+    The whole warp must take part.
+    """
     return _shuffle(_SHUFFLE, x.builder.constant(-1, i32), x, x.builder.constant(distance, i32))
 
 
@@ -53,7 +56,7 @@ def count_bits(x: Expr) -> Expr:
 
 
 class Warp:
-    """The lanes that happen to be running together here. All of them must make each call."""
+    """The active lanes of a warp: those that happen to run together here. All of them must make each call."""
 
     def __init__(self, b: Builder) -> None:
         self._b = b
@@ -65,9 +68,11 @@ class Warp:
         return Expr(self._b, *_call(self._b, _MATCH, [self._members, key.value], [u32]))
 
     def any(self, condition: Expr) -> Expr:
+        """Whether `condition` holds in any active lane."""
         return Expr(self._b, *_call(self._b, _ANY, [self._members, condition.value], [i1]))
 
     def read(self, x: Expr, lane: Expr) -> Expr:
+        """The `x` of another active lane."""
         return _shuffle(_READ, self._members, x, lane.value)
 
 

@@ -21,7 +21,7 @@ _FUNCTIONS: list[type[Op]] = [*k.UnaryFunctionOp.__subclasses__(), *k.BinaryFunc
 
 
 def _callee(op: type[Op], single: bool) -> str:
-    """Our functions have the names of C's, and libdevice's have those after a prefix."""
+    """libdevice's name for the function of an op. Ours have the names of C's, to which it adds a prefix."""
     return f"__nv_{op.name.removeprefix('kernel.')}{'f' * single}"
 
 
@@ -30,7 +30,7 @@ CALLEES = frozenset(_callee(op, single) for op in _FUNCTIONS for single in (Fals
 
 
 def _sech_squared(x: Expr) -> Expr:
-    """libdevice has no such function."""
+    """The slope of tanh by way of cosh, since libdevice has no such function."""
     sech = 1.0 / x.apply(k.CoshOp)
     return sech * sech
 

@@ -1,4 +1,4 @@
-"""Sums over a whole launch: in each thread's registers, then across its warp, then across its block."""
+"""Reductions over a whole launch: in each thread's registers, then across its warp, then across its block."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -30,7 +30,7 @@ class Destination(NamedTuple):
 
 
 def _wide(type: Attribute) -> Attribute:
-    """Floats are summed in f64, since in f32 a long sum comes to ignore its terms."""
+    """The type of a running total. Floats take f64, since in f32 a long sum comes to ignore its terms."""
     return f64 if is_float(type) else i64
 
 
@@ -47,6 +47,7 @@ class Sums:
             b.set(self.totals[target], self.slot, b.constant(0, _wide(target.type)))
 
     def add(self, target: Destination, term: Value) -> None:
+        """Add a term to this thread's total for `target`."""
         total = self._total(target)
         self.b.set(self.totals[target], self.slot, (total + Expr(self.b, term).convert(total.type)).value)
 
@@ -74,7 +75,7 @@ class Sums:
         return Expr(self.b, self.b.get(self.totals[target], self.slot))
 
     def _share(self, batch: list[Destination], shared: Value, thread: Expr) -> None:
-        """Fill a row for each sum."""
+        """Reduce each sum across the warp by butterfly shuffles, and fill its row of shared memory."""
         b, steps = self.b, WARP_THREADS.bit_length() - 1
         parts = [self._total(target) for target in batch]
         for step in range(steps):
@@ -90,7 +91,7 @@ class Sums:
         b.if_(thread.eq(0).value, lambda: write(thread.lift(_WARPS), [target.address for target in batch]))
 
     def _commit(self, batch: list[Destination], shared: Value, thread: Expr) -> None:
-        """Thread n adds up row n."""
+        """Have thread n add up row n of shared memory, and add the total to its destination."""
         b, type = self.b, batch[0].type
 
         def add_row() -> None:

@@ -1,4 +1,4 @@
-"""Additions to one address, summed within a warp before they reach memory."""
+"""Warp aggregation: additions to one address, summed within a warp before they reach memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -105,5 +105,6 @@ def _merge(b: Builder, run: Sequence[tuple[Op, Sequence[Value]]]) -> None:
 
 
 def _add(b: Builder, run: Sequence[tuple[Op, Sequence[Value]]]) -> None:
+    """Build the additions of a run on their new operands."""
     for op, operands in run:
         copy_op(b, op, operands)

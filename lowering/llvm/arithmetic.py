@@ -15,7 +15,7 @@ from kerngrad.dialects.types import NumberInfo, i1, info, like
 from kerngrad.lowering.llvm.builder import LLVMBuilder, signless
 
 Rule = Callable[..., Value]
-"""Takes the builder, the op, and its converted operands."""
+"""A conversion rule: it takes the builder, the op and its converted operands, and gives the result."""
 
 
 def _kind(op: Op) -> str:
@@ -24,14 +24,17 @@ def _kind(op: Op) -> str:
 
 
 def _instruction(for_floats: type[Operation], for_integers: type[Operation]) -> Rule:
+    """The rule for an op that is one instruction on floats and another on integers."""
     return lambda b, op, x, y: b.op(for_floats if info(x.type).kind == "f" else for_integers, x, y)
 
 
 def _always(instruction: type[Operation]) -> Rule:
+    """The rule for an op that is the same instruction on every type."""
     return lambda b, op, *operands: b.op(instruction, *operands)
 
 
 def _comparison(for_floats: str, for_signed: str, for_unsigned: str) -> Rule:
+    """The rule for a comparison, from LLVM's predicate for each kind of number."""
     predicates = {"f": for_floats, "i": for_signed, "u": for_unsigned, "b": for_unsigned}
     return lambda b, op, x, y: b.compare(predicates[_kind(op)], x, y)
 
@@ -50,6 +53,7 @@ def _abs(b: LLVMBuilder, op: Op, x: Value) -> Value:
 
 
 def _shift(b: LLVMBuilder, op: Op, x: Value, amount: Value) -> Value:
+    """A shift that is defined for any amount. LLVM's is poison from the width on."""
     instruction = llvm.ShlOp if type(op) is k.ShlOp else llvm.AShrOp if _kind(op) == "i" else llvm.LShrOp
     bits = info(x.type).bits
     if 0 <= b.known.get(amount, -1) < bits:
@@ -62,6 +66,7 @@ def _shift(b: LLVMBuilder, op: Op, x: Value, amount: Value) -> Value:
 
 
 def _cast(b: LLVMBuilder, x: Value, source: NumberInfo, target: Attribute) -> Value:
+    """A `kernel.convert` of `x`, whose type before it lost its sign is `source`."""
     kind, bits, _ = info(target)
     result = signless(target)
     if x.type is result:
@@ -83,11 +88,13 @@ def _cast(b: LLVMBuilder, x: Value, source: NumberInfo, target: Attribute) -> Va
 
 
 def _truncate(b: LLVMBuilder, x: Value, target: Attribute) -> Value:
+    """A float truncated to an integer, and frozen so that one out of range is not poison."""
     instruction = llvmx.FPToSIOp if info(target).kind == "i" else llvmx.FPToUIOp
     return b.op(llvmx.FreezeOp, b.op(instruction, x, type=signless(target)))
 
 
 def _quotient(b: LLVMBuilder, op: Op, x: Value, y: Value) -> Value:
+    """An integer division. Vectors of up to 32 bits by a divisor that is not constant go through floats."""
     facts = info(op.output.type)
     if facts.lanes and facts.bits <= 32 and y not in b.known:
         # CPUs divide vectors only of floats. With twice the bits, rounding cannot reach the next integer.
@@ -98,7 +105,7 @@ def _quotient(b: LLVMBuilder, op: Op, x: Value, y: Value) -> Value:
 
 
 def unfused_fma(b: LLVMBuilder, op: Op, x: Value, y: Value, addend: Value) -> Value:
-    """For a CPU without the instruction, where `llvm.fma` would be a slow call."""
+    """A product and a sum, for a CPU without an FMA, where `llvm.fma` would be a slow call."""
     return b.op(llvm.FAddOp, b.op(llvm.FMulOp, x, y), addend)
 
 

@@ -52,7 +52,7 @@ def i32_array(*numbers: int) -> Attribute:
 
 
 _VOLATILE: dict[bool, Properties] = {False: _NONE, True: {"volatile": UnitAttr()}}
-"""An attribute, since xDSL's load has no such property."""
+"""The attributes that say whether an access is volatile, since xDSL's load has no such property."""
 _NO_WRAP_FLAGS = IntegerAttr(0, 32)
 
 
@@ -74,6 +74,7 @@ class LLVMBuilder:
         self._prologue_end: Operation | None = None
 
     def refuse(self, reason: str) -> CompileError:
+        """The error for input that `convert-to-llvm` cannot take, at the present location."""
         return CompileError(f"convert-to-llvm: {reason}", frames(self.location))
 
     def add(
@@ -85,6 +86,7 @@ class LLVMBuilder:
         attributes: Properties = _NONE,
         successors: Sequence[Block] = (),
     ) -> Operation:
+        """Append any op to the present block."""
         made = op.create(
             operands=operands,
             result_types=types,
@@ -103,6 +105,7 @@ class LLVMBuilder:
     def _in_prologue(
         self, op: type[Operation], operands: Sequence[Value], type: Attribute, **properties: Attribute
     ) -> Value:
+        """Add an op at the top of the entry block, where it dominates every use, and give its result."""
         made = op.create(
             operands=operands, result_types=[type], properties=properties, location=self.location
         )
@@ -118,7 +121,7 @@ class LLVMBuilder:
     # Numbers
 
     def constant(self, number: Number, type: Attribute) -> Value:
-        """`number`, wrapped to fit a signless `type`."""
+        """The constant `number`, wrapped to fit a signless `type`."""
         number = fit(number, type)
         key = id(type), struct.pack("d", number) if isinstance(number, float) else number
         if (value := self._constants.get(key)) is None:
@@ -141,9 +144,11 @@ class LLVMBuilder:
         return self._constants[key]
 
     def plus(self, x: Value, y: Value) -> Value:
+        """The sum of two floats or of two integers."""
         return self.op(llvm.FAddOp if info(x.type).kind == "f" else llvm.AddOp, x, y)
 
     def compare(self, predicate: str, x: Value, y: Value) -> Value:
+        """An `icmp` or an `fcmp`, by LLVM's name for the predicate."""
         kind, _, lanes = info(x.type)
         types = (like(x.type, "b"),)
         if kind != "f":
@@ -185,6 +190,7 @@ class LLVMBuilder:
         return self.add(llvm.ShuffleVectorOp, (first, second), types, {"mask": i32_array(*picks)}).results[0]
 
     def pick(self, vector: Value, picks: Sequence[int]) -> Value:
+        """The picked lanes of one vector."""
         return self.shuffle(vector, vector, picks)
 
     # Memory
@@ -229,6 +235,7 @@ class LLVMBuilder:
         return self._constants[key]
 
     def shared_slots(self, element: Attribute, count: int) -> Value:
+        """A pointer to new slots in a GPU's shared memory."""
         type = llvm.LLVMArrayType(IntAttr(count), element)
         variable = llvm.GlobalOp(type, f"shared{len(self.symbols)}", "internal", SHARED, alignment=8)
         return self._address_of(variable, SHARED)

@@ -1,4 +1,4 @@
-"""From a flat function of ours to one in xDSL's llvm dialect."""
+"""From a `kernel.func` with blocks and branches to a function of xDSL's llvm dialect."""
 
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ SYMBOL = "kernel"
 
 _RULES = machine_rules.RULES | simd.RULES
 _BRANCH_WEIGHTS = (i32_array(1, 2000), i32_array(2000, 1))
+"""The weights of a branch whose condition is expected to be false, and to be true."""
 
 _REMOVED_BY: list[tuple[tuple[type[Op], ...], str]] = [
     ((k.FloorDivOp, k.ModOp), "legalize-arithmetic"),
@@ -33,6 +34,7 @@ _REMOVED_BY: list[tuple[tuple[type[Op], ...], str]] = [
     ((k.UnaryFunctionOp, k.BinaryFunctionOp), "expand-math or math-to-libdevice"),
     ((k.IfOp, k.LoopOp, k.YieldOp, machine.ExitOp), "lower-control-flow"),
 ]
+"""The pass that removes each family of ops that has no rule here, for error messages."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class ConvertToLLVM(ModulePass):
 
 
 class _Converter:
+    """Converts one function, op by op."""
+
     def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], fma: bool) -> None:
         self.func = func
         gpu = func.stage is Stage.CUDA_GRID
@@ -103,7 +107,7 @@ class _Converter:
         return converted
 
     def unpack_arguments(self) -> None:
-        """Take each argument from the low bytes of its word."""
+        """Take each argument of a CUDA entry point from the low bytes of its word."""
         b, arguments = self.b, self.func.block.args
         words = b.entry.insert_arg(intern(llvm.LLVMArrayType(IntAttr(max(len(arguments), 1)), i64)), 0)
         for position, argument in enumerate(arguments):

@@ -47,8 +47,11 @@ def emit(module: ModuleOp) -> str:
 
 
 class _Emitter:
+    """Collects the lines of LLVM text for a module, and names its values and blocks."""
+
     def __init__(self, module: ModuleOp) -> None:
         self.op: Operation = module
+        """The op that is being written, whose location an error shows."""
         self.lines: list[str] = []
         self.metadata: dict[str, int] = {}
         self.names: dict[Value, str] = {}
@@ -95,9 +98,11 @@ class _Emitter:
         return name
 
     def typed(self, *values: Value) -> str:
+        """The values as a list of operands, each after its type."""
         return ", ".join([f"{self.type(value.type)} {self.name(value)}" for value in values])
 
     def _literal(self, value: Value) -> str | None:
+        """The text of a value that is written in place, which is a constant or a symbol, or else None."""
         op: Any = value.owner
         kind: object = type(op)
         if kind is llvm.ConstantOp:
@@ -122,7 +127,7 @@ class _Emitter:
     # Symbols
 
     def variable(self, op: llvm.GlobalOp) -> None:
-        """A constant holds a list of numbers or else zeros. Any other variable starts out unspecified."""
+        """Write a global. A constant holds a list of numbers or zeros. Any other starts unspecified."""
         listed = op.value if op.constant and isinstance(op.value, DenseIntOrFPElementsAttr) else None
         if op.value is not listed or op.body.blocks:
             raise self.refuse("a global with this initial value")
@@ -133,6 +138,7 @@ class _Emitter:
         self.lines += [f"{head}{space} {contents}{_align(op)}", ""]
 
     def function(self, func: llvm.FuncOp) -> None:
+        """Write a function's definition, or its declaration if it has no body."""
         head = f"{self.type(func.function_type.output)} {self.symbol(func.sym_name.data)}"
         blocks = list(func.body.blocks)
         if not blocks:
@@ -159,6 +165,7 @@ class _Emitter:
         self.lines += ["}", ""]
 
     def phis(self, block: Block) -> None:
+        """Write the arguments of a block as phi nodes."""
         jumps = sorted(
             (use.operation for use in block.uses), key=lambda op: self.labels[cast(Block, op.parent)]
         )
@@ -170,6 +177,7 @@ class _Emitter:
             self.lines.append(f"  {self.name(argument)} = phi {self.type(argument.type)} {', '.join(edges)}")
 
     def instruction(self, op: Operation) -> None:
+        """Write the instruction of an op, unless its result is written in place."""
         self.op = op
         results = op.results
         name = self.name(results[0]) if results else "%"
@@ -188,7 +196,7 @@ class _Emitter:
 
 
 def _number(number: int | float) -> str:
-    """LLVM writes a float of either width as the bits of a double."""
+    """The text of a number. LLVM writes a float of either width as the bits of a double."""
     return f"0x{struct.pack('>d', number).hex().upper()}" if isinstance(number, float) else str(int(number))
 
 
@@ -319,3 +327,4 @@ _FORMATS: dict[type[Operation], Callable[..., str]] = {
     llvm.CondBrOp: _branch,
     llvm.ReturnOp: lambda e, op, *xs: f"ret {e.typed(*xs) or 'void'}",
 }
+"""How to write each op's instruction, given the emitter, the op and its operands."""

@@ -9,7 +9,7 @@ from kerngrad.dialects.types import info
 
 
 def frame_bytes(module: ModuleOp) -> int:
-    """Those of the allocas in a module of the LLVM dialect. What LLVM spills is not known yet."""
+    """The bytes of the allocas in a module of the llvm dialect. What LLVM will spill is not counted."""
     total = 0
     for op in module.walk():
         if type(op) is llvm.AllocaOp:

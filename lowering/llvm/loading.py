@@ -1,4 +1,4 @@
-"""Hands text to LLVM. LLVM ends the process when it meets what a target lacks, so that is checked here."""
+"""Parsing and optimizing LLVM text. What a target lacks is refused here, as LLVM would end the process."""
 
 import re
 from collections.abc import Collection
@@ -40,7 +40,10 @@ def declared(module: llvm.ModuleRef) -> list[str]:
 
 
 def optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, level: int) -> None:
-    """With LLVM's vectorizers and unrolling off. A builder and its pass manager serve only one run."""
+    """Optimize a module in place, with LLVM's vectorizers and unrolling off.
+
+    A pass builder and its pass manager serve only one run.
+    """
     options = llvm.create_pipeline_tuning_options(speed_level=level)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False

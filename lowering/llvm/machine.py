@@ -11,7 +11,7 @@ from kerngrad.dialects.types import info, like
 from kerngrad.lowering.llvm.builder import LLVMBuilder, signless
 
 Rule = Callable[..., Sequence[Value] | None]
-"""Takes the builder, the op, and its converted operands. Gives the results, if there are any."""
+"""A conversion rule: it takes the builder, the op and its converted operands, and gives any results."""
 
 
 def _result_types(op: Op) -> list[Attribute]:
@@ -48,7 +48,7 @@ _ATOMIC_OPERATIONS = {
 
 
 def _scope(b: LLVMBuilder) -> dict[str, Attribute]:
-    """By default a GPU would also keep an atomic coherent with the host and other GPUs."""
+    """The `syncscope` of an atomic. By default a GPU would keep it coherent with the host and other GPUs."""
     return {"syncscope": string_attr("device")} if b.gpu else {}
 
 
@@ -82,7 +82,7 @@ def _shared(b: LLVMBuilder, op: Op) -> list[Value]:
 
 
 def _get(b: LLVMBuilder, op: Op, local: Value, slot: Value) -> list[Value]:
-    """A slot that was never set must give some number. To LLVM it could be another at each use."""
+    """Load a slot and freeze it. One that was never set must give some number, and the same at each use."""
     type = signless(op.output.type)
     return [b.op(llvmx.FreezeOp, b.load(b.offset(local, type, slot), type))]
 

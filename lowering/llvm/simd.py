@@ -23,12 +23,13 @@ from kerngrad.lowering.llvm.machine import Rule
 _SHORT_RECORD = 3
 """The most scalars in a record that moves as part of whole vectors. Past that, transposing is cheaper."""
 _PACKED = 8
+"""The lanes that `simd.pack` compresses by one permutation."""
 _FORWARDED_WORDS = 4
 """The widest store from which a load of one word is served at once. After a wider one, Intel cores stall."""
 
 
 def _lane(b: LLVMBuilder, vector: Value, lane: Value) -> Value:
-    """A lane number that is in range, since any other would make poison."""
+    """`lane`, wrapped into the vector's range, since any other lane number would make poison."""
     lanes = info(vector.type).lanes
     return lane if 0 <= b.known.get(lane, -1) < lanes else b.op(llvm.URemOp, lane, b.constant(lanes, i32))
 
@@ -48,7 +49,7 @@ def _reduce(b: LLVMBuilder, op: Op, vector: Value) -> list[Value]:
 
 
 def _folded(b: LLVMBuilder, vector: Value, least: int) -> Value:
-    """Add one half of a vector to the other, again and again, as long as it has halves of `least` lanes."""
+    """A tree reduction: add one half of a vector to the other, as long as it has halves of `least` lanes."""
     while (lanes := info(vector.type).lanes) % (2 * least) == 0:
         vector = b.plus(b.pick(vector, range(lanes // 2)), b.pick(vector, range(lanes // 2, lanes)))
     return vector
@@ -78,7 +79,10 @@ def _concatenate(b: LLVMBuilder, vectors: Sequence[Value]) -> Value:
 
 
 def _chosen(b: LLVMBuilder, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
-    """As many lanes as each of the vectors has, which are numbered on from the first through the last."""
+    """A shuffle of any number of vectors, whose lanes `picks` numbers on from the first through the last.
+
+    The result has as many lanes as each of the vectors.
+    """
     lanes, result = len(picks), vectors[0]
     if len(vectors) == 1:
         return result if [*picks] == [*range(lanes)] else b.pick(result, picks)
@@ -114,7 +118,7 @@ class _Spilled:
     """
 
     def __init__(self, b: LLVMBuilder, vector: Value, number: int, step: int) -> None:
-        """It is stored `step` lanes at a time, over any earlier one of the same `number`."""
+        """Store `vector`, `step` lanes at a time, over any earlier one of the same `number`."""
         self.b, self.place = b, b.temporary(number, vector.type)
         self.scalar, lanes = with_lanes(vector.type, 0), info(vector.type).lanes
         for first in range(0, lanes, step):
@@ -122,6 +126,7 @@ class _Spilled:
             b.store(b.offset(self.place, self.scalar, first), part, volatile=True)
 
     def take(self, first: int, count: int) -> Value:
+        """Load `count` lanes from `first` on, as a scalar if that is one."""
         type = self.scalar if count == 1 else with_lanes(self.scalar, count)
         return self.b.load(self.b.offset(self.place, self.scalar, first), type, volatile=True)
 
@@ -137,6 +142,7 @@ class _Access:
         self.lanes, self.scalar = info(type).lanes, with_lanes(type, 0)
         self.record_size = length * info(type).size
         self.is_wide = address.type is i64 and length <= _SHORT_RECORD
+        """Whether the records follow one another and are short, so that they move as whole vectors."""
 
     def load(self) -> list[Value]:
         if not self.is_wide:
@@ -179,6 +185,7 @@ class _Access:
         return b.intrinsic("llvm.masked.load", pointer, mask, b.constant(0, type), type=type)
 
     def _gather(self) -> list[Value]:
+        """Load each lane's record in pieces, and transpose those into a vector for each scalar."""
         b, pointers = self.b, list(map(self._pointers(writes=False), range(self.lanes)))
         vectors: list[Value] = []
         for start, width in self._pieces(16):
@@ -193,7 +200,7 @@ class _Access:
         return vectors
 
     def _scatter(self, values: Sequence[Value], add: bool) -> None:
-        """Lanes go one by one, so that those that collide see each other's sums.
+        """Store or add each lane's record in turn, so that lanes that collide see each other's sums.
 
         Neighbours are the likeliest to collide, and then have to wait, so their additions go far apart.
         """
@@ -226,7 +233,7 @@ class _Access:
         return pieces
 
     def _pointers(self, writes: bool) -> Callable[[int], Value]:
-        """Gives the pointer of a lane: to its record, or to a dummy if it is masked off."""
+        """A function that gives the pointer of a lane: to its record, or to a dummy if it is masked off."""
         b, addresses, shift = self.b, self.address, None
         if addresses.type is i64:
             if self.mask is None:
@@ -234,7 +241,7 @@ class _Access:
                 return lambda lane: b.offset(first, self.scalar, lane * self.length)
             addresses = self._consecutive(addresses)
         elif self.mask is None and (parts := _shifted(addresses)):
-            addresses, shift = parts  # An instruction adds the scalar for nothing.
+            addresses, shift = parts  # An instruction adds the scalar at no cost.
         if self.mask is not None:
             if writes:  # Each lane has its own dummy, or their additions would wait for one another.
                 dummies = self._consecutive(b.address(b.stack_slots(self.scalar, self.lanes * self.length)))
@@ -250,12 +257,13 @@ class _Access:
         return pointer
 
     def _consecutive(self, first: Value) -> Value:
+        """The addresses of one record for each lane, one after another from `first`."""
         addresses = self.b.splat(first, self.lanes)
         return self.b.plus(addresses, self.b.steps(addresses.type, self.record_size))
 
 
 def _narrowed(b: LLVMBuilder, vectors: Sequence[Value]) -> Sequence[Value]:
-    """The f32 vectors that these were widened from, if they were. A load can widen a piece as it goes."""
+    """The f32 vectors that `vectors` were widened from, or else themselves. A load can widen as it goes."""
     sources = [v.owner.arg if isinstance(v.owner, llvm.FPExtOp) else None for v in vectors]
     if sources[0] is None or any(b.known.get(v) != 0 for v, s in zip(vectors, sources, strict=True) if not s):
         return vectors
@@ -263,7 +271,7 @@ def _narrowed(b: LLVMBuilder, vectors: Sequence[Value]) -> Sequence[Value]:
 
 
 def _shifted(addresses: Value) -> tuple[Value, Value] | None:
-    """The vector and the scalar of which these addresses are the sum, if they are."""
+    """The vector and the scalar whose sum is `addresses`, if it is such a sum."""
     if isinstance(total := addresses.owner, llvm.AddOp) and isinstance(
         splat := total.rhs.owner, llvmx.SplatOp
     ):
@@ -280,7 +288,7 @@ def _write(b: LLVMBuilder, op: Op, address: Value, mask: Value, *values: Value) 
 
 
 def _add_totals(b: LLVMBuilder, op: Op, address: Value, *values: Value) -> None:
-    """Four vectors at a time are folded into one, so that they share the later steps."""
+    """Convert a `simd.add_totals`. Four vectors at a time are folded into one, to share the later steps."""
     pointer, scalar = b.pointer(address), with_lanes(values[0].type, 0)
     for start in range(0, len(values), 4):
         vectors = [*_narrowed(b, values[start : start + 4])]
@@ -309,7 +317,10 @@ def _orders() -> tuple[int, ...]:
 
 
 def _pack(b: LLVMBuilder, op: Op, address: Value, mask: Value, vector: Value) -> None:
-    """LLVM's own compress works lane by lane before AVX-512. What this builds, it makes one permutation."""
+    """Convert a `simd.pack` by a table of permutations.
+
+    LLVM's own compress works lane by lane before AVX-512, but it compiles this form to one permutation.
+    """
     if b.gpu:
         raise b.refuse("a GPU has no SIMD accesses")
     lanes, scalar, pointer = info(vector.type).lanes, with_lanes(vector.type, 0), b.pointer(address)

@@ -1,7 +1,7 @@
 // RUN: kopt %s --split-input-file --verify-diagnostics -p expand-math | filecheck %s
 // RUN: kopt %s --split-input-file --verify-diagnostics -p 'expand-math{fma=false}' | filecheck %s --check-prefix=UNFUSED
 
-// A function becomes straight-line arithmetic: clamp, reduce, a polynomial, and two powers of two.
+// A function becomes straight-line arithmetic: a clamp, range reduction, a polynomial, and two powers of two.
 
 // CHECK-LABEL: kernel.func @exponential
 // CHECK:       %[[ABOVE:.*]] = kernel.max %x,
@@ -25,7 +25,7 @@ kernel.func @exponential(%x: f32) attributes {rank = 1, names = ["x"], stage = #
 
 // -----
 
-// The cosine reuses the sine's reduction and polynomials. Each leaves a huge argument to libm.
+// The cosine reuses the sine's range reduction and polynomials. Each leaves a huge argument to libm.
 
 // CHECK-LABEL: kernel.func @sine_and_cosine
 // CHECK:       kernel.fma %x,

@@ -65,7 +65,7 @@ kernel.func @sums(%at: i64, %v: f32, %w: f32) attributes {stage = #kernel.stage<
   kernel.yield
 }
 
-// An f32 comes as an f64, and its atomic addition is buffered, under one thread's number.
+// An f32 argument is passed as an f64, and its atomic addition is buffered, under one thread's number.
 // CHECK-LABEL: @atomic_f32
 // CHECK:       %[[WIDE:.*]] = machine.load %{{.*}} : f64
 // CHECK-NEXT:  %v = kernel.convert %[[WIDE]] : f32

@@ -22,7 +22,7 @@ kernel.func @until_large(%x: !floats, %n: i32, %limit: f32) attributes {stage = 
   kernel.yield
 }
 
-// A gather is as quick for any threads.
+// A gather is as quick whichever threads are in the lanes, so it does not prevent compaction.
 // CHECK-LABEL: @chasing
 // CHECK:       regroup
 kernel.func @chasing(%links: !kernel.array<i32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {
@@ -48,7 +48,7 @@ kernel.func @in_step(%n: i32) attributes {stage = #kernel.stage<addressed>} {
   kernel.yield
 }
 
-// Its vector load would become a gather.
+// This loop is not regrouped, since its vector load would become a gather.
 // CHECK-LABEL: @by_thread
 // CHECK-NOT:   regroup
 kernel.func @by_thread(%x: !floats, %n: i32, %limit: f32) attributes {stage = #kernel.stage<addressed>} {

@@ -1,6 +1,6 @@
 // RUN: kopt %s -p poll-host --split-input-file --verify-diagnostics | filecheck %s
 
-// The inner loop is short, so the outer one pays for its 4 trips of 2 ops, and for its own 2.
+// The inner loop is short, so the outer one burns fuel for its 4 trips of 2 ops, and for its own 2.
 // CHECK-LABEL: @nested
 // CHECK-DAG:   %[[FULL:.*]] = kernel.constant 262144 : i64
 // CHECK-DAG:   %[[COST:.*]] = kernel.constant 10 : i64

@@ -63,7 +63,7 @@ kernel.func @row(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1)
   kernel.yield
 }
 
-// The store may reach what the load would have cached.
+// The row gets no cache, since the store may reach what the load would have cached.
 // CHECK-LABEL: @row_with_a_rival
 // CHECK-NOT:   row_of
 kernel.func @row_with_a_rival(%x: !kernel.array<f32[?, ?], [?, 4], padded>, %n: i32, %go: i1) attributes {stage = #kernel.stage<addressed>} {
@@ -98,7 +98,7 @@ kernel.func @neighbours(%x: !floats, %keys: !kernel.array<i32[?], [4]>) attribut
   kernel.yield
 }
 
-// A clamped index is tested for being consecutive.
+// A clamped index is tested at run time for a stride of 1.
 // CHECK-LABEL: @clamped
 // CHECK:       simd.reduce %{{.*}} {kind = "all"}
 // CHECK:       simd.load %{{.*}} : vector<4xf32>
@@ -205,7 +205,7 @@ kernel.func @uniform_loop(%at: i64, %n: i32, %go: i1) attributes {stage = #kerne
   kernel.yield
 }
 
-// A lane that has left keeps its result.
+// A lane that has left a divergent loop keeps its result.
 // CHECK-LABEL: @ragged_loop
 // CHECK:       %[[LONGEST:.*]] = simd.reduce %{{.*}} {kind = "max"}
 // CHECK:       kernel.loop %{{.*}} < %[[LONGEST]] (%[[ON:[0-9]+]] = %{{[0-9]+}}, %[[S:[0-9]+]] = %{{[0-9]+}}) {
@@ -245,7 +245,7 @@ kernel.func @effects_of_each_thread(%at: i64, %n: i32) attributes {stage = #kern
   kernel.yield
 }
 
-// The lanes' total is one thread's only if just one of them runs.
+// A buffered addition of the lanes' total has a thread's number only if just one lane runs.
 // CHECK-LABEL: @buffered_adds
 // CHECK:       %[[ALONE:.*]] = kernel.eq
 // CHECK:       %[[THREAD:.*]] = kernel.select %[[ALONE]],

@@ -1,6 +1,6 @@
 // RUN: kopt %s -p map-to-grid --split-input-file --verify-diagnostics | kopt --split-input-file | filecheck %s
 
-// The index has 64 bits, and its remainder is the position along the last axis.
+// The index of the grid-stride loop has 64 bits, and its remainder is the position along the last axis.
 // CHECK-LABEL: @indices(%dim_a: i32, %dim_b: i32, %dim_c: i32, %dim_d: i32, %status: i64, %token: i64, %compensation: i64, %a: i64)
 // CHECK-SAME:  stage = #kernel.stage<cuda_grid>
 // CHECK:       llvm.nvvm.read.ptx.sreg.tid.x
@@ -49,7 +49,7 @@ kernel.func @sum(%a: i64, %n: i64, %x: f32) attributes {stage = #kernel.stage<ad
 
 // -----
 
-// An f32 comes as an f64. Its atomic addition keeps subnormals, and the rounding error of a small term.
+// An f32 argument is passed as an f64. Its atomic addition keeps subnormals and a small term's error.
 // CHECK-LABEL: @atomic_f32
 // CHECK-SAME:  %x: f64
 // CHECK:       %[[X:.*]] = kernel.convert %x : f32

@@ -17,7 +17,7 @@ kernel.func @shared_element(%x: !kernel.array<f32[?, 2], [8, 4]>, %j: i32, %v: f
 
 // -----
 
-// Neighbours have different addresses here, and the old value is needed there.
+// Neither addition is aggregated: in one the address varies, and the other's old value is used.
 // CHECK-LABEL: @left_alone
 // CHECK-NOT:   llvm.nvvm
 kernel.func @left_alone(%x: !kernel.array<f32[?], [4]>, %j: i32, %v: f32) {

@@ -54,7 +54,7 @@ _FUNCTIONS: dict[type[Op], Callable[..., Expr]] = {
 }
 
 _NEED_FMA = {*product((k.SinOp, k.CosOp, k.TanOp, k.FmodOp), (32, 64)), (k.PowOp, 64)}
-"""These rely on a product that is not rounded. For the others, fusing only trims the error."""
+"""The functions and widths that rely on an unrounded product. For others, fusing only trims the error."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _LN2 = math.log(2)
 
 
 def saturation(x: Expr) -> int:
-    """A power of two that is well past overflow, and its inverse past underflow, but that `scale` takes."""
+    """An exponent whose power of two is well past overflow, or underflow if negated, but fits `scale`."""
     return 2 * (format_of(x).bias - 4)
 
 
@@ -30,13 +30,14 @@ def scale(y: Expr, twice_biased: Expr) -> Expr:
 
 
 def _reduce(x: Expr, offset: int) -> tuple[Rounded, Expr]:
-    """`n` and `r` with `x = n log(2) + r`."""
+    """Cody-Waite range reduction: `n` and `r` with `x = n log(2) + r`. `offset` is added to `n.bits`."""
     high, low = numbers(SHORT_LN2, x)
     n = round_product(x, 1 / _LN2, offset)
     return n, fma(n.value, -low, fma(n.value, -high, x))
 
 
 def _exp_near_zero(r: Expr) -> Expr:
+    """`e^r` for a reduced argument, by a minimax polynomial."""
     return fma(fma(polynomial(r, EXP), r, 1.0), r, 1.0)
 
 
@@ -54,6 +55,7 @@ def moderate_exp(x: Expr) -> Expr:
 
 
 def exp2(x: Expr) -> Expr:
+    """`2^x`, from a polynomial in the distance of `x` to the nearest whole number."""
     x = clamp(x, -saturation(x), saturation(x))
     n = round_product(x, 1, 2 * format_of(x).bias)
     r = x - n.value
@@ -61,6 +63,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
+    """`e^x - 1`, without the cancellation near 0."""
     form = format_of(x)
     n, r = _reduce(clamp(x, -2 * form.fraction, (form.bias + 1.25) * _LN2), form.bias - 1)
     # 2^n (e^r - 1) + (2^n - 1), computed at half size since 2^n may overflow where the result does not.

@@ -1,4 +1,4 @@
-"""What the functions are built from: polynomials, the fields of a float, and calls of libm."""
+"""Building blocks of the math functions: polynomials, the fields of a float, and calls of libm."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from kerngrad.dialects.types import f32, info, like
 from kerngrad.lowering.cpu.math.coefficients import Table
 
 _LONGEST_CHAIN = 7
+"""The most terms that are evaluated by Horner's rule alone."""
 
 
 class Format(NamedTuple):
@@ -25,6 +26,7 @@ class Format(NamedTuple):
     bias: int
 
     def encode(self, number: float) -> int:
+        """The bits of `number` in this format."""
         return int(np.array(number, f"f{self.bits // 8}").view(f"u{self.bits // 8}"))
 
 
@@ -62,7 +64,7 @@ def from_bits(bits: Expr) -> Expr:
 
 
 def top_bit(bits: Expr) -> Expr:
-    """Whether the highest bit is set, which a SIMD blend tests for nothing."""
+    """Whether the highest bit is set, which a SIMD blend tests at no cost."""
     return bits.bit_cast(like(bits.type, "i")) < 0
 
 
@@ -74,10 +76,10 @@ def _horner(x: Expr, terms: Sequence[Operand]) -> Expr:
 
 
 def polynomial(x: Expr, table: Table) -> Expr:
-    """The table's polynomial at `x`.
+    """The value at `x` of the polynomial whose coefficients are in `table`.
 
-    A long one takes its higher terms in pairs, which halves the chain of dependent ops. The two
-    lowest terms decide the rounding error, and always follow Horner's rule.
+    A long one takes its higher terms in pairs, as in Estrin's scheme, which halves the chain of dependent
+    ops. The two lowest terms decide the rounding error, and always follow Horner's rule.
     """
     terms = numbers(table, x)
     if len(terms) <= _LONGEST_CHAIN:

@@ -27,6 +27,7 @@ def _halves(x: Expr) -> tuple[Expr, Expr]:
 
 
 def sinh(x: Expr) -> Expr:
+    """`sinh(x)`: a polynomial for |x| < 1, where the two exponentials would cancel."""
     rising, falling = _halves(x)
     return copysign(where(abs(x) < 1.0, odd_polynomial(x, SINH), rising - falling), x)
 
@@ -52,7 +53,7 @@ class _Addition(NamedTuple):
 
 
 def _flat(x: Expr) -> float:
-    """From here on, tanh rounds to 1."""
+    """The argument from which tanh rounds to 1."""
     return (format_of(x).fraction + 4) * _STEP
 
 
@@ -72,7 +73,10 @@ def tanh(x: Expr) -> Expr:
 
 
 def sech_squared(x: Expr) -> Expr:
-    """It shares nearly all its work with `tanh`. In the difference of the two squares, nothing cancels."""
+    """The slope of `tanh`, with which it shares nearly all its work.
+
+    In the difference of the squares of tanh's denominator and numerator, nothing cancels.
+    """
     power, rest, _, denominator = _addition(x)
     usual = 4.0 * power * fma(-rest, rest, 1.0) / (denominator * denominator)
     is_flat = (abs(x) > _flat(x)).apply(k.UnlikelyOp).value

@@ -15,7 +15,7 @@ from kerngrad.lowering.cpu.math.floats import (
 
 
 def _reduce_arcsine(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """Whether |x| > 1/2, and two parts whose sum is acos(|x|) if it is, or else asin(x).
+    """Range reduction: whether |x| > 1/2, and two parts whose sum is acos(|x|) if so, or else asin(x).
 
     The first case uses acos(a) = 2 asin(sqrt((1 - a) / 2)), whose root gives the NaN for |x| > 1.
     """
@@ -43,6 +43,7 @@ def acos(x: Expr) -> Expr:
 
 
 def atan(x: Expr) -> Expr:
+    """`atan(x)`, reduced to |x| <= 1 by `atan(x) = pi / 2 - atan(1 / x)`."""
     high, low = numbers(HALF_PI, x)
     steep = abs(x) > 1.0
     angle = odd_polynomial(where(steep, 1.0 / abs(x), abs(x)), ATAN)
@@ -50,6 +51,7 @@ def atan(x: Expr) -> Expr:
 
 
 def atan2(y: Expr, x: Expr) -> Expr:
+    """`atan2(y, x)`, reduced to the first octant."""
     high, low = numbers(HALF_PI, x)
     steep, behind = abs(y) > abs(x), top_bit(to_bits(x))
     short, long = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))

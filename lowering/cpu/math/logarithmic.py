@@ -12,7 +12,7 @@ from kerngrad.lowering.cpu.math.floats import decompose, fma, numbers, polynomia
 
 
 def _reduce(x: Expr, subnormal: bool = True) -> tuple[Expr, Expr, Expr, Expr]:
-    """`e`, `f`, `s` and `t` with `log(x) = e log(2) + f + s t`."""
+    """Range reduction: `e`, `f`, `s` and `t` with `log(x) = e log(2) + f + s t`."""
     mantissa, e = decompose(x, subnormal)
     f = mantissa - 1.0
     s = f / (mantissa + 1.0)
@@ -38,7 +38,7 @@ def log2(x: Expr) -> Expr:
 
 
 def log10(x: Expr) -> Expr:
-    """Both constants are in two parts, so that powers of ten give whole numbers."""
+    """`log10(x)`. Both of its constants are in two parts, so that powers of ten give whole numbers."""
     e, f, s, t = _reduce(x)
     (high, low), (two_high, two_low) = numbers(LOG10_E, x), numbers(LOG10_2, x)
     small = fma(s * t, high, fma(f, low, e * two_low))
@@ -46,6 +46,7 @@ def log10(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
+    """`log(1 + x)`, with a correction for the rounding error of the sum."""
     total = x + 1.0
     e, f, s, t = _reduce(total, subnormal=False)
     lost = (x - (total - 1.0)) / total  # what rounding the sum took from its logarithm

@@ -29,15 +29,17 @@ from kerngrad.lowering.cpu.math.floats import (
 )
 
 Pair = tuple[Expr, Expr]
-"""A number in more than working precision: a float, and a much smaller one to add to it."""
+"""A double-word number, in more than working precision: a float, and a much smaller one to add to it."""
 
 
 def _exact_sum(large: Expr, small: Expr) -> Pair:
+    """Dekker's Fast2Sum: the rounded sum, and its rounding error."""
     total = large + small
     return total, (large - total) + small
 
 
 def _exact_product(x: Expr, y: Operand) -> Pair:
+    """The rounded product, and its rounding error, which an FMA gives exactly."""
     product = x * y
     return product, fma(x, y, -product)
 
@@ -81,14 +83,14 @@ def _log_or_limit(log: Expr, x: Expr) -> Expr:
 
 
 def _power_in_pairs(x: Expr, y: Expr) -> Expr:
-    """`x^y` in f64. It needs a true FMA."""
+    """`x^y` for f64, in double-word arithmetic. It needs a true FMA."""
     log, log_low = _long_log(x)
     product, product_low = _exact_product(y, _log_or_limit(log, x))
     return _long_exp(product, fma(y, log_low, product_low))
 
 
 def _power_in_f64(x: Expr, y: Expr) -> Expr:
-    """`x^y` in f32. The wider type takes half as many ops as pairs, and rounds the result only once."""
+    """`x^y` for f32, computed in f64. That takes half as many ops as pairs, and rounds only once."""
     mantissa, e = decompose(x)
     wide = mantissa.convert(f64)
     s = (wide - 1.0) / (wide + 1.0)
@@ -113,6 +115,7 @@ def pow(x: Expr, y: Expr) -> Expr:
 
 
 def cbrt(x: Expr) -> Expr:
+    """The cube root: a third of the exponent, and a polynomial guess that Halley's method refines."""
     form = format_of(x)
     mantissa, e = decompose(abs(x))
     third = round_product(e, 1 / 3, form.bias)

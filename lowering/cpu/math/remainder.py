@@ -1,4 +1,4 @@
-"""fmod."""
+"""The remainder of floats, as C's `fmod`."""
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.expr import Expr, where

@@ -1,4 +1,4 @@
-"""sin, cos and tan. For one argument they build equal ops, so the builder shares nearly all the work."""
+"""sin, cos and tan. For one argument they build equal ops, so CSE shares nearly all the work."""
 
 import math
 
@@ -18,11 +18,14 @@ from kerngrad.lowering.cpu.math.floats import (
 )
 
 _LARGEST = {32: 2.0**17, 64: 2.0**40}
-"""Beyond these, three parts of pi / 2 are too few, and libm takes over."""
+"""The largest argument for each width. Beyond it, three parts of pi / 2 are too few, and libm takes over."""
 
 
 def _reduce(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """For `x = n pi / 2 + r`: the low bits of `n`, then sin(r) and cos(r). It needs a true FMA."""
+    """Cody-Waite range reduction to `x = n pi / 2 + r`, which needs a true FMA.
+
+    It gives the low bits of `n`, then sin(r) and cos(r).
+    """
     n = round_product(x, 2 / math.pi)
     r = x
     for part in numbers(LONG_HALF_PI, x):  # all positive, or -0 would become +0
@@ -42,6 +45,7 @@ def _negate_in_lower_half(y: Expr, quadrant: Expr) -> Expr:
 
 
 def _unless_huge(y: Expr, name: str, x: Expr) -> Expr:
+    """`y`, or libm's function `name` of `x` if `x` is too large for the range reduction."""
     return libm_if(abs(x) > _LARGEST[format_of(x).bits], y, name, x)
 
 
