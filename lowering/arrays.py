@@ -22,7 +22,7 @@ from kerngrad.dialects.types import i32, i64, info, like
 _SCRATCH = "kernel.scratch"
 
 
-class _Words(NamedTuple):
+class _Descriptor(NamedTuple):
     """The scalar arguments that replace one array."""
 
     address: Value
@@ -60,7 +60,7 @@ class LowerArrays(KernelPass):
         for array in arrays:
             axes = k.layout(array).shape
             address, extents = word(array, "address"), [word(array, "extent", i32) for _ in axes]
-            words[array] = _Words(address, extents, [word(array, "stride") for _ in axes])
+            words[array] = _Descriptor(address, extents, [word(array, "stride") for _ in axes])
         position = len(block.args)
         summed = [a for a in arrays if any(type(use.operation) is k.ScratchOp for use in a.uses)]
         scratch = {array: (word(array, "scratch"), word(array, "spacing")) for array in summed}
@@ -92,7 +92,7 @@ def _scratch(b: Builder, origin: Expr, spacing: Expr) -> list[Value]:
     return [spacing.ne(0).value, (origin + worker * spacing).value]
 
 
-def _address(b: Builder, op: k.AddressOp, words: _Words) -> Value:
+def _address(b: Builder, op: k.AddressOp, words: _Descriptor) -> Value:
     """The array's address plus each index times its stride, in 64 bits."""
 
     def widened(value: Value, type: Attribute) -> Expr:

@@ -132,17 +132,17 @@ class _Flattener:
             return
         b.location = op.location
         go, *carried = yielded
-        counter = self.unshared(k.AddOp, body.args[0], b.constant(1, count.type))
+        counter = self.without_cse(k.AddOp, body.args[0], b.constant(1, count.type))
         if bounded and k.constant_value(go) != 0:
             more = self.less(counter, count)
-            go = more if k.constant_value(go) else self.unshared(k.AndOp, go, more)
+            go = more if k.constant_value(go) else self.without_cse(k.AndOp, go, more)
         self.choose(go, body, [counter, *carried], after, carried)
 
     def less(self, x: Value, y: Value) -> Value:
         known = k.constant_value(x) is not None and k.constant_value(y) is not None
-        return self.b.op(k.LtOp, x, y) if known else self.unshared(k.LtOp, x, y)
+        return self.b.op(k.LtOp, x, y) if known else self.without_cse(k.LtOp, x, y)
 
-    def unshared(self, op: type[k.ElementwiseOp], x: Value, y: Value) -> Value:
+    def without_cse(self, op: type[k.ElementwiseOp], x: Value, y: Value) -> Value:
         """Add an op without CSE, which might reuse one from a block that does not dominate this one."""
         type = i1 if op.PREDICATE else x.type
         return self.b.insert(op.create(operands=[x, y], result_types=[type], location=self.b.location)).output

@@ -27,12 +27,12 @@ def elementwise(v: Lanes, op: k.ElementwiseOp) -> Sequence[Value]:
     if type(op) is k.SelectOp:
         operands[0] = v.values[op.condition]
     if op.output.type in (i32, i64):
-        _follow_stride(v, op)
-        _follow_scattered(v, op)
+        _track_stride(v, op)
+        _track_scattered(v, op)
     return [v.b.op(type(op), *operands, type=with_lanes(op.output.type, v.width))]
 
 
-def _follow_stride(v: Lanes, op: Op) -> None:
+def _track_stride(v: Lanes, op: Op) -> None:
     """Record that the result of `op` is affine in the lane number, if that follows from its operands."""
     known = [stride for value in op.inputs if (stride := v.stride_of(value))]
     if len(known) < len(op.inputs):
@@ -60,7 +60,7 @@ def _all_of(v: Lanes, strides: Sequence[Strided]) -> Value | None:
     return result
 
 
-def _follow_scattered(v: Lanes, op: k.ElementwiseOp) -> None:
+def _track_scattered(v: Lanes, op: k.ElementwiseOp) -> None:
     """Track an address as a vector plus a scalar through a sum or a product with a uniform value.
 
     The address in a scratch copy is such a multiple of the array's own, plus an origin.
@@ -89,7 +89,7 @@ def address(v: Lanes, op: k.AddressOp) -> Sequence[Value]:
         return Expr(b, b.indexed(k.AddressOp, array, indices, types=[i64])[0])
 
     axes = list(zip(op.indices, k.layout(array).strides, strict=False))
-    known = [v.stride_of(index) or (stride and _guess(v, index)) for index, stride in axes]
+    known = [v.stride_of(index) or (stride and _speculate_stride(v, index)) for index, stride in axes]
     if all(each and (stride or not each.step) for each, (_, stride) in zip(known, axes, strict=True)):
         strides = [each for each in known if each]
         step = sum(each.step * (stride or 0) for each, (_, stride) in zip(strides, axes, strict=True))
@@ -104,7 +104,7 @@ def address(v: Lanes, op: k.AddressOp) -> Sequence[Value]:
     return b.indexed(k.AddressOp, array, v.new(op.indices), types=wide)
 
 
-def _guess(v: Lanes, index: Value) -> Strided | None:
+def _speculate_stride(v: Lanes, index: Value) -> Strided | None:
     """Speculate that an index has a stride of 1, under a test at run time.
 
     An index that is computed from the thread's alone, by wrapping or clamping, mostly counts up.
@@ -148,14 +148,14 @@ class VectorAccess:
         """Build the cheapest access that the stride of the addresses allows, and give what it loads."""
         stride = self.v.stride_of(self.place)
         if stride and stride.step == self.size:
-            usual = self._together
+            usual = self._contiguous
         elif stride and self.kind is simd.AddToOp and self._overlaps(stride.step):
             usual = self._overlapping
         else:
-            return self._one_by_one()
+            return self._gather_or_scatter()
         if stride.only_if is None:
             return usual(stride)
-        return self.v.b.if_(stride.only_if, lambda: usual(stride), self._one_by_one)
+        return self.v.b.if_(stride.only_if, lambda: usual(stride), self._gather_or_scatter)
 
     def _overlaps(self, step: int) -> bool:
         """Whether the records of lanes `step` bytes apart overlap in the way that `_overlapping` takes."""
@@ -168,7 +168,7 @@ class VectorAccess:
     def _move(self, address: Value, mask: Value, values: Sequence[Value]) -> Sequence[Value]:
         return self.v.b.make(self.kind, [address, mask, *values], self.types)
 
-    def _one_by_one(self) -> Sequence[Value]:
+    def _gather_or_scatter(self) -> Sequence[Value]:
         """A gather or a scatter, for addresses that do not follow one another."""
         v, known = self.v, self.v.scattered.get(self.place)
         if known is None or known.mask is not v.mask or self.kind is simd.StoreOp:
@@ -178,27 +178,27 @@ class VectorAccess:
         terms = [v.masked(value) for value in self.values]
         # Four scalars move as one piece, and three as two.
         if len(self.types) % 4 == 3 and self.place in v.padded:
-            return v.b.make(self.kind, [addresses, v.everyone], [*self.types, self.types[0]])[:-1]
+            return v.b.make(self.kind, [addresses, v.all_lanes], [*self.types, self.types[0]])[:-1]
         if (element := v.private.get(self.place)) and 1 < element < len(terms):
             # Nearby lanes reach the same elements, and a load that overlaps only part of a store is slow.
             for start in range(0, len(terms), element):
                 shift = v.widen((Expr(v.b, known.scalar) + start * self.scalar_size).value)
-                self._move(v.b.op(k.AddOp, known.vector, shift), v.everyone, terms[start : start + element])
+                self._move(v.b.op(k.AddOp, known.vector, shift), v.all_lanes, terms[start : start + element])
             return ()
         if element and len(terms) % 4 == 3:
             terms.append(v.b.constant(0, terms[0].type))
-        return self._move(addresses, v.everyone, terms)
+        return self._move(addresses, v.all_lanes, terms)
 
-    def _together(self, stride: Strided) -> Sequence[Value]:
+    def _contiguous(self, stride: Strided) -> Sequence[Value]:
         """A vector load, store or addition, for records that follow one another."""
         v, first = self.v, stride.first
         if self.types and self.place in v.padded and self.size * v.width <= PADDING:
-            loaded = self._move(first, v.everyone, ())
-            return loaded if v.long_rows else list(map(v.harmless, loaded))
+            loaded = self._move(first, v.all_lanes, ())
+            return loaded if v.long_rows else list(map(v.zero_idle, loaded))
         # A masked access is slow on some CPUs, and usually every lane is running.
         return v.b.if_(
             v.all_running(),
-            lambda: self._move(first, v.everyone, self.values),
+            lambda: self._move(first, v.all_lanes, self.values),
             lambda: self._move(first, v.mask, self.values),
         )
 
@@ -217,7 +217,7 @@ class VectorAccess:
             return reduce(partial(b.op, k.AddOp), moved)
 
         def merged() -> None:
-            self._move(first.value, v.everyone, [total(part, 0) for part in range(length)])
+            self._move(first.value, v.all_lanes, [total(part, 0) for part in range(length)])
             beyond = [total(part, v.width) for part in range(length)]
             lanes = [b.constant(lane, i32) for lane in range(len(elements) - 1)]
             spilled = [v.extract(vector, lane) for lane in lanes for vector in beyond]

@@ -58,7 +58,7 @@ class PlanCompaction(KernelPass):
         nests = any(type(op) is k.LoopOp and op in varies for op in walk(loop.block))
         if 2 * work[loop] < work.total() or nests or obstacle(func, loop, varies):
             return
-        inside, after = crossing(func, loop, varies)
+        inside, after = live_ins(func, loop, varies)
         moved = [*inside.kept, *loop.outputs]
         if sum(max(info(value.type).size, 4) for value in {*moved, *after.kept}) <= _MOST_BYTES:
             moves = 2 + sum(value in varies for value in moved)
@@ -70,7 +70,7 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
     """Why the threads in a loop cannot be regrouped, if they cannot."""
     if loop.parent is not func.block or loop not in varies:
         return "it is nested, or all threads make the same trips"
-    if not all(info(value.type).bits for needs in crossing(func, loop, varies) for value in needs.kept):
+    if not all(info(value.type).bits for needs in live_ins(func, loop, varies) for value in needs.kept):
         return "a local outlives the code before it"
     body = ops(func.block)
     if any(
@@ -95,16 +95,16 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
     return None
 
 
-class Needs(NamedTuple):
+class LiveIns(NamedTuple):
     """The live-in values of the loop, or of the code after it, from the code before the loop."""
 
-    redone: list[Op]
+    recomputed: list[Op]
     """The ops that are rematerialized, in program order."""
     kept: list[Value]
     """The values that are saved instead."""
 
 
-def crossing(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Needs, Needs]:
+def live_ins(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[LiveIns, LiveIns]:
     """The live-in values of the loop, and those of the code that follows it.
 
     What depends only on arguments and the thread's index is rematerialized, and so is every address. The
@@ -117,18 +117,18 @@ def crossing(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Nee
         if op.EFFECTS.pure and fixed.issuperset(op.inputs):
             fixed.update(op.outputs)
 
-    def needs(used: Iterable[Value], in_loop: bool) -> Needs:
-        wanted, found = set(used), Needs([], [])
+    def needs(used: Iterable[Value], in_loop: bool) -> LiveIns:
+        wanted, found = set(used), LiveIns([], [])
         for op in reversed(before):
             if outputs := [value for value in op.outputs if value in wanted]:
                 first = outputs[0]
                 known = first in fixed and not (in_loop and first in varies)
                 if known or (op.EFFECTS.pure and first.type is i64):
-                    found.redone.append(op)
+                    found.recomputed.append(op)
                     wanted.update(op.inputs)
                 else:
                     found.kept.extend(outputs)
-        return Needs(found.redone[::-1], found.kept[::-1])
+        return LiveIns(found.recomputed[::-1], found.kept[::-1])
 
     nested = [inner for op in rest for region in op.regions for inner in walk(region.block)]
     return (

@@ -34,7 +34,7 @@ def _sum(v: Lanes, op: machine.SumOp) -> Sequence[Value]:
     return copy_op(v.b, op, [v.values[op.address], v.masked(v.vector(op.value).value)])
 
 
-def one_by_one(v: Lanes, op: Op) -> Sequence[Value]:
+def scalarize(v: Lanes, op: Op) -> Sequence[Value]:
     """Scalarize an op: run it once for each running lane."""
     return v.lane_by_lane(op, lambda lane: copy_op(v.b, op, [v.extract(x, lane) for x in v.new(op.inputs)]))
 
@@ -43,13 +43,13 @@ def _atomic(v: Lanes, op: machine.AtomicOp) -> Sequence[Value]:
     """Scalarize an atomic. An addition to a uniform address whose result is unused is made only once."""
     if op.kind.data == "add" and op.address not in v.varying and op.output.first_use is None:
         return copy_op(v.b, op, [v.values[op.address], _total(v, op.inputs[1])])
-    return one_by_one(v, op)
+    return scalarize(v, op)
 
 
 def _buffered_add(v: Lanes, op: machine.BufferedAddOp) -> Sequence[Value]:
     """Vectorize a `machine.buffered_add`. A total of several lanes belongs to `ANY_THREAD`."""
     if op.address in v.varying:
-        return one_by_one(v, op)
+        return scalarize(v, op)
     thread = v.values[op.thread]
     if op.thread in v.varying:
         running = v.reduce("add", v.b.convert(v.mask, with_lanes(i32, v.width)))
@@ -100,7 +100,7 @@ def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
     local, slot = v.new(op.inputs)
     if op.slot not in v.varying:
         value = v.b.get(local, slot)
-        return [v.harmless(value) if op.local in v.blended else value]
+        return [v.zero_idle(value) if op.local in v.blended else value]
     return v.lane_by_lane(op, lambda lane: [v.extract(v.b.get(local, v.extract(slot, lane)), lane)])
 
 
@@ -126,7 +126,7 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     k.CommonBoundOp: lambda v, op: [v.reduce("max", v.masked(v.values[op.operand]))],
     k.AddressOp: address,
     k.CheckOp: _check,
-    k.PrintOp: one_by_one,
+    k.PrintOp: scalarize,
     k.LocalOp: _local,
     k.GetOp: _get,
     k.SetOp: _set,
@@ -136,6 +136,6 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.SumOp: _sum,
     machine.AtomicOp: _atomic,
     machine.BufferedAddOp: _buffered_add,
-    machine.FunctionOp: one_by_one,
+    machine.FunctionOp: scalarize,
 }
 """The rule for each op that takes or gives a varying value, or whose effect each thread must have."""

@@ -55,7 +55,7 @@ class Lanes:
         """
         self.whole: dict[Value, Value] = {}
         """For some masks, a scalar that says whether all lanes are on."""
-        self.mask = self.everyone = b.constant(1, with_lanes(i1, width))
+        self.mask = self.all_lanes = b.constant(1, with_lanes(i1, width))
         self.owners: dict[Value, Value] = {}
         """For each local, the mask of the threads that have it."""
         self.blended: set[Value] = set()
@@ -113,7 +113,7 @@ class Lanes:
             return self.b.convert(self.masked(source.operand), vector.type)  # while it is narrow
         return where(Expr(self.b, self.mask), Expr(self.b, vector), 0).value
 
-    def harmless(self, vector: Value) -> Value:
+    def zero_idle(self, vector: Value) -> Value:
         """The vector with zeros in its idle lanes if it has floats. Some CPUs are slow at subnormal junk."""
         return self.masked(vector) if is_float(vector.type) else vector
 

@@ -16,7 +16,7 @@ from kerngrad.dialects.interfaces import (
 )
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i32, i64, local_type
-from kerngrad.lowering.cpu.workers import call_host, give_up
+from kerngrad.lowering.cpu.workers import call_host, exit_with_failure
 
 _FUEL = 1 << 18
 """The ops between two polls. Were each a cache miss in every lane, they would take under a second."""
@@ -72,7 +72,7 @@ def _burn(b: Builder, fuel: Value, loop: k.LoopOp, cost: int) -> None:
 
     def refuel() -> None:
         b.set(fuel, slot, b.constant(_FUEL, i64))
-        b.if_(call_host(b, -1, b.constant(0, i64)), lambda: give_up(b))
+        b.if_(call_host(b, -1, b.constant(0, i64)), lambda: exit_with_failure(b))
 
     with b.inside(loop.block):
         b.anchor, b.location = loop.block.first_op, loop.location

@@ -16,7 +16,7 @@ from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import Value, integer_attr, ops
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import i32, i64, info, like, local_type, with_lanes
-from kerngrad.lowering.cpu.compaction import Needs, crossing
+from kerngrad.lowering.cpu.compaction import LiveIns, live_ins
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.vectorizer import Vectorizer
 
@@ -51,7 +51,7 @@ class _Table:
         v, word, values = self.v, with_lanes(i32, self.v.width), []
         for type, columns in zip(self.types, self._words, strict=True):
             low, *high = (
-                Expr(v.b, v.b.make(simd.LoadOp, [self._at(column, row), v.everyone], [word])[0])
+                Expr(v.b, v.b.make(simd.LoadOp, [self._at(column, row), v.all_lanes], [word])[0])
                 for column in columns
             )
             if high:
@@ -83,7 +83,7 @@ class Regrouping:
         self.v, self.b, self.loop = v, v.b, loop
         body = ops(func.block)
         self.before, self.after = body[: body.index(loop)], body[body.index(loop) + 1 : -1]
-        self.inside, self.later = crossing(func, loop, v.varying)
+        self.inside, self.later = live_ins(func, loop, v.varying)
         self.shared = [x for x in dict.fromkeys(self.inside.kept + self.later.kept) if x not in v.varying]
         """The uniform values from before the loop that a later stage uses."""
         self.carried_along = [value for value in self.inside.kept if value in v.varying]
@@ -112,7 +112,7 @@ class Regrouping:
         b.location = self.loop.location
         # Idle lanes compute too, and what lies on the stack may be subnormal, which is slow.
         zeros = [b.constant(0, type) for type in self.queue.types]
-        self.queue.write(simd.StoreOp, Expr(b, queued), self.v.everyone, zeros)
+        self.queue.write(simd.StoreOp, Expr(b, queued), self.v.all_lanes, zeros)
         b.loop(None, [queued, zero, b.constant(self.early, self.loop.count.type)], self._round)
         if self.used:
             self._each_group(Expr(b, queued), (), self._put_back)
@@ -138,8 +138,8 @@ class Regrouping:
 
         if self.early:
             stays, *state = b.if_(v.reduce("any", stays), start, lambda: [stays, *state])
-        self.aside.write(simd.StoreOp, row, v.everyone, v.new(self.set_aside))
-        self.results.write(simd.StoreOp, row, v.everyone, [state[slot] for slot in self.used])
+        self.aside.write(simd.StoreOp, row, v.all_lanes, v.new(self.set_aside))
+        self.results.write(simd.StoreOp, row, v.all_lanes, [state[slot] for slot in self.used])
         return [*b.if_(v.reduce("any", stays), queue, lambda: carried[:1]), *v.new(self.shared)]
 
     def _round(self, _: Value, carried: Sequence[Value]) -> list[Value]:
@@ -178,11 +178,11 @@ class Regrouping:
         v.run(self.after)
         return nothing
 
-    def _resume(self, needs: Needs, old: Sequence[Value], new: Sequence[Value], mask: Value) -> None:
+    def _resume(self, needs: LiveIns, old: Sequence[Value], new: Sequence[Value], mask: Value) -> None:
         """Restart the vectorizer with the `new` values of the `old` ones, and rematerialize the others."""
         self.v.restart(self.lasting | dict(zip(old, new, strict=True)))
         self.v.mask = mask
-        self.v.run(needs.redone)
+        self.v.run(needs.recomputed)
 
     def _each_group(self, rows: Expr, initial: Sequence[Value], body: _Group) -> tuple[Value, ...]:
         """Loop over the first `rows` rows of a table, a vector of them at a time."""

@@ -192,7 +192,7 @@ class RowCache:
         slot = self._latest[1]
         if type(op) is machine.LoadOp:
             (column,) = b.make(k.GetOp, [self._columns, slot], [self._vector], self._mark)
-            return [v.harmless(column) if self._diverges else column]
+            return [v.zero_idle(column) if self._diverges else column]
         value, stored = v.vector(op.inputs[1]).value, v.mask
         if self._diverges:
             value = b.select(v.mask, value, b.get(self._columns, slot))
@@ -239,7 +239,7 @@ class RowCache:
             if self._diverges:
                 b.set(self._fetched, line.value, b.constant(0, v.mask.type))
             else:
-                self._fetch(site, line, place & (_COLUMNS - 1), v.everyone)
+                self._fetch(site, line, place & (_COLUMNS - 1), v.all_lanes)
 
         b.if_(tag.ne(Expr(b, b.get(self._tags, line.value))).value, replace)
         if self._diverges:
@@ -272,13 +272,13 @@ class RowCache:
         """Fill a line for the given `lanes`. The access at `site` is to this `column` of it."""
         v, b, known = self.v, self.b, self.v.scattered[site.address.output]
         if known.mask is v.mask:  # Idle lanes have the address of a running one.
-            vector, scalar, mask = known.vector, Expr(b, known.scalar) - column * self._size, v.everyone
+            vector, scalar, mask = known.vector, Expr(b, known.scalar) - column * self._size, v.all_lanes
         else:
             vector, scalar, mask = v.values[site.address.output], -column * self._size, v.mask
         starts = b.op(k.AddOp, vector, v.widen(scalar.value))
 
         def put(local: Value, slot: Expr, value: Value) -> None:
-            blended = value if lanes is v.everyone else b.select(lanes, value, b.get(local, slot.value))
+            blended = value if lanes is v.all_lanes else b.select(lanes, value, b.get(local, slot.value))
             b.set(local, slot.value, blended)
 
         if self.writes:
@@ -294,7 +294,7 @@ class RowCache:
 
         def whole() -> None:
             columns = [b.get(self._columns, slot) for slot in slots]
-            b.make(simd.StoreOp, [b.get(self._starts, line.value), v.everyone, *columns])
+            b.make(simd.StoreOp, [b.get(self._starts, line.value), v.all_lanes, *columns])
 
         def one(column: Expr) -> None:
             slot, shift = (line * _COLUMNS + column).value, v.widen((column.convert(i64) * self._size).value)

@@ -219,7 +219,7 @@ class _Worker:
         (words,) = b.make(machine.AddressOfOp, [self.report_words], [i64])
         stops = call_host(b, self.sites[op], words)
         if type(op) is k.PrintOp:
-            b.if_(stops, lambda: give_up(b))
+            b.if_(stops, lambda: exit_with_failure(b))
         return ()
 
     def check(self, b: Builder, op: k.CheckOp) -> tuple[()]:
@@ -227,7 +227,7 @@ class _Worker:
 
         def fail() -> None:
             self.report(b, op)
-            give_up(b)
+            exit_with_failure(b)
 
         b.if_(b.op(k.NotOp, op.condition), fail)
         return ()
@@ -262,7 +262,7 @@ def _atomic(b: Builder, op: machine.AtomicOp) -> Sequence[Value] | None:
     return _buffered_add(b, [*op.inputs, b.constant(0, i64)])
 
 
-def give_up(b: Builder) -> None:
+def exit_with_failure(b: Builder) -> None:
     """Return from the worker with a status of 1, for failure."""
     b.make(machine.ExitOp, [b.constant(1, i32)])
 

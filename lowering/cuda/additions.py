@@ -53,7 +53,7 @@ def add(address: Expr, term: Expr, table: Expr | None) -> Expr:
     return old
 
 
-def add_unseen(address: Expr, term: Expr, table: Expr | None) -> None:
+def add_without_result(address: Expr, term: Expr, table: Expr | None) -> None:
     """Add atomically where the old value is unused. Zeros of f32, which adjoints abound in, are skipped."""
 
     def run() -> None:

@@ -155,11 +155,11 @@ class _Entry(Rebuilder):
             case machine.AddToOp():  # If these are f32, then few meet at one element.
                 for n, value in enumerate(operands[1:]):
                     address = Expr(b, operands[0]) + n * info(value.type).size
-                    additions.add_unseen(address, Expr(b, value), None)
+                    additions.add_without_result(address, Expr(b, value), None)
             case machine.AtomicOp() if op.kind.data == "add" and op.output.type is f32:
                 address, term = (Expr(b, operand) for operand in operands)
                 if op.output.first_use is None:
-                    additions.add_unseen(address, term, self.compensation)
+                    additions.add_without_result(address, term, self.compensation)
                     return [term.value]
                 return [additions.add(address, term, self.compensation).value]
             case k.CheckOp():

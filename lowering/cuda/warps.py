@@ -44,8 +44,8 @@ class MergeInWarps(KernelPass):
         # A fence orders only what its own thread has added.
         if any(op.EFFECTS.orders for op in walk(func.block)):
             return
-        differing = varying(func)
-        runs = {op: run for run in _runs(func.block) if run[0].inputs[0] not in differing for op in run}
+        varies = varying(func)
+        runs = {op: run for run in _runs(func.block) if run[0].inputs[0] not in varies for op in run}
 
         def merge(b: Builder, op: Op) -> Sequence[Value] | None:
             if op not in runs:

@@ -41,14 +41,14 @@ def _reduce(b: LLVMBuilder, op: Op, vector: Value) -> list[Value]:
         name = f"llvm.vector.reduce.{names[op.string('kind')]}"
         return [b.intrinsic(name, vector, type=with_lanes(vector.type, 0))]
     # Without a fast-math flag, LLVM's reduction would add the lanes one by one.
-    vector = _folded(b, vector, 1)
+    vector = _tree_reduce(b, vector, 1)
     total = b.extract(vector, 0)
     for lane in range(1, info(vector.type).lanes):
         total = b.plus(total, b.extract(vector, lane))
     return [total]
 
 
-def _folded(b: LLVMBuilder, vector: Value, least: int) -> Value:
+def _tree_reduce(b: LLVMBuilder, vector: Value, least: int) -> Value:
     """A tree reduction: add one half of a vector to the other, as long as it has halves of `least` lanes."""
     while (lanes := info(vector.type).lanes) % (2 * least) == 0:
         vector = b.plus(b.pick(vector, range(lanes // 2)), b.pick(vector, range(lanes // 2, lanes)))
@@ -78,7 +78,7 @@ def _concatenate(b: LLVMBuilder, vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
-def _chosen(b: LLVMBuilder, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+def _shuffle_many(b: LLVMBuilder, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
     """A shuffle of any number of vectors, whose lanes `picks` numbers on from the first through the last.
 
     The result has as many lanes as each of the vectors.
@@ -149,7 +149,7 @@ class _Access:
             return self._gather()
         parts = [self._load_part(pointer, mask) for pointer, mask in self._parts()]
         whole = self.lanes * self.length
-        return [_chosen(self.b, parts, range(n, whole, self.length)) for n in range(self.length)]
+        return [_shuffle_many(self.b, parts, range(n, whole, self.length)) for n in range(self.length)]
 
     def store(self, values: Sequence[Value], add: bool) -> None:
         if not self.is_wide:
@@ -158,7 +158,7 @@ class _Access:
         b, lanes = self.b, self.lanes
         order = [n * lanes + lane for lane in range(lanes) for n in range(self.length)]
         for n, (pointer, mask) in enumerate(self._parts()):
-            part = _chosen(b, values, order[n * lanes : (n + 1) * lanes])
+            part = _shuffle_many(b, values, order[n * lanes : (n + 1) * lanes])
             if add:
                 part = b.plus(self._load_part(pointer, mask), part)
             if mask is None:
@@ -173,7 +173,7 @@ class _Access:
             (
                 b.offset(first, self.scalar, start),
                 self.mask
-                and _chosen(b, [self.mask], [n // self.length for n in range(start, start + lanes)]),
+                and _shuffle_many(b, [self.mask], [n // self.length for n in range(start, start + lanes)]),
             )
             for start in range(0, lanes * self.length, lanes)
         ]
@@ -298,7 +298,7 @@ def _add_totals(b: LLVMBuilder, op: Op, address: Value, *values: Value) -> None:
             half = len(vectors) // 2
             pairs = zip(vectors[:half], vectors[half:], strict=True)
             vectors = [b.plus(*_interleaved(b, first, second, 4)) for first, second in pairs]
-        totals = _folded(b, vectors[0], 4)
+        totals = _tree_reduce(b, vectors[0], 4)
         if totals.type is not with_lanes(scalar, 4):
             totals = b.op(llvm.FPExtOp, totals, type=with_lanes(scalar, 4))
         for first, width in [(0, 2), (2, 1)] if count == 3 else [(0, count)]:
@@ -310,7 +310,7 @@ def _add_totals(b: LLVMBuilder, op: Op, address: Value, *values: Value) -> None:
 
 
 @cache
-def _orders() -> tuple[int, ...]:
+def _compress_table() -> tuple[int, ...]:
     """For each mask of `_PACKED` lanes, the numbers of those that are on, a byte for each."""
     masks = [[lane for lane in range(_PACKED) if bits >> lane & 1] for bits in range(1 << _PACKED)]
     return tuple(int.from_bytes(bytes(lanes), "little") for lanes in masks)
@@ -329,7 +329,7 @@ def _pack(b: LLVMBuilder, op: Op, address: Value, mask: Value, vector: Value) ->
     for first in range(0, lanes, _PACKED):
         width = min(_PACKED, lanes - first)
         own = b.op(llvm.AndOp, b.op(llvm.LShrOp, bits, b.constant(first, i64)), b.constant(2**width - 1, i64))
-        order = b.load(b.offset(b.table("orders", _orders()), i64, own), number_type("i", 8, width))
+        order = b.load(b.offset(b.table("orders", _compress_table()), i64, own), number_type("i", 8, width))
         order = b.op(llvm.ZExtOp, order, type=with_lanes(i32, width))
         piece = packed = b.pick(vector, range(first, first + width))
         for lane in range(width):

@@ -32,13 +32,13 @@ Pair = tuple[Expr, Expr]
 """A double-word number, in more than working precision: a float, and a much smaller one to add to it."""
 
 
-def _exact_sum(large: Expr, small: Expr) -> Pair:
+def _fast_two_sum(large: Expr, small: Expr) -> Pair:
     """Dekker's Fast2Sum: the rounded sum, and its rounding error."""
     total = large + small
     return total, (large - total) + small
 
 
-def _exact_product(x: Expr, y: Operand) -> Pair:
+def _two_product(x: Expr, y: Operand) -> Pair:
     """The rounded product, and its rounding error, which an FMA gives exactly."""
     product = x * y
     return product, fma(x, y, -product)
@@ -52,17 +52,17 @@ def _long_log(x: Expr) -> Pair:
     s_low = fma(-s, f, fma(s, -2.0, f)) * inverse
 
     factor, factor_low = numbers(TWO_THIRDS, x)
-    square, square_low = _exact_product(s, s)
-    cube, cube_low = _exact_product(square, s)
-    cubic, low = _exact_product(cube, factor)
+    square, square_low = _two_product(s, s)
+    cube, cube_low = _two_product(square, s)
+    cubic, low = _two_product(cube, factor)
     low = fma(fma(square_low, s, cube_low), factor, low)
     low = fma(s_low + s_low, fma(square, square + 1.0, 1.0), low)  # the series has the slope 2 / (1 - s^2)
 
     ln2, ln2_low = numbers(SHORT_LN2, x)
-    high, first_low = _exact_sum(e * ln2, s + s)
-    high, second_low = _exact_sum(high, cubic)
+    high, first_low = _fast_two_sum(e * ln2, s + s)
+    high, second_low = _fast_two_sum(high, cubic)
     low = fma(e, ln2_low, low + (first_low + second_low))
-    return _exact_sum(high, fma(cube, fma(square, polynomial(square, LONG_LOG), factor_low), low))
+    return _fast_two_sum(high, fma(cube, fma(square, polynomial(square, LONG_LOG), factor_low), low))
 
 
 def _long_exp(x: Expr, x_low: Expr) -> Expr:
@@ -72,7 +72,7 @@ def _long_exp(x: Expr, x_low: Expr) -> Expr:
     ln2, ln2_low = numbers(LN2, x)
     n = round_product(x, 1 / ln2, 2 * format_of(x).bias)
     r, r_low = fma(n.value, -ln2, x), fma(n.value, -ln2_low, x_low)
-    high, low = _exact_sum(x.lift(1.0), r)
+    high, low = _fast_two_sum(x.lift(1.0), r)
     low = fma(r * r, polynomial(r, EXP), low)
     return scale(high + fma(r_low, high + low, low), n.bits)
 
@@ -85,7 +85,7 @@ def _log_or_limit(log: Expr, x: Expr) -> Expr:
 def _power_in_pairs(x: Expr, y: Expr) -> Expr:
     """`x^y` for f64, in double-word arithmetic. It needs a true FMA."""
     log, log_low = _long_log(x)
-    product, product_low = _exact_product(y, _log_or_limit(log, x))
+    product, product_low = _two_product(y, _log_or_limit(log, x))
     return _long_exp(product, fma(y, log_low, product_low))
 
 
