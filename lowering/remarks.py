@@ -35,7 +35,11 @@ def remarks(func: k.FuncOp, gpu: bool) -> Iterator[tuple[Frame, str, str]]:
         if array not in extras:
             return func.name_of(array)
         role, source = extras[array]
-        return _DERIVED[role].format(func.name_of(arrays[source])) if role in _DERIVED else "the tape's log"
+        return (
+            _DERIVED[role].format(func.name_of(arrays[source]))
+            if role in _DERIVED
+            else "the tape's residuals"
+        )
 
     for op in walk(func.block):
         if not (place := frames(op.location)):
