@@ -12,7 +12,13 @@ from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.graph import controls
 from kerngrad.passes.analysis.liveness import live
-from kerngrad.passes.analysis.races import carrying, doubts, race_check_slice, race_kind, suspects
+from kerngrad.passes.analysis.races import (
+    active_atomic_loads,
+    race_candidates,
+    race_check_slice,
+    race_kind,
+    race_sites,
+)
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.autodiff.conflicts import are_resolved
 from kerngrad.passes.autodiff.reverse import differentiate
@@ -49,7 +55,7 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
             )
         elif not repeats.are_few(updates):  # Their rounding depends on how the code was specialized.
             sums.update(position[op.array] for op in updates)
-    racing = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in suspects(accesses)}
+    racing = {op: footprints.accesses[op]._replace(kind=race_kind(op)) for op in race_sites(accesses)}
     repeatable = repeatable and not any(op.relaxed for op in racing)
     # Equal indices do not prove a race if atomics may order the accesses.
     certain = [access for op, access in racing.items() if footprints.is_certain(op) and not accesses.fenced]
@@ -64,7 +70,7 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
         reads=footprints.of(op for op in footprints.accesses if op.EFFECTS.reads),
         stores=footprints.of(maybe_colliding),
         exact_race_candidates=footprints.of((), guarded=True, also=certain),
-        race_candidates=footprints.of((), also=[racing[op] for op in doubts(accesses)]),
+        race_candidates=footprints.of((), also=[racing[op] for op in race_candidates(accesses)]),
         race_check=_race_check_summary(accesses, racing),
         traffic=traffic,
         colliding=tuple(sorted(colliding)),
@@ -83,10 +89,13 @@ def _update_kind(op: k.AccessOp) -> str:
 def _race_check_summary(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:
     """What the host needs for an instrumented run, given the accesses that may race."""
     func, ops = accesses.func, race_check_slice(accesses) if sites else ()
-    needed, passing = {op.array for op in ops if isinstance(op, k.AccessOp)}, carrying(func, sites)
+    needed, active_loads = (
+        {op.array for op in ops if isinstance(op, k.AccessOp)},
+        active_atomic_loads(func, sites),
+    )
     return RaceCheckSummary(
         sites=[*sites.values()],
-        active_loads=frozenset(n for n, op in enumerate(sites) if op in passing),
+        active_loads=frozenset(n for n, op in enumerate(sites) if op in active_loads),
         needed=tuple(n for n, array in enumerate(func.arrays) if array in needed),
     )
 

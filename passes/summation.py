@@ -32,9 +32,9 @@ class Variable:
 
     def absorb(self, partial: Expr) -> Expr:
         """Add a partial sum, and give the residual, which starts the next partial sum."""
-        total, residual = two_sum(self.get(partial.builder), partial)
+        total, compensation = two_sum(self.get(partial.builder), partial)
         self.set(total)
-        return plausible(residual, total)
+        return valid_compensation(compensation, total)
 
 
 def two_sum(total: Expr, term: Expr) -> tuple[Expr, Expr]:
@@ -43,9 +43,9 @@ def two_sum(total: Expr, term: Expr) -> tuple[Expr, Expr]:
     return rounded, term - (rounded - total)
 
 
-def plausible(residual: Expr, total: Expr) -> Expr:
+def valid_compensation(compensation: Expr, total: Expr) -> Expr:
     """The residual, or zero if it cannot be this total's: after an overflow, say, or a store."""
-    return where(abs(residual) * 2.0**22 < abs(total), residual, 0.0)
+    return where(abs(compensation) * 2.0**22 < abs(total), compensation, 0.0)
 
 
 def ends_block(b: Builder, counter: Value) -> Value:

@@ -9,7 +9,7 @@ from kerngrad.dialects.base import Op, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.types import f32
 
-_GUESSED_TRIPS = 32
+_ASSUMED_TRIPS = 32
 """For a loop whose count is not a constant. Guessing high costs less than guessing low."""
 
 
@@ -20,7 +20,7 @@ def frequencies(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
         trips = 1
         if type(op) is k.LoopOp:
             count = k.constant_value(op.count)
-            trips = _GUESSED_TRIPS if count in (None, k.UNBOUNDED) else max(int(count or 0), 1)
+            trips = _ASSUMED_TRIPS if count in (None, k.UNBOUNDED) else max(int(count or 0), 1)
         for region in op.regions:
             rarity = period(op) if region is op.regions[0] else 1
             yield from frequencies(region.block, min(max(times * trips // rarity, 1), 2**20))

@@ -15,7 +15,7 @@ from kerngrad.dialects.types import ArrayType, info, scalar_name
 from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr, pruned
 
-_UNDERSTOOD = frozenset(
+_INDEX_OPS = frozenset(
     [
         *(k.AddOp, k.SubOp, k.MulOp, k.NegOp, k.FloorDivOp, k.ModOp, k.MinOp, k.MaxOp, k.AbsOp),
         *(k.AndOp, k.OrOp, k.XorOp, k.NotOp, k.ShlOp, k.ShrOp, k.ConvertOp, k.SelectOp),
@@ -32,7 +32,7 @@ def kind_of(op: k.AccessOp) -> str:
     return _KINDS[op.effect]
 
 
-class _Place(NamedTuple):
+class _PathCondition(NamedTuple):
     certain: int
     pins: tuple[tuple[int, int], ...]
     narrowed: dict[int, int]
@@ -68,7 +68,9 @@ class Footprints:
         scalars = [argument for argument in func.block.args if not isinstance(argument.type, ArrayType)]
         for n, scalar in enumerate(scalars):
             self._define(scalar, "argument", literal=(n,))
-        self._visit(func.block, _Place(self._add(IndexExpr("constant", "bool", literal=(1,))), (), {}))
+        self._visit(
+            func.block, _PathCondition(self._add(IndexExpr("constant", "bool", literal=(1,))), (), {})
+        )
 
     def _add(self, node: IndexExpr) -> int:
         if node.op == "unknown" or node.op == "counter" or node not in self._numbers:
@@ -95,20 +97,20 @@ class Footprints:
     def _logic(self, op: str, *operands: int) -> int:
         return self._add(IndexExpr(op, "bool", operands))
 
-    def _visit(self, block: Block, place: _Place) -> None:
+    def _visit(self, block: Block, path: _PathCondition) -> None:
         for op in ops(block):
             if is_access(op):
                 indices, array = tuple(map(self.node, op.indices)), self._positions[op.array]
-                self.accesses[op] = Access(array, kind_of(op), indices, *place[:2], frames(op.location))
+                self.accesses[op] = Access(array, kind_of(op), indices, *path[:2], frames(op.location))
             elif type(op) is k.IfOp:
-                self._branch(op, place)
+                self._branch(op, path)
             elif type(op) is k.LoopOp:
-                self._loop(op, place)
+                self._loop(op, path)
             elif type(op) is k.CheckOp:
-                self.checks.append(self._narrow(self.node(op.condition), place.narrowed))
+                self.checks.append(self._narrow(self.node(op.condition), path.narrowed))
                 # One that depends on data is taken to pass, since otherwise the launch fails anyway.
                 if self.exact[passes := self.node(op.condition)]:
-                    place = place._replace(certain=self._logic("and", place.certain, passes))
+                    path = path._replace(certain=self._logic("and", path.certain, passes))
             elif type(op) is k.CustomOp:
                 self._rules(op)
             else:
@@ -130,20 +132,20 @@ class Footprints:
             self._define(op.output, name, literal=[op.integer("axis")])
         elif type(op) is k.DimOp:
             self._define(op.output, "extent", literal=[self._positions[op.array], op.integer("axis")])
-        elif type(op) in _UNDERSTOOD and all(info(value.type).kind != "f" for value in op.inputs):
+        elif type(op) in _INDEX_OPS and all(info(value.type).kind != "f" for value in op.inputs):
             self._define(op.output, op.name.removeprefix("kernel."), op.inputs)
 
-    def _branch(self, op: k.IfOp, place: _Place) -> None:
+    def _branch(self, op: k.IfOp, path: _PathCondition) -> None:
         condition = self.node(op.condition)
         for block, holds in zip(op.blocks, (True, False), strict=True):
             taken = condition if holds else self._logic("not", condition)
-            pins, narrowed = list(place.pins), dict(place.narrowed)
+            pins, narrowed = list(path.pins), dict(path.narrowed)
             for relation, subject, other in self._facts(op.condition, holds):
                 if relation == "same_as" and self.nodes[subject].op == "thread":
                     pins.append((self.nodes[subject].literal[0], other))
-                operands = self._narrow(subject, narrowed), self._narrow(other, place.narrowed)
+                operands = self._narrow(subject, narrowed), self._narrow(other, path.narrowed)
                 narrowed[subject] = self._add(IndexExpr(relation, self.nodes[subject].type, operands))
-            self._visit(block, _Place(self._logic("and", place.certain, taken), tuple(pins), narrowed))
+            self._visit(block, _PathCondition(self._logic("and", path.certain, taken), tuple(pins), narrowed))
         for result, *choices in zip(op.outputs, *map(k.yielded, op.blocks), strict=True):
             self._define(result, "select", [op.condition, *choices])
 
@@ -170,14 +172,14 @@ class Footprints:
         operands = tuple(self._narrow(operand, narrowed, depth - 1) for operand in node.operands)
         return self._add(node._replace(operands=operands))
 
-    def _loop(self, op: k.LoopOp, place: _Place) -> None:
+    def _loop(self, op: k.LoopOp, path: _PathCondition) -> None:
         counter = op.block.args[0]
         self._define(counter, "counter", [op.count])
         runs = self._logic("in_range", self.node(counter), self.node(op.count))
         if k.constant_value(k.yielded(op.block)[0]) != 1:  # Only its first trip is certain.
             zero = self._add(IndexExpr("constant", scalar_name(counter.type), literal=(0,)))
             runs = self._logic("and", runs, self._logic("eq", self.node(counter), zero))
-        self._visit(op.block, place._replace(certain=self._logic("and", place.certain, runs)))
+        self._visit(op.block, path._replace(certain=self._logic("and", path.certain, runs)))
 
     def is_certain(self, op: k.AccessOp) -> bool:
         """Whether a launch can tell exactly which threads make this access, and where."""

@@ -152,7 +152,7 @@ class Ordering:
         allotted = derived | self._data.downstream(value for _, op, _ in pairs for value in op.outputs)
         varying = {index for op in self.acquires for index in op.indices} - self.accesses.invariant
 
-        def is_claimed(op: k.AccessOp) -> bool:
+        def is_reserved(op: k.AccessOp) -> bool:
             return any(index in derived or index in varying for index in op.indices)
 
         found: set[k.AccessOp] = set()
@@ -164,9 +164,9 @@ class Ordering:
                 continue
             unlocks = [each for each in releases if not is_read(each)]
             meet = (not self.accesses.never_meet(x, y, True) for x, y in product(unlocks, self.acquires))
-            claimed = is_claimed(second) and (is_claimed(first) or second.EFFECTS.writes)
+            reserved = is_reserved(second) and (is_reserved(first) or second.EFFECTS.writes)
             private = not waited and (first.array is not second.array or self._are_own(first, second))
-            if any(meet) or not (claimed or private):
+            if any(meet) or not (reserved or private):
                 found |= {first, second}
         return found
 

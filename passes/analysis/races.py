@@ -18,7 +18,7 @@ def race_kind(op: k.AccessOp) -> str:
     return "atomic" if atomic else kind_of(op)
 
 
-def suspects(
+def race_sites(
     accesses: Accesses, conflicts: Sequence[tuple[str, str]] = (*CONFLICTS, OBSERVATION)
 ) -> list[k.AccessOp]:
     """All accesses, in program order, of the arrays in which two threads may make conflicting ones."""
@@ -30,20 +30,20 @@ def suspects(
     return [op for op in walk(accesses.func.block) if isinstance(op, k.AccessOp) and op in found]
 
 
-def doubts(accesses: Accesses) -> list[k.AccessOp]:
+def race_candidates(accesses: Accesses) -> list[k.AccessOp]:
     """The suspects for which a first launch is preceded by an instrumented run.
 
     A load of what only atomics write is among them only if it may pass on a derivative.
     """
     if accesses.func.library:
         return []
-    found, racing = suspects(accesses), suspects(accesses, CONFLICTS)
-    loads = carrying(accesses.func, [op for op in found if op not in racing])
+    found, racing = race_sites(accesses), race_sites(accesses, CONFLICTS)
+    loads = active_atomic_loads(accesses.func, [op for op in found if op not in racing])
     groups = {accesses.group[op.array] for op in (*racing, *loads)}
     return [op for op in found if accesses.group[op.array] in groups]
 
 
-def carrying(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.AccessOp]:
+def active_atomic_loads(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.AccessOp]:
     """The loads that may pass on the derivative of what an atomic has left."""
     loads = [op for op in among if type(op) is k.LoadOp and op.relaxed]
     if not loads:
@@ -57,7 +57,7 @@ def race_check_slice(accesses: Accesses) -> set[Op | Value]:
 
     A write is among them if such a value may be loaded from its array.
     """
-    func, marked = accesses.func, set(suspects(accesses))
+    func, marked = accesses.func, set(race_sites(accesses))
     roots: list[Op | Value] = []
     for op in walk(func.block):
         if isinstance(op, k.AccessOp) and (op in marked or op.ordered):

@@ -22,7 +22,7 @@ def tangent(forward: TangentBuilder, op: k.IfOp) -> Sequence[Value]:
 
 
 def adjoint(sweep: Sweep, op: k.IfOp) -> OpPullback | None:
-    if _is_only_handed_on(op):  # Otherwise each `elif` would replay all that follow it.
+    if _is_only_yielded(op):  # Otherwise each `elif` would replay all that follow it.
         sweep.replay.values.update({result: sweep.b.constant(0, result.type) for result in op.outputs})
     else:
         sweep.repeat(op)
@@ -46,6 +46,6 @@ def adjoint(sweep: Sweep, op: k.IfOp) -> OpPullback | None:
     return pullback
 
 
-def _is_only_handed_on(op: k.IfOp) -> bool:
+def _is_only_yielded(op: k.IfOp) -> bool:
     """Whether it ends a branch of another `if`, whose adjoint has no use for what the branch yields."""
     return type(op.next_op) is k.YieldOp and type(op.parent_op()) is k.IfOp

@@ -48,12 +48,12 @@ def is_sum(activity: ActivityGraph, op: k.LoopOp, slot: int) -> bool:
     )
 
 
-def choice(activity: ActivityGraph, op: k.LoopOp, slot: int) -> Chain | None:
+def choice_chain(activity: ActivityGraph, op: k.LoopOp, slot: int) -> Chain | None:
     """The chain of a carried value that each trip only keeps or replaces, as a running minimum is."""
     return _chain(activity, op, slot, _CANDIDATES)
 
 
-def keeping(op: k.LoopOp, slot: int) -> Chain | None:
+def passthrough_chain(op: k.LoopOp, slot: int) -> Chain | None:
     """The values through which a trip may hand a carried value on as it is, whatever else it uses it for."""
     values: set[Value] = {op.block.args[1 + slot]}
 

@@ -12,7 +12,7 @@ from kerngrad.passes.autodiff.rules import Derivative, terms
 from kerngrad.passes.autodiff.sweep import Replay
 
 
-class Slopes:
+class ChainSlopes:
     """Replays trips of a loop, and tells for each chain whether the trip has kept its value.
 
     Along a chain goes the slope of each value by the one that was carried in. It is 1 or 0, and it
@@ -84,12 +84,12 @@ class Slopes:
         return result, sum(others, first).value
 
 
-class Search:
+class WinnerSearch:
     """Replays a loop on construction, and keeps for each chain the trip that last replaced its value."""
 
     def __init__(self, replay: Replay, loop: k.LoopOp, chains: Mapping[int, Chain]) -> None:
         self.b = b = replay.b
-        slopes = Slopes(replay, loop, chains)
+        slopes = ChainSlopes(replay, loop, chains)
         self._count, *initial = replay.new(loop.inputs)
 
         def split(values: Sequence[Value]) -> tuple[Sequence[Value], list[Sequence[Value]]]:

@@ -41,7 +41,7 @@ class AutodiffForward(ThreadPass):
             raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
         for op, reason in unsupported(func, activity, REGISTRY.no_tangent):
             raise self.refuse(op, reason)
-        mirrors = {
+        tangent_arrays = {
             array: func.add_array(array.type, k.Extra(Role.TANGENT, position))
             for position, array in enumerate(arrays)
             if activity.needs_shadow(array)
@@ -50,7 +50,7 @@ class AutodiffForward(ThreadPass):
             if type(op) is k.AtomicOp:  # Its mark goes, so reverse mode must resolve it afresh.
                 op.attributes.pop("resolved", None)
         forward = Forward(fresh_body(func), activity)
-        forward.mirrors, forward.order = mirrors, self.order
+        forward.tangent_arrays, forward.order = tangent_arrays, self.order
         forward.block(func.block, forward.b.entry.args)
         set_body(func, forward.b)
 

@@ -44,7 +44,7 @@ class FreeSums:
         totals = {n: self._totals[value] for n, value in enumerate(self._values) if value in self._totals}
         return absorb_blocks(self._b, counter, totals, carried)
 
-    def hand_over(self, results: Sequence[Value], outer: Cotangents) -> None:
+    def add_to_scope(self, results: Sequence[Value], outer: Cotangents) -> None:
         for value, result in zip(self._values, results, strict=True):
             partial = Expr(self._b, result).convert(value.type)
             total = self._totals.get(value)

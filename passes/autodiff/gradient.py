@@ -136,12 +136,12 @@ class _Expander(Rebuilder):
         if not (kinks := [each for each in kinks if self._activity.is_active(each.output)]):
             return slopes
         # A zero cotangent does not tell whether the function discards such a point, or is flat there.
-        taint = _Reach(self.b, self._activity, dict.fromkeys(kinks, 1))
-        reached = self._pushed(taint, op).ne(0.0)
+        taint = _SingularTaint(self.b, self._activity, dict.fromkeys(kinks, 1))
+        reached = self._jvp(taint, op).ne(0.0)
         message = kinks[0].string("message")
         return [singular.singular(Expr(self.b, slope), reached, message).value for slope in slopes]
 
-    def _pushed(self, forward: Forward, op: k.GradientOp) -> Expr:
+    def _jvp(self, forward: Forward, op: k.GradientOp) -> Expr:
         """The tangent that `forward` gives the function's value."""
         forward.values.update(self.values)
         for inner in op.body():
@@ -159,7 +159,7 @@ class _Expander(Rebuilder):
             return self._forward_passes(op)
         values, last = self._adjoint(op, loops.adjoint), self.b.block.last_op
         slower = self._adjoint(op, loops.without_checkpoints) if has_vjp else self._forward_passes(op)
-        self._silence(after=last)
+        self._erase_reports(after=last)
         return [self.b.op(k.RecordedOp, *pair) for pair in zip(slower, values, strict=True)]
 
     def _has_recurrence(self, contents: Sequence[Op], rules: Sequence[tuple[k.CustomOp, k.FuncOp]]) -> bool:
@@ -172,7 +172,9 @@ class _Expander(Rebuilder):
     def _adjoint(self, op: k.GradientOp, loop: AdjointRule) -> list[Value]:
         value, *variables = op.inputs
         rules = REGISTRY.adjoint | {k.LoopOp: loop}
-        sweep = Sweep(_Repeat(self.b, self.values, set()), self._activity, {}, rules, _STACK_BYTES)
+        sweep = Sweep(
+            _DifferentiableReplay(self.b, self.values, set()), self._activity, {}, rules, _STACK_BYTES
+        )
         cotangents = sweep.cotangents()
         sweep.span(op.body(), [value], [self.b.constant(1.0, value.type)], cotangents)
         self.b.location = op.location
@@ -188,7 +190,7 @@ class _Expander(Rebuilder):
             forward = _Tangents(b, self._activity)
             for variable, picked, zero in zip(variables, picks, zeros, strict=True):
                 forward.tangents[variable] = where(picked, 1.0, Expr(b, zero)).value
-            slope = self._pushed(forward, op)
+            slope = self._jvp(forward, op)
             return [
                 (Expr(b, total) + where(picked, slope.convert(total.type), 0.0)).value
                 for total, picked in zip(slopes, picks, strict=True)
@@ -197,7 +199,7 @@ class _Expander(Rebuilder):
         count = len(variables)
         return trip(b.constant(0, i32), zeros) if count == 1 else b.for_(b.constant(count, i32), zeros, trip)
 
-    def _silence(self, after: Operation | None) -> None:
+    def _erase_reports(self, after: Operation | None) -> None:
         """Erase the checks and prints of custom rules from the latest ops, since others have them already."""
         op, added = self.b.block.last_op, list[Operation]()
         while op is not None and op is not after:
@@ -208,7 +210,7 @@ class _Expander(Rebuilder):
                 replace(inner, ())
 
 
-class _Repeat(Replay):
+class _DifferentiableReplay(Replay):
     """A replay that will be differentiated, and so keeps both forms of an inner gradient."""
 
     def op(self, op: Op) -> Sequence[Value]:
@@ -220,5 +222,5 @@ class _Tangents(Forward):
         return () if isinstance(op, k.ReportOp) else super().op(op)
 
 
-class _Reach(_Tangents, Taint):
+class _SingularTaint(_Tangents, Taint):
     """Finds whether a function's value depends on a point that has no second derivative."""

@@ -15,8 +15,8 @@ from kerngrad.dialects.base import Value
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import f32
 from kerngrad.passes.analysis.repeats import most_trips
-from kerngrad.passes.autodiff.carried import keeping
-from kerngrad.passes.autodiff.choices import Slopes
+from kerngrad.passes.autodiff.carried import passthrough_chain
+from kerngrad.passes.autodiff.choices import ChainSlopes
 from kerngrad.passes.autodiff.sweep import Sweep
 from kerngrad.passes.summation import BLOCK, Variable, absorb_blocks
 
@@ -30,8 +30,8 @@ class KeptSums:
     def __init__(self, sweep: Sweep, loop: k.LoopOp, active: Sequence[int]) -> None:
         self._b = sweep.b
         long = [slot for slot in active if loop.outputs[slot].type is f32 and most_trips(loop) > BLOCK]
-        chains = {slot: chain for slot in long if (chain := keeping(loop, slot))}
-        self._slopes = Slopes(sweep.replay, loop, chains)
+        chains = {slot: chain for slot in long if (chain := passthrough_chain(loop, slot))}
+        self._slopes = ChainSlopes(sweep.replay, loop, chains)
         self._totals = {active.index(slot): Variable(sweep.b) for slot in chains}
 
     def seeds(self, arguments: Sequence[Value], carried: Sequence[Value]) -> list[Value]:

@@ -13,9 +13,9 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import i32
-from kerngrad.passes.autodiff.carried import Chain, active_slots, choice, is_recurrence, is_sum
+from kerngrad.passes.autodiff.carried import Chain, active_slots, choice_chain, is_recurrence, is_sum
 from kerngrad.passes.autodiff.checkpoints import Checkpoints
-from kerngrad.passes.autodiff.choices import Search
+from kerngrad.passes.autodiff.choices import WinnerSearch
 from kerngrad.passes.autodiff.free_sums import FreeSums
 from kerngrad.passes.autodiff.kept_sums import KeptSums
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
@@ -54,14 +54,16 @@ def adjoint(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
     )
     active = active_slots(sweep.activity, op)
     others = [slot for slot in active if not is_sum(sweep.activity, op, slot)]
-    chains = {slot: chain for slot in others[:_MOST_CHOICES] if (chain := choice(sweep.activity, op, slot))}
+    chains = {
+        slot: chain for slot in others[:_MOST_CHOICES] if (chain := choice_chain(sweep.activity, op, slot))
+    }
     writes = any(access.EFFECTS.writes for access in accesses)
     if through_memory or len(chains) < len(others) or (chains and writes):
         return _backward(sweep, op, active)
     if not chains:
         return _in_order(sweep, op)
     sums = _in_order(sweep, op) if others != active else lambda _: None
-    chosen = _chosen(sweep, op, chains)
+    chosen = _winners_only(sweep, op, chains)
 
     def pullback(outer: Cotangents) -> None:
         chosen(outer)  # It takes its own seeds, and leaves those of the sums.
@@ -86,7 +88,7 @@ def _in_order(sweep: Sweep, op: k.LoopOp) -> OpPullback:
             sweep.b.location = op.location
             return following + sums.end_trip(counter, sums.add(carried[len(initial) :], inner))
 
-        sums.hand_over(sweep.b.loop(count, initial + sums.initial, trip)[len(initial) :], outer)
+        sums.add_to_scope(sweep.b.loop(count, initial + sums.initial, trip)[len(initial) :], outer)
         for value, seed in zip(op.inputs[1:], seeds, strict=True):
             outer.add(value, seed)
 
@@ -99,9 +101,9 @@ def _may_regroup(sweep: Sweep, op: k.LoopOp) -> bool:
     return type(op.parent_op()) is k.FuncOp and not sweep.activity.accesses.invariant.issuperset(controls)
 
 
-def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPullback:
+def _winners_only(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPullback:
     """Slots that were last replaced in the same trip are reversed together."""
-    b, search, slots = sweep.b, Search(sweep.replay, op, chains), list(chains)
+    b, search, slots = sweep.b, WinnerSearch(sweep.replay, op, chains), list(chains)
 
     def pullback(outer: Cotangents) -> None:
         seeds = [Expr(b, seed) for seed in outer.dense([op.outputs[slot] for slot in slots])]
@@ -123,7 +125,7 @@ def _chosen(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPullback:
         results = b.for_(b.constant(len(slots), i32), [*search.numbers, *sums.initial], reverse_winner)
         pairs = zip(search.numbers, seeds, strict=True)
         initial = [where(Expr(b, number).eq(0), seed, 0.0).value for number, seed in pairs]
-        _hand_back(op, slots, sums, [*initial, *results[len(slots) :]], outer)
+        _add_to_outer_scope(op, slots, sums, [*initial, *results[len(slots) :]], outer)
         for slot in slots:
             outer.known.pop(op.outputs[slot], None)
 
@@ -155,7 +157,7 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> OpPullback:
 
         start = [checkpoints.first_top(), *outer.dense([op.outputs[slot] for slot in active]), *sums.initial]
         _, *results = b.for_(checkpoints.length.value, start, trip)
-        _hand_back(op, active, sums, [*kept.whole(results[:own]), *results[own:]], outer)
+        _add_to_outer_scope(op, active, sums, [*kept.whole(results[:own]), *results[own:]], outer)
 
     return pullback
 
@@ -185,7 +187,7 @@ def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
             return _reverse_trip(sweep, op, [counter, *state], active, sums, cotangents)
 
         final = b.for_(trips, outer.dense([op.outputs[slot] for slot in active]) + sums.initial, trip)
-        _hand_back(op, active, sums, final, outer)
+        _add_to_outer_scope(op, active, sums, final, outer)
 
     return pullback
 
@@ -206,10 +208,10 @@ def _reverse_trip(
     return carried + sums.add(cotangents[len(active) :], inner)
 
 
-def _hand_back(
+def _add_to_outer_scope(
     op: k.LoopOp, active: list[int], sums: FreeSums, cotangents: Sequence[Value], outer: Cotangents
 ) -> None:
     """Give the scope around a loop the cotangents from before its first trip."""
-    sums.hand_over(cotangents[len(active) :], outer)
+    sums.add_to_scope(cotangents[len(active) :], outer)
     for slot, cotangent in zip(active, cotangents, strict=False):
         outer.add(op.inputs[1 + slot], cotangent)

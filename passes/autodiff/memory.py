@@ -26,24 +26,24 @@ def activity(graph: ActivityGraph, op: k.AccessOp) -> None:
 
 
 def load_tangent(forward: TangentBuilder, op: k.LoadOp) -> None:
-    if op.array in forward.mirrors and any(map(forward.activity.is_active, op.outputs)):
-        tangents = forward.b.load(forward.values[forward.mirrors[op.array]], forward.new(op.indices))
+    if op.array in forward.tangent_arrays and any(map(forward.activity.is_active, op.outputs)):
+        tangents = forward.b.load(forward.values[forward.tangent_arrays[op.array]], forward.new(op.indices))
         forward.tangents.update(zip(op.outputs, tangents, strict=True))
 
 
 def store_tangent(forward: TangentBuilder, op: k.StoreOp) -> None:
-    if op.array in forward.mirrors:
-        place = forward.new([forward.mirrors[op.array], *op.indices])
+    if op.array in forward.tangent_arrays:
+        place = forward.new([forward.tangent_arrays[op.array], *op.indices])
         forward.b.make(k.StoreOp, [*place, *forward.dense(op.values)], (), op.attributes)
 
 
 def update_tangent(forward: TangentBuilder, op: k.AccumulateOp | k.AtomicOp) -> None:
     """For an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
-    if op.array not in forward.mirrors or (type(op) is k.AtomicOp and op.kind.data != "add"):
+    if op.array not in forward.tangent_arrays or (type(op) is k.AtomicOp and op.kind.data != "add"):
         return
     if any(value in forward.tangents for value in op.values):
-        mirror, *indices = forward.new([forward.mirrors[op.array], *op.indices])
-        forward.b.accumulate(mirror, indices, forward.dense(op.values))
+        tangent_array, *indices = forward.new([forward.tangent_arrays[op.array], *op.indices])
+        forward.b.accumulate(tangent_array, indices, forward.dense(op.values))
 
 
 def load_adjoint(sweep: Sweep, op: k.LoadOp) -> OpPullback | None:

@@ -72,12 +72,12 @@ class Registry:
 
 
 def unsupported(
-    func: k.FuncOp, activity: ActivityGraph, verdicts: Mapping[type[Op], Unsupported]
+    func: k.FuncOp, activity: ActivityGraph, refusals: Mapping[type[Op], Unsupported]
 ) -> Iterator[tuple[Op, str]]:
     """The ops of a kernel that one mode's `verdicts` refuse, each with the reason."""
     for op in walk(func.block):
-        if (verdict := verdicts.get(type(op))) and verdict.when(activity, op):
-            yield op, verdict.reason
+        if (refusal := refusals.get(type(op))) and refusal.when(activity, op):
+            yield op, refusal.reason
 
 
 def _no_flow(graph: ActivityGraph, op: Op) -> None:

@@ -37,9 +37,9 @@ class PlanResiduals(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         has_atomics = any(type(op) is k.AtomicOp and op.output.first_use for op in walk(func.block))
         if has_atomics or Activity(func).clobbered:
-            trial = func.clone()
-            originals = dict(zip(walk(trial.block), walk(func.block), strict=True))
-            for op in differentiate(trial, Activity(trial)):
+            clone = func.clone()
+            originals = dict(zip(walk(clone.block), walk(func.block), strict=True))
+            for op in differentiate(clone, Activity(clone)):
                 originals[op].attributes["residual"] = UnitAttr()
 
 

@@ -65,5 +65,5 @@ def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> l
     sweep = Sweep(replay, activity, new_shadows, REGISTRY.adjoint, stack_bytes)
     sweep.block(func.block, b.entry.args, (), sweep.cotangents())
     set_body(func, b)
-    needed = live(func) if replay.guesses else set()
-    return list(dict.fromkeys(op for guess, op in replay.guesses.items() if guess in needed))
+    needed = live(func) if replay.placeholders else set()
+    return list(dict.fromkeys(op for placeholder, op in replay.placeholders.items() if placeholder in needed))

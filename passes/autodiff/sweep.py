@@ -27,7 +27,7 @@ class Replay(Rebuilder):
     def __init__(self, b: Builder, values: Mapping[Value, Value], clobbered: set[Op]) -> None:
         super().__init__(b, values)
         self._clobbered = clobbered
-        self.guesses: dict[Op | None, Op] = {}
+        self.placeholders: dict[Op | None, Op] = {}
         """For each load that may not give what the launch saw, the op that it stands in for."""
         self.shortcuts: dict[Op, Callable[[], Sequence[Value]]] = {}
         """Other ways to get the results of some loops, which `Checkpoints` offers while it can."""
@@ -38,9 +38,9 @@ class Replay(Rebuilder):
     def recompute(self, op: Op) -> Sequence[Value]:
         """Copy an op, or leave it out if it only has a side effect. One that allows neither is refused."""
         if isinstance(op, k.AccessOp) and (type(op) is k.AtomicOp or op in self._clobbered):
-            guess = self.b.load(self.values[op.array], self.new(op.indices))
-            self.guesses[producer(guess[0])] = op
-            return guess
+            placeholder = self.b.load(self.values[op.array], self.new(op.indices))
+            self.placeholders[producer(placeholder[0])] = op
+            return placeholder
         if type(op) is k.RecordedOp:
             return self.new(op.inputs[-1:])
         if op.EFFECTS.writes and not op.regions and (effects := op.side_effects()):

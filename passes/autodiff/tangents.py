@@ -27,7 +27,7 @@ class TangentBuilder(Rebuilder):
         self.activity = activity
         self.tangents: dict[Value, Value] = {}
         """By the old value. One that is absent is zero."""
-        self.mirrors: Mapping[Value, Value] = {}
+        self.tangent_arrays: Mapping[Value, Value] = {}
         """The array that holds the tangents of each array that has any. Other arrays hold constants."""
 
     def dense(self, values: Sequence[Value]) -> list[Value]:

@@ -29,12 +29,12 @@ from kerngrad.protocol.code import Role
 
 def tangent(forward: TangentBuilder, op: k.MarkWinnerOp) -> None:
     """Store the tangent of the marked value, if the element still has that value."""
-    if op.array not in forward.mirrors:
+    if op.array not in forward.tangent_arrays:
         return
     locks = _required_table(forward.activity.accesses.func, Role.OWNER, op.array, op, "forward")
-    mirror, *indices = forward.new([forward.mirrors[op.array], *op.indices])
+    tangent_array, *indices = forward.new([forward.tangent_arrays[op.array], *op.indices])
     rest = [*forward.dense(op.values), *forward.new([op.array, *op.values, locks])]
-    forward.b.indexed(k.CompareAndStoreOp, mirror, indices, rest, compare=op.compare.data)
+    forward.b.indexed(k.CompareAndStoreOp, tangent_array, indices, rest, compare=op.compare.data)
 
 
 def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> OpPullback | None:

@@ -46,9 +46,9 @@ class CheckNan(ThreadPass):
         b = fresh_body(func)
         tracker = _OriginTracker(b, shadows)
         tracker.block(func.block, b.entry.args)
-        verdict = tracker.verdict()
+        reported_origin = tracker.reported_origin()
         for number, b.location in tracker.lines.values():
-            refuse_derivative(func, verdict.eq(number), _MESSAGE)
+            refuse_derivative(func, reported_origin.eq(number), _MESSAGE)
         set_body(func, b)
 
 
@@ -60,12 +60,12 @@ class _OriginTracker(Rebuilder):
         self._zero = b.constant(0, i32)
         self._origins: dict[Value, Value] = {}
         """For each new float, and for each new local of floats a local of origins."""
-        (self._verdict,) = b.make(k.LocalOp, (), [local_type(i32, 1)])
-        b.set(self._verdict, self._zero, self._zero)
+        (self._reported,) = b.make(k.LocalOp, (), [local_type(i32, 1)])
+        b.set(self._reported, self._zero, self._zero)
 
-    def verdict(self) -> Expr:
+    def reported_origin(self) -> Expr:
         """The origin of the first non-finite value that the thread has written to a shadow."""
-        return Expr(self.b, self.b.get(self._verdict, self._zero))
+        return Expr(self.b, self.b.get(self._reported, self._zero))
 
     def op(self, op: Op) -> Sequence[Value]:
         b, operands = self.b, self.new(op.inputs)
@@ -88,7 +88,7 @@ class _OriginTracker(Rebuilder):
             b.set(self._origins[operands[0]], operands[1], self._origin(operands[2]))
         elif isinstance(op, k.AccessOp) and op.array in self._shadows and op.EFFECTS.writes:
             origins = [self._origin_of_result(value, [self._origin(value)]) for value in self.new(op.values)]
-            b.set(self._verdict, self._zero, self._first([self.verdict().value, *origins]))
+            b.set(self._reported, self._zero, self._first([self.reported_origin().value, *origins]))
         for result in results:
             if type(op) not in (k.ConstantOp, k.LocalOp) and is_float(result.type) and result not in operands:
                 self._origins[result] = self._origin_of_result(result, self._inherited(op, operands))

@@ -63,8 +63,8 @@ class InspectWrites(ThreadPass):
         inspector.block(func.block, inspector.b.entry.args)
         set_body(func, inspector.b)
         needed = live(func)
-        for guess, op in inspector.guesses.items():
-            if guess in needed:
+        for placeholder, op in inspector.placeholders.items():
+            if placeholder in needed:
                 raise self.refuse(op, "where the kernel writes depends on this, which depends on its writes")
 
 

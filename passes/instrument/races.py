@@ -13,7 +13,7 @@ from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_b
 from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read
-from kerngrad.passes.analysis.races import race_check_slice, race_kind, suspects
+from kerngrad.passes.analysis.races import race_check_slice, race_kind, race_sites
 from kerngrad.passes.legalize.atomics import updated
 from kerngrad.protocol.code import Role
 from kerngrad.protocol.index_expr import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
@@ -61,7 +61,7 @@ class MarkAccesses(ThreadPass):
 
     def run(self, func: k.FuncOp) -> None:
         accesses = Accesses(func)
-        if len(suspects(accesses)) >> SITE_BITS:
+        if len(race_sites(accesses)) >> SITE_BITS:
             raise self.refuse(func, "the kernel has too many accesses")
         run = _InstrumentedRun(accesses)
         run.run_sample()
@@ -91,7 +91,7 @@ class _InstrumentedRun(Rebuilder):
     def __init__(self, accesses: Accesses) -> None:
         self.func = func = accesses.func
         self.accesses, self.needed = accesses, race_check_slice(accesses)
-        self.sites = {op: n for n, op in enumerate(suspects(accesses))}
+        self.sites = {op: n for n, op in enumerate(race_sites(accesses))}
         self.numbers = {array: n for n, array in enumerate(func.arrays)}
         self.rank = func.integer("rank")
         every = [op for members in accesses.by_group.values() for op in members]
@@ -108,7 +108,7 @@ class _InstrumentedRun(Rebuilder):
         extras = [func.add_array(type, k.Extra(Role.MARKS, n)) for n, type in enumerate(types)]
         b = fresh_body(func)
         super().__init__(b, dict(zip(func.block.args, b.entry.args, strict=True)))
-        self.state, self.sample, self.places, self.table, self.meetings = (_Words(self, a) for a in extras)
+        self.state, self.sample, self.places, self.table, self.found_races = (_Words(self, a) for a in extras)
 
     def run_sample(self) -> None:
         b, state = self.b, self.state
@@ -117,7 +117,7 @@ class _InstrumentedRun(Rebuilder):
             state[State.NEXT, 0] = self.position + 1
             state[State.FUEL, 0] = state[State.ALLOWANCE, 0]
             state[State.PATIENCE, 0], state[State.ACQUIRED, 0] = _PATIENCE, 0
-            self.burn(self.func.block)
+            self.charge_fuel(self.func.block)
             self.block(self.func.block, b.entry.args)
 
         def trip(counter: Value, nothing: Sequence[Value]) -> list[Value]:
@@ -133,7 +133,7 @@ class _InstrumentedRun(Rebuilder):
         self.state[word, 0] = left = self.state[word, 0] - amount
         self.b.check((left >= 0).value, "kernel", f"the instrumented run is out of {word.name.lower()}")
 
-    def burn(self, block: Block) -> None:
+    def charge_fuel(self, block: Block) -> None:
         """Pay for one run of a block."""
         cost = 1
         for op in walk(block):
@@ -150,7 +150,7 @@ class _InstrumentedRun(Rebuilder):
         if type(op) is k.LoopOp and op in self.needed:
 
             def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
-                self.burn(op.block)
+                self.charge_fuel(op.block)
                 return self.block(op.block, [counter, *carried])
 
             count, *initial = self.new(op.inputs)
@@ -263,7 +263,10 @@ class _InstrumentedRun(Rebuilder):
             rival = table[row, self.columns[kind]]
 
             def report() -> None:
-                self.meetings[self.sites[op], 2 * n], self.meetings[self.sites[op], 2 * n + 1] = mark, rival
+                self.found_races[self.sites[op], 2 * n], self.found_races[self.sites[op], 2 * n + 1] = (
+                    mark,
+                    rival,
+                )
 
             def report_unless_ordered() -> None:
                 time = table[row, self.columns[f"{kind} time"]]

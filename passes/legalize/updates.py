@@ -47,7 +47,7 @@ class RaiseUpdates(ThreadPass):
         for array in arrays:
             own = [op for op in accesses.by_group[accesses.group[array]] if op.array is array]
             writes = [op for op in own if op.EFFECTS.writes]
-            if not (accesses.are_owned(writes) or _tell_the_thread(accesses, writes)):
+            if not (accesses.are_owned(writes) or _indices_identify_thread(accesses, writes)):
                 shared += own
         if shared and (updates := _Finder(accesses, shared).updates()):
             raiser = _Raiser(func, updates)
@@ -55,7 +55,7 @@ class RaiseUpdates(ThreadPass):
             dce(func)
 
 
-def _tell_the_thread(accesses: Accesses, writes: Sequence[k.AccessOp]) -> bool:
+def _indices_identify_thread(accesses: Accesses, writes: Sequence[k.AccessOp]) -> bool:
     """Whether all writes are at the digits of the thread's index, as with `i, j = divmod(kg.tid(), m)`."""
     (indices, *others), func = {op.indices for op in writes}, accesses.func
     if others or k.layout(writes[0].array).overlapping:

@@ -25,20 +25,22 @@ from kerngrad.protocol.index_expr import Access, AccessSet
 def launch_queries(func: k.FuncOp) -> AccessSet:
     """What a launch has to evaluate to choose the options of `assume`. See `jit/analysis/assumptions.py`."""
     accesses, footprints = Accesses(func), Footprints(func)
-    repeats, doubtful = Repeats(accesses), list[k.AccessOp]()
+    repeats, unproved = Repeats(accesses), list[k.AccessOp]()
     for group in accesses.by_group:
         sums = accesses.of_kind(group, k.AccumulateOp)
-        doubtful += [] if sums else _bit_updates(accesses, group)
+        unproved += [] if sums else _bit_updates(accesses, group)
         if not sums or sums != accesses.with_effect(group, EffectKind.UPDATE) or repeats.are_private(sums):
             continue
         alone = all(op.array is sums[0].array for op in sums) and not k.layout(sums[0].array).overlapping
         if alone and not any(accesses.invariant.issuperset(op.indices) for op in sums):
-            doubtful += sums
+            unproved += sums
     conditions = footprints.checks + [footprints.negation(op.condition) for op in _rare_branches(func)]
     checks = [Access(n, "check", (node,), -1, (), ()) for n, node in enumerate(conditions)]
-    parts = [access for array in func.arrays for access in _parts(repeats, footprints, array)]
-    loops = [access for op in doubtful if op in repeats.nests for access in _loops(repeats, footprints, op)]
-    return footprints.of(doubtful, also=checks + parts + loops)
+    parts = [access for array in func.arrays for access in _prefix_queries(repeats, footprints, array)]
+    loops = [
+        access for op in unproved if op in repeats.nests for access in _loop_queries(repeats, footprints, op)
+    ]
+    return footprints.of(unproved, also=checks + parts + loops)
 
 
 def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
@@ -47,7 +49,7 @@ def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
     return [op for op in ifs if period(op) > 1 and op.blocks[1].first_op is op.blocks[1].last_op]
 
 
-def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Access]:
+def _loop_queries(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Access]:
     """An addition of f32, with the counters of the loops that may bring it back to an element."""
     nest = repeats.nests[cast(k.AccumulateOp, op)]
     for kind, loops in ("revisits", nest.revisiting), ("loops", nest.loops):
@@ -55,7 +57,7 @@ def _loops(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator
         yield footprints.accesses[op]._replace(kind=kind, pins=counters)
 
 
-def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[Access]:
+def _prefix_queries(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[Access]:
     """If all of an array's sums begin with indices that threads share, as `x[t, j]` does: those indices.
 
     Then come the accesses that a launch may show to lie elsewhere, as `u[t % 2]` does from `u[(t + 1) % 2]`.
@@ -68,10 +70,10 @@ def _parts(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[A
     if not (shared := min(len(list(takewhile(accesses.invariant.__contains__, op.indices))) for op in sums)):
         return
     others = [op for op in group if type(op) is not k.AccumulateOp]
-    doubts = [op for op in others if not all(accesses.never_meet(op, sum, True) for sum in sums)]
-    if k.layout(array).overlapping or any(op.array is not array for op in doubts):
-        doubts = []
-    for kind, found in ("part", sums), ("other", doubts):
+    may_meet = [op for op in others if not all(accesses.never_meet(op, sum, True) for sum in sums)]
+    if k.layout(array).overlapping or any(op.array is not array for op in may_meet):
+        may_meet = []
+    for kind, found in ("part", sums), ("other", may_meet):
         for access in (footprints.accesses[op] for op in found):
             yield access._replace(kind=kind, indices=access.indices[:shared], pins=())
 

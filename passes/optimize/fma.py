@@ -60,7 +60,9 @@ def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:
         elif type(op) in (k.AddOp, k.SubOp):
             if all(term in products or k.constant_value(term) == 0 for term in op.inputs):
                 products.add(op.output)
-        elif type(op) is k.MulOp or (isinstance(op, _KEEPING) and not products.isdisjoint(op.inputs)):
+        elif type(op) is k.MulOp or (
+            isinstance(op, _MAGNITUDE_PRESERVING) and not products.isdisjoint(op.inputs)
+        ):
             products.add(op.output)
         if type(op) is k.NegOp or (type(op) is k.MulOp and sum(x in negated for x in op.inputs) == 1):
             negated.add(op.output)
@@ -75,7 +77,17 @@ def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:
     return products, negated
 
 
-_KEEPING = k.NegOp, k.AbsOp, k.CopysignOp, k.SelectOp, k.MinOp, k.MaxOp, k.SplitOp, k.DetachOp, k.RecordedOp
+_MAGNITUDE_PRESERVING = (
+    k.NegOp,
+    k.AbsOp,
+    k.CopysignOp,
+    k.SelectOp,
+    k.MinOp,
+    k.MaxOp,
+    k.SplitOp,
+    k.DetachOp,
+    k.RecordedOp,
+)
 """The ops whose result has the magnitude of an operand."""
 
 

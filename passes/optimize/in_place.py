@@ -18,7 +18,7 @@ from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import dce, hoist, replace, rewrite
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.repeats import Nest, Repeats, most_trips
-from kerngrad.passes.summation import BLOCK, Variable, ends_block, plausible, two_sum
+from kerngrad.passes.summation import BLOCK, Variable, ends_block, two_sum, valid_compensation
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 
 
@@ -32,15 +32,15 @@ def add_in_place(repeats: Repeats) -> None:
     if promoted:
         dce(func)
         repeats = Repeats(Accesses(func))
-    residuals = _residuals(repeats)
+    compensations = _compensation_terms(repeats)
 
     def add(b: Builder, op: k.AccumulateOp) -> Sequence[Value] | None:
         if op.plan is not AccumulationPlan.OWNED:
             return None
         pairs = zip(b.load(op.array, op.indices), op.values, strict=True)
         operands = [(Expr(b, old), Expr(b, term)) for old, term in pairs]
-        if op in residuals:
-            sums = [_compensated(*pair, each) for pair, each in zip(operands, residuals[op], strict=True)]
+        if op in compensations:
+            sums = [_compensated(*pair, each) for pair, each in zip(operands, compensations[op], strict=True)]
         else:
             sums = [old + term for old, term in operands]
         b.store(op.array, op.indices, [each.value for each in sums])
@@ -110,7 +110,7 @@ def _from_outside(loop: k.LoopOp, values: Sequence[Value]) -> dict[Value, Value]
     return found
 
 
-def _residuals(repeats: Repeats) -> dict[Op, list[Variable]]:
+def _compensation_terms(repeats: Repeats) -> dict[Op, list[Variable]]:
     """For each addition that is to be compensated, a residual for each scalar.
 
     They last as long as its indices stay the same, and additions at the same indices share them.
@@ -128,9 +128,9 @@ def _residuals(repeats: Repeats) -> dict[Op, list[Variable]]:
     return found
 
 
-def _compensated(old: Expr, term: Expr, residual: Variable) -> Expr:
-    new, remaining = two_sum(old, term + plausible(residual.get(old.builder), old))
-    residual.set(remaining)
+def _compensated(old: Expr, term: Expr, compensation: Variable) -> Expr:
+    new, remaining = two_sum(old, term + valid_compensation(compensation.get(old.builder), old))
+    compensation.set(remaining)
     return new
 
 

@@ -74,12 +74,12 @@ class Structure:
             at = (home + Expr(b, trip)) & (room - 1)
             seen = before = self._entry(at)
 
-            def claim() -> list[Value]:
+            def try_insert() -> list[Value]:
                 old = Expr(b, b.atomic("cas", self.set, [at.value], key.lift(0).value, key.value))
                 return [where(old.eq(0), key, old).value]
 
             if insert:
-                seen = Expr(b, b.if_(before.eq(0).value, claim, lambda: [before.value])[0])
+                seen = Expr(b, b.if_(before.eq(0).value, try_insert, lambda: [before.value])[0])
             return [(seen.ne(key) & seen.ne(0)).value, where(seen.eq(key), at, -1).value]
 
         def mark_full() -> None:

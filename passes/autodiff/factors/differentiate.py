@@ -43,7 +43,7 @@ class DifferentiateFactors(ThreadPass):
 
 def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity]) -> None:
     """`analyze` says which derivatives are about to be taken."""
-    changed = _share(func)
+    changed = _merge_duplicates(func)
     # From the last to the first, since a slice of one may pass through those that follow it.
     for op in reversed([op for op in walk(func.block) if type(op) is k.FactorsOp]):
         if any(map((activity := analyze(func)).is_active, op.outputs)):
@@ -54,7 +54,7 @@ def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity
         Simplify().run(func)
 
 
-def _share(func: k.FuncOp) -> bool:
+def _merge_duplicates(func: k.FuncOp) -> bool:
     """CSE, which the loops that find the factors hide from the builder. Says whether it merged any.
 
     The values of one call may then go with the vectors of another call on the same matrix.
