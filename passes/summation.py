@@ -1,8 +1,8 @@
 """Long f32 sums that do not lose their terms, as IR. Adjoints and additions in place both build them.
 
-Compensated summation keeps the *residual* of each addition, which is what rounding took off it, and adds
-that to the next term. Blocked summation pays for this only once in `BLOCK` trips of a loop: the terms go to
-a plain partial sum, which is then moved into a compensated total.
+Compensated summation (Kahan's) keeps a *compensation term* for each addition, which is what rounding took off
+it, and adds that to the next term. Blocked summation pays for this only once in `BLOCK` trips of a loop: the
+terms go to a plain partial sum, which is then moved into a compensated total.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,24 +31,25 @@ class Variable:
         b.set(self._local, b.constant(0, i32), value.value)
 
     def absorb(self, partial: Expr) -> Expr:
-        """Add a partial sum, and give the residual, which starts the next partial sum."""
+        """Add a partial sum, and give the compensation term, which starts the next partial sum."""
         total, compensation = two_sum(self.get(partial.builder), partial)
         self.set(total)
         return valid_compensation(compensation, total)
 
 
 def two_sum(total: Expr, term: Expr) -> tuple[Expr, Expr]:
-    """The rounded sum and its residual, which is exact if the term is the smaller."""
+    """The rounded sum and its compensation term, which is exact if `term` is the smaller (Fast2Sum)."""
     rounded = total + term
     return rounded, term - (rounded - total)
 
 
 def valid_compensation(compensation: Expr, total: Expr) -> Expr:
-    """The residual, or zero if it cannot be this total's: after an overflow, say, or a store."""
+    """`compensation`, or zero if it is too large to belong to `total`: after an overflow, say, or a store."""
     return where(abs(compensation) * 2.0**22 < abs(total), compensation, 0.0)
 
 
 def ends_block(b: Builder, counter: Value) -> Value:
+    """Whether the trip with this loop counter is the last of a block."""
     return (Expr(b, counter) & BLOCK - 1).eq(BLOCK - 1).value
 
 

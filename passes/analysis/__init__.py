@@ -1,6 +1,6 @@
-"""Facts about a kernel. Some come with a pass that prints them.
+"""Analyses of a kernel. Some come with a pass that prints their results.
 
-    accesses, footprints       which accesses can meet: from the code alone, and as arithmetic for a launch
+    accesses, footprints       dependence analysis: from the code alone, and as expressions for a launch
     activity, activity_graph   where derivatives flow, by the rules of `autodiff/registry.py`
     exponentials               the values that an `exp` may take out of range
     liveness, numbering        dead code, and value numbering

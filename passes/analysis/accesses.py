@@ -1,4 +1,4 @@
-"""What a kernel's indices prove about which accesses can meet.
+"""Dependence analysis: what a kernel's indices prove about which accesses can meet at one element.
 
 An index is read as a sum of multiples of atoms. The arithmetic wraps, but indices that differ by a
 small constant still differ, and one that has wrapped fails its bounds check first.
@@ -21,10 +21,13 @@ Atom = Value | int
 
 
 class Linear(NamedTuple):
+    """An index in affine form: `offset` plus the sum of each atom times its weight."""
+
     terms: dict[Atom, int]
     offset: int
 
     def plus(self, other: "Linear", factor: int) -> "Linear":
+        """The affine form of `self + factor * other`."""
         terms = dict(self.terms)
         for atom, weight in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor * weight
@@ -87,6 +90,7 @@ class Accesses:
                 self._in_loop.update(value for value in op.outputs if value not in self.invariant)
 
     def _decompose(self, op: Op) -> Linear | None:
+        """The affine form of an op's result. None unless it is linear in integers of 32 bits or more."""
         if any(
             info(value.type).kind not in "iu" or info(value.type).bits < 32
             for value in op.inputs + op.outputs
@@ -106,15 +110,19 @@ class Accesses:
         return forms[0] if kind is k.ConvertOp else None
 
     def linear(self, index: Value) -> Linear:
+        """The affine form of an index. One that cannot be decomposed is an atom by itself."""
         return self._linear.get(index) or Linear({index: 1}, 0)
 
     def of_kind(self, group: int, *kinds: type[k.AccessOp]) -> list[k.AccessOp]:
+        """The accesses to an alias group whose op class is one of `kinds`."""
         return [op for op in self.by_group[group] if type(op) in kinds]
 
     def other_than(self, group: int, kind: type[k.AccessOp]) -> list[k.AccessOp]:
+        """The accesses to an alias group whose op class is not `kind`."""
         return [op for op in self.by_group[group] if type(op) is not kind]
 
     def with_effect(self, group: int, *kinds: EffectKind) -> list[k.AccessOp]:
+        """The accesses to an alias group whose memory effect is one of `kinds`."""
         return [op for op in self.by_group[group] if op.effect in kinds]
 
     def writes(self, group: int) -> list[k.AccessOp]:
@@ -206,6 +214,7 @@ class Accesses:
 
 
 def loop_depth(op: Op) -> int:
+    """The number of loops around an op."""
     depth, parent = 0, op.parent_op()
     while parent is not None:
         depth += type(parent) is k.LoopOp
@@ -214,6 +223,6 @@ def loop_depth(op: Op) -> int:
 
 
 def counted_loop(counter: Value) -> k.LoopOp | None:
-    """The loop whose counter this is, if it is one."""
+    """The loop whose induction variable is `counter`, or None if `counter` is not one."""
     owner = None if producer(counter) else counter.owner.parent_op()
     return owner if type(owner) is k.LoopOp and owner.block.args[0] is counter else None

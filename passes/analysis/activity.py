@@ -1,4 +1,4 @@
-"""Activity: the values that depend on a differentiated input and reach a differentiated output."""
+"""Activity analysis: the values that depend on a differentiated input and reach a differentiated output."""
 
 from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass

@@ -76,6 +76,7 @@ class ActivityGraph:
         return value in self._active
 
     def is_active(self, value: Value) -> bool:
+        """Whether `value` is a float that lies between an active array and a seeded one."""
         return value in self._active and is_float(value.type)
 
     def is_varied(self, array: Value) -> bool:
@@ -83,6 +84,7 @@ class ActivityGraph:
         return not self.varied.isdisjoint([self.start(array), self.written(array)])
 
     def receives_derivative(self, array: Value) -> bool:
+        """Whether the launch writes to `array` something that depends on an active array."""
         return self.written(array) in self.varied
 
     def needs_shadow(self, array: Value) -> bool:
@@ -92,10 +94,10 @@ class ActivityGraph:
         return on_path and is_float(k.layout(array).element) and any(op.array is array for op in touched)
 
     def sources_of(self, values: Iterable[Value]) -> set[Hashable]:
-        """All that passes its derivative on to one of `values`."""
+        """The nodes whose derivatives flow into one of `values`, including those values."""
         return self._graph.upstream(values)
 
     def reached_from(self, source: Value, arrays: Iterable[Value]) -> list[Value]:
-        """Those of `arrays` into which the launch writes something that depends on `source`."""
+        """The members of `arrays` into which the launch writes something that depends on `source`."""
         reached = self._graph.downstream([self.start(source)])
         return [array for array in arrays if self.written(array) in reached]

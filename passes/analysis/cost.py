@@ -10,7 +10,7 @@ from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.types import f32
 
 _ASSUMED_TRIPS = 32
-"""For a loop whose count is not a constant. Guessing high costs less than guessing low."""
+"""The trip count assumed for a loop whose count is not a constant. Too high costs less than too low."""
 
 
 def frequencies(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
@@ -27,7 +27,10 @@ def frequencies(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
 
 
 def period(op: Op) -> int:
-    """64 for an `if` on `n & 63 == 63`, and likewise for other masks of many bits. For anything else, 1."""
+    """For an `if` that a loop seldom takes, the number of trips per trip that takes it. For other ops, 1.
+
+    It is 64 for an `if` on `n & 63 == 63`. Any mask of more than four bits is recognized.
+    """
     test = producer(op.inputs[0]) if type(op) is k.IfOp else None
     masked = producer(test.inputs[0]) if type(test) is k.EqOp else None
     mask = k.constant_value(masked.inputs[1]) if type(masked) is k.AndOp else None
@@ -35,11 +38,15 @@ def period(op: Op) -> int:
 
 
 def instructions(func: k.FuncOp) -> int:
+    """An estimate of the instructions that one thread runs."""
     return sum(times * getattr(op, "COST", len(op.inputs)) for op, times in frequencies(func.block))
 
 
 def collides(func: k.FuncOp) -> bool:
-    """Whether a kernel whose sums are planned adds to f32 elements with atomics, whatever copies it gets."""
+    """Whether a kernel adds to f32 elements with atomics even if it gets private copies of its arrays.
+
+    The kernel must have been through `plan-accumulation`.
+    """
     return any(
         op.values[0].type is f32 and op.plan in (None, AccumulationPlan.ATOMIC)
         if type(op) is k.AccumulateOp
@@ -54,7 +61,7 @@ def plans(func: k.FuncOp) -> set[AccumulationPlan | None]:
 
 
 def additions(func: k.FuncOp) -> list[int]:
-    """For each array, the scalars that a thread adds to it."""
+    """For each array, an estimate of the number of scalars that a thread adds to it."""
     counts = dict.fromkeys(func.arrays, 0)
     for op, times in frequencies(func.block):
         if type(op) is k.AccumulateOp:

@@ -9,9 +9,9 @@ from kerngrad.passes.analysis.graph import Graph
 
 _EXPONENTIAL = (k.ExpOp, k.Exp2Op, k.Expm1Op, k.SinhOp, k.CoshOp, k.PowOp)
 _BACK_IN_RANGE = (k.LogOp, k.Log2Op, k.Log10Op, k.CosOp, k.AcosOp)
-"""These give an ordinary number for a tiny one."""
+"""The functions that give a number of ordinary size for a tiny operand."""
 _NEW_VARIABLES = (k.CustomBeginOp, k.GradBeginOp, k.GradientOp, k.FactorsOp)
-"""Their results are treated like a kernel's arguments: other code accounts for the operands' derivatives."""
+"""Ops whose results count as a kernel's arguments do: other code accounts for the operands' derivatives."""
 
 
 def exponentials(func: k.FuncOp) -> set[Hashable]:

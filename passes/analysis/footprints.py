@@ -33,10 +33,14 @@ def kind_of(op: k.AccessOp) -> str:
 
 
 class _PathCondition(NamedTuple):
+    """What the branches, loops and checks on the way to a point imply there. Its integers number nodes."""
+
     certain: int
+    """The condition under which a thread is sure to reach the point."""
     pins: tuple[tuple[int, int], ...]
+    """Pairs of a launch axis and the value that the thread's index along it must equal."""
     narrowed: dict[int, int]
-    """For a node that the conditions around say something about, one with tighter bounds."""
+    """For each node that the enclosing conditions constrain, a node with tighter bounds."""
 
 
 _NARROWING: dict[tuple[type[Op], bool], tuple[str, str]] = {
@@ -49,11 +53,14 @@ _NARROWING: dict[tuple[type[Op], bool], tuple[str, str]] = {
     (k.EqOp, True): ("same_as", "same_as"),
     (k.NeOp, False): ("same_as", "same_as"),
 }
-"""What each side of a comparison is known to be, if that holds or fails."""
+"""For a comparison and its outcome, how the left operand relates to the right, and the right to the left."""
 
 
 class Footprints:
-    """The index arithmetic of one kernel."""
+    """The index arithmetic of one kernel, as a graph of `IndexExpr` nodes that are known by their numbers.
+
+    The host evaluates the graph for each launch, by interval analysis.
+    """
 
     def __init__(self, func: k.FuncOp) -> None:
         self.nodes: list[IndexExpr] = []
@@ -73,6 +80,7 @@ class Footprints:
         )
 
     def _add(self, node: IndexExpr) -> int:
+        """The number of a node, by hash-consing. Each unknown and loop counter gets a number of its own."""
         if node.op == "unknown" or node.op == "counter" or node not in self._numbers:
             self._numbers[node] = len(self.nodes)
             self.nodes.append(node)
@@ -87,11 +95,13 @@ class Footprints:
             self._of[value] = self._add(node)
 
     def node(self, value: Value) -> int:
+        """The number of the node for an integer or a boolean. One that is not modelled is an unknown."""
         if value not in self._of:
             self._define(value, "unknown")
         return self._of[value]
 
     def negation(self, condition: Value) -> int:
+        """The number of a node that is true where `condition` is false."""
         return self._logic("eq", self.node(condition), self._add(IndexExpr("constant", "bool", literal=(0,))))
 
     def _logic(self, op: str, *operands: int) -> int:
@@ -117,7 +127,7 @@ class Footprints:
                 self._compute(op)
 
     def _rules(self, op: k.CustomOp) -> None:
-        """What the rules of a call load. Only an adjoint does, and where is not worked out."""
+        """Record the loads in a call's custom rules. Only an adjoint makes them, at unknown indices."""
         never = self._add(IndexExpr("constant", "bool", literal=(0,)))
         for rule in filter(None, map(op.rule, k.RULE_KINDS)):
             for load, array in op.loads(rule).items():
@@ -166,6 +176,7 @@ class Footprints:
         return [fact for fact in found if self.nodes[fact[1]].op not in ("constant", "argument", "extent")]
 
     def _narrow(self, number: int, narrowed: dict[int, int], depth: int = 6) -> int:
+        """A copy of a node in which the `narrowed` nodes replace their originals, down to `depth` levels."""
         node = self.nodes[number]
         if number in narrowed or not (narrowed and depth and node.operands) or node.op == "counter":
             return narrowed.get(number, number)
@@ -189,7 +200,10 @@ class Footprints:
     def of(
         self, accesses: Iterable[k.AccessOp], guarded: bool = False, also: Iterable[Access] = ()
     ) -> AccessSet:
-        """These accesses, with only the nodes that they need. Their conditions are kept if `guarded`."""
+        """The `AccessSet` of `accesses` and `also`, with only the nodes that they need.
+
+        Their path conditions are kept if `guarded`.
+        """
         found = [*(self.accesses[op] for op in accesses), *also]
         found = found if guarded else [access._replace(certain=-1, frames=()) for access in found]
         found = list(dict.fromkeys(access._replace(frames=tuple(access.frames)) for access in found))

@@ -8,11 +8,14 @@ from kerngrad.dialects.base import Op, Value
 
 
 class Graph:
+    """A directed graph that answers reachability queries in both directions."""
+
     def __init__(self) -> None:
         self._after: dict[Hashable, list[Hashable]] = defaultdict(list)
         self._before: dict[Hashable, list[Hashable]] = defaultdict(list)
 
     def link(self, sources: Iterable[Hashable], targets: Iterable[Hashable]) -> None:
+        """Add an edge from each source to each target."""
         for source in sources:
             for target in targets:
                 self._after[source].append(target)
@@ -24,9 +27,11 @@ class Graph:
             self.link(sources, targets)
 
     def downstream(self, starts: Iterable[Hashable]) -> set[Hashable]:
+        """The nodes that can be reached from `starts`, including those."""
         return _closure(starts, self._after)
 
     def upstream(self, starts: Iterable[Hashable]) -> set[Hashable]:
+        """The nodes from which one of `starts` can be reached, including those."""
         return _closure(starts, self._before)
 
 
@@ -42,7 +47,7 @@ def _closure(starts: Iterable[Hashable], edges: dict[Hashable, list[Hashable]]) 
 
 
 def merges(op: Op) -> list[tuple[tuple[Value, ...], tuple[Value, ...]]]:
-    """For each result of an `if` or a loop: the two values that merge, and those that they become."""
+    """The phi nodes of an `if` or a loop: for each result, the two values that merge and what they become."""
     if type(op) is k.IfOp:
         return list(zip(zip(*map(k.yielded, op.blocks), strict=True), zip(op.outputs), strict=True))
     if type(op) is k.LoopOp:

@@ -1,4 +1,4 @@
-"""Which ops and values a kernel's effects depend on."""
+"""Liveness for dead code elimination (DCE): which ops and values a kernel's effects depend on."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -13,7 +13,7 @@ from kerngrad.passes.analysis.graph import controls, merges
 def live(
     func: k.FuncOp, values_only: bool = False, roots: Iterable[Op | Value] | None = None
 ) -> set[Op | Value]:
-    """The ops and values that must stay.
+    """The ops and values of a kernel that DCE must keep.
 
     It marks from the effects backward, so a value that only feeds itself around a loop is dead,
     and so is a local that is written and never read. With `values_only`, so is what serves only a derivative.

@@ -10,9 +10,9 @@ from kerngrad.dialects.base import Value, ops, walk
 
 
 class Numbering:
-    """Two values that are in scope at one point, and have the same number, are equal there.
+    """The value numbers of a kernel. Two values with the same number are equal wherever both are in scope.
 
-    Unlike the builder's sharing, this sees through loads, branches and loops, as in `h[bin(x[i])]`.
+    Unlike the builder's CSE, this sees through loads, branches and loops, as in `h[bin(x[i])]`.
     """
 
     def __init__(self, func: k.FuncOp) -> None:
@@ -24,6 +24,7 @@ class Numbering:
         self._visit(func.block, 0)
 
     def of(self, values: Iterable[Value]) -> tuple[int, ...]:
+        """The number of each of `values`."""
         return tuple(self._of[value] for value in values)
 
     def _define(self, values: Iterable[Value], key: Hashable) -> None:

@@ -25,6 +25,7 @@ def enclosing(op: Op) -> Iterator[Op]:
 
 
 def is_read(op: k.AccessOp) -> bool:
+    """Whether any result of an access is used."""
     return any(value.first_use for value in op.outputs)
 
 
@@ -36,7 +37,7 @@ class Ordering:
         self._position = {op: n for n, op in enumerate(walk(accesses.func.block))}
         self._loops = {op: {p for p in enclosing(op) if type(p) is k.LoopOp} for op in self._position}
         self._data, self._control = Graph(), Graph()
-        """From a value to those computed from it. The second also follows branches, loop exits and memory."""
+        """Dependence graphs. `_data` has def-use edges. `_control` adds branches, loop exits and memory."""
         for op in self._position:
             self._link(op)
         self.acquires = [op for op in synchronizing if is_read(op) and self._may_be_a_signal(op)]
@@ -50,7 +51,7 @@ class Ordering:
 
     @classmethod
     def of_marked(cls, accesses: Accesses) -> "Ordering | None":
-        """For a kernel that has been through `order-atomics`. None if its atomics order nothing."""
+        """The ordering of a kernel that has been through `order-atomics`, or None if that marked nothing."""
         marked = [op for each in accesses.by_group.values() for op in each if op.ordered]
         return cls(accesses, marked) if marked else None
 
@@ -79,7 +80,10 @@ class Ordering:
         return next((loop for loop in loops if k.yielded(loop.block)[0] in dependent), None)
 
     def _may_be_a_signal(self, op: k.AccessOp) -> bool:
-        """A plain load of a float is taken for data, unless a loop that computes no float spins on it."""
+        """Whether an access may be how a thread learns of another's progress.
+
+        A plain load of a float is taken for data, unless a loop that computes no float spins on it.
+        """
         if op.EFFECTS.writes or not is_float(op.outputs[0].type):
             return True
         if (loop := self._controlled_loop(op)) is None or any(is_float(value.type) for value in loop.outputs):
@@ -99,7 +103,7 @@ class Ordering:
         return any(self.may_precede(each, op) for each in self._polling)
 
     def _is_lock_free(self, op: k.AccessOp, loop: k.LoopOp) -> bool:
-        """Whether each trip tries something new, as a retry, a probe or a work queue does.
+        """Whether each trip of a polling loop tries something new, as a retry, a probe or a work queue does.
 
         The array must also have no write that could be what unlocks it, which is one without a result.
         """
@@ -113,7 +117,7 @@ class Ordering:
         return advances and all(map(is_read, rivals))
 
     def _pairs(self) -> Iterator[tuple[k.AccessOp, k.AccessOp, list[k.AccessOp]]]:
-        """Accesses whose order matters, if a release follows the first and an acquire precedes the second.
+        """The pairs of accesses whose order matters, if a release and then an acquire come between them.
 
         With each pair come the releases that may follow its first.
         """
@@ -184,7 +188,7 @@ class Ordering:
         return not first.EFFECTS.updates or not counted
 
     def _roots(self, op: k.AccessOp) -> set[Value]:
-        """The values that the indices are sums and products of, but for invariants and loop counters.
+        """The values that an access's indices are polynomials in, except for invariants and loop counters.
 
         A remainder that only picks among a thread's elements, as in `x[2 * i + n % 2]`, is left out too.
         """

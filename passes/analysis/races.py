@@ -1,4 +1,4 @@
-"""Which of a kernel's accesses may take part in a race, for all that its code shows."""
+"""Static race analysis: which of a kernel's accesses may take part in a race, judging by its code alone."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,7 +13,7 @@ from kerngrad.protocol.index_expr import CONFLICTS, OBSERVATION
 
 
 def race_kind(op: k.AccessOp) -> str:
-    """One of `KINDS`. An atomic still counts as one after it has been replaced by something cheaper."""
+    """The member of `KINDS` that an access counts as. An atomic that was demoted still counts as one."""
     atomic = type(op) is k.AtomicOp or (op.EFFECTS.writes and op.relaxed)
     return "atomic" if atomic else kind_of(op)
 
@@ -21,7 +21,7 @@ def race_kind(op: k.AccessOp) -> str:
 def race_sites(
     accesses: Accesses, conflicts: Sequence[tuple[str, str]] = (*CONFLICTS, OBSERVATION)
 ) -> list[k.AccessOp]:
-    """All accesses, in program order, of the arrays in which two threads may make conflicting ones."""
+    """All accesses, in program order, to the arrays in which two threads may make conflicting accesses."""
     found: set[k.AccessOp] = set()
     for members in accesses.by_group.values():
         kinds = set(map(race_kind, members))
@@ -31,7 +31,7 @@ def race_sites(
 
 
 def race_candidates(accesses: Accesses) -> list[k.AccessOp]:
-    """The suspects for which a first launch is preceded by an instrumented run.
+    """The race sites for whose sake a first launch is preceded by an instrumented run.
 
     A load of what only atomics write is among them only if it may pass on a derivative.
     """
@@ -44,7 +44,7 @@ def race_candidates(accesses: Accesses) -> list[k.AccessOp]:
 
 
 def active_atomic_loads(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.AccessOp]:
-    """The loads that may pass on the derivative of what an atomic has left."""
+    """The loads `among` some accesses that may pass on the derivative of what an atomic has written."""
     loads = [op for op in among if type(op) is k.LoadOp and op.relaxed]
     if not loads:
         return []
@@ -53,9 +53,9 @@ def active_atomic_loads(func: k.FuncOp, among: Iterable[k.AccessOp]) -> list[k.A
 
 
 def race_check_slice(accesses: Accesses) -> set[Op | Value]:
-    """The ops and values that decide where the suspects go, and whether their thread gets that far.
+    """The backward slice that decides the indices of the race sites, and whether a thread reaches them.
 
-    A write is among them if such a value may be loaded from its array.
+    A write is in the slice if one of the slice's values may be loaded from its array.
     """
     func, marked = accesses.func, set(race_sites(accesses))
     roots: list[Op | Value] = []

@@ -19,9 +19,9 @@ class Nest(NamedTuple):
 
     loops: Sequence[k.LoopOp]
     depth: int
-    """How many of them its indices depend on. In the others it keeps to one element."""
+    """How many of the loops, from the outermost, its indices depend on. The rest keep to one element."""
     revisiting: Sequence[k.LoopOp]
-    """Of those first loops, the ones whose trips are not known to reach different elements."""
+    """Among the first `depth` loops, those whose trips are not known to reach different elements."""
 
 
 class Repeats:
@@ -37,7 +37,7 @@ class Repeats:
         """For each value, how many of the loops around it may change it."""
         self._scan(accesses.func.block, [])
         self.sites = Counter((op.array, op.indices) for op in self.nests)
-        """How many ops add at the same indices."""
+        """For each array and indices, the number of ops that add there."""
 
     def _scan(self, block: Block, loops: list[k.LoopOp]) -> None:
         depths = self._depths
@@ -64,15 +64,16 @@ class Repeats:
         return False
 
     def are_few(self, sums: Sequence[Op]) -> bool:
-        """Whether the code alone shows that these come back to an element too seldom to lose accuracy."""
+        """Whether the code alone shows that `sums` return to an element too seldom to lose accuracy."""
         nests = [self.nests[cast(k.AccumulateOp, op)] for op in sums if op in self.nests]
         return all(prod(map(most_trips, nest.revisiting)) <= MOST_ROUNDINGS for nest in nests)
 
     def are_private(self, updates: Sequence[k.AccessOp]) -> bool:
-        """Whether these may be made in place, whatever the launch is."""
+        """Whether `updates` may be made in place in any launch, with no race and no loss of accuracy."""
         return self.accesses.are_owned(updates) and self.are_few(updates)
 
 
 def most_trips(loop: k.LoopOp) -> float:
+    """An upper bound on a loop's trip count, which is infinite if the count is not a constant."""
     count: Value = loop.inputs[0]
     return inf if (trips := k.constant_value(count)) is None else max(trips, 0)

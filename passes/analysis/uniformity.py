@@ -1,4 +1,4 @@
-"""Uniformity: the values that may differ between neighbouring threads, which run as SIMD lanes."""
+"""Uniformity (divergence) analysis: the values that may differ between threads that run as SIMD lanes."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -38,6 +38,7 @@ def varying(func: k.FuncOp) -> set[Hashable]:
 
 
 def _regions_between(op: Op, outer: object) -> list[Hashable]:
+    """The ops that enclose `op` and lie inside `outer`."""
     found: list[Hashable] = []
     parent = op.parent_op()
     while parent is not None and parent is not outer:

@@ -11,6 +11,7 @@ from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
 def tangent(forward: TangentBuilder, op: k.IfOp) -> Sequence[Value]:
+    """Copy an `if`, with one more result for the tangent of each active result."""
     active = [n for n, result in enumerate(op.outputs) if forward.activity.is_active(result)]
 
     def side(block: Block) -> list[Value]:
@@ -22,6 +23,7 @@ def tangent(forward: TangentBuilder, op: k.IfOp) -> Sequence[Value]:
 
 
 def adjoint(sweep: Sweep, op: k.IfOp) -> OpPullback | None:
+    """Replay an `if`. Its pullback is an `if` that yields the updated cotangents of the free values."""
     if _is_only_yielded(op):  # Otherwise each `elif` would replay all that follow it.
         sweep.replay.values.update({result: sweep.b.constant(0, result.type) for result in op.outputs})
     else:
@@ -47,5 +49,5 @@ def adjoint(sweep: Sweep, op: k.IfOp) -> OpPullback | None:
 
 
 def _is_only_yielded(op: k.IfOp) -> bool:
-    """Whether it ends a branch of another `if`, whose adjoint has no use for what the branch yields."""
+    """Whether an `if` ends a branch of another `if`, whose adjoint has no use for what the branch yields."""
     return type(op.next_op) is k.YieldOp and type(op.parent_op()) is k.IfOp

@@ -1,4 +1,4 @@
-"""What a loop does with each value that it carries, which decides the form of its adjoint."""
+"""Classifies a loop's carried values as sums, choices or recurrences, which decides its adjoint's form."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
@@ -16,15 +16,16 @@ _Operands = Mapping[type[Op], tuple[int, ...]]
 _ADDENDS: _Operands = {k.AddOp: (0, 1), k.SubOp: (0,), k.FmaOp: (2,), k.SelectOp: (1, 2)}
 """The operands that pass into an op's result with a slope of 1."""
 _CANDIDATES: _Operands = {k.MinOp: (0, 1), k.MaxOp: (0, 1), k.SelectOp: (1, 2)}
-"""Those of which the result is one."""
+"""For min, max and select, the operands that the result may equal."""
 
 
 def is_recurrence(activity: ActivityGraph, op: k.LoopOp) -> bool:
-    """Whether its trips pass derivatives to one another through the values that they carry."""
+    """Whether a loop's trips pass derivatives to one another through the values that they carry."""
     return not all(is_sum(activity, op, slot) for slot in active_slots(activity, op))
 
 
 def active_slots(activity: ActivityGraph, op: k.LoopOp) -> list[int]:
+    """The slots of a loop, which are the positions of its carried values, that have derivatives."""
     return [slot for slot in range(len(op.outputs)) if _carries(activity, op, slot)]
 
 
@@ -37,7 +38,7 @@ class Chain(NamedTuple):
 
     values: set[Value]
     joints: list[tuple[Sequence[Value], int]]
-    """Operands that meet, and how many of them are on the chain if it is a sum."""
+    """Each group of operands that are combined, and how many of them a sum would have on the chain."""
 
 
 def is_sum(activity: ActivityGraph, op: k.LoopOp, slot: int) -> bool:
@@ -54,7 +55,7 @@ def choice_chain(activity: ActivityGraph, op: k.LoopOp, slot: int) -> Chain | No
 
 
 def passthrough_chain(op: k.LoopOp, slot: int) -> Chain | None:
-    """The values through which a trip may hand a carried value on as it is, whatever else it uses it for."""
+    """The values through which a trip may yield a carried value unchanged, whatever other uses that has."""
     values: set[Value] = {op.block.args[1 + slot]}
 
     def scan(block: Block) -> None:
@@ -72,7 +73,10 @@ def passthrough_chain(op: k.LoopOp, slot: int) -> Chain | None:
 
 
 def _chain(activity: ActivityGraph, op: k.LoopOp, slot: int, ways: _Operands) -> Chain | None:
-    """None if the derivative goes into memory, into another slot, or through an operand not among `ways`."""
+    """The chain of the carried value in `slot`, found by following its uses through one trip.
+
+    It is None if the derivative goes into memory, into another slot, or through an operand not among `ways`.
+    """
     pending: list[Value] = [op.block.args[1 + slot]]
     chain = Chain(set(pending), [([k.yielded(op.block)[1 + slot]], 1)])
     while pending:

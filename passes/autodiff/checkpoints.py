@@ -1,4 +1,4 @@
-"""The carried values of each trip of a loop, in reverse order, from a fixed number of slots.
+"""Binomial checkpointing: the carried values of each trip of a loop, in reverse order, in fixed memory.
 
 The slots form a stack of (position, values). The replay of the loop fills them trip by trip, and if
 the loop is short that is all. Otherwise the adjoint starts again from the first slot, and on its way to
@@ -26,7 +26,7 @@ _FEWEST_SLOTS, _MOST_SLOTS = 8, 1024
 
 
 class Checkpoints:
-    """Replays a loop on construction, and keeps what its reversal will need."""
+    """The checkpoint stack of one loop. Constructing it emits the loop's replay, which fills the stack."""
 
     def __init__(self, replay: Replay, loop: k.LoopOp, stack_bytes: int) -> None:
         self.b = b = replay.b
@@ -64,13 +64,18 @@ class Checkpoints:
 
     @contextmanager
     def _shortcut(self, way: Callable[[Op, Value], Sequence[Value]], slot: Value) -> Iterator[None]:
+        """A context in which the replay takes the results of the nested loops from `way`."""
         self._replay.shortcuts.update({inner: partial(way, inner, slot) for inner in self._kept})
         yield
         for inner in self._kept:
             del self._replay.shortcuts[inner]
 
     def recalling(self, top: Value) -> AbstractContextManager[None]:
-        """For the reversal of the trip on top of the stack."""
+        """A context in which to reverse the trip on top of the stack.
+
+        In it the replay reads the kept results of the nested loops, if the loop was short enough to keep
+        them.
+        """
 
         def recall(inner: Op, slot: Value) -> Sequence[Value]:
             def kept() -> list[Value]:
@@ -85,6 +90,7 @@ class Checkpoints:
             self.b.set(stack, slot, value)
 
     def state(self, slot: Value) -> list[Value]:
+        """The carried values that the checkpoint in `slot` holds."""
         return [self.b.get(stack, slot) for stack in self._stacks]
 
     def first_top(self) -> Value:
@@ -123,6 +129,7 @@ class Checkpoints:
         return b.loop(None, [top], step)[0]
 
     def _push(self, top: Expr, position: Expr, target: Expr) -> Value:
+        """Run on from the top checkpoint toward `target`, push a new checkpoint, and give its slot."""
         b, body = self.b, self._loop.block
         stride = _stride(target - position, self._last - top)
 
@@ -137,6 +144,7 @@ class Checkpoints:
 
 
 def _nested_loops(block: Block) -> Iterator[Op]:
+    """The loops in a block, or in its branches, that are not inside another of its loops."""
     for op in ops(block):
         if type(op) is k.LoopOp:
             yield op

@@ -1,4 +1,4 @@
-"""Finds the trip of a loop that last replaced a carried value, as that of the nearest hit does."""
+"""Finds the trip of a loop that last replaced a carried value, such as the argmin of a running minimum."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,8 +15,8 @@ from kerngrad.passes.autodiff.sweep import Replay
 class ChainSlopes:
     """Replays trips of a loop, and tells for each chain whether the trip has kept its value.
 
-    Along a chain goes the slope of each value by the one that was carried in. It is 1 or 0, and it
-    comes from the table of rules, so a tie falls as it does everywhere else.
+    Each value of a chain gets a slope, which is its derivative by the value that was carried in. That is 1 or
+    0, and it comes from the table of rules, so a tie is broken as it is everywhere else.
     """
 
     def __init__(self, replay: Replay, loop: k.LoopOp, chains: Mapping[int, Chain]) -> None:
@@ -53,7 +53,7 @@ class ChainSlopes:
         return self._replay.new(end.inputs)
 
     def _with_slopes(self, op: Op, slots: Sequence[int]) -> Sequence[Value]:
-        """The results of an op, and then the slopes of some of them."""
+        """Replay an op. Gives its results, and then the slopes of the results at the positions `slots`."""
         b, operands = self.b, self._replay.new(op.inputs)
 
         def region(block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
@@ -85,7 +85,10 @@ class ChainSlopes:
 
 
 class WinnerSearch:
-    """Replays a loop on construction, and keeps for each chain the trip that last replaced its value."""
+    """A replay of a loop that records each chain's winner, which is the trip that last replaced its value.
+
+    Constructing it emits the replay.
+    """
 
     def __init__(self, replay: Replay, loop: k.LoopOp, chains: Mapping[int, Chain]) -> None:
         self.b = b = replay.b
@@ -110,11 +113,11 @@ class WinnerSearch:
         results, records = split(b.loop(self._count, initial + no_trip * len(chains), trip))
         replay.values.update(zip(loop.outputs, results, strict=True))
         self.numbers = [record[0] for record in records]
-        """For each chain, its trip as counted from 1. That is 0 if the initial value remains."""
+        """For each chain, its winning trip as counted from 1, or 0 if the initial value remains."""
         self._states = [record[1:] for record in records]
 
     def pick(self, turn: Value, numbers: Sequence[Value]) -> list[Value]:
-        """One of `numbers`, which stand for the chains, and then what was carried into that chain's trip."""
+        """For the chain at position `turn`, its entry in `numbers` and what was carried into its winner."""
         picked, *others = ([number, *state] for number, state in zip(numbers, self._states, strict=True))
         for n, record in enumerate(others, 1):
             is_next = Expr(self.b, turn).eq(n).value
@@ -122,6 +125,9 @@ class WinnerSearch:
         return picked
 
     def counter(self, number: Value) -> Value:
-        """The clamp changes nothing, but from it a launch can bound the indices that the trip uses."""
+        """The loop counter of the trip with this `number`, clamped to the loop's range.
+
+        The clamp changes nothing, but from it a launch can bound the indices that the trip uses.
+        """
         counter, last = Expr(self.b, number) - 1, Expr(self.b, self._count) - 1
         return counter.apply(k.MaxOp, 0).apply(k.MinOp, last).value

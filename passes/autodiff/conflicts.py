@@ -38,6 +38,7 @@ def conflicting(activity: Activity) -> list[k.AccessOp]:
 
 
 def are_resolved(writes: Sequence[k.AccessOp]) -> bool:
+    """Whether `resolve-write-conflicts` or `mark-disjoint` has dealt with all of `writes`."""
     return all("resolved" in op.attributes for op in writes)
 
 
@@ -136,6 +137,7 @@ class ResolveWriteConflicts(ThreadPass):
 
 
 def _add_table(func: k.FuncOp, role: Role, array: Value) -> None:
+    """Give a kernel the extra array that has `role` for `array`, unless it has one already."""
     if func.extra_array(role, array) is None:
         layout = k.layout(array)
         element = layout.element if role is Role.FINAL else like(layout.element, "u")
@@ -157,14 +159,14 @@ def _loads_after(activity: Activity, writes: Sequence[k.AccessOp]) -> list[k.Acc
 
 
 def _owner_table(b: Builder, func: k.FuncOp, array: Value) -> tuple[Value, Expr]:
-    """The `owner` table of an array, and what this thread is called in it. Zero is nobody."""
+    """The `owner` table of an array, and the number that stands for this thread in it. Zero is no thread."""
     owners = func.extra_array(Role.OWNER, array)
     assert owners is not None
     return owners, thread_number(b, func, k.layout(owners).element) + 1
 
 
 def _store_if_owner(b: Builder, func: k.FuncOp, op: k.StoreOp, whole: bool) -> None:
-    """Claim the elements of a store, as a `whole` or one by one, and store those that this thread gets."""
+    """Try to become the owner of a store's elements, as a `whole` or one by one, and store those obtained."""
     owners, me = _owner_table(b, func, op.array)
     scalars = b.components(op.array, op.indices)
     parts = (
@@ -182,6 +184,7 @@ def _store_if_owner(b: Builder, func: k.FuncOp, op: k.StoreOp, whole: bool) -> N
 
 
 def _mark_if_written(b: Builder, op: k.AtomicOp) -> None:
+    """Emit a `kernel.mark_winner` that runs if the atomic `op` has replaced the element's value."""
     kind, old, value = op.kind.data, Expr(b, op.output), Expr(b, op.values[-1])
     if kind == "exch":
         wrote = b.constant(1, i1)

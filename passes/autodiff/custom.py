@@ -27,6 +27,7 @@ def activity(graph: ActivityGraph, op: k.CustomOp) -> None:
 
 
 def tangent(forward: TangentBuilder, op: k.CustomOp) -> None:
+    """Inline the call's jvp rule."""
     rule = op.rule("jvp")
     assert rule is not None
     arguments = [*forward.new(rule_operands(op)), *forward.dense(op.arguments)]
@@ -35,6 +36,7 @@ def tangent(forward: TangentBuilder, op: k.CustomOp) -> None:
 
 
 def adjoint(sweep: Sweep, op: k.CustomOp) -> OpPullback | None:
+    """Replay the call. Its pullback inlines the vjp rule, or else the transpose of the jvp rule."""
     sweep.repeat(op)
     if not any(map(sweep.activity.is_active, op.outputs)):
         return None
@@ -58,6 +60,7 @@ def rule_operands(op: k.CustomOp) -> list[Value]:
 
 
 def _apply(sweep: Sweep, op: k.CustomOp, rule: k.FuncOp, seeds: Sequence[Value | None]) -> list[Value]:
+    """Inline a vjp rule on the cotangents `seeds`, and give the cotangents of the call's arguments."""
     b = sweep.b
     dense = [seed or b.constant(0.0, result.type) for seed, result in zip(seeds, op.outputs, strict=True)]
     shares = Rebuilder(b, {}).block(rule.block, [*sweep.replay.new(rule_operands(op)), *dense])
@@ -70,6 +73,7 @@ def _apply(sweep: Sweep, op: k.CustomOp, rule: k.FuncOp, seeds: Sequence[Value |
 def _transpose(
     sweep: Sweep, op: k.CustomOp, rule: k.FuncOp, seeds: Sequence[Value | None]
 ) -> list[Value | None]:
+    """Emit the transpose of a jvp rule on the cotangents `seeds`, and give those of the call's arguments."""
     b, tangents = sweep.b, derivatives(op, rule)
     arguments = [*sweep.replay.new(rule_operands(op)), *(b.constant(0.0, t.type) for t in tangents)]
     if any(isinstance(inner, k.ReportOp) for inner in walk(rule.block)):

@@ -32,7 +32,7 @@ class AutodiffForward(ThreadPass):
     name = "autodiff-forward"
 
     order: int = 1
-    """2 if the tangents are to be differentiated again. Points with no second derivative are then refused."""
+    """Set to 2 if the tangents will be differentiated again, to refuse points with no second derivative."""
 
     def run(self, func: k.FuncOp) -> None:
         activity, arrays = Activity(func), func.arrays

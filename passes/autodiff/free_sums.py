@@ -1,4 +1,4 @@
-"""The cotangents that the trips of a loop's adjoint gather for the values from outside the loop.
+"""Accurate sums for the cotangents of a loop's free values, which are those that it uses from outside.
 
 The loop may have added millions of terms to an array, which is accurate, so these sums must be too. Each
 starts from zero, and is added to the outer scope's when the loop ends, so nested loops do not pile up errors.
@@ -22,7 +22,7 @@ class FreeSums:
     """
 
     def __init__(self, sweep: Sweep, loop: k.LoopOp, may_have_locals: bool = True, trips: int = 0) -> None:
-        """`trips` are those of the adjoint, if it does not reverse each of the loop's."""
+        """`trips` is the trip count of the adjoint, if that does not reverse every trip of the loop."""
         self._b = b = sweep.b
         self._values = sweep.free_values(loop)
         long = [value for value in self._values if value.type is f32 and (trips or most_trips(loop)) > BLOCK]
@@ -33,7 +33,7 @@ class FreeSums:
         self.initial = [b.constant(0.0, f64 if value in wide else value.type) for value in self._values]
 
     def add(self, carried: Sequence[Value], trip: Cotangents) -> list[Value]:
-        """The sums with what one trip has found."""
+        """The `carried` partial sums, plus the cotangents that one trip has found."""
         b, terms = self._b, map(trip.known.get, self._values)
         return [
             partial if term is None else b.op(k.AddOp, partial, b.convert(term, partial.type))
@@ -41,10 +41,12 @@ class FreeSums:
         ]
 
     def end_trip(self, counter: Value, carried: Sequence[Value]) -> list[Value]:
+        """The partial sums for the next trip. At the end of a block they move into their totals."""
         totals = {n: self._totals[value] for n, value in enumerate(self._values) if value in self._totals}
         return absorb_blocks(self._b, counter, totals, carried)
 
     def add_to_scope(self, results: Sequence[Value], outer: Cotangents) -> None:
+        """Add the finished sums to the cotangents of the scope around the loop."""
         for value, result in zip(self._values, results, strict=True):
             partial = Expr(self._b, result).convert(value.type)
             total = self._totals.get(value)

@@ -35,7 +35,7 @@ from kerngrad.passes.optimize.simplify import Simplify
 from kerngrad.passes.verify.differentiable import verify_differentiable
 
 _STACK_BYTES = 512
-"""For the checkpoints of one loop. The target is not known yet, and a GPU's thread can spare this much."""
+"""The memory for one loop's checkpoints. The target is not known yet, and a GPU thread can spare this."""
 _FEW_VARIABLES = 3
 """Up to this many forward passes over a recurrence cost no more than its adjoint."""
 
@@ -103,12 +103,13 @@ def _expand(func: k.FuncOp, kernel: k.FuncOp, waiting: Sequence[k.FuncOp] = ()) 
 
 
 def _innermost(func: k.FuncOp) -> list[k.GradientOp]:
+    """The gradients of a function that have no other gradient inside them."""
     gradients = (op for op in walk(func.block) if type(op) is k.GradientOp)
     return [op for op in gradients if k.GradientOp not in map(type, op.contents())]
 
 
 def _innermost_activity(func: k.FuncOp) -> Activity:
-    """A derivative ends at its own gradient, so one analysis serves all."""
+    """The activity of all innermost gradients at once, since a derivative ends at its own gradient."""
     gradients = _innermost(func)
     return Activity(func, [v for op in gradients for v in op.inputs[1:]], [op.inputs[0] for op in gradients])
 
@@ -120,6 +121,8 @@ def _rules(ops: Sequence[Op], activity: Activity) -> list[tuple[k.CustomOp, k.Fu
 
 
 class _Expander(Rebuilder):
+    """Copies a function, and replaces each gradient that is not `kept` by the ops that compute it."""
+
     def __init__(self, b: Builder, activity: Activity, kept: set[Op | None]) -> None:
         super().__init__(b, {})
         self._activity = activity
@@ -142,7 +145,7 @@ class _Expander(Rebuilder):
         return [singular.singular(Expr(self.b, slope), reached, message).value for slope in slopes]
 
     def _jvp(self, forward: Forward, op: k.GradientOp) -> Expr:
-        """The tangent that `forward` gives the function's value."""
+        """Copy the body of a gradient's function with `forward`, and give the tangent of its value."""
         forward.values.update(self.values)
         for inner in op.body():
             self.b.location = inner.location
@@ -151,6 +154,7 @@ class _Expander(Rebuilder):
         return Expr(self.b, *forward.dense(op.inputs[:1]))
 
     def _slopes(self, op: k.GradientOp, contents: Sequence[Op]) -> Sequence[Value]:
+        """Emit a gradient: as an adjoint, or for a recurrence in a form with no locals, or as both."""
         rules = _rules(contents, self._activity)
         if not self._has_recurrence(contents, rules):
             return self._adjoint(op, loops.adjoint)
@@ -163,6 +167,7 @@ class _Expander(Rebuilder):
         return [self.b.op(k.RecordedOp, *pair) for pair in zip(slower, values, strict=True)]
 
     def _has_recurrence(self, contents: Sequence[Op], rules: Sequence[tuple[k.CustomOp, k.FuncOp]]) -> bool:
+        """Whether a derivative passes through a recurrence in `contents`, or a loop in a jvp rule."""
         for call, rule in rules:
             carriers = set() if call.vjp else dependents(rule, derivatives(call, rule))
             if any(type(op) is k.LoopOp and not carriers.isdisjoint(op.outputs) for op in walk(rule.block)):
@@ -170,6 +175,7 @@ class _Expander(Rebuilder):
         return any(type(op) is k.LoopOp and is_recurrence(self._activity, op) for op in contents)
 
     def _adjoint(self, op: k.GradientOp, loop: AdjointRule) -> list[Value]:
+        """Emit a gradient in reverse mode, with `loop` as the adjoint rule of loops."""
         value, *variables = op.inputs
         rules = REGISTRY.adjoint | {k.LoopOp: loop}
         sweep = Sweep(
@@ -181,7 +187,7 @@ class _Expander(Rebuilder):
         return cotangents.dense(variables)
 
     def _forward_passes(self, op: k.GradientOp) -> Sequence[Value]:
-        """One for each variable, as the trips of a loop."""
+        """Emit a gradient in forward mode, with one pass for each variable, as the trips of a loop."""
         b, variables = self.b, op.inputs[1:]
         zeros = [b.constant(0.0, variable.type) for variable in variables]
 
@@ -218,6 +224,8 @@ class _DifferentiableReplay(Replay):
 
 
 class _Tangents(Forward):
+    """Forward mode that leaves out checks and prints, which the function's own body makes."""
+
     def op(self, op: Op) -> Sequence[Value]:
         return () if isinstance(op, k.ReportOp) else super().op(op)
 

@@ -22,7 +22,9 @@ from kerngrad.passes.summation import BLOCK, Variable, absorb_blocks
 
 
 class KeptSums:
-    """The cotangent of such a slot is a total here, plus the partial sum that the adjoint carries.
+    """Blocked sums for the cotangents of the carried values that a trip may keep.
+
+    Each cotangent is a compensated total, which is held here, plus the partial sum that the adjoint carries.
 
     Each method takes what is carried for all `active` slots, and gives that anew.
     """
@@ -35,7 +37,10 @@ class KeptSums:
         self._totals = {active.index(slot): Variable(sweep.b) for slot in chains}
 
     def seeds(self, arguments: Sequence[Value], carried: Sequence[Value]) -> list[Value]:
-        """For the trip with these arguments. A total goes through it only if it replaces the value."""
+        """The cotangents to pull back through the trip that has these `arguments`.
+
+        A total goes through the trip only if the trip replaces the value.
+        """
         b, seeds = self._b, list(carried)
         slopes = self._slopes.trip(arguments)[1] if self._totals else []
         for (n, total), slope in zip(self._totals.items(), slopes, strict=True):
@@ -45,8 +50,10 @@ class KeptSums:
         return seeds
 
     def end_trip(self, counter: Value, carried: Sequence[Value]) -> list[Value]:
+        """The partial sums for the next trip. At the end of a block they move into their totals."""
         return absorb_blocks(self._b, counter, self._totals, carried)
 
     def whole(self, carried: Sequence[Value]) -> list[Value]:
+        """The complete cotangents: each partial sum plus its total, if it has one."""
         b, totals = self._b, self._totals
         return [(totals[n].get(b) + Expr(b, x)).value if n in totals else x for n, x in enumerate(carried)]

@@ -58,6 +58,8 @@ class LegalizeRules(ThreadPass):
 
 
 class _Legalizer(Rebuilder):
+    """Copies a rule, with a `kernel.scale` for each product or quotient of a derivative and a slope."""
+
     def __init__(self, rule: k.FuncOp, sources: Sequence[Value], opens_calls: bool) -> None:
         super().__init__(fresh_body(rule), {})
         self._dependents = dependents(rule, sources)

@@ -1,4 +1,4 @@
-"""The derivatives of a loop. Forward mode carries a tangent beside each active value. The adjoint varies.
+"""The derivatives of a loop: a tangent beside each active carried value, and three forms of adjoint.
 
 The trips of a sum do not pass derivatives to one another, so its adjoint is one more loop in the same
 order, which stores nothing. A value that trips only keep or replace, such as a minimum, owes its derivative
@@ -22,12 +22,13 @@ from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 _MOST_CHOICES = 16
-"""Each keeps a copy of all that the loop carries."""
+"""The most values whose winning trips are searched for. Each keeps a copy of all that the loop carries."""
 _ADDING = k.AccumulateOp, k.AtomicOp
 """The writes whose adjoints leave the shadow as it is, so that they can be reversed in any order."""
 
 
 def tangent(forward: TangentBuilder, op: k.LoopOp) -> Sequence[Value]:
+    """Copy a loop so that it also carries the tangent of each active value."""
     arguments, is_active = op.block.args[1:], forward.activity.is_active
     active = [n for n, result in enumerate(op.outputs) if is_active(result) or is_active(arguments[n])]
 
@@ -41,6 +42,7 @@ def tangent(forward: TangentBuilder, op: k.LoopOp) -> Sequence[Value]:
 
 
 def adjoint(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
+    """Replay a loop, and choose the form of its adjoint from what it carries and what it writes."""
     if sweep.is_inactive(op):
         sweep.repeat(op)
         return None
@@ -73,6 +75,7 @@ def adjoint(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
 
 
 def _in_order(sweep: Sweep, op: k.LoopOp) -> OpPullback:
+    """The adjoint of a loop's sums: another loop in the same order, with the same seeds for every trip."""
     sweep.repeat(op)
 
     def pullback(outer: Cotangents) -> None:
@@ -102,7 +105,10 @@ def _may_regroup(sweep: Sweep, op: k.LoopOp) -> bool:
 
 
 def _winners_only(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPullback:
-    """Slots that were last replaced in the same trip are reversed together."""
+    """The adjoint of values that trips only keep or replace. It reverses just the last trip to replace each.
+
+    Slots that were last replaced in the same trip are reversed together.
+    """
     b, search, slots = sweep.b, WinnerSearch(sweep.replay, op, chains), list(chains)
 
     def pullback(outer: Cotangents) -> None:
@@ -133,6 +139,7 @@ def _winners_only(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPul
 
 
 def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> OpPullback:
+    """The general adjoint of a loop, which uses checkpoints to reverse its trips from last to first."""
     b = sweep.b
     checkpoints = Checkpoints(sweep.replay, op, sweep.stack_bytes)
 
@@ -163,7 +170,7 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> OpPullback:
 
 
 def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
-    """For a loop that writes nothing. It reaches each trip of a recurrence by starting again from the first.
+    """An adjoint rule for a loop that writes nothing. It recomputes each trip of a recurrence from the first.
 
     That takes quadratic time, but uses no local, so reverse mode can go through the adjoint in turn.
     """

@@ -18,6 +18,7 @@ from kerngrad.passes.autodiff.tangents import TangentBuilder
 
 
 def activity(graph: ActivityGraph, op: k.AccessOp) -> None:
+    """Link the values that an access writes to its array, and the array to the values that it reads."""
     # The value that a compare-and-swap expects is only compared.
     graph.link(op.values[-1:] if type(op) is k.AtomicOp else op.values, [graph.written(op.array)])
     graph.link([graph.start(op.array)], op.outputs)
@@ -38,7 +39,7 @@ def store_tangent(forward: TangentBuilder, op: k.StoreOp) -> None:
 
 
 def update_tangent(forward: TangentBuilder, op: k.AccumulateOp | k.AtomicOp) -> None:
-    """For an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
+    """The tangent of a `+=` or an atomic add. Other atomics leave theirs to a `kernel.mark_winner`."""
     if op.array not in forward.tangent_arrays or (type(op) is k.AtomicOp and op.kind.data != "add"):
         return
     if any(value in forward.tangents for value in op.values):
@@ -65,7 +66,7 @@ def load_adjoint(sweep: Sweep, op: k.LoadOp) -> OpPullback | None:
 
 
 def write_adjoint(sweep: Sweep, op: k.AccessOp) -> OpPullback | None:
-    """For a store or an addition. Any other atomic leaves its derivative to a `kernel.mark_winner`."""
+    """The adjoint of a store or an addition. Other atomics leave theirs to a `kernel.mark_winner`."""
     sweep.repeat(op)
     if op.array not in sweep.shadows or (type(op) is k.AtomicOp and op.kind.data != "add"):
         return None

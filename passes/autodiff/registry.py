@@ -33,11 +33,11 @@ class Unsupported(NamedTuple):
 
 
 class Registry:
-    """The verdicts on ops, in one table for each engine that asks."""
+    """The rules and the refusals of all ops, in one table for each engine that looks them up."""
 
     def __init__(self) -> None:
         self.activity: dict[type[Op], ActivityRule] = {}
-        """It has every registered op."""
+        """The activity rule of each op. Unlike the other tables, this has every registered op."""
         self.tangent: dict[type[Op], TangentRule] = {}
         self.adjoint: dict[type[Op], AdjointRule] = {}
         self.no_tangent: dict[type[Op], Unsupported] = {}
@@ -74,7 +74,7 @@ class Registry:
 def unsupported(
     func: k.FuncOp, activity: ActivityGraph, refusals: Mapping[type[Op], Unsupported]
 ) -> Iterator[tuple[Op, str]]:
-    """The ops of a kernel that one mode's `verdicts` refuse, each with the reason."""
+    """The ops of a kernel that one mode's `refusals` apply to, each with the reason."""
     for op in walk(func.block):
         if (refusal := refusals.get(type(op))) and refusal.when(activity, op):
             yield op, refusal.reason

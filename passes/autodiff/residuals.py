@@ -27,7 +27,7 @@ from kerngrad.protocol.code import Role
 class PlanResiduals(ThreadPass):
     """Mark the values that the forward launch must save for its adjoint.
 
-    It differentiates a copy of the kernel, and sees which of the values in doubt are used.
+    It differentiates a copy of the kernel, and sees which of the values that cannot be recomputed are used.
 
         %slot = kernel.atomic %n[], %one {kind = "add"}    ->    ... {kind = "add", residual}
     """
@@ -73,6 +73,7 @@ class LoadResiduals(ThreadPass):
 
 
 def _word_count(op: Op) -> int:
+    """The number of 32-bit words that an op's results take in a page."""
     return len(op.outputs) * (2 if info(op.outputs[0].type).bits == 64 else 1)
 
 
@@ -122,6 +123,7 @@ class _ResidualRewriter(Carrier):
         )
 
     def _slot(self, op: Op, results: Sequence[Value]) -> Sequence[Value]:
+        """Save or load the results of an op outside any loop, in the thread's element of its `slot` array."""
         slot, thread = self.values[self.slots[op]], [self.b.thread_id(axis) for axis in range(self.rank)]
         if not self.writing:
             return self.b.load(slot, thread)
@@ -129,6 +131,7 @@ class _ResidualRewriter(Carrier):
         return results
 
     def _paged(self, op: Op, results: Sequence[Value]) -> Sequence[Value]:
+        """Save or load the results of an op in a loop, at the cursor, and advance the cursor."""
         b, pages, count = self.b, self.values[self.pages], _word_count(op)
         full = Expr(b, self.carried[1]) > self.page_size - 1 - count
         page, start = b.if_(full.value, self._turn_page, lambda: self.carried)
@@ -143,6 +146,7 @@ class _ResidualRewriter(Carrier):
         return [_join(words[size * n : size * (n + 1)], value).value for n, value in enumerate(results)]
 
     def _turn_page(self) -> list[Value]:
+        """The cursor at the start of the next page, which a writer allocates and a reader looks up."""
         b, pages = self.b, self.values[self.pages]
         link = [self.carried[0], b.constant(self.page_size - 1, i32)]
         if self.writing:
@@ -159,11 +163,13 @@ class _ResidualRewriter(Carrier):
 
 
 def _split(value: Expr) -> list[Expr]:
+    """The bits of a scalar as 32-bit words, the low one first."""
     bits = value if value.type is i1 else value.bit_cast(like(value.type, "u"))
     return [bits.convert(u32), (bits >> 32).convert(u32)] if bits.type is u64 else [bits.convert(u32)]
 
 
 def _join(words: Sequence[Expr], like_this: Value) -> Expr:
+    """The scalar of the type of `like_this` that `_split` turned into `words`."""
     if like_this.type is i1:
         return words[0].ne(0)
     bits = words[0].convert(SCALARS[f"u{info(like_this.type).bits}"])

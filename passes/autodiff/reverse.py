@@ -14,7 +14,7 @@ from kerngrad.passes.verify.differentiable import verify_differentiable
 from kerngrad.protocol.code import Role
 
 _FEW_LOOPS = 4
-"""More loops share the memory that so many would get."""
+"""Up to this many loops each get `stack_bytes` for checkpoints. More loops share that total."""
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,14 @@ class Derivative:
         return Derivative(-self.value)
 
     def paired(self, other: Expr) -> "Derivative":
-        """Times a factor whose zero wins too. A test for that zero would lose the factor's own derivative."""
+        """The product with a factor whose zero also wins over an infinity or a NaN, as a `kernel.pair`.
+
+        An explicit test for that zero would lose the factor's own derivative.
+        """
         return Derivative(self.value.apply(k.PairOp, other))
 
     def when(self, condition: Expr) -> "Derivative":
+        """The derivative where `condition` holds, and zero elsewhere."""
         return Derivative(where(condition, self.value, 0.0))
 
 
@@ -61,7 +65,7 @@ Term = Callable[..., Derivative] | None
 
 
 def _sign(x: Expr) -> Expr:
-    """1 or -1 by the sign bit, so also for zeros."""
+    """The sign of `x` as 1 or -1. It goes by the sign bit, so zeros have one too."""
     return x.lift(1.0).apply(k.CopysignOp, x)
 
 
@@ -70,17 +74,20 @@ def _sqrt_of_one_minus_square(x: Expr) -> Expr:
 
 
 def _product(x: Expr, y: Expr) -> Expr:
-    """For a slope whose limit is zero where one factor is zero and the other infinite."""
+    """`x * y`, for a slope whose limit is zero where one factor is zero and the other infinite."""
     return x.apply(k.PairOp, y)
 
 
 def _is_loaded(x: Expr) -> bool:
-    """An array expression loads its operands, and cannot see whether an earlier launch took an `exp`."""
+    """Whether `x` comes straight from a load.
+
+    An array expression loads its operands, and cannot see whether an earlier launch took an `exp`.
+    """
     return type(producer(x.value)) is k.LoadOp
 
 
 def _times(d: Derivative, factor: Expr) -> Derivative:
-    """Products are too common for each to pay for a second guard."""
+    """`d * factor`, paired only if the factor may vanish: products are too common to guard them all."""
     may_vanish = isinstance(factor, Exponential) or (_is_loaded(factor) and _is_loaded(d.value))
     return d.paired(factor) if may_vanish else d * factor
 
@@ -102,6 +109,7 @@ def _over(numerator: float, x: Expr) -> Expr:
 
 
 def _by_divisor(d: Derivative, r: Expr, x: Expr, y: Expr) -> Derivative:
+    """The term of the quotient `r = x / y` for its divisor, which is `-d * r / y`."""
     if _may_follow_exp(y):
         # The tangent of exp(10 * z) overflows before its value does. The quotient is then negligible.
         d = d.when(d.value.apply(k.IsFiniteOp) | (r * r).ne(0.0))

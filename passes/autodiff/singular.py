@@ -15,7 +15,7 @@ from kerngrad.passes.autodiff.tangents import TangentBuilder
 def singular(
     value: Expr, condition: Expr, message: str, sources: Sequence[Value] = (), order: int = 1
 ) -> Expr:
-    """Build a `kernel.singular`."""
+    """Wrap `value` in a `kernel.singular`: where `condition` holds, it has no derivative of this `order`."""
     if k.constant_value(condition.value) == 0:
         return value
     b, attributes = value.builder, {"order": integer_attr(order), "message": string_attr(message)}
@@ -25,7 +25,7 @@ def singular(
 def refuse_derivative(within: Op, condition: Expr, message: str) -> None:
     """Fail with a `GradientError` that names the thread, where `condition` holds.
 
-    `within` is the kernel or one of its ops. The second line of `message` is the way out.
+    `within` is the kernel or one of its ops. The second line of `message` says how to avoid the error.
     """
     while (parent := within.parent_op()) is not None and isinstance(parent, Op):
         within = parent
@@ -46,7 +46,7 @@ def activity(graph: ActivityGraph, op: k.SingularOp) -> None:
 
 
 def tangent(forward: TangentBuilder, op: k.SingularOp) -> None:
-    """Where the derivative does not exist, the tangent is marked, so that `expand-singular` can follow it."""
+    """Pass the tangent on. Where it does not exist, mark it so that `expand-singular` can follow it."""
     b, order, message = forward.b, op.integer("order"), op.string("message")
     result, condition = Expr(b, *forward.dense([op.value])), Expr(b, forward.values[op.condition])
     if 0 < order <= forward.order:
@@ -59,7 +59,7 @@ def tangent(forward: TangentBuilder, op: k.SingularOp) -> None:
 
 
 def adjoint(sweep: Sweep, op: k.SingularOp) -> OpPullback | None:
-    """A cotangent that is not zero fails the thread, if the first derivative does not exist."""
+    """Pass the cotangent on. Where no first derivative exists, one that is not zero fails the thread."""
     sweep.repeat(op)
     if not sweep.activity.is_active(op.output):
         return None

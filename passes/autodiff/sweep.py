@@ -1,6 +1,6 @@
 """The engine of reverse mode: replay a block, then walk it backward.
 
-Values are recomputed scope by scope and never saved: the adjoint of a region starts by replaying
+Values are rematerialized scope by scope and never saved: the adjoint of a region starts by replaying
 the region. The replay copies everything, and `simplify` later drops what no derivative needed.
 """
 
@@ -28,7 +28,7 @@ class Replay(Rebuilder):
         super().__init__(b, values)
         self._clobbered = clobbered
         self.placeholders: dict[Op | None, Op] = {}
-        """For each load that may not give what the launch saw, the op that it stands in for."""
+        """For each replayed load that may not give what the launch saw, the op that it stands in for."""
         self.shortcuts: dict[Op, Callable[[], Sequence[Value]]] = {}
         """Other ways to get the results of some loops, which `Checkpoints` offers while it can."""
 
@@ -58,15 +58,16 @@ class Cotangents:
         self._activity = activity
         self.known = dict(known)
         self._runs: dict[Value, tuple[Value | None, Value, int]] = {}
-        """For a sum that `add` has made: its whole blocks of terms, the rest, and how many that has."""
+        """For each sum that `add` has made: its whole blocks, the rest, and how many terms the rest has."""
 
     def add(self, primal: Value, cotangent: Value | None) -> None:
+        """Add a term to the cotangent of `primal`, if that is active. None is zero."""
         if cotangent is not None and self._activity.is_active(primal):
             before = self.known.get(primal)
             self.known[primal] = cotangent if before is None else self._extend(before, cotangent)
 
     def _extend(self, before: Value, term: Value) -> Value:
-        """An unrolled loop may give one value thousands of terms, which stay accurate if summed by blocks."""
+        """`before + term`. An unrolled loop may give thousands of terms, which stay accurate if blocked."""
         blocks, rest, count = self._runs.get(before, (None, before, 1))
         if count == BLOCK and term.type is f32:
             blocks, rest, count = before, term, 1
@@ -77,10 +78,12 @@ class Cotangents:
         return total
 
     def dense(self, values: Sequence[Value]) -> list[Value]:
+        """The cotangents of `values`, with zeros for those that have none."""
         return [self.known.get(value) or self._b.constant(0.0, value.type) for value in values]
 
 
 def _sum(b: Builder, total: Value, term: Value) -> Value:
+    """`total + term`, as a subtraction if the term is a negation."""
     negation = producer(term)
     if type(negation) is k.NegOp:
         return b.op(k.SubOp, total, negation.inputs[0])
@@ -119,6 +122,7 @@ class Sweep:
         self.replay.values.update(zip(op.outputs, self.replay.op(op), strict=True))
 
     def cotangents(self, known: Mapping[Value, Value] = {}) -> Cotangents:
+        """The cotangents of a new scope, which start as `known`."""
         return Cotangents(self.b, self.activity, known)
 
     def block(
@@ -139,7 +143,10 @@ class Sweep:
         seeds: Sequence[Value | None],
         cotangents: Cotangents,
     ) -> list[Value]:
-        """The same for some consecutive ops, and `results` that they compute."""
+        """Replay the consecutive ops of `body`, and add to `cotangents` the pullback of `seeds`.
+
+        There is one seed for each of `results`, whose replayed values it gives.
+        """
         pullbacks = []
         for op in body:
             self.b.location = op.location

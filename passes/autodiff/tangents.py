@@ -26,7 +26,7 @@ class TangentBuilder(Rebuilder):
         super().__init__(b, {})
         self.activity = activity
         self.tangents: dict[Value, Value] = {}
-        """By the old value. One that is absent is zero."""
+        """The tangent of each value of the original code. One that is absent is zero."""
         self.tangent_arrays: Mapping[Value, Value] = {}
         """The array that holds the tangents of each array that has any. Other arrays hold constants."""
 
@@ -35,7 +35,7 @@ class TangentBuilder(Rebuilder):
         return [self.tangents.get(value) or self.b.constant(0.0, value.type) for value in values]
 
     def split(self, old: Sequence[Value], active: Sequence[int], new: Sequence[Value]) -> Sequence[Value]:
-        """The copies of `old`, with which `new` starts. The rest are the tangents of the `active` ones."""
+        """Give the copies of `old`, which start `new`, and keep the rest as the `active` ones' tangents."""
         self.tangents.update(zip([old[n] for n in active], new[len(old) :], strict=True))
         return new[: len(old)]
 

@@ -11,8 +11,8 @@ value can. Of those exactly one carries the derivative: in forward mode the last
 reverse the first to take the cotangent. With only `min` or only `max`, there is just one such thread.
 
 A value that is overwritten still matters if its thread loaded it first. Forward mode has stored its tangent
-by then. For reverse mode the load claims the element, which without a race no other thread writes, and all
-marks of an element that has a `final_owner` count.
+by then. For reverse mode the load makes its thread the owner of the element, which without a race no other
+thread writes, and all marks of an element that has a `final_owner` count.
 """
 
 from kerngrad.dialects import kernel as k
@@ -64,6 +64,7 @@ def adjoint(sweep: Sweep, op: k.MarkWinnerOp | k.CompareAndStoreOp) -> OpPullbac
 
 
 def _required_table(func: k.FuncOp, role: Role, array: Value, op: k.AccessOp, mode: str) -> Value:
+    """The extra array that has `role` for `array`. It is an error if the kernel has none."""
     if (table := func.extra_array(role, array)) is None:
         message = f"{op.name} has no {role} array: run resolve-write-conflicts{{mode={mode}}} first"
         raise CompileError(message, frames(op.location))

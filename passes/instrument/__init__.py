@@ -1,4 +1,4 @@
-"""Variants of a kernel that find something out about a launch.
+"""Instrumentation: variants of a kernel that find something out about a launch.
 
     inspector, lists   where a launch is about to write, and the list in which it says so
     races              an instrumented run of some threads, which finds races

@@ -53,13 +53,15 @@ class CheckNan(ThreadPass):
 
 
 class _OriginTracker(Rebuilder):
+    """Copies an adjoint, and computes beside each float its origin, as taint tracking does."""
+
     def __init__(self, b: Builder, shadows: set[Value]) -> None:
         super().__init__(b, {})
         self.lines: dict[object, tuple[int, LocationAttr]] = {}
         self._shadows = shadows
         self._zero = b.constant(0, i32)
         self._origins: dict[Value, Value] = {}
-        """For each new float, and for each new local of floats a local of origins."""
+        """The origin of each new float, and for each new local of floats a local of origins."""
         (self._reported,) = b.make(k.LocalOp, (), [local_type(i32, 1)])
         b.set(self._reported, self._zero, self._zero)
 
@@ -95,6 +97,7 @@ class _OriginTracker(Rebuilder):
         return results
 
     def _inherited(self, op: Op, operands: Sequence[Value]) -> list[Value]:
+        """The origins that an op's results take over from its operands."""
         if type(op) is k.GetOp:
             return [self.b.get(self._origins[operands[0]], operands[1])]
         if type(op) is k.SelectOp:
@@ -102,6 +105,7 @@ class _OriginTracker(Rebuilder):
         return [self._origin(operand) for operand in operands]
 
     def _origin_of_result(self, value: Value, inherited: Sequence[Value]) -> Value:
+        """The origin of `value`: 0 if it is finite, or else the first one `inherited`, or else this line."""
         b = self.b
         line = tuple((frame.filename, frame.lineno) for frame in frames(b.location))
         number, _ = self.lines.setdefault(line, (len(self.lines) + 1, b.location))
@@ -109,7 +113,7 @@ class _OriginTracker(Rebuilder):
         return b.select(b.op(k.IsFiniteOp, value), self._zero, origin)
 
     def _first(self, origins: Sequence[Value]) -> Value:
-        """The first that is not 0."""
+        """The first of `origins` that is not 0, or 0 if all are."""
         found = Expr(self.b, origins[-1])
         for origin in (Expr(self.b, each) for each in reversed(origins[:-1])):
             found = where(origin.eq(0), found, origin)

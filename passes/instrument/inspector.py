@@ -69,6 +69,8 @@ class InspectWrites(ThreadPass):
 
 
 class _Inspector(Replay):
+    """Replays a kernel, with a report in place of each write to the arrays that are inspected."""
+
     def __init__(
         self, func: k.FuncOp, clobbered: set[Op], targets: dict[Value, ScalarList | None], checks: str
     ) -> None:

@@ -10,7 +10,10 @@ from kerngrad.protocol.code import Role
 
 
 class ScalarList:
-    """Adds three arrays to a kernel: the list's length, each entry's indices, and each entry's value."""
+    """A list of some scalars of one array. Constructing it adds three arrays to the kernel.
+
+    They hold the list's length, each entry's indices, and each entry's value.
+    """
 
     def __init__(self, func: k.FuncOp, position: int) -> None:
         layout = k.layout(func.arrays[position])

@@ -1,4 +1,4 @@
-"""An instrumented run of a launch, which finds threads that race and writes none of the kernel's arrays."""
+"""Dynamic race detection: an instrumented run of a launch, which writes none of the kernel's arrays."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _OPS_PER_SCALAR = 32
 """What a look into the table costs, in fuel."""
 _PATIENCE = 16
-"""No other thread runs meanwhile, so a wait that does not end at once will never end."""
+"""The pauses that a thread may make. No other runs meanwhile, so a wait that goes on will never end."""
 _AS_ATOMIC: dict[type[Op], str] = {k.StoreOp: "exch", k.AccumulateOp: "add"}
 """For each plain write, the kind of atomic that leaves the same value."""
 
@@ -32,8 +32,8 @@ class MarkAccesses(ThreadPass):
     """Turn a kernel into one thread that runs a sample of its threads in turn, and notes where they meet.
 
     A hash table has a row for each scalar that they touch, found by its address. The row keeps the first
-    access of each kind, so that a later thread finds its rival there. If the scalar may decide an index
-    or a branch, the row also keeps what was written to it, in place of the array.
+    access of each kind, so that a later thread finds a conflicting access, its rival, there. If the scalar
+    may decide an index or a branch, the row also keeps what was written to it, in place of the array.
 
     Any sample that is run so is a possible start of the launch, so each race that it finds is real. A
     thread that fails a check, waits, or runs out of fuel stops the run, which the host then resumes.
@@ -48,11 +48,11 @@ class MarkAccesses(ThreadPass):
         marks 1   for each thread of the sample its indices, and the time of its last release
         marks 2   for each array its address, and the stride of each axis
         marks 3   the table
-        marks 4   for each suspect and each of `KINDS`, its mark and a rival's, or zeros
+        marks 4   for each race site and each of `KINDS`, its mark and a rival's, or zeros
 
                                        kernel.loop %position < %sample {
         %v = kernel.load %x[%j]  ->      %row = (that of the address of %x[%j])
-                                         kernel.if %stored_by_another { (note the meeting) }
+                                         kernel.if %stored_by_another { (record the race) }
                                          kernel.if %not_loaded_yet { kernel.store %marks_3_[%row, %c], %mark }
                                        }
     """
@@ -70,7 +70,7 @@ class MarkAccesses(ThreadPass):
 
 
 class _Words:
-    """A two-dimensional array of the instrumented run's own."""
+    """One of the instrumented run's own arrays of 64-bit words. Indexing it emits a load or a store."""
 
     def __init__(self, run: Rebuilder, array: Value) -> None:
         self._b, self._array = run.b, run.values[array]
@@ -85,8 +85,10 @@ class _Words:
 
 
 class _InstrumentedRun(Rebuilder):
+    """Builds the body that `mark-accesses` gives a kernel."""
+
     position: Expr
-    """That of the present thread in the sample."""
+    """The position in the sample of the thread that is being run."""
 
     def __init__(self, accesses: Accesses) -> None:
         self.func = func = accesses.func
@@ -111,6 +113,7 @@ class _InstrumentedRun(Rebuilder):
         self.state, self.sample, self.places, self.table, self.found_races = (_Words(self, a) for a in extras)
 
     def run_sample(self) -> None:
+        """Emit the loop that runs the sample's threads in turn, until the sample or the budget ends."""
         b, state = self.b, self.state
 
         def run_thread() -> None:
@@ -134,7 +137,7 @@ class _InstrumentedRun(Rebuilder):
         self.b.check((left >= 0).value, "kernel", f"the instrumented run is out of {word.name.lower()}")
 
     def charge_fuel(self, block: Block) -> None:
-        """Pay for one run of a block."""
+        """Take the cost of one run of a block from the thread's fuel and from the run's budget."""
         cost = 1
         for op in walk(block):
             scalars = len(op.outputs + op.values) if isinstance(op, k.AccessOp) and op in self.sites else 0
@@ -164,6 +167,7 @@ class _InstrumentedRun(Rebuilder):
         return self.access(op) if isinstance(op, k.AccessOp) else super().op(op)
 
     def access(self, op: k.AccessOp) -> Sequence[Value]:
+        """Emit an access: advance the logical clocks, mark it if it may race, and perform it if needed."""
         b, ordered = self.b, op.ordered
         scalars = b.components(self.values[op.array], self.new(op.indices))
         rows = [self.row(self.address(op, indices)) for indices in scalars] if ordered else []
@@ -206,6 +210,7 @@ class _InstrumentedRun(Rebuilder):
         return old.value
 
     def address(self, op: k.AccessOp, indices: Sequence[Value]) -> Expr:
+        """The byte address of the scalar at `indices` in the array of `op`."""
         number = self.numbers[op.array]
         address = self.places[number, 0]
         for axis, index in enumerate(indices, 1):
@@ -240,7 +245,10 @@ class _InstrumentedRun(Rebuilder):
             yield from [(numbers[0], len(numbers))] if numbers and packed else [(n, 1) for n in numbers]
 
     def mark_run(self, op: k.AccessOp, start: Expr, count: int) -> None:
-        """Where arrays of different types overlap, each piece as large as their smallest scalar is marked."""
+        """Mark an access to `count` adjacent scalars from the address `start`.
+
+        Where arrays of different types overlap, each piece as large as their smallest scalar is marked.
+        """
         members = self.accesses.by_group[self.accesses.group[op.array]]
         unit = min(info(k.layout(each.array).element).size for each in members)
         pieces = count * info(k.layout(op.array).element).size // unit
@@ -255,6 +263,10 @@ class _InstrumentedRun(Rebuilder):
             self.b.for_(start.lift(pieces).value, (), mark_piece)
 
     def mark(self, op: k.AccessOp, row: Expr, present: set[str]) -> None:
+        """Record an access in a row of the table, and report its races with those that are there already.
+
+        `present` has the kinds of access that the kernel makes to its alias group.
+        """
         b, table, own, me = self.b, self.table, race_kind(op), self.position + 1
         mark = me << SITE_BITS | self.sites[op]
         guarded = self.ordering and (op.ordered or self.ordering.is_guarded(op))

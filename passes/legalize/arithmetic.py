@@ -35,6 +35,7 @@ class LegalizeArithmetic(KernelPass):
 
 
 def _floordiv(x: Expr, y: Expr) -> Expr:
+    """Python's `x // y`, which rounds down, in terms of a division that truncates and never traps."""
     if is_float(x.type):
         return _float_floordiv(x, y)
     if (exponent := _exponent(y)) is not None:
@@ -54,6 +55,7 @@ def _floordiv(x: Expr, y: Expr) -> Expr:
 
 
 def _mod(x: Expr, y: Expr) -> Expr:
+    """Python's `x % y`, which has the sign of `y`."""
     if is_float(x.type):
         remainder = x.apply(k.FmodOp, y)
         moved = where(_signs_differ(remainder, y), remainder + y, remainder)
@@ -91,7 +93,10 @@ def _float_floordiv(x: Expr, y: Expr) -> Expr:
 
 
 def _convert(b: Builder, op: k.ConvertOp) -> Sequence[Value] | None:
-    """Saturate with selects. LLVM has an intrinsic for that, but on x86 it works one lane at a time."""
+    """Expand a float-to-integer conversion so that it saturates, by selects.
+
+    LLVM has an intrinsic for that, but on x86 it works one lane at a time.
+    """
     x, target = Expr(b, op.inputs[0]), op.output.type
     if not is_float(x.type) or info(target).kind not in "iu":
         return None

@@ -1,4 +1,4 @@
-"""Atomics on elements that no other thread can touch."""
+"""Demotes the atomics on elements that no other thread can touch to plain loads and stores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,6 +47,7 @@ class DemoteAtomics(ThreadPass):
 
 
 def demote(b: Builder, op: k.AtomicOp) -> Sequence[Value]:
+    """Emit an atomic as a load and then a store or an accumulation, and give the old value."""
     old = Expr(b, b.load(op.array, op.indices)[0])
     marks = {name: each for name, each in op.attributes.items() if name != "kind"}
     if op.kind.data == "add" and old.type is f32 and loop_depth(op):

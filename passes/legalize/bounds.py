@@ -51,6 +51,7 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
 
 
 def _check(b: Builder, array: Value, indices: tuple[Value, ...], name: str) -> None:
+    """Emit a bounds check for each of `indices`, whose message calls the array `name`."""
     rank = k.layout(array).rank
     extents = [b.dim(array, axis) for axis in range(len(k.layout(array).shape))]
     for axis, index in enumerate(indices):

@@ -27,11 +27,15 @@ _ONES: Part = frozenset([None])
 
 
 class Bits(NamedTuple):
+    """The symbolic value of an integer: its sign bit, and all its other bits."""
+
     sign: Part
     rest: Part
 
 
 class Cases(NamedTuple):
+    """The symbolic value of an integer that has one of two patterns, as `test` decides."""
+
     test: Value
     """A boolean, or a mask that counts as true unless it is zero."""
     on_true: "Bits | Cases"
@@ -77,7 +81,7 @@ def _or(x: Part, y: Part) -> Part:
 
 
 def _add(x: Bits, y: Bits) -> Bits:
-    """Without a carry, a sum is an exclusive-or."""
+    """The bits of a sum. They are known only if there is no carry, which makes it an exclusive-or."""
     return Bits(*map(_xor, x, y)) if _ZEROS in (x.rest, y.rest) else Bits(None, None)
 
 
@@ -91,6 +95,7 @@ _BINARY: dict[type[Op], Callable[[Bits, Bits], Bits]] = {
 
 
 def _given(pattern: BitPattern, test: Value, holds: bool) -> BitPattern:
+    """A pattern, simplified by knowing whether `test` holds."""
     if isinstance(pattern, Bits):
         return pattern
     if pattern.test is test:
@@ -99,6 +104,7 @@ def _given(pattern: BitPattern, test: Value, holds: bool) -> BitPattern:
 
 
 def _combine(rule: Callable[[Bits, Bits], Bits], x: BitPattern, y: BitPattern) -> BitPattern:
+    """Apply a binary `rule` to two patterns, case by case."""
     split = x if isinstance(x, Cases) else y
     if isinstance(split, Cases):
         sides = (_combine(rule, _given(x, split.test, v), _given(y, split.test, v)) for v in (True, False))
@@ -112,6 +118,7 @@ def _size(pattern: BitPattern) -> int:
 
 
 def _opaque(value: Value) -> Bits:
+    """The pattern of a value about whose bits nothing is known."""
     return Bits(frozenset([value]), frozenset([value]))
 
 
@@ -128,7 +135,7 @@ class _Raiser(Rebuilder):
                 graph.link([operand for operand in op.inputs if not is_float(operand.type)], op.outputs)
         from_floats = graph.downstream(op.output for op in casts if is_float(op.inputs[0].type))
         self.cast_back: dict[Hashable, LocationAttr] = {}
-        """For integers that are on a round trip, where that ends."""
+        """For each integer on a round trip from a float, the location of the cast back."""
         for op in casts:
             if is_float(op.output.type):
                 self.cast_back |= dict.fromkeys(graph.upstream(op.inputs) & from_floats, op.location)
@@ -179,6 +186,7 @@ class _Raiser(Rebuilder):
         return leave(b.loop(control, enter(initial), lambda i, rest: trip(op.regions[0].block, i, rest)))
 
     def pattern(self, value: Value) -> BitPattern:
+        """The bit pattern of a new integer, which is opaque if nothing has been learned of it."""
         if (number := k.constant_value(value)) is None:
             return self.patterns.get(value) or _opaque(value)
         rest = (1 << info(value.type).bits - 1) - 1
@@ -186,6 +194,7 @@ class _Raiser(Rebuilder):
         return Bits(_ONES if int(number) & rest + 1 else _ZEROS, known)
 
     def learn(self, value: Value) -> Value:
+        """Record the bit pattern of a new integer, unless it has too many cases, and give the value back."""
         op = producer(value)
         if (
             op
@@ -197,6 +206,7 @@ class _Raiser(Rebuilder):
         return value
 
     def derive(self, op: Op) -> BitPattern | None:
+        """The bit pattern of an op's result, from those of its operands, or None if it is not known."""
         kind, operands = type(op), op.inputs
         if not isinstance(op, k.ElementwiseOp):
             return None

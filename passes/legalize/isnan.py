@@ -12,7 +12,7 @@ from kerngrad.dialects.types import like
 class LegalizeIsnan(ThreadPass):
     """Turn isnan, isinf, isfinite and signbit into comparisons.
 
-    Until now they were ops with boolean results, which differentiation passes by. The comparisons
+    Before this pass they are ops with boolean results, which differentiation passes by. The comparisons
     are sound because no later pass, LLVM's included, may assume that NaN and infinity are absent.
 
         %b = kernel.isnan %x    ->    %b = kernel.ne %x, %x

@@ -60,6 +60,7 @@ def _is_constant(value: Value) -> bool:
 
 
 def _numbers(op: Op) -> Sequence[Value]:
+    """The operands of an op, without the condition of a select."""
     return op.inputs[1:] if type(op) is k.SelectOp else op.inputs
 
 
@@ -112,6 +113,7 @@ class _Widener(Rebuilder):
         self._wide: dict[Value, Value] = {}
 
     def wide(self, values: Sequence[Value]) -> list[Value]:
+        """The f64 counterparts of some integers of the original code."""
         return [self._wide.get(value) or self.b.convert(self.values[value], f64) for value in values]
 
     def op(self, op: Op) -> Sequence[Value]:

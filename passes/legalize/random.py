@@ -47,6 +47,8 @@ class ExpandRandom(ThreadPass):
 
 
 class _Expander(Carrier):
+    """Copies a kernel with Threefry in place of each draw, and carries the number of draws so far."""
+
     def __init__(self, func: k.FuncOp, draws: Sequence[Op]) -> None:
         for name in ("seed", "launch"):
             func.add_argument(u64, name)
@@ -65,6 +67,7 @@ class _Expander(Carrier):
 
 
 def _words(number: Expr) -> list[Expr]:
+    """The low and the high 32 bits of a 64-bit number."""
     return [number.convert(u32), (number >> 32).convert(u32)]
 
 
@@ -98,7 +101,7 @@ def _fraction(high: Expr, low: Expr | None, type: Attribute) -> Expr:
 
 
 def _uniform(words: Sequence[Expr], type: Attribute) -> Expr:
-    """The f32 is the f64 cut short, so both are exact and neither rounds up to 1."""
+    """A uniform number in [0, 1). The f32 is the f64 cut short, so both are exact and neither reaches 1."""
     return _fraction(words[0], None if type is f32 else words[1], type)
 
 

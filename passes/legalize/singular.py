@@ -86,6 +86,8 @@ def _followed(op: Op) -> Sequence[Value]:
 
 
 class _Checker(Taint):
+    """Copies a kernel with taints, and checks each where an op that does not pass it on uses its value."""
+
     def __init__(self, func: k.FuncOp, origins: Sequence[k.SingularOp]) -> None:
         sites = {(op.location, op.string("message")): op for op in origins}
         numbers = {site: number for number, site in enumerate(sites, 1)}

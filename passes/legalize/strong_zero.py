@@ -1,4 +1,4 @@
-"""The end of differentiation: its own ops become plain arithmetic."""
+"""Expands autodiff's own ops into plain arithmetic, with strong zeros: 0 times infinity or NaN is 0."""
 
 import math
 from dataclasses import dataclass

@@ -107,6 +107,7 @@ def _carriers(op: Op) -> Sequence[Value]:
 
 
 def _components(op: k.AccessOp) -> list[tuple[int, ...]]:
+    """The trailing indices of each scalar that an access moves."""
     return list(product(*map(range, k.layout(op.array).block(len(op.indices)))))
 
 
@@ -133,7 +134,7 @@ class _Finder:
         self._live = live(accesses.func)
         self._graph = Graph()
         self._merged: dict[Hashable, tuple[Value, ...]] = {}
-        """The values of which each choice is one."""
+        """For each result of a select, a branch or a loop, the values that it may equal."""
         for op in self._order:
             for sources, targets in merges(op):
                 self._graph.link(sources, targets)
@@ -143,6 +144,7 @@ class _Finder:
                 self._merged[op.output] = op.inputs[1:]
 
     def updates(self) -> list[_Update]:
+        """The updates that can be raised together. Dropping one may rule out others, so this iterates."""
         found = [update for cell in self._cells() if (update := self._update(cell))]
         # A store that changes nothing belongs to an update only as another field of the same struct.
         statements = {s.op.location for u in found if len(u.partial) > len(u.loads) for s in u.stores}
@@ -155,7 +157,7 @@ class _Finder:
             found = kept
 
     def _cells(self) -> Iterator[list[_Scalar]]:
-        """The loads and stores that have equal indices."""
+        """The scalars that are loaded and stored, in groups that have equal indices by value numbering."""
         numbering, cells = Numbering(self._accesses.func), defaultdict(list)
         for op in self._among:
             if type(op) in (k.LoadOp, k.StoreOp):
@@ -167,6 +169,7 @@ class _Finder:
         return iter(cells.values())
 
     def _update(self, cell: Sequence[_Scalar]) -> _Update | None:
+        """The update that the loads and stores of one scalar make up, or None if they are not one."""
         loads = [each for each in cell if type(each.op) is k.LoadOp and each.value in self._live]
         reached = self._graph.downstream(load.value for load in loads)
         if not (stores := [each for each in cell if type(each.op) is k.StoreOp and each.value in reached]):
@@ -212,6 +215,7 @@ class _Finder:
 
     @staticmethod
     def _passes(operand: int, user: Op) -> bool:
+        """Whether an element's value can pass through `user` as the operand at this position."""
         return bool(_carriers(user)) and not (type(user) is k.SelectOp and operand == 0)
 
     def _find_overwritten(self, update: _Update, store: _Scalar) -> bool:
@@ -244,7 +248,10 @@ class _Finder:
 
     @staticmethod
     def _can_raise(update: _Update, kinds: dict[_Scalar, str]) -> bool:
-        """`kinds` are those of the stores that are raised. One that changes nothing has none."""
+        """Whether an update's stores, and the writes that they undo, can all be raised to matching kinds.
+
+        `kinds` has the kind of each store that is raised. One that changes nothing has the empty kind.
+        """
 
         def is_raised_to(store: k.AccessOp, kind: str) -> bool:
             found = {kinds.get(_Scalar(store, n)) for n in range(len(store.values))}
@@ -280,6 +287,7 @@ class _Raiser(Rebuilder):
         return results
 
     def _raise(self, op: k.StoreOp) -> None:
+        """Emit the accumulations or the atomics that replace a store."""
         b, array, indices = self.b, self.values[op.array], self.new(op.indices)
         stores, cells = [_Scalar(op, n) for n in range(len(op.values))], b.components(array, indices)
         if (kind := max(self._updates[store].kind for store in stores)) not in ("", "add"):
@@ -310,7 +318,7 @@ class _Raiser(Rebuilder):
         return terms
 
     def _added_to(self, write: k.AccessOp, cell: Sequence[Value]) -> Iterator[Value]:
-        """The terms of a sum, or zero for those that went to another scalar than this."""
+        """The terms of an earlier sum `write`, with zero for those that did not go to the scalar `cell`."""
         b = self.b
         for position, other in enumerate(b.components(self.values[write.array], self.new(write.indices))):
             pairs = (

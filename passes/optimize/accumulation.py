@@ -21,9 +21,9 @@ class PlanAccumulation(ThreadPass):
     Where each thread has its elements to itself, it becomes a load, an add and a store, as `in_place.py`
     tells. That is not accurate enough for a loop that comes back to several f32 elements over and over. Any
     other gets a plan. A `reduction` sums in registers, for an element that is the same in all threads, and
-    `maybe_privatized` sums into f64 copies of the array. Both reach the array only when the launch ends, so
-    if the kernel may touch those elements in any other way, the plan is `atomic`. What `assume` has
-    planned stands.
+    `maybe_privatized` sums into f64 copies of the array (privatization). Both reach the array only when the
+    launch ends, so if the kernel may touch those elements in any other way, the plan is `atomic`. What
+    `assume` has planned stands.
 
         kernel.accumulate %loss[], %v    ->    kernel.accumulate %loss[], %v {plan = #kernel.plan<reduction>}
     """
@@ -55,6 +55,7 @@ def choose_plans(repeats: Repeats, group: int) -> dict[k.AccumulateOp, Accumulat
 
 
 def _plan(accesses: Accesses, op: k.AccumulateOp, others: list[k.AccessOp]) -> AccumulationPlan:
+    """The plan of a `+=` that cannot be made in place, given the `others` that access its alias group."""
     if not op.no_overlap and not all(accesses.never_meet(op, other, True) for other in others):
         return AccumulationPlan.ATOMIC
     if accesses.invariant.issuperset(op.indices) and _are_cheap(op.indices):

@@ -44,13 +44,13 @@ def launch_queries(func: k.FuncOp) -> AccessSet:
 
 
 def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
-    """Those with no else that few trips of a loop take, as at the end of a block of a sum."""
+    """The ifs with no else that few trips of a loop take, as at the end of a block of a sum."""
     ifs = (op for op in walk(func.block) if type(op) is k.IfOp)
     return [op for op in ifs if period(op) > 1 and op.blocks[1].first_op is op.blocks[1].last_op]
 
 
 def _loop_queries(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> Iterator[Access]:
-    """An addition of f32, with the counters of the loops that may bring it back to an element."""
+    """The queries for how often an f32 addition returns to an element: its access, with loop counters."""
     nest = repeats.nests[cast(k.AccumulateOp, op)]
     for kind, loops in ("revisits", nest.revisiting), ("loops", nest.loops):
         counters = tuple((n, footprints.node(loop.block.args[0])) for n, loop in enumerate(loops))
@@ -58,7 +58,7 @@ def _loop_queries(repeats: Repeats, footprints: Footprints, op: k.AccessOp) -> I
 
 
 def _prefix_queries(repeats: Repeats, footprints: Footprints, array: Value) -> Iterator[Access]:
-    """If all of an array's sums begin with indices that threads share, as `x[t, j]` does: those indices.
+    """The queries for the leading indices that threads share in all of an array's sums, as t in `x[t, j]`.
 
     Then come the accesses that a launch may show to lie elsewhere, as `u[t % 2]` does from `u[(t + 1) % 2]`.
     """
@@ -79,7 +79,7 @@ def _prefix_queries(repeats: Repeats, footprints: Footprints, array: Value) -> I
 
 
 def _bit_updates(accesses: Accesses, group: int) -> list[k.AccessOp]:
-    """The atomics of an alias group, if all are such as `|=` makes, and threads may own their elements."""
+    """The atomics of an alias group, if all are `&=`, `|=` or `^=` and threads may own their elements."""
     atomics = accesses.of_kind(group, k.AtomicOp)
     for op in atomics:
         alone = op.array is atomics[0].array and not k.layout(op.array).overlapping
@@ -93,7 +93,7 @@ def _bit_updates(accesses: Accesses, group: int) -> list[k.AccessOp]:
 
 
 def privatizable(func: k.FuncOp) -> list[int]:
-    """The arrays that may be `privatized`, without being `no_overlap`."""
+    """The positions of the arrays whose sums may be `privatized` without assuming `no_overlap`."""
     repeats = Repeats(Accesses(func))
     plans = (choose_plans(repeats, group) for group in list(repeats.accesses.by_group))
     found = {
@@ -107,13 +107,13 @@ def privatizable(func: k.FuncOp) -> list[int]:
 
 @dataclass(frozen=True)
 class Assume(ThreadPass):
-    """Drop the checks that a launch has shown to pass, and plan the sums that it has shown to be tame.
+    """Drop the checks that a launch has proved to pass, and give sums the plans that it has proved safe.
 
     `checks` are numbered in program order. After them come the branches that few trips of a loop take, which
     are dropped if the loop is too short. The other options list arrays:
 
         owned        no two threads add to the same element
-        colored      only threads of nearby rows do, and the runtime keeps those from running at once
+        colored      only threads of nearby rows do, and the runtime keeps those apart in time (two-colouring)
         privatized   each worker is sure to get a private copy, so no atomics are needed to fall back on
         no_overlap   the launch touches no element both by a sum and in another way
 

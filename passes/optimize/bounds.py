@@ -31,6 +31,7 @@ def _elide(b: Builder, op: k.CheckOp) -> tuple[()] | None:
 
 
 def _is_below(index: Value, extent: Value) -> bool:
+    """Whether `index` is the counter of a loop whose count is at most `extent`."""
     if (loop := counted_loop(index)) is None:
         return False
     trips, limit = k.constant_value(loop.count), k.constant_value(extent)

@@ -1,4 +1,4 @@
-"""Contraction of a product and a sum."""
+"""Contraction of a product and a sum into a fused multiply-add (FMA)."""
 
 import math
 from collections.abc import Sequence
@@ -103,6 +103,7 @@ def _may_fuse(op: Op, side: int, products: set[Value], negated: set[Value]) -> b
 
 
 def _fuse(b: Builder, op: Op, side: int | None) -> Sequence[Value] | None:
+    """The FMA that replaces a sum or a difference whose operand at `side` is a product."""
     if side is None:
         return None
     product = producer(op.inputs[side])

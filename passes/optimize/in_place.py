@@ -1,8 +1,8 @@
 """Additions to elements that a thread has to itself, as loads and stores. It is part of `plan-accumulation`.
 
 A loop that keeps adding to one f32 element would come to ignore its terms. If nothing in the loop looks at
-the element, the terms are summed in registers and added after the loop. Otherwise each addition is
-compensated.
+the element, the terms are summed in registers and added after the loop (scalar promotion). Otherwise each
+addition is compensated.
 """
 
 from collections.abc import Sequence
@@ -98,7 +98,7 @@ def _promote(func: k.FuncOp, op: k.AccessOp, loops: Sequence[k.LoopOp]) -> None:
 
 
 def _from_outside(loop: k.LoopOp, values: Sequence[Value]) -> dict[Value, Value]:
-    """The values from before a loop that go into these, each mapped to itself."""
+    """The values from before a loop from which `values` are computed, each mapped to itself."""
     found: dict[Value, Value] = {}
     pending, seen = list(values), set(values)
     while pending:
@@ -111,7 +111,7 @@ def _from_outside(loop: k.LoopOp, values: Sequence[Value]) -> dict[Value, Value]
 
 
 def _compensation_terms(repeats: Repeats) -> dict[Op, list[Variable]]:
-    """For each addition that is to be compensated, a residual for each scalar.
+    """For each addition that is to be compensated, a variable for the compensation term of each scalar.
 
     They last as long as its indices stay the same, and additions at the same indices share them.
     """
@@ -129,6 +129,7 @@ def _compensation_terms(repeats: Repeats) -> dict[Op, list[Variable]]:
 
 
 def _compensated(old: Expr, term: Expr, compensation: Variable) -> Expr:
+    """`old + term` by one step of compensated summation, which updates `compensation`."""
     new, remaining = two_sum(old, term + valid_compensation(compensation.get(old.builder), old))
     compensation.set(remaining)
     return new

@@ -20,7 +20,7 @@ Cell = tuple[Value | k.Number, ...]
 
 @dataclass(frozen=True)
 class Simplify(ThreadPass):
-    """Fold, share, forward stores to loads, turn cheap branches into selects, and drop what is dead.
+    """Apply constant folding, CSE, store-to-load forwarding, if-conversion and dead code elimination.
 
     Every value that remains is the same bit for bit. No load is reused across an op that may write its array.
 
@@ -39,6 +39,11 @@ class Simplify(ThreadPass):
 
 
 class _Simplifier(Rebuilder):
+    """Copies the live ops of a kernel, and tracks what memory holds and which checks have passed.
+
+    The builder does the folding and the CSE.
+    """
+
     def __init__(self, func: k.FuncOp) -> None:
         super().__init__(fresh_body(func), {})
         self.live = live(func)
@@ -67,7 +72,7 @@ class _Simplifier(Rebuilder):
         return self.new(wanted)
 
     def scoped(self, block: Block, wanted: Sequence[Value]) -> list[Value]:
-        """Likewise for a block that may not run, so that what it learns is forgotten after it."""
+        """Copy the live ops of a block that may not run, and then forget what was learned in it."""
         outer = self.memory, self.checked
         self.memory, self.checked = {g: dict(cells) for g, cells in self.memory.items()}, set(self.checked)
         results = self.contents(block, wanted)
@@ -87,6 +92,7 @@ class _Simplifier(Rebuilder):
         return super().op(op)
 
     def access(self, op: k.AccessOp) -> Sequence[Value]:
+        """Copy an access, but reuse known contents for a load, and make an unused atomic add a `+=`."""
         array, indices, values = self.values[op.array], self.new(op.indices), self.new(op.values)
         cells = [(array, *map(_key, full)) for full in self.b.components(array, indices)]
         known = self.memory.setdefault(self.group[op.array], {})
@@ -127,6 +133,7 @@ class _Simplifier(Rebuilder):
         return self.costs[op]
 
     def branch(self, op: k.IfOp) -> None:
+        """Copy an `if`: only one side if its condition is a constant, and as selects if it is cheap."""
         b, condition, (then, otherwise) = self.b, self.values[op.inputs[0]], op.blocks
         results, chosen, other = [], [], []
         for result, x, y in zip(op.outputs, k.yielded(then), k.yielded(otherwise), strict=True):
@@ -149,6 +156,7 @@ class _Simplifier(Rebuilder):
         self.values.update(zip(results, new, strict=True))
 
     def loop(self, op: k.LoopOp) -> None:
+        """Copy a loop without its dead and its unchanging carried values, or drop it if it has no trips."""
         count, (counter, *arguments), (go, *following) = (
             self.values[op.inputs[0]],
             op.block.args,
@@ -174,7 +182,7 @@ class _Simplifier(Rebuilder):
 
 
 _MOST_CELLS = 64
-"""Each write is compared with what is known of its array, so this bounds the time that takes."""
+"""With so many scalars of an alias group known, stores add no more: each write is compared with them all."""
 
 
 def _key(index: Value) -> Value | k.Number:

@@ -1,4 +1,4 @@
-"""Writes short loops out."""
+"""Full unrolling of short loops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from kerngrad.passes.optimize.simplify import Simplify
 
 _MOST_TRIPS = 8
 _MOST_OPS = 640
-"""Of one loop, once it and those inside it are unrolled."""
+"""The most ops that one loop may have, once it and those inside it are unrolled."""
 _MOST_GROWTH = 2000
 _LARGE = k.LoopOp, k.CustomOp, k.GradientOp
 
@@ -42,6 +42,8 @@ class Unroll(ThreadPass):
 
 
 class _LoopChooser:
+    """Chooses the loops to unroll, within the limits on code size. `loops` has the trip count of each."""
+
     def __init__(self) -> None:
         self.loops: dict[Op, int] = {}
         self._growth = 0
@@ -61,12 +63,14 @@ class _LoopChooser:
 
 
 def _trips(loop: k.LoopOp) -> int:
-    """0 for a loop that is to stay."""
+    """The trip count of a loop that qualifies for unrolling, or 0 for one that is to stay."""
     count, go = k.constant_value(loop.count) or 0, k.constant_value(k.yielded(loop.block)[0])
     return int(count) if 0 < count <= _MOST_TRIPS and go == 1 and loop.block.args[0].first_use else 0
 
 
 class _Unroller(Rebuilder):
+    """Copies a kernel, with the body of each of `loops` repeated once for each trip."""
+
     loops: dict[Op, int]
 
     def op(self, op: Op) -> Sequence[Value]:

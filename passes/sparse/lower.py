@@ -28,7 +28,7 @@ MODES = ("plain", "inspect", "grow")
 class LowerGrids(ThreadPass):
     """Replace the arrays that stand for sparse grids by pools of `[slot, cell]`, and append their trees.
 
-    It takes a kernel that has its bounds checks and draws no random numbers any more.
+    The kernel must have been through `insert-bounds-checks` and `expand-random`.
 
                                         %slot = kernel.load %g_tree[%i >> 3]
         %v = kernel.load %g[%i]    ->   %v = kernel.load %g[%slot, %i & 7]
@@ -87,6 +87,7 @@ class LowerGrids(ThreadPass):
         func.attributes["ordered"] = UnitAttr()
 
     def _checked_forms(self, func: k.FuncOp) -> list[Blocking]:
+        """Check the pass's options against a kernel, and give the parsed `forms`."""
         try:
             forms = [Blocking.parse(text) for text in self.forms]
         except ValueError:
@@ -103,12 +104,14 @@ class LowerGrids(ThreadPass):
 
 
 def _pool(array: Value) -> Attribute:
+    """The type of the pool that replaces a grid: `[slot, cell]`, and then the axes of an element."""
     dense = k.layout(array)
     shape, strides = (None, None, *dense.shape[dense.rank :]), (None, *dense.strides[dense.rank - 1 :])
     return array_type(dense.element, shape, strides, padded=dense.padded)
 
 
 def _builder(func: k.FuncOp, types: Sequence[Attribute]) -> Builder:
+    """A builder for a new body of `func`, whose arguments have `types`."""
     block = Block(arg_types=types)
     for old, new in zip(func.block.args, block.args, strict=False):
         new.name_hint = old.name_hint
@@ -135,6 +138,8 @@ class _Along(NamedTuple):
 
 
 class _Lowering(Rebuilder):
+    """Copies a kernel or a rule, and turns each access to a grid into a look-up and an access to its pool."""
+
     def __init__(self, b: Builder, func: k.FuncOp, grids: dict[Value, Structure], mode: str) -> None:
         super().__init__(b, {})
         self.grids, self.mode = grids, mode
@@ -164,6 +169,7 @@ class _Lowering(Rebuilder):
         return inside.value
 
     def _coordinate(self, axis: int) -> Expr:
+        """The coordinate of the thread's cell along one axis, in a launch over a grid."""
         assert self.over is not None
         return self.own[axis].first * self.over.form.block[axis] + self.own[axis].within
 
@@ -194,6 +200,7 @@ class _Lowering(Rebuilder):
         return self._access(grid, op)
 
     def _access(self, grid: Structure, op: k.AccessOp) -> Sequence[Value]:
+        """Emit an access to a grid as one to its pool. In "inspect" mode, a write only requests its block."""
         b, outer, writes = self.b, self._outer(op), op.EFFECTS.writes
         own = all(self._is_own(index, axis) for axis, index in enumerate(outer))
         if writes and self.mode == "inspect":
@@ -231,6 +238,8 @@ class _Lowering(Rebuilder):
         return active
 
     def _grown(self, grid: Structure, slot: Expr, block: Sequence[Expr], insert: bool) -> Expr:
+        """The slot of a block in "grow" mode: `slot` if it is active, and else from its place in the set."""
+
         def among_new() -> list[Value]:
             place = grid.place(block, insert)
             return [where(place < 0, slot, grid.blocks + 1 + place).value]
@@ -240,9 +249,11 @@ class _Lowering(Rebuilder):
     # Look-ups
 
     def _outer(self, op: k.AccessOp) -> Sequence[Value]:
+        """The indices of an access that choose a cell of the grid, and not a part of its element."""
         return op.indices[: k.layout(op.array).rank]
 
     def _is_own(self, index: Value, axis: int) -> bool:
+        """Whether `index` is the thread's own coordinate along `axis`, in a launch over a grid."""
         op = producer(index)
         return bool(self.over and type(op) is k.ThreadIdOp and op.integer("axis") == axis)
 
@@ -250,7 +261,7 @@ class _Lowering(Rebuilder):
         return Expr(self.b, self.values[index]).convert(i32)
 
     def _block_of(self, grid: Structure, indices: Sequence[Value]) -> list[Expr]:
-        """Those of the thread's own cell are the same in all lanes."""
+        """The coordinates of the block that holds a cell. For the thread's own cell they are uniform."""
         return [
             self.own[axis].first
             if self.over and self._is_own(index, axis) and self.over.form.block[axis] == side
@@ -259,7 +270,10 @@ class _Lowering(Rebuilder):
         ]
 
     def _along(self, grid: Structure, axis: int, index: Value) -> _Along:
-        """Indices that differ by less than a block fall in two blocks at most, so they share look-ups."""
+        """Where an index falls along one axis of a grid.
+
+        Indices that differ by less than a block fall in two blocks at most, so they share look-ups.
+        """
         side, (base, offset) = grid.form.block[axis], _split(index)
         if self.over and self._is_own(base, axis) and self.over.form.block[axis] == side:
             first, within = self.own[axis].first + offset // side, self.own[axis].within + offset % side
@@ -276,6 +290,7 @@ class _Lowering(Rebuilder):
         return _Along(remainder(position, side), first, second, block.eq(first))
 
     def _slot(self, grid: Structure, places: Sequence[_Along], block: Sequence[Expr] = ()) -> Expr:
+        """The slot of the block at `places`, selected among shared look-ups. `block` has the axes so far."""
         if len(block) == len(places):
             key = (grid, *(coordinate.value for coordinate in block))
             if key not in self._slots:
@@ -288,7 +303,7 @@ class _Lowering(Rebuilder):
         return where(is_first, slot, self._slot(grid, places, [*block, second]))
 
     def _line(self, op: k.AccessOp, axis: int) -> tuple[object, ...]:
-        """Equal for accesses that are made together, and differ only by a constant along one axis."""
+        """A key shared by the accesses that are made together and differ only by a constant along `axis`."""
         parts = [_split(index) for index in self._outer(op)]
         return op.parent, self.grids[op.array], axis, parts[axis][0], *parts[:axis], *parts[axis + 1 :]
 
@@ -303,7 +318,7 @@ class _Lowering(Rebuilder):
     # Custom rules
 
     def _custom(self, op: k.CustomOp) -> Sequence[Value]:
-        """A rule that reads a grid takes that grid's other arguments too."""
+        """Copy a call and lower its rules. A rule that reads a grid takes that grid's other arguments too."""
         used = {n: self.grids[value] for n, value in enumerate(op.inputs) if value in self.grids}
         operands = [*self.new(op.inputs), *(value for grid in used.values() for value in grid.arguments)]
         for rule in filter(None, map(op.rule, k.RULE_KINDS)):
@@ -316,7 +331,10 @@ class _Lowering(Rebuilder):
 def _lower_rule(
     rule: k.FuncOp, count: int, types: list[Attribute], used: dict[int, Structure], mode: str
 ) -> None:
-    """Its first `count` arguments, which are the operands of its call, become some of `types`."""
+    """Lower the accesses to grids in a custom rule.
+
+    Its first `count` arguments, which are the operands of its call, are replaced by arguments of `types`.
+    """
     old = rule.block.args
     b = _builder(rule, [*types, *(seed.type for seed in old[count:])])
     added = iter(b.entry.args[count:])

@@ -37,7 +37,7 @@ def parameters(form: Blocking, with_set: bool) -> dict[str, Attribute]:
 
 
 class Structure:
-    """One grid, given the values of its `parameters`.
+    """Emits the look-ups and the insertions of one grid, given the values of its `parameters`.
 
     Attributes:
         set: an open hash table of keys plus one. Its last entry says whether it has been found full.
@@ -50,7 +50,7 @@ class Structure:
         *self.shape, self.blocks = (Expr(b, value) for value in arguments[-len(form.block) - 1 :])
 
     def slot(self, block: Sequence[Expr]) -> Expr:
-        """Zero for an inactive block. Any coordinates at all are safe to look up."""
+        """The slot of a block in the pool, or zero if it is inactive. Any coordinates are safe to look up."""
         found = block[0].lift(self.form.root)
         for level in self.form.levels:
             found = Expr(self.b, self.b.load(self.tree, [(found + _index(level, block)).value])[0])
@@ -66,7 +66,7 @@ class Structure:
         self.b.if_(self._entry(self._home(key)).ne(key).value, insert)
 
     def place(self, block: Sequence[Expr], insert: bool, probes: int = _PROBES) -> Expr:
-        """Where a block is in the set, or -1."""
+        """The position of a block in the set, or -1, by linear probing. `insert` adds a missing block."""
         b, key = self.b, self._key(block)
         home, room = self._home(key), self._room()
 
@@ -91,13 +91,16 @@ class Structure:
         return found
 
     def _key(self, block: Sequence[Expr]) -> Expr:
+        """A block's key in the set: its indices at all levels of the tree, packed, plus one."""
         type = k.layout(self.set).element
         return reduce(or_, (_index(each, block).convert(type) << each.below for each in self.form.levels)) + 1
 
     def _room(self) -> Expr:
+        """The capacity of the set, without its last entry."""
         return Expr(self.b, self.b.dim(self.set, 0)) - 1
 
     def _home(self, key: Expr) -> Expr:
+        """The hash of a key, which is the position at which probing starts."""
         if self.form.wide:
             key = (key.convert(u64) * 0x9E3779B97F4A7C15) >> 32
         mixed = key.convert(u32) * 0x9E3779B1
@@ -109,5 +112,6 @@ class Structure:
 
 
 def _index(level: Level, block: Sequence[Expr]) -> Expr:
+    """The index of a block within a node at one level of the tree."""
     parts = (((block[f.axis] >> f.shift) & ((1 << f.width) - 1)) << f.position for f in level.fields)
     return reduce(or_, parts)

@@ -15,7 +15,10 @@ from kerngrad.passes.autodiff.linear import dependents, derivatives
 
 
 def verify_call(op: k.CustomOp, activity: Activity, kinds: Sequence[str]) -> None:
-    """For a call with an active result. `kinds` are the rules that the mode can use, the best first."""
+    """Refuse a call with an active result unless it has a valid rule that the mode can use.
+
+    `kinds` are the kinds of rule that the mode can use, the best first.
+    """
     kind = next((kind for kind in kinds if kind in op.attributes), None)
     if kind is None or (rule := op.rule(kind)) is None:
         if op.refusal:
@@ -33,7 +36,10 @@ def verify_call(op: k.CustomOp, activity: Activity, kinds: Sequence[str]) -> Non
 
 
 def _verify_covered(op: k.CustomOp, activity: Activity) -> None:
-    """The arguments are detached, so a derivative that reaches the body's values has come by another way."""
+    """Refuse a call whose body gets a derivative from anything but its arguments.
+
+    The arguments are detached, so a derivative that reaches the body's values has come by another way.
+    """
     if not any(map(activity.is_active, op.values)):
         return
     call, sources = frames(op.location), activity.sources_of(op.values)
@@ -53,7 +59,10 @@ def _verify_covered(op: k.CustomOp, activity: Activity) -> None:
 
 
 def _verify_reads(op: k.CustomOp, rule: k.FuncOp, activity: Activity) -> None:
-    """In an adjoint, a rule sees the memory that the launch started with."""
+    """Refuse a rule that reads what the launch may have written before the call.
+
+    In an adjoint, a rule sees the memory that the launch started with.
+    """
     accesses, loads = activity.accesses, op.loads(rule)
     written = {accesses.group[array] for array in _written_before(op, accesses.func)} if loads else set()
     for load, array in loads.items():
@@ -89,7 +98,10 @@ _TERMS: dict[type[Op], tuple[tuple[int, ...], ...]] = {
 
 
 def _verify_linear(rule: k.FuncOp, tangents: Sequence[Value]) -> None:
-    """No op may use a tangent but as one factor of a product, and zero tangents must give zero."""
+    """Refuse a jvp rule that is not linear in its tangents.
+
+    No op may use a tangent but as one factor of a product, and zero tangents must give zero.
+    """
     carriers, needed = dependents(rule, tangents), live(rule)
     *body, end = walk(rule.block)
     body = [op for op in body if op in needed and not op.regions]
@@ -104,6 +116,7 @@ def _verify_linear(rule: k.FuncOp, tangents: Sequence[Value]) -> None:
 
 
 def _is_linear(op: Op, carriers: set[Hashable]) -> bool:
+    """Whether each operand of `op` that is among `carriers` is the only such factor of one of its terms."""
     carried = {position for position, operand in enumerate(op.inputs) if operand in carriers}
     terms = _TERMS.get(type(op), ()) if all(is_float(result.type) for result in op.outputs) else ()
     return len(carried) == sum(not carried.isdisjoint(factors) for factors in terms)

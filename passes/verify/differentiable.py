@@ -30,7 +30,7 @@ class VerifyDifferentiable(ThreadPass):
 
 
 def verify_differentiable(func: k.FuncOp, activity: Activity, rules: Sequence[str] = ("vjp", "jvp")) -> None:
-    """`rules` are the kinds of custom rule that the mode can use."""
+    """Run `verify-differentiable` on a function. `rules` are the kinds of rule that the mode can use."""
     ordered = protected_accesses(activity.accesses)
     for op in walk(func.block):
         if op in ordered:
@@ -57,7 +57,10 @@ def verify_differentiable(func: k.FuncOp, activity: Activity, rules: Sequence[st
 
 
 def _verify_ordered(op: Op, activity: Activity, reverse: bool) -> None:
-    """A tangent is written under the same lock as its value. An adjoint cannot retrace the threads' order."""
+    """Refuse a derivative through data that threads pass to one another, unless the mode can follow it.
+
+    A tangent is written under the same lock as its value. An adjoint cannot retrace the threads' order.
+    """
     assert isinstance(op, k.AccessOp)
     overwrites = type(op) is k.AtomicOp and op.kind.data != "add"
     if reverse or overwrites:
@@ -72,7 +75,10 @@ def _verify_ordered(op: Op, activity: Activity, reverse: bool) -> None:
 
 
 def _verify_sole_writer(op: k.AtomicOp, activity: Activity) -> None:
-    """The winner of such an atomic is known by the element's final value, which nothing else may change."""
+    """Refuse an overwriting atomic if the launch may also store or add to its element.
+
+    The winner of such an atomic is known by the element's final value, which nothing else may change.
+    """
     accesses = activity.accesses
     for other in accesses.writes(accesses.group[op.array]):
         alike = type(other) is k.MarkWinnerOp or (type(other) is k.AtomicOp and other.kind.data != "add")

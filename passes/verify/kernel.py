@@ -36,6 +36,7 @@ class VerifyKernel(ModulePass):
 
 
 def verify(module: ModuleOp) -> None:
+    """Raise a `CompileError` at the first op of a module that is invalid."""
     if len(module.regions) != 1 or len(module.body.blocks) != 1:
         raise _error(module, "it must have one block")
     for op in module.ops:
@@ -47,6 +48,7 @@ def verify(module: ModuleOp) -> None:
 
 
 def _verify_stage(func: k.FuncOp) -> None:
+    """Check that each op of a function, and each vector, is legal at the function's stage."""
     stage = func.stage
     for op in (op for block in func.body.blocks for op in walk(block)):
         if not isinstance(op, Op) or stage not in op.STAGES:
@@ -56,7 +58,7 @@ def _verify_stage(func: k.FuncOp) -> None:
 
 
 def _verify_rules(table: Region) -> None:
-    """The rules may refer to one another, so all are checked for their form before any for its contents."""
+    """Check a kernel's custom rules. They may refer to one another, so all forms come before any contents."""
     for rule in table.ops:
         if not isinstance(rule, k.FuncOp) or rule.stage is not Stage.THREAD or len(rule.regions) != 1:
             raise _error(rule, "only plain functions may stand among a kernel's rules")
@@ -73,6 +75,7 @@ def _error(op: Operation, message: str) -> CompileError:
 
 
 def _verify_op(op: Operation, visible: set[SSAValue]) -> None:
+    """Check an op and its regions, given the `visible` values, whose definitions dominate it."""
     for position, operand in enumerate(op.operands):
         if operand not in visible:
             raise _error(op, f"operand {position} is not defined on every path to its use")
@@ -87,6 +90,7 @@ def _verify_op(op: Operation, visible: set[SSAValue]) -> None:
 
 
 def _verify_form(op: Operation) -> None:
+    """Run an op's own verifier, and report its failure at the op's location."""
     try:
         op.verify_()
     except VerifyException as error:
@@ -94,6 +98,7 @@ def _verify_form(op: Operation) -> None:
 
 
 def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> None:
+    """Check a region's terminators and branches, and then its blocks, down the dominator tree."""
     blocks = list(region.blocks)
     for block in blocks:
         last = block.last_op
@@ -117,6 +122,7 @@ def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> 
 
 
 def _verify_block(block: Block, visible: set[SSAValue]) -> list[SSAValue]:
+    """Check a block's ops. Adds the values that it defines to `visible`, and gives them."""
     defined: list[SSAValue] = list(block.args)
     visible.update(defined)
     for op in block.ops:

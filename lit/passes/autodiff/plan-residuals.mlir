@@ -16,7 +16,7 @@ kernel.func @append(%x: !floats, %y: !floats, %n: !ints, %i: i32) {
   kernel.yield
 }
 
-// Only a slope needs a value, and only a load after a write is in doubt.
+// Only a slope needs a value, and only a load after a write cannot be recomputed.
 // CHECK-LABEL: @own_writes
 // CHECK:       %before = kernel.load %t[%j] : f32
 // CHECK:       %factor = kernel.load %t[%j] {residual}

@@ -25,7 +25,7 @@ kernel.func @scatter(%x: !floats, %y: !floats, %j: i32) {
   kernel.yield
 }
 
-// A constant can overwrite a value that has a derivative, so it must claim too.
+// A constant can overwrite a value that has a derivative, so its store needs an owner too.
 // CHECK-LABEL: @whole_blocks
 // CHECK:       kernel.atomic %y_owner[%j,
 // CHECK-NOT:   kernel.atomic

@@ -2,7 +2,7 @@
 
 !floats = !kernel.array<f32[?], [4]>
 
-// The quotient is to origin unless an operand is, and the select passes on only the origin of what it picks.
+// The quotient is the origin unless an operand has one, and the select passes on only the origin of what it picks.
 // CHECK-LABEL: @quotient
 // CHECK:       %[[VERDICT:.*]] = kernel.local : !kernel.local<i32, 1>
 // CHECK:       %[[I:.*]] = kernel.thread_id

@@ -34,7 +34,7 @@ kernel.func @promoted(%x: !floats, %n: i32, %v: f32) {
   kernel.yield
 }
 
-// The loop looks at the element, so each addition is made at once, and leaves its residual for the next.
+// The loop looks at the element, so each addition is made at once, and leaves a compensation term for the next.
 // CHECK-LABEL: @compensated
 // CHECK:       %[[RESIDUAL:.*]] = kernel.local
 // CHECK:       kernel.loop

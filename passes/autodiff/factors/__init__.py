@@ -1,8 +1,9 @@
 """The derivatives of `svd` and `eigh`, at repeated values too.
 
-When the matrix changes, each pair of vectors turns in its plane, by a change over the gap between their
-values. So at repeated values the vectors have no derivative. A value that does not depend on how they were
-chosen has one: the part of it that the gap divides vanishes with the gap, and the quotient has a limit.
+When the matrix changes, each pair of vectors makes a *turn*, a Givens rotation in their plane, by a change
+over the gap between their values. So at repeated values the vectors have no derivative. A value that does not
+depend on how they were chosen has one: the part of it that the gap divides vanishes with the gap, and the
+quotient has a limit.
 
     differentiate   the pass, which runs before each differentiation
     frame           the matrix's change in the basis of its vectors, the turns, and their quotients

@@ -42,7 +42,7 @@ class DifferentiateFactors(ThreadPass):
 
 
 def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity]) -> None:
-    """`analyze` says which derivatives are about to be taken."""
+    """Run `differentiate-factors` on a function. `analyze` says which derivatives are about to be taken."""
     changed = _merge_duplicates(func)
     # From the last to the first, since a slice of one may pass through those that follow it.
     for op in reversed([op for op in walk(func.block) if type(op) is k.FactorsOp]):
@@ -55,7 +55,7 @@ def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity
 
 
 def _merge_duplicates(func: k.FuncOp) -> bool:
-    """CSE, which the loops that find the factors hide from the builder. Says whether it merged any.
+    """CSE of decompositions, whose loops hide them from the builder's CSE. Says whether it merged any.
 
     The values of one call may then go with the vectors of another call on the same matrix.
     """
@@ -72,6 +72,7 @@ def _merge_duplicates(func: k.FuncOp) -> bool:
 
 
 def _first_order(frame: Frame, uses: Mapping[Value, Iterable[Use]]) -> None:
+    """Give derivatives to the values and the vectors of a decomposition that has none yet."""
     frame.op.attributes["differentiated"] = UnitAttr()
     vectors = frame.turning()
     _redirect(uses, dict(zip(frame.op.outputs, [*frame.values, *vectors.values()], strict=True)))
@@ -83,6 +84,7 @@ def _first_order(frame: Frame, uses: Mapping[Value, Iterable[Use]]) -> None:
 def _higher_order(
     frame: Frame, uses: Mapping[Value, Iterable[Use]], analyze: Callable[[k.FuncOp], Activity]
 ) -> None:
+    """Give derivatives to the code that an earlier differentiation has built from the vectors."""
     if not frame.turns:
         return
     vectors = frame.turning()
@@ -100,6 +102,7 @@ def _higher_order(
 
 
 def _redirect(uses: Mapping[Value, Iterable[Use]], replacements: Mapping[Value, Value]) -> None:
+    """Make the recorded `uses` of each value take its replacement, but for those of ops since erased."""
     for old, new in replacements.items():
         for use in uses[old]:
             if use.operation.parent is not None:

@@ -1,4 +1,4 @@
-"""One decomposition, in the basis of its own vectors.
+"""The derivatives of one decomposition, stated in the basis of its own vectors.
 
 With `Z = transpose(U) @ dm @ V`, the values change by the diagonal of Z. Each pair of vectors p < q makes a
 turn for each sign in 1 and -1, by the angle
@@ -69,6 +69,7 @@ class Turn(NamedTuple):
 
 
 def epsilon(type: Attribute) -> float:
+    """The machine epsilon of a float type."""
     return float(np.finfo(f"f{info(type).size}").eps)
 
 
@@ -77,6 +78,7 @@ def total(terms: Iterable[Expr]) -> Expr:
 
 
 def linear(x: Expr, slope: Expr) -> Expr:
+    """`x * slope`, in which differentiation takes `slope` for a constant."""
     return x.apply(k.LinearOp, slope)
 
 
@@ -115,15 +117,18 @@ class Estimate(NamedTuple):
 
     value: Expr
     limit: Expr
-    """Its derivative by the gap."""
+    """The derivative of `value` by the gap, which is the limit of their quotient."""
     steepness: Expr
-    """The sum of the sizes of that derivative's terms."""
+    """The sum of the magnitudes of the terms of `limit`."""
     error: Expr
     """A bound on the rounding error of `value`."""
 
 
 class Frame:
-    """Emits, just after a `kernel.factors`, what all of its derivatives are made of."""
+    """The changes, gaps and turns from which all derivatives of one `kernel.factors` are built.
+
+    Constructing it emits them, just after that op.
+    """
 
     def __init__(self, func: k.FuncOp, op: k.FactorsOp, activity: Activity) -> None:
         self.func, self.op, self.name = func, op, op.outputs[0]
@@ -132,12 +137,12 @@ class Frame:
         self.sides = range((len(op.outputs) - n) // (n * n))
         entries = [Entry(side, i, j) for side in self.sides for i in range(n) for j in range(n)]
         self.vectors = dict(zip(entries, op.outputs[n:], strict=True))
-        """They have no derivative of their own, and serve as slopes."""
+        """The entries of U and V with no derivative of their own, which serve as slopes."""
         self._b = b = builder_at(func, cast(Op, op.next_op))
         b.location = op.location
         self._matrix = [b.op(k.CompleteOp, self.name, value) for value in op.matrix]
         self.values = [b.op(k.RecordedOp, self._change(p, p).value, op.outputs[p]) for p in range(n)]
-        """With their derivatives."""
+        """The singular values or eigenvalues, with their derivatives."""
         largest = reduce(lambda x, y: x.apply(k.MaxOp, y), (abs(Expr(b, s)) for s in op.outputs[:n]))
         tiny = float(np.finfo(f"f{info(largest.type).size}").tiny)
         noise = (largest * (_NOISE * epsilon(largest.type))).apply(k.MaxOp, tiny)
@@ -155,6 +160,7 @@ class Frame:
         return total(linear(rotated(j), Expr(b, self.vectors[Entry(right, j, q)])) for j in range(n))
 
     def _turn(self, p: int, q: int, sign: int, noise: Expr) -> Turn:
+        """Emit the turn of the vectors p and q. Any gap within `noise` counts as a repeated value."""
         first, second = (Expr(self._b, self.values[column]) for column in (p, q))
         gap = second - first * sign
         repeated = abs(gap) <= (abs(first) * _REPEATED[gap.type]).apply(k.MaxOp, noise)
@@ -167,7 +173,7 @@ class Frame:
         return isinstance(op, k.GaugeOp) and op.lhs is self.name
 
     def columns(self) -> dict[Value, int]:
-        """Every copy of a value that has its derivative, from earlier orders too, and which value it is."""
+        """The column of each copy of a value that has its derivative, from earlier orders too."""
         return {
             use.operation.output: column
             for column, value in enumerate(self.op.outputs[: self.size])
@@ -225,10 +231,12 @@ class Frame:
         replace(op, [self._completed(derivative, op.rhs)])
 
     def _completed(self, derivative: Expr, value: Value) -> Value:
+        """`value` with the derivative of `derivative`, marked by a `kernel.complete`."""
         b = derivative.builder
         return b.op(k.CompleteOp, self.name, b.op(k.RecordedOp, derivative.value, value))
 
     def _refusing(self, value: Expr, condition: Expr) -> Expr:
+        """`value`, marked so that a derivative through it fails at run time where `condition` holds."""
         value.builder.location = self.op.location
         return singular(value, condition, _MESSAGE, self._matrix)
 
@@ -238,5 +246,5 @@ def _finite(error: Expr) -> Expr:
 
 
 def _remains(estimate: Estimate, gap: Expr) -> Expr:
-    """Whether it is too large to vanish with the gap. A kink between the values may double its slope."""
+    """Whether an estimate is too large to vanish with the gap. A kink in the gap may double its slope."""
     return abs(estimate.value) > 4.0 * abs(estimate.limit * gap) + _finite(estimate.error)

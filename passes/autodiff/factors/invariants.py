@@ -25,12 +25,13 @@ class Dependents(NamedTuple):
 
     values: set[Value]
     exits: list[tuple[Op, int]]
-    """The operands at which it must be invariant: marks, and where it leaves the decomposition's block."""
+    """The operands that must not depend on the choice of vectors: at marks, and where the block is left."""
     completed: bool
-    """Whether an earlier order has given some of it its derivative already."""
+    """Whether an earlier order has already given derivatives to some of these values."""
 
 
 def dependents(frame: Frame) -> Dependents:
+    """Follow the uses of a decomposition's vectors forward, as far as the exits."""
     pending = list(frame.vectors.values())
     found, exits, completed = set(pending), [], False
     while pending:
@@ -59,7 +60,7 @@ def _carriers(op: Op) -> Sequence[Value]:
 
 
 def complete_exits(frame: Frame, exits: Sequence[tuple[Op, int]]) -> bool:
-    """Give the operands their derivatives. If a slice cannot be repeated, it gives none and is False."""
+    """Give derivatives to the operands in `exits`. If a slice cannot be repeated, give none and say False."""
     marks = set[Op]()
     for user, index in exits:
         if not frame.owns(user):

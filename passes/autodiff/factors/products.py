@@ -23,7 +23,7 @@ from kerngrad.passes.autodiff.factors.slices import Slice
 
 Monomial = tuple[Entry, ...]
 Polynomial = dict[Monomial, Expr | None]
-"""The coefficients are None while no code has been built for them."""
+"""The coefficient of each monomial, which is None while no code has been built for it."""
 Rows = tuple[Entry, Entry]
 """Two rows, each named by its entry in column 0."""
 
@@ -32,7 +32,7 @@ _ARITHMETIC = *_PRODUCTS, k.AddOp, k.SubOp, k.NegOp, k.FmaOp, k.DivOp, k.SelectO
 
 
 def mark_products(frame: Frame, vectors: Mapping[Entry, Value]) -> None:
-    """Put a `kernel.invariant` on each value that is the first on its way to be such a sum."""
+    """Put a `kernel.invariant` on the earliest values that are sums of `g[k] * a[k] * b[k]`."""
     expansion = _Expansion(vectors)
     for op in list(walk(frame.func.block)):
         if (polynomial := expansion.visit(op)) and _is_product(frame, polynomial):
@@ -43,7 +43,10 @@ def mark_products(frame: Frame, vectors: Mapping[Entry, Value]) -> None:
 
 
 def complete_products(frame: Frame, vectors: Mapping[Entry, Value], opaque: Container[Value] = ()) -> None:
-    """Give a derivative to each `kernel.invariant` that is such a sum, with no coefficient in `opaque`."""
+    """Give a derivative to each `kernel.invariant` on a sum of `g[k] * a[k] * b[k]`.
+
+    One that has a coefficient in `opaque` is left alone.
+    """
     expansion, marks = _Expansion(vectors, opaque), defaultdict[Block, list[k.InvariantOp]](list)
     for op in walk(frame.func.block):
         expansion.visit(op)
@@ -69,10 +72,12 @@ def _rows(monomial: Monomial) -> Rows:
 
 
 def _diagonal(frame: Frame, rows: Rows) -> list[Monomial]:
+    """The monomials `a[k] * b[k]` of two rows, for all columns k."""
     return [tuple(row._replace(column=column) for row in rows) for column in range(frame.size)]
 
 
 def _is_product(frame: Frame, polynomial: Polynomial) -> bool:
+    """Whether a polynomial is a constant plus quadratic terms, with the whole diagonal of each row pair."""
     if set(map(len, polynomial)) - {0} != {2}:
         return False
     pairs = {_rows(monomial) for monomial in polynomial if monomial}
@@ -123,6 +128,7 @@ class _Expansion:
 
 
 def _expand(op: Op, operands: Sequence[Polynomial]) -> Polynomial:
+    """The polynomial of an arithmetic op's result, given those of its operands."""
     kind, x, y = type(op), operands[0], operands[1] if len(operands) > 1 else {}
     if kind in _PRODUCTS:
         return _multiply(cast(type[k.ElementwiseOp], kind), x, y)
@@ -195,11 +201,12 @@ class _Completion:
         self._terms = {op: {m: cast(Expr, c).value for m, c in polynomials[op.rhs].items()} for op in marks}
         self._probes: dict[Value, Value] = {}
         self._slopes: list[dict[Value, Value]] = []
-        """By each value, the derivative of each coefficient on a diagonal and of its probe."""
+        """For each column, the derivatives by its value of the diagonal coefficients and their probes."""
         self._errors: dict[Value, Value] = {}
         self._derivatives: dict[k.InvariantOp, Expr] = {}
 
     def differentiate_diagonals(self) -> None:
+        """Emit the probes, the slopes and the error bounds of the coefficients on the diagonals."""
         frame, terms, columns = self._frame, self._terms.values(), self._frame.columns()
         diagonal = (c for each in terms for m, c in each.items() if m and m[0].column == m[1].column)
         wanted, end = list(dict.fromkeys(diagonal)), list(self._terms)[-1]
@@ -213,6 +220,7 @@ class _Completion:
         self._errors = dict(zip(wanted, between.errors(list(columns)), strict=True))
 
     def state_derivatives(self) -> None:
+        """Emit, for each product, an expression that has the product's derivative."""
         b = Builder(self._frame.func.block, self._frame.op.location)
         for op, terms in self._terms.items():
             b.block, b.anchor = cast(Block, op.parent), op
@@ -253,7 +261,7 @@ class _Completion:
         return [*terms, *(linear(half, slope) for half, slope in zip(halves, second, strict=True))]
 
     def _estimate(self, turn: Turn, terms: Sequence[tuple[Expr, int]]) -> Estimate:
-        """Of a sum of coefficients, each with a sign."""
+        """The `Estimate` of a sum of coefficients, each of which has a sign in `terms`."""
         b = terms[0][0].builder
         slopes = [
             Expr(b, self._slopes[column][c.value]) * (sign * turn.widening(column))
@@ -264,7 +272,10 @@ class _Completion:
         return Estimate(total(c * sign for c, sign in terms), total(slopes), total(map(abs, slopes)), error)
 
     def _off_diagonal(self, monomial: Monomial, c: Expr) -> Expr:
-        """The turning of a term whose coefficient may be zero only at run time."""
+        """A value with the derivative that the turns give a term off the diagonal.
+
+        The term's coefficient `c` may be zero, which shows only at run time.
+        """
         b = c.builder
         first, second = (Expr(b, self._vectors[entry]).convert(c.type) for entry in monomial)
         repeated = reduce(Expr.__or__, (Expr(b, turn.repeated) for turn in self._frame.turns))

@@ -18,9 +18,9 @@ from kerngrad.passes.autodiff.factors.frame import Frame, builder_at, contents, 
 from kerngrad.passes.autodiff.forward import Forward
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-"""Its multiples have fractions that are well spread."""
+"""A source of arbitrary seeds: the fractional parts of its multiples are well spread."""
 _ULPS = 2
-"""What one op is taken to lose by rounding."""
+"""The rounding error that is assumed for one op, in ulps."""
 
 
 class Slice:
@@ -123,6 +123,7 @@ class Slice:
     def _push(
         self, kind: type["_Tangents"], seeds: Mapping[Value, Value], always: Container[Op] = ()
     ) -> list[Value]:
+        """Push `seeds` through the slice with the forward mode `kind`, and give the wanted tangents."""
         forward = kind(self._b or Builder(self.frame.func.block), self)
         forward.tangents.update(seeds)
         for op in self._ops:
@@ -149,6 +150,8 @@ class _Unchanged(dict[Value, Value]):
 
 
 class _Tangents(Forward):
+    """Forward mode over a `Slice`. Of a branch or a loop it copies only what the wanted values need."""
+
     def __init__(self, b: Builder, owner: Slice) -> None:
         super().__init__(b, owner.activity)
         self.values, self.owner = _Unchanged(), owner
@@ -170,7 +173,7 @@ class _Tangents(Forward):
             super().derive(op)
 
     def _transpose_vjp(self, op: k.CustomOp) -> None:
-        """Each result's row of the Jacobian is the pullback of a unit cotangent."""
+        """Give tangents to a call with only a vjp rule. Each unit cotangent yields a row of the Jacobian."""
         if (rule := op.rule("vjp")) is None:
             return  # It is refused, since a derivative passes through it.
         b, tangents = self.b, self.dense(op.arguments)
@@ -182,7 +185,7 @@ class _Tangents(Forward):
 
 
 class _Probes(_Tangents):
-    """A load's tangent is a hash of its place, so that two loads of one element move together."""
+    """Forward mode in which a load's tangent is a hash of its indices, so two loads of one element agree."""
 
     def derive(self, op: Op) -> None:
         if type(op) is not k.LoadOp or not any(map(self.activity.is_active, op.outputs)):
