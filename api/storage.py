@@ -1,6 +1,6 @@
 """The format of pickles. Users store them, so every later release must load what this module writes.
 
-A pickle of any object of kerngrad names this module and no other, so the rest can be renamed freely.
+A pickle of kerngrad's data names this module and no other, so the rest can be renamed freely.
 It calls one of four functions, whose names and parameters therefore never change:
 
     load_array(format, dict)    an array
@@ -10,7 +10,7 @@ It calls one of four functions, whose names and parameters therefore never chang
 
 A `name` is public, or is a key of `_INTERNAL`. The arguments are those of the object's own `__reduce__`, and
 the attributes those of its `__getstate__`, so both are part of the format. Python pickles a plain function or
-a class by its `__module__` and asks nobody, so that of the public ones is `kerngrad`.
+a class by its `__module__` and asks nobody, so that of the public ones is where users find them.
 
 Format 1 of an array is a dict:
 

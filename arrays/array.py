@@ -17,7 +17,7 @@ from kerngrad.arrays.operators import Operators
 from kerngrad.language import types, values
 from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, TensorType
 from kerngrad.runtime import recorders, tracked, untracked
-from kerngrad.runtime.commands import Alloc
+from kerngrad.runtime.commands import Alloc, Readback
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import Device, View
@@ -417,7 +417,9 @@ class Array(Operators, Generic[Element]):
         is_for_numpy = {"dl_device", "copy"} <= options.keys() and None in options.values()
         if not (is_for_numpy and view.buffer.device is CPU):
             view = _without_negative_strides(view, bool(options.get("copy")))
-        if not options.get("copy"):
+        if options.get("copy"):
+            recorders.submit_untracked(Readback(view))
+        else:
             tracked.export(view.buffer)
         return view.buffer.device.export(view).__dlpack__(**options)
 

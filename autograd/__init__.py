@@ -8,6 +8,7 @@
     backward        the reverse sweep over `cotangents`, and the update of gradients
     checkpointing   a tape that replays its commands by `segments`
     forward         `kg.FwdMode`; `tangent_recorder` rewrites its commands, and `tangents` a launch
+    duals           the tangents that a block of forward mode leaves on arrays
     functional      pullbacks, pushforwards and `kg.hvp`, with `nesting` for calls inside a block
     controls        `kg.no_grad`, `kg.get_grad` and the like
     custom_op       `kg.CustomOp`; `opaque/` and `taint` refuse derivatives that one would lose

@@ -107,8 +107,9 @@ def _updates(found: Mapping[Buffer, Buffer], cleared: Sequence[View]) -> list[Co
     replaced = {view.buffer for view in cleared if covers(view) and view.buffer in found}
     commands: list[Command] = []
     for view in cleared:
-        if view.buffer not in replaced and view.buffer.grad is not None:
-            commands.append(Fill(view.on(view.buffer.grad), np.zeros((), view.buffer.scalar.numpy)))
+        if view.buffer not in replaced and tracked.has_gradient(view.buffer):
+            zero = np.zeros((), view.buffer.scalar.numpy)
+            commands.append(Fill(view.on(tracked.gradient(view.buffer)), zero))
     # Taking over the found buffer saves a copy. But a recorder that repeats commands needs fixed addresses.
     may_swap = not recorders.is_repeated()
     for buffer, terms in found.items():

@@ -58,6 +58,13 @@ class CustomOp:
             if recorder and recorder.use(view.buffer) and not recorders.is_constant(view.buffer)
         ]
         op = cls()
+        if live and recorder and recorder.tangent_order:
+            _require_rule(op, "jvp")
+            if recorder.tangent_order > 1:
+                message = f"{cls.__name__} has no second derivative, as its rules are not recorded"
+                raise GradientError(
+                    message, [_frame(op)], "Write it with kernels, and use defjvp for the rule."
+                )
         monitor = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if recorder else None
         with recorders.hidden():
             result = _evaluate(op, inputs, {view.buffer for view in live}, monitor)
@@ -182,12 +189,8 @@ class _Application(HostCall):
     def node(self) -> Node:
         return _CustomNode(self.op, self.inputs, self.live, _float_arrays(self.result))
 
-    def push_tangents(self, tangent_of: Callable[[View], View], order: int) -> None:
+    def push_tangents(self, tangent_of: Callable[[View], View]) -> None:
         op, inputs = self.op, _float_arrays(self.inputs)
-        _require_rule(op, "jvp")
-        if order > 1:
-            message = f"{type(op).__name__} has no second derivative, as its rules are not recorded"
-            raise GradientError(message, [_frame(op)], "Write it with kernels, and use defjvp for the rule.")
         with recorders.hidden():
             duals = [zeros_like(array) for array in inputs]
             for array, dual in zip(inputs, duals, strict=True):

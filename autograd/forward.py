@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,62 +12,12 @@ from kerngrad.arrays import hostdata
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
+from kerngrad.autograd.duals import PublishDuals, WithdrawDuals
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import StructType
-from kerngrad.runtime import recorders, tracked, untracked, write_hooks
-from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.monitor import blocks
-
-
-class _Published(threading.local):
-    """The buffers on which this thread's blocks have left duals, or lost them."""
-
-    def __init__(self) -> None:
-        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-
-
-_published = _Published()
-
-
-class _Expiry(write_hooks.WriteHook):
-    """A write hook that drops or zeroes a dual, since a value written outside forward mode has no tangent."""
-
-    def before_write(self, view: View, command: object, position: int) -> None:
-        buffer = view.buffer
-        if view.is_whole():
-            recorders.thread.lost_duals.pop(buffer, None)
-        if buffer.dual is None:
-            return
-        if view.is_whole():
-            _forget(buffer)
-        else:
-            with recorders.paused():
-                tracked.fill(view.on(buffer.dual), np.zeros((), np.float32))
-
-
-_expiry = _Expiry()
-
-
-def _forget(buffer: Buffer) -> None:
-    buffer.dual = None
-    write_hooks.detach(buffer, _expiry)
-
-
-class HiddenDuals:
-    """Takes the duals off buffers whose writes will be rolled back, so that `_Expiry` spares them."""
-
-    def __init__(self) -> None:
-        self._duals: dict[Buffer, Buffer] = {}
-
-    def hide(self, buffer: Buffer) -> None:
-        if buffer.dual is not None:
-            self._duals.setdefault(buffer, buffer.dual)
-            buffer.dual = None
-
-    def reveal(self) -> None:
-        for buffer, dual in self._duals.items():
-            buffer.dual = buffer.dual or dual
 
 
 class FwdMode:
@@ -114,11 +62,7 @@ class FwdMode:
         if self._entered:
             raise GradientError("this FwdMode has been entered before", hint="Make a new kg.FwdMode(...).")
         self._entered = True
-        with write_hooks.lock:
-            for buffer in list(_published.buffers):
-                write_hooks.detach(buffer, _expiry)
-                if self._clear_gradients:
-                    buffer.dual = None
+        recorders.submit_untracked(WithdrawDuals(self._clear_gradients))
         self._recorder = TangentRecorder(inherits=not self._clear_gradients)
         if not self._clear_gradients:
             self._recorder.monitor.lost.update(recorders.thread.lost_duals)
@@ -132,19 +76,7 @@ class FwdMode:
         assert self._recorder is not None
         recorders.thread.block, recorder, self._recorder = None, self._recorder, None
         blocks.leave(recorder)
-        with write_hooks.lock:
-            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(recorder.duals)
-            _published.buffers.clear()
-            for buffer, dual in kept.items():
-                if dual is not None:
-                    buffer.dual = dual
-                    write_hooks.attach(buffer, _expiry)
-                    _published.buffers.add(buffer)
-            for buffer, cause in recorder.monitor.losses().items():
-                if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
-                    recorders.thread.lost_duals[buffer] = cause
-                    write_hooks.attach(buffer, _expiry)
-                    _published.buffers.add(buffer)
+        recorders.submit_untracked(PublishDuals(recorder.duals, recorder.monitor.losses()))
 
 
 def set_tangents(recorder: TangentRecorder, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:

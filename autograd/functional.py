@@ -16,7 +16,8 @@ from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.checkpointing import CheckpointingRecorder
-from kerngrad.autograd.forward import HiddenDuals, seeds_for
+from kerngrad.autograd.duals import HiddenDuals
+from kerngrad.autograd.forward import seeds_for
 from kerngrad.autograd.nesting import nested_call
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.tangent_recorder import TangentRecorder

@@ -226,8 +226,8 @@ class HostCall(Command):
         """Its node on a tape. The buffers that it kills are its outputs."""
         raise NotImplementedError
 
-    def push_tangents(self, tangent_of: Callable[[View], View], order: int) -> None:
-        """Give its outputs their tangents. `order` is 2 if a tape would differentiate that."""
+    def push_tangents(self, tangent_of: Callable[[View], View]) -> None:
+        """Give its outputs their tangents."""
         raise NotImplementedError
 
 

@@ -108,7 +108,7 @@ def _trimmed(view: View, count: View, places: View, values: View) -> SavedScalar
 
 def _bits(view: View) -> Array:
     """A view as integers, which copy and compare exactly. All axes become outer ones, at least one."""
-    buffer, shape = view.buffer.as_integers(), view.shape or (1,)
+    buffer, shape = untracked.as_integers(view.buffer), view.shape or (1,)
     return Array(buffer.scalar, (View(buffer, view.offset, shape, view.strides or (0,), len(shape)),))
 
 

@@ -34,7 +34,7 @@ class TangentRecorder(BlockRecorder):
         self.duals: weakref.WeakKeyDictionary[Buffer, Buffer | None] = weakref.WeakKeyDictionary()
         """Each buffer's tangent. It is None for integers that may hold the bits of floats with tangents."""
         self._inherits = inherits
-        self._order = 1 if outer is None else 2
+        self.tangent_order = 1 if outer is None else 2
         self._unused: dict[Buffer, list[tuple[View, View]]] = {}
         """The parameters that nothing has read yet, each with its seed."""
         self._cleared: set[int] = set()
@@ -95,7 +95,7 @@ class TangentRecorder(BlockRecorder):
             self.pass_on(command)
             self._copy_tangents(command.target, command.source)
         elif isinstance(command, HostCall):
-            command.push_tangents(self.tangent, self._order)
+            command.push_tangents(self.tangent)
         elif isinstance(command, Alloc):
             self.pass_on(command)  # A tangent is allocated when something is written to it.
         else:
@@ -109,7 +109,7 @@ class TangentRecorder(BlockRecorder):
         if not active:
             return self.pass_on(launch)
         with recorders.recorded_by(self.outer):
-            receivers = launch_with_tangents(launch, active, self.tangent, self._order)
+            receivers = launch_with_tangents(launch, active, self.tangent, self.tangent_order)
         for n in receivers:
             if views[n].buffer.scalar.kind != "f":
                 self.duals[views[n].buffer] = None

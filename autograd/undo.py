@@ -14,6 +14,7 @@ from kerngrad.autograd.restored import Saved, SavedBuffer, SavedView
 from kerngrad.autograd.sparse_undo import sparse_save
 from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.recorders import thread
 from kerngrad.runtime.write_hooks import WriteHook, attach, detach, lock
 
 _ALIGNMENT = 64
@@ -24,6 +25,8 @@ class UndoLog(WriteHook):
 
     def __init__(self, keep: Callable[[Saved], None]) -> None:
         self._keep = keep
+        self._base = thread.base
+        """Only this recorder, and those below it, may see its saves. A later graph would repeat them."""
         self._needs: dict[Buffer, tuple[int, int]] = {}
         """The hull of the bytes that are needed of each buffer."""
         self._sole_hooks = (weakref.ref(self),)
@@ -59,6 +62,9 @@ class UndoLog(WriteHook):
 
     def before_write(self, view: View, command: object, position: int) -> None:
         """Save what is needed of a view: single scalars, the view, or all that is needed of its buffer."""
+        if thread.base is not None and thread.base is not self._base:
+            with recorders.unstacked_to(self._base):
+                return self.before_write(view, command, position)
         buffer = view.buffer
         start, stop = self._needs[buffer]
         if view.stop <= start or stop <= view.start or start == stop or view.start == view.stop:

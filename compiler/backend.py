@@ -24,6 +24,7 @@ def code(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
 
 def listings(module: ModuleOp, target: Target) -> tuple[str, str]:
     """The LLVM text and the assembly of code that assumes nothing."""
+    _check_architecture(target)
     text, _ = _to_llvm(module, target, Assumptions())
     if target.kind == "cpu":
         return text, codegen.emit_assembly(text, jit.machine(cpu_of(target)))
@@ -32,10 +33,19 @@ def listings(module: ModuleOp, target: Target) -> tuple[str, str]:
 
 def remarks_on(module: ModuleOp, target: Target, assumptions: Assumptions) -> list[Remark]:
     """What lowering does with each access and each check."""
+    _check_architecture(target)
     _specialize(module, assumptions)
     is_gpu = target.kind != "cpu"
     pipelines.run("cuda-threads" if is_gpu else f"cpu-threads{{{_cpu_options(target, assumptions)}}}", module)
     return [Remark(*each) for each in remarks(kernel_in(module), is_gpu)]
+
+
+def _check_architecture(target: Target) -> None:
+    """Refuse a GPU that the user has misnamed. A CPU compile must not import CUDA's lowering."""
+    if target.kind == "cuda":
+        from kerngrad.lowering.cuda.codegen import check_architecture
+
+        check_architecture(target.architecture)
 
 
 def _specialize(module: ModuleOp, assumptions: Assumptions) -> None:

@@ -21,14 +21,6 @@ def cpu_of(target: Target) -> jit.HostCpu:
     return jit.HostCpu(*target.architecture.split(" "))
 
 
-def gpu_target(architecture: str) -> Target:
-    """The target for a GPU that the user has named, such as "sm_90"."""
-    from kerngrad.lowering.cuda.codegen import check_architecture
-
-    check_architecture(architecture)
-    return Target("cuda", architecture)
-
-
 def generate(text: str, target: Target) -> bytes:
     """Compile LLVM text to an object file, or to PTX."""
     interruptible = threading.current_thread() is threading.main_thread()

@@ -32,7 +32,7 @@ def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> t
         module, is_inspectable = _inspector(module, tuple(n for n, grid in enumerate(grids) if grid >= 0))
     elif mode is GridMode.DRY_RUN:
         pipelines.run("drop-prints", module)
-    pipelines.run([LowerGrids(blockings, grids, over, _OPTIONS[mode])], module)
+    pipelines.run([LowerGrids(tuple(map(str, blockings)), grids, over, _OPTIONS[mode])], module)
     if not is_inspectable:
         # It does not matter, if the kernel writes only its threads' own cells.
         is_inspectable = not any(type(op) is k.AtomicOp for op in walk(kernel_in(module).block))

@@ -85,7 +85,7 @@ class BoundLaunch:
         self.call: Call | None = None
         self.written = analyses.writes.arrays
         self.writes = analyses.writes.at(dim, views)
-        self.disjoint = analyses.disjoint and analyses.disjoint.at(dim, views)
+        self.disjoint = analyses.disjoint.at(dim, views) if analyses.disjoint else None
         self.may_race: AnalysisCache[Any] | None = None
         self.choose_race_test(views, placement)
         self.autograd_cache: dict[object, Any] = {}

@@ -63,8 +63,4 @@ def _variant(
 
 
 def _target(name: str) -> Target:
-    if name == "cpu":
-        return CPU.target()
-    from kerngrad.compiler.codegen import gpu_target
-
-    return gpu_target(name)
+    return CPU.target() if name == "cpu" else Target("cuda", name)

@@ -10,7 +10,13 @@ from kerngrad.dialects.types import info
 from kerngrad.language.errors import Frame
 from kerngrad.protocol.code import Role
 
-_DERIVED = {Role.SHADOW: "the gradient of {}", Role.TANGENT: "the tangent of {}"}
+_DERIVED = {
+    Role.SHADOW: "the gradient of {}",
+    Role.TANGENT: "the tangent of {}",
+    Role.OWNER: "the owners of {}",
+    Role.FINAL: "the final copy of {}",
+    Role.FINAL_OWNER: "the final owners of {}",
+}
 _VECTOR: dict[type[Op], tuple[str, str]] = {
     simd.LoadOp: ("vector load", "gather"),
     simd.StoreOp: ("vector store", "scatter"),

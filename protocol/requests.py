@@ -16,6 +16,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from kerngrad.language.errors import Frame
 from kerngrad.protocol.code import Assumptions, Code, Signature, Target
+from kerngrad.protocol.sparse_layout import Blocking
 from kerngrad.protocol.summaries import (
     ActivitySummary,
     Aliasing,
@@ -199,8 +200,8 @@ class Detached(Derivation[None]):
 class GridArguments(NamedTuple):
     """Which arguments of a launch are sparse grids. The first three are the options of `lower-grids`."""
 
-    blockings: tuple[str, ...]
-    """The `Blocking` of each grid, as text."""
+    blockings: tuple[Blocking, ...]
+    """How each grid is cut into blocks."""
     grids: tuple[int, ...]
     """For each array, the number of the grid that it belongs to, or -1."""
     over: int

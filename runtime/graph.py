@@ -13,7 +13,8 @@ from kerngrad.runtime.commands import Alloc, Clear, Command, Export, Fill, Readb
 class Graph(recorders.BaseRecorder):
     """The commands that a thread has submitted inside `recording()`.
 
-    A replay uses the same arrays with their present contents, and the same scalars and random keys.
+    A replay uses the same arrays with their present contents, and the same scalars and random keys. What a
+    host object refers to is fixed too, so a `HashGrid` keeps the build that the recording used.
     """
 
     repeats = True

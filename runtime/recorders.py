@@ -53,6 +53,8 @@ class BlockRecorder:
 
     skips_launches = False
     """Whether it drops launches, so that arrays hold made-up data."""
+    tangent_order = 0
+    """1 if it is forward mode, and 2 if a tape differentiates that in turn."""
 
     def __init__(self, outer: BlockRecorder | None = None) -> None:
         self.outer = outer
@@ -147,21 +149,32 @@ def stacked(recorder: BaseRecorder) -> Iterator[None]:
         thread.base, recorder.outer = recorder.outer, None
 
 
-def _base_recorders() -> Iterator[BaseRecorder]:
+def base_recorders() -> Iterator[BaseRecorder]:
+    """The thread's base recorders, innermost first."""
     recorder = thread.base
     while recorder is not None:
         yield recorder
         recorder = recorder.outer
 
 
+@contextlib.contextmanager
+def unstacked_to(recorder: BaseRecorder | None) -> Iterator[None]:
+    """Hide the base recorders that lie above one. If that is not on the thread's stack, hide them all."""
+    before, thread.base = thread.base, next((each for each in base_recorders() if each is recorder), None)
+    try:
+        yield
+    finally:
+        thread.base = before
+
+
 def is_repeated() -> bool:
     """Whether the thread's commands will be executed again, on memory that may hold other values."""
-    return thread.base is not None and any(recorder.repeats for recorder in _base_recorders())
+    return thread.base is not None and any(recorder.repeats for recorder in base_recorders())
 
 
 def is_rolled_back() -> bool:
     """Whether what the thread writes now will be undone."""
-    return any(recorder.rolls_back for recorder in _base_recorders())
+    return any(recorder.rolls_back for recorder in base_recorders())
 
 
 # Block recorders

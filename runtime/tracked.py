@@ -15,7 +15,7 @@ from kerngrad.runtime import write_hooks
 from kerngrad.runtime.commands import Copy, Export, Fill
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Derivatives, MemoryUse, blocks
-from kerngrad.runtime.recorders import is_constant, submit, submit_untracked, thread
+from kerngrad.runtime.recorders import is_constant, is_repeated, submit, submit_untracked, thread
 
 
 def fill(view: View, data: NDArray[Any]) -> None:
@@ -70,10 +70,15 @@ def gradient(buffer: Buffer) -> Buffer:
     return buffer.grad
 
 
+def has_gradient(buffer: Buffer) -> bool:
+    """Whether a buffer has a gradient to clear. If a program repeats, one may come before its next run."""
+    return buffer.grad is not None or (buffer.requires_grad and is_repeated())
+
+
 def zero_gradient(view: View) -> None:
     """Clear the view's part of the gradient, if there is one."""
-    if view.buffer.grad is not None:
-        fill(view.on(view.buffer.grad), np.zeros((), view.buffer.scalar.numpy))
+    if has_gradient(view.buffer):
+        fill(view.on(gradient(view.buffer)), np.zeros((), view.buffer.scalar.numpy))
 
 
 # Telling the monitors

@@ -50,6 +50,17 @@ def zeros_like(buffer: Buffer, scalar: ScalarType | None = None) -> Buffer:
     return zeros
 
 
+def as_integers(buffer: Buffer) -> Buffer:
+    """A buffer's memory as unsigned integers.
+
+    Recorders and hooks take it for a new buffer, so only private memory may be written through it.
+    """
+    alias = buffer.as_integers()
+    if thread.base is not None:
+        submit_untracked(Alloc(alias.flat(0, alias.nbytes), zeroed=False))
+    return alias
+
+
 def dense_copy(view: View) -> View:
     """A C-contiguous copy of a view."""
     result = dense(view.buffer.device, view.buffer.scalar, view.shape, view.rank)

@@ -10,7 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
-from kerngrad.autograd.forward import HiddenDuals
+from kerngrad.autograd.duals import HiddenDuals
 from kerngrad.jit import rng
 from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.commands import Alloc, Command, Rebind
@@ -27,7 +27,7 @@ class Sandbox(recorders.BaseRecorder):
         self._new: weakref.WeakSet[Buffer] = weakref.WeakSet()
         """The buffers that were allocated in the sandbox, which need no undoing."""
         self._snapshots = Snapshots()
-        self._rebound: list[Rebind] = []
+        self._rebound: dict[tuple[object, str], Rebind] = {}
         """The commands that give attributes their old values back."""
         self._duals = HiddenDuals()
         self._results = Snapshots()
@@ -38,39 +38,43 @@ class Sandbox(recorders.BaseRecorder):
             self._new.add(command.view.buffer)
         elif isinstance(command, Rebind):
             if command.owner not in self._new:
-                self._rebound.append(command.inverse())
+                self._rebound.setdefault((command.owner, command.name), command.inverse())
         else:
             for view in command.writes:
                 if view.buffer not in self._new:
-                    self._duals.hide(view.buffer)
+                    self._duals.hide_other_threads(view.buffer)
                     self._snapshots.save(view)
         self.pass_on(command)
 
     def protect(self, buffer: Buffer) -> None:
-        """Treat a buffer that was allocated in the sandbox as a part of the state that it returns to."""
-        self._new.discard(buffer)
+        """Treat a buffer that was allocated in the sandbox as a part of the state that it returns to.
+
+        The sandboxes that are open inside this one must do so too.
+        """
+        for recorder in recorders.base_recorders():
+            if isinstance(recorder, Sandbox):
+                recorder._new.discard(buffer)
+            if recorder is self:
+                break
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         """Run the `with` statement in the sandbox. At its end all is undone but what `keep` was given."""
-        with recorders.hidden():
-            try:
-                with recorders.stacked(self):
-                    try:
-                        yield
-                    finally:
-                        self.rewind()
-                self._results.restore(tracked.copy)
-                rng.restore(self._last_draws)
-            finally:
-                self._duals.reveal()
+        with recorders.hidden(), self._duals.hiding_all():
+            with recorders.stacked(self):
+                try:
+                    yield
+                finally:
+                    self.rewind()
+            self._results.restore(tracked.copy)
+            rng.restore(self._last_draws)
 
     def rewind(self) -> None:
         """Return to the state at the start."""
         self._snapshots.restore(tracked.copy)
         self._snapshots = Snapshots()
         while self._rebound:
-            self.pass_on(self._rebound.pop())
+            self.pass_on(self._rebound.popitem()[1])
         rng.restore(self._first_draws)
 
     def keep(self, views: Iterable[View], original: Callable[[View], View]) -> None:
@@ -81,7 +85,7 @@ class Sandbox(recorders.BaseRecorder):
         written = {view.buffer for view in self._snapshots.views}
         for view in views:
             if view.buffer in written and not view.layout.overlapping:
-                self._duals.hide(original(view).buffer)
+                self._duals.hide_other_threads(original(view).buffer)
                 self._results.save(original(view), source=view)
         self._last_draws = rng.save()
 

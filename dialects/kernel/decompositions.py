@@ -26,7 +26,7 @@ class FactorsOp(Op):
     everything = var_operand_def()
     size = attr_def(IntegerAttr)
     differentiated = opt_attr_def(UnitAttr)
-    """Set once the first derivatives are stated. Any use that still lacks its derivative is part of those."""
+    """Set once the factors' first derivatives are stated. Any remaining use is part of those formulas."""
     factors = var_result_def()
 
     @property

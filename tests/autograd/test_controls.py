@@ -177,3 +177,21 @@ def test_missing_and_wrong_rules():
             Bare.apply(x)
     with pytest.raises(kg.GradientError, match="no second derivative"):
         kg.hvp(lambda x: Scaled.apply(x, 1.0, x)[0][0], [x], [[1, 1]])
+
+
+def test_forward_mode_refuses_an_op_without_a_rule_before_it_runs():
+    class Loud(kg.CustomOp):
+        def eval(self, x):
+            pytest.fail("eval ran")
+
+    x = kg.ones(1)
+    with kg.FwdMode(param=x), pytest.raises(kg.GradientError, match="no rule for forward mode"):
+        Loud.apply(x)
+
+
+def test_a_dual_can_be_assigned_to_its_own_array_in_the_block():
+    x = kg.array([3.0])
+    with kg.FwdMode(param=x):
+        y = x * x
+        y.assign(y.dual)
+    assert y.item() == 6

@@ -1,5 +1,6 @@
 """Commands describe a program completely: a tape and its `backward` are replayed from them alone."""
 
+import functools
 import gc
 import runpy
 from pathlib import Path
@@ -168,7 +169,16 @@ def test_host_data_is_kept_as_it_was():
 
 
 @pytest.mark.parametrize(
-    "read", [kg.Array.numpy, kg.Array.item, float, repr, np.asarray, kg.Array.__dlpack__]
+    "read",
+    [
+        kg.Array.numpy,
+        kg.Array.item,
+        float,
+        repr,
+        np.asarray,
+        kg.Array.__dlpack__,
+        functools.partial(kg.Array.__dlpack__, copy=True),
+    ],
 )
 def test_a_read_on_the_host_is_refused_at_its_line(read):
     x = kg.ones(1)
@@ -193,3 +203,48 @@ def test_a_block_refuses_a_command_whose_derivative_it_does_not_know(block):
     with block(), pytest.raises(NotImplementedError, match="Add"):
         recorders.submit(commands.Add(*x.views, *kg.ones(1).views))
     assert x.item() == 1
+
+
+def test_clearing_a_gradient_that_does_not_exist_yet_is_replayed():
+    x = kg.array([1.0, 2.0], requires_grad=True)
+
+    def step():
+        kg.zero_grad(x)
+        with kg.Tape() as tape:
+            loss = kg.sum(x * x)
+        tape.backward(loss)
+
+    graph = recorded(step)
+    graph.replay()
+    assert x.grad.numpy().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_replay_spares_what_an_earlier_tape_has_saved(checkpoint):
+    x, loss = kg.array([2.0, 3.0], requires_grad=True), kg.zeros(())
+    with kg.Tape(checkpoint=checkpoint) as tape:
+        total[2](x, loss)
+    recorded(lambda: square[2](x)).replay()
+    tape.backward(loss)
+    assert (x.numpy().tolist(), x.grad.numpy().tolist()) == ([16, 81], [4, 6])
+
+
+def test_a_replay_leaves_duals_until_they_are_overwritten():
+    x, y = kg.array([1.0, 2.0]), kg.zeros(2)
+
+    def step():
+        with kg.FwdMode(param=x, seed=[1.0, 1.0]):
+            y.assign(x * x)
+
+    graph = recorded(step)
+    x.assign([3.0, 4.0])
+    graph.replay()
+    assert y.dual.numpy().tolist() == [6, 8]
+    y.fill(1)
+    assert y.dual.numpy().tolist() == [0, 0]
+
+
+def test_a_sparse_grid_is_refused():
+    grid, loss = kg.SparseGrid(64), kg.zeros(())
+    with pytest.raises(kg.Error, match="cannot be replayed"):
+        recorded(lambda: total[64](grid, loss))

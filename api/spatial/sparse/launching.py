@@ -29,6 +29,7 @@ from kerngrad.language.errors import KernelError
 from kerngrad.protocol.reports import WorkspaceFull
 from kerngrad.protocol.requests import GridArguments, GridMode, OnGrids
 from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime.commands import Readback
 from kerngrad.runtime.memory import View
 from kerngrad.spatial.sparse.kernels import gather_blocks
 from kerngrad.spatial.sparse.pool import BlockPool, keeping_derivatives
@@ -46,6 +47,8 @@ def launch(
 ) -> None:
     """Make a launch whose views include `DomainView`s, or whose `dim` is a grid."""
     sparse = _SparseLaunch(program, dim, views, scalars)
+    for grid in sparse.grids:  # Which blocks are active is known to the host, and decides the commands.
+        recorders.submit_untracked(Readback(grid.pool.views[0]))
     if 0 in sparse.dim:
         return
     if program.interface.draws:
@@ -91,7 +94,7 @@ class _SparseLaunch:
             [struct.pack(f"<{len(g.shape) + 1}q", *g.shape, g.topology.count) for g in self.grids]
         )
         aliasing = aliasing_of(self._own_views())
-        forms = tuple([grid.form for grid in self.grids])
+        forms = tuple([grid.topology.form for grid in self.grids])
         self.grid_arguments = GridArguments(forms, tuple(numbers), over, aliasing.groups if aliasing else ())
 
     def lowered(self, mode: GridMode) -> Program[bool]:

@@ -1,0 +1,131 @@
+"""The tangents that a block of forward mode leaves on arrays as their `dual`, until those are written."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from kerngrad.runtime import recorders, tracked, write_hooks
+from kerngrad.runtime.commands import Command
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Cause
+
+
+class _Published(threading.local):
+    """The buffers on which this thread's blocks have left duals, or lost them."""
+
+    def __init__(self) -> None:
+        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+_published = _Published()
+
+
+class _Expiry(write_hooks.WriteHook):
+    """A write hook that drops or zeroes a dual, since a value written outside forward mode has no tangent."""
+
+    def before_write(self, view: View, command: object, position: int) -> None:
+        buffer = view.buffer
+        if view.is_whole():
+            recorders.thread.lost_duals.pop(buffer, None)
+        if buffer.dual is None:
+            return
+        if view.is_whole():
+            _forget(buffer)
+        else:
+            with recorders.paused():
+                tracked.fill(view.on(buffer.dual), np.zeros((), np.float32))
+
+
+_expiry = _Expiry()
+
+
+def _forget(buffer: Buffer) -> None:
+    buffer.dual = None
+    write_hooks.detach(buffer, _expiry)
+
+
+def _publish(buffer: Buffer) -> None:
+    write_hooks.attach(buffer, _expiry)
+    _published.buffers.add(buffer)
+
+
+class WithdrawDuals(Command):
+    """Starts a block. Writes no longer end the thread's duals, which it will `clear` or update itself."""
+
+    __slots__ = ("clear",)
+
+    def __init__(self, clear: bool) -> None:
+        self.clear = clear
+
+    def execute(self) -> None:
+        with write_hooks.lock:
+            for buffer in list(_published.buffers):
+                write_hooks.detach(buffer, _expiry)
+                if self.clear:
+                    buffer.dual = None
+
+
+class PublishDuals(Command):
+    """Ends a block. It leaves its `tangents` as duals, and marks the buffers whose tangents it `lost`."""
+
+    __slots__ = ("lost", "tangents")
+
+    def __init__(self, tangents: Mapping[Buffer, Buffer | None], lost: Mapping[Buffer, Cause]) -> None:
+        self.tangents = tangents
+        self.lost = lost
+
+    def execute(self) -> None:
+        with write_hooks.lock:
+            kept = {buffer: buffer.dual for buffer in _published.buffers} | dict(self.tangents)
+            _published.buffers.clear()
+            for buffer, dual in kept.items():
+                if dual is not None:
+                    buffer.dual = dual
+                    _publish(buffer)
+            for buffer, cause in self.lost.items():
+                if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
+                    recorders.thread.lost_duals[buffer] = cause
+                    _publish(buffer)
+
+
+class HiddenDuals:
+    """Takes the duals off buffers whose writes will be rolled back, so that `_Expiry` spares them."""
+
+    def __init__(self) -> None:
+        self._duals: dict[Buffer, Buffer] = {}
+
+    def hide(self, buffer: Buffer) -> None:
+        if buffer.dual is not None:
+            self._duals.setdefault(buffer, buffer.dual)
+            buffer.dual = None
+
+    def reveal(self) -> None:
+        for buffer, dual in self._duals.items():
+            buffer.dual = buffer.dual or dual
+
+    @contextlib.contextmanager
+    def hiding_all(self) -> Iterator[None]:
+        """Start a `with` statement with none of the thread's duals. At its end they replace any new ones."""
+        thread = recorders.thread
+        before = _published.buffers, thread.lost_duals
+        for buffer in _published.buffers:
+            self.hide(buffer)
+        _published.buffers, thread.lost_duals = weakref.WeakSet(), weakref.WeakKeyDictionary()
+        try:
+            yield
+        finally:
+            with write_hooks.lock:
+                for buffer in _published.buffers:
+                    _forget(buffer)
+                _published.buffers, thread.lost_duals = before
+                self.reveal()
+                for buffer in _published.buffers:
+                    write_hooks.attach(buffer, _expiry)
+
+    def hide_other_threads(self, buffer: Buffer) -> None:
+        """Within `hiding_all`, hide a dual that another thread's block has left."""
+        if buffer.dual is not None and buffer not in _published.buffers:
+            self.hide(buffer)
