@@ -1,5 +1,6 @@
 """The sandbox of `kg.jacobian` and its kin: what it puts back, and what it keeps alive meanwhile."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -84,6 +85,7 @@ def test_the_builds_of_a_hash_grid_are_freed_as_they_are_replaced():
         for _ in range(4):
             cells.build(points)
             builds.append(weakref.ref(cells.order))
+        gc.collect()  # A first compile leaves cycles that refer to its arguments.
         alive.append(sum(build() is not None for build in builds))
         return x * x
 
