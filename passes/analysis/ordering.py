@@ -122,7 +122,9 @@ class Ordering:
         With each pair come the releases that may follow its first.
         """
         accesses = self.accesses
-        for members in accesses.by_group.values():
+        for group in accesses.by_group.values():
+            # A mark passes no data between threads. It only stands beside its atomic.
+            members = [op for op in group if type(op) is not k.MarkWinnerOp]
             if not any(op.EFFECTS.writes for op in members) or accesses.are_owned(members):
                 continue
             acquired = [op for op in members if self.is_guarded(op)]

@@ -142,3 +142,22 @@ def test_workers_that_meet_leave_each_value_with_its_own_tangent(how):
         with kg.FwdMode(param=x, seed=data):
             scatter[len(data)](x, at, y)
         assert (y.dual.numpy() == 2 * y.numpy()).all()
+
+
+def test_an_overwriting_atomic_among_used_counters_is_no_data_under_a_lock():
+    @kg.kernel
+    def queue(x, counter, slots, best):
+        i = kg.tid()
+        v, trips = x[i], 0
+        while trips < kg.atomic_add(counter, 0, 1) % 2:
+            trips += 1
+            slots[kg.atomic_add(counter, 1, 1)] = 1
+        kg.atomic_max(best, 0, v * v + 0.0 * trips)
+        slots[kg.atomic_add(counter, 1, 1)] += 1
+
+    for mode in ("forward", "reverse"):
+        x, counter, best = kg.array([1.0, 3.0, 2.0], requires_grad=True), kg.zeros(2, int), kg.zeros(1)
+        with kg.FwdMode(param=x, seed=[1.0, 10.0, 100.0]) if mode == "forward" else kg.Tape(loss=best):
+            queue[3](x, counter, kg.zeros(16, int), best)
+        assert best.item() == 9
+        assert best.dual.item() == 60 if mode == "forward" else x.grad.numpy().tolist() == [0, 6, 0]
