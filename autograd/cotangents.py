@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from kerngrad.autograd.restored import RestoredMemory
-from kerngrad.runtime import untracked
+from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, View
 
@@ -13,6 +13,7 @@ class Cotangents:
 
     Attributes:
         check_nan: whether adjoints raise where a derivative stops being finite.
+        is_unrecorded: whether the stack of recorders is empty for this pass.
         memory: the forward pass's arrays, as they were at this point.
         shadows: for each buffer, the cotangents of what it holds at this point. Those absent are zero.
         totals: in f64, the part of a shadow's cotangents that has been moved out of it.
@@ -21,6 +22,7 @@ class Cotangents:
 
     def __init__(self, check_nan: bool = False) -> None:
         self.check_nan = check_nan
+        self.is_unrecorded = recorders.thread.base is None
         self.memory = RestoredMemory()
         self.shadows: dict[Buffer, View] = {}
         self.totals: dict[Buffer, View] = {}

@@ -210,6 +210,8 @@ class LaunchNode(Node):
         if profiling.running:
             with profiling.span(launch.name, "backward", f"dim {launch.dim}", launch.device):
                 untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)
+        elif cotangents.is_unrecorded:  # As a guard does, skip a command that no recorder would see.
+            call(views, launch.scalars, cotangents.sink)
         else:
             untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)
 

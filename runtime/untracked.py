@@ -70,8 +70,12 @@ def dense_copy(view: View) -> View:
 
 def copy_range(buffer: Buffer, start: int, nbytes: int) -> Buffer:
     """A new buffer with some of the bytes of another."""
-    result = allocate(buffer.device, buffer.scalar, nbytes)
-    submit_untracked(CopyBytes(result, 0, buffer, start, nbytes))
+    if thread.base is None:  # No recorder would see the commands, and each in-place launch comes here.
+        result = buffer.device.allocate(buffer.scalar, nbytes, False)
+        buffer.device.copy_bytes(result, 0, buffer, start, nbytes)
+    else:
+        result = allocate(buffer.device, buffer.scalar, nbytes)
+        submit_untracked(CopyBytes(result, 0, buffer, start, nbytes))
     return result
 
 
@@ -99,11 +103,8 @@ def add(target: View, source: View) -> None:
     submit_untracked(Add(target, source))
 
 
-# The backward pass does these two for each launch. Like a guard, they make no command if nobody would see it.
-
-
 def clear(buffer: Buffer) -> None:
-    """Submit a `Clear`."""
+    """Submit a `Clear`. Each reversed launch comes here, so one that nobody would see is skipped."""
     if thread.base is None and not buffer.hooks:
         buffer.device.clear(buffer)
     else:
@@ -114,10 +115,7 @@ def launch(
     call: Call, views: Sequence[View], scalars: bytes, written: Sequence[int], sink: ErrorSink
 ) -> None:
     """Submit a `Launch`."""
-    if thread.base is None:
-        call(views, scalars, sink)
-    else:
-        submit_untracked(Launch(call, views, scalars, written, sink))
+    submit_untracked(Launch(call, views, scalars, written, sink))
 
 
 # Reads by the host
