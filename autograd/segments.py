@@ -179,10 +179,7 @@ class SegmentedUndoLog(UndoLog):
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
         return True  # Any write that the tape did not record ends the segment.
 
-    def before_write(self, view: View, command: object, position: int) -> None:
-        if recorders.thread.base is not None and recorders.thread.base is not self._base:
-            with recorders.unstacked_to(self._base):
-                return self.before_write(view, command, position)
+    def _save_view(self, view: View, command: object, position: int) -> None:
         start, stop = self._needs[view.buffer]
         start, stop = max(start, view.start), min(stop, view.stop)
         segment = self.segments[-1]

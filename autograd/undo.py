@@ -61,10 +61,13 @@ class UndoLog(WriteHook):
         return hull is None or (start < hull[1] and hull[0] < stop)
 
     def before_write(self, view: View, command: object, position: int) -> None:
-        """Save what is needed of a view: single scalars, the view, or all that is needed of its buffer."""
         if thread.base is not None and thread.base is not self._base:
             with recorders.unstacked_to(self._base):
-                return self.before_write(view, command, position)
+                return self._save_view(view, command, position)
+        self._save_view(view, command, position)
+
+    def _save_view(self, view: View, command: object, position: int) -> None:
+        """Save what is needed of a view: single scalars, the view, or all that is needed of its buffer."""
         buffer = view.buffer
         start, stop = self._needs[buffer]
         if view.stop <= start or stop <= view.start or start == stop or view.start == view.stop:
