@@ -238,6 +238,17 @@ def foreign_view(
     return View(buffer, -low, shape, strides, rank)
 
 
+class CommandList(abc.ABC):
+    """Operations that a device has captured, with their addresses and scalars. It runs them natively."""
+
+    @abc.abstractmethod
+    def run(self, times: int) -> None:
+        """Do all the operations in order, so many times. A kernel's failure skips all that follows it.
+
+        Failures are raised as those of launches are, so a GPU may raise one later.
+        """
+
+
 class Device(abc.ABC):
     """A place where arrays live and kernels run. There is one object per device.
 
@@ -298,6 +309,14 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Wait for the work that was started on the device."""
+
+    def capture(self, work: Callable[[], None]) -> CommandList:
+        """Call `work`, and keep what it asks of the device in this thread instead of doing it.
+
+        `work` may launch code, and call `clear`, `copy_bytes`, `write`, `copy` and `add` on this device's
+        buffers, which the caller must keep alive. It reads nothing, and does not wait.
+        """
+        raise NotImplementedError
 
     def peek(self, view: View) -> NDArray[Any]:
         """The view's values in host memory, read-only. Shared with the view if the device allows."""
