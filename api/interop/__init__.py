@@ -2,6 +2,7 @@
 
     in_torch        `kg.torch_op`, and `in_jax` has `kg.jax_op`
     calls           the user's function as a flat function of arrays, with its pullback and pushforward
+    batching        that function over a batch, for `vmap`
     copy_on_write   arrays on a framework's memory
     captures        refuses a function whose closure changes between two of its runs
 
