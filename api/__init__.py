@@ -49,7 +49,16 @@ from kerngrad.autograd.custom_op import CustomOp
 from kerngrad.autograd.forward import FwdMode
 from kerngrad.autograd.functional import hvp
 from kerngrad.autograd.tape import Tape
-from kerngrad.devices import devices, get_device, get_num_threads, set_device, set_num_threads, synchronize
+from kerngrad.devices import (
+    devices,
+    get_device,
+    get_num_threads,
+    is_deterministic,
+    set_deterministic,
+    set_device,
+    set_num_threads,
+    synchronize,
+)
 from kerngrad.interop import jax_op, torch_op
 from kerngrad.jit.kernel import kernel
 from kerngrad.jit.rng import seed
@@ -329,6 +338,7 @@ __all__ = [
     "identity",
     "inverse",
     "is_active",
+    "is_deterministic",
     "isfinite",
     "isinf",
     "isnan",
@@ -388,6 +398,7 @@ __all__ = [
     "scatter",
     "scatter_add",
     "seed",
+    "set_deterministic",
     "set_device",
     "set_grad",
     "set_num_threads",

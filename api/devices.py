@@ -1,5 +1,8 @@
 """Where arrays live and kernels run."""
 
+import numpy as np
+
+from kerngrad.runtime import determinism
 from kerngrad.runtime import devices as registry
 from kerngrad.runtime.cpu import pool
 
@@ -37,3 +40,19 @@ def set_num_threads(count: int | None) -> None:
     process's CPU affinity and cgroup quota allow.
     """
     pool.set_num_threads(count)
+
+
+def is_deterministic() -> bool:
+    """Whether `set_deterministic` has turned deterministic mode on."""
+    return determinism.enabled
+
+
+def set_deterministic(on: bool) -> None:
+    """Choose whether values and gradients must have the same bits in every run, with any number of threads.
+
+    In this mode, colliding stores and the results of atomics are as if a launch's threads ran in order.
+    It holds for all threads of the process, from the next launch on.
+    """
+    if not isinstance(on, bool | np.bool_):
+        raise TypeError(f"set_deterministic takes True or False, not {on!r}")
+    determinism.switch(bool(on))

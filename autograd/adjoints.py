@@ -96,7 +96,7 @@ class BoundAdjoint:
         call: its packed call, once a launch has needed it.
     """
 
-    __slots__ = ("call", "shadowed", "variant", "written")
+    __slots__ = ("__weakref__", "call", "shadowed", "variant", "written")
 
     def __init__(self, program: Program[Any], variant: CompiledVariant, summary: ActivitySummary) -> None:
         self.variant = variant

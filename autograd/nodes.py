@@ -7,6 +7,7 @@ Neither touches the user's gradients, so a failure on the way leaves those as th
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from kerngrad.autograd.cotangents import Cotangents
 from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.protocol.summaries import Positions
-from kerngrad.runtime import callsites, profiling, untracked
+from kerngrad.runtime import callsites, determinism, profiling, untracked
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 
@@ -204,9 +205,10 @@ class LaunchNode(Node):
             if shadow is None or shadow.geometry is not view.geometry or shadow.offset != view.offset:
                 shadow = cotangents.accumulator(view)
             views.append(shadow)
-        call = adjoint.call or adjoint.variant.bind(launch.dim, views, launch.scalars)
-        if not self.residuals:  # Residuals differ in size from one launch to the next.
-            adjoint.call = call
+        if (call := adjoint.call) is None:
+            bind = functools.partial(adjoint.variant.bind, launch.dim, views, launch.scalars)
+            # Residuals differ in size from one launch to the next.
+            call = bind() if self.residuals else determinism.cache_call(adjoint, bind)
         if profiling.running:
             with profiling.span(launch.name, "backward", f"dim {launch.dim}", launch.device):
                 untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)

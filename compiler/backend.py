@@ -19,7 +19,7 @@ from kerngrad.runtime.cpu import jit
 def code(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
     """An object file or PTX, with what a device must know to launch it."""
     text, described = _to_llvm(module, target, assumptions)
-    return described._replace(image=generate(text, target))
+    return described._replace(image=generate(text, target), deterministic=target.deterministic)
 
 
 def listings(module: ModuleOp, target: Target) -> tuple[str, str]:

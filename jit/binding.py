@@ -60,6 +60,7 @@ class BoundLaunch:
     """
 
     __slots__ = (
+        "__weakref__",
         "analyses",
         "autograd_cache",
         "call",

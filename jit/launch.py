@@ -11,6 +11,7 @@ from kerngrad.jit.program import Program
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.requests import ActivitySummaryOf, Primal
 from kerngrad.protocol.summaries import ActivitySummary, Positions
+from kerngrad.runtime import determinism
 from kerngrad.runtime.commands import Command, Launch
 from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.memory import Device, View, within
@@ -48,8 +49,7 @@ class KernelLaunch(Command):
     def _bind_primal(self) -> Call:
         bound = self.bound
         primal = self.program.executable(bound.device, Primal(bound.analyses.aliasing))
-        bound.call = primal.bind(bound.dim, self.views, self.scalars)
-        return bound.call
+        return determinism.cache_call(bound, lambda: primal.bind(bound.dim, self.views, self.scalars))
 
     # What it is
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch, classifier
 from kerngrad.jit.variants import CompiledVariant
-from kerngrad.protocol.code import Assumptions
+from kerngrad.protocol.code import Assumptions, Target
 from kerngrad.protocol.requests import CodeOf, Derivation, Query, SignatureOf, Variant
 from kerngrad.protocol.summaries import Aliasing, Interface, Positions
 from kerngrad.runtime import cache, devices, profiling
@@ -105,12 +105,11 @@ class Program(Generic[Info]):
         if (found := self._variants.get((device, variant))) is None:
             target, program = device.target(), weakref.proxy(self)
 
-            def load(assumptions: Assumptions, broad: bool, long_rows: bool) -> Executable:
-                hinted = target._replace(broad=broad, long_rows=long_rows) if target.kind == "cpu" else target
+            def load(hinted: Target, assumptions: Assumptions) -> Executable:
                 with profiling.span(program.interface.name, "compile", "loading"):
                     return devices.load(program._get_from_disk(CodeOf(variant, hinted, assumptions)), device)
 
-            made = CompiledVariant(self._get_from_disk(SignatureOf(variant, target)), load)
+            made = CompiledVariant(self._get_from_disk(SignatureOf(variant, target)), target, load)
             found = self._variants.setdefault((device, variant), made)
         return found
 

@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from kerngrad.jit.analysis.assumptions import WORTH_A_VERSION, AssumptionChecker
 from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.analysis.memo import Dim
-from kerngrad.protocol.code import Assumptions, Signature
+from kerngrad.protocol.code import Assumptions, Signature, Target
 from kerngrad.protocol.index_expr import pruned
+from kerngrad.runtime import determinism
 from kerngrad.runtime.cpu import pool
 from kerngrad.runtime.executable import Call, ErrorSink, Executable
 from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
 _MOST_MEMOIZED = 1024
+_NOMINAL_WORKERS = 8
+"""The number of workers for which deterministic code is tuned, whatever the real one."""
 
 
 class CompiledVariant:
@@ -22,25 +25,31 @@ class CompiledVariant:
     pages_per_thread = 2
     """The guess at the pages of residuals, on a device that cannot reserve memory. Overflows increase it."""
 
-    def __init__(self, signature: Signature, load: Callable[[Assumptions, bool, bool], Executable]) -> None:
-        """`load` gives the version for some assumptions and the hints `broad` and `long_rows` of `Target`."""
+    def __init__(
+        self, signature: Signature, target: Target, load: Callable[[Target, Assumptions], Executable]
+    ) -> None:
+        """`load` gives the version for some assumptions, and for `target` with its hints and its mode set."""
         self.extras = signature.extras
         self._checker = AssumptionChecker(signature)
         nodes, accesses = signature.queries
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
-        self._load = load
+        self._target, self._load = target, load
         self._versions: dict[Assumptions, Executable] = {}
+        self._deterministic_versions: dict[tuple[Target, Assumptions], Executable] = {}
 
     def bind(self, dim: Dim, views: Sequence[View], scalars: bytes) -> Call:
-        """The call that runs this launch, and every other that differs only in its scalars and addresses."""
+        """The call that runs this launch, and every other that differs only in its scalars and addresses.
+
+        It is of the present mode for good, so keep it by `determinism.cache_call`.
+        """
+        version = self._deterministic_version if determinism.enabled else self._version
         proofs = self._checker.at(dim, views)
         parts = self._parts.at(dim, views).of if self._parts.arrays else None
         calls: dict[tuple[Assumptions, int], Call] = {}
         by_scalars: dict[bytes, Call] = {}
 
         def choose(views: Sequence[View], proof: tuple[Assumptions, int]) -> Call:
-            executable = self._versions.get(proof[0]) or self._version(proof[0], dim)
-            return calls.setdefault(proof, executable.bind(dim, views, proof[1], parts))
+            return calls.setdefault(proof, version(proof[0], dim).bind(dim, views, proof[1], parts))
 
         def call(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
             if (found := by_scalars.get(scalars)) is None:
@@ -58,23 +67,36 @@ class CompiledVariant:
         A small launch reuses any valid version that has been loaded. So does every launch once there are
         `_MOST_VERSIONS`, and failing that it gets the version that assumes nothing.
         """
+        if found := self._versions.get(assumptions):
+            return found
         is_full, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
         for compiled_for, executable in list(self._versions.items()):
             if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
                 return executable
         assumptions = Assumptions() if is_full else assumptions
+        target = self._hinted(assumptions, dim, pool.num_threads())
+        return self._versions.setdefault(assumptions, self._load(target, assumptions))
+
+    def _deterministic_version(self, assumptions: Assumptions, dim: Dim) -> Executable:
+        """The version for exactly this launch. No other will do, since each rounds sums in its own way."""
+        key = self._hinted(assumptions, dim, _NOMINAL_WORKERS)._replace(deterministic=True), assumptions
+        versions = self._deterministic_versions
+        return versions.get(key) or versions.setdefault(key, self._load(*key))
+
+    def _hinted(self, assumptions: Assumptions, dim: Dim, workers: int) -> Target:
+        """The target, with the hints that a launch gives."""
+        if self._target.kind != "cpu":
+            return self._target
         dim = dim[:-1] if assumptions.narrow else dim
-        return self._versions.setdefault(
-            assumptions, self._load(assumptions, _is_broad(dim), _has_long_rows(dim))
-        )
+        return self._target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
 
 
-def _is_broad(dim: Dim) -> bool:
+def _is_broad(dim: Dim, workers: int) -> bool:
     """Whether groups of 64 lanes would be nearly full, and enough for all workers.
 
     Code of any width suits any launch, so this is only a hint from the first, and never a reason to compile.
     """
-    return (dim[-1] >= 256 or dim[-1] % 64 == 0) and math.prod(dim) >= 512 * pool.num_threads()
+    return (dim[-1] >= 256 or dim[-1] % 64 == 0) and math.prod(dim) >= 512 * workers
 
 
 def _has_long_rows(dim: Dim) -> bool:

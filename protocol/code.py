@@ -28,6 +28,8 @@ class Target(NamedTuple):
     """Whether the launch that asks for the code could fill the widest groups of lanes."""
     long_rows: bool = False
     """Whether that launch is large, and each of its rows fills a group. See the pass `vectorize`."""
+    deterministic: bool = False
+    """Whether the results must have the same bits in every run, however the threads are scheduled."""
 
 
 class Role(StrEnum):
@@ -130,3 +132,5 @@ class Code(NamedTuple):
     """The bytes that the kernel's locals take on the stack."""
     collides: bool = False
     """Whether the code adds to f32 elements with atomics, even if all of `scratch` is privatized."""
+    deterministic: bool = False
+    """Whether it was compiled for a `Target` that is, and so must be launched in that way."""

@@ -27,7 +27,8 @@ SECTIONS = {
     "Kernels": "kernel func struct static tid grad seed vector matrix",
     "Arrays": "Array array asarray from_dlpack empty zeros ones full empty_like zeros_like ones_like"
     " full_like arange linspace map gather scatter scatter_add",
-    "Devices": "devices get_device set_device synchronize get_num_threads set_num_threads",
+    "Devices": "devices get_device set_device synchronize get_num_threads set_num_threads"
+    " is_deterministic set_deterministic",
     "Derivatives": "Tape FwdMode jacobian jacobian_fd jacobian_plot gradcheck hvp CustomOp",
     "Gradient controls": "enable_grad disable_grad suspend_grad resume_grad grad_enabled grad_suspended"
     " no_grad get_grad get_dual set_grad accum_grad zero_grad",
