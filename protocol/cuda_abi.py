@@ -2,11 +2,15 @@
 
 **The launch.** The entry point `kernel` takes one parameter by value: a block of 8-byte words, each with
 its number in the low bytes. The first `HEADER_WORDS` are the four extents of the launch (padded with 1s
-at the end), the address of a status block, a token that identifies the launch in reports, and a compensation
-table. The kernel's own words follow, with each f32 as an f64. The extents' product must be below 2**62.
+at the end), the address of a status block, a token that identifies the launch in reports, the address of a
+failure flag, and a compensation table. The kernel's own words follow, with each f32 as an f64. The extents'
+product must be below 2**62.
 
 Blocks have exactly `BLOCK_THREADS` threads, and the grid has one axis of any length: a GPU thread runs
 every n-th thread of the launch, for n threads in the grid. Each block ends a sum with one atomic addition.
+
+**The failure flag** is a word that a thread sets to 1 when it fails a check. The nodes of a CUDA graph share
+one, and do nothing if it is set. They are the launches with a token of `TOKENS` or more.
 
 **The compensation table** holds the compensation terms of atomic additions of f32: their rounding errors,
 kept until they are large enough to be added. It is 2**n zeroed entries of `COMPENSATION_ENTRY_BYTES`, and its
@@ -19,7 +23,7 @@ The host zeroes the words before `PRINTS` at first, and again each time that it 
 """
 
 BLOCK_THREADS = 256
-HEADER_WORDS = 7
+HEADER_WORDS = 8
 COMPENSATION_ENTRY_BYTES = 16
 MAX_ARGUMENT_WORDS = 32764 // 8
 """The most that CUDA passes to a kernel."""
@@ -37,10 +41,10 @@ PRINT_DROPPED = 3
 FAILURE = 4
 """The record of the first check that failed."""
 FAILED_TOKENS = 1 << 10
-"""A word for each token, which is 1 once a check has failed in a launch that has it."""
+"""The failure flag for each token below `TOKENS`."""
 PRINTS = 1 << 11
 STATUS_WORDS = 1 << 18
 
 MAX_RECORD_WORDS = FAILED_TOKENS - FAILURE
 TOKENS = PRINTS - FAILED_TOKENS
-"""A token is less than this."""
+"""The token of a launch outside a graph is less than this."""

@@ -11,6 +11,9 @@ from kerngrad.language.errors import BoundsError, Frame, GradientError, KernelEr
 class WorkspaceFull(Exception):
     """A launch ran out of room in an extra array, such as that of its residuals, and needs more."""
 
+    def __init__(self, frames: Sequence[Frame] = ()) -> None:
+        self.frames = frames
+
 
 class Site(NamedTuple):
     """A `print` or a check in compiled code, which reports its number and one 64-bit word for each value."""
@@ -29,7 +32,7 @@ class Site(NamedTuple):
     def exception(self, words: Sequence[int]) -> Exception:
         """The exception for a thread that failed this check and reported these values."""
         if self.error == "residuals":
-            return WorkspaceFull()
+            return WorkspaceFull([Frame(*frame) for frame in self.frames])
         kind = {"bounds": BoundsError, "gradient": GradientError}.get(self.error, KernelError)
         text = self.text(words)
         message, _, hint = text.partition("\n") if kind is GradientError else (text, "", "")

@@ -12,7 +12,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.interfaces import (
     SCALAR_CUDA,
     Stage,
@@ -25,7 +25,9 @@ from kerngrad.lowering.cuda.sums import Destination, Sums
 from kerngrad.lowering.reports import number_sites, reported, to_word
 from kerngrad.protocol import cuda_abi
 
-_HEADER = {**{f"dim_{axis}": i32 for axis in "abcd"}, "status": i64, "token": i64, "compensation": i64}
+_HEADER = {f"dim_{axis}": i32 for axis in "abcd"} | dict.fromkeys(
+    ["status", "token", "flag", "compensation"], i64
+)
 """The arguments of the entry point that come before the kernel's own."""
 
 
@@ -95,7 +97,7 @@ class _Entry(Rebuilder):
         b = Builder(block, func.location)
         words = zip(func.block.args, block.args[cuda_abi.HEADER_WORDS :], strict=True)
         super().__init__(b, {old: b.convert(new, f32) if old.type is f32 else new for old, new in words})
-        *dims, self.status, self.token, self.compensation = (
+        *dims, self.status, self.token, self.flag, self.compensation = (
             Expr(b, word) for word in block.args[: cuda_abi.HEADER_WORDS]
         )
         self.func, self.dims, self.sites = func, dims[: func.integer("rank")], number_sites(func)
@@ -114,6 +116,8 @@ class _Entry(Rebuilder):
         first = block.convert(u64) * cuda_abi.BLOCK_THREADS + thread.convert(u64)
         stride = blocks.convert(u64) * cuda_abi.BLOCK_THREADS
         size = reduce(mul, [dim.convert(u64) for dim in self.dims])
+        # A thread that returned here could leave others of its block waiting in a reduction.
+        size = where(status.is_skipped(self.token, self.flag), size.lift(0), size)
 
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
             index = Expr(b, carried[0])
@@ -165,7 +169,7 @@ class _Entry(Rebuilder):
             case k.CheckOp():
                 b.if_(b.op(k.NotOp, operands[0]), lambda: self.fail(op, operands[1:]))
             case k.PauseOp():  # The thread that it waits for may have failed, and will never act.
-                b.if_(status.has_failed(self.status, self.token).value, self.abandon)
+                b.if_(status.has_failed(self.flag).value, self.abandon)
             case k.PrintOp():
                 status.record_print(self.status, self.record(op, operands))
             case _:
@@ -174,7 +178,7 @@ class _Entry(Rebuilder):
 
     def fail(self, op: Op, values: Sequence[Value]) -> None:
         """Record a failed check, and leave the thread's program."""
-        status.record_failure(self.status, self.record(op, values))
+        status.record_failure(self.status, self.flag, self.record(op, values))
         self.abandon()
 
     def abandon(self) -> None:

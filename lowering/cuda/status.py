@@ -9,16 +9,27 @@ from kerngrad.lowering.cuda.intrinsics import atomic
 from kerngrad.protocol import cuda_abi
 
 
-def record_failure(status: Expr, record: Sequence[Value]) -> None:
-    """Mark the launch's token, and write the record unless another thread has failed first."""
-    _write(status + (Expr(status.builder, record[0]) + cuda_abi.FAILED_TOKENS) * 8, [status.lift(1).value])
+def record_failure(status: Expr, flag: Expr, record: Sequence[Value]) -> None:
+    """Set the launch's failure flag, and write the record unless another thread has failed first."""
+    _write(flag, [status.lift(1).value])
     first = atomic("exch", status + 8 * cuda_abi.FAILED, status.lift(1)).eq(0)
     status.builder.if_(first.value, lambda: _write(status + 8 * cuda_abi.FAILURE, record))
 
 
-def has_failed(status: Expr, token: Expr) -> Expr:
-    """Whether a thread of the launch with that token has failed a check."""
-    return atomic("or", status + (token + cuda_abi.FAILED_TOKENS) * 8, status.lift(0)).ne(0)
+def has_failed(flag: Expr) -> Expr:
+    """Whether the failure flag is set by now."""
+    return atomic("or", flag, flag.lift(0)).ne(0)
+
+
+def is_skipped(token: Expr, flag: Expr) -> Expr:
+    """Whether the launch is a node of a graph that has failed."""
+    b = flag.builder
+    (failed,) = b.if_(
+        (token >= cuda_abi.TOKENS).value,
+        lambda: b.make(machine.LoadOp, [flag.value], [flag.type]),
+        lambda: [flag.lift(0).value],
+    )
+    return Expr(b, failed).ne(0)
 
 
 def record_print(status: Expr, record: Sequence[Value]) -> None:

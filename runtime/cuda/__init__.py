@@ -4,6 +4,7 @@
     queue       a GPU's context, stream and memory pool
     device      `CudaDevice`; `strided` has the PTX behind its fills, copies and sums
     executable  launches compiled code; `status` collects what its threads print and report
+    capture     keeps a thread's launches instead of starting them, and `graphs` replays them as a CUDA graph
     exporting   lends GPU memory to other libraries, and `importing` borrows theirs; `dlpack` serves both
 
 It may import `language`, `protocol` and the rest of `runtime`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,15 @@ from kerngrad.language.errors import Error
 from kerngrad.language.types import ScalarType
 from kerngrad.protocol.code import Target
 from kerngrad.runtime.casts import convert
+from kerngrad.runtime.cuda import capture
 from kerngrad.runtime.cuda.dlpack import DLPACK_CUDA
 from kerngrad.runtime.cuda.driver import cu, is_inherited
 from kerngrad.runtime.cuda.exporting import Export
+from kerngrad.runtime.cuda.graphs import CudaCommandList
 from kerngrad.runtime.cuda.queue import Queue
 from kerngrad.runtime.cuda.status import Status
 from kerngrad.runtime.cuda.strided import Strided, is_dense
-from kerngrad.runtime.memory import Buffer, Device, View
+from kerngrad.runtime.memory import Buffer, CommandList, Device, View
 from kerngrad.runtime.overlap import spans_overlap
 
 
@@ -37,16 +40,35 @@ class CudaDevice(Device):
         atexit.register(self._report_at_exit)
 
     def allocate(self, scalar: ScalarType, nbytes: int, zero: bool) -> Buffer:
-        memory = self.queue.allocate(nbytes)
-        if zero and nbytes:
-            self.queue.submit(cu.cuMemsetD8Async, memory.address, 0, nbytes)
-        return Buffer(self, scalar, memory.address, nbytes, memory)
+        graph = capture.current(self.queue)
+        memory = graph.temporary(nbytes) if graph else self.queue.allocate(nbytes)
+        buffer = Buffer(self, scalar, memory.address, nbytes, memory)
+        if zero:
+            self.clear(buffer)
+        return buffer
+
+    def clear(self, buffer: Buffer) -> None:
+        if capture.current(self.queue):
+            (words,) = self._words(buffer.nbytes, buffer.address)
+            self._strided.apply("fill", words, words)
+        elif buffer.nbytes:
+            self.queue.submit(cu.cuMemsetD8Async, buffer.address, 0, buffer.nbytes)
 
     def copy_bytes(self, dst: Buffer, dst_offset: int, src: Buffer, src_offset: int, nbytes: int) -> None:
-        if nbytes:
-            self.queue.submit(
-                cu.cuMemcpyDtoDAsync, dst.address + dst_offset, src.address + src_offset, nbytes
-            )
+        to, source = dst.address + dst_offset, src.address + src_offset
+        if capture.current(self.queue):
+            target, words = self._words(nbytes, to, source)
+            self._strided.apply("copy", target, words)
+        elif nbytes:
+            self.queue.submit(cu.cuMemcpyDtoDAsync, to, source, nbytes)
+
+    def _words(self, nbytes: int, *addresses: int) -> list[View]:
+        """The bytes at each address, as the widest integers that are aligned at all of them.
+
+        A graph fills and copies these with kernels, since the driver's own nodes would run after a failure.
+        """
+        scalar = types.SCALARS[f"u{8 * math.gcd(8, nbytes, *addresses)}"]
+        return [Buffer(self, scalar, address, nbytes, None).whole() for address in addresses]
 
     def holds_bytes(self, buffer: Buffer, offset: int, copy: Buffer) -> bool:
         ours, theirs = copy.as_integers().whole(), buffer.as_integers().flat(offset, offset + copy.nbytes)
@@ -86,12 +108,17 @@ class CudaDevice(Device):
         # did not allocate itself may be pinned.
         root = data.base if isinstance(data.base, np.ndarray) else data
         data = np.array(data, order="C", copy=None if root.flags.owndata else True)
-        self.queue.submit(
-            cu.cuMemcpyHtoDAsync, view.buffer.address + view.offset, data.ctypes.data, data.nbytes
-        )
+        graph = capture.current(self.queue)
+        address = graph.allocate(data.nbytes) if graph else view.buffer.address + view.offset
+        self.queue.submit(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.nbytes)
+        if graph:
+            staged = Buffer(self, view.buffer.scalar, address, data.nbytes, None)
+            self.copy_bytes(view.buffer, view.offset, staged, 0, data.nbytes)
 
     def copy(self, dst: View, src: View) -> None:
         if src.buffer.device is not self:
+            if capture.current(self.queue):
+                raise ValueError("a copy from another device cannot be captured")
             self.write(dst, src.buffer.device.peek(src))
         elif spans_overlap(dst, src):
             self.copy(dst, self.dense_copy(src))
@@ -132,6 +159,15 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.status.collect()
+
+    def capture(self, work: Callable[[], None]) -> CommandList:
+        graph, outer = capture.Capture(self.queue), capture.thread.capture
+        capture.thread.capture = graph
+        try:
+            work()
+        finally:
+            capture.thread.capture = outer
+        return CudaCommandList(graph, self.status)
 
     def is_usable(self) -> bool:
         return not is_inherited()

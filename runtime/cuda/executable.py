@@ -10,8 +10,10 @@ from kerngrad.language import types
 from kerngrad.protocol import cuda_abi
 from kerngrad.protocol.code import Code
 from kerngrad.protocol.sums import MOST_ROUNDINGS
+from kerngrad.runtime.cuda import capture
 from kerngrad.runtime.cuda.device import CudaDevice
 from kerngrad.runtime.cuda.queue import Module
+from kerngrad.runtime.cuda.status import must_wait
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import Buffer, View, within
 
@@ -25,7 +27,7 @@ _BINADES = 32
 _ENTRIES_FOR_SUMS, _ENTRIES_FOR_LOOPS, _MOST_ENTRIES = 1 << 14, 1 << 18, 1 << 24
 _ENTRY_BYTES = cuda_abi.COMPENSATION_ENTRY_BYTES
 
-_pack_header = struct.Struct("<4q3Q").pack
+_pack_header = struct.Struct("<4q4Q").pack
 _pack_scratch = struct.Struct("<2Q").pack
 _PADDING = (1, 1, 1, 1)
 
@@ -38,9 +40,7 @@ class CudaExecutable(Executable):
         self._device = device
         self._module = Module(device.queue, code.image)
         self._max_blocks = _SUMMING_BLOCKS if code.sums else None
-        # Prints should come in order with Python's. An overflow of residuals has to be known at once, and so
-        # has a derivative that is refused, before any gradient changes.
-        self._waits = any(site.error in ("", "residuals", "gradient") for site in code.sites)
+        self._waits = must_wait(code.sites)
 
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
         return lambda views, scalars, sink: self.run(dim, parts, views, scalars, sink)
@@ -72,15 +72,22 @@ class CudaExecutable(Executable):
                 collides |= narrow
         table = self._compensation_table(views, threads, collides)
         table_word = table.address + (table.nbytes // _ENTRY_BYTES).bit_length() - 1 if table else 0
-        status = device.status
+        status, queue = device.status, device.queue
+
+        def start(token: int, flag: int) -> None:
+            header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token, flag, table_word)
+            capture.launch(queue, self._module, queue.blocks(threads, self._max_blocks), header + arguments)
+            for view, wide in sums:
+                device.add_wide(view, wide)
+
+        if graph := capture.current(queue):
+            start(graph.sites.token(self.code.sites), graph.flag)
+            return
         with status.lock:
             if self._waits:
                 status.collect()
             token = status.token(self.code.sites, sink) if self.code.sites else 0
-            header = _pack_header(*dim, *_PADDING[len(dim) :], status.address, token, table_word)
-            device.queue.launch(self._module.function, threads, header + arguments, self._max_blocks)
-            for view, wide in sums:
-                device.add_wide(view, wide)
+            start(token, status.flag(token))
             if self._waits:
                 status.collect()
 

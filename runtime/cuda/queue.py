@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kerngrad.language.errors import DeviceError, DeviceMemoryError
 from kerngrad.protocol.cuda_abi import BLOCK_THREADS
 from kerngrad.runtime.cuda.driver import call, cu, is_inherited
@@ -23,6 +25,20 @@ LEGACY_STREAM = 1
 _Extra = ctypes.c_size_t * 6
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 _JIT_LOG = [cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+
+
+class Arguments:
+    """A kernel's one block of bytes, as the driver's `extra` list. Passed this way, its size is checked."""
+
+    __slots__ = ("_block", "_extra", "address")
+
+    def __init__(self, words: bytes) -> None:
+        self._block = ctypes.create_string_buffer(words, len(words))
+        self._extra = _Extra(
+            _BUFFER_POINTER, ctypes.addressof(self._block), _BUFFER_SIZE, 0, _END, len(words)
+        )
+        self.address = ctypes.addressof(self._extra)
+        self._extra[3] = self.address + 5 * ctypes.sizeof(ctypes.c_size_t)  # The last word holds the size.
 
 
 class Queue:
@@ -78,17 +94,23 @@ class Queue:
             call(function, *arguments, self.stream)
             self._hold_back_followers()
 
-    def launch(self, function: Any, threads: int, arguments: bytes, max_blocks: int | None = None) -> None:
-        """Start a kernel that takes one block of bytes, and strides over `threads`."""
-        blocks = min(-(-threads // BLOCK_THREADS), max_blocks or self.max_blocks)
-        # Passed this way, the driver checks the size. The last word holds it.
-        block = ctypes.create_string_buffer(arguments, len(arguments))
-        extra = _Extra(_BUFFER_POINTER, ctypes.addressof(block), _BUFFER_SIZE, 0, _END, len(arguments))
-        address = ctypes.addressof(extra)
-        extra[3] = address + 5 * ctypes.sizeof(ctypes.c_size_t)
+    def blocks(self, threads: int, most: int | None = None) -> int:
+        """The size of the grid for a kernel that strides over `threads`."""
+        return min(-(-threads // BLOCK_THREADS), most or self.max_blocks)
+
+    def launch(self, module: Module, blocks: int, words: bytes) -> None:
+        """Start a kernel that takes one block of bytes."""
+        arguments, shape = Arguments(words), (blocks, 1, 1, BLOCK_THREADS, 1, 1)
         with self:
-            call(cu.cuLaunchKernel, function, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, self.stream, 0, address)
+            call(cu.cuLaunchKernel, module.function, *shape, 0, self.stream, 0, arguments.address)
             self._hold_back_followers()
+
+    def read_words(self, address: int, count: int) -> list[int]:
+        """Wait for the stream, and give some 64-bit integers of device memory."""
+        words = np.empty(count, np.int64)
+        self.submit(cu.cuMemcpyDtoHAsync, words, address, words.nbytes)
+        self.wait()
+        return list(words.tolist())
 
     def wait(self) -> None:
         """Block until the stream has done all of its work."""

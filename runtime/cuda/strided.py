@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple
 
 from kerngrad.language.types import ScalarType
+from kerngrad.runtime.cuda import capture
 from kerngrad.runtime.cuda.queue import Module, Queue
 from kerngrad.runtime.memory import View
 
@@ -13,7 +14,8 @@ _KERNEL = """
 .target sm_75
 .address_size 64
 
-// The words are: the count, the target, the source, one more, then an extent and two strides for each axis.
+// The words are: the count, the target, the source, one more, and a graph's failure flag or 0.
+// Then come an extent and two strides for each axis.
 .visible .entry kernel(.param .align 8 .b8 words[{size}])
 {{
   .reg .pred %p;
@@ -22,6 +24,11 @@ _KERNEL = """
   .reg .{source} %value;
   .reg .{target} %new;
   .reg .{source} %old;
+  ld.param.u64 %word, [words+32];
+  setp.ne.u64 %p, %word, 0;
+  @%p ld.global.u64 %word, [%word];
+  setp.ne.u64 %p, %word, 0;
+  @%p bra END;
   mov.u32 %r0, %ctaid.x;
   mov.u32 %r1, %ntid.x;
   mul.wide.u32 %index, %r0, %r1;
@@ -117,11 +124,11 @@ def ptx(operation: str, target: ScalarType, source: ScalarType, rank: int) -> st
     """The PTX of the kernel that applies an operation to each element of views with `rank` axes."""
     axes = ""
     for axis in reversed(range(rank)):
-        extent = 32 + 24 * axis
+        extent = 40 + 24 * axis
         axes += _SPLIT.format(extent=extent) if axis else ""
         axes += _ADVANCE.format(to=extent + 8, source=extent + 16, index="%inner" if axis else "%rest")
     return _KERNEL.format(
-        size=32 + 24 * rank,
+        size=40 + 24 * rank,
         target=_Scalar.of(target).register,
         source=_Scalar.of(source).register,
         axes=axes,
@@ -168,5 +175,6 @@ class Strided:
             if key not in self._modules:  # To replace another thread's would unload it under that thread.
                 self._modules.setdefault(key, Module(self._queue, ptx(*key).encode()))
             geometry = b"".join(struct.pack("<3q", *axis) for axis in axes)
-            arguments = struct.pack("<q8s8s8s", count, dst.descriptor, src.descriptor, word) + geometry
-            self._queue.launch(self._modules[key].function, count, arguments)
+            flag = graph.flag if (graph := capture.current(self._queue)) else 0
+            header = struct.pack("<q8s8s8sQ", count, dst.descriptor, src.descriptor, word, flag)
+            capture.launch(self._queue, self._modules[key], self._queue.blocks(count), header + geometry)

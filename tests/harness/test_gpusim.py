@@ -89,6 +89,16 @@ class Gpu:
         self.LaunchKernel(kernel or self.load(), *grid, *block, 0, stream, 0, ctypes.addressof(extra))
         ctypes.memset(buffer, 0, len(packed))
 
+    def node(self, graph, after, address, amount, kernel=None):
+        buffer, size = ctypes.create_string_buffer(struct.pack("IQ", amount, address)), ctypes.c_size_t(16)
+        extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
+        given = cu.CUDA_KERNEL_NODE_PARAMS()
+        given.func, given.extra, given.blockDimX = kernel or self.load(), ctypes.addressof(extra), N
+        given.gridDimX = given.gridDimY = given.gridDimZ = given.blockDimY = given.blockDimZ = 1
+        node = self.GraphAddKernelNode(graph, after, len(after), given)
+        ctypes.memset(buffer, 0, 16)
+        return node
+
     def order(self, first, then):
         event = self.EventCreate(0)
         self.EventRecord(event, first)
@@ -127,6 +137,59 @@ def plus(amount):
 def in_thread(function):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
+
+
+# Graphs
+
+
+def test_a_graph_copies_its_arguments_and_an_instance_its_nodes(gpu, driver):
+    address, graph = gpu.upload(), gpu.GraphCreate(0)
+    first = gpu.node(graph, [], address, 3)
+    instance = gpu.GraphInstantiate(graph, 0)
+    gpu.node(graph, [first], address, 100)
+    gpu.GraphDestroy(graph)
+    streams = [gpu.StreamCreate(NON_BLOCKING) for _ in range(2)]
+    for stream in streams:
+        gpu.GraphLaunch(instance, stream)
+    assert driver.leaks()["graphexecs"] == 1
+    gpu.GraphExecDestroy(instance)
+    assert gpu.download(address) == plus(0)
+    assert gpu.download(address, streams[1]) == plus(6)  # Launches of one graph are ordered.
+    with fails("INVALID_HANDLE"):
+        gpu.GraphLaunch(instance, 0)
+
+
+@pytest.mark.parametrize("edge", [False, True])
+def test_only_edges_order_the_nodes_of_a_graph(gpu, edge):
+    address, graph = gpu.upload(), gpu.GraphCreate(0)
+    store = gpu.load(PTX.replace("atom.global.add.u32", "atom.global.exch.b32"))
+    first = gpu.node(graph, [], address, 1, store)
+    gpu.node(graph, [first] * edge, address, 2, store)
+    gpu.GraphLaunch(gpu.GraphInstantiate(graph, 0), 0)
+    assert gpu.download(address) == [2 if edge else 1] * N
+
+
+def test_the_dependencies_of_a_node_are_checked(gpu):
+    address, graph = gpu.upload(), gpu.GraphCreate(0)
+    ours, theirs = gpu.node(graph, [], address, 1), gpu.node(gpu.GraphCreate(0), [], address, 1)
+    for after in ([ours, ours], [theirs]):
+        with fails("INVALID_VALUE"):
+            gpu.node(graph, after, address, 1)
+
+
+def test_a_graph_keeps_neither_modules_nor_memory_alive(gpu):
+    address, module = int(gpu.MemAllocAsync(DATA.nbytes, 0)), gpu.ModuleLoadData(PTX.encode() + b"\0")
+    graphs = [gpu.GraphCreate(0) for _ in range(2)]
+    gpu.node(graphs[0], [], address, 1, gpu.ModuleGetFunction(module, b"add"))
+    gpu.node(graphs[1], [], address, 1)
+    unloaded, freed = (gpu.GraphInstantiate(graph, 0) for graph in graphs)
+    gpu.ModuleUnload(module)
+    with fails("INVALID_VALUE"):
+        gpu.GraphLaunch(unloaded, 0)
+    gpu.MemFreeAsync(address, 0)
+    gpu.GraphLaunch(freed, 0)
+    with fails("ILLEGAL_ADDRESS"):
+        gpu.CtxSynchronize()
 
 
 # Ordering
@@ -488,7 +551,7 @@ def test_calls_before_init_and_unknown_functions_fail(driver):
     with fails("NOT_INITIALIZED"):
         Gpu().DeviceGetCount()
     with fails("NOT_SUPPORTED"):
-        Gpu().GraphCreate(0)
+        Gpu().StreamBeginCapture(0, cu.CUstreamCaptureMode(0))
     assert Gpu().GetErrorName(cu.CUresult(700)) == b"CUDA_ERROR_ILLEGAL_ADDRESS"
 
 

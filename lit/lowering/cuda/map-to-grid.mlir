@@ -1,9 +1,12 @@
 // RUN: kopt %s -p map-to-grid --split-input-file --verify-diagnostics | kopt --split-input-file | filecheck %s
 
 // The index of the grid-stride loop has 64 bits, and its remainder is the position along the last axis.
-// CHECK-LABEL: @indices(%dim_a: i32, %dim_b: i32, %dim_c: i32, %dim_d: i32, %status: i64, %token: i64, %compensation: i64, %a: i64)
+// CHECK-LABEL: @indices(%dim_a: i32, %dim_b: i32, %dim_c: i32, %dim_d: i32, %status: i64, %token: i64, %flag: i64, %compensation: i64, %a: i64)
 // CHECK-SAME:  stage = #kernel.stage<cuda_grid>
 // CHECK:       llvm.nvvm.read.ptx.sreg.tid.x
+// A node of a graph has no threads once the graph has failed.
+// CHECK:       machine.load %flag
+// CHECK:       kernel.select
 // CHECK:       kernel.loop %{{.*}} (%[[INDEX:\w+]] = %{{.*}}) {
 // CHECK-NEXT:  %[[INSIDE:.*]] = kernel.lt %[[INDEX]],
 // CHECK-NEXT:  kernel.if %[[INSIDE]] {
@@ -53,6 +56,7 @@ kernel.func @sum(%a: i64, %n: i64, %x: f32) attributes {stage = #kernel.stage<ad
 // CHECK-LABEL: @atomic_f32
 // CHECK-SAME:  %x: f64
 // CHECK:       %[[X:.*]] = kernel.convert %x : f32
+// CHECK:       kernel.loop
 // CHECK:       %[[OLD:.*]] = kernel.if
 // CHECK-NEXT:    machine.call %a, %[[X]] {callee = "kerngrad_add_tiny"}
 // CHECK:         machine.atomic %a, %[[X]] {kind = "add"}
@@ -82,6 +86,7 @@ kernel.func @add_to(%a: i64, %x: f64, %y: f64) attributes {stage = #kernel.stage
 // CHECK-LABEL: @reports
 // CHECK:       %[[BAD:.*]] = kernel.not %ok
 // CHECK-NEXT:  kernel.if %[[BAD]]
+// CHECK:       machine.store %flag
 // CHECK:       machine.atomic %status, %{{.*}} {kind = "exch"}
 // CHECK:       machine.store %{{.*}}, %token, %{{.*}}, %n
 // CHECK:       machine.abandon {depth = 1 : i64}

@@ -4,7 +4,7 @@
 
 // CHECK:      .target sm_90
 // CHECK:      .entry kernel(
-// CHECK-NEXT: .param .align 8 .b8 kernel_param_0[88]
+// CHECK-NEXT: .param .align 8 .b8 kernel_param_0[96]
 // CHECK:      .reqntid 256
 // CHECK:      ld.global
 // The product and the sum say how they round, so ptxas may not fuse them.

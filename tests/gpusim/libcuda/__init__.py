@@ -7,5 +7,5 @@ not depend on luck. Where it refuses a call as misuse, it says why on stderr.
     abi.py               types and result codes
     state.py             devices, their contexts and what they own
     work.py              deferred work, and the order in which it runs
-    contexts.py, streams.py, memory.py, copies.py, modules.py    the driver's functions
+    contexts.py, streams.py, memory.py, copies.py, modules.py, graphs.py    the driver's functions
 """

@@ -1,17 +1,19 @@
 """The driver's functions as C function pointers. shim.c imports this on the first look-up."""
 
+import _signal  # `signal` converts to enums, which costs more than most calls.
 import _thread
 import ctypes
 import functools
 import gc
 import inspect
 import os
+import signal
 import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from gpusim.libcuda import contexts, copies, memory, modules, streams  # noqa: F401 - they fill FUNCTIONS
+from gpusim.libcuda import contexts, copies, graphs, memory, modules, streams  # noqa: F401 - they fill FUNCTIONS
 from gpusim.libcuda.abi import FUNCTIONS, Int, Ints, Refusal, Result, Text, Word, Words, export, require
 from gpusim.libcuda.state import PER_THREAD, Driver
 
@@ -25,7 +27,31 @@ STATELESS = {"cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString"}
 _lock = threading.RLock()
 
 
+class _Interrupted(int):
+    """A result that raises Ctrl-C again as ctypes drops it, after the last Python code of the call."""
+
+    __del__ = staticmethod(_thread.interrupt_main)
+
+
 def _call(name: str, function: Callable[..., None], *arguments: Any) -> int:
+    """The real driver runs no Python, so Ctrl-C takes effect when it returns. A second one ends the call."""
+    if threading.get_ident() != threading.main_thread().ident or not callable(
+        handler := _signal.getsignal(signal.SIGINT)
+    ):
+        return _call_alone(name, function, arguments)
+    interrupts = []
+
+    def defer(number: int, _: object) -> None:
+        interrupts.append(number)
+        _signal.signal(number, handler)
+
+    _signal.signal(signal.SIGINT, defer)
+    result = _call_alone(name, function, arguments)
+    _signal.signal(signal.SIGINT, handler)
+    return _Interrupted(result) if interrupts else result
+
+
+def _call_alone(name: str, function: Callable[..., None], arguments: tuple[Any, ...]) -> int:
     if name in STATELESS:
         return _outcome(name, function, arguments)
     # Before the lock, which a thread that the child lacks may hold.

@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +18,10 @@ import numpy as np
 from gpusim import ptx
 from gpusim.libcuda.abi import Ints, Refusal, Result, Text, UInt, Word, Words, export, require, write_text
 from gpusim.libcuda.contexts import MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_THREADS
-from gpusim.libcuda.state import Driver, Launch, Resource
+from gpusim.libcuda.state import Allocation, Driver, Launch, Resource, Stream
+from gpusim.libcuda.work import Step
+
+Shape = tuple[int, int, int]
 
 ERROR_LOG, ERROR_LOG_SIZE = 5, 6
 BUFFER_POINTER, BUFFER_SIZE = 1, 2
@@ -160,6 +164,54 @@ def _arguments(function: Function, pointers: Words, extra: Words) -> list[bytes]
     ]
 
 
+@dataclass(frozen=True)
+class KernelCall:
+    """A kernel with its grid and a copy of its arguments, as a launch or a graph's node holds them."""
+
+    handle: int
+    kernel: Function
+    grid: Shape
+    block: Shape
+    shared_bytes: int
+    arguments: list[bytes]
+    uses: list[Allocation]
+
+
+def check_call(
+    driver: Driver, function: int, grid: Shape, block: Shape, shared_bytes: int, pointers: Words, extra: Words
+) -> KernelCall:
+    kernel = driver.get(Function, function)
+    for noun, shape, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
+        fits = all(1 <= n <= limit for n, limit in zip(shape, limits, strict=True))
+        require(fits, f"the {noun} {shape} is empty or larger than {limits}")
+    most, exact = min(kernel.entry.max_block_threads, MAX_THREADS), kernel.entry.required_block
+    require(math.prod(block) <= most, f"the block {block} has over {most} threads")
+    require(exact in (None, block), f"the block {block} is not the required {exact}")
+    require(shared_bytes <= MAX_SHARED, f"{shared_bytes} bytes of shared memory are over {MAX_SHARED}")
+    arguments = _arguments(kernel, pointers, extra)
+
+    # An argument that looks like a pointer into an allocation is taken for one.
+    words = {int(word) for each in arguments for word in np.frombuffer(each, np.uint64, len(each) // 8)}
+    uses = [allocation for word in words if (allocation := driver.allocation_at(word))]
+    return KernelCall(function, kernel, grid, block, shared_bytes, arguments, uses)
+
+
+def start(driver: Driver, call: KernelCall, stream: Stream, after: Iterable[Step] = ()) -> Step:
+    kernel, schedule = call.kernel, driver.schedule
+    if schedule == "alternate":
+        kernel.turn += 1
+        schedule = ("lowest", "highest")[kernel.turn % 2]
+    launch = Launch(kernel.entry.name, stream.context.ordinal, call.grid, call.block, schedule)
+
+    def run() -> None:
+        launch.counts = kernel.entry.launch(
+            call.grid, call.block, call.arguments, call.shared_bytes, schedule
+        )
+
+    driver.launches.append(launch)
+    return driver.submit(stream, run, uses=call.uses, after=after)
+
+
 @export
 def cuLaunchKernel(
     driver: Driver,
@@ -175,27 +227,6 @@ def cuLaunchKernel(
     pointers: Words,
     extra: Words,
 ) -> None:
-    kernel, queue = driver.get(Function, function), driver.stream(stream)
     grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
-    for noun, shape, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
-        fits = all(1 <= n <= limit for n, limit in zip(shape, limits, strict=True))
-        require(fits, f"the {noun} {shape} is empty or larger than {limits}")
-    most, exact = min(kernel.entry.max_block_threads, MAX_THREADS), kernel.entry.required_block
-    require(math.prod(block) <= most, f"the block {block} has over {most} threads")
-    require(exact in (None, block), f"the block {block} is not the required {exact}")
-    require(shared_bytes <= MAX_SHARED, f"{shared_bytes} bytes of shared memory are over {MAX_SHARED}")
-    arguments, schedule = _arguments(kernel, pointers, extra), driver.schedule
-    if schedule == "alternate":
-        kernel.turn += 1
-        schedule = ("lowest", "highest")[kernel.turn % 2]
-
-    # An argument that looks like a pointer into an allocation is taken for one.
-    words = {int(word) for each in arguments for word in np.frombuffer(each, np.uint64, len(each) // 8)}
-    uses = [allocation for word in words if (allocation := driver.allocation_at(word))]
-    launch = Launch(kernel.entry.name, queue.context.ordinal, grid, block, schedule)
-
-    def run() -> None:
-        launch.counts = kernel.entry.launch(grid, block, arguments, shared_bytes, schedule)
-
-    driver.launches.append(launch)
-    driver.submit(queue, run, uses=uses)
+    call = check_call(driver, function, grid, block, shared_bytes, pointers, extra)
+    start(driver, call, driver.stream(stream))

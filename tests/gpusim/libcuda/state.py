@@ -136,7 +136,7 @@ class Driver:
         self.pinned: dict[int, Pinned] = {}
 
     def leaks(self) -> Counter[str]:
-        """How many allocations, pinned (buffers), streams, events, modules and pools await their release."""
+        """How many allocations, pinned (buffers), streams, modules, graphs and so on await their release."""
         found = Counter(f"{type(each).__name__.lower()}s" for each in self.resources.values())
         found["pools"] -= sum(bool(context.default_pool) for context in self.contexts)
         found["allocations"], found["pinned"] = len(self.live_allocations()), len(self.pinned)
@@ -176,8 +176,11 @@ class Driver:
             raise Refusal(context.error)
         return context
 
+    def new_handle(self) -> int:
+        return next(self._handles)
+
     def register(self, resource: Resource) -> int:
-        handle = next(self._handles)
+        handle = self.new_handle()
         self.resources[handle] = resource
         return handle
 

@@ -1,0 +1,87 @@
+"""Captured operations as a CUDA graph: a chain of kernel nodes, which one call to the driver replays."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+
+from kerngrad.protocol.cuda_abi import BLOCK_THREADS
+from kerngrad.runtime.cuda.capture import Capture, Node
+from kerngrad.runtime.cuda.driver import call, cu
+from kerngrad.runtime.cuda.queue import Arguments, Queue, Resource
+from kerngrad.runtime.cuda.status import Status, masked_failure
+from kerngrad.runtime.memory import CommandList
+
+_FIRST_BATCH, _LARGEST_BATCH = 8, 1024
+_BATCH_SECONDS = 0.05
+"""About how much work a long run queues before it waits, which is how late it sees Ctrl-C or a failure."""
+
+
+class _ExecutableGraph(Resource):
+    """The driver's instantiated graph of some nodes, each of which follows the one before."""
+
+    __slots__ = ("handle",)
+
+    def __init__(self, queue: Queue, nodes: Sequence[Node]) -> None:
+        parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+        parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
+        parameters.blockDimX = BLOCK_THREADS
+        with queue:
+            graph, last = call(cu.cuGraphCreate, 0), list[object]()
+            try:
+                for node in nodes:
+                    arguments = Arguments(node.arguments)
+                    parameters.func, parameters.gridDimX = node.module.function, node.blocks
+                    parameters.extra = arguments.address
+                    last = [call(cu.cuGraphAddKernelNode, graph, last, len(last), parameters)]
+                self.handle = call(cu.cuGraphInstantiate, graph, 0)
+                self.queue = queue
+            finally:
+                cu.cuGraphDestroy(graph)
+
+    def release(self) -> None:
+        call(cu.cuGraphExecDestroy, self.handle)  # Launches that are queued still run.
+
+
+class CudaCommandList(CommandList):
+    """A capture as a CUDA graph, with the modules and the memory that its nodes use."""
+
+    def __init__(self, capture: Capture, status: Status) -> None:
+        self._queue, self._status = capture.queue, status
+        self._flag, self._sites = capture.flag, capture.sites
+        self._graph = _ExecutableGraph(capture.queue, capture.nodes) if capture.nodes else None
+        self._kept = capture.memory, {node.module for node in capture.nodes}
+        self._lock = threading.RLock()  # Two runs at once would share the flag.
+
+    def run(self, times: int) -> None:
+        if self._graph is None or times <= 0:
+            return
+        with self._lock, self._status.replaying(self._sites):
+            if self._sites.may_fail:
+                self._queue.submit(cu.cuMemsetD8Async, self._flag, 0, 8)
+            batch = 1 if self._sites.prints else _FIRST_BATCH
+            while times:
+                start, count = time.monotonic(), min(times, batch)
+                for _ in range(count):
+                    self._launch(self._graph)
+                times -= count
+                if times or self._sites.waits:
+                    self._wait()
+                if not self._sites.prints:  # Each replay gets the whole buffer for its prints.
+                    is_short = time.monotonic() - start < _BATCH_SECONDS
+                    batch = min(2 * batch, _LARGEST_BATCH) if is_short else max(batch // 2, 1)
+
+    def _launch(self, graph: _ExecutableGraph) -> None:
+        with self._status.lock:
+            self._status.expect(self._sites)
+            self._queue.submit(cu.cuGraphLaunch, graph.handle)
+
+    def _wait(self) -> None:
+        """Wait for the replays so far, and raise if one failed. Other launches' failures can stay pending."""
+        (failed,) = self._queue.read_words(self._flag, 1)
+        if failed or self._sites.prints:
+            self._status.collect()
+        if failed:
+            self._sites.raise_failure()
+            raise masked_failure()
