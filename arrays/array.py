@@ -325,6 +325,7 @@ class Array(Operators, Generic[Element]):
 
     def numpy(self) -> NDArray[Any]:
         """A copy in host memory, with a vector's or matrix's axes last. Structs give a structured array."""
+        tracked.note_readback(self.views)
         if not isinstance(self.dtype, StructType):
             (view,) = self.views
             return untracked.read(view)
@@ -339,6 +340,7 @@ class Array(Operators, Generic[Element]):
             raise ValueError(
                 f"only an array of one element has a single value, not one of shape {self.shape}"
             )
+        tracked.note_readback(self.views)
         parts = [untracked.read(view).reshape(view.shape[view.rank :]) for view in self.views]
         return (
             parts[0].item() if isinstance(self.dtype, ScalarType) else values.from_leaves(parts, self.dtype)
@@ -401,6 +403,7 @@ class Array(Operators, Generic[Element]):
 
     def _peek(self) -> NDArray[Any]:
         """The values, read-only, and not copied if that can be avoided."""
+        tracked.note_readback(self.views)
         view = self.views[0]
         data = self.numpy() if isinstance(self.dtype, StructType) else untracked.peek(view)
         data.flags.writeable = False

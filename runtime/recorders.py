@@ -100,6 +100,9 @@ class OpaqueCall(Protocol):
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that the function gives `requires_grad`, for a tape of its own."""
 
+    def note_readback(self) -> None:
+        """Note that the function reads floats on the host."""
+
     def withholds(self, buffer: Buffer) -> bool:
         """Whether a buffer holds a derivative that the function must not read."""
 

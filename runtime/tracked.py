@@ -47,8 +47,15 @@ def carries_over(target: View, source: View) -> bool:
     return kinds.count("f") != 1 and kinds[0] != "b" and not is_constant(source.buffer)
 
 
+def note_readback(views: Sequence[View]) -> None:
+    """Tell the monitor of an opaque function, if one is running, that the user reads views on the host."""
+    if thread.opaque_call is not None and any(view.buffer.scalar.kind == "f" for view in views):
+        thread.opaque_call.note_readback()
+
+
 def export(buffer: Buffer) -> None:
     """Get ready to give another library write access to a buffer."""
+    note_readback([buffer.whole()])
     submit_untracked(Export(buffer))
     if buffer.requires_grad:
         blocks.add_shared_parameter(buffer)

@@ -1,7 +1,9 @@
 """kerngrad programs as operations of PyTorch and JAX. Neither is imported until it is asked for.
 
     in_torch        `kg.torch_op`, and `in_jax` has `kg.jax_op`
-    calls           the user's function as a flat function of arrays, with its pullback and pushforward
+    torch_runs      the runs of a `kg.torch_op` on real tensors
+    calls           the user's function as a flat function of arrays
+    transforms      its batches and derivatives, which both frameworks' rules compose
     batching        that function over a batch, for `vmap`
     copy_on_write   arrays on a framework's memory
     captures        refuses a function whose closure changes between two of its runs

@@ -5,25 +5,22 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from kerngrad.arrays import hostdata
 from kerngrad.arrays.array import Array
-from kerngrad.arrays.pytree import describe, float_views, mapped, parts
-from kerngrad.autograd.functional import Pullback, Pushforward
-from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
+from kerngrad.arrays.pytree import describe, mapped, parts
+from kerngrad.autograd.opaque.monitor import Caller, OpaqueCallMonitor
 from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.interop.captures import CaptureChecker
-from kerngrad.interop.copy_on_write import copy_on_write, export_results
 from kerngrad.jit.shape_inference import infer_shapes
 from kerngrad.language.annotations import evaluate
-from kerngrad.language.errors import Error, GradientError, calling_frame
+from kerngrad.language.errors import Error, GradientError
 from kerngrad.language.types import ArrayOf, StructType, TensorType
-from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import View
 
 FlatFunction = Callable[[Sequence[Array]], list[Array]]
-"""A function from a list of arrays to a list of arrays."""
+"""A function from a list of arrays to a list of arrays, all of scalars."""
 
 
 class _Placeholder:
@@ -55,6 +52,7 @@ class FlatCall:
         self._arguments_treedef: Any = (args, kwargs)
         self._result_treedef: Any = None
         self._checker: CaptureChecker | None = None
+        self._elements: list[tuple[str, int, TensorType]] | None = None
 
     def flatten_arguments(self, kind: Any) -> list[Any]:
         """Take the leaves of type `kind` out of the arguments, and return them. Call it once, first."""
@@ -62,10 +60,14 @@ class FlatCall:
         self._arguments_treedef = _flatten(self._arguments_treedef, kind, tensors)
         return tensors
 
-    def expect_later_runs(self) -> None:
-        """Note what the function captures now, so that a run in which that has changed can be refused."""
+    def expect_later_runs(self, repeat: Callable[[], object] | None = None) -> None:
+        """Get ready to refuse a run in which what the function captures has changed.
+
+        Args:
+            repeat: makes the first run again. If there is one, a call that is run only once costs less.
+        """
         if self._checker is None:
-            self._checker = CaptureChecker(self.name, self._fn, self._arguments_treedef, calling_frame())
+            self._checker = CaptureChecker(self.name, self._fn, self._arguments_treedef, repeat)
 
     @contextlib.contextmanager
     def running(
@@ -74,16 +76,20 @@ class FlatCall:
         """A context for one run. It gives the function to run, which is this call in an `OpaqueCallMonitor`.
 
         Args:
-            is_at_once: whether the run is made while the user's call lasts.
+            is_eager: whether the run is made while the user's call lasts.
             uses_requires_grad: whether to refuse captured arrays with `requires_grad`.
             varied: the inputs that have derivatives, if nothing records the run.
         """
-        trace = TraceDigest() if self._checker else None
-        monitor = OpaqueCallMonitor(
-            self.name, in_framework=True, uses_requires_grad=uses_requires_grad, trace=trace
-        )
+        trace, caller = TraceDigest() if self._checker else None, Caller.now()
 
-        def flat(arrays: Sequence[Array]) -> list[Array]:
+        def flat(arrays: Sequence[Array]) -> list[Array]:  # A batch may call it for each slice.
+            monitor = OpaqueCallMonitor(
+                self.name,
+                in_framework=True,
+                uses_requires_grad=uses_requires_grad,
+                trace=trace,
+                caller=caller,
+            )
             views = [array.views[0] for array in arrays]
             with monitor.open(views, [views[n] for n in varied]):
                 outputs = self(arrays)
@@ -115,14 +121,16 @@ class FlatCall:
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         shaped = list(arrays)
-        for name, number, element in self._annotated():
+        if self._elements is None:
+            self._elements = self._annotated()
+        for name, number, element in self._elements:
             shaped[number] = _with_element_type(arrays[number], element, name)
         fn = self._checker.function() if self._checker else self._fn
         outputs: list[Array] = self.call_with(fn, shaped, Array)
         for array in outputs:
             if isinstance(array.dtype, StructType):
                 raise TypeError(f"{self.name} returned an array of {array.dtype}; return its fields instead")
-        return outputs
+        return [*map(_as_scalars, outputs)]
 
     def call_with(self, function: Callable[..., Any], leaves: Sequence[Any], kind: Any) -> list[Any]:
         """Call a function with `leaves` in place of the tensors, and return the leaves of its result."""
@@ -170,6 +178,15 @@ def _non_array_leaf(result: Any) -> Any:
     return next((found for part in inner.values() if (found := _non_array_leaf(part)) is not None), None)
 
 
+def _as_scalars(array: Array) -> Array:
+    """A view of an array in which the axes of a vector or matrix element are the last ones."""
+    (view,) = array.views
+    if view.rank == len(view.shape):
+        return array
+    unfolded = View(view.buffer, view.offset, view.shape, view.strides, len(view.shape))
+    return Array(view.buffer.scalar, (unfolded,), array)
+
+
 def _with_element_type(array: Array, element: TensorType, name: str) -> Array:
     """A view of an array of scalars whose last axes make up vectors or matrices."""
     (view,) = array.views
@@ -179,59 +196,3 @@ def _with_element_type(array: Array, element: TensorType, name: str) -> Array:
         raise ValueError(f"`{name}`: {error}") from None
     folded = View(view.buffer, view.offset, view.shape, view.strides, rank)
     return Array(element.of(view.buffer.scalar), (folded,), array)
-
-
-def with_tangents(flat: FlatFunction, chosen: Sequence[int]) -> FlatFunction:
-    """The jvp of a flat function, as another flat function.
-
-    After the inputs it takes a tangent for each chosen one, and after the outputs it returns a tangent for
-    each that holds floats.
-    """
-
-    def pushed(arrays: Sequence[Array]) -> list[Array]:
-        count = len(arrays) - len(chosen)
-        seeds = [(arrays[n].views[0], seed.views[0]) for n, seed in zip(chosen, arrays[count:], strict=True)]
-        push = Pushforward(seeds, recorders.thread.block)
-        with push.recording():
-            outputs = flat(arrays[:count])
-        return outputs + [push(output) for output in outputs if float_views(output)]
-
-    return pushed
-
-
-class RecordedRun(NamedTuple):
-    """One run of a flat function, to be differentiated by some of its inputs any number of times."""
-
-    pullback: Pullback
-    inputs: dict[int, View]
-    outputs: list[View]
-
-    def depends(self, output: int) -> bool:
-        """Whether an output may depend on `inputs`. An empty input launches nothing, so then any may."""
-        is_empty = any(not view.nbytes for view in self.inputs.values())
-        return is_empty or self.pullback.recorder.carries(self.outputs[output].buffer)
-
-    def gradients(self, seeds: Sequence[Array | None], retain: bool = True) -> dict[int, Array]:
-        """The gradient of each input by its position, given a seed or None for each output."""
-        pairs = [(view, s.views[0]) for view, s in zip(self.outputs, seeds, strict=True) if s is not None]
-        with recorders.hidden():
-            self.pullback.plan([view for view, _ in pairs])
-            gradient = self.pullback.run(pairs, retain)
-            return {n: Array(view.buffer.scalar, (gradient(view),)) for n, view in self.inputs.items()}
-
-
-def run(
-    flat: FlatFunction, shared: Sequence[Array], wanted: Collection[int] = (), checkpoint: bool = False
-) -> tuple[list[Array], RecordedRun | None]:
-    """Run a flat function on a framework's memory, and return results that the framework may keep.
-
-    The run is recorded if `wanted` has any inputs to differentiate by.
-    """
-    with recorders.hidden(), copy_on_write(shared, copy=checkpoint and bool(wanted)) as arrays:
-        pullback = Pullback([arrays[n] for n in wanted], checkpoint) if wanted else None
-        with pullback.recording() if pullback else contextlib.nullcontext():
-            outputs = [output.views[0] for output in flat(arrays)]
-        recorded = (
-            RecordedRun(pullback, {n: arrays[n].views[0] for n in wanted}, outputs) if pullback else None
-        )
-        return export_results(outputs), recorded

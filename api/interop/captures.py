@@ -4,6 +4,9 @@ JAX runs a `jax_op` later than it is called, and again for each derivative. What
 not change meanwhile. Two things are compared. A `TraceDigest` is what a run did. If that is as before, all is
 well, whatever else has changed. It may also differ because the function reads its arguments on the host, so
 then the values that the function can reach decide (`CapturedValues`).
+
+PyTorch runs most calls only once, and cannot tell beforehand which. So those values are not collected for it.
+If a later digest differs, the first run is made again, and must give the digest that it gave before.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,7 +29,7 @@ from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.jit.kernel import Kernel
 from kerngrad.language.bytecode import nested
-from kerngrad.language.errors import Error, Frame
+from kerngrad.language.errors import Error, calling_frame
 from kerngrad.language.function import Function
 from kerngrad.language.types import ArrayOf, DType
 
@@ -232,11 +235,18 @@ def _state(value: Any) -> object:
 
 
 class CaptureChecker:
-    """Checks each run of a call against what the call captured when it was made."""
+    """Checks each run of a call against what the call captured when it was made.
 
-    def __init__(self, name: str, fn: Any, arguments: Any, frame: Frame) -> None:
-        self._name, self._call, self._frame = name, (fn, arguments), frame
-        self._captured = CapturedValues(fn, arguments)
+    Args:
+        repeat: makes the call's first run again, which must be an eager one.
+    """
+
+    def __init__(self, name: str, fn: Any, arguments: Any, repeat: Callable[[], object] | None) -> None:
+        self._name, self._call, self._frame = name, (fn, arguments), calling_frame()
+        self._captured = None if repeat else CapturedValues(fn, arguments)
+        self._repeat, self._is_repeating = repeat, False
+        self._first: TraceDigest | None = None
+        """The first run's trace, if there are no captured values."""
         self._digests: set[int] = set()
         self._variables = _variables(fn)
 
@@ -246,7 +256,8 @@ class CaptureChecker:
         The run's `TraceDigest` then shows whether that was enough.
         """
         fn, old = self._call[0], self._variables
-        if not self._digests or all(old.get(name, value) is value for name, value in _variables(fn).items()):
+        has_run = self._digests or self._first
+        if not has_run or all(old.get(name, value) is value for name, value in _variables(fn).items()):
             return fn
         plain = getattr(fn, "__func__", fn)
         pairs = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
@@ -264,6 +275,9 @@ class CaptureChecker:
 
         An eager run, one that is made during the user's call, is the reference for the others.
         """
+        if self._captured is None:
+            yield
+            return self._compare_with_first(trace, error)
         # The first run is compared beforehand, so that what it changes itself does not count.
         changes = [] if is_eager else None if self._digests else self._changes()
         yield
@@ -273,13 +287,37 @@ class CaptureChecker:
             return
         for name, value, _ in self._changes() if changes is None else changes:
             if not (isinstance(value, Array) and all(v.buffer in trace.scratch for v in value.views)):
-                raise error(
-                    f"{self._name} runs later than it was called, and `{name}` has changed meanwhile",
-                    [self._frame],
-                    "Pass what changes as an array argument, or bind it to the call, as in `lambda x, k=k:`.",
-                )
+                raise self._refusal(error, f"`{name}`")
         if changes is not None:
             self._digests.add(trace.digest)
 
+    def _compare_with_first(self, trace: TraceDigest, error: type[Error]) -> None:
+        """Raise unless a run is like the first, or the first can be repeated."""
+        if self._first is None:
+            self._variables = _variables(self._call[0])
+            if trace.hashes_results:  # A repeat might differ by rounding alone.
+                self._captured, self._digests = CapturedValues(*self._call), {trace.digest}
+            else:
+                self._first = trace
+        elif (digest := trace.digest) != self._first.digest:
+            if self._is_repeating:
+                raise self._refusal(error, "something that it reads besides its arguments")
+            if digest not in self._digests:
+                assert self._repeat is not None
+                self._is_repeating = True
+                try:
+                    self._repeat()
+                finally:
+                    self._is_repeating = False
+                self._digests.add(digest)
+
+    def _refusal(self, error: type[Error], what: str) -> Error:
+        return error(
+            f"{self._name} runs later than it was called, and {what} has changed meanwhile",
+            [self._frame],
+            "Pass what changes as an array argument, or bind it to the call, as in `lambda x, k=k:`.",
+        )
+
     def _changes(self) -> list[_Entry]:
+        assert self._captured is not None
         return self._captured.changes(CapturedValues(*self._call))

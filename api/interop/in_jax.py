@@ -1,6 +1,6 @@
-"""`kg.jax_op`, as one primitive whose parameter says what to run: the function, its jvp or its vjp.
+"""`kg.jax_op`, as one primitive whose parameter says what to run: a `Transform` of the function.
 
-XLA may drop, repeat or reorder any of those, so no tape passes between them. A derivative runs the function
+XLA may drop, repeat or reorder its uses, so no tape passes between them. A derivative runs the function
 again, so each run is checked to be like the first (`captures.py`). The runs of an eager call
 all draw the random numbers that were next. One that JAX stages may be run many times, and must seed itself.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,8 +20,8 @@ from numpy.typing import NDArray
 
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import array, asarray
-from kerngrad.interop import calls
 from kerngrad.interop.calls import FlatCall, FlatFunction
+from kerngrad.interop.transforms import Jvp, Transform, Vjp
 from kerngrad.jit import rng
 from kerngrad.language.errors import Error, GradientError
 from kerngrad.runtime import recorders
@@ -48,8 +49,8 @@ def apply(
         ):
             raise TypeError(f"kerngrad has no type for an array of {each.dtype}; convert it with astype")
     site = _Site(call, checkpoint, result_shapes)
-    results = _primitive.bind(*inputs, stage=_Primal(site))
-    if site.draws and site.shared_by > 0:
+    results = _primitive.bind(*inputs, stage=_Stage(site, Transform(len(inputs))))
+    if site.draws and set(map(id, site.unmapped)) - set(map(id, site.columns)):
         raise rng.repeated_draws("each slice of a vmap")
     return call.unflatten_result(results)
 
@@ -59,14 +60,17 @@ class _Site:
 
     Attributes:
         draws: whether it has drawn from the stream that all calls share.
-        shared_by: how many `vmap`s run it once for all their slices, other than to map its tangents.
+        unmapped: the axis of each `vmap` that has run it once for all slices.
+        columns: the axis of each `vmap` that maps only its tangents, as `jacfwd` does.
     """
 
     def __init__(self, call: FlatCall, checkpoint: bool, result_shapes: Callable[..., Any] | None) -> None:
         self.call, self.checkpoint = call, checkpoint
-        self.draws, self.shared_by = False, 0
+        self.draws = False
+        self.unmapped: list[object] = []
+        self.columns: list[object] = []
         self.declared: Values | None = None
-        """The shapes of its results, if it has been staged."""
+        """The shapes of its results without any batch, if it has been staged."""
         self._result_shapes = result_shapes
         self._state = rng.save()
         self._has_run = False
@@ -81,11 +85,15 @@ class _Site:
         if is_eager and rng.save() == self._state:
             rng.restore(end)
 
+    def require_seed(self) -> None:
+        """Refuse any draw that does not follow a `kg.seed` in the function."""
+        self._state = rng.UNSEEDED
+
     def shapes(self, inputs: Values) -> Values:
         """The shapes and types of the results, which JAX asks for when it stages the call."""
         if self.declared is None:
             self.call.expect_later_runs()
-            self._state = rng.UNSEEDED
+            self.require_seed()
             found: Values
             if self._result_shapes:
                 found = self.call.call_with(self._result_shapes, [*map(_shape, inputs)], jax.ShapeDtypeStruct)
@@ -111,72 +119,54 @@ class _Site:
         return [jax.ShapeDtypeStruct(view.shape, view.buffer.scalar.numpy) for view in views]
 
 
+@dataclass(frozen=True, repr=False)
 class _Stage:
-    """The primitive's parameter, which says what one use of the primitive computes."""
+    """The primitive's parameter, which says what one use of the primitive computes.
+
+    Attributes:
+        varied: the inputs by which JAX differentiates it, if it is no derivative itself.
+        results: the shapes and types of its results, if it is a derivative.
+    """
 
     site: _Site
-
-    def shapes(self, inputs: Values) -> Values:
-        raise NotImplementedError
-
-    def run(self, inputs: Values) -> list[NDArray[Any]]:
-        raise NotImplementedError
-
-
-class _Primal(_Stage):
-    """Computes the outputs from the inputs. `varied` has the inputs by which JAX differentiates it."""
-
-    def __init__(self, site: _Site, varied: Sequence[int] = ()) -> None:
-        self.site, self.varied = site, varied
+    transform: Transform
+    varied: tuple[int, ...] = ()
+    results: tuple[Any, ...] | None = None
 
     def __repr__(self) -> str:
-        return self.site.call.name
+        return self.transform.describe(self.site.call.name)
 
     def shapes(self, inputs: Values) -> Values:
-        return self.site.shapes(inputs)
+        if self.results is not None:
+            return self.results
+        batches = self.transform.batches
+        slices = [
+            jax.ShapeDtypeStruct(each.shape[sum(n in batch.mapped for batch in batches) :], each.dtype)
+            for n, each in enumerate(inputs)
+        ]
+        return _with_axes([batch.size for batch in reversed(batches)], self.site.shapes(slices))
 
-    def run(self, inputs: Values) -> list[NDArray[Any]]:
-        with self.site.running(bool(self.varied), self.varied) as flat:
-            results = [*map(_on_host, calls.run(flat, _shared(inputs))[0])]
-        if (declared := self.site.declared) is not None and (found := [*map(_shape, results)]) != declared:
+    def run(self, inputs: Values, expected: Values | None) -> list[NDArray[Any]]:
+        running = self.site.running(bool(self.varied or self.transform.derivatives), self.varied)
+        results = [*map(_on_host, self.transform.run(running, _shared(inputs), self.site.checkpoint)[0])]
+        if expected is not None and _types(results) != _types(expected):
             raise ValueError(
-                f"{self} returned {found}, but {declared} when it was traced. JAX "
+                f"{self} returned {[*map(_shape, results)]}, but {list(expected)} when it was traced. JAX "
                 "needs shapes that do not depend on values. To declare them, pass result_shapes to kg.jax_op."
             )
         return results
 
+    def derivative(self, transform: Transform, results: Values) -> _Stage:
+        return _Stage(self.site, transform, results=tuple(map(_shape, results)))
 
-class _Linear(_Stage):
-    """The jvp, or if `transposed` the vjp. Both take the function's inputs first.
 
-    The jvp maps the tangents of the `chosen` inputs to those of the outputs that hold floats.
-    """
+def _types(values: Values) -> list[tuple[Any, Any]]:
+    return [(each.shape, each.dtype) for each in values]
 
-    def __init__(
-        self, site: _Site, inputs: int, chosen: Sequence[int], outputs: Values, transposed: bool = False
-    ) -> None:
-        self.site, self.chosen, self.outputs, self.transposed = site, chosen, outputs, transposed
-        self.inputs = inputs
-        """How many inputs the function has."""
 
-    def __repr__(self) -> str:
-        return f"{'vjp' if self.transposed else 'jvp'}({self.site.call.name})"
-
-    def shapes(self, inputs: Values) -> Values:
-        if self.transposed:
-            return [_shape(inputs[n]) for n in self.chosen]
-        return [output for output in self.outputs if _is_float(output)]
-
-    def run(self, inputs: Values) -> list[NDArray[Any]]:
-        arrays, seeds = inputs[: self.inputs], _shared(inputs[self.inputs :])
-        with self.site.running(True) as flat:
-            if not self.transposed:
-                results, _ = calls.run(calls.with_tangents(flat, self.chosen), _shared(arrays) + seeds)
-                return [*map(_on_host, results[len(self.outputs) :])]
-            _, recorded = calls.run(flat, _shared(arrays), self.chosen, self.site.checkpoint)
-        assert recorded is not None
-        gradients = recorded.gradients([seeds.pop(0) if _is_float(o) else None for o in self.outputs], False)
-        return [_on_host(gradients[n]) for n in self.chosen]
+def _with_axes(axes: Sequence[int], values: Values) -> tuple[Any, ...]:
+    """The shapes and types of values, each with some leading axes more."""
+    return tuple(jax.ShapeDtypeStruct((*axes, *each.shape), each.dtype) for each in values)
 
 
 def _shape(value: Any) -> Any:
@@ -202,7 +192,8 @@ def _on_host(result: Array) -> NDArray[Any]:
 
 
 def _impl(*inputs: Any, stage: _Stage) -> Values:
-    return [jax.device_put(result) for result in stage.run(inputs)]
+    expected = stage.results if stage.site.declared is None else stage.shapes(inputs)
+    return [jax.device_put(result) for result in stage.run(inputs, expected)]
 
 
 def _abstract_eval(*inputs: Any, stage: _Stage) -> Values:
@@ -211,49 +202,82 @@ def _abstract_eval(*inputs: Any, stage: _Stage) -> Values:
 
 def _call_back(*inputs: Any, stage: _Stage) -> Any:
     """The lowering: compiled code calls back into Python."""
-    return jax.pure_callback(lambda *values: stage.run(values), list(stage.shapes(inputs)), *inputs)
+    shapes = list(stage.shapes(inputs))
+    return jax.pure_callback(lambda *values: stage.run(values, shapes), shapes, *inputs)
 
 
 def _jvp(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Values]:
-    """The jvp rule. The tangents come from a `_Linear` use of the primitive, which JAX can transpose."""
-    if not isinstance(stage, _Primal):
-        raise GradientError("JAX cannot take a second derivative of a kg.jax_op", hint="Use kg.hvp.")
-    chosen = [n for n, each in enumerate(tangents) if type(each) is not ad.Zero and _is_float(inputs[n])]
+    """The jvp rule. The tangents come from a use of the primitive that JAX can transpose."""
+    chosen = tuple(n for n, each in enumerate(tangents) if type(each) is not ad.Zero and _is_float(inputs[n]))
+    transform = stage.transform
     stage.site.call.expect_later_runs()
-    results = _primitive.bind(*inputs, stage=_Primal(stage.site, [*stage.varied, *chosen]))
-    found = []
-    if chosen and any(map(_is_float, results)):
-        linear = _Linear(stage.site, len(inputs), chosen, [*map(_shape, results)])
-        found = list(_primitive.bind(*inputs, *[tangents[n] for n in chosen], stage=linear))
+    varied = () if transform.derivatives else (*stage.varied, *chosen)
+    results = _primitive.bind(*inputs, stage=replace(stage, varied=varied))
+    floats = tuple(n for n, each in enumerate(results) if _is_float(each))
+    first_linear = len(inputs) - (transform.derivatives[-1].operands if transform.derivatives else 0)
+    if not chosen or not floats:
+        found = {}
+    elif chosen[0] >= first_linear:  # A linear map is its own derivative.
+        operands = map(ad.instantiate_zeros, tangents[first_linear:])
+        found = dict(enumerate(_primitive.bind(*inputs[:first_linear], *operands, stage=stage)))
+    else:
+        linear = stage.derivative(transform.then(Jvp(chosen, floats)), [results[n] for n in floats])
+        pushed = _primitive.bind(*inputs, *[tangents[n] for n in chosen], stage=linear)
+        found = dict(zip(floats, pushed, strict=True))
     return results, [
-        found.pop(0) if found and _is_float(each) else ad.Zero(jax.typeof(each).to_tangent_aval())
-        for each in results
+        found[n] if n in found else ad.Zero(jax.typeof(each).to_tangent_aval())
+        for n, each in enumerate(results)
     ]
 
 
-def _transpose(seeds: Values, *operands: Any, stage: _Linear) -> Values:
-    """The transpose rule, which turns a jvp into a vjp, and back."""
-    fixed, tangents = operands[: stage.inputs], operands[stage.inputs :]
-    transposed = _Linear(stage.site, stage.inputs, stage.chosen, stage.outputs, not stage.transposed)
-    found = _primitive.bind(*fixed, *map(ad.instantiate_zeros, seeds), stage=transposed)
-    pairs = zip(found, tangents, strict=True)
-    return [None] * len(fixed) + [each if ad.is_undefined_primal(t) else None for each, t in pairs]
+def _transpose(seeds: Values, *inputs: Any, stage: _Stage) -> Values:
+    """The transpose rule, which turns a jvp into a vjp, and back. It leaves out seeds that are zero."""
+    last = stage.transform.derivatives[-1] if stage.transform.derivatives else None
+    first = len(inputs) - (last.operands if last else 0)
+    if last is None or any(map(ad.is_undefined_primal, inputs[:first])):
+        raise GradientError(f"JAX cannot transpose {stage} by its arguments", hint="Use jax.vjp.")
+    assert last.outputs is not None
+    given = [k for k, seed in enumerate(seeds) if type(seed) is not ad.Zero]
+    unknown = [k for k, each in enumerate(inputs[first:]) if ad.is_undefined_primal(each)]
+    if not given or not unknown:
+        return [None] * len(inputs)
+    transposed: Jvp | Vjp
+    if isinstance(last, Jvp):
+        transposed = Vjp(tuple(last.chosen[k] for k in unknown), tuple(last.outputs[k] for k in given))
+    else:
+        transposed = Jvp(tuple(last.chosen[k] for k in given), tuple(last.outputs[k] for k in unknown))
+    transform = stage.transform.without_last().then(transposed)
+    linear = stage.derivative(transform, [inputs[first + k].aval for k in unknown])
+    results = _primitive.bind(*inputs[:first], *[seeds[k] for k in given], stage=linear)
+    found = dict(zip(unknown, results, strict=True))
+    return [found.get(n - first) for n in range(len(inputs))]
 
 
-def _batch(_: Any, inputs: Values, axes: Values, *, stage: _Stage) -> tuple[Values, Sequence[int | None]]:
-    """The batching rule, which runs one slice after another. JAX calls it even if nothing is mapped."""
-    if all(axis is None for axis in axes):
-        stage.site.shared_by += isinstance(stage, _Primal)
+def _batch(axis: Any, inputs: Values, axes: Values, *, stage: _Stage) -> tuple[Values, Sequence[int | None]]:
+    """The batching rule. JAX calls it even if nothing is mapped."""
+    mapped = {n for n, each in enumerate(axes) if each is not None}
+    is_one_point = stage.transform.is_one_point(mapped)
+    if not mapped:
+        stage.site.unmapped.append(axis)
         results = _primitive.bind(*inputs, stage=stage)
         return results, [None] * len(results)
-    if isinstance(stage, _Linear) and all(axis is None for axis in axes[: stage.inputs]):
-        stage.site.shared_by -= 1  # as in `jacfwd`, whose columns must see the same draws
-
-    def one(slices: dict[int, Any]) -> Any:
-        return _primitive.bind(*[slices.get(n, each) for n, each in enumerate(inputs)], stage=stage)
-
-    batches = {n: jax.numpy.moveaxis(inputs[n], axis, 0) for n, axis in enumerate(axes) if axis is not None}
-    results = jax.lax.map(one, batches)
+    if is_one_point:
+        stage.site.columns.append(axis)
+    else:  # JAX may take a batch apart before its derivative, which would then see other draws.
+        stage.site.require_seed()
+    transform, needed = stage.transform.vmap(axis.size, mapped, is_one_point)
+    inputs = list(inputs)
+    for n in needed:
+        if n in mapped:
+            inputs[n] = jax.numpy.moveaxis(inputs[n], axes[n], 0)
+        else:
+            inputs[n] = jax.numpy.broadcast_to(inputs[n], (axis.size, *jax.numpy.shape(inputs[n])))
+    shapes = stage.results and _with_axes([axis.size], stage.results)
+    stage = replace(stage, transform=transform, results=shapes)
+    if axis.size:
+        results = _primitive.bind(*inputs, stage=stage)
+    else:
+        results = [jax.numpy.zeros(each.shape, each.dtype) for each in stage.shapes(inputs)]
     return results, [0] * len(results)
 
 

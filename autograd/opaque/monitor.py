@@ -11,7 +11,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.masks import ScalarMask, Window, store_key, window
@@ -55,10 +55,19 @@ class _PlaceholderRecorder(recorders.BlockRecorder):
         self.outer, self.monitor = None, monitor
 
 
+class Caller(NamedTuple):
+    """The open block, and whether it is under `no_grad`, where an opaque function is called."""
+
+    block: recorders.BlockRecorder | None
+    no_grad: bool
+
+    @staticmethod
+    def now() -> Caller:
+        return Caller(recorders.thread.block, recorders.thread.no_grad)
+
+
 class OpaqueCallMonitor(Monitor):
     """Monitors one run of an opaque function, as a block that records nothing and is told of every access.
-
-    Make it where the function is called from, since it notes the block that is open there.
 
     Args:
         name: the function's name, for errors.
@@ -66,6 +75,7 @@ class OpaqueCallMonitor(Monitor):
         uses_requires_grad: whether that flag makes an array a parameter even if no block is open.
         trace: is told of each access that the function itself makes.
         infers_shapes: whether its launches are skipped, in which case no buffer counts as tainted.
+        caller: where the function is called from, if that is not where the monitor is made.
     """
 
     def __init__(
@@ -75,6 +85,7 @@ class OpaqueCallMonitor(Monitor):
         uses_requires_grad: bool = False,
         trace: TraceDigest | None = None,
         infers_shapes: bool = False,
+        caller: Caller | None = None,
     ) -> None:
         super().__init__()
         self._name, self._uses_requires_grad, self._trace, self._infers_shapes = (
@@ -83,14 +94,14 @@ class OpaqueCallMonitor(Monitor):
             trace,
             infers_shapes,
         )
-        self._outer, self._is_constant = recorders.thread.block, recorders.thread.no_grad
+        self._outer, self._is_constant = caller or Caller.now()
         self._block = None if in_framework else self._outer
         self._enclosing = cast(OpaqueCallMonitor | None, recorders.thread.opaque_call)
         self._recorder: recorders.BlockRecorder | None = None
         """The recorder that records the function, if any."""
         self._states: weakref.WeakKeyDictionary[Buffer, _BufferState] = weakref.WeakKeyDictionary()
-        self._seen_launches: set[tuple[object, ...]] = set()
-        """The launches that would change nothing in `_states`, since they have been noted before."""
+        self._seen_launches: dict[tuple[object, ...], int] = {}
+        """The launches that would change nothing in `_states`, each with its part of the digest."""
         self._in_dry_run = False
         self.nested = set()  # which keeps `blocks` alert
 
@@ -100,6 +111,8 @@ class OpaqueCallMonitor(Monitor):
 
         `varied` has the arguments with derivatives. They need be named only if nothing records the run.
         """
+        thread = recorders.thread
+        self._recorder = thread.block
         for view in arguments:
             self.own(view.buffer)
             self._states[view.buffer].writes.add((window(view), None))
@@ -107,8 +120,7 @@ class OpaqueCallMonitor(Monitor):
             self._states[view.buffer].varies = True
         if self._trace:
             self._trace.start(arguments)
-        thread = recorders.thread
-        self._recorder, thread.opaque_call = thread.block, self
+        thread.opaque_call = self
         try:
             with blocks.entered(_PlaceholderRecorder(self)):
                 yield
@@ -119,6 +131,8 @@ class OpaqueCallMonitor(Monitor):
         """Note a buffer that the function has made."""
         self._states[buffer] = _BufferState(is_own=True)
         self._seen_launches.clear()  # It may have the address of one that is gone.
+        if self._trace and recorders.thread.block is not self._recorder:  # as in a `CustomOp`
+            self._trace.hashes_results = True
         if self._enclosing is not None and buffer not in self._enclosing._states:
             self._enclosing.own(buffer)
 
@@ -127,6 +141,13 @@ class OpaqueCallMonitor(Monitor):
         self._state(buffer)  # This fixes its taint before it becomes a parameter.
         if self._enclosing is not None:
             self._enclosing.own_parameter(buffer)
+
+    def note_readback(self) -> None:
+        """Note that the function reads floats on the host."""
+        if self._trace:
+            self._trace.hashes_results = True
+        if self._enclosing is not None:
+            self._enclosing.note_readback()
 
     def withholds(self, buffer: Buffer) -> bool:
         """Whether converting a buffer would lose a derivative that the function must not read."""
@@ -156,14 +177,15 @@ class OpaqueCallMonitor(Monitor):
             is_compared = recorder is not None and buffer.views is None  # for writes by its other owner
             if buffer.suspended or (buffer.foreign and (is_compared or position in launch.bound.written)):
                 return False
-        key = launch.bound, launch.scalars, thread.no_grad, *[view.descriptor for view in launch.views]
-        if key not in self._seen_launches:
+        trace = self._trace if recorder is self._recorder else None
+        key = launch.bound, launch.scalars, thread.no_grad, trace, *[view.descriptor for view in launch.views]
+        if (part := self._seen_launches.get(key)) is None:
             if len(self._seen_launches) >= _MOST_SEEN_LAUNCHES:
                 self._seen_launches.clear()
             self._on_launch(launch)
-            self._seen_launches.add(key)
-        elif self._trace and recorder is self._recorder:
-            self._trace.add_launch(launch)
+            self._seen_launches[key] = trace.last if trace else 0
+        elif trace:
+            trace.add(part)
         return True
 
     def missed(self, recorder: Derivatives, use: MemoryUse) -> None:

@@ -7,8 +7,37 @@ from collections.abc import Iterable
 
 from kerngrad.autograd.checksums import checksum
 from kerngrad.jit.launch import KernelLaunch
+from kerngrad.runtime import write_hooks
 from kerngrad.runtime.commands import Command, Fill
+from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View
+
+
+class _Contents(write_hooks.WriteHook):
+    """The checksum of what a buffer holds now. It is taken only when asked for, or just before a write."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        if buffer.foreign and buffer.device is not CPU:  # A copy does not wait for the device.
+            copy = buffer.device.allocate(buffer.scalar, buffer.nbytes, False)
+            buffer.device.copy_bytes(copy, 0, buffer, 0, buffer.nbytes)
+            copy.source_geometry, buffer = buffer.source_geometry, copy
+        self._found: Buffer | int = buffer
+        with write_hooks.lock:
+            self.checksum() if buffer.foreign else write_hooks.attach(buffer, self)
+
+    def checksum(self) -> int:
+        with write_hooks.lock:
+            if isinstance(buffer := self._found, Buffer):
+                self._found = checksum(buffer.device.peek(buffer.whole()))
+                write_hooks.detach(buffer, self)
+        assert isinstance(self._found, int)
+        return self._found
+
+    def before_write(self, view: View, command: object, position: int) -> None:
+        self.checksum()
+
+    def before_export(self, buffer: Buffer) -> None:
+        self.checksum()
 
 
 class TraceDigest:
@@ -18,11 +47,24 @@ class TraceDigest:
     """
 
     def __init__(self) -> None:
-        self.digest = 0
+        self.hashes_results = False
+        """Whether computed floats may have entered the digest, whose last bits can differ from run to run."""
+        self.last = 0
+        """The part that was added last."""
+        self._commands = 0
+        self._contents: list[_Contents] = []
         self.scratch: weakref.WeakSet[Buffer] = weakref.WeakSet()
         """The buffers that the run writes before it reads them."""
         self._numbers: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
         self._count = 0
+
+    @property
+    def digest(self) -> int:
+        return hash((self._commands, *[each.checksum() for each in self._contents]))
+
+    def add(self, part: int) -> None:
+        """Add the hash of a command. For a launch that repeats, that is what `last` was after its first."""
+        self._commands, self.last = hash((self._commands, part)), part
 
     def start(self, arguments: Iterable[View]) -> None:
         """Number the arguments, whose contents are not hashed since they may differ from run to run."""
@@ -56,7 +98,8 @@ class TraceDigest:
         """Hash the contents of each buffer that the run meets for the first time by reading it."""
         for view in views:
             if not self.knows(view.buffer):
-                self._add(self._number(view.buffer), checksum(view.buffer.whole()))
+                self._add(self._number(view.buffer))
+                self._contents.append(_Contents(view.buffer))
 
     def add_scratch(self, buffers: Iterable[Buffer]) -> None:
         """Number each buffer that the run meets for the first time by writing it."""
@@ -71,4 +114,4 @@ class TraceDigest:
         return self._numbers[buffer]
 
     def _add(self, *parts: object) -> None:
-        self.digest = hash((self.digest, parts))
+        self.add(hash(parts))

@@ -167,8 +167,6 @@ def test_a_host_loop_that_waits_for_a_result_does_not_hang(monkeypatch):
 
 
 def test_what_is_not_supported():
-    with pytest.raises(kg.GradientError, match="second derivative"):
-        jax.hessian(lambda x: cube(x).sum())(jnp.ones(2))
     with pytest.raises(TypeError, match="bfloat16"):
         cube(jnp.ones(2, jnp.bfloat16))
     with pytest.raises(TypeError, match="must return"):

@@ -197,16 +197,11 @@ def test_the_transforms_of_torch_func():
         assert torch.equal(jacobian(cube)(x), torch.diag(3 * x**2))
 
 
-def test_a_tangent_can_be_differentiated_but_a_gradient_is_refused():
+def test_a_tangent_can_be_differentiated():
     x = leaf([2.0])
     with forward_ad.dual_level():
         slope = forward_ad.unpack_dual(cube(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
     assert torch.autograd.grad(slope, x)[0].item() == 12
-    (gradient,) = torch.autograd.grad(cube(x), x, create_graph=True)
-    with pytest.raises(kg.GradientError, match="cannot differentiate the gradient"):
-        (gradient + x).backward()
-    with pytest.raises(kg.GradientError, match="cannot differentiate the gradient"):
-        torch.func.hessian(lambda t: cube(t).sum())(x.detach())
 
 
 def test_both_modes_see_the_draws_of_the_values():
@@ -214,8 +209,9 @@ def test_both_modes_see_the_draws_of_the_values():
     (y := kg.torch_op(with_noise)(x)).sum().backward()
     assert torch.equal(y, x.grad)
     assert torch.equal(*torch.func.jvp(kg.torch_op(with_noise), (x.detach(),), (torch.ones_like(x),)))
-    with pytest.raises(kg.GradientError, match="that draws"):
-        torch.vmap(torch.func.grad(kg.torch_op(lambda t: kg.sum(with_noise(t)))))(torch.ones(2, 2))
+    total = kg.torch_op(lambda t: kg.sum(with_noise(t)))
+    gradients, values = torch.vmap(torch.func.grad_and_value(total))(torch.ones(2, 2))
+    assert torch.allclose(gradients.sum(1), values) and len(gradients.unique()) == 4
 
 
 def test_slices_draw_apart_unless_they_are_one_point():
