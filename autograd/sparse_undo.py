@@ -13,7 +13,7 @@ from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import types
 from kerngrad.protocol.requests import Inspector, IsInspectable
-from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime import determinism, recorders, untracked
 from kerngrad.runtime.memory import MAX_EXTENT, View
 
 _SMALLEST_REGION = 8192
@@ -56,7 +56,7 @@ class SavedScalars(NamedTuple):
     def restore(self, memory: RestoredMemory) -> None:
         if count := self.values.shape[0]:
             target = self.view.on(memory.clone(self.view.buffer))
-            with recorders.paused():
+            with recorders.paused(), determinism.any_order():
                 _scatter[count](_bits(target), _indices(self.places), _bits(self.values))
 
 
@@ -87,7 +87,7 @@ def changes(view: View, before: View) -> SavedScalars | None:
     count = untracked.dense(device, types.i64, (), zero=True)
     places = untracked.dense(device, types.i32, (capacity, 1), 1)
     values = untracked.dense(device, view.buffer.scalar, (capacity,), 1)
-    with recorders.paused():
+    with recorders.paused(), determinism.any_order():
         lists = Array(types.i64, (count,)), _indices(places), _bits(values)
         _list_changes[view.shape[0]](_bits(view), _bits(before), *lists)
     return _trimmed(view, count, places, values)

@@ -6,7 +6,7 @@ from kerngrad.compiler.codegen import cpu_of, generate
 from kerngrad.compiler.interfaces import kernel_in
 from kerngrad.dialects import kernel as k
 from kerngrad.lowering import arrays, pipelines, reports
-from kerngrad.lowering.cpu import codegen, features
+from kerngrad.lowering.cpu import codegen, features, partial_sums
 from kerngrad.lowering.llvm.emit import emit
 from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.lowering.remarks import remarks
@@ -19,7 +19,7 @@ from kerngrad.runtime.cpu import jit
 def code(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
     """An object file or PTX, with what a device must know to launch it."""
     text, described = _to_llvm(module, target, assumptions)
-    return described._replace(image=generate(text, target), deterministic=target.deterministic)
+    return described._replace(image=generate(text, target))
 
 
 def listings(module: ModuleOp, target: Target) -> tuple[str, str]:
@@ -59,9 +59,10 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     func = kernel_in(module)
     _specialize(module, assumptions)
     additions, instructions, collides = cost.additions(func), cost.instructions(func), cost.collides(func)
-    plans = cost.plans(func)
+    plans, atomic_sums = cost.plans(func), bool(cost.atomic_sums(func))
     if target.kind == "cpu":
-        pipelines.run(f"cpu{{{_cpu_options(target, assumptions)}}}", module)
+        mode = f"deterministic={target.deterministic}".lower()
+        pipelines.run(f"cpu{{{_cpu_options(target, assumptions)} {mode}}}", module)
     else:
         pipelines.run("cuda", module)
     scratch = [
@@ -69,7 +70,13 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     ]
     sites = reports.sites(module)
     sums, colored = k.AccumulationPlan.REDUCTION in plans, k.AccumulationPlan.COLORED in plans
-    return emit(module), Code(b"", sites, scratch, instructions, sums, colored, frame_bytes(module), collides)
+    described = Code(b"", sites, scratch, instructions, sums, colored, frame_bytes(module), collides)
+    return emit(module), described._replace(
+        deterministic=target.deterministic,
+        sequential=bool(func.sequential),
+        atomic_sums=atomic_sums,
+        partial_sums=partial_sums.count(module),
+    )
 
 
 def _cpu_options(target: Target, assumptions: Assumptions) -> str:

@@ -23,11 +23,14 @@ from kerngrad.compiler.interfaces import (
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.language.errors import CompileError, Frame
 from kerngrad.lowering import pipelines
+from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.commutation import allows_lockstep
 from kerngrad.passes.autodiff.detach import DetachLoads
 from kerngrad.passes.configure.activity import SetActivity
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
+from kerngrad.passes.configure.sequential import MakeSequential
 from kerngrad.passes.summaries import activity_summary, memory_summary
 from kerngrad.passes.verify.kernel import verify
 from kerngrad.protocol import requests as r
@@ -252,6 +255,13 @@ def _with_tangents(request: r.WithTangents, compiler: Compiler) -> tuple[ModuleO
 def _detached(request: r.Detached, compiler: Compiler) -> tuple[ModuleOp, None]:
     module = compiler.source.clone()
     pipelines.run([DetachLoads(request.positions)], module)
+    return module, None
+
+
+@_handles_derivation(r.InOrder)
+def _in_order(request: r.InOrder, compiler: Compiler) -> tuple[ModuleOp, None]:
+    module, accesses = compiler.source.clone(), Accesses(kernel_in(compiler.prepared(request.aliasing)))
+    pipelines.run([MakeSequential(lockstep=not request.racy and allows_lockstep(accesses))], module)
     return module, None
 
 

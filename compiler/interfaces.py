@@ -47,8 +47,9 @@ def signature_of(func: k.FuncOp, target: Target) -> Signature:
     """The signature of a variant that `tidy` has finished."""
     traffic, queries = cost.additions(func), launch_queries(func)
     copiable = {*privatizable(func), *(access.array for access in queries.accesses if access.kind == "other")}
-    shared = {n: traffic[n] for n in sorted(copiable) if target.kind == "cpu"}
-    return Signature(queries, extra_arrays(func), shared, target.kind == "cpu" and not func.library)
+    has_workers = target.kind == "cpu" and not func.sequential
+    shared = {n: traffic[n] for n in sorted(copiable) if has_workers}
+    return Signature(queries, extra_arrays(func), shared, has_workers and not func.library)
 
 
 def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:

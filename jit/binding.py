@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,9 @@ class AccessAnalyses:
         writes, reads: the region of each array that a launch may write, or read.
         disjoint: the arrays whose stores might collide for all that the code shows, but cannot in a launch.
         prover: finds a race from a launch's indices alone.
-        filter: says whether a launch needs an instrumented run. It is None once one has found no race.
+        conflicts: says whether a launch's threads may race, as far as its indices show.
+        filter: `conflicts`, while such a launch needs an instrumented run. None once one has found no race.
+        may_need_order: whether a launch's results may depend on the order of its threads, beyond rounding.
         instrumented_runs: how many of those have been made.
         raced: whether one of them found a race.
         observation: a load that one of them found to pass on what another thread's atomic left.
@@ -40,8 +43,10 @@ class AccessAnalyses:
         self.prover = (
             RaceProver(memory.exact_race_candidates) if memory.exact_race_candidates.accesses else None
         )
-        self.filter = (
-            RaceFilter(memory.race_candidates) if checked and memory.race_candidates.accesses else None
+        self.conflicts = RaceFilter(memory.race_candidates) if memory.race_candidates.accesses else None
+        self.filter = self.conflicts if checked else None
+        self.may_need_order = not memory.sequential and bool(
+            not memory.repeatable or memory.ties or memory.colliding or self.conflicts
         )
         self.instrumented_runs = 0
         self.raced = False
@@ -54,8 +59,9 @@ class BoundLaunch:
     Attributes:
         call: the primal's packed call, once a launch has needed it.
         written: the positions of the arrays that the kernel may write.
-        writes, disjoint: the cached results of those analyses.
+        writes, disjoint, conflicts: the cached results of those analyses.
         may_race: gives a true value for a launch that needs `race_check.check`.
+        may_need_order: whether deterministic mode has to ask `needs_order`.
         autograd_cache: what `autograd/` has worked out for these launches.
     """
 
@@ -64,9 +70,11 @@ class BoundLaunch:
         "analyses",
         "autograd_cache",
         "call",
+        "conflicts",
         "device",
         "dim",
         "disjoint",
+        "may_need_order",
         "may_race",
         "writes",
         "written",
@@ -87,6 +95,8 @@ class BoundLaunch:
         self.written = analyses.writes.arrays
         self.writes = analyses.writes.at(dim, views)
         self.disjoint = analyses.disjoint.at(dim, views) if analyses.disjoint else None
+        self.conflicts = analyses.conflicts.at(dim, views, placement) if analyses.conflicts else None
+        self.may_need_order = analyses.may_need_order and math.prod(dim) > 1
         self.may_race: AnalysisCache[Any] | None = None
         self.choose_race_test(views, placement)
         self.autograd_cache: dict[object, Any] = {}
@@ -95,6 +105,21 @@ class BoundLaunch:
         """Set `may_race` from the filter, or once an instrumented run has retired that, from the prover."""
         analysis = self.analyses.filter or self.analyses.prover
         self.may_race = analysis.at(self.dim, views, placement) if analysis else None
+
+    def needs_order(self, views: Sequence[View], scalars: bytes) -> bool:
+        """Whether more than the rounding of its sums may depend on the order of a launch's threads."""
+        memory = self.analyses.memory
+        if not memory.repeatable or memory.ties:
+            return True
+        if memory.colliding:
+            disjoint = self.disjoint.of(views, scalars) if self.disjoint else ()
+            if not set(memory.colliding).issubset(disjoint):
+                return True
+        return self.may_conflict(views, scalars)
+
+    def may_conflict(self, views: Sequence[View], scalars: bytes) -> bool:
+        """Whether a launch's indices leave open that its threads race, whatever an instrumented run found."""
+        return self.conflicts is not None and self.conflicts.of(views, scalars)
 
 
 # The key under which a program keeps a bound launch. It is computed by generated code, for speed.

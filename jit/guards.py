@@ -16,7 +16,7 @@ from kerngrad.jit.binding import classification, define
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.captures import HELPERS, KEY_OF, Capture, Mode, argument_key
 from kerngrad.language.function import Function
-from kerngrad.runtime import profiling, recorders
+from kerngrad.runtime import determinism, profiling, recorders
 from kerngrad.runtime.monitor import blocks
 
 NAMES = {**HELPERS, "borrow": borrow}
@@ -25,6 +25,7 @@ _RUNTIME = {
     "KernelLaunch": KernelLaunch,
     "blocks": blocks,
     "builtins": vars(builtins),
+    "determinism": determinism,
     "profiling": profiling,
     "thread": recorders.thread,
 }
@@ -46,6 +47,8 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
         f"bound = bound_launches.get({key})",
         f"if bound is None or {not_plain} or profiling.running: return views, scalars",
         "if bound.may_race and bound.may_race.of(views, scalars): return views, scalars",
+        "if bound.may_need_order and determinism.enabled and bound.needs_order(views, scalars):",
+        "    return views, scalars",
         "if (block := thread.block) is None:",
         f"    if blocks.open or thread.base or {hooked}bound.call is None: return views, scalars",
         "    bound.call(views, scalars, None)",

@@ -9,8 +9,8 @@ from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.monitoring import is_tainted, submit_monitored
 from kerngrad.jit.program import Program
-from kerngrad.protocol.requests import Detached, MemorySummaryOf
-from kerngrad.runtime import profiling, recorders
+from kerngrad.protocol.requests import Detached, InOrder, MemorySummaryOf
+from kerngrad.runtime import determinism, profiling, recorders
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import Device, View
 from kerngrad.runtime.monitor import blocks
@@ -43,12 +43,13 @@ def launch(
             if constant not in program.detached:
                 program.detached[constant] = program.derive(Detached(constant))
             return launch(program.detached[constant], dim, views, scalars, check_races, True)
-    if (bound := program.bound_launches.get(key)) is None:
-        if len(program.bound_launches) >= _MOST_BOUND_LAUNCHES:
-            program.bound_launches.clear()
-        bound = program.bound_launches[key] = _bind(program, dim, views, placement, check_races)
+    bound = program.bound_launches.get(key) or _bind(program, key, dim, views, placement, check_races)
     if program.interface.draws:
         scalars += rng.next_key()
+    if bound.may_need_order and determinism.wants_order() and bound.needs_order(views, scalars):
+        racy = check_races is False and bound.may_conflict(views, scalars)
+        program = program.derive(InOrder(bound.analyses.aliasing, racy))
+        bound = program.bound_launches.get(key) or _bind(program, key, dim, views, placement, check_races)
     command = KernelLaunch(program, bound, views, scalars)
     if check_races or (bound.may_race and bound.may_race.of(views, scalars)):
         race_check.check(command, placement, thorough=bool(check_races))
@@ -65,6 +66,7 @@ def launch(
 
 def _bind(
     program: Program[Any],
+    key: tuple[object, ...],
     dim: tuple[int, ...],
     views: Sequence[View],
     placement: object,
@@ -74,7 +76,10 @@ def _bind(
     if (analyses := program.analyses.get(aliasing)) is None:
         memory = program.get(MemorySummaryOf(aliasing))
         analyses = program.analyses[aliasing] = AccessAnalyses(memory, aliasing, check_races is None)
-    return BoundLaunch(analyses, device, dim, views, placement)
+    if len(program.bound_launches) >= _MOST_BOUND_LAUNCHES:
+        program.bound_launches.clear()
+    bound = program.bound_launches[key] = BoundLaunch(analyses, device, dim, views, placement)
+    return bound
 
 
 def _device_of(program: Program[Any], views: Sequence[View]) -> Device:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from kerngrad.jit.analysis.assumptions import WORTH_A_VERSION, AssumptionChecker
 from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.analysis.memo import Dim
+from kerngrad.language.lazy import cached_property
 from kerngrad.protocol.code import Assumptions, Signature, Target
 from kerngrad.protocol.index_expr import pruned
 from kerngrad.runtime import determinism
@@ -30,7 +31,7 @@ class CompiledVariant:
     ) -> None:
         """`load` gives the version for some assumptions, and for `target` with its hints and its mode set."""
         self.extras = signature.extras
-        self._checker = AssumptionChecker(signature)
+        self._signature, self._checker = signature, AssumptionChecker(signature)
         nodes, accesses = signature.queries
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._target, self._load = target, load
@@ -42,8 +43,10 @@ class CompiledVariant:
 
         It is of the present mode for good, so keep it by `determinism.cache_call`.
         """
-        version = self._deterministic_version if determinism.enabled else self._version
-        proofs = self._checker.at(dim, views)
+        checker, version = self._checker, self._version
+        if determinism.enabled:
+            checker, version = self._deterministic_checker, self._deterministic_version
+        proofs = checker.at(dim, views)
         parts = self._parts.at(dim, views).of if self._parts.arrays else None
         calls: dict[tuple[Assumptions, int], Call] = {}
         by_scalars: dict[bytes, Call] = {}
@@ -59,7 +62,7 @@ class CompiledVariant:
                     by_scalars[scalars] = found
             found(views, scalars, sink)
 
-        return call if self._checker.arguments else choose(views, proofs.of(views, scalars))
+        return call if checker.arguments else choose(views, proofs.of(views, scalars))
 
     def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """A version that is valid under these assumptions.
@@ -76,6 +79,10 @@ class CompiledVariant:
         assumptions = Assumptions() if is_full else assumptions
         target = self._hinted(assumptions, dim, pool.num_threads())
         return self._versions.setdefault(assumptions, self._load(target, assumptions))
+
+    @cached_property
+    def _deterministic_checker(self) -> AssumptionChecker:
+        return AssumptionChecker(self._signature, deterministic=True)
 
     def _deterministic_version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """The version for exactly this launch. No other will do, since each rounds sums in its own way."""

@@ -28,6 +28,7 @@ _HOMES = {
     "mark-disjoint": "passes.configure.disjoint.MarkDisjoint",
     "drop-prints": "passes.configure.prints.DropPrints",
     "make-standalone": "passes.configure.standalone.MakeStandalone",
+    "make-sequential": "passes.configure.sequential.MakeSequential",
     "inspect-writes": "passes.instrument.inspector.InspectWrites",
     "lower-grids": "passes.sparse.lower.LowerGrids",
     "mark-accesses": "passes.instrument.races.MarkAccesses",
@@ -37,6 +38,7 @@ _HOMES = {
     "raise-updates": "passes.legalize.updates.RaiseUpdates",
     "order-atomics": "passes.legalize.ordering.OrderAtomics",
     "demote-atomics": "passes.legalize.atomics.DemoteAtomics",
+    "reverse-threads": "passes.legalize.descending.ReverseThreads",
     "legalize-cast-bits": "passes.legalize.cast_bits.LegalizeCastBits",
     "legalize-isnan": "passes.legalize.isnan.LegalizeIsnan",
     "legalize-arithmetic": "passes.legalize.arithmetic.LegalizeArithmetic",
@@ -89,7 +91,7 @@ PIPELINES = {
     "reverse": "prepare,plan,adjoint",
     "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,simplify,"
     "elide-bounds-checks",
-    "specialize": "assume,plan-accumulation",
+    "specialize": "assume,plan-accumulation,reverse-threads",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
     "cpu-threads": "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"

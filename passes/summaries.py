@@ -8,6 +8,7 @@ from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.commutation import commute, may_tie, update_kind
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.graph import controls
@@ -36,6 +37,7 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
     repeats = Repeats(accesses)
     position = {array: n for n, array in enumerate(func.arrays)}
     maybe_colliding, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
+    ties = False
     for group in accesses.by_group:
         stores = accesses.with_effect(group, EffectKind.WRITE)
         if not are_resolved(stores) and not accesses.are_owned(stores):
@@ -45,11 +47,8 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
                 colliding.update(position[array] for array in arrays)
         updates = accesses.with_effect(group, EffectKind.UPDATE)
         if updates and not accesses.are_owned(updates):
-            kinds = set(map(_update_kind, updates))
-            results_used = any(value.first_use for op in updates for value in op.outputs)
-            repeatable = (
-                repeatable and len(kinds) == 1 and kinds.isdisjoint(["exch", "cas"]) and not results_used
-            )
+            kinds = set(map(update_kind, updates))
+            repeatable, ties = repeatable and commute(updates), ties or may_tie(updates)
             sums.update(
                 position[op.array] for op in updates if "add" in kinds and is_float(op.values[0].type)
             )
@@ -75,15 +74,12 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
         traffic=traffic,
         colliding=tuple(sorted(colliding)),
         repeatable=repeatable,
+        ties=ties,
+        sequential=bool(func.sequential),
         sums=tuple(sorted(sums)),
         prints=any(type(op) is k.PrintOp for op in walk(func.block)),
         certain_stores=footprints.of((op for op in writes if op.array not in uncertain), guarded=True),
     )
-
-
-def _update_kind(op: k.AccessOp) -> str:
-    """The kind of atomic that an update amounts to. One that is not known to commute counts as a "cas"."""
-    return op.string("kind") if type(op) is k.AtomicOp else "add" if type(op) is k.AccumulateOp else "cas"
 
 
 def _race_check_summary(accesses: Accesses, sites: Mapping[k.AccessOp, Access]) -> RaceCheckSummary:

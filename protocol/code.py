@@ -16,6 +16,9 @@ SCALAR_WORDS = {"f32": "d", "f64": "d", "u64": "Q", "bool": "?7x"}
 An f32 goes as an f64, and the kernel rounds it, since `struct` would do that in the caller's rounding mode.
 """
 
+PARTIAL_SUMS_OFFSET = 64
+"""Where the partial sums of a deterministic launch start in their table. Its first word counts chunks."""
+
 
 class Target(NamedTuple):
     """What to compile for. Its repr is part of cache keys."""
@@ -134,3 +137,9 @@ class Code(NamedTuple):
     """Whether the code adds to f32 elements with atomics, even if all of `scratch` is privatized."""
     deterministic: bool = False
     """Whether it was compiled for a `Target` that is, and so must be launched in that way."""
+    sequential: bool = False
+    """Whether its threads must run one after another, in row-major order, in either mode."""
+    atomic_sums: bool = False
+    """As `collides`, but for floats of any width."""
+    partial_sums: int = 0
+    """In deterministic code for the CPU, the f64 words in which each chunk leaves its reductions."""

@@ -197,6 +197,18 @@ class Detached(Derivation[None]):
     positions: Positions
 
 
+@dataclass(frozen=True)
+class InOrder(Derivation[None]):
+    """The kernel whose threads run in order, which deterministic mode launches where order may matter.
+
+    The order belongs to that kernel, so its adjoint and its replays keep to it in either mode. Unless it is
+    `racy`, no thread reads what another stores, which may let threads share a vector.
+    """
+
+    aliasing: Aliasing | None
+    racy: bool
+
+
 class GridArguments(NamedTuple):
     """Which arguments of a launch are sparse grids. The first three are the options of `lower-grids`."""
 

@@ -72,7 +72,11 @@ class MemorySummary(NamedTuple):
     colliding: Positions
     """The arrays in which it may matter whose store comes last."""
     repeatable: bool
-    """Whether nothing else depends on the order of the threads, apart from the rounding of `sums`."""
+    """Whether nothing else depends on the order of the threads, but for `ties` and the rounding of `sums`."""
+    ties: bool
+    """Whether threads take a minimum or a maximum of floats, in which order decides between equal values."""
+    sequential: bool
+    """Whether the threads run in order: see the derivation `InOrder`."""
     sums: Positions
     """The arrays of floats that several threads may add to."""
     prints: bool

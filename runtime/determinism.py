@@ -4,8 +4,9 @@ A launch does not test the switch. Its `Call` is bound for one mode, and a switc
 """
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from kerngrad.runtime.executable import Call
@@ -45,3 +46,28 @@ def cache_call(cache: CallCache, bind: Callable[[], Call]) -> Call:
     if epoch != start:  # Another thread switched during the compile.
         cache.call = None
     return call
+
+
+class _Thread(threading.local):
+    takes_any_order = False
+
+
+_thread = _Thread()
+
+
+def wants_order() -> bool:
+    """Whether a launch whose results may depend on the order of its threads must run them in order."""
+    return enabled and not _thread.takes_any_order
+
+
+@contextlib.contextmanager
+def any_order() -> Iterator[None]:
+    """A block of our own launches, whose results are sorted afterwards or serve as a set.
+
+    Their threads stay parallel in deterministic mode.
+    """
+    before, _thread.takes_any_order = _thread.takes_any_order, True
+    try:
+        yield
+    finally:
+        _thread.takes_any_order = before

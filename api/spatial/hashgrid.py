@@ -12,7 +12,7 @@ from kerngrad.language import neighbours, types
 from kerngrad.language.library.numbers import all as every
 from kerngrad.language.neighbours import Table, bucket_and_tag
 from kerngrad.language.types import ScalarType, TensorType
-from kerngrad.runtime import recorders
+from kerngrad.runtime import determinism, recorders
 from kerngrad.runtime.commands import Rebind
 from kerngrad.runtime.memory import View
 
@@ -23,6 +23,8 @@ _FAN = 48
 """How many counts a thread sums in the scan. With a power of two, lanes would compete for cache sets."""
 _CROWD = 1024
 """The most points in a bucket that is sorted, which is quadratic. A larger one stays in order of arrival."""
+_WAYS = 32
+"""How many runs are merged at a time, where deterministic mode sorts the larger buckets too."""
 
 
 class HashGrid:
@@ -63,7 +65,7 @@ class HashGrid:
 
         No tape records this, and launches that were recorded keep the build that they used.
         """
-        with recorders.paused():
+        with recorders.paused(), determinism.any_order():
             table = _sorted(_as_vectors(points), min(1 / self._cell_size, sys.float_info.max))
         recorders.submit_untracked(Rebind(self, "_table", table))
 
@@ -105,6 +107,8 @@ def _sorted(points: Array, cells_per_unit: float) -> Table:
     arrived, order = creation.empty(count, int, device), creation.empty(count, int, device)
     copies = creation.empty(count, types.vector(axes + 1, view.buffer.scalar), device)
     _place[count](places, starts, arrived)
+    if determinism.enabled and count > _CROWD:
+        _sort_crowds(places, starts, arrived, spare=order)
     _sort_buckets[count](points, cells_per_unit, starts, arrived, order, copies)
     return Table(cells_per_unit, starts, copies, order)
 
@@ -117,6 +121,16 @@ def _scan(counts: Array) -> None:
         _sum_groups[groups](counts, sums)
         _scan(sums)
     _scan_groups[groups](counts, sums)
+
+
+def _sort_crowds(places: Array, starts: Array, arrived: Array, spare: Array) -> None:
+    """Sort the crowded buckets of `arrived`, by a merge sort whose passes do nothing if there are none."""
+    crowded, count, run = creation.zeros((), int, starts.device), len(arrived), 1
+    _find_crowds[len(starts) - 1](starts, crowded)
+    while run < count:
+        _merge_runs[count](places, starts, crowded, run, arrived, spare)
+        _merge_runs[count](places, starts, crowded, run * _WAYS, spare, arrived)
+        run *= _WAYS**2
 
 
 @kernel
@@ -155,6 +169,34 @@ def _place(places: Any, starts: Any, arrived: Any) -> None:
     i = kg.tid()
     bucket, rank = places[i]
     arrived[starts[bucket] + rank] = i
+
+
+@kernel
+def _find_crowds(starts: Any, crowded: Any) -> None:
+    bucket = kg.tid()
+    if starts[bucket + 1] - starts[bucket] > _CROWD:
+        crowded[()] = 1
+
+
+@kernel
+def _merge_runs(places: Any, starts: Any, crowded: Any, run: int, source: Any, target: Any) -> None:
+    """Merge each `_WAYS` sorted runs of a crowded bucket. An index goes after their lesser ones."""
+    position = kg.tid()
+    if crowded[()] != 0:
+        i = source[position]
+        bucket, _ = places[i]
+        start, stop = starts[bucket], starts[bucket + 1]
+        if stop - start > _CROWD:
+            start = position - (position - start) % (run * _WAYS)
+            position, stop = start, kg.min(start + run * _WAYS, stop)
+            while start < stop:
+                low, high = start, kg.min(start + run, stop)
+                while low < high:
+                    middle = (low + high) // 2
+                    low, high = (middle + 1, high) if source[middle] < i else (low, middle)
+                position += low - start
+                start += run
+        target[position] = i
 
 
 @kernel

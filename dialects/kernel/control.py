@@ -116,6 +116,12 @@ class FuncOp(Op):
     """Set if the kernel derives from one that has had `order-atomics`, which then leaves it alone."""
     library = opt_attr_def(UnitAttr)
     """Set for the kernel of an array expression, which is not to be compiled again for a new shape."""
+    sequential = opt_attr_def(UnitAttr)
+    """Set if the threads must run one after another, in row-major order."""
+    lockstep = opt_attr_def(UnitAttr)
+    """Set if a sequential kernel may instead run each op for several threads, in rising order of those."""
+    descending = opt_attr_def(UnitAttr)
+    """Set if a sequential kernel runs from its last thread to its first, until `reverse-threads`."""
     stage_attr = opt_attr_def(StageAttr, attr_name="stage")
     """The attribute behind the property `stage`."""
     folded = opt_attr_def(UnitAttr)
@@ -231,6 +237,8 @@ class FuncOp(Op):
             require(not role.mirrors or mirrored, f"the {role} of an array must have its shape")
         require(self.lanes is None or self.stage in VECTORIZED, f"it has no lanes at stage {self.stage}")
         require(self.batch is None or self.stage in VECTORIZED, f"it has no batch at stage {self.stage}")
+        is_ordered = self.lockstep or self.descending
+        require(self.sequential or not is_ordered, "only a sequential kernel is lockstep or descending")
         require(not self.folded or self.stage in ON_CPU, f"it cannot be folded at stage {self.stage}")
         if self.stage in UNMAPPED:
             require(len(self.body.blocks) == 1, "the body of a thread must be a single block")

@@ -153,6 +153,8 @@ class StoreOp(AccessOp):
     EFFECTS: ClassVar[Effects] = Effects(writes=[0])
     resolved = opt_attr_def(UnitAttr)
     """Set if no other thread's store can conflict: a launch has proved so, or a winner is elected."""
+    contested = opt_attr_def(UnitAttr)
+    """Set if threads of a sequential kernel may store to the same element, so that the last one wins."""
 
     def verify_(self) -> None:
         self.verify_indices()

@@ -19,7 +19,7 @@ from kerngrad.protocol.code import Assumptions, Signature
 from kerngrad.protocol.index_expr import Access
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import pool
-from kerngrad.runtime.cpu.privatization import is_worth_copies
+from kerngrad.runtime.cpu.privatization import FEWEST_SHARES, is_worth_copies
 
 WORTH_A_VERSION = 1 << 14
 """A launch of fewer threads makes do with code that assumes less, if that has been compiled."""
@@ -35,8 +35,10 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
     The *reach* is how far apart along the first axis two threads may be that add to the same element.
     """
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, deterministic: bool = False) -> None:
+        """If it is `deterministic`, the assumptions do not depend on the number of the CPU's threads."""
         super().__init__(signature.queries, measured=signature.traffic)
+        self._deterministic = deterministic
         self._traffic = signature.traffic
         self._folds = signature.folds
         self._checks, self._updates, self._parts, self._others = (
@@ -48,7 +50,8 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         values, views = intervals_of(self.nodes, params), params.views
         checks = tuple(n for n, (access,) in self._checks.items() if values[access.indices[0]].least == 1)
         owned, reaches = self._owned_and_colored(params, values)
-        atomic_free, threads, workers = {*owned, *reaches}, math.prod(params.dim), pool.num_threads()
+        atomic_free, threads = {*owned, *reaches}, math.prod(params.dim)
+        workers = FEWEST_SHARES if self._deterministic else pool.num_threads()
         parts = {
             n: box(accesses, values, views[n]) for n, accesses in self._parts.items() if n not in atomic_free
         }

@@ -36,6 +36,8 @@ class FoldLastAxis(KernelPass):
             return
         if func.folded or func.integer("rank") < 2:
             raise self.refuse(func, "it takes the program of one thread, in a launch of two or more axes")
+        if func.sequential:
+            raise self.refuse(func, "it would change the order of a sequential kernel's threads")
         b = fresh_body(func)
         folder = _Folder(b, {})
         folder.axis = func.lane_axis

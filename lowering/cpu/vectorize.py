@@ -33,7 +33,7 @@ class Vectorize(KernelPass):
     and loops that depend only on those. Where lanes diverge, a mask says which are running. A loop
     that `plan-compaction` has marked closes its gaps instead, as `regrouping.py` tells. Threads
     that walk along rows of their own reach those through a cache: see `rows.py`. A kernel whose threads
-    wait for one another stays as it is.
+    wait for one another stays as it is, and so does a sequential one that does not allow lockstep.
 
         %i = kernel.thread_id                 %i = kernel.thread_id         // of the first lane
         %a = kernel.address %x[%i]      ->    %a = kernel.address %x[%i]
@@ -68,7 +68,7 @@ class Vectorize(KernelPass):
         while width * stack > MOST_STACK:
             width //= 2
         # Lanes run in lockstep, so one that waits would hold up the one that it waits for.
-        if width == 1 or k.PauseOp in map(type, walk(func.block)):
+        if width == 1 or k.PauseOp in map(type, walk(func.block)) or (func.sequential and not func.lockstep):
             return
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)

@@ -31,6 +31,7 @@ from kerngrad.dialects.types import (
     local_type,
     with_lanes,
 )
+from kerngrad.lowering.cpu import partial_sums
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
 _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
@@ -55,6 +56,9 @@ class MapToWorkers(KernelPass):
     `machine.sum` in a wide register until it is done, and returns 1 after a check has failed. An f32
     argument comes as an f64, and atomic additions of f32 go through the worker's `AccumulatorCache`.
 
+    A `deterministic` worker cuts the launch into as many chunks as it is told, however many workers there
+    are. Each chunk has its own scratch copies, and its own totals of floats (see `partial_sums.py`).
+
         kernel.func @f(%x: i64) {     kernel.func @f(%arguments, %context, %worker, %workers) {
           ...                    ->     kernel.loop {
         }                                 %chunk = machine.callback %take, %context, %count
@@ -63,6 +67,8 @@ class MapToWorkers(KernelPass):
 
     name = "map-to-workers"
     STAGES: ClassVar[Stages] = SCALAR_CPU | {Stage.SIMD}
+
+    deterministic: bool = False
 
     def run(self, func: k.FuncOp) -> None:
         if func.arrays:
@@ -73,15 +79,15 @@ class MapToWorkers(KernelPass):
         for op in walk(func.block):
             if type(op) is machine.SumOp and op.address not in fixed:
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
-        _Worker(func).build()
+        _Worker(func, self.deterministic).build()
         self.advance(func, Stage.CPU_WORKER)
 
 
 class _Worker:
     """Builds the body of a worker around that of a kernel."""
 
-    def __init__(self, func: k.FuncOp) -> None:
-        self.func = func
+    def __init__(self, func: k.FuncOp, deterministic: bool) -> None:
+        self.func, self.deterministic = func, deterministic
         self.b = b = Builder(Block(arg_types=[i64] * 4), func.location)
         for argument, name in zip(b.entry.args, ("arguments", "context", "worker", "workers"), strict=True):
             argument.name_hint = name
@@ -91,9 +97,13 @@ class _Worker:
         self.batch = func.integer("batch") if func.batch else 1
         self.covered = b.constant(1, i32)
         self.thread: list[Value] = []
+        self.owner: Value = b.entry.args[2]
+        """The number of the scratch copies that are added to: the worker's, or else the chunk's."""
         self.sites = number_sites(func)
         self.totals: dict[tuple[Value, int], Value] = {}
         """The local that holds each sum, by its address and its number of lanes."""
+        self.terms: dict[Value, Attribute] = {}
+        """For each of those locals, the type of the element that it is added to."""
 
     def word(self, position: int, like_this: Value | None = None) -> Expr:
         """Load a word of the arguments, as an i64 or in the type of `like_this`."""
@@ -119,8 +129,16 @@ class _Worker:
         if k.PauseOp in map(type, walk(func.block)):  # Earlier threads, which it may wait for, go first.
             backward = Expr(b, b.entry.args[1]) + 8 * _BACKWARD
             b.make(machine.StoreOp, [backward.value, b.constant(0, i64)])
-        self.chunks(body)
-        self.flush({total: op.value for op, total in sums.items()})
+        self.terms = {total: with_lanes(op.value.type, 0) for op, total in sums.items()}
+        of_chunks = {
+            key: total
+            for key, total in self.totals.items()
+            if self.deterministic and is_float(self.terms[total])
+        }
+        self.chunks(body, of_chunks)
+        for key, total in self.totals.items():
+            if key not in of_chunks:
+                self.flush(key[0], self.reduced(total), self.terms[total])
         set_body(func, b, [b.constant(0, i32)])
         func.attributes.pop("names", None)
         rules: dict[type[Op], Rule] = {
@@ -131,7 +149,7 @@ class _Worker:
             k.PrintOp: self.report,
             k.PauseOp: lambda b, op: b.make(machine.CallOp, (), (), {"callee": string_attr("sched_yield")}),
             machine.BatchOp: lambda b, op: [self.covered],
-            machine.WorkerOp: lambda b, op: [b.entry.args[2]],
+            machine.WorkerOp: lambda b, op: [self.owner],
             machine.SumOp: lambda b, op: _add(b, sums[op], op.value),
             machine.BufferedAddOp: lambda b, op: _buffered_add(b, op.inputs)[:0],
             machine.AtomicOp: lambda b, op: _atomic(b, op) if op in atomics else None,
@@ -139,10 +157,11 @@ class _Worker:
         rewrite(func, rules)
         dce(func)
 
-    def chunks(self, body: list[Op]) -> None:
+    def chunks(self, body: list[Op], totals: dict[tuple[Value, int], Value]) -> None:
         """Build the loops that take chunks from the pool, and move `body` into the innermost.
 
-        The unit of work is a group of threads that run together. A chunk is a run of groups.
+        The unit of work is a group of threads that run together. A chunk is a run of groups. Each chunk
+        starts `totals` afresh.
         """
         b = self.b
         shift = self.lanes.bit_length() - 1
@@ -151,7 +170,9 @@ class _Worker:
         rows = self.word(_ROWS)
         shortest = prod(self.dims[1:-1], start=rows * across) if len(self.dims) > 1 else (rows >> shift) + 1
         workers = Expr(b, b.entry.args[3])
-        planned = self.word(_CHUNKS).apply(k.MinOp, workers * _CHUNKS_PER_WORKER)
+        planned = self.word(_CHUNKS)
+        if not self.deterministic:
+            planned = planned.apply(k.MinOp, workers * _CHUNKS_PER_WORKER)
         size = ((groups - 1).apply(machine.QuotientOp, planned) + 1).apply(k.MaxOp, shortest)
         step, first = where(rows.eq(0), size, size + size), self.word(_ROUND) * size
         chunks = (groups - first + step - 1).apply(machine.QuotientOp, step)
@@ -183,7 +204,14 @@ class _Worker:
             number = _call_pool(b, _TAKE, [chunks.value], i64)
             start = number * step + first
             end, more = (start + size).apply(k.MinOp, groups), (number >= 0).value
-            b.if_(more, lambda: b.loop(None, [start.value], lambda _, at: row(Expr(b, at[0]), end))[:0])
+            self.owner = number.value if self.deterministic else self.owner
+
+            def run() -> None:
+                b.loop(None, [start.value], lambda _, at: row(Expr(b, at[0]), end))
+                if totals:
+                    self.end_chunk(number, chunks, totals)
+
+            b.if_(more, run)
             return [more]
 
         b.loop(None, (), chunk)
@@ -198,19 +226,36 @@ class _Worker:
             b.set(self.totals[key], b.constant(0, i32), b.constant(0, wide))
         return self.totals[key]
 
-    def flush(self, terms: dict[Value, Value]) -> None:
-        """Add each total that is not zero to memory, by one atomic. Its entry in `terms` gives its type."""
-        b, add = self.b, {"kind": string_attr("add")}
-        for (address, lanes), local in self.totals.items():
-            total = b.get(local, b.constant(0, i32))
-            if lanes:
-                (total,) = b.make(simd.ReduceOp, [total], [with_lanes(total.type, 0)], add)
-            term = b.convert(total, with_lanes(terms[local].type, 0))
+    def reduced(self, local: Value) -> Value:
+        """The total in a local, summed over its lanes."""
+        b = self.b
+        total = b.get(local, b.constant(0, i32))
+        if not info(total.type).lanes:
+            return total
+        return b.make(simd.ReduceOp, [total], [with_lanes(total.type, 0)], {"kind": string_attr("add")})[0]
 
-            def add_term(address: Value = address, term: Value = term) -> None:
-                b.make(machine.AtomicOp, [address, term], [term.type], add)
+    def end_chunk(self, number: Expr, chunks: Expr, totals: dict[tuple[Value, int], Value]) -> None:
+        """Hand in a chunk's totals, and zero them. The chunk that ends last adds all of them to memory."""
+        b, own = self.b, [self.reduced(local) for local in totals.values()]
+        for local in totals.values():
+            b.set(local, b.constant(0, i32), b.constant(0, k.slots(local).element))
+        after_arguments = _HEADER_WORDS + len(self.func.block.args)
+        sums = b.if_(
+            (chunks > 1).value,
+            lambda: partial_sums.combine(self.func, self.word(after_arguments), number, chunks, own),
+            lambda: own,
+        )
+        for ((address, _), local), total in zip(totals.items(), sums, strict=True):
+            self.flush(address, total, self.terms[local])
 
-            b.if_(Expr(b, term).ne(0).value, add_term)
+    def flush(self, address: Value, total: Value, type: Attribute) -> None:
+        """Add a total to an element of this type by one atomic, unless it is zero."""
+        b, term = self.b, self.b.convert(total, type)
+
+        def add() -> None:
+            b.make(machine.AtomicOp, [address, term], [type], {"kind": string_attr("add")})
+
+        b.if_(Expr(b, term).ne(0).value, add)
 
     def report(self, b: Builder, op: Op) -> tuple[()]:
         """Send the values of a check or a print to the host."""

@@ -6,6 +6,7 @@
     liveness, numbering        dead code, and value numbering
     uniformity                 the values that are equal in neighbouring threads
     ordering, races            how threads synchronize, and which accesses may race
+    commutation                which writes give the same result in any order
     cost, repeats              how often ops run, and how often a `+=` returns to one element
     graph                      reachability, on which several of these are built
 

@@ -7,7 +7,7 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
-from kerngrad.dialects.types import f32
+from kerngrad.dialects.types import f32, is_float
 
 _ASSUMED_TRIPS = 32
 """The trip count assumed for a loop whose count is not a constant. Too high costs less than too low."""
@@ -47,12 +47,18 @@ def collides(func: k.FuncOp) -> bool:
 
     The kernel must have been through `plan-accumulation`.
     """
-    return any(
-        op.values[0].type is f32 and op.plan in (None, AccumulationPlan.ATOMIC)
-        if type(op) is k.AccumulateOp
-        else type(op) is k.AtomicOp and op.kind.data == "add" and op.output.type is f32
+    return any(op.values[0].type is f32 for op in atomic_sums(func))
+
+
+def atomic_sums(func: k.FuncOp) -> list[k.AccessOp]:
+    """The additions of floats that are atomics whatever the launch, after `plan-accumulation`."""
+    return [
+        op
         for op in walk(func.block)
-    )
+        if (type(op) is k.AccumulateOp and op.plan in (None, AccumulationPlan.ATOMIC))
+        or (type(op) is k.AtomicOp and op.kind.data == "add")
+        if is_float(op.values[0].type)
+    ]
 
 
 def plans(func: k.FuncOp) -> set[AccumulationPlan | None]:

@@ -60,6 +60,8 @@ class ResolveWriteConflicts(ThreadPass):
         kernel.store %y[%j], %v     ->    %first = kernel.atomic %y_owner[%j], %nobody, %me {kind = "cas"}
                                           kernel.if %first_is_nobody_or_me { kernel.store %y[%j], %v }
 
+    In a sequential kernel the last store wins, and needs no table. It is only marked as `contested`.
+
     A `min`, `max`, `exch` or `cas` cannot be skipped, and is left as it is. The winner is a thread that
     wrote the value that the element keeps, so each write is marked. `winners.py` differentiates the marks.
 
@@ -84,6 +86,11 @@ class ResolveWriteConflicts(ThreadPass):
         for op in writes:
             if not isinstance(op, k.StoreOp | k.AtomicOp | k.CompareAndStoreOp):
                 raise self.refuse(op, f"it cannot choose among the threads that run {op.name}")
+        if func.sequential:
+            for op in writes:
+                if type(op) is k.StoreOp:
+                    op.attributes |= {"resolved": UnitAttr(), "contested": UnitAttr()}
+            writes = [op for op in writes if type(op) is not k.StoreOp]
         readers = _loads_after(activity, writes) if self.mode == "reverse" else []
         self._add_tables(func, activity, writes, readers)
         pending: set[Op] = {*writes, *readers}

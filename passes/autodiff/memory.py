@@ -8,10 +8,14 @@ cotangents of its present contents:
     x[i] = v       ->   v' += x'[i];  x'[i] = 0     since what x[i] held before has no effect
 
 In a race-free kernel no other thread reads an element that this one stores to, and `resolve-write-conflicts`
-has left one writer for each, so that last pair needs no atomic.
+has left one writer for each, so that last pair needs no atomic. In a sequential kernel a store may be
+`contested` instead. The adjoint's threads then run in reverse, and the first to come takes the cotangent.
 """
 
+from collections.abc import Sequence
+
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Value
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
@@ -74,9 +78,14 @@ def write_adjoint(sweep: Sweep, op: k.AccessOp) -> OpPullback | None:
     def pullback(cotangents: Cotangents) -> None:
         b, shadow, indices = sweep.b, sweep.shadows[op.array], sweep.replay.new(op.indices)
         zero = b.constant(0.0, k.layout(shadow).element)
-        parts = b.load(shadow, indices)
-        if type(op) is k.StoreOp:
-            b.store(shadow, indices, [zero] * len(parts))
+        if type(op) is k.StoreOp and op.contested:  # One op, since threads may be in lockstep.
+            parts: Sequence[Value] = [
+                b.atomic("exch", shadow, cell, zero) for cell in b.components(shadow, indices)
+            ]
+        else:
+            parts = b.load(shadow, indices)
+            if type(op) is k.StoreOp:
+                b.store(shadow, indices, [zero] * len(parts))
         for value, part in zip(op.values, parts, strict=True):
             cotangents.add(value, part)
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import UnitAttr
+
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
@@ -44,11 +46,18 @@ class AutodiffReverse(ThreadPass):
             raise self.refuse(write, "threads may collide here: run resolve-write-conflicts first")
         for op, reason in unsupported(func, activity, REGISTRY.no_adjoint):
             raise self.refuse(op, reason)
+        if func.sequential and any(map(_has_a_winner, walk(func.block))):
+            func.attributes["descending"] = UnitAttr()
         carriers = sum(type(op) is k.LoopOp and bool(op.outputs) for op in walk(func.block))
         for op in differentiate(func, activity, self.stack_bytes * _FEW_LOOPS // max(carriers, _FEW_LOOPS)):
             raise self.refuse(
                 op, "this value cannot be recomputed: run plan-residuals and load-residuals first"
             )
+
+
+def _has_a_winner(op: Op) -> bool:
+    """Whether an op's adjoint gives an element's cotangent to the first thread that asks for it."""
+    return isinstance(op, k.MarkWinnerOp | k.CompareAndStoreOp) or "contested" in op.attributes
 
 
 def differentiate(func: k.FuncOp, activity: Activity, stack_bytes: int = 0) -> list[Op]:

@@ -2,6 +2,7 @@
 
     activity, aliasing, disjoint   which arrays are differentiated, overlap, or have no colliding stores
     prints                         silences a kernel that runs in addition to the user's launch
+    sequential                     makes the threads run in order, for deterministic mode
     standalone                     makes a derived kernel the source of other variants
     positions                      options that name arrays by position
 

@@ -3,6 +3,7 @@
     device          `CpuDevice`, whose memory comes from the `allocator`
     jit             links object code into the process
     executable      launches compiled code, with private copies for sums where `privatization` pays
+    partition       the chunks of a launch in deterministic mode
     pool            the thread pool, which is C in `native/`
 
 It may import `language`, `protocol` and the rest of `runtime`.

@@ -28,7 +28,7 @@ from kerngrad.language import types
 from kerngrad.language.errors import KernelError
 from kerngrad.protocol.reports import WorkspaceFull
 from kerngrad.protocol.requests import GridArguments, GridMode, OnGrids
-from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime import determinism, recorders, untracked
 from kerngrad.runtime.commands import Readback
 from kerngrad.runtime.memory import View
 from kerngrad.spatial.sparse.kernels import gather_blocks
@@ -155,7 +155,7 @@ class _SparseLaunch:
 
         def attempt() -> dict[int, NDArray[Any]]:
             sets = self._new_sets()
-            with recorders.paused():
+            with recorders.paused(), determinism.any_order():
                 launcher.launch(inspector, self.dim, *self.arguments(sets), False)
             return self._read(sets)
 
