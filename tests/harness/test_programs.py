@@ -19,6 +19,7 @@ from programs.shrinker import shrink
 
 from kerngrad.dialects import kernel as k
 from kerngrad.passes.autodiff import rules
+from kerngrad.runtime.cpu import pool
 
 PACKAGE = Path(__file__).parents[1] / "programs"
 
@@ -39,6 +40,20 @@ CASES = [(seed, mode) for mode, seeds in SEEDS.items() for seed in seeds]
 def test_a_random_program(seed, mode, device):
     fault = judge(MODES[mode](generate(seed, numpy_arguments=device == "cpu")))
     assert not fault, f"to shrink it: python tests/programs --seed {seed} --count 1 --device {device}"
+
+
+@pytest.mark.parametrize("seed", SEEDS["reverse"][:3] if TEST_DEVICE == "cpu" else TINY[:1])
+def test_a_random_program_in_deterministic_mode(seed, device):
+    assert not judge(generate(seed, numpy_arguments=device == "cpu").deterministic())
+
+
+@pytest.mark.cpu_only
+def test_deterministic_mode_splits_even_small_launches(monkeypatch):
+    workers, launcher = [], pool.launcher
+    monkeypatch.setattr(pool, "launcher", lambda *given: workers.append(given[1]) or launcher(*given))
+    monkeypatch.setenv("KERNGRAD_LANES", "1")
+    assert not judge(launching("y[0] += x[i] * x[i]")._replace(deterministic=True))
+    assert set(workers) == {5}
 
 
 @pytest.mark.parametrize("seed", SEEDS["reverse"][:3])
@@ -117,6 +132,10 @@ class TestOracle:
         assert expected["x.grad"].values.tolist() == [0, 0, 0, 3, 0]
         with pytest.raises(oracle.Impossible, match="no thread wrote"):
             oracle.expect(script, [np.array([0, 0, 0.9, 0, 0, 0])])
+
+    def test_the_last_store_wins_in_deterministic_mode(self):
+        script = launching("y[2] = x[i]", after="follow(y)")._replace(deterministic=True)
+        assert oracle.expect(script)["x.grad"].values.tolist() == [0, 0, 0, 0, 3]
 
     def test_it_follows_slots(self):
         script = launching("y[noted(seen, i, kg.atomic_add(n, 0, 1))] = x[i]")

@@ -15,5 +15,6 @@ failure is shrunk, and printed as a script that needs only kerngrad and NumPy.
     shrinker.py   edits a failing script for as long as it fails in the same way
 
 Where threads collide, the script notes who won (`follow`, `witness`). The oracle checks that some order of
-the threads gives that outcome, and differentiates the program as it then ran.
+the threads gives that outcome, and differentiates the program as it then ran. In the mode `deterministic`
+the threads must be as if in order, and each result must have the same bits with 1, 2 and 7 of the CPU's.
 """

@@ -2,20 +2,25 @@
 
 import functools
 import linecache
+import os
 import re
 import runpy
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
 
 import kerngrad as kg
+from kerngrad.runtime.cpu import executable, partition
 from programs import oracle
 from programs.script import IMPORTS, Script
 
 _NOUNS = {"grad": "gradient", "dual": "dual"}
+_THREADS = 1, 2, 7
 
 
 class Fault(NamedTuple):
@@ -29,6 +34,7 @@ class Fault(NamedTuple):
 def standalone(script: Script, fault: Fault | None, device: str) -> str:
     """A file that shows the fault with nothing but kerngrad."""
     choice = f"kg.set_device({device!r})\n" * (device != "cpu")
+    choice += "kg.set_deterministic(True)\n" * script.deterministic
     return f"{IMPORTS}{choice}{script.short_text()}{fault.assertion if fault else ''}\n"
 
 
@@ -36,12 +42,18 @@ def judge(script: Script) -> Fault | None:
     """Runs on the default device. Raises `oracle.Invalid` if the script has no right answer."""
     expected = oracle.expect(script)
     try:
-        names = _execute(script)
-        observed = [np.asarray(each) for each in names.get("observed", [])]
-        found = {name: np.array(eval(name, names), np.float64) for name in expected}
+        if script.deterministic:
+            observed, (found, *repeats) = [], _repeated(script, expected)
+        else:
+            names = _execute(script)
+            observed = [np.asarray(each) for each in names.get("observed", [])]
+            found, repeats = _results(names, expected), []
     except Exception as error:
         headline = re.sub(r"^\S+:\d+:\d+: |\b\w*\d\w*\b", "", str(error).partition("\n")[0])
         return Fault(f"{type(error).__name__}: {headline}", str(error))
+    for name in expected:
+        if any(again[name].tobytes() != found[name].tobytes() for again in repeats):
+            return Fault("other bits", f"{name} is not the same with {_THREADS} threads")
     try:
         expected = oracle.expect(script, observed) if observed else expected
     except oracle.Impossible as error:
@@ -50,6 +62,29 @@ def judge(script: Script) -> Fault | None:
     order = sorted(expected, key=lambda name: (name in ("pulled", "gap"), _noun(name) != "value"))
     faults = (_compare(name, found[name], expected[name]) for name in order)
     return next(filter(None, faults), None)
+
+
+def _results(names: dict[str, Any], wanted: Iterable[str]) -> dict[str, NDArray[Any]]:
+    return {name: np.array(eval(name, names), np.float64) for name in wanted}
+
+
+def _repeated(script: Script, wanted: Iterable[str]) -> list[dict[str, NDArray[Any]]]:
+    """The results in deterministic mode with each of `_THREADS`.
+
+    These launches are too small to be split, so any work counts as enough, and most scripts get few lanes.
+    """
+    lanes = os.environ.get("KERNGRAD_LANES") or "1220"[len(script.body) % 4]
+    with (
+        mock.patch.multiple(executable, _WORTH_A_WORKER=1, _WORTH_A_CHUNK=1),
+        mock.patch.object(partition, "_WORK_PER_COPIED", 1),
+        mock.patch.dict(os.environ, KERNGRAD_LANES=lanes),
+    ):
+        try:
+            kg.set_deterministic(True)
+            return [kg.set_num_threads(count) or _results(_execute(script), wanted) for count in _THREADS]
+        finally:
+            kg.set_deterministic(False)
+            kg.set_num_threads(None)
 
 
 @functools.cache

@@ -79,6 +79,8 @@ class Script(NamedTuple):
     body: str
     bits: int
     """The width of its floats."""
+    deterministic: bool = False
+    """Whether it runs under `kg.set_deterministic(True)`, and so must give what threads in order would."""
 
     def text(self) -> str:
         """It expects `np` and `kg`. A kernel's line is the same in all of a program's scripts."""

@@ -67,6 +67,11 @@ class Program(NamedTuple):
         lines = ["def energy(*inputs):", *indented(body), f"products = kg.hvp(energy, {arrays}, {data})"]
         return self._script([*self.parameters, *lines], 64)
 
+    def deterministic(self) -> Script:
+        """One of the scripts above, in deterministic mode."""
+        modes = self.reverse, self.forward, self.reverse, self.hvp
+        return modes[len("".join(self.kernels)) % len(modes)]()._replace(deterministic=True)
+
     def _taped(self) -> list[str]:
         return [f"with kg.Tape({'checkpoint=True' * self.checkpoint}) as tape:", *indented(self.block)]
 
@@ -80,4 +85,9 @@ class Program(NamedTuple):
         return Script("\n".join(self.kernels + lines), bits)
 
 
-MODES = {"reverse": Program.reverse, "forward": Program.forward, "hvp": Program.hvp}
+MODES = {
+    "reverse": Program.reverse,
+    "forward": Program.forward,
+    "hvp": Program.hvp,
+    "deterministic": Program.deterministic,
+}

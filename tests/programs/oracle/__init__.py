@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from programs.oracle import host, kernels
 from programs.oracle.arrays import Array
-from programs.oracle.races import Impossible
+from programs.oracle.races import Impossible, Launch
 from programs.oracle.reals import SAFETY, Invalid, Real, computation, like, real
 from programs.script import Script, name_defined
 
@@ -35,6 +35,7 @@ def expect(
     and after `most_work` operations.
     """
     computation.start(script.bits, most_work)
+    Launch.in_order = script.deterministic
     pending = None if observed is None else iter(observed)
     own = {
         "follow": partial(host.follow, pending),

@@ -86,6 +86,8 @@ _UPDATES: dict[str, Callable[..., Any]] = {
 
 class Launch:
     running: ClassVar[Launch | None] = None
+    in_order: ClassVar[bool] = False
+    """Whether colliding writes must leave what they do here, where threads run in order."""
 
     def __init__(self, witnessed: Sequence[Sequence[int]] | None) -> None:
         self.thread = 0
@@ -130,7 +132,8 @@ class Launch:
                 raise Invalid(f"a race between {' and '.join(sorted(kinds))}")
             if type(cell.value) is int:
                 raise Invalid("integer writes collide")
-            cell.value = _outcome(_candidates(accesses, cell.value))
+            outcome = _outcome(_candidates(accesses, cell.value))
+            cell.value = cell.value if self.in_order else outcome
 
 
 def _end_of_chain(accesses: list[Access]) -> int:
