@@ -1,5 +1,7 @@
 """Takes a variant that `tidy` has finished down to a target's code, given what its launch has proved."""
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.compiler.codegen import cpu_of, generate
@@ -58,11 +60,16 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     """The LLVM text of a module, and all of its `Code` but the image."""
     func = kernel_in(module)
     _specialize(module, assumptions)
-    additions, instructions, collides = cost.additions(func), cost.instructions(func), cost.collides(func)
+    additions: Sequence[int | None] = cost.additions(func)
+    instructions, collides = cost.instructions(func), cost.collides(func)
     plans, atomic_sums = cost.plans(func), bool(cost.atomic_sums(func))
     if target.kind == "cpu":
         mode = f"deterministic={target.deterministic}".lower()
         pipelines.run(f"cpu{{{_cpu_options(target, assumptions)} {mode}}}", module)
+    elif target.deterministic:
+        bounds = cost.most_scattered(func)
+        pipelines.run("cuda-deterministic", module)
+        additions = additions if func.sequential else bounds
     else:
         pipelines.run("cuda", module)
     scratch = [

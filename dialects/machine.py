@@ -6,7 +6,7 @@ that of one scalar. Memory holds no booleans: they are stored as bytes.
 
 from typing import ClassVar, Self
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Dialect, Operation
 from xdsl.irdl import (
     attr_def,
@@ -120,6 +120,8 @@ class SumOp(MemoryOp):
     STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
     address = operand_def(i64)
     value = operand_def()
+    binned = opt_attr_def(UnitAttr)
+    """Set on a GPU if the address is that of the scalar's bins. See `lower-to-bins`."""
 
     def verify_(self) -> None:
         self.verify_record(self.inputs[1:], scalar=False)

@@ -82,7 +82,8 @@ class CompiledVariant:
 
     @cached_property
     def _deterministic_checker(self) -> AssumptionChecker:
-        return AssumptionChecker(self._signature, deterministic=True)
+        # A GPU adds to a colored array with atomics.
+        return AssumptionChecker(self._signature, deterministic=True, colors=self._target.kind == "cpu")
 
     def _deterministic_version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """The version for exactly this launch. No other will do, since each rounds sums in its own way."""

@@ -70,6 +70,7 @@ _HOMES = {
     "map-to-workers": "lowering.cpu.workers.MapToWorkers",
     "poll-host": "lowering.cpu.polling.PollHost",
     "math-to-libdevice": "lowering.cuda.libdevice.MathToLibdevice",
+    "lower-to-bins": "lowering.cuda.bins.LowerToBins",
     "merge-in-warps": "lowering.cuda.warps.MergeInWarps",
     "map-to-grid": "lowering.cuda.grid.MapToGrid",
     "lower-control-flow": "lowering.control_flow.LowerControlFlow",
@@ -99,6 +100,8 @@ PIPELINES = {
     "cpu": "cpu-threads,lower-arrays,map-to-workers,poll-host,to-llvm",
     "cuda-threads": "lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
+    "cuda-deterministic": "lower-to-bins,merge-in-warps,legalize-arithmetic,math-to-libdevice,lower-arrays,"
+    "map-to-grid,to-llvm",
     "to-llvm": "lower-control-flow,convert-to-llvm",
 }
 """The named pipelines. An option, as in `cpu{lanes=4}`, goes to each member that has one of that name."""

@@ -124,7 +124,10 @@ class Code(NamedTuple):
     """An object file, or PTX."""
     sites: Sequence[Site]
     scratch: Sequence[tuple[int, int | None]]
-    """Each array that may be privatized, with the scalars that a thread adds to it. None if it must be."""
+    """Each array that may be privatized, with the scalars that a thread adds to it. None if it must be.
+
+    For the bins of deterministic code on a GPU, the number is an upper bound and not an estimate.
+    """
     cost: int
     """An estimate of the instructions in one thread."""
     sums: bool

@@ -8,13 +8,23 @@ product must be below 2**62.
 
 Blocks have exactly `BLOCK_THREADS` threads, and the grid has one axis of any length: a GPU thread runs
 every n-th thread of the launch, for n threads in the grid. Each block ends a sum with one atomic addition.
+In sequential code, the grid's first thread runs them all.
 
 **The failure flag** is a word that a thread sets to 1 when it fails a check. The nodes of a CUDA graph share
 one, and do nothing if it is set. They are the launches with a token of `TOKENS` or more.
 
 **The compensation table** holds the compensation terms of atomic additions of f32: their rounding errors,
 kept until they are large enough to be added. It is 2**n zeroed entries of `COMPENSATION_ENTRY_BYTES`, and its
-word is its address plus n, or 0 for none.
+word is its address plus n, or 0 for none. For sequential code the word also has `IN_ORDER` added, and one
+more entry counts those in use, so that which terms find room does not depend on their addresses.
+
+**Bins** take the sums of floats in deterministic code. The bits of an f64 are cut at every `DIGIT_BITS`-th
+place from 2**-1074, and each stretch has a *tag*, from `LOWEST_TAG` up. A scalar has `BINS` zeroed words, and
+the word `tag % BINS` belongs to the highest such tag that any term has reached. It holds
+`(tag << TAG_SHIFT) + BIAS` plus the sum of the terms' digits there. The scalar's sum is that of its highest
+tag and the three below. It is NaN if those include both infinities. An array's two scratch arguments are
+either an origin and 1, with the bins for `address` at `origin + address * (BINS_BYTES / element size)`, or a
+hash table's word and 0. An entry of that table is the bins, and then the address of their scalar.
 
 **The status block** is `STATUS_WORDS` words of device memory, which many launches may share. It is how
 threads report without a trap, which would ruin the context. A report is a record of words: the launch's
@@ -27,6 +37,16 @@ HEADER_WORDS = 8
 COMPENSATION_ENTRY_BYTES = 16
 MAX_ARGUMENT_WORDS = 32764 // 8
 """The most that CUDA passes to a kernel."""
+
+IN_ORDER = 64
+
+BINS = 4
+BINS_BYTES = 8 * BINS
+DIGIT_BITS = 22
+"""Four digits hold an f64 however it lies, and keep 66 bits below the leading bit of the largest term."""
+TAG_SHIFT = 57
+BIAS = 1 << 56
+LOWEST_TAG, MINUS_INFINITY, PLUS_INFINITY = 2, 126, 127
 
 # Positions in the status block, in words.
 

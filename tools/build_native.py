@@ -61,6 +61,7 @@ MODULES = (
     _cpu("fenv_x86_64", "x86_64", "fenv_x86_64"),
     _cpu("fenv_aarch64", "aarch64", "fenv_aarch64"),
     Module("lowering/cuda/additions.ll", GPU, ("lowering/cuda/additions.c",)),
+    Module("lowering/cuda/bins.ll", GPU, ("lowering/cuda/bins.c",)),
 )
 
 

@@ -354,7 +354,7 @@ class ScratchOp(Op):
     """Privatization: whether the launch gave this worker an f64 copy of an array to sum into, and where.
 
     The copy of the element at `address` lies at `origin + address * (8 / element size)`. The runtime
-    adds the copies to the array after the launch.
+    adds the copies to the array after the launch. Deterministic code for a GPU gets bins instead of a copy.
     """
 
     name = "kernel.scratch"

@@ -35,10 +35,13 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
     The *reach* is how far apart along the first axis two threads may be that add to the same element.
     """
 
-    def __init__(self, signature: Signature, deterministic: bool = False) -> None:
-        """If it is `deterministic`, the assumptions do not depend on the number of the CPU's threads."""
+    def __init__(self, signature: Signature, deterministic: bool = False, colors: bool = True) -> None:
+        """If it is `deterministic`, the assumptions do not depend on the number of the CPU's threads.
+
+        Without `colors`, no array is colored.
+        """
         super().__init__(signature.queries, measured=signature.traffic)
-        self._deterministic = deterministic
+        self._deterministic, self._colors = deterministic, colors
         self._traffic = signature.traffic
         self._folds = signature.folds
         self._checks, self._updates, self._parts, self._others = (
@@ -50,6 +53,7 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         values, views = intervals_of(self.nodes, params), params.views
         checks = tuple(n for n, (access,) in self._checks.items() if values[access.indices[0]].least == 1)
         owned, reaches = self._owned_and_colored(params, values)
+        reaches = reaches if self._colors else {}
         atomic_free, threads = {*owned, *reaches}, math.prod(params.dim)
         workers = FEWEST_SHARES if self._deterministic else pool.num_threads()
         parts = {

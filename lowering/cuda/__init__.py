@@ -4,6 +4,7 @@
     warps                warp aggregation of the additions to one address
     grid                 wraps a thread's program in a grid-stride loop
     sums, additions      reductions over a launch, and accurate atomic additions of floats
+    bins                 sums that have the same bits in any order, for deterministic mode
     status, intrinsics   how a thread reports to the host, and the GPU's own instructions
     codegen              PTX from LLVM text
 

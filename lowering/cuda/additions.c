@@ -10,6 +10,7 @@ typedef __UINT64_TYPE__ uint64_t;
 #define RELAXED __ATOMIC_RELAXED
 
 #define TINY 0x1p-100f // _TINY of additions.py.
+#define IN_ORDER 64     // As in protocol/cuda_abi.py.
 #define MAX_PROBES 32
 #define FIBONACCI_MULTIPLIER 0x9e3779b97f4a7c15 // 2^64 over the golden ratio.
 
@@ -31,10 +32,22 @@ static double rounding_error(float old, float term) {
 
 // Finds or claims the key's entry, by Fibonacci hashing and linear probing. Gives null if the table is too
 // full. The low six bits of `table` are the log2 of its number of entries, and the rest is its address.
+//
+// A run of probes is as long as the addresses make it. So for a launch that is IN_ORDER, too full means half.
 static GLOBAL Entry *find_entry(uint64_t table, uint64_t key) {
     uint64_t log2_capacity = table & 63, shift = 64 - log2_capacity;
-    GLOBAL Entry *entries = (GLOBAL Entry *)(table - log2_capacity);
+    GLOBAL Entry *entries = (GLOBAL Entry *)(table & -(uint64_t)(2 * IN_ORDER));
     uint64_t mask = ~(uint64_t)0 >> shift, first = key * FIBONACCI_MULTIPLIER >> shift;
+    if (table & IN_ORDER) {
+        GLOBAL uint64_t *used = &entries[mask + 1].key;
+        while (entries[first].key && entries[first].key != key)
+            first = (first + 1) & mask;
+        if (!entries[first].key) {
+            if (*used > mask / 2)
+                return nullptr;
+            ++*used;
+        }
+    }
     for (uint64_t probe = 0; probe < MAX_PROBES; probe++) {
         GLOBAL Entry *entry = &entries[(first + probe) & mask];
         uint64_t holder = 0;

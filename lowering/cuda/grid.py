@@ -38,7 +38,7 @@ class MapToGrid(KernelPass):
     It takes what `lower-arrays` gives, and gives an entry point as `protocol/cuda_abi.py` describes.
     Neighbours along the launch's last axis are neighbours in a warp, so their accesses coalesce. Sums stay
     in registers until the loop ends. Checks and prints write to the status block. Additions of f32 are
-    made as `additions.py` tells.
+    made as `additions.py` tells. The loop of a sequential kernel is run by one thread.
 
                                       kernel.loop %trip < %unbounded (%index = %first) {
         %i = kernel.thread_id           kernel.if %in_launch {
@@ -118,6 +118,8 @@ class _Entry(Rebuilder):
         size = reduce(mul, [dim.convert(u64) for dim in self.dims])
         # A thread that returned here could leave others of its block waiting in a reduction.
         size = where(status.is_skipped(self.token, self.flag), size.lift(0), size)
+        if self.func.sequential:
+            first, stride = where(first.eq(0), first, size), size.lift(1)
 
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
             index = Expr(b, carried[0])
@@ -126,7 +128,10 @@ class _Entry(Rebuilder):
             return [in_launch, (index + stride).value]
 
         b.loop(None, [first.value], trip)
-        self.sums.finish(thread)
+        if self.func.sequential:
+            self.sums.finish_alone()
+        else:
+            self.sums.finish(thread)
 
     def run_thread(self, index: Expr) -> None:
         """Copy the kernel's body for the thread with this row-major index in the launch."""
@@ -140,7 +145,7 @@ class _Entry(Rebuilder):
 
     def target(self, op: machine.SumOp) -> Destination:
         """The destination of a sum, with its address hoisted out of the loop."""
-        return Destination(hoist(self.b, op.address, self.values), op.value.type)
+        return Destination(hoist(self.b, op.address, self.values), op.value.type, bool(op.binned))
 
     def op(self, op: Op) -> Sequence[Value]:
         b = self.b

@@ -13,7 +13,7 @@ from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import f64, i32, i64, is_float, local_type
-from kerngrad.lowering.cuda import additions
+from kerngrad.lowering.cuda import additions, bins
 from kerngrad.lowering.cuda.intrinsics import WARP_THREADS, barrier, exchange
 from kerngrad.protocol.cuda_abi import BLOCK_THREADS
 
@@ -23,10 +23,11 @@ _ROW = _WARPS + 1
 
 
 class Destination(NamedTuple):
-    """The scalar that a sum is added to."""
+    """The scalar that a sum is added to. If it is `binned`, the address is that of its bins."""
 
     address: Value
     type: Attribute
+    binned: bool
 
 
 def _wide(type: Attribute) -> Attribute:
@@ -53,9 +54,9 @@ class Sums:
 
     def finish(self, thread: Expr) -> None:
         """Add each of the block's totals to memory with one atomic. All of its threads must come here."""
-        by_type: dict[Attribute, list[Destination]] = {}
+        by_type: dict[tuple[Attribute, bool], list[Destination]] = {}
         for target in self.totals:
-            by_type.setdefault(target.type, []).append(target)
+            by_type.setdefault((target.type, target.binned), []).append(target)
         batches = [
             targets[start : start + BLOCK_THREADS]
             for targets in by_type.values()
@@ -70,6 +71,20 @@ class Sums:
             self._share(batch, shared, thread)
             barrier(self.b)
             self._commit(batch, shared, thread)
+
+    def finish_alone(self) -> None:
+        """Add this thread's totals to memory one after another, as no other thread has any."""
+        for target in self.totals:
+            self._add_to_memory(target, Expr(self.b, target.address), self._total(target))
+
+    def _add_to_memory(self, target: Destination, address: Expr, total: Expr) -> None:
+        def run() -> None:
+            if target.binned:
+                bins.add(address, total)
+            else:
+                additions.add(address, total.convert(target.type), self.compensation)
+
+        self.b.if_(total.ne(0).value, run)
 
     def _total(self, target: Destination) -> Expr:
         return Expr(self.b, self.b.get(self.totals[target], self.slot))
@@ -97,10 +112,6 @@ class Sums:
         def add_row() -> None:
             *parts, address = (Expr(b, b.get(shared, (thread * _ROW + n).value)) for n in range(_ROW))
             total = reduce(add, [part.bit_cast(_wide(type)) for part in parts])
-
-            def add_to_memory() -> None:
-                additions.add(address, total.convert(type), self.compensation)
-
-            b.if_(total.ne(0).value, add_to_memory)
+            self._add_to_memory(batch[0], address, total)
 
         b.if_((thread < len(batch)).value, add_row)

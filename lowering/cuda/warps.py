@@ -41,8 +41,8 @@ class MergeInWarps(KernelPass):
 
     def run(self, func: k.FuncOp) -> None:
         self.advance(func, Stage.CUDA_THREAD)
-        # A fence orders only what its own thread has added.
-        if any(op.EFFECTS.orders for op in walk(func.block)):
+        # A fence orders only what its own thread has added, and a sequential kernel has one lane.
+        if func.sequential or any(op.EFFECTS.orders for op in walk(func.block)):
             return
         varies = varying(func)
         runs = {op: run for run in _runs(func.block) if run[0].inputs[0] not in varies for op in run}
@@ -84,9 +84,21 @@ def _base(op: Op) -> list[Value | None]:
 
 
 def _merge(b: Builder, run: Sequence[tuple[Op, Sequence[Value]]]) -> None:
-    """Sum along the list of peers by pointer jumping: each round doubles the stretch that a lane holds."""
+    terms = [Expr(b, term) for _, operands in run for term in operands[1:]]
+    is_first, sums = sum_over_peers(Expr(b, run[0][1][0]), terms)
+    totals = iter(sums)
+    merged = [(op, [operands[0], *(next(totals).value for _ in operands[1:])]) for op, operands in run]
+    b.if_(is_first.value, partial(_add, b, merged))
+
+
+def sum_over_peers(key: Expr, terms: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    """Whether this is the first of the active lanes that have its key, and if so the sums of their terms.
+
+    It sums along the list of peers by pointer jumping: each round doubles the stretch that a lane holds.
+    """
+    b = key.builder
     warp = intrinsics.Warp(b)
-    peers, below = warp.peers(Expr(b, run[0][1][0])), (warp.lane.lift(1) << warp.lane) - 1
+    peers, below = warp.peers(key), (warp.lane.lift(1) << warp.lane) - 1
 
     def jump(_: Value, carried: Sequence[Value]) -> list[Value]:
         following, *totals = (Expr(b, value) for value in carried)
@@ -98,10 +110,8 @@ def _merge(b: Builder, run: Sequence[tuple[Op, Sequence[Value]]]) -> None:
 
     above = peers & ~(below + below + 1)
     following = intrinsics.count_bits((above & -above) - 1)
-    terms = [term for _, operands in run for term in operands[1:]]
-    totals = iter(b.loop(None, [following.value, *terms], jump)[1:])
-    merged = [(op, [operands[0], *(next(totals) for _ in operands[1:])]) for op, operands in run]
-    b.if_((peers & below).eq(0).value, partial(_add, b, merged))
+    totals = b.loop(None, [following.value, *(term.value for term in terms)], jump)[1:]
+    return (peers & below).eq(0), [Expr(b, total) for total in totals]
 
 
 def _add(b: Builder, run: Sequence[tuple[Op, Sequence[Value]]]) -> None:

@@ -1,5 +1,6 @@
 """Rough counts of a thread's work, from which the runtime decides how to spread a launch."""
 
+import math
 from collections.abc import Iterator
 
 from xdsl.ir import Block
@@ -8,6 +9,8 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.types import f32, is_float
+from kerngrad.passes.analysis.ordering import enclosing
+from kerngrad.passes.analysis.repeats import most_trips
 
 _ASSUMED_TRIPS = 32
 """The trip count assumed for a loop whose count is not a constant. Too high costs less than too low."""
@@ -73,3 +76,16 @@ def additions(func: k.FuncOp) -> list[int]:
         if type(op) is k.AccumulateOp:
             counts[op.array] += times * len(op.values)
     return list(counts.values())
+
+
+def most_scattered(func: k.FuncOp) -> list[int | None]:
+    """For each array, the most scalars that a thread can add to it, after `plan-accumulation`.
+
+    It is None for an array that has a reduction, or an addition in a loop whose count is not a constant.
+    """
+    counts = dict.fromkeys(func.arrays, 0.0)
+    for op in walk(func.block):
+        if type(op) is k.AccumulateOp:
+            trips = math.prod(most_trips(each) for each in enclosing(op) if type(each) is k.LoopOp)
+            counts[op.array] += math.inf if op.plan is AccumulationPlan.REDUCTION else trips * len(op.values)
+    return [int(count) if count < k.UNBOUNDED else None for count in counts.values()]

@@ -15,6 +15,7 @@ from kerngrad.language import types
 from kerngrad.language.errors import Error
 from kerngrad.language.types import ScalarType
 from kerngrad.protocol.code import Target
+from kerngrad.runtime import determinism
 from kerngrad.runtime.casts import convert
 from kerngrad.runtime.cuda import capture
 from kerngrad.runtime.cuda.dlpack import DLPACK_CUDA
@@ -24,6 +25,7 @@ from kerngrad.runtime.cuda.graphs import CudaCommandList
 from kerngrad.runtime.cuda.queue import Queue
 from kerngrad.runtime.cuda.status import Status
 from kerngrad.runtime.cuda.strided import Strided, is_dense
+from kerngrad.runtime.cuda.sums import Bins, scatter_in_order
 from kerngrad.runtime.memory import Buffer, CommandList, Device, View
 from kerngrad.runtime.overlap import spans_overlap
 
@@ -137,7 +139,10 @@ class CudaDevice(Device):
             dst.shape
         ):
             wide = self.wide_zeros(dst)
-            self._strided.apply("scatter", wide, src)
+            if determinism.enabled:
+                scatter_in_order(self._strided, wide, src)
+            else:
+                self._strided.apply("scatter", wide, src)
             self.add_wide(dst, wide)
         else:
             self._strided.apply("add", dst, src)
@@ -153,6 +158,10 @@ class CudaDevice(Device):
         """Add to a view the sums in its `wide_zeros`."""
         sums, size = wide.buffer.whole(), view.buffer.scalar.numpy.itemsize
         self._strided.apply("add", View(view.buffer, view.start, sums.shape, (size,), 1), sums)
+
+    def add_bins(self, bins: Bins) -> None:
+        """Add the sums in some bins to their view."""
+        bins.merge(self._strided)
 
     def export(self, view: View) -> Export:
         return Export(view, self.queue)

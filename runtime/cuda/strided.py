@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple
 
 from kerngrad.language.types import ScalarType
+from kerngrad.protocol import cuda_abi
 from kerngrad.runtime.cuda import capture
 from kerngrad.runtime.cuda.queue import Module, Queue
 from kerngrad.runtime.memory import View
@@ -24,6 +25,8 @@ _KERNEL = """
   .reg .{source} %value;
   .reg .{target} %new;
   .reg .{source} %old;
+  .reg .b64 %top, %tag, %bin;
+  .reg .f64 %part;
   ld.param.u64 %word, [words+32];
   setp.ne.u64 %p, %word, 0;
   @%p ld.global.u64 %word, [%word];
@@ -95,7 +98,45 @@ def _convert(result: str, target: ScalarType, value: str, source: ScalarType) ->
 
 
 def _zero(register: str) -> str:
-    return "0f00000000" if register == "f32" else "0d0000000000000000"
+    return "0f00000000" if register == "f32" else _f64(0.0)
+
+
+def _sum_of_bins() -> list[str]:
+    """Instructions that leave in %value the sum in the bins at %from. See `protocol/cuda_abi.py`."""
+    bins, shift, bits = cuda_abi.BINS, cuda_abi.TAG_SHIFT, cuda_abi.DIGIT_BITS
+    lines = ["mov.u64 %top, 0"]
+    for n in range(bins):
+        lines += [f"ld.global.u64 %bin, [%from+{8 * n}]", "max.u64 %top, %top, %bin"]
+    lines += [f"shr.u64 %top, %top, {shift}", "setp.eq.u64 %p, %top, 0", "@%p bra NEXT"]
+    lines += [f"mov.f64 %value, {_f64(0.0)}"]
+    for n in range(bins):  # From the top down, so that digits which cancel do so exactly.
+        lines += [
+            f"sub.s64 %tag, %top, {n}",
+            f"and.b64 %word, %tag, {bins - 1}",
+            "mad.lo.s64 %word, %word, 8, %from",
+            "ld.global.u64 %bin, [%word]",
+            f"shr.u64 %word, %bin, {shift}",
+            "setp.eq.u64 %p, %word, %tag",
+            f"and.b64 %bin, %bin, {(1 << shift) - 1}",
+            f"sub.s64 %bin, %bin, {cuda_abi.BIAS}",
+            "cvt.rn.f64.s64 %part, %bin",
+            f"@%p fma.rn.f64 %value, %part, {_f64(2.0 ** (-bits * n))}, %value",
+        ]
+        if n == cuda_abi.PLUS_INFINITY - cuda_abi.MINUS_INFINITY:
+            both = f"setp.eq.and.u64 %p, %top, {cuda_abi.PLUS_INFINITY}, %p"
+            lines += [both, f"@%p mov.f64 %value, {_f64(math.nan)}"]
+    # The top bin's unit may be no f64, so its square root is applied twice. That of an infinity overflows.
+    exponent = 1023 - (bits * cuda_abi.LOWEST_TAG + 1074) // 2
+    root = [
+        f"mad.lo.s64 %word, %top, {bits // 2}, {exponent}",
+        "shl.b64 %word, %word, 52",
+        "mov.b64 %part, %word",
+    ]
+    return lines + root + ["mul.rn.f64 %value, %value, %part"] * 2
+
+
+def _f64(number: float) -> str:
+    return f"0d{struct.pack('>d', number).hex().upper()}"
 
 
 def _work(operation: str, target: ScalarType, source: ScalarType) -> list[str]:
@@ -110,10 +151,13 @@ def _work(operation: str, target: ScalarType, source: ScalarType) -> list[str]:
             return [f"ld.param.{to.memory} %new, [words+24]", store]
         case "scatter":
             return [load, *cast, f"red.global.add.{to.register} [%to], %new"]
-        case "add":  # In the source's type. A zero is not added, as it may lie in a gap of another's view.
+        case "add" | "merge" | "merge_table":
+            # In the source's type. A zero is not added, as it may lie in a gap of another's view.
+            term = [load] if operation == "add" else _sum_of_bins()
+            term += [f"ld.global.u64 %to, [%from+{cuda_abi.BINS_BYTES}]"] * (operation == "merge_table")
             skip = [f"setp.eq.{of.register} %p, %value, {_zero(of.register)}", "@%p bra NEXT"]
             old = [f"ld.global.{to.memory} %new, [%to]", *_convert("%old", source, "%new", target)]
-            return [load, *skip, *old, f"add.rn.{of.register} %value, %value, %old", *cast, store]
+            return [*term, *skip, *old, f"add.rn.{of.register} %value, %value, %old", *cast, store]
         case _:  # "compare" sets a flag where two integers differ.
             same = [f"ld.global.{to.memory} %old, [%to]", f"setp.eq.{to.register} %p, %old, %value"]
             flag = ["ld.param.u64 %to, [words+24]", "mov.u32 %r0, 1", "st.global.u32 [%to], %r0"]
@@ -167,6 +211,7 @@ class Strided:
     def apply(self, operation: str, dst: View, src: View, word: bytes = b"") -> None:
         """Queue an operation: "copy", "fill", "add", "scatter" (which adds atomically) or "compare".
 
+        "merge" adds the sums in bins, and "merge_table" those in a hash table, which has their addresses.
         `word` is the value for "fill", and the address of the flag for "compare".
         """
         axes = _axes(dst, src)

@@ -52,6 +52,29 @@ kernel.func @sum(%a: i64, %n: i64, %x: f32) attributes {stage = #kernel.stage<ad
 
 // -----
 
+// One thread runs a sequential kernel, so its sums need no other.
+// CHECK-LABEL: @in_order
+// CHECK:       kernel.loop
+// CHECK-NOT:   llvm.nvvm
+// CHECK:       machine.atomic %a, %{{.*}} {kind = "add"} : f64
+kernel.func @in_order(%a: i64, %x: f64) attributes {sequential, stage = #kernel.stage<addressed>} {
+  machine.sum %a, %x
+  kernel.yield
+}
+
+// -----
+
+// CHECK-LABEL: @binned_sum
+// CHECK:       llvm.nvvm.barrier
+// CHECK-NOT:   machine.atomic
+// CHECK:       callee = "kerngrad_add_digits"
+kernel.func @binned_sum(%a: i64, %x: f32) attributes {stage = #kernel.stage<addressed>} {
+  machine.sum %a, %x {binned}
+  kernel.yield
+}
+
+// -----
+
 // An f32 argument is passed as an f64. Its atomic addition keeps subnormals and a small term's error.
 // CHECK-LABEL: @atomic_f32
 // CHECK-SAME:  %x: f64
