@@ -421,6 +421,7 @@ class Array(Operators, Generic[Element]):
         if not (is_for_numpy and view.buffer.device is CPU):
             view = _without_negative_strides(view, bool(options.get("copy")))
         if options.get("copy"):
+            tracked.note_readback(self.views)
             recorders.submit_untracked(Readback(view))
         else:
             tracked.export(view.buffer)

@@ -12,6 +12,7 @@
     functional      pullbacks, pushforwards and `kg.hvp`, with `nesting` for calls inside a block
     controls        `kg.no_grad`, `kg.get_grad` and the like
     custom_op       `kg.CustomOp`; `opaque/` and `taint` refuse derivatives that one would lose
+    batching/       runs a function on a whole batch at once, for `vmap`
     masks           sets of a buffer's scalars for `taint`; `checksums` show writes that no command announced
     loss_updates    refuses a loss that changed after its block; `retention` measures a tape's memory
 

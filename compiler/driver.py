@@ -27,6 +27,7 @@ from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.commutation import allows_lockstep
 from kerngrad.passes.autodiff.detach import DetachLoads
+from kerngrad.passes.batching import AddBatchAxis
 from kerngrad.passes.configure.activity import SetActivity
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
@@ -262,6 +263,14 @@ def _detached(request: r.Detached, compiler: Compiler) -> tuple[ModuleOp, None]:
 def _in_order(request: r.InOrder, compiler: Compiler) -> tuple[ModuleOp, None]:
     module, accesses = compiler.source.clone(), Accesses(kernel_in(compiler.prepared(request.aliasing)))
     pipelines.run([MakeSequential(lockstep=not request.racy and allows_lockstep(accesses))], module)
+    return module, None
+
+
+@_handles_derivation(r.Batched)
+def _batched(request: r.Batched, compiler: Compiler) -> tuple[ModuleOp, None]:
+    module = compiler.prepared(request.aliasing).clone()
+    pipelines.run([AddBatchAxis(request.arrays, request.packed, request.axis, request.seed_step)], module)
+    pipelines.run("make-standalone", module)
     return module, None
 
 

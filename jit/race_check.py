@@ -56,6 +56,10 @@ def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
         return  # Made-up data must not stand in for the first launch.
     if thorough or (analyses.filter and (analyses.raced or analyses.instrumented_runs < _MOST_ATTEMPTS)):
         summary = analyses.memory.race_check
+        if summary.sites and (batch := recorders.thread.batch) is not None:
+            if thorough:
+                batch.unbatch_all()
+            launch = launch.on([batch.first_slice(view) for view in views])
         races, inconclusive = _run_instrumented(launch, summary, thorough) if summary.sites else ([], False)
         for race, site in races:
             if thorough or (race.writer.kind, race.other.kind) != OBSERVATION:
@@ -65,7 +69,7 @@ def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
                 analyses.observation = race
         analyses.instrumented_runs = analyses.instrumented_runs + 1 if inconclusive else _MOST_ATTEMPTS
     if analyses.observation:
-        _refuse_derivative(launch, analyses.observation)
+        _refuse_derivative(launch.on(views), analyses.observation)
     elif not analyses.raced and analyses.instrumented_runs >= _MOST_ATTEMPTS:
         analyses.filter = None
         launch.bound.choose_race_test(views, placement)

@@ -1,17 +1,18 @@
 """A variant's compiled versions, and the choice among them by what each launch can prove."""
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 
 from kerngrad.jit.analysis.assumptions import WORTH_A_VERSION, AssumptionChecker
 from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.analysis.memo import Dim
 from kerngrad.language.lazy import cached_property
-from kerngrad.protocol.code import Assumptions, Signature, Target
+from kerngrad.protocol.code import DEVICE_AXES, Assumptions, Signature, Target
 from kerngrad.protocol.index_expr import pruned
 from kerngrad.runtime import determinism
 from kerngrad.runtime.cpu import pool
-from kerngrad.runtime.executable import Call, ErrorSink, Executable
+from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
@@ -52,7 +53,7 @@ class CompiledVariant:
         by_scalars: dict[bytes, Call] = {}
 
         def choose(views: Sequence[View], proof: tuple[Assumptions, int]) -> Call:
-            return calls.setdefault(proof, version(proof[0], dim).bind(dim, views, proof[1], parts))
+            return calls.setdefault(proof, _bind(version(proof[0], dim), dim, views, proof[1], parts))
 
         def call(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
             if (found := by_scalars.get(scalars)) is None:
@@ -97,6 +98,21 @@ class CompiledVariant:
             return self._target
         dim = dim[:-1] if assumptions.narrow else dim
         return self._target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
+
+
+def collapsed(dim: Dim) -> Dim:
+    """The `dim` that a device is given. See the pass `collapse-axes`."""
+    return (math.prod(dim[: 1 - DEVICE_AXES]), *dim[1 - DEVICE_AXES :]) if len(dim) > DEVICE_AXES else dim
+
+
+def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, parts: Parts | None) -> Call:
+    """`Executable.bind`, for a launch of any number of axes."""
+    if len(dim) <= DEVICE_AXES:
+        return executable.bind(dim, views, reach, parts)
+    merged = dim[: 1 - DEVICE_AXES]
+    call = executable.bind(collapsed(dim), views, (reach + 1) * math.prod(merged[1:]) - 1, parts)
+    extents = struct.pack(f"<{len(merged)}q", *merged)
+    return lambda views, scalars, sink: call(views, scalars + extents, sink)
 
 
 def _is_broad(dim: Dim, workers: int) -> bool:

@@ -2,6 +2,7 @@
 
     pipelines              every pass by name, and the named pipelines
     targets                runs whatever lowering remains, for `kopt -t`
+    collapse               merges the leading axes of a launch that has more than a device takes
     accesses, coalescing   from indices to addresses, and neighbouring additions as one record
     arrays                 from arrays to their addresses, extents and strides
     cpu/, cuda/            threads as SIMD lanes on a pool of workers, or as a CUDA grid

@@ -17,6 +17,7 @@ from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import Rule, ThreadPass, rewrite
 from kerngrad.dialects.types import SCALARS, f32, f64, i1, i64, info, is_float
 from kerngrad.lowering.coalescing import runs
+from kerngrad.protocol.code import DEVICE_AXES
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class LowerAccesses(ThreadPass):
     buffered: bool = False
 
     def run(self, func: k.FuncOp) -> None:
+        if func.integer("rank") > DEVICE_AXES:
+            raise self.refuse(
+                func, f"it takes a launch of at most {DEVICE_AXES} axes, as collapse-axes gives"
+            )
         ordered = any(type(op) is k.AtomicOp or op.EFFECTS.orders for op in walk(func.block))
         joined = {op: run for run in runs(func) if len(run) > 1 for op in run}
         waiting: dict[Op, tuple[Sequence[Value], Sequence[Value]]] = {}

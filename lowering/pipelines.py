@@ -31,6 +31,7 @@ _HOMES = {
     "make-sequential": "passes.configure.sequential.MakeSequential",
     "inspect-writes": "passes.instrument.inspector.InspectWrites",
     "lower-grids": "passes.sparse.lower.LowerGrids",
+    "add-batch-axis": "passes.batching.AddBatchAxis",
     "mark-accesses": "passes.instrument.races.MarkAccesses",
     "check-nan": "passes.instrument.check_nan.CheckNan",
     "insert-bounds-checks": "passes.legalize.bounds.InsertBoundsChecks",
@@ -61,6 +62,7 @@ _HOMES = {
     "elide-bounds-checks": "passes.optimize.bounds.ElideBoundsChecks",
     "assume": "passes.optimize.assume.Assume",
     "plan-accumulation": "passes.optimize.accumulation.PlanAccumulation",
+    "collapse-axes": "lowering.collapse.CollapseAxes",
     "lower-accesses": "lowering.accesses.LowerAccesses",
     "lower-arrays": "lowering.arrays.LowerArrays",
     "expand-math": "lowering.cpu.math.expand.ExpandMath",
@@ -92,7 +94,7 @@ PIPELINES = {
     "reverse": "prepare,plan,adjoint",
     "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,simplify,"
     "elide-bounds-checks",
-    "specialize": "assume,plan-accumulation,reverse-threads",
+    "specialize": "assume,plan-accumulation,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
     "cpu-threads": "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"

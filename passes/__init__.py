@@ -8,6 +8,7 @@
     autodiff/     forward and reverse mode
     instrument/   variants that inspect a launch: its writes, its races and its NaNs
     sparse/       sparse grids as ordinary arrays
+    batching      one launch for all the slices of a batch
     summaries     the summaries of a kernel's memory use and activity that the host keeps
     summation     blocked and compensated f32 sums, which autodiff and `plan-accumulation` both build
 

@@ -18,6 +18,8 @@ An f32 goes as an f64, and the kernel rounds it, since `struct` would do that in
 
 PARTIAL_SUMS_OFFSET = 64
 """Where the partial sums of a deterministic launch start in their table. Its first word counts chunks."""
+DEVICE_AXES = 4
+"""The most axes of a launch that a device takes. Only batches have more, and those are collapsed."""
 
 
 class Target(NamedTuple):

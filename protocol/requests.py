@@ -11,7 +11,7 @@ arrays that carry derivatives, and `disjoint` those whose stores the launch has 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import Generic, NamedTuple, TypeVar
 
 from kerngrad.language.errors import Frame
@@ -207,6 +207,26 @@ class InOrder(Derivation[None]):
 
     aliasing: Aliasing | None
     racy: bool
+
+
+class BatchAxis(StrEnum):
+    """Where the axis that runs over the slices of a batch stands among those of a launch."""
+
+    FIRST = "first"
+    LAST = "last"
+    ONLY = "only"
+    """It replaces the one axis of a launch that has one thread."""
+
+
+@dataclass(frozen=True)
+class Batched(Derivation[None]):
+    """The kernel that covers all slices of a batch. The last four fields are options of `add-batch-axis`."""
+
+    aliasing: Aliasing | None
+    arrays: Positions
+    packed: Positions
+    axis: BatchAxis
+    seed_step: int
 
 
 class GridArguments(NamedTuple):

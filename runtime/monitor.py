@@ -246,6 +246,9 @@ class Monitor:
             if buffer.borrowed and buffer.scalar.kind == "f":  # The block would read it through a new buffer.
                 self._stray[buffer.address, buffer.nbytes] = buffer
 
+    def missed_readback(self, recorder: Derivatives, view: View) -> None:
+        """Note that another thread is about to read a view on the host."""
+
     def finish(self) -> None:
         """Stop watching, as the block has ended. What is lost stays so, for seeds and duals."""
         self._stray = {}

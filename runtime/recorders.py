@@ -110,6 +110,16 @@ class OpaqueCall(Protocol):
         """Note a launch and say so, unless another monitor must hear of it too."""
 
 
+class Batch(Protocol):
+    """What the lower layers ask of the recorder of a `vmap` (`autograd/batching/`)."""
+
+    def first_slice(self, view: View) -> View:
+        """A view of the memory that has what another view holds in the first slice."""
+
+    def unbatch_all(self) -> None:
+        """Go on with the first slice alone, whose values each array then holds in its own memory."""
+
+
 class _Thread(threading.local):
     block: BlockRecorder | None = None
     """The innermost block recorder."""
@@ -118,6 +128,8 @@ class _Thread(threading.local):
     no_grad = False
     opaque_call: OpaqueCall | None = None
     """The monitor of the `CustomOp`, `torch_op` or `jax_op` that this thread is running."""
+    batch: Batch | None = None
+    """The recorder of the innermost `vmap` that this thread is running."""
 
     def __init__(self) -> None:
         self.lost_duals: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()

@@ -48,7 +48,10 @@ def carries_over(target: View, source: View) -> bool:
 
 
 def note_readback(views: Sequence[View]) -> None:
-    """Tell the monitor of an opaque function, if one is running, that the user reads views on the host."""
+    """Tell an opaque function's monitor, and other threads' blocks, that the user reads views on the host."""
+    for each in blocks.open:
+        for view in views if each.monitor.thread != threading.get_ident() else ():
+            each.monitor.missed_readback(each, view)
     if thread.opaque_call is not None and any(view.buffer.scalar.kind == "f" for view in views):
         thread.opaque_call.note_readback()
 

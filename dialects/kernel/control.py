@@ -50,10 +50,12 @@ from kerngrad.dialects.kernel.arithmetic import UnlikelyOp
 from kerngrad.dialects.kernel.attributes import Extra, ExtraAttr, StageAttr
 from kerngrad.dialects.kernel.memory import layout
 from kerngrad.dialects.types import ArrayType, i1, i32, info, is_float
-from kerngrad.protocol.code import Role
+from kerngrad.protocol.code import DEVICE_AXES, Role
 
 UNBOUNDED = 2**63 - 1
 """The i64 count of a loop that runs until its body stops it."""
+MOST_AXES = 16
+"""The most axes that batches may give a launch, until `collapse-axes` merges them."""
 
 
 @irdl_op_definition
@@ -98,6 +100,8 @@ class FuncOp(Op):
     sym_name = attr_def(StringAttr)
     rank = attr_def(IntegerAttr)
     """The number of axes of the launch."""
+    batch_axes = opt_attr_def(ArrayAttr[IntegerAttr])
+    """The axes of the launch that `add-batch-axis` has added, which messages to the user leave out."""
     names = opt_attr_def(ArrayAttr[StringAttr])
     """What the user calls each argument."""
     aliases = opt_attr_def(ArrayAttr[IntegerAttr])
@@ -213,7 +217,8 @@ class FuncOp(Op):
 
     def verify_(self) -> None:
         require(self.body.first_block, "it needs a body")
-        require(1 <= self.integer("rank") <= 4, "the rank of a launch must be from 1 to 4")
+        most = MOST_AXES if self.batch_axes and self.stage is Stage.THREAD else DEVICE_AXES
+        require(1 <= self.integer("rank") <= most, f"the rank of a launch must be from 1 to {most}")
         require(self.lane_axis >= 0, "a launch of one axis cannot be folded")
         for argument in self.block.args:
             if not isinstance(argument.type, ArrayType):

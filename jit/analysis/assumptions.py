@@ -23,7 +23,7 @@ from kerngrad.runtime.cpu.privatization import FEWEST_SHARES, is_worth_copies
 
 WORTH_A_VERSION = 1 << 14
 """A launch of fewer threads makes do with code that assumes less, if that has been compiled."""
-_NARROW = 12
+NARROW = 12
 """With a last axis up to this long, a launch runs faster with its lanes along the axis before."""
 _MOST_NEIGHBOURS = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
@@ -69,7 +69,7 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
                 _are_disjoint_boxes(parts[n], box([access], values, views[n])) for access in others
             ):
                 no_overlap.append(n)
-        narrow = self._folds and _is_narrow(params.dim)
+        narrow = self._folds and is_narrow(params.dim)
         assumptions = Assumptions(checks, owned, tuple(reaches), tuple(privatized), tuple(no_overlap), narrow)
         return assumptions, max(reaches.values(), default=0)
 
@@ -146,6 +146,6 @@ def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval],
     return None if 16 * reach > dim[0] and math.prod(dim) > 4 * WORTH_A_VERSION else reach
 
 
-def _is_narrow(dim: Dim) -> bool:
+def is_narrow(dim: Dim) -> bool:
     """Whether a launch is large, with a last axis so short that `fold-last-axis` speeds it up."""
-    return len(dim) > 1 and dim[-1] <= _NARROW and dim[-2] >= 32 and math.prod(dim) >= WORTH_A_VERSION
+    return len(dim) > 1 and dim[-1] <= NARROW and dim[-2] >= 32 and math.prod(dim) >= WORTH_A_VERSION

@@ -228,6 +228,27 @@ class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
         )
 
 
+class CompleteStores(LaunchAnalysis[tuple[int, ...]]):
+    """Finds the arrays in which a launch is sure to store to each element, as in `y[i, j] = ...`.
+
+    It takes stores whose indices and conditions are exact.
+    """
+
+    def compute(self, params: LaunchParams) -> tuple[int, ...]:
+        values = intervals_of(self.nodes, params)
+
+        def is_complete(access: Access) -> bool:
+            shape, indices = params.views[access.array].shape, [values[n] for n in access.indices]
+            axes = [name for index in indices for name, _ in index.terms]
+            are_threads = min(axes, default=0) >= 0 and len(set(axes)) == len(axes)
+            return (values[access.certain].least == 1 and are_threads) and all(
+                (index.low, index.high, index.most) == (0, 0, extent - 1) and set(index.terms.values()) <= {1}
+                for index, extent in zip(indices, shape, strict=False)
+            )
+
+        return tuple({access.array for access in self.accesses if is_complete(access)})
+
+
 def are_disjoint(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View, dim: Dim) -> bool:
     """Whether the bounds prove that no two threads make these accesses to the same byte of one array.
 

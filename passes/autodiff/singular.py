@@ -7,6 +7,7 @@ from typing import cast
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
 from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.types import i32
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
@@ -30,7 +31,9 @@ def refuse_derivative(within: Op, condition: Expr, message: str) -> None:
     while (parent := within.parent_op()) is not None and isinstance(parent, Op):
         within = parent
     b, kernel = condition.builder, cast(k.FuncOp, within)
-    thread = [b.thread_id(axis) for axis in range(kernel.integer("rank"))]
+    added = [axis.value.data for axis in kernel.batch_axes or ()]
+    thread = [b.thread_id(axis) for axis in range(kernel.integer("rank")) if axis not in added]
+    thread = thread or [b.constant(0, i32)]
     fields = "{}" if len(thread) == 1 else f"({', '.join(['{}'] * len(thread))})"
     problem, _, hint = _escaped(message).partition("\n")
     text = f"{problem}, in thread {fields} of kernel `{_escaped(kernel.sym_name.data)}`\n{hint}"

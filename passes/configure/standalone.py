@@ -10,7 +10,7 @@ from kerngrad.dialects.rewriting import ThreadPass
 
 @dataclass(frozen=True)
 class MakeStandalone(ThreadPass):
-    """Make the result of the `tangent` pipeline an ordinary kernel, which `prepare` can take again.
+    """Make a derived kernel, such as that with tangents, an ordinary one, which `prepare` can take again.
 
     Its extra arrays become plain arguments, and its own launches say what is active and what overlaps.
     It is marked as having had `insert-bounds-checks` and `order-atomics`.
