@@ -59,10 +59,19 @@ from kerngrad.devices import (
     set_num_threads,
     synchronize,
 )
+from kerngrad.graph import Graph
 from kerngrad.interop import jax_op, torch_op
 from kerngrad.jit.kernel import kernel
 from kerngrad.jit.rng import seed
-from kerngrad.language.errors import BoundsError, CompileError, DeviceError, Error, GradientError, KernelError
+from kerngrad.language.errors import (
+    BoundsError,
+    CompileError,
+    DeviceError,
+    Error,
+    GradientError,
+    GraphError,
+    KernelError,
+)
 from kerngrad.language.function import func
 from kerngrad.language.intrinsics import (
     abs,
@@ -261,6 +270,8 @@ __all__ = [
     "Error",
     "FwdMode",
     "GradientError",
+    "Graph",
+    "GraphError",
     "HashGrid",
     "KernelError",
     "SparseGrid",

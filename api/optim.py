@@ -7,16 +7,20 @@ import warnings
 from collections.abc import Iterator, Mapping, ValuesView
 from typing import Any
 
+import numpy as np
+
 from kerngrad.arrays.array import Array, check_writable
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.layouts import as_scalars
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd.controls import zero_grad
+from kerngrad.language.errors import GraphError, calling_frame
 from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
+from kerngrad.language.types import ScalarType, vector
 from kerngrad.ops.launching import launch
-from kerngrad.runtime import recorders
-from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime import graph, recorders
+from kerngrad.runtime.memory import Buffer, Device, View
 from kerngrad.runtime.overlap import overlap
 
 __all__ = ["SGD", "Adam"]
@@ -35,7 +39,8 @@ class _Slot:
     def averages(self, count: int) -> list[Array]:
         """The first `count` moving averages of the parameter, which start as zeros."""
         while len(self.kept) < count:
-            self.kept.append(zeros_like(self.value))
+            with graph.unrecorded():
+                self.kept.append(zeros_like(self.value))
         return self.kept
 
 
@@ -48,6 +53,7 @@ class _Optimizer(abc.ABC):
     """The base of the optimizers. It keeps a `_Slot` for each parameter, and a subclass gives the update."""
 
     def __init__(self, params: Any) -> None:
+        graph.refuse("the making of an optimizer", "Make it before the block.")
         params = list(params) if isinstance(params, Iterator | ValuesView) else params
         if isinstance(params, list | tuple) and any(map(_is_group_with_settings, params)):
             raise TypeError("parameter groups are not supported: make an optimizer for each group")
@@ -65,8 +71,11 @@ class _Optimizer(abc.ABC):
             found = [(slot, grad) for slot in self._slots if (grad := slot.value.grad) is not None]
             if not found:
                 warnings.warn("no parameter has a gradient: set requires_grad", RuntimeWarning, stacklevel=2)
+            feed = None
+            if recorder := graph.recording():
+                feed = _Steps(self, [slot for slot, _ in found], recorder)
             for slot, grad in found:
-                self._update(slot, grad)
+                self._update(slot, grad, feed.numbers[slot] if feed else self._numbers(slot.steps + 1))
                 slot.steps += 1
 
     def zero_grad(self) -> None:
@@ -93,7 +102,59 @@ class _Optimizer(abc.ABC):
         """Refuse bad settings, which may have been changed since the last step."""
 
     @abc.abstractmethod
-    def _update(self, slot: _Slot, grad: Array) -> None: ...
+    def _numbers(self, step: int) -> tuple[float, ...]:
+        """What the update of a step, counted from 1, needs of the settings."""
+
+    @abc.abstractmethod
+    def _update(self, slot: _Slot, grad: Array, numbers: tuple[float, ...] | Array) -> None:
+        """Launch one parameter's update. In a graph, the `_numbers` come as a 0-d array of one vector."""
+
+    def _form(self) -> object:
+        """Stands for those of the settings that choose the update's kernel."""
+        return None
+
+
+class _Steps(graph.Feed):
+    """One `step` in a graph's block. Each replay counts it, and gives its launches the present settings."""
+
+    def __init__(self, optimizer: _Optimizer, slots: list[_Slot], recorder: graph.GraphRecorder) -> None:
+        self._optimizer, self._slots = optimizer, slots
+        self._form, self._settings = optimizer._form(), optimizer._numbers(1)
+        first = recorder.feeds.get(optimizer, self)
+        if isinstance(first, _Steps) and first._settings != self._settings:
+            graph.refuse("a change of an optimizer's settings between its steps", "Set them between replays.")
+        recorder.feeds[optimizer if first is self else self] = self
+        alike: dict[tuple[Device, ScalarType], list[_Slot]] = {}
+        for slot in slots:
+            alike.setdefault((slot.view.buffer.device, slot.view.buffer.scalar), []).append(slot)
+        self._tables: list[tuple[View, list[_Slot]]] = []
+        self.numbers: dict[_Slot, Array] = {}
+        for (device, scalar), group in alike.items():
+            table = device.dense(scalar, (len(group), len(self._settings)), 1)
+            self._tables.append((table, group))
+            self.numbers.update(zip(group, Array(vector(len(self._settings), scalar), (table,)), strict=True))
+        self._store()
+
+    def _store(self) -> None:
+        rows = {steps: self._optimizer._numbers(steps + 1) for steps in {slot.steps for slot in self._slots}}
+        for table, group in self._tables:
+            table.buffer.device.write(table, np.array([rows[slot.steps] for slot in group]))
+
+    def advance(self) -> None:
+        self._optimizer._check()
+        if self._optimizer._form() != self._form:
+            raise GraphError(
+                "this graph cannot be replayed, since its optimizer's momentum has been turned on or off",
+                [calling_frame()],
+                "Record it again.",
+            )
+        self._store()
+        for slot in self._slots:
+            slot.steps += 1
+
+    def retreat(self) -> None:
+        for slot in self._slots:
+            slot.steps -= 1
 
 
 class SGD(_Optimizer):
@@ -113,17 +174,24 @@ class SGD(_Optimizer):
         _check_range("lr", self.lr)
         _check_range("momentum", self.momentum)
 
-    def _update(self, slot: _Slot, grad: Array) -> None:
-        operands = {"x": slot.value, "grad": grad, "lr": float(self.lr)}
+    def _numbers(self, step: int) -> tuple[float, ...]:
+        return float(self.lr), float(self.momentum)
+
+    def _form(self) -> object:
+        return bool(self.momentum)
+
+    def _update(self, slot: _Slot, grad: Array, numbers: tuple[float, ...] | Array) -> None:
+        operands = {"x": slot.value, "grad": grad, "numbers": numbers}
         if not self.momentum:
-            return launch("sgd", "{x} -= lr * {grad}", operands)
+            return launch("sgd", "{x} -= {numbers}[0] * {grad}", operands)
         (velocity,) = slot.averages(1)
-        operands |= {"velocity": velocity, "momentum": float(self.momentum), "rule": _momentum}
-        launch("sgd", "{x}, {velocity} = rule({x}, {grad}, {velocity}, lr, momentum)", operands)
+        operands |= {"velocity": velocity, "rule": _momentum}
+        launch("sgd", "{x}, {velocity} = rule({x}, {grad}, {velocity}, {numbers})", operands)
 
 
 @builtin
-def _momentum(x: Any, grad: Any, velocity: Any, lr: Any, momentum: Any) -> Any:
+def _momentum(x: Any, grad: Any, velocity: Any, numbers: Any) -> Any:
+    lr, momentum = numbers
     velocity = momentum * velocity + grad
     return x - lr * velocity, velocity
 
@@ -152,17 +220,20 @@ class Adam(_Optimizer):
         for beta in self.betas:
             _check_range("each of betas", beta, 1)
 
-    def _update(self, slot: _Slot, grad: Array) -> None:
-        (m, v), (first, second), t = slot.averages(2), map(float, self.betas), slot.steps + 1
+    def _numbers(self, step: int) -> tuple[float, ...]:
         # These are computed on the host, so that no thread computes in f64.
-        weights = (first, 1 - first, second, 1 - second)
-        scales = (float(self.lr) / (1 - first**t), 1 / math.sqrt(1 - second**t), float(self.eps))
-        operands = {"x": slot.value, "grad": grad, "m": m, "v": v, "numbers": weights + scales, "rule": _adam}
-        launch("adam", "{x}, {m}, {v} = rule({x}, {grad}, {m}, {v}, *numbers)", operands)
+        first, second = map(float, self.betas)
+        rate, unbias = float(self.lr) / (1 - first**step), 1 / math.sqrt(1 - second**step)
+        return first, 1 - first, second, 1 - second, rate, unbias, float(self.eps)
+
+    def _update(self, slot: _Slot, grad: Array, numbers: tuple[float, ...] | Array) -> None:
+        m, v = slot.averages(2)
+        operands = {"x": slot.value, "grad": grad, "m": m, "v": v, "numbers": numbers, "rule": _adam}
+        launch("adam", "{x}, {m}, {v} = rule({x}, {grad}, {m}, {v}, {numbers})", operands)
 
 
 @builtin
-def _adam(x: Any, grad: Any, m: Any, v: Any, *numbers: Any) -> Any:
+def _adam(x: Any, grad: Any, m: Any, v: Any, numbers: Any) -> Any:
     m_kept, m_new, v_kept, v_new, rate, unbias, eps = numbers
     m = m_kept * m + m_new * grad
     v = v_kept * v + v_new * grad * grad

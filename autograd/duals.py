@@ -33,7 +33,7 @@ class _Expiry(write_hooks.WriteHook):
         if buffer.dual is None:
             return
         if view.is_whole():
-            _forget(buffer)
+            recorders.submit_untracked(_Expire(buffer))
         else:
             with recorders.paused():
                 tracked.fill(view.on(buffer.dual), np.zeros((), np.float32))
@@ -45,6 +45,19 @@ _expiry = _Expiry()
 def _forget(buffer: Buffer) -> None:
     buffer.dual = None
     write_hooks.detach(buffer, _expiry)
+
+
+class _Expire(Command):
+    """Drops the dual of a buffer that is overwritten. It is a command so that a graph does the same."""
+
+    __slots__ = ("_buffer",)
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = weakref.ref(buffer)
+
+    def execute(self) -> None:
+        if (buffer := self._buffer()) is not None:
+            _forget(buffer)
 
 
 def _publish(buffer: Buffer) -> None:

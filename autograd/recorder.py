@@ -17,8 +17,8 @@ from kerngrad.autograd.tangents import refuse_numpy_outputs
 from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
-from kerngrad.language.errors import GradientError
-from kerngrad.runtime import tracked
+from kerngrad.language.errors import GradientError, GraphError, calling_frame
+from kerngrad.runtime import graph, tracked
 from kerngrad.runtime.commands import Alloc, Command, Copy, Fill
 from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, Device, View
@@ -59,6 +59,10 @@ class TapeRecorder(BlockRecorder):
         """The last watch of each view, by its buffer and descriptor. Watching it again cancels that."""
         self._used: set[Buffer] = set()
         """The parameters that a command has read. Until then, a `Fill` sets a parameter's value."""
+        self._graph = graph.recording()
+        self._has_expired = False
+        if self._graph:
+            self._graph.tapes.add(self)
 
     def nodes(self) -> list[Node]:
         return [entry for entry in self.entries if isinstance(entry, Node)]
@@ -218,7 +222,17 @@ class TapeRecorder(BlockRecorder):
     # The backward pass, in this order. Nothing is refused once `plan` has returned.
 
     def check_success(self) -> None:
-        """Raise if a recorded launch has failed."""
+        """Raise if a recorded launch has failed, or if a graph keeps the tape from being reversed now."""
+        if self._has_expired:
+            raise GraphError(
+                "this tape was recorded in a graph's block, and a replay has overwritten what it saved",
+                [calling_frame()],
+                "Call backward inside the graph's block too.",
+            )
+        if graph.recording() is not self._graph:
+            graph.refuse(
+                "the backward pass of a tape from before its block", "Record the tape inside it too."
+            )
         for device in self.devices:
             device.synchronize()
         if (failure := self.sink.failure) is not None:
@@ -262,6 +276,11 @@ class TapeRecorder(BlockRecorder):
         with tracked.monitored(MemoryUse(seeded, (), lambda _: gradients)):
             for gradient in gradients if retain and self in blocks.open else ():
                 self.monitor.lose(gradient, _GRADIENT)
+
+    def expire(self) -> None:
+        """Free the recording, since the graph in which it was made is being replayed."""
+        self._has_expired = True
+        self.close()
 
     def close(self) -> None:
         """Free the recording."""

@@ -10,14 +10,21 @@ from kerngrad.autograd.adjoints import LaunchActivity
 from kerngrad.jit import workspace
 from kerngrad.jit.launch import KernelLaunch, VariantLaunch
 from kerngrad.jit.variants import CompiledVariant
+from kerngrad.language import types
 from kerngrad.protocol.code import ExtraArray, Role
 from kerngrad.protocol.reports import WorkspaceFull
 from kerngrad.protocol.requests import Augmented
-from kerngrad.runtime import untracked
+from kerngrad.runtime import graph, untracked
+from kerngrad.runtime.graph import GraphRecorder
 from kerngrad.runtime.memory import MAX_EXTENT, View
 from kerngrad.runtime.recorders import submit_untracked
 
 _GROWTH = 4
+_RESERVED_ROOM, _ALLOCATED_ROOM = (1024, 256 << 20), (4, 1 << 20)
+"""A graph's room for a launch's residuals: a multiple of what its block needed, and so many bytes more.
+
+The first is for a device on which unused pages cost only address space.
+"""
 
 
 def run_augmented(launch: KernelLaunch, activity: LaunchActivity, quiet: bool = False) -> list[View]:
@@ -34,7 +41,10 @@ def run_augmented(launch: KernelLaunch, activity: LaunchActivity, quiet: bool = 
             extras = _run_with_guessed_room(launch, code)
     except WorkspaceFull:
         raise MemoryError(f"there is no room for the residuals of {launch.name}") from None
-    return _compacted(launch, code.extras, extras)
+    if (recorder := graph.recording()) and any(extra.role is Role.PAGES for extra in code.extras):
+        extras = _with_room_for_replays(launch, code.extras, extras, recorder)
+        recorder.replace_last(VariantLaunch(launch, code, extras))
+    return _compacted(launch, code.extras, extras, trims=recorder is None)
 
 
 def _run(launch: KernelLaunch, code: CompiledVariant, pages: int | None) -> list[View]:
@@ -66,11 +76,32 @@ def _run_with_guessed_room(launch: KernelLaunch, code: CompiledVariant) -> list[
         raise
 
 
-def _compacted(launch: KernelLaunch, extras: Sequence[ExtraArray], views: Sequence[View]) -> list[View]:
+def _with_room_for_replays(
+    launch: KernelLaunch, extras: Sequence[ExtraArray], views: Sequence[View], recorder: GraphRecorder
+) -> list[View]:
+    """The extra arrays, with the pages moved to an array of the size that a graph will have for good."""
+    roles, device = [extra.role for extra in extras], launch.device
+    position = roles.index(Role.PAGES)
+    pages, count = views[position], int(device.read(views[roles.index(Role.PAGE_COUNT)]))
+    factor, spare = _RESERVED_ROOM if device.can_reserve else _ALLOCATED_ROOM
+    page = pages.strides[0]
+    nbytes = min(factor * count + spare // page, MAX_EXTENT) * page
+    memory = device.reserve(types.u32, nbytes) or device.allocate(types.u32, nbytes, False)
+    if memory.nbytes < count * page:
+        raise MemoryError(f"there is no room for the residuals of {launch.name}")
+    device.copy_bytes(memory, 0, pages.buffer, 0, count * page)
+    recorder.placement.add(memory)
+    roomy = View(memory, 0, (memory.nbytes // page, *pages.shape[1:]), pages.strides, pages.rank)
+    return [*views[:position], roomy, *views[position + 1 :]]
+
+
+def _compacted(
+    launch: KernelLaunch, extras: Sequence[ExtraArray], views: Sequence[View], trims: bool
+) -> list[View]:
     """What the adjoint needs of each extra array, now that the launch has run."""
     roles, kept = [extra.role for extra in extras], []
     for extra, view in zip(extras, views, strict=True):
-        if extra.role is Role.PAGES:
+        if extra.role is Role.PAGES and trims:
             used = int(untracked.read(views[roles.index(Role.PAGE_COUNT)]))
             pages = untracked.copy_range(view.buffer, 0, used * view.strides[0])
             view = View(pages, 0, (used, *view.shape[1:]), view.strides, view.rank)

@@ -15,7 +15,6 @@ from kerngrad.autograd.restored import SavedPart, SavedView
 from kerngrad.autograd.sparse_undo import sparse_save
 from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.runtime import recorders
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.write_hooks import lock
@@ -167,8 +166,6 @@ class SegmentedUndoLog(UndoLog):
 
     def _evict(self) -> None:
         """Free the arrays that the user has dropped and that a replay will make again."""
-        if recorders.is_repeated():  # Repeated commands need their addresses to stay valid.
-            return
         for position, segment in enumerate(self.segments):
             for buffer in [b for b in segment.held if b.is_dropped() and not b.foreign]:
                 later = (self.segments[n] for n in range(position + 1, len(self.segments)))

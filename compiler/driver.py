@@ -274,6 +274,13 @@ def _batched(request: r.Batched, compiler: Compiler) -> tuple[ModuleOp, None]:
     return module, None
 
 
+@_handles_derivation(r.KeyInMemory)
+def _key_in_memory(request: r.KeyInMemory, compiler: Compiler) -> tuple[ModuleOp, None]:
+    module = compiler.source.clone()
+    pipelines.run("expand-random{key_in_memory=true}", module)
+    return module, None
+
+
 @_handles_derivation(r.OnGrids)
 def _on_grids(request: r.OnGrids, compiler: Compiler) -> tuple[ModuleOp, bool]:
     return sparse.lower_grids(compiler.source.clone(), request.arguments, request.mode)

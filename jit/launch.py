@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from kerngrad.jit.analysis.intervals import Regions
@@ -12,7 +13,7 @@ from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.requests import ActivitySummaryOf, Primal
 from kerngrad.protocol.summaries import ActivitySummary, Positions
 from kerngrad.runtime import determinism
-from kerngrad.runtime.commands import Command, Launch
+from kerngrad.runtime.commands import Command, Launch, Operation, Place
 from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.memory import Device, View, within
 from kerngrad.runtime.write_hooks import before_region_write
@@ -45,6 +46,9 @@ class KernelLaunch(Command):
                 part = bound.writes.of(views, self.scalars)[position]
                 before_region_write(views[position], part, self, position)
         call(views, self.scalars, self.sink)
+
+    def operation(self, place: Place) -> Operation:
+        return partial(self.bound.call or self._bind_primal(), [*map(place, self.views)], self.scalars, None)
 
     def _bind_primal(self) -> Call:
         bound = self.bound
@@ -131,3 +135,6 @@ class VariantLaunch(KernelLaunch):
         for position, part in self.bound.writes.of(self.views, self.scalars).items():
             before_region_write(self.views[position], part, self, position)
         self._launch.execute()
+
+    def operation(self, place: Place) -> Operation:
+        return self._launch.operation(place)

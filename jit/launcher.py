@@ -1,7 +1,7 @@
 """From a program and its arguments to a submitted `KernelLaunch`. `guards.shortcut` does the usual case."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from kerngrad.jit import race_check, rng
 from kerngrad.jit.aliasing import aliasing_of, placement_of
@@ -9,9 +9,10 @@ from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.monitoring import is_tainted, submit_monitored
 from kerngrad.jit.program import Program
-from kerngrad.protocol.requests import Detached, InOrder, MemorySummaryOf
+from kerngrad.protocol.requests import Detached, InOrder, KeyInMemory, MemorySummaryOf
 from kerngrad.runtime import determinism, profiling, recorders
 from kerngrad.runtime.devices import get_device
+from kerngrad.runtime.graph import recording, refuse
 from kerngrad.runtime.memory import Device, View
 from kerngrad.runtime.monitor import blocks
 
@@ -37,6 +38,13 @@ def launch(
     if 0 in dim:
         _device_of(program, views)
         return
+    if thread.base is not None and (check_races or program.interface.draws) and (graph := recording()):
+        if check_races:
+            refuse("the check of every launch that check_races=True asks for", "Leave that option out here.")
+        if (draws := cast(rng.Draws, graph.feeds[rng.Draws])).moves_on():
+            first_key, number = draws.next_key(_device_of(program, views))
+            program, views, scalars = program.derive(KeyInMemory()), (*views, first_key), scalars + number
+            return launch(program, dim, views, scalars, check_races, is_detached)
     if thread.block is not None and (not plain or thread.no_grad) and not is_detached:
         constant = tuple([n for n, view in enumerate(views) if recorders.is_constant(view.buffer)])
         if constant:

@@ -10,7 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, SupportsIndex
 
+import numpy as np
+
+from kerngrad.language import types
 from kerngrad.language.errors import Error, calling_frame
+from kerngrad.runtime.graph import Feed
+from kerngrad.runtime.memory import Device, View
 
 
 class State(NamedTuple):
@@ -113,6 +118,48 @@ def next_key() -> bytes:
             _thread.states[0] = State(key.seed, key.launches + 1, key.restarts)
             return _WORDS.pack(key.seed, key.launches)
     raise repeated_draws("each call of a jitted function, each step of a loop and each slice of a vmap")
+
+
+class Draws(Feed):
+    """A graph's draws. Its launches load the key at which a replay starts, and add their number to that.
+
+    After a `seed` in the block, keys are constants, as they would be if the block ran again.
+    """
+
+    def __init__(self) -> None:
+        self._stream, self._start = _thread.states, save()
+        self._end = self._start
+        self._keys: dict[Device, View] = {}
+
+    def moves_on(self) -> bool:
+        """Whether the next launch's key will differ from one replay to the next."""
+        return _thread.states is self._stream and save().restarts == self._start.restarts
+
+    def next_key(self, device: Device) -> tuple[View, bytes]:
+        """Count a launch that draws. Give the array with the first key, and the word with its number."""
+        _, launches = _WORDS.unpack(next_key())
+        if device not in self._keys:
+            self._keys[device] = device.dense(types.u64, (2,))
+            device.write(self._keys[device], np.array(self._start[:2], np.uint64))
+        return self._keys[device], (launches - self._start.launches).to_bytes(8, "little", signed=True)
+
+    def finish(self) -> bool:
+        self._end = save()
+        return bool(self._keys) or self._end != self._start
+
+    def advance(self) -> None:
+        start, end = self._start, self._end
+        with _lock:
+            if (now := save()) is UNSEEDED and self._keys:
+                raise repeated_draws("each run of the function that replays this graph")
+            if end.restarts == start.restarts:
+                _thread.states[0] = State(
+                    now.seed, now.launches + end.launches - start.launches, now.restarts
+                )
+            else:
+                _thread.states[0] = State(end.seed, end.launches, now.restarts + 1)
+        for device, key in self._keys.items():
+            device.write(key, np.array(now[:2], np.uint64))
 
 
 def repeated_draws(where: str) -> Error:

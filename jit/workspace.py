@@ -13,7 +13,7 @@ from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language import types
 from kerngrad.protocol.code import ExtraArray, Role
 from kerngrad.protocol.reports import WorkspaceFull
-from kerngrad.runtime import untracked
+from kerngrad.runtime import graph, untracked
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
 from kerngrad.runtime.snapshots import Snapshots
@@ -80,14 +80,20 @@ def run_until_it_fits(attempt: Callable[[], T], grow: Callable[[], None], writte
 
     After each that does, the `written` views are put back, and `grow` makes more room or raises.
     """
-    before = Snapshots(written)
+    with graph.unrecorded():  # A graph keeps only the attempt that succeeds.
+        before = Snapshots(written)
+
+    def restore() -> None:
+        with graph.unrecorded():
+            before.restore(untracked.copy)
+
     while True:
         try:
             return attempt()
         except WorkspaceFull:
-            before.restore(untracked.copy)
+            restore()
         except MemoryError:
-            before.restore(untracked.copy)
+            restore()
             raise
         grow()
 

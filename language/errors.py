@@ -89,6 +89,12 @@ class GradientError(Error):
     __module__ = "kerngrad"
 
 
+class GraphError(Error):
+    """A `kg.Graph` could not replay this rightly."""
+
+    __module__ = "kerngrad"
+
+
 class KernelError(Error):
     """A thread failed while the kernel ran."""
 

@@ -37,7 +37,7 @@ _CHUNK = 32
 
 @dataclass(frozen=True)
 class Table:
-    """The result of one build of a `HashGrid`. Nothing writes to its arrays afterwards."""
+    """The result of one build of a `HashGrid`. Only a later build that a graph must see overwrites it."""
 
     cells_per_unit: float
     starts: Any

@@ -229,6 +229,11 @@ class Batched(Derivation[None]):
     seed_step: int
 
 
+@dataclass(frozen=True)
+class KeyInMemory(Derivation[None]):
+    """The kernel that loads its random key from one more array, so that a graph can change that key."""
+
+
 class GridArguments(NamedTuple):
     """Which arguments of a launch are sparse grids. The first three are the options of `lower-grids`."""
 

@@ -3,7 +3,8 @@
     memory          `Device`, `Buffer` and `View`; `geometry`, `overlap` and `casts` serve them
     devices         finds a device by name, and loads code on it as an `executable`: see `cpu/`, `cuda/`
     commands        the one way in which memory changes; `write_hooks` are told before it does
-    recorders       each thread's stack of recorders; `graph` is one, and `snapshots` serves others
+    recorders       each thread's stack of recorders; `snapshots` serves some
+    graph           the recorder of a `kg.Graph`; `placement` plans the memory of its temporaries
     tracked         submits commands on the user's arrays, and `untracked` those on private memory
     monitor         finds the derivatives that a block would lose to what it does not record
     determinism     the switch of deterministic mode

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
+import os
 import sys
 import threading
 from types import FrameType
@@ -16,6 +17,7 @@ from kerngrad.language.errors import CompileError, Error, Frame
 
 GENERATED = "<array expression>"
 """The file name of an expression's kernel."""
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 class _Thread(threading.local):
@@ -24,6 +26,10 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+def _is_ours(frame: Frame) -> bool:
+    return frame.filename == GENERATED or frame.filename.startswith(_PACKAGE)
 
 
 class CallSite:
@@ -51,9 +57,9 @@ class CallSite:
             self.relocate(error)
 
     def relocate(self, error: BaseException) -> None:
-        """Put this location in an error's frames, if they begin in an expression's kernel."""
-        if isinstance(error, Error) and error.frames and error.frames[0].filename == GENERATED:
-            frames = [self._frame(), *(frame for frame in error.frames if frame.filename != GENERATED)]
+        """Put this location in an error's frames, if they begin in a kernel of kerngrad's own."""
+        if isinstance(error, Error) and error.frames and _is_ours(error.frames[0]):
+            frames = [self._frame(), *(frame for frame in error.frames if not _is_ours(frame))]
             Error.__init__(error, error.message, frames, error.hint)
 
     def _frame(self) -> Frame:

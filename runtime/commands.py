@@ -2,10 +2,11 @@
 
 A command is plain data with an `execute` method. It is submitted to the thread's recorders (`recorders.py`),
 which may note it, rewrite it or drop it, and what they pass on is executed. Executing a command first tells
-the write hooks of what it writes. A command may be executed any number of times.
+the write hooks of what it writes. A graph keeps only its `operation`, which is what it asks of a device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,6 +14,11 @@ from numpy.typing import NDArray
 from kerngrad.runtime import write_hooks
 from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.memory import Buffer, View
+
+Operation = Callable[[], object]
+"""A call of a device, or of compiled code."""
+Place = Callable[[View], View]
+"""Gives the view that an operation is to use instead of another."""
 
 
 class Command:
@@ -34,18 +40,24 @@ class Command:
         """Carry the command out on its device. A GPU may finish later."""
         raise NotImplementedError
 
+    def operation(self, place: Place) -> Operation | None:
+        """What the command asks of its device, on other views. None if it only changes host objects."""
+        return None
+
 
 class Alloc(Command):
     """Starts the life of a buffer. A recorder that repeats a program must clear it again if it is `zeroed`.
 
-    The device has already made the buffer, since later commands need its address.
+    The device has already made the buffer, since later commands need its address. With a `base`, it has
+    that buffer's memory and none of its own.
     """
 
-    __slots__ = ("view", "zeroed")
+    __slots__ = ("base", "view", "zeroed")
 
-    def __init__(self, view: View, zeroed: bool) -> None:
+    def __init__(self, view: View, zeroed: bool, base: Buffer | None = None) -> None:
         self.view = view
         self.zeroed = zeroed
+        self.base = base
 
     def execute(self) -> None:
         pass
@@ -69,6 +81,9 @@ class Clear(Command):
             write_hooks.before_write(self.writes[0], self)
         buffer.device.clear(buffer)
 
+    def operation(self, place: Place) -> Operation:
+        return partial(self.buffer.device.clear, place(self.writes[0]).buffer)
+
 
 class Fill(Command):
     """Stores host data in a view, converted and broadcast. A recorder that keeps it must copy `data`."""
@@ -88,6 +103,9 @@ class Fill(Command):
         if target.buffer.hooks:
             write_hooks.before_write(target, self)
         target.buffer.device.write(target, self.data)
+
+    def operation(self, place: Place) -> Operation:
+        return partial(self.target.buffer.device.write, place(self.target), self.data.copy())
 
 
 class _Transfer(Command):
@@ -117,6 +135,9 @@ class Copy(_Transfer):
             write_hooks.before_write(target, self)
         target.buffer.device.copy(target, self.source)
 
+    def operation(self, place: Place) -> Operation:
+        return partial(self.target.buffer.device.copy, place(self.target), place(self.source))
+
 
 class Add(_Transfer):
     """Adds one view to another. Where the target would be broadcast to match, it receives the sum."""
@@ -132,6 +153,9 @@ class Add(_Transfer):
         if target.buffer.hooks:
             write_hooks.before_write(target, self)
         target.buffer.device.add(target, self.source)
+
+    def operation(self, place: Place) -> Operation:
+        return partial(self.target.buffer.device.add, place(self.target), place(self.source))
 
 
 class CopyBytes(Command):
@@ -159,6 +183,12 @@ class CopyBytes(Command):
         if target.hooks:
             write_hooks.before_write(self.writes[0], self)
         target.device.copy_bytes(target, self.target_start, self.source, self.source_start, self.nbytes)
+
+    def operation(self, place: Place) -> Operation:
+        target, source = place(self.writes[0]).buffer, place(self.reads[0]).buffer
+        return partial(
+            target.device.copy_bytes, target, self.target_start, source, self.source_start, self.nbytes
+        )
 
 
 class Launch(Command):
@@ -197,6 +227,9 @@ class Launch(Command):
 
     def execute(self) -> None:
         self.call(self.views, self.scalars, self.sink)
+
+    def operation(self, place: Place) -> Operation:
+        return partial(self.call, [*map(place, self.views)], self.scalars, None)
 
 
 class Readback(Command):

@@ -99,7 +99,11 @@ class Buffer:
         """Move the buffer's contents to new memory, and point its `views` there."""
         copy = self.device.allocate(self.scalar, self.nbytes, False)
         self.device.copy_bytes(copy, 0, self, 0, self.nbytes)
-        views, self.views, self.address, self.owner = self.views, None, copy.address, copy.owner
+        self.point_at(copy)
+
+    def point_at(self, other: Buffer) -> None:
+        """Have the buffer, and its `views`, use the memory of another from now on."""
+        views, self.views, self.address, self.owner = self.views, None, other.address, other.owner
         for view in views or ():
             view.descriptor = _pack_address(self.address + view.offset) + view.geometry.words
 
@@ -133,7 +137,7 @@ class Buffer:
 
 
 class View:
-    """A strided window on a buffer. Only `Buffer.move` modifies it.
+    """A strided window on a buffer. Only `Buffer.point_at` modifies it.
 
     Attributes:
         offset: the position of element 0 in the buffer. Like `strides`, it counts bytes.
@@ -200,6 +204,10 @@ class View:
         """Whether this view has all the elements of its buffer. Its own elements must not overlap."""
         buffer = self.buffer
         return self.geometry.nbytes == (buffer.whole() if buffer.source_geometry else buffer).nbytes
+
+    def is_contiguous(self) -> bool:
+        """Whether the view's elements are exactly the bytes that it spans, in whatever order."""
+        return self.geometry.nbytes == self.stop - self.start and not self.layout.overlapping
 
     def same_elements(self, other: View) -> bool:
         """Whether each index names the same memory in both views."""
@@ -310,13 +318,13 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Wait for the work that was started on the device."""
 
+    @abc.abstractmethod
     def capture(self, work: Callable[[], None]) -> CommandList:
         """Call `work`, and keep what it asks of the device in this thread instead of doing it.
 
         `work` may launch code, and call `clear`, `copy_bytes`, `write`, `copy` and `add` on this device's
         buffers, which the caller must keep alive. It reads nothing, and does not wait.
         """
-        raise NotImplementedError
 
     def peek(self, view: View) -> NDArray[Any]:
         """The view's values in host memory, read-only. Shared with the view if the device allows."""

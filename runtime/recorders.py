@@ -37,6 +37,10 @@ class BaseRecorder:
         """Deal with a command. It has no effect unless this passes it on."""
         raise NotImplementedError
 
+    def remakes(self, buffer: Buffer) -> bool:
+        """Whether the recorder repeats the command that allocated a buffer."""
+        return False
+
     def pass_on(self, command: Command) -> None:
         command.execute() if self.outer is None else self.outer.handle(command)
 

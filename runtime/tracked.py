@@ -12,10 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.runtime import write_hooks
-from kerngrad.runtime.commands import Copy, Export, Fill
+from kerngrad.runtime.commands import Alloc, Copy, Export, Fill
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Derivatives, MemoryUse, blocks
-from kerngrad.runtime.recorders import is_constant, is_repeated, submit, submit_untracked, thread
+from kerngrad.runtime.recorders import (
+    base_recorders,
+    is_constant,
+    is_repeated,
+    submit,
+    submit_untracked,
+    thread,
+)
 
 
 def fill(view: View, data: NDArray[Any]) -> None:
@@ -70,13 +77,15 @@ def export(buffer: Buffer) -> None:
 def gradient(buffer: Buffer) -> Buffer:
     """The buffer's gradient, allocated on first use.
 
-    No `Alloc` is submitted for it. It stands for zeros that were always there, which a replay must not clear.
+    It stands for zeros that were always there, which a replay clears only if it makes the buffer anew too.
     """
     if buffer.grad is None:
         with write_hooks.lock:
             if buffer.grad is None:
                 zeros = buffer.device.allocate(buffer.scalar, buffer.nbytes, True)
                 zeros.source_geometry, buffer.grad = buffer.source_geometry, zeros
+                if any(recorder.remakes(buffer) for recorder in base_recorders()):
+                    submit_untracked(Alloc(zeros.flat(0, zeros.nbytes), zeroed=True))
     return buffer.grad
 
 

@@ -57,7 +57,7 @@ def as_integers(buffer: Buffer) -> Buffer:
     """
     alias = buffer.as_integers()
     if thread.base is not None:
-        submit_untracked(Alloc(alias.flat(0, alias.nbytes), zeroed=False))
+        submit_untracked(Alloc(alias.flat(0, alias.nbytes), zeroed=False, base=buffer))
     return alias
 
 

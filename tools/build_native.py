@@ -55,7 +55,12 @@ def _cpu(name: str, target: str, *sources: str, defines: tuple[str, ...] = ()) -
 
 
 MODULES = (
-    _cpu("pool", PORTABLE, "python", "threads", "pool", "worker", "accumulator_cache", "callbacks", "move"),
+    _cpu(
+        "pool",
+        PORTABLE,
+        *("python", "lists", "threads", "pool", "worker", "accumulator_cache", "callbacks", "move"),
+    ),
+    _cpu("strided", PORTABLE, "strided"),
     _cpu("merge_f32", PORTABLE, "merge", defines=("-DELEMENT_BITS=32",)),
     _cpu("merge_f64", PORTABLE, "merge", defines=("-DELEMENT_BITS=64",)),
     _cpu("fenv_x86_64", "x86_64", "fenv_x86_64"),

@@ -12,7 +12,8 @@ from kerngrad.language import neighbours, types
 from kerngrad.language.library.numbers import all as every
 from kerngrad.language.neighbours import Table, bucket_and_tag
 from kerngrad.language.types import ScalarType, TensorType
-from kerngrad.runtime import determinism, recorders
+from kerngrad.runtime import determinism, graph, recorders, untracked
+from kerngrad.runtime.callsites import CallSite
 from kerngrad.runtime.commands import Rebind
 from kerngrad.runtime.memory import View
 
@@ -67,13 +68,42 @@ class HashGrid:
         """
         with recorders.paused(), determinism.any_order():
             table = _sorted(_as_vectors(points), min(1 / self._cell_size, sys.float_info.max))
-        recorders.submit_untracked(Rebind(self, "_table", table))
+        old = self._table
+        if old is None or not graph.readers(old.starts.views[0].buffer):
+            return recorders.submit_untracked(_Replace(self, "_table", table))
+        # A graph queries the last build. It will see the new one if that goes into the same arrays.
+        pairs = [(getattr(old, name), getattr(table, name)) for name in ("starts", "points", "order")]
+        forms = [
+            [(each.shape, each.dtype, each.device) for each in arrays] for arrays in zip(*pairs, strict=True)
+        ]
+        if forms[0] == forms[1] and old.cells_per_unit == table.cells_per_unit:
+            for ours, theirs in pairs:
+                untracked.copy(ours.views[0], theirs.views[0])
+            return None
+        if graph.recording() in graph.readers(old.starts.views[0].buffer):
+            graph.refuse(
+                "a build that differs in size or type from the one that its block has queried",
+                "Build the grid at the start of the block, before it is queried.",
+            )
+        return recorders.submit_untracked(_Replace(self, "_table", table))
 
     query = neighbours.query
 
     def __repr__(self) -> str:
         built = "not built" if self._table is None else f"{len(self.order)} points on {self.order.device}"
         return f"<HashGrid with cells of {self._cell_size}, {built}>"
+
+
+class _Replace(Rebind):
+    """Gives a grid another table. The graphs that query its last one can then no longer be replayed."""
+
+    __slots__ = ()
+
+    def execute(self) -> None:
+        if (old := getattr(self.owner, self.name)) is not None and old is not self.value:
+            for each in graph.readers(old.starts.views[0].buffer):
+                each.outdated = "a HashGrid that it queries has been built anew, in other arrays"
+        super().execute()
 
 
 def _as_vectors(data: Any) -> Array:
@@ -101,8 +131,13 @@ def _sorted(points: Array, cells_per_unit: float) -> Table:
     starts = creation.zeros(buckets + 1, int, device)
     places, first_bad = creation.empty(count, types.vec2i, device), creation.full((), count, int, device)
     _count[count](points, cells_per_unit, starts, places, first_bad)
-    if (bad := first_bad.item()) < count:
-        raise ValueError(f"a HashGrid needs finite points, but point {bad} is {points[bad].numpy().tolist()}")
+    with graph.unrecorded():
+        if (bad := first_bad.item()) < count:
+            point = points[bad].numpy().tolist()
+            raise ValueError(f"a HashGrid needs finite points, but point {bad} is {point}")
+    if recorders.is_repeated():
+        with CallSite():
+            _check_finite[1](first_bad, count)
     _scan(starts)
     arrived, order = creation.empty(count, int, device), creation.empty(count, int, device)
     copies = creation.empty(count, types.vector(axes + 1, view.buffer.scalar), device)
@@ -143,6 +178,12 @@ def _count(points: Any, cells_per_unit: Any, counts: Any, places: Any, first_bad
         places[i] = types.vec2i(bucket, kg.atomic_add(counts, bucket, 1))
     else:
         kg.atomic_min(first_bad, (), i)
+
+
+@kernel
+def _check_finite(first_bad: Any, count: int) -> None:
+    """The host's test of `first_bad`, for a graph to replay."""
+    assert first_bad[()] == count, f"a HashGrid needs finite points, but point {first_bad[()]} is not"
 
 
 @kernel

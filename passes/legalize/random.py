@@ -15,7 +15,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import Carrier, ThreadPass, dce, fresh_body, set_body
-from kerngrad.dialects.types import f32, i32, u32, u64
+from kerngrad.dialects.types import array_type, f32, i32, u32, u64
 
 _ROUNDS = 13
 """Its authors found no statistical flaw from 12 rounds up, and publish known answers for 13."""
@@ -34,13 +34,18 @@ class ExpandRandom(ThreadPass):
           kernel.loop %k < %n {           ->      kernel.loop %k < %n (%draws = %zero) {
             %u = kernel.random                        %u = ... of %seed, %launch, the thread and %draws
             kernel.yield %go                        kernel.yield %go, %draws_plus_one
+
+    With `key_in_memory`, the kernel gets an array and one scalar instead. The array has the seed and a
+    number of launches, to which the scalar is added. So a graph can move all of its keys on with one store.
     """
 
     name = "expand-random"
 
+    key_in_memory: bool = False
+
     def run(self, func: k.FuncOp) -> None:
         if draws := [op for op in walk(func.block) if type(op) is k.RandomOp]:
-            expander = _Expander(func, draws)
+            expander = _Expander(func, draws, self.key_in_memory)
             expander.block(func.block, expander.b.entry.args)
             set_body(func, expander.b)
             dce(func)
@@ -49,12 +54,16 @@ class ExpandRandom(ThreadPass):
 class _Expander(Carrier):
     """Copies a kernel with Threefry in place of each draw, and carries the number of draws so far."""
 
-    def __init__(self, func: k.FuncOp, draws: Sequence[Op]) -> None:
-        for name in ("seed", "launch"):
-            func.add_argument(u64, name)
+    def __init__(self, func: k.FuncOp, draws: Sequence[Op], key_in_memory: bool) -> None:
+        func.add_argument(*((array_type(u64, (2,), (8,)), "key") if key_in_memory else (u64, "seed")))
+        func.add_argument(u64, "launch")
         b = fresh_body(func)
         super().__init__(b, draws, [b.constant(0, u64)])
-        self._key = [word for argument in b.entry.args[-2:] for word in _words(Expr(b, argument))]
+        seed, launch = (Expr(b, argument) for argument in b.entry.args[-2:])
+        if key_in_memory:
+            seed, earlier = (Expr(b, word) for word in b.load(seed.value, []))
+            launch = earlier + launch
+        self._key = [*_words(seed), *_words(launch)]
         self._thread = _words(thread_number(b, func, u64))
 
     def op(self, op: Op) -> Sequence[Value]:

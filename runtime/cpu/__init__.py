@@ -4,6 +4,7 @@
     jit             links object code into the process
     executable      launches compiled code, with private copies for sums where `privatization` pays
     partition       the chunks of a launch in deterministic mode
+    command_list    the jobs that a graph replays
     pool            the thread pool, which is C in `native/`
 
 It may import `language`, `protocol` and the rest of `runtime`.

@@ -30,6 +30,14 @@ _word_at = ctypes.c_size_t.from_address
 _page_offsets = itertools.count(0, 17 * ALIGNMENT)
 
 
+class _Thread(threading.local):
+    captured: list[Bytes] | None = None
+    """While the thread captures a command list, the scratch memory that the list's jobs share."""
+
+
+thread = _Thread()
+
+
 def address_of(data: NDArray[Any]) -> int:
     """The address of an array's element 0.
 
@@ -151,6 +159,10 @@ def overhead(nbytes: int) -> int:
 
 def take_scratch(nbytes: int) -> Bytes:
     """A block of at least `nbytes` zeros, for the private copies of one launch."""
+    if (kept := thread.captured) is not None:
+        if not kept or len(kept[-1]) < nbytes:
+            kept.append(_new(nbytes + nbytes // 4, zero=True))  # so that growing launches need few blocks
+        return kept[-1]
     try:
         block = _free_list.scratch.pop()
     except IndexError:
@@ -160,7 +172,8 @@ def take_scratch(nbytes: int) -> Bytes:
 
 def give_scratch(block: Bytes) -> None:
     """Take back a block that is all zeros again. It is kept only if it fits among the `SPARE_BYTES`."""
-    _free_list.give_scratch(block)
+    if thread.captured is None:
+        _free_list.give_scratch(block)
 
 
 def _owner(block: Bytes, skipped: int) -> Bytes:

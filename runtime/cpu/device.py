@@ -1,8 +1,10 @@
 """Host memory, managed through NumPy."""
 
+import contextlib
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from kerngrad.protocol.code import Target
 from kerngrad.runtime.casts import convert
 from kerngrad.runtime.cpu import allocator, jit, pool
 from kerngrad.runtime.cpu.allocator import address_of
+from kerngrad.runtime.cpu.command_list import JobList, thread
 from kerngrad.runtime.fenv import in_default_environment
 from kerngrad.runtime.memory import Buffer, Device, View, foreign_view
 from kerngrad.runtime.overlap import spans_overlap
@@ -53,23 +56,32 @@ class CpuDevice(Device):
         return Buffer(self, scalar, address, nbytes, owner, True)
 
     def clear(self, buffer: Buffer) -> None:
-        if buffer.nbytes < _LARGE:
+        if thread.capture:
+            pool.submit_move(buffer.address, None, buffer.nbytes)
+        elif buffer.nbytes < _LARGE:
             buffer.owner.fill(0)
         else:
             pool.move(buffer.address, None, buffer.nbytes)
 
     def reserve(self, scalar: ScalarType, nbytes: int) -> Buffer:
-        nbytes = min(nbytes, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2)
+        most = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        is_sparse, nbytes = nbytes < most and hasattr(mmap, "MADV_NOHUGEPAGE"), min(nbytes, most)
         while True:
             try:
-                block = np.frombuffer(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE), np.uint8)
-                return Buffer(self, scalar, address_of(block), nbytes, block)
+                pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+                break
             except OSError:  # Address space may be limited too.
                 if (nbytes := nbytes // 2) < mmap.PAGESIZE:
                     raise MemoryError("no address space is left") from None
+        if is_sparse:  # Many such buffers may live at once, and each would take at least one huge page.
+            with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+        block = np.frombuffer(pages, np.uint8)
+        return Buffer(self, scalar, address_of(block), nbytes, block)
 
     def copy_bytes(self, dst: Buffer, dst_offset: int, src: Buffer, src_offset: int, nbytes: int) -> None:
-        pool.move(dst.address + dst_offset, src.address + src_offset, nbytes)
+        move = pool.submit_move if thread.capture else pool.move
+        move(dst.address + dst_offset, src.address + src_offset, nbytes)
 
     def holds_bytes(self, buffer: Buffer, offset: int, copy: Buffer) -> bool:
         return not _memcmp(buffer.address + offset, copy.address, copy.nbytes)
@@ -99,7 +111,9 @@ class CpuDevice(Device):
         return self.export(view).copy()
 
     def write(self, view: View, data: NDArray[Any]) -> None:
-        if view.nbytes >= _LARGE and not data.ndim and _is_contiguous(view) and not any(data.tobytes()):
+        if thread.capture:
+            return thread.capture.write(view, data)
+        if view.nbytes >= _LARGE and not data.ndim and view.is_contiguous() and not any(data.tobytes()):
             return pool.move(view.buffer.address + view.start, None, view.nbytes)
         target = self.export(view)
         if data.ndim and np.may_share_memory(target, data):
@@ -107,11 +121,13 @@ class CpuDevice(Device):
         target[...] = convert(data, target.dtype)
 
     def copy(self, dst: View, src: View) -> None:
+        if thread.capture:
+            return thread.capture.copy(dst, src)
         ours, theirs = dst.buffer, src.buffer
         if (
             theirs.device is self
             and dst.geometry is src.geometry
-            and _is_contiguous(dst)
+            and dst.is_contiguous()
             and not spans_overlap(dst, src)
         ):
             pool.move(ours.address + dst.start, theirs.address + src.start, dst.nbytes)
@@ -120,6 +136,8 @@ class CpuDevice(Device):
 
     @in_default_environment
     def add(self, dst: View, src: View) -> None:
+        if thread.capture:
+            return thread.capture.add(dst, src)
         target, terms = self.export(dst), src.buffer.device.peek(src)
         with np.errstate(all="ignore"):
             if terms.shape != target.shape:
@@ -129,13 +147,11 @@ class CpuDevice(Device):
             else:
                 np.add(target, terms, out=target, casting="same_kind")
 
+    def capture(self, work: Callable[[], None]) -> JobList:
+        return JobList(work)
+
     def synchronize(self) -> None:
         """Nothing to wait for: a CPU launch has finished when it returns."""
-
-
-def _is_contiguous(view: View) -> bool:
-    """Whether a view's elements are exactly the bytes that it spans, in whatever order."""
-    return view.nbytes == view.stop - view.start and not view.layout.overlapping
 
 
 def _sum_to_shape(terms: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -9,6 +9,7 @@ calls it once, in the default floating-point environment, and a nonzero result m
 What Python raises meanwhile, be it from a signal handler, tells all workers to stop, and comes out of `run`.
 """
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -17,7 +18,7 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kerngrad.language.types import ScalarType
 from kerngrad.runtime import stacks
@@ -35,14 +36,17 @@ class _Native(NamedTuple):
     """The entry points of the native pool, once it is loaded."""
 
     submit: Callable[[bytes], int]
+    repeat: Callable[[bytes, int, int], int]
+    drain: Callable[[list[Any], object], int]
     launcher: Callable[[bytes, object], Callable[..., int]]
+    collect: Callable[[int], None]
     move: int
     limit: ctypes.c_int64
     """The pool's copy of `num_threads()`. Setting it to 0 makes the pool ask again."""
 
 
 _native: _Native | None = None
-_job = struct.Struct("=Qqq").pack
+_job = struct.Struct("=8xQqq").pack
 _chosen_threads: int | None = None
 _pack_move_arguments = struct.Struct("=QQq").pack
 _pack_merge_arguments = struct.Struct("=QqQqq").pack
@@ -58,12 +62,44 @@ def run(function: int, arguments: bytes, workers: int) -> int:
     return (_native or _load()).submit(_job(function, workers, 0) + arguments)
 
 
+def repeat(jobs: bytes, times: int, done: int) -> None:
+    """Run some jobs from `collecting` in order, so many times, and stop at the first that fails.
+
+    `done` is the address of a word, which is left with the number of jobs that succeeded the last time.
+    """
+    (_native or _load()).repeat(jobs, times, done)
+
+
+def drain(queue: list[Any], sink: object) -> None:
+    """Carry out some commands as one list of jobs, and remove each that succeeds from the queue.
+
+    A `Buffer` stands for its clearing, and a tuple of a `Call`, views, scalars and more for that call.
+    """
+    (_native or _load()).drain(queue, sink)
+
+
+@contextlib.contextmanager
+def collecting(collector: Callable[[bytes], None]) -> Iterator[None]:
+    """Give this thread's jobs to a function instead of running them. Each counts as using all its workers."""
+    collect = (_native or _load()).collect
+    try:
+        collect(id(collector))
+        yield
+    finally:
+        collect(0)
+
+
+def submit_move(target: int, source: int | None, nbytes: int) -> None:
+    """`move`, as a job however small it is."""
+    workers = min(max(nbytes // _BYTES_PER_WORKER, 1), num_threads())
+    run((_native or _load()).move, _pack_move_arguments(target, source or 0, nbytes), workers)
+
+
 def move(target: int, source: int | None, nbytes: int) -> None:
     """Copy bytes that do not overlap, or write zeros if there is no source."""
     # Arrays alone are no reason to load LLVM.
     if nbytes >= 2 * _BYTES_PER_WORKER and _native and num_threads() > 1:
-        workers = min(nbytes // _BYTES_PER_WORKER, num_threads())
-        run(_native.move, _pack_move_arguments(target, source or 0, nbytes), workers)
+        submit_move(target, source, nbytes)
     elif source is None:
         ctypes.memset(target, 0, nbytes)
     else:
@@ -78,7 +114,8 @@ def merge(
     Element `k` of copy `c` is at `scratch + c * stride + 8 * k`. An element whose sum is zero is not written.
     """
     if copies > 0:
-        run(_merge_job(scalar.bits), _pack_merge_arguments(target, count, scratch, stride, copies), workers)
+        arguments = _pack_merge_arguments(target, count, scratch, stride, copies)
+        run(job_function(f"merge_f{scalar.bits}", "merge_copies"), arguments, workers)
 
 
 def num_threads() -> int:
@@ -168,15 +205,20 @@ def _load() -> _Native:
     global _native
     with jit.lock:
         if _native is None:
-            names = "reset", "submitter", "launcher", "move", "limit"
+            names = "reset", "start", "method", "launcher", "collect", "move", "limit"
             library = _load_for_good(modules(jit.host().triple), *(f"pool_{name}" for name in names))
             at, python = {name: library.address(f"pool_{name}") for name in names}, ctypes.py_object
             reset = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(at["reset"])
             reset(threading.main_thread().ident)
             os.register_at_fork(after_in_child=lambda: reset(threading.get_ident()))
+            ctypes.PYFUNCTYPE(None, python, python)(at["start"])(num_threads, _stack_floor)
+            method = ctypes.PYFUNCTYPE(python, ctypes.c_int64)(at["method"])
             _native = _Native(
-                ctypes.PYFUNCTYPE(python, python, python)(at["submitter"])(num_threads, _stack_floor),
+                method(0),
+                method(1),
+                method(2),
                 ctypes.PYFUNCTYPE(python, python, python)(at["launcher"]),
+                ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(at["collect"]),
                 at["move"],
                 ctypes.c_int64.from_address(at["limit"]),
             )
@@ -189,8 +231,9 @@ def _stack_floor() -> int:
 
 @functools.cache
 @isolated
-def _merge_job(bits: int) -> int:
-    return _load_for_good([_ir(f"merge_f{bits}")], "merge_copies").address("merge_copies")
+def job_function(module: str, name: str) -> int:
+    """The address of a job's function in one of the modules beside the pool, which is loaded on first use."""
+    return _load_for_good([_ir(module)], name).address(name)
 
 
 # A child is often given cores of its own.

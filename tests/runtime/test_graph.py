@@ -1,8 +1,14 @@
-"""Commands describe a program completely: a tape and its `backward` are replayed from them alone."""
+"""`kg.Graph`: a replay does what its block would do if it ran again, or is refused."""
 
 import functools
 import gc
+import os
+import pickle
 import runpy
+import signal
+import threading
+import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +16,11 @@ import pytest
 from differences import marked_line
 
 import kerngrad as kg
+from kerngrad.autograd import residuals
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.jit import launcher
 from kerngrad.runtime import commands, recorders
-from kerngrad.runtime.graph import Graph
+from kerngrad.runtime.casts import convert
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 WORKLOADS = ["elementwise", "nbody", "wave", "springs", "raymarch", "mpm", "tiny"]
@@ -27,18 +34,10 @@ def one_thread():
 
 
 def recorded(function):
-    with (graph := Graph()).recording():
+    with kg.Graph() as graph:
         function()
     gc.collect()  # The commands must keep all of their memory alive.
     return graph
-
-
-def spoil(graph, keep):
-    """Fill the floats that a graph writes with NaN, except the buffers of some arrays."""
-    kept = {view.buffer for array in keep for view in array.views}
-    for view in (view for command in graph.commands for view in command.writes):
-        if view.buffer.scalar.kind == "f" and view.buffer not in kept:
-            view.buffer.device.write(view, np.array(np.nan))
 
 
 def workload(name, checkpoint):
@@ -116,7 +115,7 @@ def test_overwritten_data_is_saved_again_in_each_replay(checkpoint):
     graph = recorded(step)
     for values in ([1.0, 2.0, 0.5, 3.0], [1.5, -1.0, 2.0, 1.0]):
         w.assign(values)
-        spoil(graph, keep=[w])
+        loss.fill(np.nan)
         graph.replay()
         v = np.array(values[:3])
         assert loss.item() == (v**8).sum() + 25
@@ -182,7 +181,7 @@ def test_host_data_is_kept_as_it_was():
 )
 def test_a_read_on_the_host_is_refused_at_its_line(read):
     x = kg.ones(1)
-    with pytest.raises(kg.Error, match="cannot be replayed") as caught, Graph().recording():
+    with pytest.raises(kg.GraphError, match="the host reads") as caught, kg.Graph():
         read(x)  # <- the read
     assert (caught.value.filename, caught.value.lineno) == (__file__, marked_line("the read"))
     assert recorders.thread.base is None and x.item() == 1
@@ -191,7 +190,7 @@ def test_a_read_on_the_host_is_refused_at_its_line(read):
 def test_a_replay_inside_a_block_is_refused():
     x = kg.ones(1, requires_grad=True)
     graph = recorded(lambda: square[1](x))
-    with pytest.raises(kg.Error, match="cannot be differentiated"), kg.Tape():
+    with pytest.raises(kg.GraphError, match="takes derivatives"), kg.Tape():
         graph.replay()
 
 
@@ -246,5 +245,454 @@ def test_a_replay_leaves_duals_until_they_are_overwritten():
 
 def test_a_sparse_grid_is_refused():
     grid, loss = kg.SparseGrid(64), kg.zeros(())
-    with pytest.raises(kg.Error, match="cannot be replayed"):
+    with pytest.raises(kg.GraphError, match="sparse grid"):
         recorded(lambda: total[64](grid, loss))
+    with pytest.raises(kg.GraphError, match="sparse grid"):
+        recorded(grid.deactivate_all)
+
+
+# What moves on from one replay to the next
+
+
+@kg.kernel
+def jitter(x, w):
+    x[kg.tid()] += w[0] * kg.randn()
+
+
+def noisy_steps(make_optimizer, is_replayed):
+    """The parameters after some steps whose gradient is the sum of that step's draws."""
+    w, other, loss = kg.ones(1, requires_grad=True), kg.ones(2, kg.vec2d, requires_grad=True), kg.zeros(())
+    optimizer = make_optimizer([w, other])
+
+    def step():
+        with kg.Tape(loss=loss):
+            jitter[8](x := kg.zeros(8), w)
+            total[8](x, loss)
+        other.grad.assign(other)
+        optimizer.step()
+
+    kg.seed(5)
+    graph = recorded(step) if is_replayed else step()
+    for times, lr in [(2, 0.1), (0, 0.5), (3, 0.01)]:
+        optimizer.lr = lr
+        graph.replay(times) if is_replayed else [step() for _ in range(times)]
+        step()
+    return w.numpy().tobytes(), other.numpy().tobytes(), pickle.dumps(optimizer)
+
+
+@pytest.mark.parametrize(
+    "make", [kg.optim.Adam, functools.partial(kg.optim.SGD, lr=0.1, momentum=0.5)], ids=["adam", "sgd"]
+)
+def test_draws_and_optimizers_move_on_as_they_do_with_no_graph(make):
+    assert noisy_steps(make, is_replayed=True) == noisy_steps(make, is_replayed=False)
+
+
+def test_a_seed_in_the_block_is_replayed():
+    first, second, after, w = kg.zeros(8), kg.zeros(8), kg.zeros(8), kg.ones(1)
+
+    def block():
+        jitter[8](first, w)
+        kg.seed(3)
+        jitter[8](second, w)
+
+    def outcome(run):
+        for array in (first, second, after):
+            array.fill(0)
+        kg.seed(9)
+        run()
+        run()
+        jitter[8](after, w)
+        return [array.numpy().tolist() for array in (first, second, after)]
+
+    assert outcome(recorded(block).replay) == outcome(block)
+
+
+def test_settings_that_a_replay_could_not_follow_are_refused():
+    w = kg.ones(1, requires_grad=True)
+    optimizer = kg.optim.SGD(w, lr=0.1)
+    graph = recorded(optimizer.step)
+    optimizer.momentum = 0.5
+    with pytest.raises(kg.GraphError, match="momentum"):
+        graph.replay()
+    with pytest.raises(kg.GraphError, match="settings"), kg.Graph():
+        optimizer.step()
+        optimizer.lr = 0.2
+        optimizer.step()
+    with pytest.raises(kg.GraphError, match="making of an optimizer"), kg.Graph():
+        kg.optim.Adam(w)
+
+
+def test_a_parameter_that_the_block_makes_starts_with_no_gradient():
+    source = kg.array([1.0, 2.0, 3.0, 4.0])
+    with kg.Graph() as graph:
+        x, loss = source.copy(), kg.zeros(())
+        x.requires_grad = True
+        with kg.Tape() as tape:
+            total[4](x, loss)
+        tape.backward(loss)
+    source.fill(5)
+    graph.replay(2)
+    assert x.grad.numpy().tolist() == [10] * 4
+
+
+# Residuals and hash grids
+
+
+@kg.kernel
+def shrink(x, rate):
+    i = kg.tid()
+    while x[i] > 1:
+        x[i] = x[i] * rate[0]  # <- shrink
+
+
+def shrinking(checkpoint=False):
+    start, rate = kg.full(4, 3.0, kg.f64), kg.full(1, 0.5, kg.f64, requires_grad=True)
+    loss = kg.zeros((), kg.f64)
+
+    def step():
+        with kg.Tape(loss=loss, checkpoint=checkpoint):
+            shrink[4](x := start.copy(), rate)
+            total[4](x, loss)
+
+    return recorded(step), start, rate
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_loop_with_residuals_may_run_longer_in_a_replay(checkpoint):
+    graph, start, rate = shrinking(checkpoint)
+    trips = np.array([0, 3, 70, 400])
+    start.assign(0.75 * 2.0**trips)
+    graph.replay()
+    assert rate.grad.item() == (2 * 0.75**2 * trips / 0.5).sum()
+
+
+def test_residuals_that_outgrow_their_room_are_refused_and_change_no_gradient(monkeypatch):
+    for name in ("_RESERVED_ROOM", "_ALLOCATED_ROOM"):
+        monkeypatch.setattr(residuals, name, (2, 0))
+    graph, start, rate = shrinking()
+    start.fill(2.0**900)
+    with pytest.raises(kg.GraphError, match="residuals do not fit") as caught:
+        graph.replay()
+    assert caught.value.filename == __file__ and abs(caught.value.lineno - marked_line("shrink")) <= 1
+    assert rate.grad.item() == 4 * 2 * 0.75**2 * 2 / 0.5
+
+
+@kg.kernel
+def count_near(cells, points, counts):
+    i = kg.tid()
+    counts[i] = 0
+    for _ in cells.query(points[i], 1.0):
+        counts[i] += 1
+
+
+def neighbours(points):
+    return (np.linalg.norm(points[:, None] - points, axis=2) <= 1).sum(axis=1).tolist()
+
+
+CLOUDS = np.random.default_rng(0).uniform(0, 4, (3, 20, 2)).astype(np.float32)
+
+
+def test_a_hash_grid_is_built_again_in_each_replay():
+    cells, points, counts = kg.HashGrid(1.0), kg.array(CLOUDS[0], kg.vec2), kg.zeros(20, int)
+    with kg.Graph() as graph:
+        cells.build(points)  # <- the build
+        count_near[20](cells, points, counts)
+    cells.build(points[:5])
+    points.assign(CLOUDS[1])
+    graph.replay()
+    assert counts.numpy().tolist() == neighbours(CLOUDS[1]) and len(cells.order) == 20
+    points[7] = np.nan
+    with pytest.raises(kg.KernelError, match="point 7") as caught:
+        graph.replay()
+        kg.synchronize()
+    assert (caught.value.filename, caught.value.lineno) == (__file__, marked_line("the build"))
+
+
+def test_a_query_sees_the_last_build_wherever_that_was_made():
+    cells, points, counts = kg.HashGrid(1.0), kg.array(CLOUDS[0], kg.vec2), kg.zeros(20, int)
+    following = kg.array(CLOUDS[1], kg.vec2)
+    cells.build(points)
+
+    def step():
+        count_near[20](cells, points, counts)
+        points.assign(following)
+        cells.build(points)
+
+    graph = recorded(step)
+    following.assign(CLOUDS[2])
+    for cloud in CLOUDS[1:]:
+        graph.replay()
+        assert counts.numpy().tolist() == neighbours(cloud)
+    points.assign(CLOUDS[0])
+    cells.build(points)
+    graph.replay()
+    assert counts.numpy().tolist() == neighbours(CLOUDS[0])
+    cells.build(points[:5])
+    with pytest.raises(kg.GraphError, match="built anew"):
+        graph.replay()
+    with pytest.raises(kg.GraphError, match="differs in size"):
+        recorded(step)
+
+
+# Refusals and errors
+
+
+def test_a_tape_cannot_cross_the_edge_of_the_block():
+    x, loss = kg.ones(4, requires_grad=True), kg.zeros(())
+    with kg.Graph() as graph, kg.Tape() as inside:
+        total[4](x, loss)
+    with pytest.raises(kg.GraphError, match="from before its block"), kg.Graph():
+        inside.backward(loss)
+    inside.backward(loss, retain_graph=True)
+    assert x.grad.numpy().tolist() == [2] * 4
+    graph.replay()
+    with pytest.raises(kg.GraphError, match="overwritten what it saved"):
+        inside.backward(loss)
+
+
+@kg.kernel(check_races=True)
+def checked(x):
+    x[kg.tid()] = 1.0
+
+
+def test_misuse_is_refused():
+    x, graph = kg.ones(1), kg.Graph()
+    with pytest.raises(ZeroDivisionError), graph:
+        square[1](x)
+        raise ZeroDivisionError
+    for use, message in [(graph.replay, "has not run to its end"), (graph.__enter__, "entered before")]:
+        with pytest.raises(kg.GraphError, match=message):
+            use()
+    graph = recorded(lambda: square[1](x))
+    for block in (kg.Graph, kg.Tape):
+        for use in (graph.replay, kg.Graph().__enter__):
+            with pytest.raises(kg.GraphError, match="inside"), block():
+                use()
+    with pytest.raises(kg.GraphError, match="check_races"):
+        recorded(lambda: checked[1](x))
+    for use, error in [(lambda: graph.replay(-1), ValueError), (lambda: graph.replay(1.5), TypeError)]:
+        with pytest.raises(error, match="times must"):
+            use()
+    with pytest.raises(TypeError, match="graph cannot be copied"):
+        pickle.dumps(graph)
+    kg.set_deterministic(True)
+    try:
+        with pytest.raises(kg.GraphError, match="deterministic"):
+            graph.replay()
+    finally:
+        kg.set_deterministic(False)
+
+
+def test_an_error_in_a_replay_names_its_line_and_skips_the_rest():
+    x, index = kg.ones(4, requires_grad=True), kg.array([0, 1])
+    optimizer, loss = kg.optim.SGD(x, lr=0.25), kg.zeros(())
+    with kg.Graph() as graph:
+        with kg.Tape(loss=loss):
+            total[2](kg.gather(x, index), loss)  # <- the gather
+        optimizer.step()
+    index.assign([0, 4])
+    with pytest.raises(kg.BoundsError) as caught:
+        graph.replay(3)
+        kg.synchronize()
+    assert (caught.value.filename, caught.value.lineno) == (__file__, marked_line("the gather"))
+    index.assign([2, 2])
+    graph.replay()
+    assert x.numpy().tolist() == [0.5, 0.5, 0, 1]
+
+
+def test_a_replay_in_another_thread_is_not_missed_by_an_open_tape():
+    x, y = kg.ones(4, requires_grad=True), kg.zeros(4)
+    graph = recorded(lambda: y.assign(x))
+    with kg.Tape(), pytest.raises(kg.GradientError, match="another thread"):
+        (thread := threading.Thread(target=graph.replay)).start()
+        thread.join()
+        total[4](y, kg.zeros(()))
+
+
+@kg.kernel
+def count_up(steps):
+    steps[kg.tid()] += 1
+
+
+@pytest.mark.cpu_only
+def test_ctrl_c_stops_a_replay_between_two_steps():
+    first, second = kg.zeros(1, kg.i64), kg.zeros(1, kg.i64)
+    graph = recorded(lambda: [count_up[1](each) for each in [first] * 50 + [second] * 50])
+    (timer := threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))).start()
+    with pytest.raises(KeyboardInterrupt):
+        graph.replay(10**15)
+    timer.join()
+    assert first.item() == second.item() > 50
+
+
+# Memory
+
+
+def test_a_graph_keeps_its_arrays_alive():
+    x, y = kg.ones(4), kg.zeros(())
+    graph, buffer = recorded(functools.partial(total[4], x, y)), weakref.ref(x.views[0].buffer)
+    del x
+    gc.collect()
+    graph.replay()
+    assert y.item() == 8 and buffer()
+    del graph
+    assert buffer() is None
+
+
+@pytest.mark.cpu_only
+def test_memory_stays_flat_over_many_replays():
+    w, loss = kg.ones(1, requires_grad=True), kg.zeros(())
+    optimizer = kg.optim.Adam(w)
+
+    def step():
+        with kg.Tape(loss=loss):
+            jitter[8](x := kg.zeros(8), w)
+            total[8](x, loss)
+        optimizer.step()
+
+    graph = recorded(step)
+    graph.replay(10)
+    tracemalloc.start()
+    try:
+        graph.replay(5000)
+        assert tracemalloc.get_traced_memory()[1] < 20_000
+    finally:
+        tracemalloc.stop()
+
+
+@kg.kernel
+def wobble(x):
+    x[kg.tid()] = kg.sin(x[kg.tid()])
+
+
+@pytest.mark.cpu_only
+def test_a_checkpointed_tape_saves_memory_in_a_graph_too():
+    steps, n = 400, 1 << 13
+    w, loss = kg.ones(n, kg.f64, requires_grad=True), kg.zeros((), kg.f64)
+
+    def step():
+        with kg.Tape(loss=loss, checkpoint=True):
+            x = w.copy()
+            for _ in range(steps):
+                wobble[n](x)
+            total[n](x, loss)
+
+    step()
+    tracemalloc.start()
+    try:
+        graph = recorded(step)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * n * steps / 2
+    w.fill(0.5)
+    graph.replay()
+    x, slope = 0.5, 1.0
+    for _ in range(steps):
+        x, slope = np.sin(x), slope * np.cos(x)
+    np.testing.assert_allclose(w.grad.numpy(), 2 * x * slope, rtol=1e-11)
+
+
+# Fills, copies and sums, for which a replay has code of its own
+
+SCALARS = ["f32", "f64", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "bool"]
+
+
+def test_casts_are_those_of_a_plain_run():
+    floats = [
+        0.0,
+        -0.0,
+        1.9,
+        -1.9,
+        255.5,
+        -129.0,
+        2.0**31,
+        -(2.0**31),
+        2.0**63,
+        2.0**64,
+        np.inf,
+        -np.inf,
+        np.nan,
+    ]
+    integers = np.array([0, 1, -1, 127, 128, 256, -(2**15), 2**31, 2**32 + 1, 2**62 + 2**38 + 1, -(2**63)])
+    types = [bool if name == "bool" else getattr(kg, name) for name in SCALARS]
+    filled = [kg.array(np.array(floats if t in (kg.f32, kg.f64) else integers)).astype(t) for t in types]
+    sources = [kg.zeros_like(each) for each in filled]
+    with kg.Graph() as graph:
+        results = [source.astype(dtype) for source in sources for dtype in types]
+    for source, each in zip(sources, filled, strict=True):
+        source.assign(each)
+    graph.replay()
+    expected = [
+        convert(each.numpy(), result.numpy().dtype) for each in filled for result in results[: len(types)]
+    ]
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result.numpy(), wanted, strict=True)
+
+
+@pytest.mark.parametrize("rows", [5, pytest.param(30_001, marks=pytest.mark.cpu_only)])
+def test_strided_overlapping_and_broadcast_writes(rows):
+    def block(a, wide, row):
+        a[1:] = a[:-1]
+        a[::2, ::-1, 0] = row
+        a[..., 1:3] = 2.5
+        a[0, :, 3] = np.arange(3.0)
+        wide[...] = a[::-1]
+
+    rng = np.random.default_rng(0)
+    data = [
+        rng.normal(size=shape).astype(t) for shape, t in [((rows, 3, 9), "f"), ((rows, 3, 9), "d"), (3, "f")]
+    ]
+    arrays = [kg.zeros_like(kg.array(each)) for each in data]
+    graph = recorded(lambda: block(*arrays))
+    for array, each in zip(arrays, data, strict=True):
+        array.assign(each)
+    graph.replay()
+    block(*data)
+    for array, each in zip(arrays, data, strict=True):
+        np.testing.assert_array_equal(array.numpy(), each)
+
+
+@pytest.mark.cpu_only
+def test_the_adjoint_of_a_broadcast_sums_in_f64():
+    data = np.array([1.0, 2.0], np.float32)
+    row = kg.ones(3, requires_grad=True)
+    repeated = kg.asarray(np.lib.stride_tricks.as_strided(data, (2, 3), (4, 0)), requires_grad=True)
+    seed = kg.zeros((50_000, 2, 3))
+    with kg.Graph() as graph:
+        with kg.Tape() as tape:
+            y, z = kg.zeros_like(seed), kg.zeros_like(seed)
+            y.assign(row)
+            z.assign(repeated)
+        tape.backward(grads={y: seed, z: seed})
+    seed.fill(0.1)
+    graph.replay()
+    np.testing.assert_allclose(row.grad.numpy(), 10_000, rtol=2e-7)
+    np.testing.assert_allclose(repeated.grad.numpy(), 15_000, rtol=2e-7)
+
+
+@pytest.mark.cpu_only
+def test_a_replay_follows_the_number_of_threads():
+    index, out = kg.array(np.arange(300_000, dtype=np.int32) % 7), kg.zeros(7, kg.f64)
+    graph = recorded(lambda: kg.scatter_add(out, 1.0, index))
+    try:
+        for count in (1, 5, 2):
+            kg.set_num_threads(count)
+            graph.replay()
+    finally:
+        kg.set_num_threads(None)
+    assert out.numpy().tolist() == (4 * np.bincount(index.numpy())).tolist()
+
+
+@pytest.mark.cuda
+def test_a_graph_may_use_both_devices():
+    host, device = kg.full(4, 2.0, device="cpu"), kg.zeros(4, device="cuda")
+
+    def step():
+        device.assign(host)
+        square[4](device)
+        host.assign(device)
+        square[4](host)
+
+    recorded(step).replay()
+    assert host.numpy().tolist() == [2.0**16] * 4

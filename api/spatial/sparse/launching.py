@@ -32,7 +32,7 @@ from kerngrad.runtime import determinism, recorders, untracked
 from kerngrad.runtime.commands import Readback
 from kerngrad.runtime.memory import View
 from kerngrad.spatial.sparse.kernels import gather_blocks
-from kerngrad.spatial.sparse.pool import BlockPool, keeping_derivatives
+from kerngrad.spatial.sparse.pool import BlockPool, keeping_derivatives, refuse_graph
 
 _LEAST_CAPACITY = 64
 _GROWTH = 8
@@ -47,6 +47,7 @@ def launch(
 ) -> None:
     """Make a launch whose views include `DomainView`s, or whose `dim` is a grid."""
     sparse = _SparseLaunch(program, dim, views, scalars)
+    refuse_graph()
     for grid in sparse.grids:  # Which blocks are active is known to the host, and decides the commands.
         recorders.submit_untracked(Readback(grid.pool.views[0]))
     if 0 in sparse.dim:

@@ -6,7 +6,7 @@ from kerngrad.arrays.array import Array, allocate
 from kerngrad.jit.domains import LaunchDomain
 from kerngrad.language.types import DType
 from kerngrad.protocol.sparse_layout import Blocking
-from kerngrad.runtime import recorders
+from kerngrad.runtime import graph, recorders
 from kerngrad.runtime.commands import Rebind
 from kerngrad.spatial.sparse.topology import Keys, Topology, rounded
 
@@ -38,6 +38,7 @@ class BlockPool(LaunchDomain):
 
     def become(self, topology: Topology, pool: Array) -> None:
         """Take other active blocks and another pool. The old ones stay as they are, for tapes."""
+        refuse_graph()
         recorders.submit_untracked(Rebind(self, "topology", topology))
         recorders.submit_untracked(Rebind(self, "pool", pool))
 
@@ -60,6 +61,11 @@ class BlockPool(LaunchDomain):
             if topology.count >= len(pool):
                 pool = self.enlarged(1 + rounded(max(topology.count, before + before // 2)))
             self.become(topology, pool)
+
+
+def refuse_graph() -> None:
+    """Raise if the thread is recording a graph."""
+    graph.refuse("the use of a sparse grid, whose active blocks the host keeps", "Use a dense array here.")
 
 
 def keeping_derivatives() -> contextlib.AbstractContextManager[None]:

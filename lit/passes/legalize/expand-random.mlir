@@ -1,4 +1,6 @@
 // RUN: kopt %s -p expand-random --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p 'expand-random{key_in_memory=true}' --split-input-file --verify-diagnostics \
+// RUN:   | filecheck %s --check-prefix=LOADED
 
 // In straight code the number of earlier draws is a constant. An f32 is 24 bits over 2^24.
 // CHECK-LABEL: @straight(%a: f32, %seed: ui64, %launch: ui64)
@@ -7,6 +9,9 @@
 // CHECK:       kernel.thread_id
 // CHECK:       %[[U:.*]] = kernel.mul %{{.*}}, %[[ULP]]
 // CHECK-NEXT:  kernel.print %[[U]]
+// LOADED-LABEL: @straight(%a: f32, %key: !kernel.array<ui64[2], [8]>, %launch: ui64)
+// LOADED:       %{{.*}}, %[[EARLIER:.*]] = kernel.load %key[]
+// LOADED-NEXT:  kernel.add %[[EARLIER]], %launch
 kernel.func @straight(%a: f32) attributes {names = ["a"]} {
   %u = kernel.random {kind = "uniform"} : f32
   kernel.print %u {message = "{}"}

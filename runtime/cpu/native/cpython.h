@@ -11,6 +11,12 @@ typedef struct PyThreadState PyThreadState;
 typedef int PyGILState_STATE;
 typedef int64_t Py_ssize_t;
 
+struct PyObject {
+    Py_ssize_t ob_refcnt;
+    PyObject *ob_type;
+};
+extern PyObject PyCFunction_Type, PyTuple_Type;
+
 typedef struct {
     const char *ml_name;
     void *ml_meth;
@@ -32,6 +38,7 @@ void PyGILState_Release(PyGILState_STATE state);
 extern PyObject *PyExc_MemoryError;
 int PyErr_CheckSignals(void);
 void PyErr_Clear(void);
+PyObject *PyErr_NoMemory(void);
 void PyErr_SetString(PyObject *type, const char *message);
 // Fetch gives the caller three references, and Restore steals them.
 void PyErr_Fetch(PyObject **type, PyObject **value, PyObject **traceback);
@@ -40,6 +47,7 @@ void PyErr_Restore(PyObject *type, PyObject *value, PyObject *traceback);
 // The function holds a reference to `self` and one to `module`.
 PyObject *PyCFunction_NewEx(PyMethodDef *method, PyObject *self, PyObject *module);
 PyObject *PyObject_CallFunction(PyObject *callable, const char *format, ...);
+PyObject *PyObject_CallFunctionObjArgs(PyObject *callable, ...);
 PyObject *PyObject_CallNoArgs(PyObject *callable);
 PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
 
@@ -48,9 +56,14 @@ long long PyLong_AsLongLong(PyObject *number);
 PyObject *PyUnicode_InternFromString(const char *text);
 Py_ssize_t PySequence_Size(PyObject *sequence);
 PyObject *PySequence_GetItem(PyObject *sequence, Py_ssize_t index);
+Py_ssize_t PyList_Size(PyObject *list);
+int PyList_SetSlice(PyObject *list, Py_ssize_t start, Py_ssize_t stop, PyObject *items);
 
-char *PyBytes_AsString(PyObject *bytes);
-// Both replace the reference in `*bytes`, by NULL if they fail or if either operand is NULL.
-// The second also steals `tail`.
-void PyBytes_Concat(PyObject **bytes, PyObject *tail);
-void PyBytes_ConcatAndDel(PyObject **bytes, PyObject *tail);
+PyObject *PyBytes_FromStringAndSize(const char *data, Py_ssize_t size);
+int PyBytes_AsStringAndSize(PyObject *bytes, char **data, Py_ssize_t *size);
+
+// These give borrowed references.
+PyObject *PyList_GetItem(PyObject *list, Py_ssize_t index);
+PyObject *PyTuple_GetItem(PyObject *tuple, Py_ssize_t index);
+PyObject *PyCFunction_GetSelf(PyObject *function);
+void *PyCFunction_GetFunction(PyObject *function);

@@ -4,12 +4,6 @@
 
 #define MOVE_CHUNK_BYTES 65536
 
-typedef struct {
-    char *target;
-    const char *source; // NULL to write zeros.
-    int64_t size;
-} MoveArguments;
-
 int32_t pool_move(const void *arguments, WorkerContext *context, int64_t, int64_t) {
     MoveArguments move = *(const MoveArguments *)arguments;
     int64_t chunks = (uint64_t)(move.size + MOVE_CHUNK_BYTES - 1) / MOVE_CHUNK_BYTES;

@@ -1,6 +1,7 @@
 // The parts of the thread pool, and what they call of one another. They are in the order of a launch:
 //
 //   python.c             the functions that Python calls: they unpack a job and release the GIL
+//   lists.c              running a list of jobs, once or many times
 //   threads.c            starting and awaiting threads, and running a job on a larger stack
 //   pool.c               handing a job to the pool's threads, which spin or sleep between jobs
 //   worker.c             one worker's part in a job: its context, and work stealing
@@ -38,6 +39,29 @@ struct Cursor {
     char padding[CACHE_LINE_PAIR - sizeof(int64_t)];
 };
 
+// A job as Python packs it into bytes. The size is a multiple of 8.
+typedef struct {
+    int64_t size; // With the arguments. python.c sets it.
+    JobFunction *function;
+    int64_t workers;
+    int64_t stack_bytes; // What the function needs.
+    char arguments[];
+} PackedJob;
+
+// lists.c
+typedef struct {
+    char *data; // PackedJobs, one after another.
+    int64_t size, capacity;
+} JobList;
+typedef struct {
+    alignas(64) Interrupt interrupt; // Every worker reads it, so it has a cache line to itself.
+    alignas(64) int64_t limit;       // The most workers for a job.
+    int64_t stack_bytes;             // What is left of the caller's stack.
+    int64_t done;                    // How many jobs have succeeded this time round.
+} Run;
+static bool append(JobList *list, const void *data, int64_t size);
+static int64_t run_list(const JobList *list, int64_t times, Run *run);
+
 // threads.c
 static pthread_t spawn(void *(*start)(void *), void *argument);
 static void await_count(const int64_t *counter, int64_t count, Interrupt *interrupt);
@@ -66,3 +90,12 @@ static void set_main_thread(pthread_t thread);
 static int32_t report(WorkerContext *context, PyObject *reporter, int64_t site, uint64_t words);
 static void poll_signals(Interrupt *interrupt);
 static bool is_raised(const Interrupt *interrupt);
+
+// move.c
+#define MOVE_BYTES_PER_WORKER (1 << 18) // _BYTES_PER_WORKER of runtime/cpu/pool.py.
+typedef struct {
+    char *target;
+    const char *source; // NULL to write zeros.
+    int64_t size;
+} MoveArguments;
+JobFunction pool_move;

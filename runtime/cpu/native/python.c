@@ -1,18 +1,10 @@
 // The functions through which Python runs jobs. runtime/cpu/pool.py is the other side.
 //
-// `submit` and `launch` are built-in functions, which Python calls several times as fast as those of ctypes.
+// Most are built-in functions, which Python calls several times as fast as those of ctypes.
 // Everything here holds the GIL, except while a job runs.
 
 #include "cpython.h"
 #include "pool.h"
-
-// A job as Python packs it into a bytes object.
-typedef struct {
-    JobFunction *function;
-    int64_t workers;
-    int64_t stack_bytes; // What the function needs.
-    char arguments[];
-} PackedJob;
 
 // The most workers that a launch may use, or 0 if Python has to be asked. Python zeroes it when that changes.
 int64_t pool_limit;
@@ -20,9 +12,9 @@ int64_t pool_limit;
 // These references are kept for the life of the process.
 static PyObject *get_limit;       // () -> the most workers that a launch may use
 static PyObject *get_stack_floor; // () -> the lowest address of the calling thread's stack
-static PyObject *descriptor_name; // "descriptor"
+static PyObject *descriptor_name, *address_name, *nbytes_name;
 
-static pthread_key_t stack_floor_key;
+static pthread_key_t stack_floor_key, collector_key;
 
 // Calls a function that returns a positive integer. Gives 0 if it raises.
 static int64_t call_for_integer(PyObject *function) {
@@ -50,65 +42,171 @@ static int64_t stack_floor(void) {
     return floor;
 }
 
-// Runs the PackedJob in `bytes` on at most `limit` workers. Gives the result of `run_job`, or raises.
-static PyObject *run_packed(PyObject *bytes, int64_t limit) {
-    const PackedJob *packed = (const PackedJob *)PyBytes_AsString(bytes);
-    alignas(64) Interrupt interrupt = {}; // Every worker reads it, so it starts a cache line.
-    Job job = {packed->function, packed->arguments, &interrupt, min(packed->workers, limit)};
-
-    int64_t floor = stack_floor();
+// Runs a list so many times. Gives the result of `run_list`, or 0 if it raises. `*done` counts the jobs that
+// succeeded the last time.
+NOINLINE
+static int64_t run_or_raise(const JobList *list, int64_t times, int64_t limit, int64_t *done) {
+    Run run = {.limit = limit};
+    int64_t floor = limit ? stack_floor() : 0;
+    *done = 0;
     if (floor == 0)
-        return NULL;
-    bool fits = (int64_t)&interrupt - floor >= packed->stack_bytes;
+        return 0;
+    run.stack_bytes = (int64_t)&run - floor;
 
     PyThreadState *thread = PyEval_SaveThread();
-    int64_t result = fits ? run_job(&job) : run_job_on_new_thread(&job);
+    int64_t result = run_list(list, times, &run);
     PyEval_RestoreThread(thread);
 
-    if (result == 0) {
+    *done = run.done;
+    if (is_raised(&run.interrupt)) {
+        PyErr_Restore(run.interrupt.type, run.interrupt.value, run.interrupt.traceback);
+        return 0;
+    }
+    if (result == 0)
         PyErr_SetString(PyExc_MemoryError, "this thread's stack is too small, and no other could be started");
-        return NULL;
+    return result;
+}
+
+// Packing. Each of these functions gives false if it raises.
+
+static bool pack(JobList *list, const void *data, int64_t size) {
+    return append(list, data, size) || PyErr_NoMemory();
+}
+
+NOINLINE
+static bool pack_bytes(JobList *list, PyObject *bytes) {
+    char *data;
+    Py_ssize_t size;
+    return bytes && PyBytes_AsStringAndSize(bytes, &data, &size) == 0 && pack(list, data, size);
+}
+
+// Appends the PackedJob that is a header, then each view's descriptor, then the scalars, and sets its size.
+NOINLINE
+static bool pack_launch(JobList *list, PyObject *header, PyObject *views, PyObject *scalars) {
+    int64_t start = list->size, count = views ? PySequence_Size(views) : 0;
+    bool is_packed = count >= 0 && pack_bytes(list, header);
+    for (Py_ssize_t n = 0; is_packed && n < count; n++) {
+        PyObject *view = PySequence_GetItem(views, n);
+        PyObject *descriptor = view ? PyObject_GetAttr(view, descriptor_name) : NULL;
+        is_packed = pack_bytes(list, descriptor);
+        Py_DecRef(descriptor);
+        Py_DecRef(view);
     }
-    if (is_raised(&interrupt)) {
-        PyErr_Restore(interrupt.type, interrupt.value, interrupt.traceback);
-        return NULL;
+    if (!is_packed || (scalars && !pack_bytes(list, scalars)))
+        return false;
+    ((PackedJob *)(list->data + start))->size = list->size - start;
+    return true;
+}
+
+NOINLINE
+static int64_t integer_attribute(PyObject *object, PyObject *name) {
+    PyObject *value = PyObject_GetAttr(object, name);
+    int64_t number = value ? PyLong_AsLongLong(value) : -1;
+    Py_DecRef(value);
+    return number;
+}
+
+// Appends the job that zeroes a Buffer.
+static bool pack_clear(JobList *list, PyObject *buffer) {
+    int64_t address = integer_attribute(buffer, address_name);
+    int64_t size = address < 0 ? -1 : integer_attribute(buffer, nbytes_name);
+    PackedJob job = {sizeof job + sizeof(MoveArguments), pool_move, max(size / MOVE_BYTES_PER_WORKER, 1), 0};
+    MoveArguments move = {(char *)address, NULL, size};
+    return size >= 0 && pack(list, &job, sizeof job) && pack(list, &move, sizeof move);
+}
+
+// The functions that Python calls
+
+// Runs one job on at most `limit` workers, or hands it to this thread's collector. Gives the result of
+// `run_job`, which for a job that is only collected is the most that it could be.
+NOINLINE
+static PyObject *run_one(PyObject *header, PyObject *views, PyObject *scalars, int64_t limit) {
+    JobList list = {};
+    int64_t result = 0, done;
+    if (limit && pack_launch(&list, header, views, scalars)) {
+        PyObject *collector = pthread_getspecific(collector_key);
+        if (collector) {
+            PackedJob *job = (PackedJob *)list.data;
+            job->workers = min(job->workers, limit);
+            PyObject *bytes = PyBytes_FromStringAndSize(list.data, list.size);
+            PyObject *none = bytes ? PyObject_CallFunctionObjArgs(collector, bytes, NULL) : NULL;
+            result = none ? job->workers : 0;
+            Py_DecRef(none);
+            Py_DecRef(bytes);
+        } else {
+            result = run_or_raise(&list, 1, limit, &done);
+        }
     }
-    return PyLong_FromLongLong(result);
+    free(list.data);
+    return result ? PyLong_FromLongLong(result) : NULL;
 }
 
 // submit(bytes) runs a PackedJob.
-static PyObject *submit(PyObject *, PyObject *bytes) { return run_packed(bytes, MAX_WORKERS); }
+static PyObject *submit(PyObject *, PyObject *bytes) { return run_one(bytes, NULL, NULL, MAX_WORKERS); }
 
 // launch(views, scalars, ...) runs the PackedJob that is the header, then each view's descriptor, then the
 // scalars.
 static PyObject *launch(PyObject *header, PyObject *const *arguments, Py_ssize_t) {
-    PyObject *views = arguments[0], *scalars = arguments[1];
-    Py_ssize_t count = PySequence_Size(views);
-    int64_t limit = worker_limit();
-    if (limit == 0)
-        return NULL;
-
-    // Concatenation passes a NULL on, so an error need be looked for only at the end.
-    PyObject *bytes = header;
-    Py_IncRef(bytes);
-    for (Py_ssize_t n = 0; n < count; n++) {
-        PyObject *view = PySequence_GetItem(views, n);
-        PyObject *descriptor = PyObject_GetAttr(view, descriptor_name);
-        Py_DecRef(view);
-        PyBytes_ConcatAndDel(&bytes, descriptor);
-    }
-    PyBytes_Concat(&bytes, scalars);
-    PyObject *packed = bytes;
-    if (!packed)
-        return NULL;
-
-    PyObject *result = run_packed(packed, limit);
-    Py_DecRef(packed);
-    return result;
+    return run_one(header, arguments[0], arguments[1], worker_limit());
 }
 
-static PyMethodDef submit_method = {"submit", submit, METH_O, NULL};
+// repeat(jobs, times, done) runs the PackedJobs that lie one after another in `jobs`. `done` is the address
+// of a word, in which it leaves how many succeeded the last time.
+static PyObject *repeat(PyObject *, PyObject *const *arguments, Py_ssize_t) {
+    JobList list = {};
+    int64_t times = PyLong_AsLongLong(arguments[1]);
+    if (times < 0 || PyBytes_AsStringAndSize(arguments[0], &list.data, &list.size) != 0)
+        return NULL;
+    int64_t result = run_or_raise(&list, times, MAX_WORKERS, (int64_t *)PyLong_AsLongLong(arguments[2]));
+    return result ? PyLong_FromLongLong(result) : NULL;
+}
+
+// drain(queue, sink) carries out a list of commands, and removes each that has succeeded. A Buffer stands
+// for its clearing, and a tuple that starts with a call, views and scalars for that call.
+static PyObject *drain(PyObject *, PyObject *const *arguments, Py_ssize_t) {
+    PyObject *queue = arguments[0], *sink = arguments[1];
+    JobList list = {};
+    int64_t count = PyList_Size(queue), finished = 0, limit = worker_limit();
+    bool ok = limit != 0;
+    for (int64_t n = 0; ok && n <= count; n++) {
+        PyObject *item = n < count ? PyList_GetItem(queue, n) : NULL, *call = NULL;
+        if (item && item->ob_type != &PyTuple_Type) {
+            ok = pack_clear(&list, item);
+            continue;
+        }
+        PyObject *views = NULL, *scalars = NULL;
+        if (item) {
+            call = PyTuple_GetItem(item, 0), views = PyTuple_GetItem(item, 1), scalars = PyTuple_GetItem(item, 2);
+            if (call->ob_type == &PyCFunction_Type && PyCFunction_GetFunction(call) == launch) {
+                ok = pack_launch(&list, PyCFunction_GetSelf(call), views, scalars);
+                continue;
+            }
+        }
+        // This is the end, or a call that is written in Python. The jobs before it must run first.
+        int64_t done = 0;
+        ok = list.size == 0 || run_or_raise(&list, 1, limit, &done) != 0;
+        list.size = 0;
+        finished += done;
+        if (ok && item) {
+            PyObject *result = PyObject_CallFunctionObjArgs(call, views, scalars, sink, NULL);
+            finished += ok = result != NULL;
+            Py_DecRef(result);
+        }
+    }
+    free(list.data);
+    PyObject *type, *value, *traceback; // Freeing the commands may run Python, which needs a clean slate.
+    PyErr_Fetch(&type, &value, &traceback);
+    PyList_SetSlice(queue, 0, ok ? count : finished, NULL);
+    PyErr_Restore(type, value, traceback);
+    return ok ? PyLong_FromLongLong(count) : NULL;
+}
+
 static PyMethodDef launch_method = {"submit", launch, METH_FASTCALL, NULL};
+static PyMethodDef methods[] = {
+    {"submit", submit, METH_O, NULL},
+    {"repeat", repeat, METH_FASTCALL, NULL},
+    {"drain", drain, METH_FASTCALL, NULL},
+};
 
 // Starts with no threads. Called once after loading, and again in a forked child, which inherits none.
 // It does not need the GIL.
@@ -118,14 +216,23 @@ void pool_reset(pthread_t main_thread) {
     reset_pool();
 }
 
-// Gives `submit`. Called once, with the functions for `get_limit` and `get_stack_floor`.
-PyObject *pool_submitter(PyObject *limit_function, PyObject *stack_floor_function) {
+// Called once, with the functions for `get_limit` and `get_stack_floor`.
+void pool_start(PyObject *limit_function, PyObject *stack_floor_function) {
     pthread_key_create(&stack_floor_key, NULL);
+    pthread_key_create(&collector_key, NULL);
     Py_IncRef(get_limit = limit_function);
     Py_IncRef(get_stack_floor = stack_floor_function);
     descriptor_name = PyUnicode_InternFromString("descriptor");
-    return PyCFunction_NewEx(&submit_method, NULL, NULL);
+    address_name = PyUnicode_InternFromString("address");
+    nbytes_name = PyUnicode_InternFromString("nbytes");
 }
+
+// Gives one of `methods`.
+PyObject *pool_method(int64_t number) { return PyCFunction_NewEx(&methods[number], NULL, NULL); }
+
+// Has this thread's jobs passed to a function as bytes, instead of run, until this is called with NULL. The
+// caller keeps the function alive.
+void pool_collect(PyObject *collector) { pthread_setspecific(collector_key, collector); }
 
 // Gives `launch` for one header. The function keeps `owner` alive, as its __module__.
 PyObject *pool_launcher(PyObject *header, PyObject *owner) {

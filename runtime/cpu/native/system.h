@@ -32,6 +32,7 @@ static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 void *calloc(size_t count, size_t size);
+void *realloc(void *memory, size_t size);
 void free(void *memory);
 void *memcpy(void *target, const void *source, size_t size);
 void *memset(void *target, int byte, size_t size);
