@@ -6,6 +6,7 @@ This folder has the public names, and the features that are built on the layers 
     verification/   Jacobians and `gradcheck`
     spatial/        hash grids and sparse grids
     interop/        PyTorch and JAX
+    graph           `kg.Graph`
     optim           optimizers; `devices` chooses where arrays live, and `storage` has the form of pickles
 
 It may import `language`, `protocol`, `runtime`, `arrays`, `jit` and `autograd`.

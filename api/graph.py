@@ -77,7 +77,7 @@ class Graph:
                     recorder.replay(times)
         except WorkspaceFull as error:
             raise GraphError(
-                "this loop ran far longer in a replay than when it was recorded, and its residuals do not fit",
+                "this loop ran far longer in a replay than in the block, and its residuals do not fit",
                 error.frames or [calling_frame()],
                 "Record the graph again, with data for which the loop runs about as long as it will.",
             ) from None

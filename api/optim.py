@@ -19,7 +19,7 @@ from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
 from kerngrad.language.types import ScalarType, vector
 from kerngrad.ops.launching import launch
-from kerngrad.runtime import graph, recorders
+from kerngrad.runtime import graph, recorders, untracked
 from kerngrad.runtime.memory import Buffer, Device, View
 from kerngrad.runtime.overlap import overlap
 
@@ -129,16 +129,17 @@ class _Steps(graph.Feed):
             alike.setdefault((slot.view.buffer.device, slot.view.buffer.scalar), []).append(slot)
         self._tables: list[tuple[View, list[_Slot]]] = []
         self.numbers: dict[_Slot, Array] = {}
-        for (device, scalar), group in alike.items():
-            table = device.dense(scalar, (len(group), len(self._settings)), 1)
-            self._tables.append((table, group))
-            self.numbers.update(zip(group, Array(vector(len(self._settings), scalar), (table,)), strict=True))
-        self._store()
+        width = len(self._settings)
+        with graph.unrecorded():
+            for (device, scalar), group in alike.items():
+                self._tables.append((table := untracked.dense(device, scalar, (len(group), width), 1), group))
+                self.numbers.update(zip(group, Array(vector(width, scalar), (table,)), strict=True))
+            self._store()
 
     def _store(self) -> None:
         rows = {steps: self._optimizer._numbers(steps + 1) for steps in {slot.steps for slot in self._slots}}
         for table, group in self._tables:
-            table.buffer.device.write(table, np.array([rows[slot.steps] for slot in group]))
+            untracked.fill(table, np.array([rows[slot.steps] for slot in group]))
 
     def advance(self) -> None:
         self._optimizer._check()
@@ -181,7 +182,7 @@ class SGD(_Optimizer):
         return bool(self.momentum)
 
     def _update(self, slot: _Slot, grad: Array, numbers: tuple[float, ...] | Array) -> None:
-        operands = {"x": slot.value, "grad": grad, "numbers": numbers}
+        operands: dict[str, Any] = {"x": slot.value, "grad": grad, "numbers": numbers}
         if not self.momentum:
             return launch("sgd", "{x} -= {numbers}[0] * {grad}", operands)
         (velocity,) = slot.averages(1)

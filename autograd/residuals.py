@@ -15,6 +15,7 @@ from kerngrad.protocol.code import ExtraArray, Role
 from kerngrad.protocol.reports import WorkspaceFull
 from kerngrad.protocol.requests import Augmented
 from kerngrad.runtime import graph, untracked
+from kerngrad.runtime.commands import CopyBytes
 from kerngrad.runtime.graph import GraphRecorder
 from kerngrad.runtime.memory import MAX_EXTENT, View
 from kerngrad.runtime.recorders import submit_untracked
@@ -82,14 +83,15 @@ def _with_room_for_replays(
     """The extra arrays, with the pages moved to an array of the size that a graph will have for good."""
     roles, device = [extra.role for extra in extras], launch.device
     position = roles.index(Role.PAGES)
-    pages, count = views[position], int(device.read(views[roles.index(Role.PAGE_COUNT)]))
+    pages, page = views[position], views[position].strides[0]
     factor, spare = _RESERVED_ROOM if device.can_reserve else _ALLOCATED_ROOM
-    page = pages.strides[0]
-    nbytes = min(factor * count + spare // page, MAX_EXTENT) * page
-    memory = device.reserve(types.u32, nbytes) or device.allocate(types.u32, nbytes, False)
-    if memory.nbytes < count * page:
-        raise MemoryError(f"there is no room for the residuals of {launch.name}")
-    device.copy_bytes(memory, 0, pages.buffer, 0, count * page)
+    with graph.unrecorded():
+        count = int(untracked.read(views[roles.index(Role.PAGE_COUNT)]))
+        nbytes = min(factor * count + spare // page, MAX_EXTENT) * page
+        memory = untracked.reserve(device, types.u32, nbytes, zero=False)
+        if memory is None or memory.nbytes < count * page:
+            memory = untracked.allocate(device, types.u32, nbytes)
+        submit_untracked(CopyBytes(memory, 0, pages.buffer, 0, count * page))
     recorder.placement.add(memory)
     roomy = View(memory, 0, (memory.nbytes // page, *pages.shape[1:]), pages.strides, pages.rank)
     return [*views[:position], roomy, *views[position + 1 :]]

@@ -14,7 +14,8 @@ import numpy as np
 
 from kerngrad.language import types
 from kerngrad.language.errors import Error, calling_frame
-from kerngrad.runtime.graph import Feed
+from kerngrad.runtime import untracked
+from kerngrad.runtime.graph import Feed, unrecorded
 from kerngrad.runtime.memory import Device, View
 
 
@@ -139,8 +140,9 @@ class Draws(Feed):
         """Count a launch that draws. Give the array with the first key, and the word with its number."""
         _, launches = _WORDS.unpack(next_key())
         if device not in self._keys:
-            self._keys[device] = device.dense(types.u64, (2,))
-            device.write(self._keys[device], np.array(self._start[:2], np.uint64))
+            with unrecorded():
+                self._keys[device] = untracked.dense(device, types.u64, (2,))
+                untracked.fill(self._keys[device], np.array(self._start[:2], np.uint64))
         return self._keys[device], (launches - self._start.launches).to_bytes(8, "little", signed=True)
 
     def finish(self) -> bool:
@@ -158,8 +160,8 @@ class Draws(Feed):
                 )
             else:
                 _thread.states[0] = State(end.seed, end.launches, now.restarts + 1)
-        for device, key in self._keys.items():
-            device.write(key, np.array(now[:2], np.uint64))
+        for key in self._keys.values():
+            untracked.fill(key, np.array(now[:2], np.uint64))
 
 
 def repeated_draws(where: str) -> Error:
