@@ -227,9 +227,9 @@ def describe_array(array: Array) -> dict[str, Any]:
 
 
 def _name_of_block() -> str:
-    """A random name for the open block, by which it recognises a live array that it has pickled."""
-    block = recorders.thread.block
-    return "" if block is None else _block_names.setdefault(block.monitor, os.urandom(16).hex())
+    """A random name for the outermost open block, by which it recognises a live array that it has pickled."""
+    chain = list(recorders.block_recorders())
+    return _block_names.setdefault(chain[-1].monitor, os.urandom(16).hex()) if chain else ""
 
 
 def load_array(version: int, stored: dict[str, Any]) -> Array:

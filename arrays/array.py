@@ -130,8 +130,8 @@ class Array(Operators, Generic[Element]):
                 f"an array of {self.dtype} cannot have requires_grad: only floats have derivatives"
             )
         for view in self.base_views:
-            if view.buffer.requires_grad and not wanted and recorders.thread.block is not None:
-                recorders.thread.block.cut(view.buffer)
+            if view.buffer.requires_grad and not wanted:
+                recorders.cut(view.buffer)
             if wanted and not view.buffer.requires_grad and recorders.thread.opaque_call is not None:
                 recorders.thread.opaque_call.own_parameter(view.buffer)
             view.buffer.requires_grad = bool(wanted) and view.buffer.scalar.kind == "f"

@@ -76,8 +76,7 @@ def is_live(array: Any) -> bool:
 
 def is_made_constant(array: Any) -> bool:
     """Whether the array is of the kind that would be live, but for `kg.no_grad()` or `kg.suspend_grad`."""
-    recorder = recorders.thread.block
-    return recorder is not None and any(recorder.is_live(view.buffer) for view in array.views)
+    return any(each.is_live(view.buffer) for each in recorders.block_recorders() for view in array.views)
 
 
 def holds_live(value: Any) -> bool:

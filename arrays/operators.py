@@ -115,10 +115,10 @@ class Operators(ArrayBase):
         return conversions.call_function(function, types, args, kwargs)
 
     def _carries_a_derivative(self) -> bool:
-        recorder, buffers = recorders.thread.block, [view.buffer for view in self.views]
+        buffers = [view.buffer for view in self.views]
         return any(
             buffer.scalar.kind == "f"
             and not recorders.is_constant(buffer)
-            and (buffer.requires_grad or (recorder is not None and recorder.carries(buffer)))
+            and (buffer.requires_grad or recorders.carries(buffer))
             for buffer in buffers
         )

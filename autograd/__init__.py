@@ -9,10 +9,14 @@
     checkpointing   a tape that replays its commands by `segments`
     forward         `kg.FwdMode`; `tangent_recorder` rewrites its commands, and `tangents` a launch
     duals           the tangents that a block of forward mode leaves on arrays
-    functional      pullbacks, pushforwards and `kg.hvp`, with `nesting` for calls inside a block
+    nested_tape     a tape inside another block; its `tracer` records `traces`, which each gradient replays
+    higher_order    such a gradient as one of the `primitives`, whose rules nest; they work on `buffers`
+    inner_gradients what the open blocks make of a gradient; `nesting` is the same for `kg.jacobian`
+    functional      pullbacks, pushforwards and `kg.hvp`
     controls        `kg.no_grad`, `kg.get_grad` and the like
     custom_op       `kg.CustomOp`; `opaque/` and `taint` refuse derivatives that one would lose
     batching/       runs a function on a whole batch at once, for `vmap`
+    op_recorder     traces a `CustomOp` for second derivatives; `linearity` tests a rule before its transposal
     masks           sets of a buffer's scalars for `taint`; `checksums` show writes that no command announced
     loss_updates    refuses a loss that changed after its block; `retention` measures a tape's memory
 

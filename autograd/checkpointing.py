@@ -38,7 +38,7 @@ class CheckpointingRecorder(TapeRecorder):
     def __init__(self, uses_requires_grad: bool = True) -> None:
         super().__init__(uses_requires_grad)
         identity = id(self)  # A reference would make a cycle, and keep the tape's memory until it is found.
-        self.undo_log = SegmentedUndoLog(lambda: id(recorders.thread.block) == identity)
+        self.undo_log = SegmentedUndoLog(lambda: identity in map(id, recorders.block_recorders()))
         self._inexact: set[Buffer] = set()
         """The buffers that a replay gives only to within the rounding of a sum across threads."""
 

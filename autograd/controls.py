@@ -31,9 +31,8 @@ def disable_grad(*values: Any) -> None:
     """Clear `requires_grad`, and make what the arrays hold now a constant for later launches."""
     for array in arrays_in(values):
         array.requires_grad = False
-    if (recorder := recorders.thread.block) is not None:
-        for buffer in _buffers(values):
-            recorder.cut(buffer)
+    for buffer in _buffers(values):
+        recorders.cut(buffer)
 
 
 def suspend_grad(*values: Any) -> None:
@@ -51,10 +50,9 @@ def resume_grad(*values: Any) -> None:
 
 
 def grad_enabled(value: Any) -> bool:
-    """Whether any array that is not suspended has `requires_grad`, or a derivative in the open block."""
-    recorder = recorders.thread.block
+    """Whether any array that is not suspended has `requires_grad`, or a derivative in an open block."""
     return any(
-        not buffer.suspended and (buffer.requires_grad or (recorder is not None and recorder.carries(buffer)))
+        not buffer.suspended and (buffer.requires_grad or recorders.carries(buffer))
         for buffer in _buffers(value)
     )
 
@@ -88,10 +86,10 @@ def get_grad(value: Any) -> Any:
 
     def gradient(array: Array) -> Array:
         grad = array.grad
-        return zeros_like(array) if grad is None else grad.copy()
+        with _unless_differentiated(grad):
+            return zeros_like(array) if grad is None else grad.copy()
 
-    with recorders.paused():
-        return mapped(gradient, value)
+    return mapped(gradient, value)
 
 
 def get_dual(value: Any) -> Any:
@@ -99,10 +97,16 @@ def get_dual(value: Any) -> Any:
 
     def dual(array: Array) -> Array:
         live = array.dual
-        with recorders.paused():
+        with _unless_differentiated(live):
             return live.copy()
 
     return mapped(dual, value)
+
+
+def _unless_differentiated(derivative: Array | None) -> contextlib.AbstractContextManager[None]:
+    """`paused`, unless an open block differentiates a gradient or a dual that an inner block has left."""
+    is_varied = any(recorders.carries(buffer) for buffer in _buffers(derivative))
+    return contextlib.nullcontext() if is_varied else recorders.paused()
 
 
 def set_grad(value: Any, data: Any) -> None:
@@ -130,8 +134,11 @@ def _update(value: Any, data: Any, replace: bool) -> None:
                 staged = zeros_like(array)
                 staged.assign(part)
                 pairs += zip(float_views(array), float_views(staged), strict=True)
-        for view, terms in pairs:
-            gradient = view.on(tracked.gradient(view.buffer))
+    for view, terms in pairs:
+        gradient = view.on(tracked.gradient(view.buffer))
+        if replace and recorders.carries(gradient.buffer):  # An outer block must see its derivative end.
+            tracked.zero_gradient(view)
+        with recorders.paused():
             (untracked.copy if replace else untracked.add)(gradient, terms)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,16 @@ from numpy.typing import NDArray
 
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
-from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped
+from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped, parts
+from kerngrad.autograd import buffers, linearity
 from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.cotangents import Cotangents
+from kerngrad.autograd.higher_order import Transpose
 from kerngrad.autograd.nodes import HostCall, Node, is_finite
+from kerngrad.autograd.op_recorder import OpRecorder
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
+from kerngrad.autograd.primitives import Derivatives, Primitive, announce, bind
+from kerngrad.autograd.traces import CopyOnWrite
 from kerngrad.language.errors import Frame, GradientError
 from kerngrad.runtime import recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View
@@ -27,8 +34,8 @@ from kerngrad.runtime.monitor import blocks
 class CustomOp:
     """Subclass it with `eval`, and `vjp` for reverse mode or `jvp` for forward mode. Then call `apply`.
 
-    The methods may launch kernels, run a tape or call NumPy, and nothing of that is recorded. Each call
-    of `apply` makes one instance, so `eval` may keep on `self` what the rules need.
+    The methods may launch kernels, run a tape or call NumPy. Each call of `apply` makes one instance, so
+    `eval` may keep on `self` what the rules need. Second derivatives are those of the rules' launches.
 
     The rules take one array for each output or input that holds floats, and return one for each input or
     output that does, in a tuple if there are several. None stands for zeros.
@@ -49,42 +56,43 @@ class CustomOp:
     @classmethod
     def apply(cls, *inputs: Any) -> Any:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
-        recorder, arrays = recorders.thread.block, _float_arrays(inputs)
+        chain, arrays = list(recorders.block_recorders()), _float_arrays(inputs)
         tracked.check_use(sources := [view for array in arrays for view in float_views(array)])
-        live = [
-            view
-            for array in arrays
-            for view in float_views(array)
-            if recorder and recorder.use(view.buffer) and not recorders.is_constant(view.buffer)
-        ]
-        op = cls()
-        if live and recorder and recorder.tangent_order:
+        used = {view.buffer for each in chain for view in sources if each.use(view.buffer)}
+        live = [view for view in sources if view.buffer in used and not recorders.is_constant(view.buffer)]
+        op, levels = cls(), [each for each in chain if each.differentiates]
+        is_nested = bool(live) and (len(levels) > 1 or any(each.needs_primitives for each in levels))
+        if live and not is_nested and any(each.tangent_order for each in levels):
             _require_rule(op, "jvp")
-            if recorder.tangent_order > 1:
-                message = f"{cls.__name__} has no second derivative, as its rules are not recorded"
-                raise GradientError(
-                    message, [_frame(op)], "Write it with kernels, and use defjvp for the rule."
-                )
-        monitor = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if recorder else None
-        with recorders.hidden():
-            result = _evaluate(op, inputs, {view.buffer for view in live}, monitor)
+        monitor = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if chain else None
+        private: list[Array] = []
+        if is_nested:
+            application = _NestedApplication(op, chain)
+            result = application.apply(inputs, {view.buffer for view in live}, monitor)
+            private += application.copies
+        else:
+            with recorders.hidden():
+                copies, pairs = _read_only_copies(inputs)
+                varied = [copy for view, copy in pairs if view in live]
+                result = _evaluate(op, copies, varied, monitor)[1]
+            del copies
         if monitor:
-            private = [
+            private += [
                 *arrays_in(result),
                 *(each for each in _attribute_arrays(op, shared=False) if isinstance(each, Array)),
             ]
             monitor.taint_writes({view.buffer for array in private for view in array.views})
-        if live:
+        if live and not is_nested:
             recorders.submit(_Application(op, inputs, live, result))
-        if len(blocks.open) > (recorder is not None):
+        if len(blocks.open) > bool(chain):
             tracked.note_results(
                 sources, [v.buffer for each in _float_arrays(result) for v in float_views(each)]
             )
         return result
 
 
-def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], monitor: OpaqueCallMonitor | None) -> Any:
-    """Run `eval` on read-only copies of the inputs, and return copies of its results."""
+def _read_only_copies(inputs: Any) -> tuple[Any, list[tuple[View, View]]]:
+    """The inputs with a read-only copy in place of each array, and each view paired with that of its copy."""
     pairs: list[tuple[View, View]] = []
 
     def read_only(array: Array) -> Array:
@@ -94,13 +102,20 @@ def _evaluate(op: CustomOp, inputs: Any, live: set[Buffer], monitor: OpaqueCallM
         pairs.extend(zip(array.views, copy.views, strict=True))
         return copy
 
-    copies = mapped(read_only, inputs)
-    arguments, varied = [copy for _, copy in pairs], [copy for view, copy in pairs if view.buffer in live]
+    return mapped(read_only, inputs), pairs
+
+
+def _evaluate(
+    op: CustomOp, copies: Any, varied: list[View], monitor: OpaqueCallMonitor | None
+) -> tuple[Any, Any]:
+    """Run `eval`, and return its result twice: as it is, and as copies, since the instance may keep it."""
+    arguments = [view for array in arrays_in(copies) for view in array.views]
     with monitor.open(arguments, varied) if monitor else contextlib.nullcontext():
         result = op.eval(*copies)
         if not arrays_in(result):
             raise TypeError(f"{type(op).__name__}.eval must return kg.Arrays, not {describe(result)}")
-        return mapped(Array.copy, result)  # The instance may keep its own.
+        with recorders.hidden():
+            return result, mapped(Array.copy, result)
 
 
 def _attribute_arrays(op: CustomOp, shared: bool) -> list[Array | NDArray[Any]]:
@@ -147,8 +162,12 @@ def _frame(op: CustomOp, method: str = "eval") -> Frame:
     return Frame(code.co_filename, code.co_firstlineno, 1, method)
 
 
+def _has_rule(op: CustomOp, rule: str) -> bool:
+    return getattr(type(op), rule) is not getattr(CustomOp, rule)
+
+
 def _require_rule(op: CustomOp, rule: str) -> None:
-    if getattr(type(op), rule) is getattr(CustomOp, rule):
+    if not _has_rule(op, rule):
         mode = "forward" if rule == "jvp" else "reverse"
         message = f"a derivative passes through {type(op).__name__}, which has no rule for {mode} mode"
         raise GradientError(message, [_frame(op)], f"Give it a method `{rule}`.")
@@ -244,3 +263,173 @@ class _CustomNode(Node):
                         )
                         raise GradientError(message, [_frame(self.op, "vjp")])
                     untracked.add(cotangents.shadow(view), terms)
+
+
+class _NestedApplication(Primitive):
+    """One call of `apply` inside nested blocks, as a primitive from its live inputs to its outputs of floats.
+
+    Its `jvp` replays a trace of the op's own rule for the outer blocks. If the op has only a `vjp`, that is
+    transposed. Each call of a rule gets a copy of the instance, and what it overwrites is put back.
+    """
+
+    def __init__(self, op: CustomOp, around: Sequence[recorders.BlockRecorder]) -> None:
+        self.name, self._op = type(op).__name__, op
+        self._recorder = OpRecorder(self.name, around)
+        self._structures: dict[str, Any] = {}
+        """What each rule returns derivatives for: the copies of the inputs, or of the result."""
+        self._views: dict[str, list[View]] = {}
+        """The views of those that are the primitive's inputs or outputs."""
+        self._values: list[Buffer] = []
+        self._shared_memory: list[tuple[Buffer, CopyOnWrite]] = []
+        self._shared_data: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        """What others may overwrite of the instance's attributes, each with what it held after `eval`."""
+        self._is_linear = False
+
+    @property
+    def copies(self) -> list[Array]:
+        """The arrays that `eval` was given."""
+        return arrays_in(self._structures["vjp"])
+
+    def apply(self, inputs: Any, live: Collection[Buffer], monitor: OpaqueCallMonitor | None) -> Any:
+        """Run `eval`, and tell the open blocks."""
+        recorders.enclosing_block()
+        with recorders.hidden():
+            copies, pairs = _read_only_copies(inputs)
+        pairs = [
+            (view, copy) for view, copy in pairs if view.buffer in live and view.buffer.scalar.kind == "f"
+        ]
+        arguments = [tracked.allocate_like(copy.buffer, zero=False) for _, copy in pairs]
+        for (view, copy), argument in zip(pairs, arguments, strict=True):
+            buffers.copy(copy.on(argument), view)
+        with recorders.hidden():
+            result = self._trace_eval(copies, [copy for _, copy in pairs], monitor)
+        self._note_shared_attributes()
+        announce(self, arguments, self._values)
+        for view, value in zip(self._views["jvp"], self._values, strict=True):
+            buffers.copy(view, view.on(value))
+        return result
+
+    def _trace_eval(self, copies: Any, varied: list[View], monitor: OpaqueCallMonitor | None) -> Any:
+        recorder, given = self._recorder, [view.buffer for array in arrays_in(copies) for view in array.views]
+        with recorder.evaluating(given, [view.buffer for view in varied]):
+            kept, result = _evaluate(self._op, copies, varied, monitor)
+        own, outputs = ([v for each in _float_arrays(x) for v in float_views(each)] for x in (kept, result))
+        self._values = [buffers.clone(view.buffer) for view in outputs]
+        for view, output, value in zip(own, outputs, self._values, strict=True):
+            recorder.note_output(view, output.on(value))
+        self._structures, self._views = {"vjp": copies, "jvp": result}, {"vjp": varied, "jvp": outputs}
+        # The rules get numbers that `eval` has computed on the host only by way of the instance.
+        recorder.distrusts_host &= _holds_host_floats(vars(self._op), set(map(id, _nodes(copies))))
+        return result
+
+    def _note_shared_attributes(self) -> None:
+        for array in _attribute_arrays(self._op, shared=True):
+            if isinstance(array, Array):
+                found = [view.buffer for view in array.views if view.buffer.writable]
+                self._shared_memory += [(buffer, CopyOnWrite(buffer)) for buffer in found]
+            else:
+                self._shared_data.append((array, _shared_copy(array)))
+
+    # The primitive
+
+    def evaluate(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        return [buffers.clone(value) for value in self._values]
+
+    def vjp(self, inputs: Sequence[Buffer], active: Sequence[int], cotangents: Derivatives) -> Derivatives:
+        _require_rule(self._op, "vjp")
+        found = self._untraced("vjp", _dense(cotangents, self._values))
+        return {n: found[n] for n in active}
+
+    def jvp(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], tangents: Derivatives) -> Derivatives:
+        if not _has_rule(self._op, "jvp") and _has_rule(self._op, "vjp"):
+            return dict(enumerate(self._transposed(inputs, outputs, tangents)))
+        _require_rule(self._op, "jvp")
+        arguments = [*_dense(tangents, inputs), *inputs, *outputs]
+        if any(each.use(buffer) for each in recorders.block_recorders() for buffer in arguments):
+            return dict(enumerate(self._traced("jvp", arguments)))
+        return dict(enumerate(self._untraced("jvp", arguments[: len(inputs)])))
+
+    def _transposed(
+        self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], tangents: Derivatives
+    ) -> list[Buffer]:
+        """The tangents of the outputs, as the gradient of `<vjp(g), tangents>` by `g`."""
+        arguments = [*linearity.probes(outputs), *inputs, *outputs]
+        rule, by = functools.partial(self._traced, "vjp"), range(len(outputs))
+        transpose = Transpose(rule, len(arguments), len(inputs), by, list(tangents), checkpoint=False)
+        found = bind(transpose, [*arguments, *tangents.values()])
+        with recorders.hidden():
+            self._is_linear = self._is_linear or linearity.is_linear(
+                functools.partial(self._untraced, "vjp"), outputs
+            )
+        if not self._is_linear:
+            raise GradientError(
+                f"{self.name} has no second derivative, since its vjp is not linear in its arguments",
+                [_frame(self._op, "vjp")],
+                "Clip or normalize the gradients after backward, and not in the rule.",
+            )
+        return found
+
+    # The rules, as functions of buffers
+
+    def _traced(self, rule: str, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """A rule that the open blocks differentiate. It takes its derivatives, the inputs and outputs."""
+        given = arguments[: len(self._views[_OTHER_RULE[rule]])]
+        replay, host_read = self._recorder.trace_rule(functools.partial(self._call, rule, given), given)
+        if host_read and rule == "vjp":  # Its launches may suit only the values that it was given.
+            raise self._recorder.host_error(host_read)
+        return replay(arguments)
+
+    def _untraced(self, rule: str, derivatives: Sequence[Buffer]) -> list[Buffer]:
+        with recorders.hidden(), self._recorder.undoing():
+            return self._call(rule, derivatives)
+
+    def _call(self, rule: str, derivatives: Sequence[Buffer]) -> list[Buffer]:
+        """Run a rule on the instance as `eval` left it."""
+        op = shallow_copy(self._op)
+        for buffer, contents in self._shared_memory:
+            if contents.buffer is not buffer:
+                untracked.copy(buffer.whole(), contents.buffer.whole())
+        for data, saved in self._shared_data:
+            vars(op).update({name: saved.copy() for name, value in vars(op).items() if value is data})
+        other = _OTHER_RULE[rule]
+        known = {view.buffer: each for view, each in zip(self._views[other], derivatives, strict=True)}
+
+        def derivative(view: View) -> View:
+            found = known.get(view.buffer)
+            return view.on(buffers.clone(found) if found else tracked.allocate_like(view.buffer, zero=True))
+
+        templates = _float_arrays(self._structures[other])
+        arguments = [Array(array.dtype, tuple(map(derivative, array.views))) for array in templates]
+        pairs = _call_rule(op, rule, arguments, self._structures[rule])
+        results = {view.buffer: tracked.allocate_like(view.buffer, zero=True) for view in self._views[rule]}
+        for view, terms in pairs:
+            if view.buffer in results:
+                buffers.copy(view.on(results[view.buffer]), terms)
+        return list(results.values())
+
+
+_OTHER_RULE = {"jvp": "vjp", "vjp": "jvp"}
+
+
+def _dense(derivatives: Derivatives, values: Sequence[Buffer]) -> list[Buffer]:
+    """The derivative of each value, with zeros for those that have none."""
+    return [derivatives.get(n) or untracked.zeros_like(value) for n, value in enumerate(values)]
+
+
+def _nodes(value: Any) -> list[Any]:
+    """A structure, and all that it holds at any depth, once each."""
+    found, pending = {}, [value]
+    while pending:
+        if id(value := pending.pop()) not in found:
+            found[id(value)] = value
+            pending += (parts(value) or {}).values()
+    return list(found.values())
+
+
+def _holds_host_floats(value: Any, given: Collection[int]) -> bool:
+    """Whether a structure may have floats outside arrays, other than in the objects whose ids are `given`."""
+    return any(
+        each.dtype.kind not in "biu" if isinstance(each, np.ndarray | np.generic) else parts(each) is None
+        for each in _nodes(value)
+        if id(each) not in given and not isinstance(each, Array | int | str | None)
+    )

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -22,6 +22,11 @@ class _Published(threading.local):
 
 _published = _Published()
 
+_PARTLY_ENDED = Cause(
+    "part of this dual's array was overwritten after its FwdMode had ended, inside an outer block",
+    "Take kg.get_dual(...) of the array before that write, or move the write into the FwdMode.",
+)
+
 
 class _Expiry(write_hooks.WriteHook):
     """A write hook that drops or zeroes a dual, since a value written outside forward mode has no tangent."""
@@ -35,6 +40,9 @@ class _Expiry(write_hooks.WriteHook):
         if view.is_whole():
             recorders.submit_untracked(_Expire(buffer))
         else:
+            for recorder in recorders.block_recorders():
+                if recorder.carries(buffer.dual):
+                    recorder.monitor.lose(buffer.dual, _PARTLY_ENDED)
             with recorders.paused():
                 tracked.fill(view.on(buffer.dual), np.zeros((), np.float32))
 
@@ -102,6 +110,51 @@ class PublishDuals(Command):
                 if buffer in kept or buffer.dual is None:  # Else another thread's block gave it its dual.
                     recorders.thread.lost_duals[buffer] = cause
                     _publish(buffer)
+
+
+def lose_dual(buffer: Buffer, cause: Cause) -> None:
+    """Refuse to show a buffer's `dual` until the buffer is overwritten, or the thread's next block begins."""
+    with write_hooks.lock:
+        recorders.thread.lost_duals[buffer] = cause
+        _publish(buffer)
+
+
+class InnerDuals(write_hooks.WriteHook):
+    """The duals that a block of forward mode leaves inside another, which has tangents of its own.
+
+    They show for the buffers that the inner block wrote or had tangents for, until those are written again.
+    """
+
+    needs_contents = False
+
+    def __init__(
+        self,
+        tangents: Mapping[Buffer, Buffer | None],
+        written: Iterable[Buffer],
+        lost: Mapping[Buffer, Cause],
+    ) -> None:
+        self.tangents = weakref.WeakKeyDictionary(dict.fromkeys(written) | dict(tangents))
+        self.lost = weakref.WeakKeyDictionary(lost)
+        with write_hooks.lock:
+            for buffer in (*self.tangents, *self.lost):
+                write_hooks.attach(buffer, self)
+
+    def has(self, buffer: Buffer) -> bool:
+        return buffer in self.tangents or buffer in self.lost
+
+    def dual(self, buffer: Buffer) -> Buffer | None:
+        if cause := self.lost.get(buffer):
+            raise cause.error()
+        return self.tangents[buffer]
+
+    def before_write(self, view: View, command: object, position: int) -> None:
+        buffer = view.buffer
+        if view.is_whole() or (self.tangents.get(buffer) is None and buffer not in self.lost):
+            self.tangents.pop(buffer, None)
+            self.lost.pop(buffer, None)
+            write_hooks.detach(buffer, self)
+        else:
+            self.lost[buffer] = _PARTLY_ENDED
 
 
 class HiddenDuals:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kerngrad.arrays import hostdata
+from kerngrad.arrays import conversions, hostdata
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
-from kerngrad.autograd.duals import PublishDuals, WithdrawDuals
+from kerngrad.autograd.duals import InnerDuals, PublishDuals, WithdrawDuals
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import StructType
-from kerngrad.runtime import recorders, untracked
-from kerngrad.runtime.monitor import blocks
+from kerngrad.runtime import recorders, tracked
 
 
 class FwdMode:
@@ -26,6 +26,8 @@ class FwdMode:
         with kg.FwdMode(param=x, seed=direction):
             simulate[n](x, y)
         y.dual
+
+    It may be opened inside a `Tape` or another `FwdMode`, which then differentiates its duals.
 
     Args:
         loss: the array or arrays of interest. Every array gets its `dual`, so this changes nothing.
@@ -51,32 +53,51 @@ class FwdMode:
                 raise TypeError(
                     f"`param` must be a kg.Array that holds floats, or a list of them, not {describe(each)}"
                 )
-        with recorders.paused():
-            self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
+        # An outer block records the copy, so that it can differentiate by a seed too.
+        self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
         self._clear_gradients = clear_gradients
         self._recorder: TangentRecorder | None = None
         self._entered = False
 
     def __enter__(self) -> FwdMode:
-        recorders.refuse_nesting()
+        outer, inherits = recorders.enclosing_block(), not self._clear_gradients
         if self._entered:
             raise GradientError("this FwdMode has been entered before", hint="Make a new kg.FwdMode(...).")
         self._entered = True
-        recorders.submit_untracked(WithdrawDuals(self._clear_gradients))
-        self._recorder = TangentRecorder(inherits=not self._clear_gradients)
-        if not self._clear_gradients:
-            self._recorder.monitor.lost.update(recorders.thread.lost_duals)
-        recorders.thread.lost_duals.clear()
-        set_tangents(self._recorder, self._parameters, self._seeds)
-        blocks.enter(self._recorder)
-        recorders.thread.block, self._parameters, self._seeds = self._recorder, [], []
+        if around := _forward_mode_around(outer):
+            recorder, earlier, around.inner_duals = TangentRecorder(outer), around.inner_duals, None
+            recorder.written = weakref.WeakSet()
+            if inherits and earlier:
+                recorder.duals.update({buffer: dual for buffer, dual in earlier.tangents.items() if dual})
+                recorder.monitor.lost.update(earlier.lost)
+        else:
+            recorders.submit_untracked(WithdrawDuals(self._clear_gradients))
+            recorder = TangentRecorder(outer, inherits)
+            if inherits:
+                recorder.monitor.lost.update(recorders.thread.lost_duals)
+            recorders.thread.lost_duals.clear()
+        with recorders.recorded_by(outer, no_grad=False):
+            set_tangents(recorder, self._parameters, self._seeds)
+        recorders.enter(recorder)
+        self._recorder, self._parameters, self._seeds = recorder, [], []
         return self
 
     def __exit__(self, *_: object) -> None:
         assert self._recorder is not None
-        recorders.thread.block, recorder, self._recorder = None, self._recorder, None
-        blocks.leave(recorder)
-        recorders.submit_untracked(PublishDuals(recorder.duals, recorder.monitor.losses()))
+        recorder, self._recorder = self._recorder, None
+        recorders.leave(recorder)
+        lost = recorder.monitor.losses()
+        if around := _forward_mode_around(recorders.thread.block):
+            around.inner_duals = InnerDuals(recorder.duals, recorder.written or (), lost)
+        else:
+            recorders.submit_untracked(PublishDuals(recorder.duals, lost))
+
+
+def _forward_mode_around(block: recorders.BlockRecorder | None) -> TangentRecorder | None:
+    """The innermost recorder of forward mode in a chain."""
+    return (
+        next((each for each in block.chain() if isinstance(each, TangentRecorder)), None) if block else None
+    )
 
 
 def set_tangents(recorder: TangentRecorder, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
@@ -92,7 +113,7 @@ def seeds_for(parameters: Sequence[Array], given: Any, name: str) -> list[Array]
     seeds = [zeros_like(parameter) for parameter in parameters]
     if given is None:
         first = float_views(seeds[0])[0].buffer
-        untracked.fill(first.flat(0, min(first.nbytes, first.scalar.numpy.itemsize)), np.ones(()))
+        tracked.fill(first.flat(0, min(first.nbytes, first.scalar.numpy.itemsize)), np.ones(()))
         return seeds
     if not isinstance(given, list | tuple | np.ndarray) or len(given) != len(seeds):
         raise ValueError(
@@ -119,4 +140,6 @@ def _reshaped(data: Any, seed: Array) -> Any:
         return data
     if len(found) > 1 or math.prod(found) != math.prod(wanted) or isinstance(seed.dtype, StructType):
         raise ValueError(f"it has shape {found}")
+    if isinstance(data, Array) and conversions.is_live(data):
+        return data.copy().reshape(wanted)
     return np.reshape(np.asarray(data), wanted)

@@ -1,7 +1,7 @@
 """Derivatives of Python functions of arrays. Unlike `Tape` and `FwdMode`, these leave no trace on arrays.
 
-They go by the arrays that they are given, not by `requires_grad`, and touch no `grad` or `dual`. Call
-them inside `recorders.hidden()`.
+They go by the arrays that they are given, not by `requires_grad`, and touch no `grad` or `dual`. They nest
+in the thread's open blocks, unless they are made and called inside `recorders.hidden()`.
 """
 
 from __future__ import annotations
@@ -14,30 +14,25 @@ from typing import Any
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
+from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import BackwardPass
-from kerngrad.autograd.checkpointing import CheckpointingRecorder
 from kerngrad.autograd.duals import HiddenDuals
 from kerngrad.autograd.forward import seeds_for
-from kerngrad.autograd.nesting import nested_call
-from kerngrad.autograd.recorder import TapeRecorder
+from kerngrad.autograd.nested_tape import NestedTapeRecorder, tape_recorder
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.types import ScalarType
-from kerngrad.runtime import recorders, tracked
+from kerngrad.runtime import recorders, tracked, untracked
 from kerngrad.runtime.memory import View
-from kerngrad.runtime.monitor import Cause
-from kerngrad.runtime.snapshots import Snapshots
-
-_SECOND_ORDER = Cause(
-    "kg.hvp computed this array from one that carries a derivative, which the block has not seen",
-    "Take kg.detach(...) of it for a constant, or use kg.grad in a kernel, which every mode differentiates.",
-)
 
 
 class Pullback:
-    """Reverse mode by what `inputs` hold now. Run code inside `recording()`, and then call it with seeds."""
+    """Reverse mode by what `inputs` hold now. Run code inside `recording()`, and then call it with seeds.
+
+    A block that is open now, and still is at a call, differentiates the gradients, also by the seeds.
+    """
 
     def __init__(self, inputs: Sequence[Array], checkpoint: bool = False) -> None:
-        self.recorder = (CheckpointingRecorder if checkpoint else TapeRecorder)(uses_requires_grad=False)
+        self.recorder = tape_recorder(checkpoint, uses_requires_grad=False)
         self._inputs = inputs
         for buffer in dict.fromkeys(view.buffer for array in inputs for view in float_views(array)):
             self.recorder.add_parameter(buffer)
@@ -66,10 +61,22 @@ class Pullback:
 
     def run(self, seeds: Sequence[tuple[View, View]], retain: bool = True) -> Callable[[View], View]:
         """One backward pass. The result maps a view of an input to its gradient."""
-        backward = BackwardPass(seeds)
-        self.recorder.reverse(backward, retain)
-        self.recorder.note_gradients([view for view, _ in seeds], [*backward.gradients.values()], retain)
-        return lambda view: view.on(backward.gradient(view.buffer))
+        recorder = self.recorder
+        if isinstance(recorder, NestedTapeRecorder):
+            found = recorder.gradients(seeds)
+            if not retain:
+                recorder.close()
+        else:
+            recorder.reverse(backward := BackwardPass(seeds), retain)
+            found = backward.gradients
+        recorder.note_gradients([view for view, _ in seeds], [*found.values()], retain)
+
+        def gradient(view: View) -> View:
+            if view.buffer not in found:
+                found[view.buffer] = untracked.zeros_like(view.buffer)
+            return view.on(found[view.buffer])
+
+        return gradient
 
 
 class Pushforward:
@@ -78,7 +85,11 @@ class Pushforward:
     def __init__(
         self, seeds: Sequence[tuple[View, View | None]], outer: recorders.BlockRecorder | None = None
     ) -> None:
-        """A view with no seed is active all the same, so that the same code serves other seeds."""
+        """A view with no seed is active all the same, so that the same code serves other seeds.
+
+        `outer` differentiates the tangents, also by the seeds. By default it is the block that is open now.
+        """
+        outer = outer or recorders.thread.block
         self.recorder = TangentRecorder(outer)
         for view, seed in seeds:
             self.recorder.monitor.expect(view.buffer)
@@ -92,6 +103,7 @@ class Pushforward:
 
     def __call__(self, output: Array) -> Array:
         """The tangent of an array, as a view."""
+        self.recorder.inner_duals = None  # The function may have had a FwdMode of its own.
         with self.recording():
             return output.dual
 
@@ -103,16 +115,20 @@ class Pushforward:
 
 @contextlib.contextmanager
 def restoring(values: Any) -> Iterator[None]:
-    """At the end of the block, put back what the arrays in a structure hold, and their duals."""
+    """At the end of the block, put back what the arrays in a structure hold, with their derivatives."""
     views = [view for array in arrays_in(values) for view in array.views]
-    snapshots = Snapshots(view for view in views if view.buffer.writable and not view.layout.overlapping)
+    kept = {(v.buffer, v.descriptor): v for v in views if v.buffer.writable and not v.layout.overlapping}
+    with recorders.recorded_by(recorders.thread.block, no_grad=False):
+        copies = [(view, buffers.dense_copy(view)) for view in kept.values()]
     duals = HiddenDuals()
     for view in views:
         duals.hide(view.buffer)
     try:
         yield
     finally:
-        snapshots.restore(tracked.copy)
+        with recorders.recorded_by(recorders.thread.block, no_grad=False):
+            for view, contents in copies:
+                tracked.copy(view, contents)
         duals.reveal()
 
 
@@ -120,7 +136,7 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
     """The Hessian of `fn(*inputs)` times `vectors`, as one array for each array of floats in `inputs`.
 
     `fn` launches kernels and returns an array of one element. It may overwrite `inputs`, which are restored.
-    `vectors` has one entry for each array of floats in `inputs`.
+    `vectors` has one entry for each array of floats in `inputs`. An open block differentiates the result.
     """
     if not isinstance(inputs, list | tuple):
         inputs, vectors = (
@@ -134,9 +150,9 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
             (v, [a for a in arrays_in(x) if float_views(a)]) for v, x in zip(vectors, inputs, strict=True)
         ]
         vectors = [each for v, found in pairs if found for each in (arrays_in(v) if len(found) > 1 else [v])]
-    with nested_call(_SECOND_ORDER) as call, recorders.hidden(), restoring(inputs):
-        pullback = Pullback(parameters)
+    with recorders.hidden() if recorders.thread.no_grad else contextlib.nullcontext(), restoring(inputs):
         seeds = [view for seed in seeds_for(parameters, vectors, "vectors") for view in float_views(seed)]
+        pullback = Pullback(parameters)
         views = [view for array in parameters for view in float_views(array)]
         # Backward, so that where inputs overlap the first one's vector counts, as in FwdMode.
         push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.recorder)
@@ -149,6 +165,4 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
         one = zeros_like(loss)
         one.fill(1)
         # The gradient of the slope along `vectors` is the product, since a Hessian is symmetric.
-        products = pullback([(push(loss), one)], retain=False)
-        call.lost = set(call.reached) - {view.buffer for array in arrays_in(inputs) for view in array.views}
-        return products
+        return pullback([(push(loss), one)], retain=False)

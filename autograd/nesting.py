@@ -1,4 +1,4 @@
-"""Calls of `kg.hvp`, `kg.jacobian` and the like inside an open block, which records nothing of them.
+"""Calls of `kg.jacobian` and the like inside an open block, which records nothing of them.
 
 What such a call leaves in arrays may depend on live ones, and would then lack its derivative. So the block's
 monitor follows the call as it follows another thread, and the call says which of those arrays are lost.
@@ -12,7 +12,7 @@ from collections.abc import Iterator, MutableSet
 
 from kerngrad.runtime import recorders
 from kerngrad.runtime.memory import Buffer
-from kerngrad.runtime.monitor import Cause, Monitor, blocks
+from kerngrad.runtime.monitor import Cause, blocks
 
 
 class NestedCall:
@@ -27,18 +27,17 @@ class NestedCall:
 
 @contextlib.contextmanager
 def nested_call(cause: Cause) -> Iterator[NestedCall]:
-    """Monitor a call inside the open block, if any. At its end, the block loses `lost` with `cause`."""
-    call, recorder = NestedCall(), recorders.thread.block
-    if recorder is None or recorders.thread.no_grad:
-        yield call
-        return
-    monitor: Monitor = recorder.monitor
-    monitor.nested = call.reached
+    """Monitor a call inside the open blocks, if any. At its end, they lose `lost` with `cause`."""
+    call = NestedCall()
+    monitors = [] if recorders.thread.no_grad else [each.monitor for each in recorders.block_recorders()]
+    for monitor in monitors:
+        monitor.nested = call.reached
     blocks.update()
     try:
         yield call
     finally:
-        monitor.nested = None
-        for buffer in call.lost:
-            monitor.lose(buffer, cause)
+        for monitor in monitors:
+            monitor.nested = None
+            for buffer in call.lost:
+                monitor.lose(buffer, cause)
         blocks.update()

@@ -90,6 +90,24 @@ class WatchNode(Node):
             untracked.add(self.view.on(cotangents.gradient(buffer)), cotangents.shadow(self.view))
 
 
+class PerturbationNode(Node):
+    """Marks zeros that an inner tape's replays add to a watched view. Their cotangents go to its gradient."""
+
+    __slots__ = ("view", "zeros")
+
+    def __init__(self, view: View, zeros: View, killed: Sequence[Buffer]) -> None:
+        self.view, self.zeros, self.killed = view, zeros, killed
+
+    def plan(self, needed: set[Buffer]) -> bool:
+        return self.zeros.buffer in needed
+
+    def views(self) -> Sequence[View]:
+        return [self.view, self.zeros]
+
+    def reverse(self, cotangents: Cotangents) -> None:
+        untracked.add(self.view.on(cotangents.gradient(self.view.buffer)), cotangents.shadow(self.zeros))
+
+
 class WriteNode(Node):
     """A `Copy` of `source` that carries a derivative, or with no source a write of constants."""
 

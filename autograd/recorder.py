@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, select_adjoints
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.loss_updates import LossUpdates
-from kerngrad.autograd.nodes import HostCall, InactiveLaunch, LaunchNode, Node, WatchNode, WriteNode
+from kerngrad.autograd.nodes import (
+    HostCall,
+    InactiveLaunch,
+    LaunchNode,
+    Node,
+    PerturbationNode,
+    WatchNode,
+    WriteNode,
+)
 from kerngrad.autograd.residuals import run_augmented
 from kerngrad.autograd.restored import RestoredMemory, Saved
 from kerngrad.autograd.taint import recover_lost
@@ -23,11 +31,11 @@ from kerngrad.runtime.commands import Alloc, Command, Copy, Fill
 from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, Device, View
 from kerngrad.runtime.monitor import Cause, MemoryUse, blocks
-from kerngrad.runtime.recorders import BlockRecorder, thread
+from kerngrad.runtime.recorders import BlockRecorder, paused, thread
 
 _GRADIENT = Cause(
-    "this is a gradient that backward has found inside the block, which cannot differentiate it again",
-    "For second derivatives, use kg.grad or kg.hvp. For a constant, take kg.detach(...) of it.",
+    "this is a gradient that a tape has found inside its own block, which cannot differentiate it again",
+    "Open a second tape around this one, to differentiate it. For a constant, take kg.detach(...) of it.",
 )
 
 
@@ -40,6 +48,8 @@ class TapeRecorder(BlockRecorder):
         parameters: the buffers with `requires_grad`, each watched from where the tape first saw it.
         overwritten: the varied buffers that a node writes.
     """
+
+    differentiates = True
 
     def __init__(self, uses_requires_grad: bool = True) -> None:
         super().__init__()
@@ -66,6 +76,10 @@ class TapeRecorder(BlockRecorder):
 
     def nodes(self) -> list[Node]:
         return [entry for entry in self.entries if isinstance(entry, Node)]
+
+    def buffers(self) -> Iterable[Buffer]:
+        """The buffers that the tape's gradients may depend on."""
+        return {view.buffer for node in self.nodes() for view in node.views()}
 
     def _append(self, node: Node) -> None:
         self.entries.append(node)
@@ -189,6 +203,10 @@ class TapeRecorder(BlockRecorder):
         self._latest[key] = node
         return node
 
+    def watch_perturbation(self, view: View, zeros: View) -> None:
+        """Add to a view's gradient that of the zeros which an inner tape's replays add to the view."""
+        self._append(PerturbationNode(view, zeros, self._vary(zeros.buffer)))
+
     def _vary(self, buffer: Buffer) -> list[Buffer]:
         """Mark a buffer as varied, and give a node's `killed`: the buffer, unless it was varied already."""
         killed = [] if buffer in self.varied else [buffer]
@@ -273,7 +291,7 @@ class TapeRecorder(BlockRecorder):
         """Tell the open blocks of gradients, whose dependence on the seeded arrays none has recorded."""
         if not blocks.open:
             return
-        with tracked.monitored(MemoryUse(seeded, (), lambda _: gradients)):
+        with paused(), tracked.monitored(MemoryUse(seeded, (), lambda _: gradients)):
             for gradient in gradients if retain and self in blocks.open else ():
                 self.monitor.lose(gradient, _GRADIENT)
 

@@ -17,7 +17,7 @@ from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
-from kerngrad.runtime.write_hooks import lock
+from kerngrad.runtime.write_hooks import count_readers, lock
 
 
 class ByteRanges:
@@ -169,7 +169,7 @@ class SegmentedUndoLog(UndoLog):
         for position, segment in enumerate(self.segments):
             for buffer in [b for b in segment.held if b.is_dropped() and not b.foreign]:
                 later = (self.segments[n] for n in range(position + 1, len(self.segments)))
-                if len(buffer.hooks or ()) <= 1 and not any(buffer in each.used for each in later):
+                if count_readers(buffer) <= 1 and not any(buffer in each.used for each in later):
                     buffer.owner = None
                     segment.held.remove(buffer)
 

@@ -1,6 +1,6 @@
 """Forward mode's recorder. It rewrites each command into commands that also update tangents.
 
-Those are ordinary launches, fills and copies, so a tape beneath the recorder can differentiate them again.
+Those are ordinary launches, fills and copies, so the blocks around this one can differentiate them again.
 """
 
 from __future__ import annotations
@@ -9,11 +9,12 @@ import weakref
 
 import numpy as np
 
+from kerngrad.autograd.duals import InnerDuals
 from kerngrad.autograd.nodes import HostCall
 from kerngrad.autograd.taint import recover_lost
 from kerngrad.autograd.tangents import launch_with_tangents
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.runtime import recorders, tracked, untracked
+from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.commands import Alloc, Command, Copy, Fill
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.recorders import BlockRecorder
@@ -25,16 +26,27 @@ class TangentRecorder(BlockRecorder):
     """The recorder of one block of forward mode, which holds the tangent of each buffer.
 
     Args:
-        outer: the tape that records what this does, if any.
+        outer: the block that records what this does, if any.
         inherits: whether the duals that earlier blocks left count.
+        is_private: whether no array will refer to a tangent, which may then be freed with its value.
+
+    Attributes:
+        inner_duals: what the last block of forward mode inside this one left, which `dual` shows first.
     """
 
-    def __init__(self, outer: BlockRecorder | None = None, inherits: bool = False) -> None:
+    differentiates = True
+
+    def __init__(
+        self, outer: BlockRecorder | None = None, inherits: bool = False, is_private: bool = False
+    ) -> None:
         super().__init__(outer)
         self.duals: weakref.WeakKeyDictionary[Buffer, Buffer | None] = weakref.WeakKeyDictionary()
         """Each buffer's tangent. It is None for integers that may hold the bits of floats with tangents."""
-        self._inherits = inherits
-        self.tangent_order = 1 if outer is None else 2
+        self._inherits, self._is_private = inherits, is_private
+        self.tangent_order = 2 if outer and any(each.differentiates for each in outer.chain()) else 1
+        self.inner_duals: InnerDuals | None = None
+        self.written: weakref.WeakSet[Buffer] | None = None
+        """The buffers that the block has written, if an outer block of forward mode has to know."""
         self._unused: dict[Buffer, list[tuple[View, View]]] = {}
         """The parameters that nothing has read yet, each with its seed."""
         self._cleared: set[int] = set()
@@ -54,6 +66,8 @@ class TangentRecorder(BlockRecorder):
         return buffer in self.duals
 
     def dual(self, view: View) -> Buffer | None:
+        if self.inner_duals is not None and self.inner_duals.has(view.buffer):
+            return self.inner_duals.dual(view.buffer)
         self.monitor.check(view)
         self._cleared.discard(id(view.buffer))
         return self.duals[view.buffer] if self._has_dual(view.buffer) else None
@@ -61,7 +75,9 @@ class TangentRecorder(BlockRecorder):
     def tangent(self, view: View) -> View:
         """The tangent of a view of floats, which is allocated if it has none."""
         if not self._has_dual(view.buffer):
-            self.duals[view.buffer] = untracked.zeros_like(view.buffer)
+            with recorders.recorded_by(self.outer):
+                zeros = self.duals[view.buffer] = tracked.allocate_like(view.buffer, zero=True)
+            zeros.user = view.buffer.user if self._is_private else None
         self._cleared.discard(id(view.buffer))
         dual = self.duals[view.buffer]
         assert dual is not None
@@ -86,6 +102,8 @@ class TangentRecorder(BlockRecorder):
     # Commands
 
     def handle(self, command: Command) -> None:
+        if self.written is not None:
+            self.written.update([view.buffer for view in command.writes])
         if isinstance(command, KernelLaunch):
             self._launch(command)
         elif isinstance(command, Fill):
@@ -95,7 +113,8 @@ class TangentRecorder(BlockRecorder):
             self.pass_on(command)
             self._copy_tangents(command.target, command.source)
         elif isinstance(command, HostCall):
-            command.push_tangents(self.tangent)
+            with recorders.recorded_by(self.outer):
+                command.push_tangents(self.tangent)
         elif isinstance(command, Alloc):
             self.pass_on(command)  # A tangent is allocated when something is written to it.
         else:

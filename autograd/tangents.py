@@ -24,7 +24,7 @@ def launch_with_tangents(
     Args:
         active: the arrays that have tangents.
         tangent_of: gives the tangent of a view of floats, which it allocates if there is none.
-        order: 2 if a tape will differentiate these commands, and otherwise 1.
+        order: 2 if an outer block will differentiate these commands, and otherwise 1.
     """
     cache, key = launch.bound.autograd_cache, (active, launch.disjoint(), order)
     if key not in cache:

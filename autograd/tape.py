@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from kerngrad.arrays.array import Array, allocate
+from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
+from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import BackwardPass, accumulate_grads
-from kerngrad.autograd.checkpointing import CheckpointingRecorder
+from kerngrad.autograd.inner_gradients import accumulate_in_block, lose_gradients, unaware_blocks
+from kerngrad.autograd.nested_tape import NestedTapeRecorder, tape_recorder
 from kerngrad.autograd.nodes import is_finite
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.report import summary
 from kerngrad.autograd.retention import retained_by
-from kerngrad.language.errors import GradientError
+from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.language.types import ScalarType
 from kerngrad.runtime import recorders, tracked
-from kerngrad.runtime.memory import View
-from kerngrad.runtime.monitor import blocks
+from kerngrad.runtime.memory import Buffer, View
+
+Seeds = list[tuple[View, View]]
+"""Views of the forward pass, each with its cotangents."""
 
 _lock = threading.RLock()
 """Held while gradients change, since the tapes of several threads may share an input."""
@@ -33,6 +39,8 @@ class Tape:
         with kg.Tape() as tape:
             simulate[n](x, loss)
         tape.backward(loss)
+
+    It may be opened inside another `Tape` or a `FwdMode`, which then differentiates its gradients.
 
     Args:
         loss: if given, it is zeroed on entry, and `backward(loss)` runs when the block ends cleanly.
@@ -55,28 +63,24 @@ class Tape:
         """The views whose gradients `zero` clears once the recorder is gone."""
 
     def __enter__(self) -> Tape:
-        recorders.refuse_nesting()
         if self._recorder is not None:
             raise GradientError("this tape already holds a recording", hint="Make a new kg.Tape().")
+        recorder = tape_recorder(self._checkpoint)
         if self._loss is not None:
             self._loss.fill(0)
-        self._recorder = recorders.thread.block = (
-            CheckpointingRecorder() if self._checkpoint else TapeRecorder()
-        )
-        self._open.append(self._recorder)
-        blocks.enter(self._recorder)
-        self._watched = []
+        self._recorder, self._watched = recorder, []
+        self._open.append(recorder)
+        recorders.enter(recorder)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        recorders.thread.block = None
-        blocks.leave(self._open.pop())
+        recorders.leave(self._open.pop())
         if self._loss is None and self._recorder:
             self._recorder.await_backward()
         if self._loss is not None:
             try:
                 if kind is None:
-                    self._run(_seeds(self._loss, None), retain=False, replace=self._clear_gradients)
+                    self._backward(self._seeds(self._loss, None), False, replace=self._clear_gradients)
             finally:
                 if self._recorder:
                     self._recorder.close()
@@ -90,7 +94,8 @@ class Tape:
     def watch(self, *arrays: Array) -> None:
         """Ask for the derivative with respect to what the arrays hold now. It goes to their `grad`."""
         recorder = self._recorder
-        if recorder is None or recorders.thread.block is not recorder:
+        chain = list(recorders.block_recorders())
+        if recorder is None or recorder not in chain:
             raise GradientError("watch() must be called inside the tape's block")
         for array in arrays:
             if not isinstance(array, Array) or not (views := float_views(array)):
@@ -98,6 +103,9 @@ class Tape:
             for view in views:
                 if not view.buffer.requires_grad:
                     recorder.watch(view)
+                    for inner in chain[: chain.index(recorder)]:
+                        if isinstance(inner, NestedTapeRecorder):
+                            inner.note_outer_watch(recorder, view)
                     tracked.gradient(view.buffer)
                 elif not recorder.use(view.buffer) or view.buffer in recorder.overwritten:
                     raise GradientError(
@@ -121,34 +129,82 @@ class Tape:
             check_nan: if a gradient would be NaN or infinite, raise `kg.GradientError` with the kernel, line
                 and thread where that began. The gradients and the recording then stay as they were.
         """
-        with recorders.paused():
-            seeds = _seeds(loss, grads)
-            if loss is not None:
-                self._recording().check_loss(loss.views[0])
-            self._run(seeds, retain_graph, replace=False, check_nan=check_nan)
+        self._backward(self._seeds(loss, grads), retain_graph, False, check_nan, grads)
+
+    def gradient(self, loss: Array, sources: Sequence[Array], retain_graph: bool = False) -> list[Array]:
+        """The gradient of `loss` by each source, as new arrays. No `grad` changes.
+
+        A block that is open around the tape's own differentiates them in turn.
+
+        Args:
+            loss: an array of one element.
+            sources: a list of arrays that have `requires_grad` or were watched. An unused one gets zeros.
+            retain_graph: keep the recording, so that it can be asked again.
+        """
+        _check_loss(loss)
+        wanted = self._check_sources(sources)
+        seeds = self._checked(self._seeds(loss, None))
+        recorder = self._recording()
+        missing = unaware_blocks(recorder)
+        found = self._gradients(seeds, retain_graph, False, wanted)
+        with _recorded_if_nested(recorder):
+            results = [zeros_like(source) for source in sources]
+            for source, result in zip(sources, results, strict=True):
+                for view, target in zip(float_views(source), float_views(result), strict=True):
+                    if view.buffer in found:
+                        buffers.copy(target, view.on(found[view.buffer]))
+        gradients = [view.buffer for result in results for view in float_views(result)]
+        recorder.note_gradients([view for view, _ in seeds], gradients, retain_graph)
+        lose_gradients(missing, gradients)
+        return results
 
     def zero(self) -> None:
         """Clear the gradients of the arrays that this tape differentiates by."""
-        with recorders.paused(), _lock:
+        with _lock:
             for view in self._watched if self._recorder is None else [w.view for w in self._recorder.watches]:
                 tracked.zero_gradient(view)
 
     def summary(self) -> str:
         """A table of the launches, with what the tape has saved for each and why. Ask before `backward`."""
-        return summary(self._recording())
+        recorder = self._recording()
+        return summary(
+            recorder.as_plain_tape([])[0] if isinstance(recorder, NestedTapeRecorder) else recorder
+        )
 
     def _recording(self) -> TapeRecorder:
         if self._recorder is None:
             raise GradientError(
-                "this tape holds no recording: it was never entered, or backward has freed it",
-                hint="To use the tape again after backward, pass retain_graph=True.",
+                "this tape holds no recording: it was never entered, or backward or gradient has freed it",
+                hint="To use the tape again afterwards, pass retain_graph=True.",
             )
         return self._recorder
 
-    def _run(
-        self, seeds: list[tuple[View, View]], retain: bool, replace: bool, check_nan: bool = False
-    ) -> None:
-        """Run one backward pass, and add its gradients to the user's, or `replace` those."""
+    def _check_sources(self, sources: object) -> set[Buffer]:
+        """Refuse sources that the tape does not differentiate by, and give the buffers of their floats."""
+        if not isinstance(sources, list | tuple):
+            raise TypeError(f"`sources` must be a list of arrays, as in [x], not {describe(sources)}")
+        watched, wanted = {watch.view.buffer for watch in self._recording().watches}, set[Buffer]()
+        for n, source in enumerate(sources):
+            if not isinstance(source, Array) or not (views := float_views(source)):
+                raise TypeError(f"sources[{n}] must be a kg.Array that holds floats, not {describe(source)}")
+            if not all(view.buffer.requires_grad or view.buffer in watched for view in views):
+                raise GradientError(
+                    f"the tape has not followed sources[{n}], which has no requires_grad",
+                    [calling_frame()],
+                    "Set requires_grad before the block uses it, or call tape.watch(...) on it in the block.",
+                )
+            wanted.update([view.buffer for view in views])
+        return wanted
+
+    def _seeds(self, loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
+        with _recorded_if_nested(self._recorder):
+            seeds = _seeds(loss, grads)
+        if loss is not None:
+            self._recording().check_loss(loss.views[0])
+        return seeds
+
+    def _checked(self, seeds: Seeds) -> Seeds:
+        """The seeds of the arrays that have a derivative. It raises if there are none, or if one is lost."""
         recorder = self._recording()
         recorder.check_success()
         for view, _ in seeds:
@@ -159,25 +215,53 @@ class Tape:
             if self._loss is not None:
                 hint += " There, add to the loss with +=, since = makes a new array."
             raise GradientError("the loss does not depend on any array with requires_grad", hint=hint)
-        recorder.plan([view for view, _ in seeds])
+        return seeds
+
+    def _backward(
+        self,
+        seeds: Seeds,
+        retain: bool,
+        replace: bool,
+        check_nan: bool = False,
+        grads: Mapping[Array, Any] | None = None,
+    ) -> None:
+        """Run one backward pass, and add its gradients to the user's, or `replace` those."""
+        seeds, recorder = self._checked(seeds), self._recording()
+        missing = unaware_blocks(recorder, grads)
         with _lock:
-            backward = BackwardPass(seeds)
-            if check_nan:
-                recorder.reverse(backward, retain=True)
-                if not all(is_finite(found.whole()) for found in backward.gradients.values()):
-                    _locate_non_finite(recorder, seeds)
-                if not retain:
-                    self._forget()
-                    recorder.close()
+            found = self._gradients(seeds, retain, check_nan)
+            cleared = [watch.view for watch in recorder.watches] if replace else ()
+            if recorders.thread.block is None:
+                accumulate_grads(found, cleared)
             else:
+                accumulate_in_block(found, cleared)
+            gradients = [buffer.grad for buffer in found if buffer.grad]
+            recorder.note_gradients([view for view, _ in seeds], gradients, retain)
+        lose_gradients(missing, gradients)
+
+    def _gradients(
+        self, seeds: Seeds, retain: bool, check_nan: bool, wanted: set[Buffer] | None = None
+    ) -> dict[Buffer, Buffer]:
+        """The gradient of each watched buffer that has one. Those that are not `wanted` may be left out."""
+        recorder = self._recording()
+        if isinstance(recorder, NestedTapeRecorder):
+            if check_nan:
+                _finite_gradients(*recorder.as_plain_tape(seeds))
+            found = recorder.gradients(seeds, wanted)
+        elif check_nan:
+            found = _finite_gradients(recorder, seeds)
+        else:
+            with recorders.paused():
+                recorder.plan([view for view, _ in seeds])
+                backward = BackwardPass(seeds)
                 if not retain:
                     self._forget()
                 recorder.reverse(backward, retain)
-            accumulate_grads(
-                backward.gradients, [watch.view for watch in recorder.watches] if replace else ()
-            )
-            gradients = [buffer.grad for buffer in backward.gradients if buffer.grad]
-            recorder.note_gradients([view for view, _ in seeds], gradients, retain)
+            return backward.gradients
+        if not retain:
+            self._forget()
+            recorder.close()
+        return found
 
     def _forget(self) -> None:
         """Drop the recorder, and keep only the views that it watched."""
@@ -185,7 +269,22 @@ class Tape:
             self._watched, self._recorder = [watch.view for watch in recorder.watches], None
 
 
-def _locate_non_finite(recorder: TapeRecorder, seeds: list[tuple[View, View]]) -> NoReturn:
+def _recorded_if_nested(recorder: TapeRecorder | None) -> contextlib.AbstractContextManager[None]:
+    """A context for work on a tape's seeds and gradients, which is recorded only if that is nested."""
+    return contextlib.nullcontext() if isinstance(recorder, NestedTapeRecorder) else recorders.paused()
+
+
+def _finite_gradients(recorder: TapeRecorder, seeds: Seeds) -> dict[Buffer, Buffer]:
+    """The gradients of a backward pass that keeps the recording. It raises unless they are all finite."""
+    with recorders.paused():
+        recorder.plan([view for view, _ in seeds])
+        recorder.reverse(backward := BackwardPass(seeds), retain=True)
+        if not all(is_finite(found.whole()) for found in backward.gradients.values()):
+            _locate_non_finite(recorder, seeds)
+    return backward.gradients
+
+
+def _locate_non_finite(recorder: TapeRecorder, seeds: Seeds) -> NoReturn:
     """Raise where a derivative stops being finite, by a backward pass whose adjoints check each value."""
     if not all(is_finite(seed) for _, seed in seeds):
         raise GradientError("a seed in `grads` is NaN or infinite")
@@ -196,7 +295,7 @@ def _locate_non_finite(recorder: TapeRecorder, seeds: list[tuple[View, View]]) -
     )
 
 
-def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> list[tuple[View, View]]:
+def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
     """Each seeded view of floats, with a copy of its seed."""
     if loss is None and not grads:
         raise TypeError("backward needs a loss, or seeds as grads={array: seed}")
@@ -204,7 +303,7 @@ def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> list[tuple[
     if loss is not None:
         _check_loss(loss)
         pairs.append((loss, 1.0))
-    seeds: list[tuple[View, View]] = []
+    seeds: Seeds = []
     for array, data in pairs:
         if not isinstance(array, Array) or not float_views(array):
             raise TypeError(f"only a kg.Array that holds floats can have a seed, not {describe(array)}")

@@ -281,6 +281,13 @@ def _key_in_memory(request: r.KeyInMemory, compiler: Compiler) -> tuple[ModuleOp
     return module, None
 
 
+@_handles_derivation(r.Quiet)
+def _quiet(request: r.Quiet, compiler: Compiler) -> tuple[ModuleOp, None]:
+    module = compiler.source.clone()
+    pipelines.run("drop-prints", module)
+    return module, None
+
+
 @_handles_derivation(r.OnGrids)
 def _on_grids(request: r.OnGrids, compiler: Compiler) -> tuple[ModuleOp, bool]:
     return sparse.lower_grids(compiler.source.clone(), request.arguments, request.mode)

@@ -72,6 +72,16 @@ def launch(
         recorder.handle(command)
 
 
+def with_program(launch: KernelLaunch, program: Program[Any]) -> KernelLaunch:
+    """The launch, with the same arguments and random key, of a program that was derived from its own."""
+    dim, views = launch.dim, launch.views
+    key, plain = program.classify(dim, views)
+    if placement := None if plain else placement_of(views) or None:
+        key += (placement,)
+    bound = program.bound_launches.get(key) or _bind(program, key, dim, views, placement, False)
+    return KernelLaunch(program, bound, views, launch.scalars)
+
+
 def _bind(
     program: Program[Any],
     key: tuple[object, ...],

@@ -38,8 +38,9 @@ def _submit(launch: KernelLaunch) -> None:
         active = tuple([n for n, view in enumerate(launch.views) if view.buffer in sources])
         return [launch.views[n].buffer for n in launch.receivers(active)]
 
-    if block is not None and block.monitor.lost:
-        block.recover(launch)
+    for recorder in recorders.block_recorders():
+        if recorder.monitor.lost:
+            recorder.recover(launch)
     reads = [view for view in _accessed(launch, analyses.reads) if not recorders.is_constant(view.buffer)]
     with tracked.monitored(MemoryUse(reads, _accessed(launch, analyses.writes), receivers, command=launch)):
         recorders.submit(launch)

@@ -52,7 +52,7 @@ def check(launch: KernelLaunch, placement: object, thorough: bool) -> None:
         proof := analyses.prover.at(launch.dim, views, placement).of(views, launch.scalars)
     ):
         raise CompileError(*proof.describe(names))
-    if (block := recorders.thread.block) is not None and block.skips_launches:
+    if any(recorder.skips_launches for recorder in recorders.block_recorders()):
         return  # Made-up data must not stand in for the first launch.
     if thorough or (analyses.filter and (analyses.raced or analyses.instrumented_runs < _MOST_ATTEMPTS)):
         summary = analyses.memory.race_check
@@ -80,10 +80,10 @@ def _refuse_derivative(launch: KernelLaunch, observation: Race) -> None:
 
     Such a load is allowed, but has no derivative that we could give.
     """
-    recorder, views, writer = recorders.thread.block, launch.views, observation.writer.array
-    if recorder is None or recorders.thread.no_grad:
+    blocks, views, writer = list(recorders.block_recorders()), launch.views, observation.writer.array
+    if recorders.thread.no_grad:
         return
-    active = tuple(n for n, view in enumerate(views) if recorder.is_live(view.buffer))
+    active = tuple(n for n, view in enumerate(views) if any(each.is_live(view.buffer) for each in blocks))
     if active and (
         writer in active
         or writer in launch.program.get(ActivitySummaryOf(launch.analyses.aliasing, active, ())).receivers

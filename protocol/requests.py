@@ -234,6 +234,11 @@ class KeyInMemory(Derivation[None]):
     """The kernel that loads its random key from one more array, so that a graph can change that key."""
 
 
+@dataclass(frozen=True)
+class Quiet(Derivation[None]):
+    """The kernel without its prints, for a replay that other modes will differentiate."""
+
+
 class GridArguments(NamedTuple):
     """Which arguments of a launch are sparse grids. The first three are the options of `lower-grids`."""
 

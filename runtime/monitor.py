@@ -90,7 +90,7 @@ class Monitor:
         self.thread = threading.get_ident()
         self.lost: weakref.WeakKeyDictionary[Buffer, Cause] = weakref.WeakKeyDictionary()
         self.nested: MutableSet[Buffer] | None = None
-        """During a call such as `kg.hvp` in its thread, the buffers lost unless that restores them."""
+        """During a call such as `kg.jacobian` in its thread, the buffers lost unless that restores them."""
         self._expected: dict[Buffer, Buffer] = {}
         """For each live buffer of shared memory, a copy of what the block last saw there."""
         self._shared = _AddressIndex()

@@ -1,7 +1,7 @@
 """Each thread's stack of recorders, through which its commands pass on their way to a device.
 
-    submit            ->  forward mode    block recorders: they track derivatives, and `paused` hides them
-                          a tape
+    submit            ->  an inner block  block recorders: they track derivatives, and `paused` hides them
+                          an outer block
     submit_untracked  ->  a sandbox       base recorders: they see every command of the thread
                           a graph
                           the device
@@ -12,12 +12,13 @@ A recorder may note a command, rewrite it into others, or drop it. Usually the s
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
-from kerngrad.language.errors import GradientError
+from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause, Monitor, blocks
@@ -58,11 +59,23 @@ class BlockRecorder:
     skips_launches = False
     """Whether it drops launches, so that arrays hold made-up data."""
     tangent_order = 0
-    """1 if it is forward mode, and 2 if a tape differentiates that in turn."""
+    """1 if it is forward mode, and 2 if an outer block differentiates that in turn."""
+    differentiates = False
+    """Whether it follows derivatives of its own, and does not merely rewrite commands for one that does."""
+    needs_primitives = False
+    """Whether it replays what it records, so that a `HostCall` must be the application of a `Primitive`."""
+    has_ended = False
 
     def __init__(self, outer: BlockRecorder | None = None) -> None:
         self.outer = outer
         self.monitor = Monitor()
+
+    def chain(self) -> Iterator[BlockRecorder]:
+        """This recorder and those beneath it, innermost first."""
+        recorder: BlockRecorder | None = self
+        while recorder is not None:
+            yield recorder
+            recorder = recorder.outer
 
     def handle(self, command: Command) -> None:
         """Deal with a command. It has no effect unless this passes it on."""
@@ -89,7 +102,7 @@ class BlockRecorder:
 
     def dual(self, view: View) -> Buffer | None:
         """The buffer of the tangent that `Array.dual` shows inside the block."""
-        return published_dual(view.buffer)
+        return published_dual(view.buffer) if self.outer is None else self.outer.dual(view)
 
     def recover(self, launch: Command) -> None:
         """Clear the monitor's mark on each lost buffer that a launch is about to overwrite completely."""
@@ -199,6 +212,18 @@ def is_rolled_back() -> bool:
 # Block recorders
 
 
+def block_recorders() -> Iterator[BlockRecorder]:
+    """The thread's block recorders, innermost first."""
+    return iter(()) if thread.block is None else thread.block.chain()
+
+
+def still_open(recorder: BlockRecorder | None) -> BlockRecorder | None:
+    """The first recorder of a chain whose block has not ended."""
+    while recorder is not None and recorder.has_ended:
+        recorder = recorder.outer
+    return recorder
+
+
 @contextlib.contextmanager
 def recorded_by(recorder: BlockRecorder | None, no_grad: bool | None = None) -> Iterator[None]:
     """Make a block recorder, or none, the innermost one for the length of the `with` statement."""
@@ -227,12 +252,31 @@ def hidden() -> contextlib.AbstractContextManager[None]:
     return recorded_by(None, no_grad=False)
 
 
-def refuse_nesting() -> None:
-    """Raise if the thread is already in a `Tape` or `FwdMode` block."""
-    if thread.block is not None:
+def enclosing_block() -> BlockRecorder | None:
+    """The `outer` of a block that is about to open. A batch goes on as its first slice, which that needs."""
+    if thread.batch is not None:
+        thread.batch.unbatch_all()
+    return thread.block
+
+
+def enter(recorder: BlockRecorder) -> None:
+    """Open the block of a `with` statement, whose recorder's `outer` is the `enclosing_block`."""
+    blocks.enter(recorder)
+    thread.block = recorder
+
+
+def leave(recorder: BlockRecorder) -> None:
+    """End a block that `enter` opened. It raises if one inside it is still open, as in a generator."""
+    is_buried = thread.block is not recorder and recorder in block_recorders()
+    recorder.has_ended = True
+    thread.block = still_open(thread.block if is_buried else recorder.outer)
+    blocks.leave(recorder)
+    if is_buried:
+        assert thread.block is not None
+        *_, inner = itertools.takewhile(lambda each: each is not recorder, thread.block.chain())
+        inner.outer = recorder.outer
         raise GradientError(
-            "Tape and FwdMode blocks do not nest",
-            hint="End the outer block first. For second derivatives, use kg.grad or kg.hvp.",
+            "this block ends before one that began inside it", [calling_frame()], "End the inner block first."
         )
 
 
@@ -242,11 +286,23 @@ def is_constant(buffer: Buffer) -> bool:
 
 
 def is_live(buffer: Buffer) -> bool:
-    """Whether what is read from a buffer now has a derivative in the thread's open block."""
-    recorder, call = thread.block, thread.opaque_call
-    if call is not None and not is_constant(buffer) and call.withholds(buffer):
+    """Whether what is read from a buffer now has a derivative in any of the thread's open blocks."""
+    if is_constant(buffer):
+        return False
+    if thread.opaque_call is not None and thread.opaque_call.withholds(buffer):
         return True
-    return recorder is not None and not is_constant(buffer) and recorder.is_live(buffer)
+    return any(recorder.is_live(buffer) for recorder in block_recorders())
+
+
+def carries(buffer: Buffer) -> bool:
+    """Whether a derivative has reached a buffer in any of the thread's open blocks."""
+    return any(recorder.carries(buffer) for recorder in block_recorders())
+
+
+def cut(buffer: Buffer) -> None:
+    """Make a buffer's contents constants in all of the thread's open blocks."""
+    for recorder in block_recorders():
+        recorder.cut(buffer)
 
 
 def published_dual(buffer: Buffer) -> Buffer | None:

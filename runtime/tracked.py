@@ -17,12 +17,34 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Derivatives, MemoryUse, blocks
 from kerngrad.runtime.recorders import (
     base_recorders,
+    block_recorders,
     is_constant,
     is_repeated,
     submit,
     submit_untracked,
     thread,
 )
+
+
+def allocate_like(buffer: Buffer, zero: bool) -> Buffer:
+    """A new buffer, onto which any view of another maps. No array refers to it."""
+    result = buffer.device.allocate(buffer.scalar, buffer.nbytes, zero)
+    result.source_geometry = buffer.source_geometry
+    _announce(result.whole(), zero)
+    return result
+
+
+def dense_like(view: View, zero: bool) -> View:
+    """A C-contiguous view of a new buffer, with the shape of another view."""
+    result = view.buffer.device.dense(view.buffer.scalar, view.shape, view.rank, zero)
+    _announce(result, zero)
+    return result
+
+
+def _announce(view: View, zero: bool) -> None:
+    if thread.opaque_call is not None:
+        thread.opaque_call.own(view.buffer)
+    submit(Alloc(view, zero))
 
 
 def fill(view: View, data: NDArray[Any]) -> None:
@@ -106,7 +128,7 @@ def zero_gradient(view: View) -> None:
 @contextlib.contextmanager
 def monitored(use: MemoryUse) -> Iterator[None]:
     """Tell the open blocks of a use of memory by this thread, which the `with` statement makes."""
-    ours = thread.block, thread.block and thread.block.outer
+    ours = list(block_recorders())
     recording: list[Derivatives] = [each for each in blocks.open if each in ours]
     for each in recording:
         each.monitor.before(each, use)
@@ -124,8 +146,9 @@ def monitored(use: MemoryUse) -> Iterator[None]:
 
 def check_host_data(data: NDArray[Any]) -> None:
     """Refuse to take NumPy data for a constant if it is the memory of a live array."""
-    if (recorder := thread.block) is not None and not thread.no_grad:
-        recorder.monitor.check_host_data(recorder, data)
+    if thread.block is not None and not thread.no_grad:
+        for recorder in block_recorders():
+            recorder.monitor.check_host_data(recorder, data)
 
 
 def check_use(views: Sequence[View]) -> None:

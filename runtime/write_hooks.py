@@ -19,6 +19,9 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 class WriteHook:
     """An object that is told before the buffers that it is attached to change."""
 
+    needs_contents = True
+    """Whether its owner may yet read those buffers, so that a checkpointed tape must not free them."""
+
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
         """False if a write between two bytes does not matter to the hook. That spares a launch some work."""
         return True
@@ -77,6 +80,11 @@ def _hooks(buffer: Buffer) -> list[WriteHook]:
     if not alive:
         buffer.hooks = None
     return alive
+
+
+def count_readers(buffer: Buffer) -> int:
+    """How many of a buffer's hooks need its contents."""
+    return sum(hook.needs_contents for hook in _hooks(buffer))
 
 
 def before_region_write(view: View, part: Region, command: object, position: int) -> None:

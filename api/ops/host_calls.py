@@ -153,9 +153,8 @@ def _remember(keys: set[object], key: object) -> None:
 
 def is_live(value: Any) -> bool:
     """Whether any array in a structure has a derivative in the open block."""
-    recorder = recorders.thread.block
-    return recorder is not None and any(
-        recorder.carries(view.buffer) and not recorders.is_constant(view.buffer)
+    return recorders.thread.block is not None and any(
+        recorders.carries(view.buffer) and not recorders.is_constant(view.buffer)
         for array in arrays_in(value)
         for view in float_views(array)
     )

@@ -95,6 +95,7 @@ class OpaqueCallMonitor(Monitor):
             infers_shapes,
         )
         self._outer, self._is_constant = caller or Caller.now()
+        self._around = list(self._outer.chain()) if self._outer else []
         self._block = None if in_framework else self._outer
         self._enclosing = cast(OpaqueCallMonitor | None, recorders.thread.opaque_call)
         self._recorder: recorders.BlockRecorder | None = None
@@ -219,7 +220,9 @@ class OpaqueCallMonitor(Monitor):
         """The scalars of a captured buffer that have a derivative."""
         if buffer.scalar.kind != "f" or self._infers_shapes:
             return None
-        is_live = self._outer is not None and not self._is_constant and self._outer.is_live(buffer)
+        is_live = not self._is_constant and any(
+            each.is_live(buffer) or (each.needs_primitives and each.carries(buffer)) for each in self._around
+        )
         taint = taint_in(buffer, self._block)
         if self._block and not is_live:
             return None
@@ -345,7 +348,7 @@ class OpaqueCallMonitor(Monitor):
 
     def taint_writes(self, private: Collection[Buffer] = ()) -> None:
         """Taint the scalars in which the run has left derivatives, apart from those of `private` buffers."""
-        outer, recorder = self._outer, self._recorder
+        recorder = self._recorder
         for buffer, state in list(self._states.items()):
             if not state.writes or buffer.is_dropped() or buffer in private:
                 continue
@@ -360,9 +363,8 @@ class OpaqueCallMonitor(Monitor):
             taint = taint_in(buffer, self._block) if state.tainted is None else state.tainted
             taint = taint if isinstance(taint, Taint) else None
             varies = state.varies or (recorder is not None and recorder.carries(buffer))
-            was_live = outer is not None and not state.is_own and outer.carries(buffer)
-            if was_live or (varies and self._block):
-                assert outer is not None
+            was_live = [each for each in self._around if not state.is_own and each.carries(buffer)]
+            for outer in self._around if varies and self._block else was_live:
                 outer.monitor.lose(buffer, self._cause())
             if varies and (taint or not was_live):
                 taint = taint or Taint(buffer, self._name, self._block)

@@ -356,9 +356,8 @@ def test_a_second_derivative_inside_a_block_is_no_silent_constant(mode):
     def captured(x):
         return kg.hvp(lambda c: kg.sum(c * c * x), [kg.array(X)], [np.ones(3)])[0]
 
-    for f in (product, captured):
-        with refused("kg.hvp"):
-            slope(lambda x, f=f: kg.sum(f(x)), mode)
+    assert slope(lambda x: kg.sum(product(x)), mode) == 24 * 6  # of 12 x^2
+    assert slope(lambda x: kg.sum(captured(x)), mode) == 6  # of 2 x
     assert slope(lambda x: kg.sum(kg.detach(product(x)) * x + product(kg.array(X)) * x), mode) == 24 * 14
 
 

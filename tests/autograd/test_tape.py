@@ -172,8 +172,6 @@ def test_misuse():
     with kg.Tape() as tape:
         y = product(x, x)
         sum_squares[2](constant([1.0, 2.0]), loss)
-        with pytest.raises(kg.GradientError, match="nest"), kg.Tape():
-            pass
     with pytest.raises(kg.GradientError, match="already holds"), tape:
         pass
     with pytest.raises(kg.GradientError, match="requires_grad"):

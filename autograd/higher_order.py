@@ -1,0 +1,142 @@
+"""A gradient as a primitive, so that an outer block can differentiate it.
+
+Adjoints are never differentiated. Both rules replay the forward function in forward mode, over a new tape.
+With `s` the seeds, the gradient of `f` by `w` is `g = d/dw <s, f(x)>`, where `w` is some of `x`. Then:
+
+    vjp    x' = d/dx <s, Df(x) c>  and  s' = Df(x) c       for a cotangent `c` of `g`, which moves `w`
+    jvp    g' = d/dw (<s, Df(x) x'> + <s', f(x)>)          since a Hessian is symmetric
+
+The second is a gradient again, of `f` with its tangents. So it has these same rules, to any depth.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kerngrad.autograd.backward import BackwardPass
+from kerngrad.autograd.buffers import Function
+from kerngrad.autograd.checkpointing import CheckpointingRecorder
+from kerngrad.autograd.primitives import Derivatives, Primitive, bind
+from kerngrad.autograd.recorder import TapeRecorder
+from kerngrad.autograd.tangent_recorder import TangentRecorder
+from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime.memory import Buffer, View
+
+
+class Gradient(Primitive):
+    """The gradient of a function by some of its arguments. It takes those arguments, and then the seeds.
+
+    Args:
+        arity, results: how many arguments the function takes, and how many buffers it returns.
+        by: the positions of the arguments to differentiate by.
+        seeded: for each seed, the position of the function's result that it belongs to.
+        checkpoint: whether its tapes are checkpointed.
+    """
+
+    name = "an inner tape's gradient"
+
+    def __init__(
+        self,
+        function: Function,
+        arity: int,
+        results: int,
+        by: Sequence[int],
+        seeded: Sequence[int],
+        checkpoint: bool,
+    ) -> None:
+        self._function, self._arity, self._results = function, arity, results
+        self._by, self._seeded, self._checkpoint = by, seeded, checkpoint
+
+    def evaluate(self, inputs: Sequence[Buffer]) -> list[Buffer]:
+        arguments = inputs[: self._arity]
+        tape, results = record(self._function, arguments, self._by, self._checkpoint)
+        seeds = seed_views([results[n] for n in self._seeded], inputs[self._arity :])
+        return _pull(tape, seeds, [arguments[n] for n in self._by])
+
+    def jvp(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], tangents: Derivatives) -> Derivatives:
+        arity, results = self._arity, self._results
+        moved = [n for n in tangents if n < arity]
+        seeds = [(self._seeded[n - arity], tangent) for n, tangent in tangents.items() if n >= arity]
+        if moved:
+            seeds += [(results + n, seed) for n, seed in zip(self._seeded, inputs[arity:], strict=True)]
+        gradient = type(self)(
+            _with_tangents(self._function, moved),
+            arity + len(moved),
+            2 * results,
+            self._by,
+            [n for n, _ in seeds],
+            self._checkpoint,
+        )
+        arguments = [*inputs[:arity], *[tangents[n] for n in moved]]
+        return dict(enumerate(bind(gradient, [*arguments, *[seed for _, seed in seeds]])))
+
+    def vjp(self, inputs: Sequence[Buffer], active: Sequence[int], cotangents: Derivatives) -> Derivatives:
+        arity = self._arity
+        pushed = _with_tangents(self._function, [self._by[n] for n in cotangents])
+        by = [n for n in active if n < arity]
+        tape, results = record(pushed, [*inputs[:arity], *cotangents.values()], by, self._checkpoint)
+        slopes = [results[self._results + n] for n in self._seeded]
+        found = _pull(tape, seed_views(slopes, inputs[arity:]), [inputs[n] for n in by])
+        return dict(zip(by, found, strict=True)) | {n: slopes[n - arity] for n in active if n >= arity}
+
+
+class Transpose(Gradient):
+    """The `Gradient` of a function that is linear in the arguments at `by`, and takes any values for them.
+
+    Its `vjp` needs no forward mode, since the slope of such a function along `c` is its value at `c`.
+    """
+
+    name = "a CustomOp's transposed rule"
+
+    def vjp(self, inputs: Sequence[Buffer], active: Sequence[int], cotangents: Derivatives) -> Derivatives:
+        arity, arguments = self._arity, list(inputs[: self._arity])
+        for n, position in enumerate(self._by):
+            arguments[position] = cotangents.get(n) or untracked.zeros_like(arguments[position])
+        by = [n for n in active if n < arity]
+        tape, results = record(self._function, arguments, by, self._checkpoint)
+        values = [results[n] for n in self._seeded]
+        found = _pull(tape, seed_views(values, inputs[arity:]), [inputs[n] for n in by])
+        return dict(zip(by, found, strict=True)) | {n: values[n - arity] for n in active if n >= arity}
+
+
+def record(
+    function: Function, arguments: Sequence[Buffer], by: Sequence[int], checkpoint: bool
+) -> tuple[TapeRecorder, list[Buffer]]:
+    """Run a function on a new tape, whose parameters are the arguments at `by`. No block may be open."""
+    tape = (CheckpointingRecorder if checkpoint else TapeRecorder)(uses_requires_grad=False)
+    for n in by:
+        tape.add_parameter(arguments[n])
+        tape.use(arguments[n])
+    with recorders.block(tape):
+        return tape, function(arguments)
+
+
+def seed_views(results: Sequence[Buffer], seeds: Sequence[Buffer]) -> list[tuple[View, View]]:
+    """Buffers and their seeds, as a backward pass takes them."""
+    return [(result.whole(), result.whole().on(seed)) for result, seed in zip(results, seeds, strict=True)]
+
+
+def _pull(tape: TapeRecorder, seeds: Sequence[tuple[View, View]], by: Sequence[Buffer]) -> list[Buffer]:
+    """The gradients of some of a tape's parameters. It frees the tape."""
+    tape.check_success()
+    tape.plan([view for view, _ in seeds])
+    backward = BackwardPass(seeds)
+    tape.reverse(backward, retain=False)
+    return [backward.gradient(buffer) for buffer in by]
+
+
+def _with_tangents(function: Function, moved: Sequence[int]) -> Function:
+    """A function in forward mode.
+
+    After its arguments it takes a tangent for each at `moved`, and after its results it gives one for each.
+    """
+
+    def pushed(inputs: Sequence[Buffer]) -> list[Buffer]:
+        arity = len(inputs) - len(moved)
+        recorder = TangentRecorder(recorders.thread.block, is_private=True)
+        recorder.duals.update(zip([inputs[n] for n in moved], inputs[arity:], strict=True))
+        with recorders.block(recorder):
+            results = function(inputs[:arity])
+        return results + [recorder.tangent(result.whole()).buffer for result in results]
+
+    return pushed

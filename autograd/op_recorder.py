@@ -1,0 +1,227 @@
+"""Traces the methods of a `CustomOp`, so that outer blocks can differentiate its rules.
+
+One trace has `eval` and then a rule. So it gives the rule's results as a function of its arguments and of the
+op's inputs and outputs, whatever `eval` has kept for it and wherever.
+
+A value that has been through the host has lost its derivative. Once a method has read a varied array there,
+all floats that come from the host are suspect, and a rule whose results depend on one is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from kerngrad.autograd.primitives import Application
+from kerngrad.autograd.tracer import Tracer
+from kerngrad.autograd.traces import Input, Replay
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.language.errors import Frame, GradientError, calling_frame
+from kerngrad.protocol.summaries import Bindings
+from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime.commands import Alloc, Command, Copy, Export, Fill, Readback, Rebind
+from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.recorders import BaseRecorder, BlockRecorder
+from kerngrad.runtime.snapshots import Snapshots
+
+
+class OpRecorder(BlockRecorder):
+    """Traces each command that touches a varied buffer, that is, one computed from the op's live inputs.
+
+    No array is live in it, since the methods may hand any to NumPy.
+
+    Attributes:
+        distrusts_host: whether floats from the host are suspect.
+    """
+
+    differentiates = needs_primitives = True
+
+    def __init__(self, name: str, around: Sequence[BlockRecorder]) -> None:
+        """`around` has the blocks in which the op is applied."""
+        super().__init__()
+        self._host_read: Frame | None = None
+        """Where the method that is running first read a varied array on the host."""
+        self._eval_host_read: Frame | None = None
+        self.distrusts_host = False
+        self._name, self._around = name, [weakref.ref(each) for each in around]
+        self._varied: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._own: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        """The op's inputs, and the buffers that its methods have allocated."""
+        self._suspects: weakref.WeakKeyDictionary[Buffer, GradientError] = weakref.WeakKeyDictionary()
+        """The buffers whose derivative is unknown, and which no traced command has used yet."""
+        self._tracer = Tracer(None, self._varied)
+        self._inputs: list[Input] = []
+        self._in_rule = False
+
+    def carries(self, buffer: Buffer) -> bool:
+        return buffer in self._varied
+
+    def use(self, buffer: Buffer) -> bool:
+        if self.distrusts_host and buffer.foreign and buffer not in self._own:
+            self._suspect_host_data(buffer)
+        elif self._in_rule and self._is_captured_parameter(buffer):
+            self._suspects[buffer] = GradientError(
+                f"a rule of {self._name} reads a captured array that carries a derivative",
+                [calling_frame()],
+                "Pass it to apply(), and keep it on self in eval.",
+            )
+        if error := self._suspects.pop(buffer, None):
+            self._tracer.refuse(buffer, error)
+            self._varied.add(buffer)
+        return buffer in self._varied
+
+    def _is_captured_parameter(self, buffer: Buffer) -> bool:
+        if buffer in self._own or buffer in self._varied or recorders.is_constant(buffer):
+            return False
+        blocks = [block for each in self._around if (block := each()) is not None]
+        return any(each.is_live(buffer) and buffer not in each.monitor.lost for each in blocks)
+
+    def _suspect_host_data(self, buffer: Buffer) -> None:
+        if buffer.scalar.kind == "f":
+            self._suspects[buffer] = self.host_error(self._host_read or self._eval_host_read)
+
+    def host_error(self, host_read: Frame | None) -> GradientError:
+        """The refusal of a derivative that has been lost where an array was read on the host."""
+        return GradientError(
+            f"{self._name} has no second derivative, since its rule depends on what this reads on the host",
+            [host_read] if host_read else [],
+            "Keep the inputs and outputs on self, and write the rule as launches on those.",
+        )
+
+    # Commands
+
+    def handle(self, command: Command) -> None:
+        if isinstance(command, Application):
+            self._tracer.trace_call(command)
+            return self._varied.update(command.outputs)
+        if isinstance(command, KernelLaunch):
+            return self._launch(command)
+        if not isinstance(command, Fill | Copy):
+            return self.pass_on(command)
+        target = command.target
+        is_varied = isinstance(command, Copy) and self.use(command.source.buffer)
+        if target.is_whole():
+            self._suspects.pop(target.buffer, None)
+        else:
+            is_varied = self.use(target.buffer) or is_varied
+        if is_varied:
+            self._tracer.trace(command, self.pass_on)
+            self._varied.add(target.buffer)
+        else:
+            self._varied.discard(target.buffer)
+            self.pass_on(command)
+
+    def _launch(self, launch: KernelLaunch) -> None:
+        written = [launch.views[n].buffer for n in launch.bound.written]
+        if sum(self.use(view.buffer) for view in launch.views):  # `any` would not use them all.
+            self._tracer.trace(launch, self.pass_on)
+            self._varied.update(written)
+        else:
+            self.pass_on(launch)
+        for buffer in written if self.distrusts_host and _takes_floats(launch) else ():
+            self._suspect_host_data(buffer)
+
+    def observe(self, command: Command) -> None:
+        """Note a command of the methods on its way to the device. No block recorder need have seen it."""
+        if isinstance(command, Alloc):
+            self._own.add(command.view.buffer)
+        elif isinstance(command, Fill) and self.distrusts_host:
+            self._suspect_host_data(command.target.buffer)
+        elif isinstance(command, Readback | Export):
+            buffer = command.reads[0].buffer
+            if buffer.scalar.kind == "f" and (buffer in self._varied or buffer in self._suspects):
+                self._host_read, self.distrusts_host = self._host_read or calling_frame(), True
+
+    # The methods
+
+    @contextlib.contextmanager
+    def evaluating(self, copies: Sequence[Buffer], live: Sequence[Buffer]) -> Iterator[None]:
+        """Trace `eval`, which is given `copies`. The `live` ones become the trace's first inputs."""
+        self._own.update(copies)
+        self._inputs += [self._declare(buffer) for buffer in live]
+        with recorders.recorded_by(self), recorders.stacked(_Observer(self)):
+            yield
+        self._eval_host_read, self._host_read = self._host_read, None
+
+    def note_output(self, view: View, value: View) -> None:
+        """Make a result of `eval` the next input, since it owes its derivative to the rules."""
+        self.use(view.buffer)
+        self._inputs.append(self._tracer.substitute(view, value))
+        self._varied.add(view.buffer)
+
+    def _declare(self, buffer: Buffer) -> Input:
+        step = self._tracer.declare(buffer)
+        self._varied.add(buffer)
+        return step
+
+    def trace_rule(
+        self, rule: Callable[[], list[Buffer]], arguments: Sequence[Buffer]
+    ) -> tuple[Replay, Frame | None]:
+        """A rule as a function of its arguments, inputs and outputs, and where it read any on the host."""
+        with self.undoing(), recorders.recorded_by(self, no_grad=False), recorders.stacked(_Observer(self)):
+            declared = [self._declare(buffer) for buffer in arguments]
+            results = rule()
+            for result in results:
+                self.use(result)
+            slots = [self._tracer.read(result.whole()).buffer for result in results]
+            return Replay(self._tracer.steps, slots, declared + self._inputs), self._host_read
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Undo what a rule does to existing arrays and to the trace, since it will be called again."""
+        state = self._host_read, self.distrusts_host, list(self._varied), dict(self._suspects)
+        self._in_rule = True
+        with self._tracer.rolled_back():
+            try:
+                with recorders.stacked(rollback := _Rollback()):
+                    yield
+            finally:
+                rollback.restore()
+                self._host_read, self.distrusts_host, varied, suspects = state
+                self._varied.clear()
+                self._varied.update(varied)
+                self._suspects = weakref.WeakKeyDictionary(suspects)
+
+
+def _takes_floats(launch: KernelLaunch) -> bool:
+    """Whether any of a launch's scalars may be a float."""
+    if isinstance(info := launch.program.info, Bindings):
+        return any(name.startswith("f") for name in info.scalar_types)
+    return bool(launch.scalars)
+
+
+class _Observer(BaseRecorder):
+    """Shows an `OpRecorder` the reads and writes of the host, which bypass the block recorders."""
+
+    def __init__(self, recorder: OpRecorder) -> None:
+        self._recorder = recorder
+
+    def handle(self, command: Command) -> None:
+        self._recorder.observe(command)
+        self.pass_on(command)
+
+
+class _Rollback(BaseRecorder):
+    """Keeps what commands overwrite, apart from the buffers that they allocate."""
+
+    def __init__(self) -> None:
+        self._new: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._snapshots = Snapshots()
+        self._rebinds: list[Rebind] = []
+
+    def handle(self, command: Command) -> None:
+        if isinstance(command, Alloc):
+            self._new.add(command.view.buffer)
+        elif isinstance(command, Rebind):
+            self._rebinds.append(command.inverse())
+        for view in () if isinstance(command, Export) else command.writes:
+            if view.buffer not in self._new and not view.buffer.borrowed:
+                with recorders.unstacked_to(self.outer):
+                    self._snapshots.save(view)
+        self.pass_on(command)
+
+    def restore(self) -> None:
+        self._snapshots.restore(untracked.copy)
+        for command in reversed(self._rebinds):
+            recorders.submit_untracked(command)
