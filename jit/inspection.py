@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerngrad.jit import workspace
-from kerngrad.jit.aliasing import aliasing_of
+from kerngrad.jit.aliasing import aliasing_of, placement_of
 from kerngrad.jit.analysis.assumptions import AssumptionChecker
-from kerngrad.jit.binding import AccessAnalyses
+from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.program import Program
 from kerngrad.language import sources
 from kerngrad.protocol import requests
 from kerngrad.protocol.code import Target
 from kerngrad.protocol.summaries import Lowered, Positions
+from kerngrad.runtime import determinism
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import View
 
@@ -28,15 +29,20 @@ def explain(
     aliasing, dim = aliasing_of(views), tuple(max(extent, 1) for extent in dim)
     analyses = AccessAnalyses(program.get(requests.MemorySummaryOf(aliasing)), aliasing)
     disjoint = analyses.disjoint(dim, views, scalars) if analyses.disjoint else ()
+    text = []
+    if determinism.enabled:
+        bound = BoundLaunch(analyses, CPU, dim, views, placement_of(views) or None)
+        if bound.may_need_order and bound.needs_order(views, scalars):
+            program = program.derive(requests.InOrder(aliasing, racy=False))
+            text.append("The threads run in order, since deterministic mode cannot rule out that it matters.")
     variant, chosen = _variant(program, views, mode, disjoint), _target(target)
     signature = program.get_uncached(requests.SignatureOf(variant, chosen))
     views = [*views, *workspace.placeholders(views, signature.extras)]
-    assumptions, _ = AssumptionChecker(signature)(dim, views, scalars)
+    assumptions, _ = AssumptionChecker(signature, determinism.enabled)(dim, views, scalars)
 
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}
     for frame, subject, what in program.get_uncached(requests.RemarksOn(variant, chosen, assumptions)):
         lines.setdefault((frame.filename, frame.lineno), {}).setdefault(subject, {})[what] = None
-    text = []
     for (filename, lineno), subjects in sorted(lines.items()):
         text.append(f"{filename}:{lineno}: {sources.line(filename, lineno).strip()}")
         text += [f"    {subject}: {', '.join(methods)}" for subject, methods in subjects.items()]
@@ -63,4 +69,5 @@ def _variant(
 
 
 def _target(name: str) -> Target:
-    return CPU.target() if name == "cpu" else Target("cuda", name)
+    target = CPU.target() if name == "cpu" else Target("cuda", name)
+    return target._replace(deterministic=determinism.enabled)

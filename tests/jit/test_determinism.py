@@ -7,7 +7,7 @@ from conftest import TEST_DEVICE
 import kerngrad as kg
 from kerngrad.runtime.cpu import pool
 
-N = 200_003 if TEST_DEVICE == "cpu" else 1_003
+N = 200_003 if TEST_DEVICE == "cpu" else 523
 """Enough threads for many chunks, or for several blocks of the simulated GPU."""
 
 
@@ -265,6 +265,31 @@ def test_stores_that_a_launch_proves_disjoint_stay_parallel(workers):
 
     step[500, 500](u := kg.zeros((2, 250_000)), 0, 500)
     assert u.numpy()[1].min() == 1 and workers[-1] > 1
+
+
+def test_explain_says_when_threads_run_in_order():
+    x, index = kg.zeros(9), kg.zeros(9, int)
+    assert "run in order" in store.explain(x, index, kg.zeros(9), dim=9)
+    assert "run in order" not in deposit.explain(x, index, x, kg.zeros(9), dim=9)
+
+
+def test_a_replay_has_the_bits_of_its_block(rng):
+    table, w = kg.array(np.ones(6), kg.f64, requires_grad=True), kg.array(spread(rng, N), kg.f64)
+    index = kg.array(rng.randint(0, 6, N), int)
+    with kg.Graph() as graph:
+        with kg.Tape() as tape:
+            deposit[N](table, index, w, out := kg.zeros(6, kg.f64))
+            store[N](w * table[0], index, y := kg.zeros(6, kg.f64))
+            loss = kg.sum(out) + kg.sum(y) + kg.sum(w)
+        tape.backward(loss)
+    recorded = [array.numpy().tobytes() for array in (out, y, loss, table.grad)]
+
+    def run():
+        table.grad.fill(0)
+        graph.replay()
+        return out, y, loss, table.grad
+
+    assert [each.tobytes() for each in repeated(run)] == recorded
 
 
 # The switch
