@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kerngrad.runtime import determinism
+from kerngrad.runtime import deferred, determinism
 from kerngrad.runtime import devices as registry
 from kerngrad.runtime.cpu import pool
 
@@ -24,6 +24,7 @@ def set_device(device: str) -> None:
 
 def synchronize(device: str | None = None) -> None:
     """Wait for all launches on a device, or on every device, and raise any error that they left."""
+    deferred.flush()
     for each in registry.devices_in_use() if device is None else [registry.get_device(device)]:
         each.synchronize()
 

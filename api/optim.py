@@ -18,7 +18,7 @@ from kerngrad.language.errors import GraphError, calling_frame
 from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
 from kerngrad.language.types import ScalarType, vector
-from kerngrad.ops.launching import launch
+from kerngrad.ops.elementwise import update
 from kerngrad.runtime import graph, recorders, untracked
 from kerngrad.runtime.memory import Buffer, Device, View
 from kerngrad.runtime.overlap import overlap
@@ -182,12 +182,16 @@ class SGD(_Optimizer):
         return bool(self.momentum)
 
     def _update(self, slot: _Slot, grad: Array, numbers: tuple[float, ...] | Array) -> None:
-        operands: dict[str, Any] = {"x": slot.value, "grad": grad, "numbers": numbers}
+        x = slot.value
         if not self.momentum:
-            return launch("sgd", "{x} -= {numbers}[0] * {grad}", operands)
+            return update("sgd", [x], _descent, x, grad, numbers)
         (velocity,) = slot.averages(1)
-        operands |= {"velocity": velocity, "rule": _momentum}
-        launch("sgd", "{x}, {velocity} = rule({x}, {grad}, {velocity}, {numbers})", operands)
+        update("sgd", [x, velocity], _momentum, x, grad, velocity, numbers)
+
+
+@builtin
+def _descent(x: Any, grad: Any, numbers: Any) -> Any:
+    return (x - numbers[0] * grad,)
 
 
 @builtin
@@ -229,8 +233,7 @@ class Adam(_Optimizer):
 
     def _update(self, slot: _Slot, grad: Array, numbers: tuple[float, ...] | Array) -> None:
         m, v = slot.averages(2)
-        operands = {"x": slot.value, "grad": grad, "m": m, "v": v, "numbers": numbers, "rule": _adam}
-        launch("adam", "{x}, {m}, {v} = rule({x}, {grad}, {m}, {v}, {numbers})", operands)
+        update("adam", [slot.value, m, v], _adam, slot.value, grad, m, v, numbers)
 
 
 @builtin

@@ -16,7 +16,7 @@ from kerngrad.arrays.layouts import AOS
 from kerngrad.arrays.operators import Operators
 from kerngrad.language import types, values
 from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, TensorType
-from kerngrad.runtime import recorders, tracked, untracked
+from kerngrad.runtime import deferred, recorders, tracked, untracked
 from kerngrad.runtime.commands import Alloc, Readback
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.devices import get_device
@@ -65,7 +65,7 @@ class Array(Operators, Generic[Element]):
         dtype: the element type.
     """
 
-    __slots__ = ("__weakref__", "_base", "dispatch_key", "dtype", "shape", "views")
+    __slots__ = ("__weakref__", "_base", "_deferred", "dispatch_key", "dtype", "shape", "views")
 
     dtype: DType
     shape: tuple[int, ...]
@@ -74,6 +74,8 @@ class Array(Operators, Generic[Element]):
     """One view for each leaf of `dtype`."""
     _base: Array | None
     """The array that this is a view of."""
+    _deferred: Any
+    """The expression that gives its values, if it is or was a `PendingArray`."""
 
     def __init__(self, dtype: DType, views: tuple[View, ...], parent: Array | None = None) -> None:
         first = views[0]
@@ -130,6 +132,7 @@ class Array(Operators, Generic[Element]):
                 f"an array of {self.dtype} cannot have requires_grad: only floats have derivatives"
             )
         for view in self.base_views:
+            deferred.before_change(view.buffer)
             if view.buffer.requires_grad and not wanted:
                 recorders.cut(view.buffer)
             if wanted and not view.buffer.requires_grad and recorders.thread.opaque_call is not None:
@@ -253,7 +256,7 @@ class Array(Operators, Generic[Element]):
         """
         if isinstance(data, Array):
             check_fit(data, self.dtype)
-            self._copy_from(data, cast=False)
+            data._copy_to(self)
         elif hostdata.holds_arrays(data):
             self._copy_from(stack(data, self.dtype, self.views[0].buffer.device), cast=False)
         else:
@@ -280,6 +283,9 @@ class Array(Operators, Generic[Element]):
             pairs.append((view, part))
         for view, part in pairs:
             tracked.fill(view, part)
+
+    def _copy_to(self, target: Array) -> None:
+        target._copy_from(self, cast=False)
 
     def _copy_from(self, source: Array, cast: bool) -> None:
         _check_convertible(source.dtype, self.dtype, cast)
@@ -592,10 +598,10 @@ def check_fit(source: Array, target: DType) -> None:
     """Refuse to narrow integers that do not fit. It reads the array only if they might not."""
     if source.dtype is target or isinstance(source.dtype, StructType) != isinstance(target, StructType):
         return
-    for view, leaf in zip(source.views, target.leaves, strict=False):
-        own, scalar = view.buffer.scalar, leaf.scalar
+    for n, (theirs, leaf) in enumerate(zip(source.dtype.leaves, target.leaves, strict=False)):
+        own, scalar = theirs.scalar, leaf.scalar
         if own.kind in "iu" and scalar.kind in "iu" and not all(map(scalar.holds, own.limits)):
-            hostdata.check_range(untracked.peek(view), scalar)
+            hostdata.check_range(untracked.peek(source.views[n]), scalar)
 
 
 def _check_convertible(source: DType, target: DType, cast: bool) -> None:

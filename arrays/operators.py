@@ -10,7 +10,7 @@ import numpy as np
 from kerngrad.arrays import conversions
 from kerngrad.language.types import ArrayBase
 from kerngrad.runtime import recorders
-from kerngrad.runtime.memory import Device, View
+from kerngrad.runtime.memory import View
 
 _Method = Callable[[Any, Any], Any]
 _BY_UFUNC: dict[np.ufunc, tuple[str, str]] = {}
@@ -26,28 +26,32 @@ class Expressions(Protocol):
 
     def in_place(self, name: str, symbol: str, left: Any, right: Any) -> Any: ...
 
-    def call_builtin(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device
-    ) -> Any: ...
+    def call_builtin(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], found: Any) -> Any: ...
+
+    def cast(self, source: Any, dtype: Any) -> Any:
+        """`astype` of a pending array as a further operation, or None if it cannot be one."""
+
+    def store(self, target: Any, source: Any) -> bool:
+        """Compute a pending array straight into another if that may be done, and say whether it was."""
 
 
-_expressions: Expressions
+expressions: Expressions
 
 
-def install(expressions: Expressions) -> None:
+def install(given: Expressions) -> None:
     """Give arrays their operators. `import kerngrad` does this."""
-    global _expressions
-    _expressions = expressions
+    global expressions
+    expressions = given
 
 
 def _unary(name: str, symbol: str) -> Callable[[Any], Any]:
-    return lambda self: _expressions.unary(name, symbol, self)
+    return lambda self: expressions.unary(name, symbol, self)
 
 
 def _comparison(symbol: str, ufunc: np.ufunc) -> _Method:
     """The method of an operator with the array on its left. It also enters the operator in `_BY_UFUNC`."""
     name, _ = _BY_UFUNC[ufunc] = ufunc.__name__, symbol
-    return lambda self, other: _expressions.binary(name, symbol, self, other)
+    return lambda self, other: expressions.binary(name, symbol, self, other)
 
 
 def _binary(symbol: str, ufunc: np.ufunc) -> tuple[_Method, _Method, _Method]:
@@ -55,8 +59,8 @@ def _binary(symbol: str, ufunc: np.ufunc) -> tuple[_Method, _Method, _Method]:
     name = ufunc.__name__
     return (
         _comparison(symbol, ufunc),
-        lambda self, other: _expressions.binary(name, symbol, other, self),
-        lambda self, other: _expressions.in_place(name, symbol, self, other),
+        lambda self, other: expressions.binary(name, symbol, other, self),
+        lambda self, other: expressions.in_place(name, symbol, self, other),
     )
 
 
@@ -97,13 +101,13 @@ class Operators(ArrayBase):
     __hash__ = object.__hash__
 
     def _call_builtin(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return _expressions.call_builtin(function, args, kwargs, self.views[0].buffer.device)
+        return expressions.call_builtin(function, args, kwargs, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """`data * array` is an expression. Any other use of a ufunc converts the array."""
         is_operator = method == "__call__" and ufunc in _BY_UFUNC
         if is_operator and not options and isinstance(inputs[0], np.ndarray | np.generic):
-            return _expressions.binary(*_BY_UFUNC[ufunc], *inputs)
+            return expressions.binary(*_BY_UFUNC[ufunc], *inputs)
         written = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(array, ArrayBase) for array in written):
             return NotImplemented

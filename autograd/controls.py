@@ -12,7 +12,7 @@ from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped, parts
 from kerngrad.language import intrinsics
-from kerngrad.runtime import recorders, tracked, untracked
+from kerngrad.runtime import deferred, recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View
 
 
@@ -39,6 +39,7 @@ def suspend_grad(*values: Any) -> None:
     """Make what later launches read from the arrays a constant, until `resume_grad`."""
     for array in arrays_in(values):
         for view in array.base_views:
+            deferred.before_change(view.buffer)
             view.buffer.suspended = True
 
 
@@ -46,6 +47,7 @@ def resume_grad(*values: Any) -> None:
     """Undo `suspend_grad`."""
     for array in arrays_in(values):
         for view in array.base_views:
+            deferred.before_change(view.buffer)
             view.buffer.suspended = False
 
 

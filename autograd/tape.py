@@ -22,7 +22,7 @@ from kerngrad.autograd.report import summary
 from kerngrad.autograd.retention import retained_by
 from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.language.types import ScalarType
-from kerngrad.runtime import recorders, tracked
+from kerngrad.runtime import deferred, recorders, tracked
 from kerngrad.runtime.memory import Buffer, View
 
 Seeds = list[tuple[View, View]]
@@ -101,6 +101,7 @@ class Tape:
             if not isinstance(array, Array) or not (views := float_views(array)):
                 raise TypeError(f"only a kg.Array that holds floats can be watched, not {describe(array)}")
             for view in views:
+                deferred.before_change(view.buffer)
                 if not view.buffer.requires_grad:
                     recorder.watch(view)
                     for inner in chain[: chain.index(recorder)]:

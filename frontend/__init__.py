@@ -4,7 +4,7 @@ The frontend is a partial evaluator over the syntax tree. It computes what is kn
 scalar ops for the rest: every call is inlined, and vectors, matrices and structs undergo scalar replacement.
 It builds SSA form directly, with the results of `if` and loop ops in place of phi nodes.
 
-    compile                               the entry point
+    compile, whole_arrays                 the entry points: for a kernel, and for an array expression
     terms, promotion, operators, arrays   what expressions evaluate to, and the ops on those
     scope, branches, treedefs             the variables of one inlined call, and how paths merge
     expressions, places, statements,

@@ -41,10 +41,10 @@ def compile_kernel(trace: Trace, rank: int, precision: ScalarType | None, checke
         return _compile(_start(trace, rank, types.f64, checked) if wide else captures, function)
     try:
         compiled = _compile(captures, function)
-        if precision or not _holds_f64(captures):
+        if precision or not holds_f64(captures):
             return compiled
     except CompileError:
-        if precision or not _holds_f64(captures):
+        if precision or not holds_f64(captures):
             raise
     return _compile(_start(trace, rank, types.f64, checked), function)
 
@@ -85,7 +85,8 @@ def _deciding_types(captures: Captures, function: Function) -> list[ScalarType]:
     return found
 
 
-def _holds_f64(captures: Captures) -> bool:
+def holds_f64(captures: Captures) -> bool:
+    """Whether any array that a compilation has met stores f64."""
     return any(leaf.scalar is types.f64 for array in captures.arrays.values() for leaf in array.stored.leaves)
 
 

@@ -232,7 +232,7 @@ class DerivativeRules:
         at_rule = (
             outer
             if isinstance(rule.value, LibraryFunction)
-            else SourceContext(b.frames, source, source.node, "")
+            else SourceContext(b.frames, source, source.node, "", b.float)
         )
         b.position = at_rule
         arguments = calls.bind(Scope(shared, rule, source, InferredTypes(), None), rule, args, {})

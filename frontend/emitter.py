@@ -17,6 +17,7 @@ from kerngrad.frontend.source import Source
 from kerngrad.frontend.terms import Weak
 from kerngrad.language.errors import CompileError, Frame, RankError
 from kerngrad.language.types import ScalarType
+from kerngrad.protocol.expressions import GENERATED
 
 MAX_OPS = 100_000
 """The most ops in one kernel. An op that moves a vector counts once for each component."""
@@ -34,12 +35,13 @@ class Mark(NamedTuple):
 
 
 class SourceContext(NamedTuple):
-    """The attributes of an `Emitter` that say where in the source it is."""
+    """The attributes of an `Emitter` that say where in the source it is, and what `float` means there."""
 
     callers: tuple[Frame, ...]
     source: Source
     node: ast.expr | ast.stmt
     builtin: str
+    float: ScalarType
 
 
 def ir_type(dtype: ScalarType) -> Attribute:
@@ -71,11 +73,11 @@ class Emitter(Builder):
 
     @property
     def position(self) -> SourceContext:
-        return SourceContext(self.callers, self.source, self.node, self.builtin)
+        return SourceContext(self.callers, self.source, self.node, self.builtin, self.float)
 
     @position.setter
     def position(self, position: SourceContext) -> None:
-        self.callers, self.source, self.node, self.builtin = position
+        self.callers, self.source, self.node, self.builtin, self.float = position
 
     @property
     def frames(self) -> tuple[Frame, ...]:
@@ -92,6 +94,10 @@ class Emitter(Builder):
 
     def error(self, message: str, hint: str = "") -> CompileError:
         return CompileError(f"in {self.builtin}(): {message}" if self.builtin else message, self.frames, hint)
+
+    def cast_hint(self, in_a_kernel: str) -> str:
+        """The hint for an error that a cast would mend. In an array expression, that is spelt `astype`."""
+        return "Convert with astype." if self.source.filename == GENERATED else in_a_kernel
 
     def rank_error(self, array: str | None, rank: int, message: str, hint: str = "") -> RankError:
         error = RankError(message, self.frames, hint)

@@ -104,10 +104,13 @@ def apply_operator(s: Scope, kind: type[ast.operator], x: Term, y: Term) -> Term
 def _unary(s: Scope, node: ast.UnaryOp) -> Term:
     if isinstance(node.op, ast.Not):
         return negation(s.b, condition(s, node.operand))
-    term = s.evaluate(node.operand)
-    if isinstance(node.op, ast.USub) and isinstance(term, Struct) and hasattr(term.dtype.cls, "__neg__"):
+    return apply_unary(s, type(node.op), s.evaluate(node.operand))
+
+
+def apply_unary(s: Scope, kind: type[ast.unaryop], term: Term) -> Term:
+    if kind is ast.USub and isinstance(term, Struct) and hasattr(term.dtype.cls, "__neg__"):
         return s.call(class_member(s, term, "__neg__"), [])
-    return operators.unary(s.b, type(node.op), term)
+    return operators.unary(s.b, kind, term)
 
 
 # Conditions
@@ -173,7 +176,7 @@ def _conditional(s: Scope, node: ast.IfExp) -> Term:
 def _comparison(s: Scope, node: ast.Compare) -> Term:
     def chain(left: Term, position: int) -> Term:
         right = s.evaluate(node.comparators[position])
-        result = _compare(s, type(node.ops[position]), left, right)
+        result = apply_comparison(s, type(node.ops[position]), left, right)
         if position + 1 == len(node.ops):
             return result
         if isinstance(result, Tensor):
@@ -186,7 +189,7 @@ def _comparison(s: Scope, node: ast.Compare) -> Term:
 _OPPOSITES: dict[type[ast.cmpop], type[ast.cmpop]] = {ast.IsNot: ast.Is, ast.NotIn: ast.In, ast.NotEq: ast.Eq}
 
 
-def _compare(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
+def apply_comparison(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
     b = s.b
     if kind in operators.COMPARISONS and all(
         is_number(t) or isinstance(t, Tensor | ArrayRef) for t in (x, y)
@@ -195,7 +198,7 @@ def _compare(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
     if kind in operators.COMPARISONS and isinstance(x, str) and isinstance(y, str):
         return operators.COMPARISONS[kind][1](x, y)
     if kind in _OPPOSITES:
-        return negation(b, _compare(s, _OPPOSITES[kind], x, y))
+        return negation(b, apply_comparison(s, _OPPOSITES[kind], x, y))
     if kind is ast.In and not (isinstance(y, Host) and not is_sequence(y)):
         if not isinstance(y, str):
             return any_of(b, [_equal(s, x, item) for item in items_of(s, y)])
@@ -214,7 +217,7 @@ def _compare(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
 
 
 def _equal(s: Scope, x: Term, y: Term) -> Term:
-    result = _compare(s, ast.Eq, x, y)
+    result = apply_comparison(s, ast.Eq, x, y)
     return all_of(s.b, result.items) if isinstance(result, Tensor) else result
 
 

@@ -192,7 +192,9 @@ def _bit_cast(s: Scope, x: Term, dtype: Term) -> Term:
         if source.bits != target.bits:
             raise b.error(
                 f"bit_cast() needs equal widths, but {source} and {target} differ",
-                "Cast the value to a type of that width first, as in kg.bit_cast(kg.f32(x), kg.u32).",
+                b.cast_hint(
+                    "Cast the value to a type of that width first, as in kg.bit_cast(kg.f32(x), kg.u32)."
+                ),
             )
         return Scalar(target, b.bit_cast(cast(b, n, source).value, ir_type(target)))
 

@@ -138,7 +138,7 @@ def require_integers(b: Emitter, symbol: str, *numbers: Term) -> None:
         if scalar_type(number).kind == "f":
             raise b.error(
                 f"`{symbol}` takes integers, not {describe(number)}",
-                "int(x) gives a float's whole part, and kg.bit_cast(x, kg.u32) its bits.",
+                b.cast_hint("int(x) gives a float's whole part, and kg.bit_cast(x, kg.u32) its bits."),
             )
 
 

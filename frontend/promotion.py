@@ -96,7 +96,7 @@ def common_type(b: Emitter, numbers: Sequence[Term]) -> ScalarType:
     except NoJoin:
         raise b.error(
             f"signed and unsigned integers do not mix: {' and '.join(map(str, dtypes))}",
-            "Cast one of them, as in kg.u32(x) or kg.i64(x).",
+            b.cast_hint("Cast one of them, as in kg.u32(x) or kg.i64(x)."),
         ) from None
     if chosen := [x for x in numbers if type(x) is Scalar and x.chosen]:
         return widened_to_fit(b, at_least_i32(concrete_scalar_type(b, dtype)), chosen)
@@ -221,8 +221,9 @@ def _convert_number(b: Emitter, number: Term, dtype: ScalarType, what: str) -> T
         function = {"i32": "int", "bool": "bool"}.get(dtype.name, f"kg.{dtype}")
         raise b.error(
             f"{what} must be {describe_type(dtype)}, and {describe(number)} does not become one by itself",
-            f"Cast it with {function}(...)"
-            + (", or divide integers with //." if source.kind == "f" else "."),
+            b.cast_hint(
+                f"Cast it with {function}(...){', or divide integers with //' if source.kind == 'f' else ''}."
+            ),
         )
     if dtype is WEAK_FLOAT and is_literal(number) and abs(number) < 2**1023:
         return float(number)

@@ -77,29 +77,31 @@ def _accumulating(s: Scope, names: Sequence[str], evaluate: Callable[[], Term]) 
 
 @handles(ast.AugAssign)
 def _augmented_assign(s: Scope, node: ast.AugAssign) -> None:
-    place = s.at(node.target, resolve)
+    place, kind, right = s.at(node.target, resolve), type(node.op), partial(s.evaluate, node.value)
     if isinstance(place, ArrayRef):
-        return _update_element(s, node, place)
+        return update_element(s, kind, place, right)
     if isinstance(old := place.read(), ArrayRef):
-        return _update_element(s, node, old if old.rank else arrays.index(s.b, old, []))
+        return update_element(s, kind, old if old.rank else arrays.index(s.b, old, []), right)
     if not isinstance(node.target, ast.Name) or place.node is None:
-        return _update(s, node, place, old, partial(write, s, place))
+        return _update(s, kind, place, old, right(), partial(write, s, place))
     name = node.target.id
     if is_integer_literal(old):
-        term = _accumulating(
-            s, [name], lambda: apply_operator(s, type(node.op), place.read(), s.evaluate(node.value))
-        )
+        term = _accumulating(s, [name], lambda: apply_operator(s, kind, place.read(), right()))
         return rebind(s, name, term)
     # `for v in velocities: v += g` is meant to change the array, as it would NumPy's rows.
     is_item = name in s.items and isinstance(old, Tensor)
-    _update(s, node, place, old, partial(write, s, place) if is_item else partial(rebind, s, name))
+    _update(s, kind, place, old, right(), partial(write, s, place) if is_item else partial(rebind, s, name))
 
 
 def _update(
-    s: Scope, node: ast.AugAssign, place: Place | ArrayRef, old: Term, assign: Callable[[Term], None]
+    s: Scope,
+    kind: type[ast.operator],
+    place: Place | ArrayRef,
+    old: Term,
+    term: Term,
+    assign: Callable[[Term], None],
 ) -> None:
     """Emit `x op= y` as Python does: by a struct's in-place method if it has one, else by the operator."""
-    kind, term = type(node.op), s.evaluate(node.value)
     name = f"__i{'matmul' if kind is ast.MatMult else BINARY[kind].method}__"
     if not has_method(old, name):
         return assign(apply_operator(s, kind, old, term))
@@ -121,19 +123,20 @@ def _returns_self(method: Method) -> bool:
 _ATOMICS: dict[type[ast.operator], str] = {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
 
 
-def _update_element(s: Scope, node: ast.AugAssign, element: ArrayRef) -> None:
-    b, kind = s.b, type(node.op)
+def update_element(s: Scope, kind: type[ast.operator], element: ArrayRef, right: Callable[[], Term]) -> None:
+    """Emit an augmented assignment to an array's element. `right` evaluates its right side."""
+    b = s.b
     arrays.require_element(b, element)
     is_sum = kind in (ast.Add, ast.Sub) and element.stored.leaves[0].scalar.kind != "b"
     if (is_sum or kind in _ATOMICS) and not isinstance(element.stored, StructType):
         restore, effects = s.mark(), len(b.effects)
-        term = s.evaluate(node.value)
+        term = right()
         if not s.captures.writes_to(element, effects):
             return _combine(s, element, kind, term)
         # Python reads the element before it evaluates the right side. If that turns out to leave the element
         # alone, `raise-updates` makes this safe again.
         restore()
-    _update(s, node, element, read(s, element), partial(write, s, element))
+    _update(s, kind, element, read(s, element), right(), partial(write, s, element))
 
 
 def _combine(s: Scope, element: ArrayRef, kind: type[ast.operator], term: Term) -> None:

@@ -8,12 +8,13 @@ and usually makes the launch too.
 
 from __future__ import annotations
 
+import abc
 import functools
 import json
 import math
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from kerngrad.jit.program import Program, compiling
 from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
 from kerngrad.protocol.code import SCALAR_WORDS
+from kerngrad.protocol.expressions import Expression
 from kerngrad.protocol.summaries import Bindings
 from kerngrad.runtime import cache, profiling
 from kerngrad.runtime.isolation import in_calling_thread, isolated
@@ -29,6 +31,8 @@ from kerngrad.runtime.memory import View
 
 if TYPE_CHECKING:
     from kerngrad.frontend.compile import Compiled
+
+T = TypeVar("T")
 
 _FEW = 3
 """Up to so many tuples, adding them is quicker than unpacking them."""
@@ -45,20 +49,28 @@ class Options(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _reader(text: str) -> Reader:
+def reader(text: str) -> Reader:
     """Compile an expression on `v`, the list of a launch's values, to a function of that list."""
     function: Reader = eval(f"lambda v: ({text})", dict(guards.NAMES))
     return function
 
 
+def start_trace(values: list[Any]) -> Trace:
+    """The trace of an `isolated` run of the frontend, whose captures the calling thread evaluates."""
+    return Trace(values, lambda text: in_calling_thread(reader(text)))
+
+
 @isolated
 def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled, list[Capture]]:
-    """Run the frontend on a kernel's function and arguments. What it reads is appended to `values`."""
+    """Run the frontend on a function or an expression, and its arguments. What it reads joins `values`."""
     with compiling(values[0].name, "import"):  # The frontend may run the user's code, so it takes no lock.
         from kerngrad.frontend.compile import compile_kernel
+        from kerngrad.frontend.whole_arrays import compile_expression
 
-    trace = Trace(values, lambda text: in_calling_thread(_reader(text)))
+    trace = start_trace(values)
     with profiling.span(values[0].name, "compile", "frontend"):
+        if isinstance(values[0], Expression):
+            return compile_expression(trace, rank, options.bounds_check), trace.captures
         return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.captures
 
 
@@ -69,7 +81,17 @@ def _no_guard(*arguments: object) -> None:
 class Specialization:
     """A program, and how to get its arguments from the values that the captures gave."""
 
-    __slots__ = ("_arguments", "_captures", "_types", "_words", "guard", "has_domains", "program", "rank")
+    __slots__ = (
+        "_arguments",
+        "_captures",
+        "_read",
+        "_types",
+        "_words",
+        "guard",
+        "has_domains",
+        "program",
+        "rank",
+    )
 
     def __init__(self, program: Program[Bindings], rank: int, captures: Sequence[Capture]) -> None:
         arrays, scalars, self._types, self.has_domains = program.info
@@ -83,21 +105,22 @@ class Specialization:
         views = [f"{array}.views" for array in arrays]
         joined = " + ".join(views) if 0 < len(views) <= _FEW else f"({''.join(f'*{v}, ' for v in views)})"
         self._arguments = joined, ", ".join(scalars)
+        self._read = reader("{}, [{}]".format(*self._arguments))
         self._captures = captures
         self._words = struct.Struct("<" + "".join(SCALAR_WORDS.get(name, "q") for name in self._types))
 
     def views(self, values: list[Any]) -> tuple[View, ...]:
         """The views of a launch's arrays, given its function, its arguments and its captured values."""
-        views: tuple[View, ...] = _reader(self._arguments[0])(values)
+        views: tuple[View, ...] = reader(self._arguments[0])(values)
         return views
 
     def arguments(self, values: list[Any]) -> tuple[tuple[View, ...], bytes]:
         """The views of a launch's arrays, and its scalars packed as 8-byte words."""
-        numbers = _reader(f"[{self._arguments[1]}]")(values)
+        views, numbers = self._read(values)
         try:
-            return self.views(values), self._words.pack(*numbers)
+            return views, self._words.pack(*numbers)
         except (OverflowError, struct.error):
-            return self.views(values), self._words.pack(*map(_saturated, numbers, self._types))
+            return views, self._words.pack(*map(_saturated, numbers, self._types))
 
     def make_guard(self, values: list[Any], check_races: bool | None) -> None:
         """Make the guard, given the values of a launch that this suits."""
@@ -128,35 +151,33 @@ class _Decision:
 
     def __init__(self, capture: Capture) -> None:
         self.capture = capture[:2]
-        self.read = _reader(capture.text)
+        self.read = reader(capture.text)
         self.key = KEY_OF[capture.mode]
         self.children: dict[str, _Decision | _Outcome] = {}
 
 
 class _Outcome:
-    """A leaf of a dispatch tree: the captures on the path to it, and their specialization."""
+    """A leaf of a dispatch tree: the captures on the path to it, and what was compiled under them."""
 
-    __slots__ = ("captures", "specialization")
+    __slots__ = ("captures", "compiled")
 
-    def __init__(self, captures: Sequence[Capture], specialization: Specialization | None) -> None:
+    def __init__(self, captures: Sequence[Capture], compiled: Any) -> None:
         self.captures = captures
-        self.specialization = specialization
-        """None until the code has been loaded."""
+        self.compiled = compiled
+        """None until it has been loaded."""
 
 
-class DispatchTree:
-    """The specializations of a kernel for one launch rank and one tuple of argument keys."""
+class CaptureTree(abc.ABC, Generic[T]):
+    """The results of the frontend for one tuple of argument keys, by the keys of what it captured."""
 
-    def __init__(self, identity: str, rank: int, options: Options) -> None:
-        self._key = cache.key("kernel", identity)
-        self._rank = rank
-        self._options = options
+    def __init__(self, key: str) -> None:
+        self._key = key
         self._top: dict[str, _Decision | _Outcome] = {}
         for captures in self._stored():
             self._insert(captures, None)
 
-    def find(self, values: list[Any]) -> Specialization:
-        """The code for a kernel's function and arguments. What its captures give is appended to `values`."""
+    def find(self, values: list[Any]) -> T:
+        """The result for a function and its arguments. What its captures give is appended to `values`."""
         count, node = len(values), self._top.get("")
         try:
             while type(node) is _Decision:
@@ -165,21 +186,25 @@ class DispatchTree:
         except Exception:  # the frontend evaluates the same capture, and explains what is wrong with it
             node = None
         if type(node) is _Outcome:
-            if node.specialization is None and (program := Program.load(self._key_of(node.captures))):
-                node.specialization = Specialization(program, self._rank, node.captures)
-            if node.specialization is not None:
-                return node.specialization
+            found: T | None = node.compiled
+            if found is None:
+                found = node.compiled = self._load(node.captures)
+            if found is not None:
+                return found
         del values[count:]
-        return self._compile(values)
-
-    def _compile(self, values: list[Any]) -> Specialization:
-        (module, bindings), captures = translate(values, self._rank, self._options)
-        program = Program.create(self._key_of(captures), values[0].name, module, bindings)
-        made = Specialization(program, self._rank, captures)
+        made, captures = self._compile(values)
         self._insert(captures, made)
         others = [stored for stored in self._stored() if stored != captures]
         cache.store(self._key, json.dumps([*others, captures][-_TRACES_ON_DISK:]).encode())
         return made
+
+    @abc.abstractmethod
+    def _load(self, captures: Sequence[Capture]) -> T | None:
+        """The result that the code cache has under `_key_of` some captures."""
+
+    @abc.abstractmethod
+    def _compile(self, values: list[Any]) -> tuple[T, list[Capture]]:
+        """Run the frontend, and store its result in the code cache."""
 
     def _key_of(self, captures: Sequence[Capture]) -> str:
         return cache.key(self._key, json.dumps(captures))
@@ -191,11 +216,29 @@ class DispatchTree:
             for captures in json.loads(cache.load(self._key) or "[]")
         ]
 
-    def _insert(self, captures: Sequence[Capture], specialization: Specialization | None) -> None:
+    def _insert(self, captures: Sequence[Capture], compiled: T | None) -> None:
         children, key = self._top, ""
         for capture in captures:
             node = children.get(key)
             if not isinstance(node, _Decision) or node.capture != capture[:2]:
                 node = children[key] = _Decision(capture)
             children, key = node.children, capture.key
-        children[key] = _Outcome(captures, specialization)
+        children[key] = _Outcome(captures, compiled)
+
+
+class DispatchTree(CaptureTree[Specialization]):
+    """The specializations of a kernel for one launch rank and one tuple of argument keys."""
+
+    def __init__(self, identity: str, rank: int, options: Options) -> None:
+        super().__init__(cache.key("kernel", identity))
+        self._rank = rank
+        self._options = options
+
+    def _load(self, captures: Sequence[Capture]) -> Specialization | None:
+        program = Program.load(self._key_of(captures))
+        return program and Specialization(program, self._rank, captures)
+
+    def _compile(self, values: list[Any]) -> tuple[Specialization, list[Capture]]:
+        (module, bindings), captures = translate(values, self._rank, self._options)
+        program = Program.create(self._key_of(captures), values[0].name, module, bindings)
+        return Specialization(program, self._rank, captures), captures

@@ -42,10 +42,11 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
     """
     lines, key, not_plain = classification(count)
     hooked = "".join(f"buffer{n}.hooks or " for n in written)
+    read = "".join(f"buffer{n}.has_readers or " for n in written)
     return [
         *lines,
         f"bound = bound_launches.get({key})",
-        f"if bound is None or {not_plain} or profiling.running: return views, scalars",
+        f"if bound is None or {not_plain} or {read}profiling.running: return views, scalars",
         "if bound.may_race and bound.may_race.of(views, scalars): return views, scalars",
         "if bound.may_need_order and determinism.enabled and bound.needs_order(views, scalars):",
         "    return views, scalars",

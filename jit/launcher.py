@@ -10,7 +10,7 @@ from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.monitoring import is_tainted, submit_monitored
 from kerngrad.jit.program import Program
 from kerngrad.protocol.requests import Detached, InOrder, KeyInMemory, MemorySummaryOf
-from kerngrad.runtime import determinism, profiling, recorders
+from kerngrad.runtime import deferred, determinism, profiling, recorders
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.graph import recording, refuse
 from kerngrad.runtime.memory import Device, View
@@ -38,6 +38,9 @@ def launch(
     if 0 in dim:
         _device_of(program, views)
         return
+    for position in program.writes:
+        if views[position].buffer.has_readers:
+            deferred.before_change(views[position].buffer)
     if thread.base is not None and (check_races or program.interface.draws) and (graph := recording()):
         if check_races:
             refuse("the check of every launch that check_races=True asks for", "Leave that option out here.")

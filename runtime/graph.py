@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from kerngrad.language.errors import GraphError, calling_frame
-from kerngrad.runtime import callsites, determinism, recorders, tracked, write_hooks
+from kerngrad.runtime import callsites, deferred, determinism, recorders, tracked, write_hooks
 from kerngrad.runtime.commands import Alloc, Clear, Command, Export, Operation, Readback
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import Buffer, Device, View
@@ -152,6 +152,8 @@ class GraphRecorder(recorders.BaseRecorder):
 
     def replay(self, times: int) -> None:
         """Do all that the block did, so many times."""
+        for buffer in self._writes if deferred.pending else ():
+            deferred.before_change(buffer)
         if self.tapes.data:  # type: ignore[attr-defined]  # The set's own `__len__` is slow.
             for tape in list(self.tapes):
                 tape.expire()

@@ -40,6 +40,7 @@ class Buffer:
         dual: the tangent that forward mode left, if any, in a buffer of the same size too.
         taint: None, or the `Taint` that marks the derivatives which an opaque function has left in it.
         suspended: what is read from it counts as a constant.
+        has_readers: a pending array may read it, so `deferred.before_change` has work to do.
         hooks: None, or weak references to the `WriteHook`s that are told before it changes.
         views: None, or all the views that have been made on it, which it needs if it is to `move`.
         user: None, or a weak reference to the array that it was allocated for, which its views keep alive.
@@ -53,6 +54,7 @@ class Buffer:
         "dual",
         "foreign",
         "grad",
+        "has_readers",
         "hooks",
         "nbytes",
         "owner",
@@ -91,6 +93,7 @@ class Buffer:
         self.dual: Buffer | None = None
         self.taint: Any = None
         self.suspended = False
+        self.has_readers = False
         self.hooks: Any = None
         self.user: Callable[[], object] | None = None
         self.views: list[View] | None = None

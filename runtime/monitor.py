@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import as_scalar
+from kerngrad.runtime import deferred
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View
@@ -312,13 +313,17 @@ class Blocks:
         self._exposed: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
     def enter(self, recorder: Derivatives) -> None:
+        deferred.flush()
         with self._lock:
             self.open += (recorder,)
             self.update()
 
     def leave(self, recorder: Derivatives) -> None:
         try:
-            recorder.monitor.finish()
+            try:
+                deferred.flush()
+            finally:
+                recorder.monitor.finish()
         finally:
             with self._lock:
                 self.open = tuple([each for each in self.open if each is not recorder])

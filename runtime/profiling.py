@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from kerngrad.runtime import isolation
+from kerngrad.runtime import deferred, isolation
 from kerngrad.runtime.memory import Device
 from kerngrad.runtime.tables import table
 
@@ -55,11 +55,15 @@ class Profile:
         self._start = time.perf_counter()
 
     def __enter__(self) -> Profile:
+        deferred.flush()
         running.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        running.remove(self)
+        try:
+            deferred.flush()
+        finally:
+            running.remove(self)
 
     @property
     def times(self) -> dict[str, Times]:

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from kerngrad.language.errors import GradientError, calling_frame
+from kerngrad.runtime import deferred
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause, Monitor, blocks
@@ -114,6 +115,9 @@ class OpaqueCall(Protocol):
     def own(self, buffer: Buffer) -> None:
         """Note a buffer that the function has allocated."""
 
+    def owns(self, buffer: Buffer) -> bool:
+        """Whether a buffer is an argument, or the function has made it."""
+
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that the function gives `requires_grad`, for a tape of its own."""
 
@@ -164,6 +168,8 @@ def submit(command: Command) -> None:
 
 def submit_untracked(command: Command) -> None:
     """Send a command that has no derivative, such as a save or an adjoint, past the block recorders."""
+    if deferred.pending:
+        deferred.before_command(command)
     recorder = thread.base
     command.execute() if recorder is None else recorder.handle(command)
 
@@ -174,9 +180,11 @@ def submit_untracked(command: Command) -> None:
 @contextlib.contextmanager
 def stacked(recorder: BaseRecorder) -> Iterator[None]:
     """Put a base recorder on top of the thread's others, for the length of the `with` statement."""
+    deferred.flush()
     recorder.outer, thread.base = thread.base, recorder
     try:
         yield
+        deferred.flush()
     finally:
         thread.base, recorder.outer = recorder.outer, None
 

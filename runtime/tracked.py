@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerngrad.runtime import write_hooks
+from kerngrad.runtime import deferred, write_hooks
 from kerngrad.runtime.commands import Alloc, Copy, Export, Fill
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Derivatives, MemoryUse, blocks
@@ -49,6 +49,8 @@ def _announce(view: View, zero: bool) -> None:
 
 def fill(view: View, data: NDArray[Any]) -> None:
     """Store constants, broadcast to the view's shape."""
+    if view.buffer.has_readers:
+        deferred.before_change(view.buffer)
     command = Fill(view, data)
     if blocks.open and blocks.are_concerned(view.buffer.foreign):
         with monitored(MemoryUse((), (view,), lambda _: (), view.is_whole(), command)):
@@ -58,6 +60,8 @@ def fill(view: View, data: NDArray[Any]) -> None:
 
 def copy(target: View, source: View) -> None:
     """Store one view in another, converted and broadcast. Derivatives flow through."""
+    if target.buffer.has_readers:
+        deferred.before_change(target.buffer)
     command, taint = Copy(target, source), source.buffer.taint
     spreads = taint is not None and carries_over(target, source) and taint.is_read_through(source)
     if blocks.open and blocks.are_concerned(target.buffer.foreign or source.buffer.foreign):
@@ -88,6 +92,7 @@ def note_readback(views: Sequence[View]) -> None:
 def export(buffer: Buffer) -> None:
     """Get ready to give another library write access to a buffer."""
     note_readback([buffer.whole()])
+    deferred.before_change(buffer)
     submit_untracked(Export(buffer))
     if buffer.requires_grad:
         blocks.add_shared_parameter(buffer)

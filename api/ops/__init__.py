@@ -1,10 +1,12 @@
-"""Whole-array expressions. Each operation writes a few lines of the kernel language and launches them.
+"""Whole-array expressions. They are DAGs of operations on elements, and each launch is a kernel made of one.
 
-So types, derivatives, devices and the code cache are those of any kernel, and no rule is repeated here.
+The frontend evaluates an operation as it would in a kernel's source. So types, derivatives, devices and the
+code cache are those of any kernel, and no rule is repeated here.
 
-    elementwise     operators, built-ins and `kg.map`; `reductions` and `gathering` have the rest
-    operands        what may stand in an expression; `broadcasting` lays it over the axes of a launch
-    launching       makes a kernel of the code for one element
+    elementwise     operators, built-ins and `kg.map`; `reductions`, `products` and `gathering` have the rest
+    operands        what may stand in an expression; `inference` gives the type of an operation on that
+    fusion          defers operations, and decides what each launch computes and what it stores
+    launching       the DAG, and its launch; `broadcasting` lays its operands over the axes of that
     host_calls      calls that Python makes of a `@kg.func` with rules, and `host_gradients` of `kg.grad`
 
 It may import `language`, `protocol`, `runtime`, `arrays` and `jit`.

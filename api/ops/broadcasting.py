@@ -11,7 +11,6 @@ keeps its rank, and so its code: contiguous operands of shape (1000, 3) run as (
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerngrad.arrays.indexing import Shape, check_extents
@@ -27,8 +26,6 @@ OperandLayout = tuple[Shape, Strides, Axes | None]
 class Arrangement(NamedTuple):
     """How the operands of an expression lie over the axes of its launch."""
 
-    shape: Shape
-    """The shape of the expression."""
     extents: Shape
     """The shape of the launch, which is that of the expression with axes merged."""
     axes: tuple[Axes | None, ...]
@@ -37,7 +34,8 @@ class Arrangement(NamedTuple):
     """For each operand, the view of it that the launch takes, unless that is the operand itself."""
 
 
-def broadcast(shapes: Sequence[Shape]) -> Shape:
+@functools.lru_cache(maxsize=1024)
+def broadcast(shapes: tuple[Shape, ...]) -> Shape:
     """The shape to which some shapes broadcast, as in NumPy."""
     result = []
     for extents in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
@@ -57,13 +55,11 @@ def check_stretches(source: Shape, target: Shape) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def arrange(layouts: tuple[OperandLayout | None, ...], shape: Shape | None, fixed: int) -> Arrangement:
+def arrange(layouts: tuple[OperandLayout | None, ...], shape: Shape, fixed: int) -> Arrangement:
     """Lay operands over a launch, given the layout of each that is an array.
 
-    By default `shape` is that to which they broadcast. Its last `fixed` axes are never merged.
+    They broadcast to `shape`, whose last `fixed` axes are never merged.
     """
-    if shape is None:
-        shape = broadcast([layout[0] for layout in layouts if layout])
     placed = [layout and _place(layout, shape) for layout in layouts]
     arrays = [placement for placement in placed if placement is not None]
     extents = list(shape)
@@ -75,7 +71,7 @@ def arrange(layouts: tuple[OperandLayout | None, ...], shape: Shape | None, fixe
         for layout, placement in zip(layouts, placed, strict=True)
     ]
     axes = tuple(None if placement is None else tuple(placement) for placement in placed)
-    return Arrangement(shape, tuple(extents), axes, tuple(windows))
+    return Arrangement(tuple(extents), axes, tuple(windows))
 
 
 _Placement = dict[int, tuple[int, ...]]

@@ -1,10 +1,8 @@
 """Operators and functions, applied to each element."""
 
-import dis
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,16 @@ import numpy as np
 from kerngrad.arrays import hostdata, operators
 from kerngrad.arrays.array import Array, allocate, check_fit, check_writable
 from kerngrad.arrays.creation import array
-from kerngrad.language import intrinsics
-from kerngrad.language.function import Function, func
+from kerngrad.arrays.pending import PendingArray
+from kerngrad.language import intrinsics, types
+from kerngrad.language.function import func
+from kerngrad.language.library.declare import builtin
 from kerngrad.language.types import ScalarType
-from kerngrad.ops import reductions
+from kerngrad.ops import fusion, products, reductions
 from kerngrad.ops.broadcasting import check_stretches
-from kerngrad.ops.launching import Results, launch
+from kerngrad.ops.fusion import STORE, defer, shape_of, term_of
+from kerngrad.ops.inference import typing_of
+from kerngrad.ops.launching import Node, Operation, operation
 from kerngrad.ops.operands import (
     OPERANDS,
     as_matrices,
@@ -27,37 +29,91 @@ from kerngrad.ops.operands import (
     lined_up,
     weakened,
 )
-from kerngrad.runtime.memory import Device
+from kerngrad.protocol.expressions import Call, Item, Operator, TreeDef, Write
+from kerngrad.runtime import deferred
+from kerngrad.runtime.monitor import blocks
 
-_POWER = "{left} ** 2 if right == 2 else {left} ** 0.5 if right == 0.5 else {left} ** right"
-"""The code of `**` with a Python float, which is not compiled in. All threads take the same branch."""
-
-_results_code = functools.cache(Results.code)
+_PLAIN = frozenset([Array, PendingArray, float])
+"""The classes of the operands that an operator takes as they are."""
 
 
-def _evaluate(name: str, expression: str, count: int | None, device: Device, operands: dict[str, Any]) -> Any:
-    """Launch an expression, and return a new array of its values, or a tuple of `count` arrays."""
-    results = operands["results"] = Results(device, tuple(operands.values()))
-    launch(name, _results_code(expression, count), operands)
-    return results.arrays[0] if count is None else tuple(results.arrays.values())
+def apply(untyped: Operation, operands: Sequence[Any]) -> Any:
+    """The array of an operation's results on each element of its operands, or the tuples of such arrays."""
+    typing = typing_of(untyped, operands)
+    if typing.may_defer and (result := defer(typing, operands)) is not None:
+        return result
+    device, shape = device_of(operands), shape_of(operands)
+    if typing.writes:  # which may be to what an operand reads
+        deferred.flush()
+    node = Node(typing.operation, *[term_of(operand, shape) for operand in operands])
+    results = [allocate(shape, dtype, device, zero=False) for dtype in typing.dtypes]
+    if results:
+        writes = [Node(STORE, *results, node)] if typing.structure is None else _unpacking(results, node)
+        fusion.launch(untyped.name, writes, shape)
+    return _unflatten(typing.structure, iter(results))
+
+
+def _unpacking(targets: Sequence[Array], call: Node) -> list[Node]:
+    """The nodes that store each leaf of a call's result."""
+    return [Node(STORE, target, Node(_item(n), call)) for n, target in enumerate(targets)]
+
+
+def _unflatten(structure: TreeDef, arrays: Iterator[Array]) -> Any:
+    return next(arrays) if structure is None else tuple([_unflatten(part, arrays) for part in structure])
+
+
+@functools.cache
+def _item(position: int) -> Operation:
+    return operation("item", Item(position), ("results",))
+
+
+@functools.cache
+def _operator(name: str, symbol: str, count: int) -> Operation:
+    return operation(name, Operator(symbol), ("left", "right") if count == 2 else ("operand",))
+
+
+@functools.cache
+def _augmented(name: str, symbol: str) -> Operation:
+    return operation(name, Write(symbol), ("left", "right"))
+
+
+@functools.cache
+def calling(
+    name: str, count: int, arguments: tuple[TreeDef, ...] | None = None, keywords: tuple[str, ...] = ()
+) -> Operation:
+    """The operation that calls its first operand with `count` others, by default each as one argument."""
+    names = ("function", *(f"argument_{n + 1}" for n in range(count)))
+    return operation(name, Call((None,) * count if arguments is None else arguments, keywords), names)
+
+
+# Operators
 
 
 def unary(name: str, symbol: str, operand: Array) -> Any:
     """A unary operator of `Array`."""
-    return _evaluate(name, symbol + "({operand})", None, operand.views[0].buffer.device, {"operand": operand})
+    if symbol == "abs":
+        return apply(calling(name, 1), (intrinsics.abs, operand))
+    return apply(_operator(name, symbol, 1), (operand,))
 
 
 def binary(name: str, symbol: str, left: Any, right: Any) -> Any:
     """A binary operator of `Array`, in its plain or its reflected form."""
-    if not (isinstance(left, OPERANDS) and isinstance(right, OPERANDS)):
-        return NotImplemented
-    device = device_of((left, right))
-    left, right = _pair(symbol, left, right, device)
-    if _is_matrix_product(symbol, left, right):
-        empties = [allocate((0,), operand.dtype, device, zero=False) for operand in (left, right)]
-        return reductions.matrix_product(left, right, binary("mul", "*", *empties).dtype)
-    expression = _POWER if _is_power(symbol, left, right) else f"{{left}} {symbol} {{right}}"
-    return _evaluate(name, expression, None, device, {"left": left, "right": right})
+    if type(left) not in _PLAIN or type(right) not in _PLAIN or symbol in ("**", "@"):
+        if not (isinstance(left, OPERANDS) and isinstance(right, OPERANDS)):
+            return NotImplemented
+        left, right = _pair(symbol, left, right)
+        if _is_matrix_product(symbol, left, right):
+            dtype = typing_of(_operator("multiply", "*", 2), (left, right)).dtypes[0]
+            return products.matrix_product(left, right, dtype)
+        if _is_power(symbol, left, right):
+            return apply(calling(name, 2), (_power, left, right))
+    return apply(_operator(name, symbol, 2), (left, right))
+
+
+@builtin
+def _power(left: Any, right: Any) -> Any:
+    """`**` with a Python float, which is not compiled in. All threads take the same branch."""
+    return left**2 if right == 2 else left**0.5 if right == 0.5 else left**right
 
 
 def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
@@ -66,28 +122,37 @@ def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
         return NotImplemented
     for view in left.views:
         check_writable(view)
-    _, right = _pair(symbol, left, right, device_of((left, right)))
+    if type(right) not in _PLAIN:
+        _, right = _pair(symbol, left, right)
     if _is_matrix_product(symbol, left, right):
         if (product := binary(name, symbol, left, right)).shape != left.shape:
             raise ValueError(f"the product has shape {product.shape}, but the array has shape {left.shape}")
         left.assign(product)
         return left
-    if isinstance(right, Array) and right.shape != left.shape:
-        check_stretches(right.shape, left.shape)
+    shape = left.shape
+    if isinstance(right, Array):
+        device_of((left, right))
+        if right.shape != shape:
+            check_stretches(right.shape, shape)
     if symbol in ("+", "-", "*", "|", "^"):  # Such an operand goes into the array, as a divisor does not.
         if isinstance(right, Array):
             check_fit(right, left.dtype)
         elif isinstance(right, np.integer) and left.views[0].buffer.scalar.kind in "iu":
             hostdata.check_range(np.asarray(right), left.views[0].buffer.scalar)
-    # Written as the user wrote it, since `+=` keeps what `no_grad` must not cut.
-    code = "{left} = " + _POWER if _is_power(symbol, left, right) else f"{{left}} {symbol}= {{right}}"
-    launch(name, code, {"left": left, "right": copy_if_overlapping(left, right, same_index=True)})
+    for view in left.views:
+        deferred.before_change(view.buffer)
+    right = copy_if_overlapping(left, term_of(right, shape), same_index=True)
+    if _is_power(symbol, left, right):
+        write = Node(STORE, left, Node(calling(name, 2), _power, left, right))
+    else:  # Written as the user wrote it, since `+=` keeps what `no_grad` must not cut.
+        write = Node(_augmented(name, symbol), left, right)
+    fusion.launch(name, (write,), shape)
     return left
 
 
-def _pair(symbol: str, left: Any, right: Any, device: Device) -> list[Any]:
+def _pair(symbol: str, left: Any, right: Any) -> list[Any]:
     """The two operands of an operator, as its kernel takes them."""
-    values = [left, right]
+    values, device = [left, right], device_of((left, right))
     if symbol == "@" and not _is_matrix_product(symbol, left, right):
         return [as_matrices(x, device) if isinstance(x, np.ndarray) else x for x in values]
     return weakened(lined_up(values, device))
@@ -106,22 +171,52 @@ def _is_power(symbol: str, left: Any, right: Any) -> bool:
     return symbol == "**" and type(right) is float and holds_floats(left)
 
 
-def call_builtin(function: Any, args: Sequence[Any], kwargs: dict[str, Any], device: Device) -> Any:
-    """Apply a built-in that was called on the host with arrays, or with lists of them."""
-    args = [_stacked(value, device) for value in args]
-    kwargs = {name: _stacked(value, device) for name, value in kwargs.items()}
+# Copies of pending arrays, which need no launch of their own
+
+
+def cast(source: Array, dtype: Any) -> Array | None:
+    """`source.astype(dtype)` as an operation on each element, if the type is a scalar one."""
+    wanted = types.resolve(types.as_dtype(dtype))
+    return apply(calling("astype", 1), (wanted, source)) if isinstance(wanted, ScalarType) else None
+
+
+def store(target: Array, source: Array) -> bool:
+    """Compute a pending array straight into a target, if that means the same as a copy. Say if it did."""
+    # To a block, a copy of constants may set a parameter's value, and it clears what monitors have marked.
+    if blocks.open or source.dtype is not target.dtype or source.shape != target.shape:
+        return False
+    (view,) = target.views
+    if view.buffer.taint or source.device != view.buffer.device.name:
+        return False
+    check_writable(view)
+    deferred.before_change(view.buffer)
+    if not isinstance(node := term_of(source, target.shape), Node):
+        return False
+    fusion.launch("store", (Node(STORE, target, node),), target.shape)
+    return True
+
+
+# Functions
+
+
+def call_builtin(function: Any, args: Sequence[Any], kwargs: dict[str, Any], found: Array) -> Any:
+    """Apply a built-in that was called on the host with arrays or lists of them, of which one was `found`."""
+    is_plain = not kwargs and _PLAIN.issuperset([type(value) for value in args])
+    if not is_plain:
+        args = [_stacked(value, found.device) for value in args]
+        kwargs = {name: _stacked(value, found.device) for name, value in kwargs.items()}
     is_choice = len(args) > 1 and function in (intrinsics.min, intrinsics.max)
     if not is_choice and (reduction := reductions.BY_BUILTIN.get(function)):
         return reduction(*args, **kwargs)
-    if kwargs:
-        args = list(function.signature.bind(*args, **kwargs).args)
-    device = device_of(args)
-    args, condition = lined_up(args, device), int(function is intrinsics.where)
-    return _apply(function.name, function, args[:condition] + weakened(args[condition:]), device)
+    if not is_plain:
+        args = list(function.signature.bind(*args, **kwargs).args if kwargs else args)
+        args, condition = lined_up(args, device_of(args)), int(function is intrinsics.where)
+        args = args[:condition] + weakened(args[condition:])
+    return apply(calling(function.name, len(args)), (function, *args))
 
 
-def _stacked(value: Any, device: Device) -> Any:
-    return array(value, device=device.name) if hostdata.holds_arrays(value) else value
+def _stacked(value: Any, device: str) -> Any:
+    return array(value, device=device) if hostdata.holds_arrays(value) else value
 
 
 def map(function: Callable[..., Any], /, *operands: Any) -> Any:
@@ -134,37 +229,25 @@ def map(function: Callable[..., Any], /, *operands: Any) -> Any:
         raise TypeError(f"kg.map takes a function and then its operands, not a {type(function).__name__}")
     device = device_of(operands)
     function = func(function) if isinstance(function, FunctionType) else function
-    return _apply("map", function, lined_up(list(operands), device), device)
+    return apply(calling("map", len(operands)), (function, *lined_up(list(operands), device)))
 
 
-def _apply(name: str, function: Any, values: list[Any], device: Device) -> Any:
-    """Launch a call of a function on each element of its broadcast arguments."""
-    names, expression = _call_code(len(values))
-    operands = dict(zip(names, [function, *values], strict=True))
-    return _evaluate(name, expression, _count_results(function), device, operands)
+def update(name: str, targets: Sequence[Array], rule: Any, *operands: Any) -> None:
+    """Store what `rule(*operands)` returns, a tuple, in the `targets`, at each element and in one launch.
+
+    An array among the operands stands for its element, unless it is in a `Whole`. It may be a target itself,
+    but must not overlap one in any other way.
+    """
+    for target in targets:
+        for view in target.views:
+            deferred.before_change(view.buffer)
+    shape = targets[0].shape
+    call = Node(calling(name, len(operands)), rule, *[term_of(operand, shape) for operand in operands])
+    fusion.launch(name, _unpacking(targets, call), shape)
 
 
-@functools.cache
-def _call_code(count: int) -> tuple[list[str], str]:
-    """The names of the operands, and the expression, for a call with `count` arguments."""
-    names = [f"argument_{n + 1}" for n in range(count)]
-    return ["function", *names], f"function({', '.join(f'{{{name}}}' for name in names)})"
-
-
-def _count_results(function: Any) -> int | None:
-    """The length of the tuple that a function returns, if it returns one."""
-    function = function.__func__ if isinstance(function, MethodType) else function
-    if not isinstance(function, Function):
-        return None
-    declared = function.annotations.get("return")
-    return len(declared) if type(declared) is tuple else _returned_tuple(function.code)
-
-
-@functools.lru_cache(maxsize=256)
-def _returned_tuple(code: CodeType) -> int | None:
-    """The length of the first tuple that a `return` statement builds in some bytecode, if any."""
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return next((a.arg for a, b in pairs if (a.opname, b.opname) == ("BUILD_TUPLE", "RETURN_VALUE")), None)
-
-
-operators.install(SimpleNamespace(unary=unary, binary=binary, in_place=in_place, call_builtin=call_builtin))
+operators.install(
+    SimpleNamespace(
+        unary=unary, binary=binary, in_place=in_place, call_builtin=call_builtin, cast=cast, store=store
+    )
+)

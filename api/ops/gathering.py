@@ -9,9 +9,13 @@ from kerngrad.arrays.array import Array, allocate, check_fit, check_writable
 from kerngrad.arrays.indexing import Shape, check_extents
 from kerngrad.language.types import StructType
 from kerngrad.language.values import StructValue, TensorValue
+from kerngrad.ops import fusion
 from kerngrad.ops.broadcasting import check_stretches
-from kerngrad.ops.launching import Along, Whole, additions, launch, subscript
+from kerngrad.ops.fusion import STORE, term_of
+from kerngrad.ops.launching import Along, Node, Space, Whole, operation
 from kerngrad.ops.operands import constant, copy_if_overlapping, device_of
+from kerngrad.protocol.expressions import Accumulate, Subscript, Write
+from kerngrad.runtime import deferred
 from kerngrad.runtime.memory import Device
 
 
@@ -29,7 +33,8 @@ def gather(source: Any, index: Any) -> Array:
     index = _indices(index, device)
     shape = _shape_of_picks(source, index)
     result = allocate(shape, source.dtype, device, zero=False)
-    _launch("gather", "{result} = PICKED", "source", source, index, {"result": result}, shape)
+    picked = _picked("source", source, index, shape)
+    fusion.launch("gather", (Node(STORE, result, picked),), Space(shape, len(shape) - len(index.shape)))
     return result
 
 
@@ -62,9 +67,12 @@ def _write(name: str, target: Array, values: Any, index: Any) -> None:
     check_stretches(values.shape, shape)
     _check_structs(values, target)
     check_fit(values, target.dtype)
-    code = "PICKED = {values}" if name == "scatter" else additions("PICKED", "{values}", target.dtype)
-    operands = {"values": copy_if_overlapping(target, values)}
-    _launch(name, code, "target", target, copy_if_overlapping(target, index), operands, shape)
+    for view in target.views:
+        deferred.before_change(view.buffer)
+    picked = _picked("target", target, copy_if_overlapping(target, index), shape)
+    write = operation(name, Write() if name == "scatter" else Accumulate(), ("target", "values"))
+    node = Node(write, picked, copy_if_overlapping(target, term_of(values, shape)))
+    fusion.launch(name, (node,), Space(shape, len(shape) - len(index.shape)))
 
 
 def _check_structs(values: Array, target: Array) -> None:
@@ -80,19 +88,11 @@ def _check_structs(values: Array, target: Array) -> None:
         raise TypeError(f"an array of {values.dtype} does not convert to {target.dtype}")
 
 
-def _launch(
-    name: str, code: str, role: str, array: Array, index: Array, operands: dict[str, Any], shape: Shape
-) -> None:
-    """Launch code in which `PICKED` stands for the element of `array` that `index` picks.
-
-    Errors call that array by its `role`.
-    """
-    rest = range(len(index.shape), len(shape))
-    picked = f"{role}[{{index}}]"
-    if rest:  # A row is checked by itself, so that an error shows only the index that the user gave.
-        code, picked = f"row = {picked}\n{code}", f"row[{subscript(rest)}]"
-    operands = {role: Whole(array), "index": Along(index, range(len(index.shape))), **operands}
-    launch(name, code.replace("PICKED", picked), operands, shape, len(rest))
+def _picked(role: str, array: Array, index: Array, shape: Shape) -> Node:
+    """The node for the element of `array` that `index` picks. Errors call that array by its `role`."""
+    rest = tuple(range(len(index.shape), len(shape)))
+    term = Along(index, range(len(index.shape))) if rest else term_of(index, shape)
+    return Node(operation("subscript", Subscript(rest), (role, "index")), Whole(array), term)
 
 
 def _indices(index: Any, device: Device) -> Array:

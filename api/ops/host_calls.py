@@ -21,13 +21,12 @@ from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError, GradientError, calling_frame
 from kerngrad.language.function import Function
 from kerngrad.language.types import ArrayOf, DType
-from kerngrad.ops.elementwise import _count_results
-from kerngrad.ops.launching import Results, Whole, launch
+from kerngrad.ops.elementwise import apply, calling
+from kerngrad.ops.fusion import eagerly
+from kerngrad.ops.launching import Whole
 from kerngrad.ops.operands import device_of, lined_up
+from kerngrad.protocol.expressions import TreeDef
 from kerngrad.runtime import recorders
-
-TreeDef = tuple["TreeDef", ...] | None
-"""The structure of a result: its nested tuples, with None for each leaf."""
 
 _MOST_REMEMBERED = 1024
 _UNSUITABLE = (CompileError, TypeError, ValueError)
@@ -41,9 +40,7 @@ _PROBE = (5,)
 
 
 class ElementwiseCall:
-    """A call on each element of its arrays, as the code and the operands of an array expression.
-
-        f((x, 2.0), table=t)    ->    function(({argument_0}, {argument_1},), table={argument_2})
+    """A call on each element of its arrays, as the operation and the operands of an array expression.
 
     An array is passed whole to a parameter that is annotated as an array, and with `whole` also to one that
     has no annotation.
@@ -62,39 +59,33 @@ class ElementwiseCall:
         self.is_declared = True
         """Whether an annotation asks for the elements of each array whose elements it takes."""
         names = positional_names(function, len(args))
-        texts = [self._text(value, annotations.get(name)) for name, value in zip(names, args, strict=True)]
-        texts += [f"{name}={self._text(value, annotations.get(name))}" for name, value in kwargs.items()]
-        self._expression = f"function({', '.join(texts)})"
+        pairs = [*zip(names, args, strict=True), *kwargs.items()]
+        structure = tuple([self._flatten(value, annotations.get(name)) for name, value in pairs])
+        self._operation = calling("call", len(self._operands), structure, tuple(kwargs))
         self.arrays = [each for each in self._operands if isinstance(each, Array)]
         """The arrays whose elements the call takes, as opposed to those that it takes whole."""
 
-    def _text(self, value: Any, annotation: object) -> str:
-        """The code for one argument. Its leaves are appended to the operands."""
+    def _flatten(self, value: Any, annotation: object) -> TreeDef:
+        """The structure of one argument. Its leaves are appended to the operands."""
         if type(value) in (tuple, list) and arrays_in(value):
             parts = annotation if type(annotation) is tuple else ()
-            items = [self._text(x, parts[n] if n < len(parts) else None) for n, x in enumerate(value)]
-            return f"({''.join(f'{item}, ' for item in items)})"
+            return tuple(
+                [self._flatten(x, parts[n] if n < len(parts) else None) for n, x in enumerate(value)]
+            )
         is_whole = isinstance(annotation, ArrayOf) or (self.whole and not isinstance(annotation, DType))
         if isinstance(value, Array) and not (is_whole or isinstance(annotation, DType)):
             self.is_declared = False
-        self._operands.append(Whole(value) if is_whole and isinstance(value, Array | np.ndarray) else value)  # type: ignore[arg-type]
-        return f"{{argument_{len(self._operands) - 1}}}"
+        self._operands.append(Whole(value) if is_whole and isinstance(value, Array | np.ndarray) else value)
+        return None
 
-    def run(self, treedef: TreeDef) -> Any:
-        """Launch the call, and return its results as new arrays in the tuples of `treedef`."""
-        device = device_of(self.arrays)
-        values = [self.function, *lined_up(self._operands, device)]
-        names = ["function", *(f"argument_{n}" for n in range(len(self._operands)))]
-        results, leaves = Results(device, values), list[str]()
-        lines = [f"{_pattern(treedef, leaves)} = {self._expression}"]
-        lines += [f"results[{n}, type({x}).key][{{indices}}] = {x}" for n, x in enumerate(leaves)]
-        launch("call", "\n".join(lines), {**dict(zip(names, values, strict=True)), "results": results})
-        return _unflatten(treedef, [results.arrays[n] for n in range(len(leaves))])
+    def run(self) -> Any:
+        """Launch the call, and return its results as new arrays."""
+        return apply(self._operation, [self.function, *lined_up(self._operands, device_of(self.arrays))])
 
     def key(self) -> object:
         """A cache key that stands for the function and the types of its arguments."""
         keys = [argument_key(x.array) if type(x) is Whole else argument_key(x) for x in self._operands]
-        return self.function.code, self.function.dispatch_key, self._expression, self.whole, *keys
+        return self.function.code, self.function.dispatch_key, self._operation, self.whole, *keys
 
 
 def positional_names(function: Function, count: int) -> list[str]:
@@ -103,22 +94,6 @@ def positional_names(function: Function, count: int) -> list[str]:
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
     return [*names, *(f"{rest}[{n}]" for n in range(count))][:count]
-
-
-def _pattern(treedef: TreeDef, leaves: list[str]) -> str:
-    """The target of an assignment that unpacks a result. The names in it are appended to `leaves`."""
-    if treedef is None:
-        leaves.append(f"value{len(leaves)}")
-        return leaves[-1]
-    return f"({''.join(f'{_pattern(part, leaves)}, ' for part in treedef)})"
-
-
-def _unflatten(treedef: TreeDef, arrays: list[Array]) -> Any:
-    return arrays.pop(0) if treedef is None else tuple([_unflatten(part, arrays) for part in treedef])
-
-
-def _treedef_of(annotation: object) -> TreeDef:
-    return tuple(map(_treedef_of, annotation)) if type(annotation) is tuple else None
 
 
 def elementwise_calls(
@@ -164,9 +139,9 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     """Call a func with rules from Python: on each element if that compiles, and otherwise as plain Python."""
     failure = None
     if arrays_in((args, kwargs)):
-        treedef, attempts = _result_treedef(function), []
+        attempts = []
         for call in elementwise_calls(function, args, kwargs, function.annotations):
-            attempts.append((call.key(), functools.partial(_per_element, call, treedef, args, kwargs)))
+            attempts.append((call.key(), functools.partial(_per_element, call, args, kwargs)))
         if attempts and (recorders.thread.block or any(key not in _failures for key, _ in attempts)):
             try:
                 return first_to_compile(attempts)
@@ -181,15 +156,13 @@ def _call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return result
 
 
-def _per_element(
-    call: ElementwiseCall, treedef: TreeDef, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+def _per_element(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Launch a call on each element, unless the function turns out to be written for whole arrays."""
     if not call.is_declared and (key := call.key()) not in _elementwise:
         if _mixes_elements(call, args, kwargs):
             raise TypeError("it combines the elements of an array that has no annotation")
         _remember(_elementwise, key)
-    return call.run(treedef)
+    return call.run()
 
 
 def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -204,16 +177,13 @@ def _mixes_elements(call: ElementwiseCall, args: Sequence[Any], kwargs: Mapping[
 
     shapes = set()
     # A body that fails, as at a branch on an array, can only mean each element.
-    with infer_shapes(lambda view: shapes.add(view.shape[: view.rank])), contextlib.suppress(Exception):
+    with (
+        infer_shapes(lambda view: shapes.add(view.shape[: view.rank])),
+        eagerly(),
+        contextlib.suppress(Exception),
+    ):
         call.function.interpret(*mapped(stand_in, (args, kwargs)))
     return not shapes <= {_PROBE}
-
-
-def _result_treedef(function: Function) -> TreeDef:
-    """The structure of a function's result, from its annotation or else from its `return` statement."""
-    if (declared := function.annotations.get("return")) is not None:
-        return _treedef_of(declared)
-    return None if (count := _count_results(function)) is None else (None,) * count
 
 
 def _rule_lost(function: Function, failure: Exception | None) -> GradientError:

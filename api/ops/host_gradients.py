@@ -3,7 +3,6 @@
 On arrays it gives the gradient at each element. On numbers it launches one thread, with `float` as f64.
 """
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from kerngrad.language.function import Function, func
 from kerngrad.language.gradient import Gradient, grad
 from kerngrad.language.types import ArrayBase, ArrayOf, DType
 from kerngrad.language.values import StructValue, TensorValue
-from kerngrad.ops.host_calls import TreeDef, elementwise_calls, first_to_compile, is_live, positional_names
+from kerngrad.ops.host_calls import elementwise_calls, first_to_compile, is_live, positional_names
 
 __all__ = ["grad"]
 
@@ -58,7 +57,7 @@ def _launch(gradient: Gradient, args: tuple[Any, ...], result_type: Any) -> Any:
         if not isinstance(annotations.get(name), ArrayOf):
             annotations[name] = _elements(args[names.index(name)])
     calls = elementwise_calls(gradient, args, {}, annotations)
-    attempts = [(call.key(), functools.partial(call.run, _treedef_of(result_type))) for call in calls]
+    attempts = [(call.key(), call.run) for call in calls]
     if not any(call.whole for call in calls):
         return first_to_compile(
             [((gradient.code, gradient.dispatch_key, argument_key(args)), once), *attempts]
@@ -69,10 +68,6 @@ def _launch(gradient: Gradient, args: tuple[Any, ...], result_type: Any) -> Any:
 def _elements(value: Any) -> Any:
     """An annotation that asks for the elements of each array in an argument."""
     return tuple(map(_elements, value)) if isinstance(value, tuple | list) else types.unpinned
-
-
-def _treedef_of(result_type: Any) -> TreeDef:
-    return tuple(map(_treedef_of, result_type)) if isinstance(result_type, tuple) else None
 
 
 def _gradient_type(value: Any, annotation: object) -> Any:

@@ -1,39 +1,71 @@
-"""Makes a kernel of the code for one element, and launches it over whole arrays.
+"""The DAG of an array expression, and the launch of its kernel.
 
-In the code, `{name}` stands for an operand's element, and `i0`, `i1`... are the indices along the axes of
-the expression. For a matrix `a` and a row `b`:
-
-                              def add(a, b):
-    {a} += {b}       ->           i0, i1 = tid()
-                                  a[i0, i1] += b[i1]
+A `Node` applies an `Operation` to *terms*: other nodes, arrays, which stand for their elements, and values
+that all elements share. A `Listing` numbers these in topological order, and that is the key of a `_Plan`,
+which has all that launches of the same structure and the same geometries share.
 """
 
+import dataclasses
 import functools
-import itertools
-import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerngrad.arrays.array import Array, allocate
+from kerngrad.arrays.array import Array
 from kerngrad.arrays.indexing import Shape
-from kerngrad.jit.kernel import MAX_RANK, Kernel, kernel
-from kerngrad.language import intrinsics, types
-from kerngrad.language.captures import structs_in
-from kerngrad.language.errors import CompileError, DeviceError, Error
-from kerngrad.language.function import LibraryFunction
-from kerngrad.language.types import DType, StructType
-from kerngrad.ops.broadcasting import Arrangement, Axes, OperandLayout, Strides, arrange, grid
-from kerngrad.runtime import recorders
-from kerngrad.runtime.callsites import GENERATED, CallSite
+from kerngrad.jit import launcher
+from kerngrad.jit.dispatch import DispatchTree, Specialization
+from kerngrad.jit.domains import domain_of
+from kerngrad.jit.expressions import dispatch_tree
+from kerngrad.jit.kernel import MAX_RANK
+from kerngrad.language.captures import argument_key
+from kerngrad.language.errors import CompileError, Error
+from kerngrad.ops.broadcasting import OperandLayout, Strides, arrange, grid
+from kerngrad.protocol.expressions import GENERATED, Argument, Element, Expression, Step
+from kerngrad.runtime.callsites import CallSite, Position
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.geometry import dense_strides
-from kerngrad.runtime.memory import Device, View
+from kerngrad.runtime.memory import View
+from kerngrad.runtime.recorders import thread
+
+_MOST_PLANS = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Operation:
+    """A step without its inputs. It hashes by identity, which is quick, so make it with `operation`.
+
+    Attributes:
+        name: what profiles call it, and `names` has what errors call each of its operands.
+    """
+
+    name: str
+    step: Step
+    names: tuple[str, ...]
+
+
+operation = functools.cache(Operation)
+
+
+class Node:
+    """An operation on some terms.
+
+    Attributes:
+        result: the array of its values, if it has been evaluated. That then stands for it.
+        site: where the user wrote it, unless that is the line that launches it.
+    """
+
+    __slots__ = ("operation", "result", "site", "terms")
+
+    def __init__(self, operation: Operation, *terms: Any) -> None:
+        self.operation = operation
+        self.terms: Sequence[Any] = terms
+        self.result: Array | None = None
+        self.site: Position | None = None
 
 
 class Along:
-    """An operand whose axes run along the given ones of the expression, rather than along its last."""
+    """A term for an array whose axes run along the given ones of the expression, and not along its last."""
 
     __slots__ = ("array", "axes")
 
@@ -43,121 +75,178 @@ class Along:
 
 
 class Whole:
-    """An operand that the code indexes for itself."""
+    """A term for an array itself, and not for its elements."""
 
     __slots__ = ("array",)
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Any) -> None:
         self.array = array
 
 
-class Results:
-    """New arrays, whose element types only the compiler knows. Pass one as the last operand.
+class Space(NamedTuple):
+    """The indices over which an expression runs.
 
-    The code stores to `results[0, type(value).key]`. To the compiler that is a read of a Python object, so
-    each launch repeats it, in a later process too, with the key that was compiled in. The read allocates.
+    Attributes:
+        fixed: how many of the last axes are not merged, since a step names them.
+        threads: the extents of the launch, if it has fewer threads than the expression has elements.
+        checked: whether indices are checked.
     """
 
-    __slots__ = ("arrangement", "arrays", "device", "operands")
-
-    arrangement: Arrangement
-
-    def __init__(self, device: Device, operands: Sequence[Any]) -> None:
-        self.device = device
-        self.operands = operands
-        self.arrays: dict[int, Array] = {}
-
-    @staticmethod
-    def code(expression: str, count: int | None) -> str:
-        """The code that stores an expression's value, or each of a tuple of `count`, in `results`."""
-        names = [f"value{n}" for n in range(count or 1)]
-        lines = [f"{', '.join(names)}{',' * (count == 1)} = {expression}"]
-        lines += [f"results[{n}, type({x}).key][{{indices}}] = {x}" for n, x in enumerate(names)]
-        return "\n".join(lines)
-
-    def __getitem__(self, request: tuple[int, str]) -> Array:
-        position, key = request
-        dtype = self._struct(key) if ":" in key else _named_type(key)
-        shape, extents, _, _ = self.arrangement
-        array = self.arrays[position] = allocate(shape, dtype, self.device, zero=False)
-        if extents == shape:
-            return array
-        return Array(dtype, tuple([_dense_as(view, extents) for view in array.views]), array)
-
-    def _struct(self, key: str) -> StructType:
-        """The struct type with this key, among those that the operands have in either precision."""
-        for known, scalar in itertools.product(structs_in(self.operands), (types.f32, types.f64)):
-            if (found := known.astype(scalar)).key == key:
-                return found
-        raise TypeError(f"the result is a {key.partition('(')[0]}; say so in the function's annotation")
+    shape: Shape
+    fixed: int = 0
+    threads: Shape | None = None
+    checked: bool = True
 
 
-@functools.cache
-def _named_type(key: str) -> DType:
-    """The scalar, vector or matrix type with this key, which is the Python expression that makes it."""
-    return types.as_dtype(eval(key, vars(types)))
+class Listing:
+    """The terms of one launch, numbered from 1 in topological order.
 
-
-def _dense_as(view: View, extents: Shape) -> View:
-    shape = extents + view.shape[view.rank :]
-    return View(view.buffer, 0, shape, dense_strides(shape, view.buffer.scalar.numpy.itemsize), view.rank)
-
-
-def launch(
-    name: str,
-    code: str,
-    operands: dict[str, Any],
-    shape: Shape | None = None,
-    fixed: int = 0,
-    checked: bool = True,
-) -> None:
-    """Run `code` for each index of `shape`, by default that to which the operands broadcast.
-
-    Code that uses an index by name must have its axis among the last `fixed`, since others may be merged.
+    Attributes:
+        entries: for each node its operation and the numbers of its terms, and for any other term its type.
+        values: the node, the array or the shared value that has each number.
+        numbers: the number of each node, and of each array by its views.
     """
-    layouts: list[OperandLayout | None] = []
-    arguments = []
-    for value in operands.values():
-        kind, axes = type(value), None
-        if kind is Along:
-            value, axes = value.array, value.axes
-        is_indexed = isinstance(value, Array)
-        layouts.append((value.shape, tuple([v.strides for v in value.views]), axes) if is_indexed else None)
-        arguments.append(value.array if kind is Whole else value)
-    arrangement = arrange(tuple(layouts), shape, fixed)
-    if type(arguments[-1]) is Results:
-        arguments[-1].arrangement = arrangement
-    for position, window in enumerate(arrangement.windows):
-        if window:
-            arguments[position] = _through(arguments[position], *window)
-    dim = arrangement.extents
-    rank, divided = len(dim), False
-    if rank > MAX_RANK:
-        if divided := any(extent != 1 for extent in dim[:-MAX_RANK]):
-            arguments.append(tuple(map(np.int32, dim)))
-        dim = grid(dim, MAX_RANK)
-    run = _kernel(name, code, tuple(operands), arrangement.axes, rank, divided, checked)[dim]
-    try:
-        if recorders.thread.block is None and _on_the_cpu(arguments):
-            run(*arguments)
-        else:  # An error may come later, from the adjoint or from a GPU.
-            with CallSite():
-                run(*arguments)
-    except CompileError as error:
-        raise _explained(error, name) from None
-    except Error as error:
-        CallSite().relocate(error)
-        raise
+
+    __slots__ = ("entries", "numbers", "values")
+
+    def __init__(self) -> None:
+        self.entries: list[Any] = [None]
+        self.values: list[Any] = [None]
+        self.numbers: dict[object, int] = {}
+
+    def add(self, node: Node) -> int:
+        """Number a node after its terms, and give that number."""
+        entries, values, numbers = self.entries, self.values, self.numbers
+        entry: list[Any] = [node.operation]
+        for term in node.terms:
+            if isinstance(term, Node):
+                if term.result is None:
+                    entry.append(numbers.get(term) or self.add(term))
+                    continue
+                term = term.result
+            if type(term) is float:
+                described: object = float
+            elif isinstance(term, Array):
+                if number := numbers.get(views := term.views):
+                    entry.append(number)
+                    continue
+                numbers[views] = len(values)
+                geometry = views[0].geometry if len(views) == 1 else tuple([v.geometry for v in views])
+                described = None, term.dispatch_key.text, geometry
+            elif type(term) is Along:
+                axes, term = term.axes, term.array
+                described = axes, term.dispatch_key.text, tuple([view.geometry for view in term.views])
+            else:
+                term = term.array if type(term) is Whole else term
+                described = argument_key(term)
+            entry.append(len(values))
+            entries.append(described)
+            values.append(term)
+        number = numbers[node] = len(values)
+        entries.append(tuple(entry))
+        values.append(node)
+        return number
+
+    def launch(self, name: str, space: Space | Shape) -> None:
+        """Run the kernel of what has been added. This uses the listing up."""
+        entries, values = self.entries, self.values
+        entries[0] = name, space
+        try:
+            if (plan := _plans.get(key := tuple(entries))) is None:
+                if len(_plans) >= _MOST_PLANS:
+                    _plans.clear()
+                plan = _plans[key] = _Plan(name, space if type(space) is Space else Space(space), self)
+            else:
+                plan.prepare(values)
+            found = plan.specialization or plan.find(values)
+            views, scalars = found.arguments(values)
+            if found.has_domains and (domain := domain_of(plan.dim, views)) is not None:
+                with self._site():
+                    domain._launch(found.program, plan.dim, views, scalars, None)
+            elif views[0].buffer.device is CPU and thread.block is None and thread.base is None:
+                launcher.launch(found.program, plan.dim, views, scalars, None)
+            else:  # An error may come later: from the adjoint, a replay or a GPU.
+                with self._site():
+                    launcher.launch(found.program, plan.dim, views, scalars, None)
+        except CompileError as error:
+            raise explained(error) from None
+        except Error as error:
+            self._site().relocate(error)
+            raise
+
+    def _site(self) -> CallSite:
+        return CallSite([value.site if isinstance(value, Node) else None for value in self.values])
 
 
-def _on_the_cpu(arguments: Sequence[Any]) -> bool:
-    for value in arguments:
-        if isinstance(value, Array):
-            return value.views[0].buffer.device is CPU
-    return False
+class _Plan:
+    """The kernel and the arrangement of the launches whose listings have the same entries.
+
+    Attributes:
+        specialization: its code, once it is known that this depends on nothing but the entries.
+    """
+
+    __slots__ = ("_expression", "_extents", "_tree", "_windows", "dim", "specialization")
+
+    def __init__(self, name: str, space: Space, listing: Listing) -> None:
+        """Plan a launch, and `prepare` its values."""
+        entries, values = listing.entries[1:], listing.values
+        layouts = tuple(map(_layout, entries, values[1:]))
+        extents, axes, windows = arrange(layouts, space.shape, space.fixed)
+        extents = space.threads or extents
+        names: dict[int, str] = {}
+        for entry in filter(_is_node, reversed(entries)):
+            names.update(zip(entry[1:], entry[0].names, strict=True))
+        steps: list[Step] = []
+        for number, (entry, own) in enumerate(zip(entries, axes, strict=True), 1):
+            if _is_node(entry):
+                steps.append(dataclasses.replace(entry[0].step, inputs=entry[1:]))
+            else:
+                steps.append(Argument(names[number]) if own is None else Element(names[number], own))
+        divided = any(extent != 1 for extent in extents[:-MAX_RANK])
+        self._expression = Expression(name, tuple(steps), len(extents), divided)
+        self._extents = tuple(map(np.int32, extents)) if divided else None
+        self._windows = [(number, *window) for number, window in enumerate(windows, 1) if window]
+        self.dim = grid(extents, MAX_RANK) or (1,)
+        self.specialization: Specialization | None = None
+        self.prepare(values)
+        self._tree: DispatchTree = dispatch_tree(_without_nodes(values), len(self.dim), space.checked)
+
+    def prepare(self, values: list[Any]) -> None:
+        """Turn a listing's values into the list `v` of its launch."""
+        values[0] = self._expression
+        for number, shape, strides in self._windows:
+            values[number] = through(values[number], shape, strides)
+        if self._extents:
+            values.append(self._extents)
+
+    def find(self, values: list[Any]) -> Specialization:
+        """The code for a launch. What its captures give is appended to `values`."""
+        count = len(values)
+        found = self._tree.find(values)
+        if len(values) == count:
+            self.specialization = found
+        return found
 
 
-def _through(array: Array, shape: Shape, strides: Strides) -> Array:
+_plans: dict[tuple[Any, ...], _Plan] = {}
+
+
+def _is_node(entry: Any) -> bool:
+    return type(entry) is tuple and type(entry[0]) is Operation
+
+
+def _without_nodes(values: list[Any]) -> list[Any]:
+    """The values with None for each node, whose class is of no concern to the code."""
+    return [None if isinstance(value, Node) else value for value in values]
+
+
+def _layout(entry: Any, value: Any) -> OperandLayout | None:
+    if type(entry) is not tuple or _is_node(entry):
+        return None
+    return value.shape, tuple([view.strides for view in value.views]), entry[0]
+
+
+def through(array: Array, shape: Shape, strides: Strides) -> Array:
     """A view of an array with another shape and other strides."""
     views = [
         View(view.buffer, view.offset, shape + view.shape[view.rank :], leaf, len(shape))
@@ -166,74 +255,11 @@ def _through(array: Array, shape: Shape, strides: Strides) -> Array:
     return Array(array.dtype, tuple(views), array)
 
 
-@functools.cache
-def _kernel(
-    name: str,
-    code: str,
-    names: tuple[str, ...],
-    axes: tuple[Axes | None, ...],
-    rank: int,
-    divided: bool,
-    checked: bool,
-) -> Kernel:
-    """The kernel that runs `code` for one element, with each operand indexed by its `axes`."""
-    elements = {x: x if own is None else f"{x}[{subscript(own)}]" for x, own in zip(names, axes, strict=True)}
-    body = "\n".join([*_indices(rank, divided), code.format(**elements, indices=subscript(range(rank)))])
-    text = f"def {name}({', '.join(names + ('extents',) * divided)}):\n{textwrap.indent(body, '    ')}\n"
-    defined: dict[str, Any] = {}
-    exec(compile(text, GENERATED, "exec"), {"tid": intrinsics.tid, "__name__": __name__}, defined)
-    # As a part of the library, it looks up no global at each launch, and errors show none of its lines.
-    function = LibraryFunction(defined[name])
-    function.lines = text.splitlines(keepends=True)
-    return kernel(function, bounds_check=checked)
+def explained(error: CompileError) -> Exception:
+    """The user's error for an expression that did not compile.
 
-
-def subscript(axes: Iterable[int]) -> str:
-    """The code that indexes an array by the indices along some axes, such as `i0, i2`."""
-    return ", ".join(f"i{axis}" for axis in axes) or "()"
-
-
-def _indices(rank: int, divided: bool) -> list[str]:
-    """The lines that set the indices. Surplus axes are all of extent 1, or `divided` out of the first."""
-    first = max(rank - MAX_RANK, 0)
-    lines = [f"{subscript(range(first, rank))} = tid()"] if rank else []
-    for axis in reversed(range(first)):
-        outer, inner = f"i{axis}", f"i{axis + 1}"
-        lines.append(
-            f"{outer}, {inner} = divmod({inner}, extents[{axis + 1}])" if divided else f"{outer} = 0"
-        )
-    return lines
-
-
-def _explained(error: CompileError, name: str) -> BaseException:
-    """The user's error for generated code that did not compile.
-
-    That code fails only if it does not suit the types of the operands, or in a function of the user's.
+    That happens in a function of the user's, or else because the types of the operands do not suit it.
     """
-    message = error.message.removeprefix(f"in {name}(): ")
     if frames := [frame for frame in error.frames if frame.filename != GENERATED]:
-        return CompileError(message, frames, error.hint)
-    if isinstance(error.__cause__, MemoryError | DeviceError | TypeError):  # from `Results`
-        return error.__cause__
-    if message.startswith("type() takes"):
-        return TypeError(
-            "the function must return a number, a vector, a matrix or a struct, or a tuple of them that "
-            "its `return` statement or its annotation shows"
-        )
-    # The frontend's advice is for kernels, where casts are calls and values are built by hand.
-    hint = "Convert with astype." if error.hint.startswith(("Cast", "int(")) else error.hint
-    return TypeError(message if hint.startswith(("Build", "Check", "Match")) else f"{message}. {hint}")
-
-
-def additions(target: str, value: str, dtype: DType) -> str:
-    """Code that adds `value` to `target`, which threads may share. Booleans add as in NumPy, by `or`."""
-    lines = []
-    for leaf in dtype.leaves:
-        path = "".join(f".{name}" for name in leaf.path)
-        if leaf.scalar.kind != "b":
-            lines.append(f"{target}{path} += {value}{path}")
-            continue
-        for cell in np.ndindex(leaf.shape):
-            part = path + "".join(f"[{k}]" for k in cell)
-            lines.append(f"if {value}{part}: {target}{part} = True")
-    return "\n".join(lines)
+        return CompileError(error.message, frames, error.hint)
+    return TypeError(f"{error.message}. {error.hint}" if error.hint else error.message)

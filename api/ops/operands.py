@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kerngrad.arrays import hostdata
 from kerngrad.arrays.array import Array, borrow, from_host, share
+from kerngrad.arrays.pending import PendingArray
 from kerngrad.language import types
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue, refuse_masked
@@ -25,7 +26,7 @@ def device_of(values: Iterable[Any]) -> Device:
     device = None
     for value in values:
         if isinstance(value, Array):
-            own = value.views[0].buffer.device
+            own = value._deferred.device if type(value) is PendingArray else value.views[0].buffer.device
             if device is not None and own is not device:
                 raise ValueError(
                     f"one array is on {device.name} and another on {own.name}. "
@@ -87,8 +88,8 @@ def holds_floats(value: Any) -> bool:
     """Whether a value is an array of floats, or of vectors or matrices of them."""
     return (
         isinstance(value, Array)
-        and value.views[0].buffer.scalar.kind == "f"
-        and not isinstance(value.dtype, StructType)
+        and not isinstance(dtype := value.dtype, StructType)
+        and dtype.leaves[0].scalar.kind == "f"
     )
 
 
@@ -106,8 +107,9 @@ def copy_if_overlapping(target: Array, value: Any, same_index: bool = False) -> 
     """The value, or a copy if it is an array that a write to `target` could change.
 
     With `same_index`, each thread reads the value at the index that it writes, so the very same view is safe.
+    The caller has evaluated the pending arrays that read the target.
     """
-    if isinstance(value, Array):
+    if isinstance(value, Array) and type(value) is not PendingArray:
         for ours in value.views:
             for theirs in target.views:
                 if overlap(ours, theirs) and not (same_index and ours.same_elements(theirs)):

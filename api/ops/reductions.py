@@ -1,4 +1,4 @@
-"""Sums, means, extremes and products of matrices, along the axes of an array."""
+"""Sums, means and extremes along the axes of an array. Each computes the pending array that it reduces."""
 
 import functools
 import math
@@ -7,16 +7,24 @@ from collections.abc import Callable
 from typing import Any
 
 from kerngrad.arrays.array import Array, allocate
-from kerngrad.arrays.indexing import Shape, check_extents
+from kerngrad.arrays.indexing import Shape
 from kerngrad.language import intrinsics, types
 from kerngrad.language.library import numbers
 from kerngrad.language.library.declare import Numbers, builtin
 from kerngrad.language.types import DType, StructType, TensorType
-from kerngrad.ops.broadcasting import Axes, broadcast
-from kerngrad.ops.launching import Along, Whole, additions, launch, subscript
+from kerngrad.ops import fusion
+from kerngrad.ops.broadcasting import Axes
+from kerngrad.ops.fusion import STORE, term_of
+from kerngrad.ops.launching import Along, Node, Space, Whole, operation
+from kerngrad.ops.operands import device_of
+from kerngrad.protocol.expressions import Accumulate, Call, Fold, Operator, Subscript
 
 _FAN_IN = 64
 """How many candidates for an extreme one thread compares."""
+
+_ACCUMULATE = operation("sum", Accumulate(), ("total", "x"))
+_TEST = operation("test", Call((None,)), ("function", "x"))
+_EQUAL = operation("equal", Operator("=="), ("left", "right"))
 
 
 def sum(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
@@ -24,7 +32,7 @@ def sum(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     dtype, scalar = x.dtype, x.dtype.leaves[0].scalar
     if not isinstance(dtype, StructType) and scalar.kind != "f" and scalar.bits < 64:
         dtype = dtype.of(types.i64) if isinstance(dtype, TensorType) else types.i64
-    return _totals("sum", additions("{total}", "{x}", dtype), {"x": x}, dtype, axis, keepdims)
+    return _totals("sum", x, term_of(x, x.shape), dtype, axis, keepdims)
 
 
 def mean(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
@@ -36,19 +44,18 @@ def mean(x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
 def _test(test: Any, x: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     """`any` or `all` along some axes, and over every component of the elements."""
     decisive = test is numbers.any
-    code, operands = "{total} += test({x}) == decisive", {"x": x, "test": test, "decisive": decisive}
-    counts = _totals(test.name, code, operands, types.i64, axis, keepdims)
+    decides = Node(_EQUAL, Node(_TEST, test, term_of(x, x.shape)), decisive)
+    counts = _totals(test.name, x, decides, types.i64, axis, keepdims)
     result: Array = counts != 0 if decisive else counts == 0
     return result
 
 
-def _totals(name: str, code: str, operands: dict[str, Any], dtype: DType, axis: Any, keepdims: bool) -> Array:
-    """Launch code that adds each element of `x` to `total`, a new array without the reduced axes."""
-    x = operands["x"]
+def _totals(name: str, x: Array, term: Any, dtype: DType, axis: Any, keepdims: bool) -> Array:
+    """The sums of a term that has the shape of `x`, in a new array without the reduced axes."""
     axes = _axes(axis, x.shape)
     kept = [n for n in range(len(x.shape)) if n not in axes]
-    total = allocate(tuple([x.shape[n] for n in kept]), dtype, x.views[0].buffer.device, zero=True)
-    launch(name, code, {**operands, "total": Along(total, kept)}, x.shape)
+    total = allocate(tuple([x.shape[n] for n in kept]), dtype, device_of((x,)), zero=True)
+    fusion.launch(name, (Node(_ACCUMULATE, Along(total, kept), term),), x.shape)
     return total.reshape(_reduced(x.shape, axes, keepdims)) if keepdims else total
 
 
@@ -85,16 +92,12 @@ def _shortened(name: str, choose: Any, x: Array, axis: int) -> Array:
     """
     rank, groups = len(x.shape), -(-x.shape[axis] // _FAN_IN)
     shape = (*x.shape[:axis], groups, *x.shape[axis + 1 :])
-    result = allocate(shape, x.dtype, x.views[0].buffer.device, zero=False)
-    other = ", ".join("k" if n == axis else f"i{n}" for n in range(rank))
-    code = (
-        f"best = x[{subscript(range(rank))}]\n"
-        f"for k in range(i{axis} + groups, x.shape[{axis}], groups):\n"
-        f"    best = choose(best, x[{other}])\n"
-        "{result} = best"
-    )
-    operands = {"x": Whole(x), "choose": choose, "groups": groups, "result": result}
-    launch(name, code, operands, shape, fixed=rank, checked=False)
+    result = allocate(shape, x.dtype, device_of((x,)), zero=False)
+    fold = operation(name, Fold(axis), ("x", "choose", "groups", "extent"))
+    best = Node(fold, term_of(x, x.shape), choose, groups, x.shape[axis])
+    element = Node(operation(name, Subscript(tuple(range(rank))), ("result",)), Whole(result))
+    if 0 not in shape:
+        fusion.launch(name, (Node(STORE, element, best),), Space(x.shape, rank, shape, checked=False))
     return result
 
 
@@ -118,27 +121,6 @@ def _axes(axis: Any, shape: Shape) -> Axes:
 def _reduced(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
     """The shape of a reduction's result."""
     return tuple([1 if n in axes else extent for n, extent in enumerate(shape) if keepdims or n not in axes])
-
-
-def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
-    """`left @ right` for arrays of numbers, as NumPy has it."""
-    rows, columns = left.shape[-2:-1], right.shape[-1:] if len(right.shape) > 1 else ()
-    if not left.shape or not right.shape or left.shape[-1] != right.shape[-1 - len(columns)]:
-        raise ValueError(f"the shapes do not match for `@`: {left.shape} and {right.shape}")
-    batch = broadcast([left.shape[:-2], right.shape[:-2]])
-    check_extents(batch + rows + columns)
-    total = allocate(batch + rows + columns, dtype, left.views[0].buffer.device, zero=True)
-    # With the columns last, `right` and `total` are both read along their rows.
-    shape = (*batch, *rows, left.shape[-1], *columns)
-    inner = len(batch) + len(rows)
-    batches = range(len(batch) - len(right.shape[:-2]), len(batch))
-    operands = {
-        "left": Along(left, range(inner + 1 - len(left.shape), inner + 1)),
-        "right": Along(right, [*batches, *range(inner, len(shape))]),
-        "total": Along(total, [n for n in range(len(shape)) if n != inner]),
-    }
-    launch("matmul", "{total} += {left} * {right}", operands, shape)
-    return total
 
 
 BY_BUILTIN: dict[object, Callable[..., Array]] = {

@@ -17,7 +17,7 @@ from typing import Any
 from kerngrad.arrays.array import Array
 from kerngrad.language import types
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
-from kerngrad.runtime import isolation, untracked
+from kerngrad.runtime import deferred, isolation, untracked
 from kerngrad.runtime.memory import Buffer, View
 
 
@@ -44,10 +44,12 @@ class Substitution:
     def open(self) -> Iterator[None]:
         """Show the copies to this thread for the length of the `with` statement."""
         float_type = types.host.float_type
+        deferred.flush()
         with _intercepting():
             try:
                 _thread.substitution, types.host.float_type = self, types.f64 if self._wide else float_type
                 yield
+                deferred.flush()
             finally:
                 _thread.substitution, types.host.float_type = self._outer, float_type
 

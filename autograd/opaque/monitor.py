@@ -137,6 +137,10 @@ class OpaqueCallMonitor(Monitor):
         if self._enclosing is not None and buffer not in self._enclosing._states:
             self._enclosing.own(buffer)
 
+    def owns(self, buffer: Buffer) -> bool:
+        """Whether a buffer is an argument, or the function has made it."""
+        return (state := self._states.get(buffer)) is not None and state.is_own
+
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that is about to get `requires_grad`, for a tape of the function's own."""
         self._state(buffer)  # This fixes its taint before it becomes a parameter.

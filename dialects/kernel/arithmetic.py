@@ -271,6 +271,15 @@ class DetachOp(UnaryOp):
 
 
 @irdl_op_definition
+class ArithmeticFenceOp(UnaryOp):
+    """The operand, as if it had been stored and loaded: no op after this is combined with one before it."""
+
+    name = "kernel.arithmetic_fence"
+    KINDS: ClassVar[str] = "fiu"
+    COST: ClassVar[int] = 0
+
+
+@irdl_op_definition
 class RecordedOp(BinaryOp):
     """The value of `rhs`, which is a residual or comes from quicker code, with the derivative of `lhs`."""
 

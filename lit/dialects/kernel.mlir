@@ -43,6 +43,7 @@ builtin.module {
     %neg = kernel.neg %x : f32
     %abs = kernel.abs %x : f32
     %detach = kernel.detach %x : f32
+    %fenced = kernel.arithmetic_fence %x : f32
     %sqrt = kernel.sqrt %x : f32
     %floor = kernel.floor %x : f32
     %ceil = kernel.ceil %x : f32

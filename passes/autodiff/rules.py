@@ -79,11 +79,11 @@ def _product(x: Expr, y: Expr) -> Expr:
 
 
 def _is_loaded(x: Expr) -> bool:
-    """Whether `x` comes straight from a load.
+    """Whether `x` comes straight from a load, or from the fence that stands for one in a fused expression.
 
     An array expression loads its operands, and cannot see whether an earlier launch took an `exp`.
     """
-    return type(producer(x.value)) is k.LoadOp
+    return type(producer(x.value)) in (k.LoadOp, k.ArithmeticFenceOp)
 
 
 def _times(d: Derivative, factor: Expr) -> Derivative:
@@ -173,6 +173,7 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.SelectOp: (None, lambda d, r, c, x, y: d.when(c), lambda d, r, c, x, y: d.when(~c)),
     k.ConvertOp: (lambda d, r, x: d,),
     k.RecordedOp: (lambda d, r, x, y: d, None),
+    k.ArithmeticFenceOp: (lambda d, r, x: Derivative(d.value.apply(k.ArithmeticFenceOp)),),
     k.LinearOp: (lambda d, r, x, slope: d * slope, None),
     k.InvariantOp: (None, lambda d, r, name, x: d),
     k.CompleteOp: (None, lambda d, r, name, x: Derivative(name.apply(k.InvariantOp, d.value))),

@@ -16,7 +16,8 @@ class ExpandStrongZero(ThreadPass):
 
     The guard is left out where the slope is known to be finite. It goes on the slope, so that the
     product can still fuse with the sum that it feeds. A difference of two products is not fused, so that
-    equal ones cancel. `detach`, custom rules and the shares of ties have done their work, and go too.
+    equal ones cancel. `detach`, arithmetic fences, custom rules and the shares of ties have done their work,
+    and go too.
 
         %p = kernel.scale %d, %s    ->    %z = kernel.eq %d, %zero
                                           %t = kernel.select %z, %zero, %s
@@ -72,6 +73,7 @@ class ExpandStrongZero(ThreadPass):
             k.SplitMinOp: formula(lambda x, y, share: x.apply(k.MinOp, y)),
             k.SplitMaxOp: formula(lambda x, y, share: x.apply(k.MaxOp, y)),
             k.DetachOp: formula(lambda x: x),
+            k.ArithmeticFenceOp: formula(lambda x: x),
             k.RecordedOp: formula(lambda x, recorded: recorded),
             k.CustomBeginOp: lambda b, op: op.inputs,
             k.CustomOp: lambda b, op: op.values,

@@ -92,7 +92,8 @@ kernel.func @pair(%x: f32, %y: f32) {
 // CHECK-NEXT:  %[[MOST:.*]] = kernel.max %x, %logged
 // CHECK-NEXT:  kernel.print %x, %logged, %[[MOST]]
 kernel.func @markers(%x: f32, %logged: f32) {
-  %cut = kernel.detach %x : f32
+  %fenced = kernel.arithmetic_fence %x : f32
+  %cut = kernel.detach %fenced : f32
   %seen = kernel.recorded %x, %logged : f32
   %most = kernel.split_max %x, %logged, %x : f32
   kernel.print %cut, %seen, %most {message = "{} {} {}"}

@@ -239,7 +239,7 @@ def test_a_new_shape_or_number_compiles_nothing(compiles):
 
 def test_where_the_extents_of_one_lie_compiles_nothing(compiles):
     x = kg.ones((2, 3, 4, 5))
-    x + kg.ones((1, 3, 4, 5))
+    (x + kg.ones((1, 3, 4, 5))).numpy()
     compiles()
     for shape in [(2, 1, 4, 5), (2, 3, 1, 5), (1, 1, 1, 5), (1, 3, 1, 5)]:
         same(x + kg.ones(shape), np.full(x.shape, 2))
@@ -249,7 +249,7 @@ def test_where_the_extents_of_one_lie_compiles_nothing(compiles):
 def test_rows_are_long_and_loads_are_contiguous(launches):
     x = kg.ones((100, 7, 3))
     for other in (x.copy(), kg.ones(3), kg.ones((100, 1, 1)), kg.ones((100, 1, 3)), kg.ones((1, 1, 1))):
-        x * other
+        (x * other).numpy()
     assert [launch.dim for launch in launches] == [
         (1, 1, 2100),
         (1, 700, 3),
@@ -409,16 +409,16 @@ def test_a_built_in_with_several_results(rng):
     assert_close(w, np.linalg.eigvalsh(a), 1e-13)
 
 
-def test_a_func_on_the_host_is_plain_python_and_map_fuses_it(rng, launches):
+def test_a_func_on_the_host_is_one_launch_as_python_and_by_map(rng, launches):
     @kg.func
     def spring(d: kg.vec2, k: float) -> float:
         return k * (kg.length(d) - 1.0) ** 2
 
     d = rng.randn(6, 2)
-    for call, count in [(spring, 4), (lambda *operands: kg.map(spring, *operands), 1)]:
+    for call in (spring, lambda *operands: kg.map(spring, *operands)):
         launches.clear()
         assert_close(call(constant(d, kg.vec2d), 3.0), 3 * (np.linalg.norm(d, axis=1) - 1) ** 2, 1e-14)
-        assert len(launches) == count
+        assert len(launches) == 1
 
 
 def test_map_takes_lambdas_types_and_tuples(rng):
@@ -431,6 +431,7 @@ def test_map_takes_lambdas_types_and_tuples(rng):
     same(kg.map(kg.vec2, x, 7), [[0, 7], [1, 7], [2, 7]], kg.vec2)
     same(kg.map(kg.mean, kg.map(kg.vec2, x, 7)), [3.5, 4, 4.5])
     same(kg.map(Complex, 1, x).im, [0, 1, 2], kg.f32)
+    same(kg.map(lambda n: Complex(1, n), x).im, [0, 1, 2], kg.f32)
     half, odd = kg.map(lambda n: (n / 2, n % 2 == 1), x)
     same(half, [0, 0.5, 1], kg.f32)
     same(odd, [False, True, False], kg.bool)
@@ -618,7 +619,6 @@ def read_only():
         (lambda: kg.scatter_add(grains(2), kg.ones(1), [0]), TypeError, "does not convert to Grain"),
         (lambda: kg.map(kg.ones(3), 1), TypeError, "takes a function"),
         (lambda: kg.map(lambda x: None, kg.ones(3)), TypeError, "must return a number"),
-        (lambda: kg.map(lambda x: Complex(x), kg.ones(3)), TypeError, "Complex; say so in the .* annotation"),
     ],
 )
 def test_errors_are_in_the_user_s_terms(action, error, message):

@@ -1,0 +1,233 @@
+"""Deferred and fused array expressions: how few launches they take, and that nothing else shows."""
+
+import pickle
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from conftest import heavy
+from differences import assert_close, check_program, constant, marked_line, parameter
+
+import kerngrad as kg
+from kerngrad.jit import launcher
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """A list that collects the program of each launch of an expression."""
+    kg.synchronize()
+    seen, launch = [], launcher.launch
+    monkeypatch.setattr(
+        launcher, "launch", lambda program, *rest: (seen.append(program), launch(program, *rest))
+    )
+    return seen
+
+
+def written(launches):
+    """How many arrays each launch has written."""
+    return [len(program.writes) for program in launches]
+
+
+def in_a_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+@kg.kernel
+def overwrite(x: kg.Array[float]):
+    x[kg.tid()] = 7.0
+
+
+# What is fused
+
+
+def test_a_reduction_computes_its_chain_and_stores_no_named_intermediate(rng, launches):
+    def loss(xp, x, gain):
+        r, d = gain * xp.tanh(x) - 0.5, x[1:] - x[:-1]
+        return xp.mean(xp.sqrt(r * r + 1.0)) + 0.5 * xp.mean(xp.log1p(d**2))
+
+    a, total = rng.randn(50), kg.zeros((), kg.f64)
+    total += loss(kg, constant(a), constant(1.5))
+    kg.synchronize()
+    assert written(launches) == [1, 1, 1]
+    assert_close(total, loss(np, a, 1.5), 1e-13)
+    check_program(lambda *xs: loss(kg, *xs), lambda *xs: loss(np, *xs), [a[:6], np.array(1.5)])
+
+
+def test_each_kind_of_consumer_computes_its_operand(launches):
+    x, out, index = constant([1.0, -2.0, 3.0]), kg.zeros(3, kg.f64), kg.array([0, 1, 1])
+    for consume, expected in [
+        (lambda: kg.max(x * x - 1.0), 8),
+        (lambda: (x * 1.5).astype(int) + 1, [2, -2, 5]),
+        (lambda: kg.map(lambda a: a if a > 0 else 0.0, x * 2.0), [2, 0, 6]),
+        (lambda: kg.gather(x, index + 1), [-2, 3, 3]),
+        (lambda: out.assign(x * x) or out, [1, 4, 9]),
+        (lambda: kg.scatter_add(out, -x, index) or out, [0, 3, 9]),
+    ]:
+        launches.clear()
+        assert consume().numpy().tolist() == expected and len(launches) == 1
+
+
+def test_a_result_that_nobody_reads_is_not_computed(launches):
+    y = kg.sin(kg.ones((2, 3))) > 0.5
+    assert (y.shape, y.dtype, y.device, y.ndim, len(y)) == ((2, 3), kg.bool, kg.get_device(), 2, 2)
+    del y
+    kg.synchronize()
+    assert not launches
+
+
+def test_an_intermediate_is_stored_when_a_second_launch_needs_it(launches):
+    e = kg.exp(constant([0.0, 1.0]))
+    for _ in range(3):
+        assert_close(kg.sum(e * e), 1 + np.e**2, 1e-14)
+    assert_close(e, [1, np.e], 1e-14)
+    assert written(launches) == [1, 2, 1]
+
+
+def test_only_a_cheap_operand_is_computed_for_each_element_of_a_broadcast(launches):
+    x, row = kg.ones((4, 2), kg.f64), constant([0.0, 1.0])
+    assert kg.sum(x * (row + 1.0)).item() == 12 and len(launches) == 1
+    assert_close(kg.sum(x * kg.exp(kg.sin(row))), 4 + 4 * np.exp(np.sin(1)), 1e-14)
+    assert len(launches) == 3
+
+
+def test_a_long_loop_repeats_a_few_kernels(launches):
+    def simulate(x, v):
+        energy = x * 0.0
+        for _ in range(700):
+            v = v - 0.01 * x
+            x = x + 0.01 * v
+            energy = energy + x * x
+        return energy
+
+    assert simulate(constant(1.0), constant(0.0)).item() == simulate(1.0, 0.0)
+    assert len(launches) < 300 and len(set(launches)) <= 4
+
+
+@pytest.mark.cpu_only
+def test_pending_arrays_keep_little_dropped_memory_alive():
+    rows, buffers = [], []
+    for n in range(12):
+        large = kg.full((8, 1 << 20), n)
+        rows.append(large[0, :2] * 2)
+        buffers.append(weakref.ref(large.views[0].buffer))
+        assert sum(buffer() is not None for buffer in buffers) <= 4
+    assert [row.numpy()[0] for row in rows] == [2 * n for n in range(12)]
+
+
+# What each step means
+
+
+def test_no_product_is_fused_with_a_sum_of_a_later_step(rng):
+    a, b, c = rng.randn(3, 200).astype(np.float32)
+    np.testing.assert_array_equal((kg.array(a) * kg.array(b) + kg.array(c)).numpy(), a * b + c)
+
+
+def test_each_step_has_its_own_precision():
+    n, x = kg.array([1, 2]), constant([1.0, 1.0])
+    assert ((n / 3) * x).numpy().tolist() == [np.float32(1) / np.float32(3), np.float32(2) / np.float32(3)]
+    side = kg.array(100_000)
+    assert (side * side * 1.0).item() == np.float32(10**10 - 2 * 2**32)
+    assert (~(n > 1) * 5).numpy().tolist() == [5, 0]
+
+
+def test_what_may_fail_or_draw_is_launched_at_its_line():
+    with pytest.raises(kg.KernelError, match="division") as raised:
+        (kg.arange(3) + 1) // (kg.arange(3) * 2)  # <- zero
+        kg.synchronize()
+    assert raised.value.lineno == marked_line("zero")
+    x, noise = kg.zeros(4), lambda a: a + kg.random()
+    kg.seed(1)
+    first, second = kg.map(noise, x), kg.map(noise, x)
+    late = second.numpy()
+    kg.seed(1)
+    assert kg.map(noise, x).numpy().tolist() == first.numpy().tolist() != late.tolist()
+
+
+def test_an_error_of_an_adjoint_names_the_line_of_its_step():
+    x = parameter([0.0, 1.0])
+    with kg.Tape() as tape:
+        y = x * 2.0
+        y = kg.sqrt(y)  # <- root
+        loss = kg.sum(y + 1.0)
+    with pytest.raises(kg.GradientError) as raised:
+        tape.backward(loss, check_nan=True)
+    assert raised.value.lineno == marked_line("root")
+
+
+# What it reads
+
+
+def test_operands_keep_their_values_through_repeated_launches_and_other_threads():
+    x = constant([1.0, 2.0])
+    for write in [lambda: overwrite[2](x)] * 4 + [lambda: in_a_thread(lambda: overwrite[2](x))]:
+        x.assign([1.0, 2.0])
+        y = x * x
+        z = y + 1.0
+        write()
+        assert z.numpy().tolist() == [2, 5]
+    y = x * 2.0
+    z = y + 1.0
+    y.fill(0.0)
+    assert z.numpy().tolist() == [15, 15]
+
+
+def test_a_host_value_and_a_gradient_keep_their_values():
+    shift, x = kg.vec2(1, 2), parameter([1.0, 2.0])
+    moved = kg.zeros(1, kg.vec2) + shift
+    shift[0] = 9
+    assert pickle.loads(pickle.dumps(moved)).numpy().tolist() == [[1, 2]]
+    seen = []
+    for _ in range(2):
+        with kg.Tape() as tape:
+            loss = kg.sum(x * x)
+        tape.backward(loss)
+        seen.append(x.grad * 1.0)
+    assert [each.numpy().tolist() for each in seen] == [[2, 4], [4, 8]]
+
+
+def test_another_thread_may_be_the_first_to_read_what_a_tape_has_recorded():
+    x = parameter([1.0, 2.0])
+    with kg.Tape() as tape:
+        y = x * x
+        assert in_a_thread(y.numpy).tolist() == [1, 4]
+        loss = kg.sum(y)
+    tape.backward(loss)
+    assert x.grad.numpy().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("stop", [kg.suspend_grad, kg.disable_grad])
+def test_a_derivative_is_stopped_from_that_line_on(stop):
+    x = parameter([1.0, 2.0])
+    with kg.Tape() as tape:
+        middle = x * 3.0
+        before = middle * middle
+        stop(middle)
+        loss = kg.sum(before + middle * 100.0)
+    tape.backward(loss)
+    assert x.grad.numpy().tolist() == [18, 36]
+
+
+def test_a_watch_counts_only_later_uses():
+    x = constant([1.0, 2.0])
+    with kg.Tape() as tape:
+        before = x * 100.0
+        tape.watch(x)
+        loss = kg.sum(before + x * x)
+    tape.backward(loss)
+    assert x.grad.numpy().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("checkpoint", [False, heavy(True)])
+def test_arrays_that_are_pending_at_the_end_of_a_block_are_on_its_tape(checkpoint, launches):
+    x = parameter([1.0, 2.0])
+    with kg.Tape(checkpoint=checkpoint) as tape:
+        square = x * x
+        cube = square * x
+    assert written(launches) == [2]
+    tape.backward(grads={square: [1, 0], cube: [0, 1]})
+    assert x.grad.numpy().tolist() == [2, 12]
