@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
 from kerngrad.arrays import operators
@@ -60,11 +59,13 @@ _set_dtype, _set_shape, _set_views, _set_key, _set_base = (
 
 
 def fulfil(array: Array, result: Array) -> None:
-    """Make a pending array a plain one, on the memory of a new array that the user never gets."""
+    """Make a pending array a plain one, on the memory of a new array that the user never gets.
+
+    It keeps that array alive through `_deferred`, so the memory does not count as dropped.
+    """
     _set_dtype(array, result.dtype)
     _set_shape(array, result.shape)
-    _set_views(array, views := result.views)
+    _set_views(array, result.views)
     _set_key(array, result.dispatch_key)
     _set_base(array, None)
-    views[0].buffer.user = weakref.ref(array)
     object.__setattr__(array, "__class__", Array)

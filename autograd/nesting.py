@@ -10,7 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator, MutableSet
 
-from kerngrad.runtime import recorders
+from kerngrad.runtime import deferred, recorders
 from kerngrad.runtime.memory import Buffer
 from kerngrad.runtime.monitor import Cause, blocks
 
@@ -28,6 +28,7 @@ class NestedCall:
 @contextlib.contextmanager
 def nested_call(cause: Cause) -> Iterator[NestedCall]:
     """Monitor a call inside the open blocks, if any. At its end, they lose `lost` with `cause`."""
+    deferred.flush()  # or the monitors would take earlier expressions for the call's
     call = NestedCall()
     monitors = [] if recorders.thread.no_grad else [each.monitor for each in recorders.block_recorders()]
     for monitor in monitors:

@@ -130,6 +130,7 @@ class Tape:
             check_nan: if a gradient would be NaN or infinite, raise `kg.GradientError` with the kernel, line
                 and thread where that began. The gradients and the recording then stay as they were.
         """
+        deferred.flush()
         self._backward(self._seeds(loss, grads), retain_graph, False, check_nan, grads)
 
     def gradient(self, loss: Array, sources: Sequence[Array], retain_graph: bool = False) -> list[Array]:
@@ -142,6 +143,7 @@ class Tape:
             sources: a list of arrays that have `requires_grad` or were watched. An unused one gets zeros.
             retain_graph: keep the recording, so that it can be asked again.
         """
+        deferred.flush()
         _check_loss(loss)
         wanted = self._check_sources(sources)
         seeds = self._checked(self._seeds(loss, None))

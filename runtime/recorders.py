@@ -116,7 +116,10 @@ class OpaqueCall(Protocol):
         """Note a buffer that the function has allocated."""
 
     def owns(self, buffer: Buffer) -> bool:
-        """Whether a buffer is an argument, or the function has made it."""
+        """Whether a buffer is an argument or the function's own, and only its commands can change that."""
+
+    def note_export(self, buffer: Buffer) -> None:
+        """Note that the function gives another library a buffer."""
 
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that the function gives `requires_grad`, for a tape of its own."""

@@ -92,6 +92,8 @@ def note_readback(views: Sequence[View]) -> None:
 def export(buffer: Buffer) -> None:
     """Get ready to give another library write access to a buffer."""
     note_readback([buffer.whole()])
+    if thread.opaque_call is not None:
+        thread.opaque_call.note_export(buffer)
     deferred.before_change(buffer)
     submit_untracked(Export(buffer))
     if buffer.requires_grad:

@@ -158,7 +158,7 @@ def defer(typing: Typing, operands: Sequence[Any]) -> Array | None:
                 if (buffer.foreign or buffer.taint or is_watched) and not _may_read_later(buffer):
                     return None
                 own, where, buffer.has_readers = term.shape, buffer.device, True
-                if buffer.nbytes >= _LARGE_BYTES:
+                if buffer.nbytes >= _LARGE_BYTES and not blocks.open:
                     term = _retained(term, state)
             else:
                 terms.append(TensorValue(term.dtype, term.data.copy()) if type(term) is TensorValue else term)
@@ -205,10 +205,9 @@ def shape_of(operands: Iterable[Any]) -> Shape:
 def _may_read_later(buffer: Buffer) -> bool:
     """Whether we would hear of each change to a buffer, and no monitor has to act on a read of it."""
     call, ident = thread.opaque_call, threading.get_ident()
-    # The framework that owns copy-on-write memory waits until the call has ended.
-    if buffer.taint or (buffer.foreign and (call is None or buffer.views is None)):
+    if buffer.taint or (buffer.foreign if call is None else not call.owns(buffer)):
         return False
-    return (call is None or call.owns(buffer)) and not any(
+    return not any(
         buffer in each.monitor.lost if each.monitor.thread == ident else each.is_live(buffer)
         for each in blocks.open
     )
@@ -222,7 +221,8 @@ def _may_inline(node: Pending, shape: Shape) -> bool:
 def _retained(array: Array, state: _State) -> Array:
     """The term for an array on a large buffer, which lets that show whether the user has dropped it.
 
-    If pending arrays keep too much alive in that way, they are evaluated.
+    If pending arrays keep too much alive in that way, they are evaluated. This is not for use while a block
+    is open, since that may free what is dropped.
     """
     if (buffer := array.views[0].buffer) not in state.large:
         dropped = [each.nbytes for each in state.large if each.is_dropped() and each.has_readers]

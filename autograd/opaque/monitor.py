@@ -35,16 +35,18 @@ class _BufferState:
 
     Attributes:
         is_own: whether it is an argument, or the function has made it.
+        is_exported: whether the function has given it to another library.
         is_launched: whether a launch has written it, or what it is a copy of.
         tainted: the scalars that the function must not read, if any.
         varies: whether it depends on an argument with a derivative.
         writes: the window of each write, with its `store_key` if it has one.
     """
 
-    __slots__ = ("is_launched", "is_own", "tainted", "varies", "writes")
+    __slots__ = ("is_exported", "is_launched", "is_own", "tainted", "varies", "writes")
 
     def __init__(self, is_own: bool, tainted: ScalarMask | None = None) -> None:
         self.is_own, self.tainted, self.varies, self.is_launched = is_own, tainted, False, False
+        self.is_exported = False
         self.writes: set[_Write] = set()
 
 
@@ -138,8 +140,17 @@ class OpaqueCallMonitor(Monitor):
             self._enclosing.own(buffer)
 
     def owns(self, buffer: Buffer) -> bool:
-        """Whether a buffer is an argument, or the function has made it."""
-        return (state := self._states.get(buffer)) is not None and state.is_own
+        """Whether a buffer is an argument or the function's own, and only its commands can change that.
+
+        A framework waits while its memory is copy-on-write. Shape inference must answer as a real run would.
+        """
+        if (state := self._states.get(buffer)) is None or not state.is_own or state.is_exported:
+            return False
+        return not buffer.foreign or buffer.views is not None or self._infers_shapes
+
+    def note_export(self, buffer: Buffer) -> None:
+        """Note that the function gives another library a buffer."""
+        self._state(buffer).is_exported = True
 
     def own_parameter(self, buffer: Buffer) -> None:
         """Note a buffer that is about to get `requires_grad`, for a tape of the function's own."""
