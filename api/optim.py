@@ -14,7 +14,7 @@ from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.layouts import as_scalars
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd.controls import zero_grad
-from kerngrad.language.errors import GraphError, calling_frame
+from kerngrad.language.errors import GradientError, GraphError, calling_frame
 from kerngrad.language.intrinsics import sqrt
 from kerngrad.language.library.declare import builtin
 from kerngrad.language.types import ScalarType, vector
@@ -67,6 +67,8 @@ class _Optimizer(abc.ABC):
     def step(self) -> None:
         """Update each parameter that has a gradient, in one launch. No tape records this."""
         self._check()
+        if recorders.thread.block is not None and not recorders.thread.no_grad:
+            self._refuse_differentiated_gradients()
         with recorders.paused():
             found = [(slot, grad) for slot in self._slots if (grad := slot.value.grad) is not None]
             if not found:
@@ -80,8 +82,18 @@ class _Optimizer(abc.ABC):
 
     def zero_grad(self) -> None:
         """Clear the gradients of the parameters."""
-        with recorders.paused():
-            zero_grad(self._params)
+        zero_grad(self._params)
+
+    def _refuse_differentiated_gradients(self) -> None:
+        """Raise if an open block differentiates a gradient, since it would not see the step."""
+        grads = [grad for slot in self._slots if (grad := slot.view.buffer.grad) is not None]
+        blocks = list(recorders.block_recorders())
+        if any(each.is_live(grad) and grad not in each.monitor.lost for each in blocks for grad in grads):
+            raise GradientError(
+                "an outer block differentiates these gradients, but cannot record an optimizer's step",
+                [calling_frame()],
+                "To differentiate the step, write it as `w - lr * g`. Otherwise take it under kg.no_grad().",
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """The attributes to pickle. Slots refer to memory, so only their steps and averages are stored."""

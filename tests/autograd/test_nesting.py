@@ -1,0 +1,735 @@
+"""Blocks inside blocks: an outer tape or forward mode differentiates an inner gradient or dual."""
+
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+from differences import assert_close, constant, doubles, integers, marked_line, parameter
+
+import kerngrad as kg
+
+X = np.array([0.5, -1.5, 2.0])
+ONES = np.ones(3)
+OUTER = ["tape", "checkpoint", "forward"]
+
+
+@kg.kernel
+def multiply(a, b, out):
+    i = kg.tid()
+    out[i] = a[i] * b[i]
+
+
+@kg.kernel
+def square_in_place(x):
+    i = kg.tid()
+    x[i] = x[i] * x[i]
+
+
+@kg.kernel
+def add_up(x, loss):
+    loss[()] += x[kg.tid()]
+
+
+def times(a, b):
+    multiply[len(a)](a, b, out := kg.zeros_like(a))
+    return out
+
+
+def total(x):
+    add_up[len(x)](x, loss := doubles())
+    return loss
+
+
+def fourth(x):
+    y = x.copy()
+    square_in_place[len(y)](y)
+    square_in_place[len(y)](y)
+    return y
+
+
+def derivative(f, mode):
+    """The derivative of an element-wise function, as a function that can be differentiated again."""
+
+    def slope(x):
+        if mode == "forward":
+            with kg.FwdMode(param=x, seed=np.ones(len(x))):
+                y = f(x)
+            return y.dual
+        with kg.Tape(checkpoint=mode == "checkpoint") as tape:
+            loss = total(f(x))
+        return tape.gradient(loss, [x])[0]
+
+    return slope
+
+
+def second(f, outer, x=X):
+    return derivative(derivative(f, "tape"), outer)(parameter(x))
+
+
+def refused(match):
+    return pytest.raises(kg.GradientError, match=match)
+
+
+# ---- Tape.gradient ----
+
+
+def test_gradient_gives_new_arrays_for_views_and_watched_arrays():
+    x, unused = parameter(X), parameter([1.0])
+    with kg.Tape() as tape:
+        tape.watch(y := times(x, x))
+        loss = total(times(y, x))
+    first, by_y, tail, zeros = tape.gradient(loss, [x, y, x[1:], unused], retain_graph=True)
+    for found, expected in (first, 3 * X**2), (by_y, X), (tail, 3 * X[1:] ** 2), (zeros, [0]):
+        assert_close(found, expected)
+    first.fill(0)
+    assert_close(tail, 3 * X[1:] ** 2)
+    assert_close(tape.gradient(loss, (x,))[0], 3 * X**2)
+    assert not x.grad.numpy().any() and not y.grad.numpy().any()
+    with refused("retain_graph"):
+        tape.gradient(loss, [x])
+
+
+def test_gradient_checks_its_arguments_and_then_keeps_the_tape():
+    x, c = parameter(X), constant(X)
+    with kg.Tape() as tape:
+        loss = total(times(x, c))
+    with refused(r"sources\[1\], which has no requires_grad"):
+        tape.gradient(loss, [x, c])
+    for sources in x, [integers([1])], [X]:
+        with pytest.raises(TypeError, match="sources"):
+            tape.gradient(loss, sources)
+    with pytest.raises(ValueError, match="one number"):
+        tape.gradient(x, [x])
+    assert_close(tape.gradient(loss, [x])[0], X)
+
+
+# ---- Any order, any depth ----
+
+
+@pytest.mark.parametrize("inner, outer", itertools.product(OUTER, OUTER))
+def test_second_derivatives(inner, outer):
+    assert_close(derivative(derivative(fourth, inner), outer)(parameter(X)), 12 * X**2, 1e-12)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "modes", [*itertools.product(["tape", "forward"], repeat=3), ("checkpoint",) * 3], ids="-".join
+)
+def test_third_derivatives(modes):
+    f = fourth
+    for mode in modes:
+        f = derivative(f, mode)
+    assert_close(f(parameter(X)), 24 * X, 1e-12)
+
+
+@pytest.mark.heavy
+def test_four_tapes():
+    f = fourth
+    for _ in range(4):
+        f = derivative(f, "tape")
+    assert_close(f(parameter(X)), 24 * ONES, 1e-12)
+
+
+@pytest.mark.parametrize("outer", OUTER)
+def test_an_outer_block_follows_what_the_inner_tape_takes_for_constants(outer):
+    """The inner gradient is by x alone, and the outer derivative by what its seed and its factor come from."""
+    x = parameter(X)
+
+    def f(w):
+        factor = times(w, w)
+        with kg.Tape() as tape:
+            y = times(times(x, x), factor)
+        x.grad = None
+        tape.backward(grads={y: w})
+        return x.grad.copy()  # 2 x w^3
+
+    w = constant(X + 1)
+    if outer == "forward":
+        found = derivative(f, outer)(w)
+    else:
+        with kg.Tape(checkpoint=outer == "checkpoint") as tape:
+            tape.watch(w)
+            loss = total(f(w))
+        (found,) = tape.gradient(loss, [w])
+    assert_close(found, 6 * X * (X + 1) ** 2)
+
+
+@pytest.mark.parametrize("inner", ["tape", "forward"])
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_perturbations_are_not_confused(inner, outer):
+    def f(x):  # x * d/dy (x y + x x), at y = 1
+        return times(x, derivative(lambda y: times(x, y) + times(x, x), inner)(parameter(ONES)))
+
+    assert_close(derivative(f, outer)(parameter(X)), 2 * X)
+
+
+def test_a_dual_is_that_of_the_innermost_block_that_was_open_when_its_array_was_written():
+    x, y = constant(X), constant(ONES)
+    with kg.FwdMode(param=x, seed=10 * ONES):
+        before = times(x, x)
+        with kg.FwdMode(param=y, seed=ONES):
+            product, square = times(x, y), times(x, x)
+            assert_close(before.dual, 0 * X)
+        for array, dual in (before, 20 * X), (product, X), (square, 0 * X):
+            assert_close(array.dual, dual)
+        kept = kg.get_dual(product)
+        product.assign(before)
+        assert_close(product.dual, 20 * X)
+    assert_close(square.dual, 20 * X)
+    assert_close(kept.dual, 10 * ONES)
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_an_outer_block_differentiates_by_the_seed_of_forward_mode(outer):
+    def f(v):
+        x = constant(X)
+        with kg.FwdMode(param=x, seed=times(v, v)):
+            y = times(x, x)
+        return kg.get_dual(y)  # 2 x v^2
+
+    assert_close(derivative(f, outer)(parameter(X)), 4 * X**2)
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_a_dual_is_refused_once_part_of_its_array_is_overwritten(outer):
+    def f(x):
+        with kg.FwdMode(param=x, seed=ONES):
+            y = times(x, x)
+        y[0] = 1.0
+        return y.dual.copy()
+
+    with refused("get_dual"):
+        derivative(f, outer)(parameter(X))
+
+
+def test_a_tape_refuses_the_duals_of_the_block_around_it():
+    x = parameter(X)
+    with kg.FwdMode(param=x, seed=ONES), kg.Tape():
+        y = times(x, x)
+        assert_close(y.dual, 2 * X)
+        with refused("outer FwdMode"):
+            total(y.dual)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_hvp_nests_on_either_side(outer):
+    def energy(x):
+        square_in_place[3](x)
+        return total(times(x, x))
+
+    found = derivative(lambda x: times(kg.hvp(energy, [x], [x])[0], x), outer)(parameter(X))
+    assert_close(found, 48 * X**3)  # of 12 x^4
+    slope = derivative(fourth, outer)
+    assert_close(kg.hvp(lambda x: total(slope(x)), [parameter(X)], [ONES])[0], 24 * X)
+
+
+# ---- backward inside a block ----
+
+
+@pytest.mark.parametrize("outer", OUTER)
+def test_an_inner_backward_leaves_a_grad_that_is_differentiated(outer):
+    def f(x):
+        x.grad = 100 * ONES
+        with kg.Tape(loss=(loss := doubles())):
+            add_up[3](fourth(x), loss)
+        with kg.Tape() as tape:
+            loss = total(times(x, x))
+        tape.backward(loss, retain_graph=True, check_nan=True)
+        found = kg.get_grad(x)  # 4 x^3 + 2 x
+        assert_close(found, 4 * X**3 + 2 * X)
+        for clear in tape.zero, kg.optim.SGD([x], lr=1.0).zero_grad, lambda: kg.set_grad(x, 0.0):
+            tape.backward(loss, retain_graph=True)
+            clear()
+            found = found + x.grad
+        return found
+
+    assert_close(derivative(f, outer)(parameter(X)), 12 * X**2 + 2)
+
+
+def test_an_optimizer_refuses_a_gradient_that_an_outer_block_differentiates():
+    optimizer = kg.optim.SGD([x := parameter(X)], lr=1.0)
+    with kg.Tape():
+        with kg.Tape(loss=(loss := doubles())):
+            add_up[3](times(x, x), loss)
+        with refused("optimizer"):
+            optimizer.step()
+        with kg.no_grad():
+            optimizer.step()
+    assert_close(x, -X)
+
+
+def test_an_inner_tape_finds_a_nan_and_has_a_summary():
+    x = parameter([0.0, 1.0])
+    with kg.Tape():
+        with kg.Tape() as tape:
+            loss = total(kg.sqrt(x))  # <- root
+        assert "add_up" in tape.summary()
+        with refused(f":{marked_line('root')}:"):
+            tape.backward(loss, check_nan=True)
+
+
+# ---- Blocks that did not see the tape ----
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.parametrize("by", ["gradient", "backward"])
+def test_the_gradient_of_an_earlier_tape_is_refused_until_it_is_detached(outer, by):
+    x = parameter(X)
+    with kg.Tape() as tape:
+        loss = total(times(x, x))
+
+    def slope():
+        x.grad = None
+        if by == "gradient":
+            return tape.gradient(loss, [x], retain_graph=True)[0]
+        tape.backward(loss, retain_graph=True)
+        return x.grad
+
+    with refused("began before this block"):
+        derivative(lambda x: times(slope(), x), outer)(x)
+    assert_close(derivative(lambda x: times(kg.detach(slope()), x), outer)(x), 2 * X)
+
+
+def test_a_gradient_inside_its_own_block():
+    x = parameter(X)
+    with kg.Tape() as tape:
+        (slope,) = tape.gradient(total(fourth(x)), [x], retain_graph=True)
+        assert_close(slope, 4 * X**3)
+        with refused("second tape"):
+            total(slope)
+    with kg.Tape() as outer, kg.Tape() as inner:
+        loss = total(inner.gradient(total(fourth(x)), [x])[0])
+    assert_close(outer.gradient(loss, [x])[0], 12 * X**2)
+
+
+def test_a_gradient_after_the_outer_block_has_ended():
+    x = parameter(X)
+    with kg.FwdMode(param=x, seed=ONES), kg.Tape() as inner:
+        loss = total(fourth(x))
+    (slope,) = inner.gradient(loss, [x])
+    assert_close(slope, 4 * X**3)
+    with refused("after the outer block"):
+        slope.dual  # noqa: B018
+    with kg.Tape() as outer, kg.Tape() as inner:
+        loss = total(fourth(x))
+    (slope,) = inner.gradient(loss, [x])
+    with refused("after the outer block"):
+        outer.backward(grads={slope: ONES, loss: 1.0})
+    assert_close(outer.gradient(loss, [x])[0], 4 * X**3)
+
+
+def test_blocks_that_end_out_of_order_leave_none_open():
+    outer, inner = kg.Tape().__enter__(), kg.Tape().__enter__()
+    with refused("End the inner block first"):
+        outer.__exit__(None)
+    inner.__exit__(None)
+    assert not kg.grad_enabled(times(parameter(X), parameter(X)))
+
+
+# ---- What a replay sees ----
+
+
+@pytest.mark.parametrize("outer", OUTER)
+def test_arrays_may_be_overwritten_during_and_after_the_inner_block(outer):
+    def f(x):
+        c, w, data = constant(X), times(x, x), ONES.copy()
+        with kg.Tape() as tape:
+            tape.watch(y := x.copy())
+            loss = total(times(times(times(y, y), c), w))  # y^2 c w
+            c[1:] = 3.0
+            w[:1].assign(x[:1])
+            add_up[3](times(times(times(y, c), w), kg.asarray(data)), loss)  # y c' w'
+            data[:] = 7.0
+        for array in c, w, y:
+            array.fill(np.nan)
+        return tape.gradient(loss, [y])[0]
+
+    assert_close(derivative(f, outer)(parameter(X)), 6 * X**3 + [X[0], 6 * X[1], 6 * X[2]])
+
+
+@pytest.mark.parametrize("outer", OUTER)
+def test_a_write_that_no_block_records_changes_values_as_on_one_tape(outer):
+    def f(x):
+        x.grad = ONES
+        first = times(x, x)
+        kg.optim.SGD([x], lr=1.0).step()
+        return times(first, x)  # x^2 (x - 1)
+
+    assert_close(second(f, outer), 6 * X - 2)
+
+
+def test_a_replay_draws_the_same_numbers_and_prints_nothing(capfd):
+    @kg.kernel
+    def noisy(x, noise, y):
+        i = kg.tid()
+        noise[i] = kg.random()
+        y[i] = noise[i] * x[i] * x[i]
+        print("thread")
+
+    def f(x):
+        noisy[3](x, noise, y := doubles(3))
+        return y
+
+    noise = doubles(3)
+    assert_close(second(f, "tape"), 2 * noise.numpy())
+    kg.synchronize()
+    assert capfd.readouterr().out.count("thread") == 3
+
+
+@kg.kernel
+def collide(x, count, y, who):
+    i = kg.tid()
+    y[0] = x[i] * x[i] * x[i]
+    if (ticket := kg.atomic_add(count, (), 1)) == len(x) // 2:
+        y[1] = x[i] * x[i] * x[i]
+        who[()] = i + 0 * ticket
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("outer", OUTER)
+def test_each_replay_has_the_winners_and_the_tickets_of_the_recorded_run(outer, device):
+    values = np.linspace(1, 2, 50_000 if device == "cpu" else 70)
+    y, who, tie = doubles(3), kg.zeros((), int), constant(np.ones(len(values)))
+
+    def f(x):
+        collide[len(x)](x, kg.zeros((), int), y, who)
+        y[2] = kg.max(times(times(times(x, x), x) - kg.detach(times(times(x, x), x)), tie))
+        return y
+
+    def slope(x):
+        slopes.append(derivative(f, "tape")(x))
+        return slopes[0]
+
+    slopes = []
+    curvature = derivative(slope, outer)(parameter(values))
+    counts = np.round(slopes[0].numpy() / (3 * values**2))  # how many of the three each thread has won
+    assert counts.sum() == 3 and counts[who.item()] and counts[np.argmin(abs(values**3 - y.numpy()[0]))]
+    assert_close(curvature, 6 * values * counts)
+
+
+def test_an_inner_tape_keeps_no_intermediate_alive():
+    x = parameter(X)
+    with kg.FwdMode(param=x, seed=ONES):
+        with kg.Tape() as tape:
+            y = times(x, x)
+            loss, memory = total(times(y, y)), weakref.ref(y.views[0].buffer)
+        del y
+        gc.collect()
+        assert memory() is None
+        (slope,) = tape.gradient(loss, [x])
+    assert_close(slope.dual, 12 * X**2)
+
+
+# ---- Switches ----
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.parametrize("switch", ["detach", "no_grad", "suspend", "disable"])
+def test_a_constant_is_one_at_every_level(switch, outer):
+    def f(x):
+        c = x.copy()
+        if switch == "detach":
+            c = kg.detach(c)
+        elif switch == "no_grad":
+            with kg.no_grad():
+                c = times(c, constant(ONES))
+        else:
+            (kg.suspend_grad if switch == "suspend" else kg.disable_grad)(c)
+        y = times(times(x, x), c)
+        kg.resume_grad(c)
+        return y
+
+    assert_close(second(f, outer), 2 * X)
+
+
+def test_a_gradient_under_no_grad_is_a_constant_and_a_suspended_input_is_resumed():
+    x = parameter(X)
+    with kg.Tape() as outer:
+        kg.suspend_grad(x)
+        with kg.Tape() as inner:
+            first = x.copy()
+            times(x, x)
+            kg.resume_grad(x)
+            loss = total(times(times(x, x), first))
+        with kg.no_grad():
+            (fixed,) = inner.gradient(loss, [x], retain_graph=True)
+        loss = total(times(fixed, inner.gradient(loss, [x])[0]))
+    assert_close(outer.gradient(loss, [x])[0], 2 * X**2 * 2 * X)
+
+
+@pytest.mark.parametrize("how", ["outer first", "inner first", "flag"])
+def test_both_tapes_watch_an_array_that_the_inner_block_computes(how):
+    x = parameter(X)
+    with kg.Tape() as outer:
+        with kg.Tape() as inner:
+            y = times(x, x)
+            if how == "flag":
+                y.requires_grad = True
+            for tape in [outer, inner][:: 1 if how == "outer first" else -1]:
+                tape.watch(y)
+            loss = total(fourth(y))
+        by_x, by_y = inner.gradient(loss, [x, y])
+        loss = total(by_y)
+    assert_close(by_x, 8 * X**7)
+    by_x, by_y = outer.gradient(loss, [x, y])
+    assert_close(by_y, 12 * X**4)
+    assert_close(by_x, 24 * X**5)
+
+
+def test_what_only_an_outer_block_differentiates_is_live_in_an_inner_one():
+    w = constant(X)
+    with kg.FwdMode(param=w, seed=ONES), kg.Tape():
+        assert kg.grad_enabled(w)
+        with refused("np|NumPy|numpy"):
+            np.asarray(w)
+
+
+# ---- Other kinds of data and of rule ----
+
+
+@kg.struct
+class Body:
+    position: kg.vec2d
+    mass: kg.f64
+    kind: int
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_structs_and_strided_views(outer):
+    @kg.kernel
+    def moment(bodies, loss):
+        body = bodies[kg.tid()]
+        loss[()] += body.mass * kg.length_sq(body.position)
+
+    def f(x):
+        bodies = kg.zeros(6, Body, requires_grad=False)
+        bodies.mass[::2], bodies.position.y[::-2] = x, 1.0
+        bodies.position.x[::2] = x
+        with kg.Tape() as tape:
+            tape.watch(bodies[::2])
+            moment[3](bodies[::2], loss := doubles())
+        (slope,) = tape.gradient(loss, [bodies[::2]])
+        assert slope.dtype is bodies.dtype and not slope.kind.numpy().any()
+        return slope.mass + slope.position.x  # x^2 + 2 x^2
+
+    assert_close(derivative(f, outer)(parameter(X)), 6 * X)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("outer", ["checkpoint", "forward"])
+def test_a_sparse_grid_and_a_hash_grid(outer):
+    @kg.kernel
+    def deposit(cells, points, x, grid):
+        i = kg.tid()
+        for j in cells.query(points[i], 0.5):
+            grid[100 * i] += x[i] * x[j]
+
+    @kg.kernel
+    def gather(grid, y):
+        i = kg.tid()
+        y[i] = grid[100 * i] ** 2
+
+    def f(x):
+        cells, grid = kg.HashGrid(0.5), kg.SparseGrid((1000,), kg.f64)
+        cells.build(points := kg.array([[0, 0], [2, 0], [4, 0]], kg.vec2))
+        deposit[3](cells, points, x, grid)
+        cells.build(kg.zeros(3, kg.vec2))
+        gather[3](grid, y := doubles(3))
+        grid.deactivate_all()
+        return y
+
+    assert_close(second(f, outer), 12 * X**2)
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_a_func_with_only_a_vjp_rule_has_a_gradient_and_no_second_derivative(outer):
+    @kg.func
+    def cube(x: float) -> float:
+        return x * x * x
+
+    @cube.defvjp
+    def cube_vjp(x, g):
+        return 3 * x * x * g
+
+    x = parameter(X)
+    with kg.Tape():
+        assert_close(derivative(cube, "tape")(x), 3 * X**2)
+    with refused("defjvp"):
+        second(cube, outer)
+
+
+def test_a_graph_replays_a_gradient_penalty():
+    x, c = parameter(X), constant(ONES)
+    with kg.Graph() as graph, kg.Tape(loss=(loss := doubles())):
+        slope = derivative(lambda x: times(Exp.apply(times(x, c), "output"), c), "tape")(x)
+        add_up[3](times(slope, slope), loss)  # c^4 exp(2 c x)
+    x.assign(X / 2)
+    c.fill(2.0)
+    graph.replay()
+    assert_close(x.grad, 64 * np.exp(2 * X))
+
+
+# ---- CustomOp ----
+
+
+class Exp(kg.CustomOp):
+    """It keeps for its rule what `kept` says."""
+
+    def eval(self, x, kept):
+        y = kg.array(np.exp(x.numpy())) if kept.startswith("host") else kg.exp(x)
+        self.kept = kept
+        match kept:
+            case "input" | "host, input":
+                self.x = x
+            case "output" | "host, output" | "overwritten":
+                self.y = y
+            case "intermediate":
+                self.halves = [kg.exp(x * 0.5)]
+            case "host, from the output":
+                self.y = kg.sqrt(times(y, y))
+            case "host array":
+                self.y = kg.array(np.exp(x.numpy()))
+            case "host data":
+                self.y = np.exp(x.numpy())
+            case "host number":
+                self.y = kg.exp(x - x.numpy()[0]) * float(np.exp(x.numpy()[0]))
+        return y
+
+    def vjp(self, g):
+        if self.kept.endswith("input"):
+            return times(g, kg.exp(self.x))
+        if self.kept == "intermediate":
+            return times(times(g, self.halves[0]), self.halves[0])
+        if self.kept == "overwritten":
+            self.y *= g
+            return self.y
+        return times(g, kg.array(self.y) if self.kept == "host data" else self.y)
+
+
+class ExpWithBothRules(Exp):
+    jvp = Exp.vjp
+
+
+def squared_exp(op, kept):
+    return lambda x: times(y := op.apply(x, kept), y)
+
+
+KEPT = [
+    "input",
+    "output",
+    "intermediate",
+    "overwritten",
+    "host, input",
+    "host, output",
+    "host, from the output",
+]
+
+
+@pytest.mark.parametrize("op", [Exp, ExpWithBothRules])
+@pytest.mark.parametrize("kept", KEPT)
+def test_a_custom_op_has_second_derivatives_through_what_it_keeps(kept, op):
+    f = squared_exp(op, kept)
+    for inner, outer in (
+        ("tape", "tape"),
+        ("tape", "forward"),
+        ("forward", "checkpoint"),
+        ("forward", "forward"),
+    ):
+        assert_close(derivative(derivative(f, inner), outer)(parameter(X)), 4 * np.exp(2 * X), 1e-12)
+    assert_close(kg.hvp(lambda x: total(f(x)), [constant(X)], [ONES])[0], 4 * np.exp(2 * X), 1e-12)
+
+
+@pytest.mark.parametrize("op", [Exp, ExpWithBothRules])
+@pytest.mark.parametrize("kept", ["host array", "host data", "host number"])
+def test_what_a_custom_op_keeps_from_the_host_has_no_derivative(kept, op):
+    f = squared_exp(op, kept)
+    with kg.Tape():
+        assert_close(derivative(f, "tape")(parameter(X)), 2 * np.exp(2 * X))
+    for outer in "tape", "forward":
+        with refused("test_nesting.py.*\n?.*no second derivative"):
+            second(f, outer)
+
+
+class Divide(kg.CustomOp):
+    """A solver in miniature, whose rule applies the op itself."""
+
+    def eval(self, b, a):
+        self.a, self.x = a, kg.array(b.numpy() / a.numpy())
+        return self.x
+
+    def vjp(self, g):
+        by_b = Divide.apply(g, self.a)
+        return by_b, -times(by_b, self.x)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+def test_a_rule_may_apply_its_own_op(outer):
+    def f(x):
+        return Divide.apply(times(x, x), fourth(x))
+
+    assert_close(second(f, outer), 6 / X**4)
+    assert_close(second(derivative(f, "tape"), outer), -24 / X**5)
+
+
+def test_a_rule_may_reverse_a_tape_that_eval_recorded():
+    class Fourth(kg.CustomOp):
+        def eval(self, x):
+            self.x = x.copy()
+            self.x.requires_grad = True
+            with kg.Tape() as self.tape:
+                self.y = fourth(self.x)
+            return self.y
+
+        def vjp(self, g):
+            self.tape.backward(grads={self.y: g}, retain_graph=True)
+            return self.x.grad
+
+    assert_close(second(lambda x: times(Fourth.apply(x), x), "tape"), 20 * X**3)
+
+
+def test_scratch_space_that_a_later_call_overwrites_keeps_its_derivative():
+    scratch = doubles(3)
+
+    class Cube(kg.CustomOp):
+        def eval(self, x):
+            scratch.assign(times(x, x))
+            self.square = scratch
+            return times(scratch, x)
+
+        def vjp(self, g):
+            return times(g, self.square) * 3.0
+
+    assert_close(second(lambda x: Cube.apply(Cube.apply(x)), "tape"), 72 * X**7)
+
+
+@pytest.mark.parametrize(
+    "rule, reason",
+    [
+        (lambda op, g, x: g.numpy() * 2 * op.x.numpy(), "on the host"),
+        (lambda op, g, x: times(g, op.x) * (2.0 if total(g).item() else 0.0), "on the host"),
+        (lambda op, g, x: kg.clamp(times(g, op.x) * 2.0, -100.0, 100.0), "not linear"),
+        (lambda op, g, x: times(g, x) * 2.0, "captured"),
+    ],
+    ids=["numpy", "item", "clipped", "captured"],
+)
+def test_a_rule_that_cannot_be_differentiated_is_refused(rule, reason):
+    class Square(kg.CustomOp):
+        def eval(self, x):
+            self.x = x
+            return times(x, x)
+
+        def vjp(self, g):
+            return rule(self, g, x)
+
+    x = parameter(X)
+    with kg.Tape() as tape:
+        slope = derivative(Square.apply, "tape")(x)
+        loss = total(slope)
+    assert_close(slope, 2 * X)
+    with refused(reason):
+        tape.backward(loss)
+    assert not x.grad.numpy().any()
