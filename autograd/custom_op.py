@@ -355,7 +355,7 @@ class _NestedApplication(Primitive):
         """The tangents of the outputs, as the gradient of `<vjp(g), tangents>` by `g`."""
         arguments = [*linearity.probes(outputs), *inputs, *outputs]
         rule, by = functools.partial(self._traced, "vjp"), range(len(outputs))
-        transpose = Transpose(rule, len(arguments), len(inputs), by, list(tangents), checkpoint=False)
+        transpose = Transpose(rule, len(arguments), len(inputs), by, list(tangents))
         found = bind(transpose, [*arguments, *tangents.values()])
         with recorders.hidden():
             self._is_linear = self._is_linear or linearity.is_linear(

@@ -7,15 +7,20 @@ With `s` the seeds, the gradient of `f` by `w` is `g = d/dw <s, f(x)>`, where `w
     jvp    g' = d/dw (<s, Df(x) x'> + <s', f(x)>)          since a Hessian is symmetric
 
 The second is a gradient again, of `f` with its tangents. So it has these same rules, to any depth.
+
+Custom rules can make second derivatives asymmetric. There `jvp` first writes `g` as `d/dc <s, Df(x) c>`,
+which is linear in `c`, at the price of one more level of tangents.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.buffers import Function
 from kerngrad.autograd.checkpointing import CheckpointingRecorder
+from kerngrad.autograd.linearity import probes
 from kerngrad.autograd.primitives import Derivatives, Primitive, bind
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.tangent_recorder import TangentRecorder
@@ -23,61 +28,69 @@ from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.memory import Buffer, View
 
 
+@dataclass(frozen=True)
 class Gradient(Primitive):
     """The gradient of a function by some of its arguments. It takes those arguments, and then the seeds.
 
-    Args:
+    Attributes:
         arity, results: how many arguments the function takes, and how many buffers it returns.
         by: the positions of the arguments to differentiate by.
         seeded: for each seed, the position of the function's result that it belongs to.
         checkpoint: whether its tapes are checkpointed.
     """
 
+    function: Function
+    arity: int
+    results: int
+    by: Sequence[int]
+    seeded: Sequence[int]
+    checkpoint: bool = False
+    has_custom_rules: bool = True
+
     name = "an inner tape's gradient"
 
-    def __init__(
-        self,
-        function: Function,
-        arity: int,
-        results: int,
-        by: Sequence[int],
-        seeded: Sequence[int],
-        checkpoint: bool,
-    ) -> None:
-        self._function, self._arity, self._results = function, arity, results
-        self._by, self._seeded, self._checkpoint = by, seeded, checkpoint
-
     def evaluate(self, inputs: Sequence[Buffer]) -> list[Buffer]:
-        arguments = inputs[: self._arity]
-        tape, results = record(self._function, arguments, self._by, self._checkpoint)
-        seeds = seed_views([results[n] for n in self._seeded], inputs[self._arity :])
-        return _pull(tape, seeds, [arguments[n] for n in self._by])
+        arguments = inputs[: self.arity]
+        tape, results = record(self.function, arguments, self.by, self.checkpoint)
+        seeds = seed_views([results[n] for n in self.seeded], inputs[self.arity :])
+        return _pull(tape, seeds, [arguments[n] for n in self.by])
 
     def jvp(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], tangents: Derivatives) -> Derivatives:
-        arity, results = self._arity, self._results
-        moved = [n for n in tangents if n < arity]
-        seeds = [(self._seeded[n - arity], tangent) for n, tangent in tangents.items() if n >= arity]
-        if moved:
-            seeds += [(results + n, seed) for n, seed in zip(self._seeded, inputs[arity:], strict=True)]
-        gradient = type(self)(
-            _with_tangents(self._function, moved),
-            arity + len(moved),
-            2 * results,
-            self._by,
-            [n for n, _ in seeds],
-            self._checkpoint,
-        )
-        arguments = [*inputs[:arity], *[tangents[n] for n in moved]]
-        return dict(enumerate(bind(gradient, [*arguments, *[seed for _, seed in seeds]])))
+        if not self.has_custom_rules:
+            return self._symmetric_jvp(inputs, tangents)
+        arity, count = self.arity, len(self.by)
+        arguments = [*inputs[:arity], *probes([inputs[n] for n in self.by]), *inputs[arity:]]
+        moved = {n if n < arity else n + count: tangent for n, tangent in tangents.items()}
+        return self._as_transpose(self.by)._symmetric_jvp(arguments, moved)
 
     def vjp(self, inputs: Sequence[Buffer], active: Sequence[int], cotangents: Derivatives) -> Derivatives:
-        arity = self._arity
-        pushed = _with_tangents(self._function, [self._by[n] for n in cotangents])
-        by = [n for n in active if n < arity]
-        tape, results = record(pushed, [*inputs[:arity], *cotangents.values()], by, self._checkpoint)
-        slopes = [results[self._results + n] for n in self._seeded]
-        found = _pull(tape, seed_views(slopes, inputs[arity:]), [inputs[n] for n in by])
-        return dict(zip(by, found, strict=True)) | {n: slopes[n - arity] for n in active if n >= arity}
+        arity, count = self.arity, len(cotangents)
+        arguments = [*inputs[:arity], *cotangents.values(), *inputs[arity:]]
+        transpose = self._as_transpose([self.by[n] for n in cotangents])
+        found = transpose.pull_at(arguments, [n if n < arity else n + count for n in active])
+        return {n if n < arity else n - count: terms for n, terms in found.items()}
+
+    def _as_transpose(self, by: Sequence[int]) -> Transpose:
+        """The gradient by the arguments at `by`, as that of the function's slope by their tangents."""
+        function, arity = _with_tangents(self.function, by), self.arity + len(by)
+        tangents, slopes = range(self.arity, arity), [self.results + n for n in self.seeded]
+        return Transpose(function, arity, 2 * self.results, tangents, slopes, self.checkpoint)
+
+    def _symmetric_jvp(self, inputs: Sequence[Buffer], tangents: Derivatives) -> Derivatives:
+        arity, results = self.arity, self.results
+        moved = [n for n in tangents if n < arity]
+        seeds = [(self.seeded[n - arity], tangent) for n, tangent in tangents.items() if n >= arity]
+        if moved:
+            seeds += [(results + n, seed) for n, seed in zip(self.seeded, inputs[arity:], strict=True)]
+        gradient = replace(
+            self,
+            function=_with_tangents(self.function, moved),
+            arity=arity + len(moved),
+            results=2 * results,
+            seeded=[n for n, _ in seeds],
+        )
+        arguments = [*inputs[:arity], *[tangents[n] for n in moved], *[seed for _, seed in seeds]]
+        return dict(enumerate(bind(gradient, arguments)))
 
 
 class Transpose(Gradient):
@@ -86,15 +99,22 @@ class Transpose(Gradient):
     Its `vjp` needs no forward mode, since the slope of such a function along `c` is its value at `c`.
     """
 
-    name = "a CustomOp's transposed rule"
+    name = "a transposed rule"
+
+    def jvp(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], tangents: Derivatives) -> Derivatives:
+        return self._symmetric_jvp(inputs, tangents)
 
     def vjp(self, inputs: Sequence[Buffer], active: Sequence[int], cotangents: Derivatives) -> Derivatives:
-        arity, arguments = self._arity, list(inputs[: self._arity])
-        for n, position in enumerate(self._by):
-            arguments[position] = cotangents.get(n) or untracked.zeros_like(arguments[position])
-        by = [n for n in active if n < arity]
-        tape, results = record(self._function, arguments, by, self._checkpoint)
-        values = [results[n] for n in self._seeded]
+        arguments = list(inputs)
+        for n, position in enumerate(self.by):
+            arguments[position] = cotangents.get(n) or untracked.zeros_like(inputs[position])
+        return self.pull_at(arguments, active)
+
+    def pull_at(self, inputs: Sequence[Buffer], active: Sequence[int]) -> Derivatives:
+        """`vjp`, given inputs that have the cotangents at `by`."""
+        arity, by = self.arity, [n for n in active if n < self.arity]
+        tape, results = record(self.function, inputs[:arity], by, self.checkpoint)
+        values = [results[n] for n in self.seeded]
         found = _pull(tape, seed_views(values, inputs[arity:]), [inputs[n] for n in by])
         return dict(zip(by, found, strict=True)) | {n: values[n - arity] for n in active if n >= arity}
 

@@ -172,8 +172,10 @@ class NestedTapeRecorder(TapeRecorder):
         if not seeds or not watches or any(each.skips_launches for each in self.chain()):
             return {}
         replay = self._replay(seeds, watches)
-        arity, results = len(replay.inputs), len(seeds)
-        gradient = Gradient(replay, arity, results, range(len(watches)), range(results), self._checkpoint)
+        arity, by, seeded = len(replay.inputs), range(len(watches)), range(len(seeds))
+        gradient = Gradient(
+            replay, arity, len(seeds), by, seeded, self._checkpoint, replay.has_custom_rules()
+        )
         outputs = bind(gradient, [*replay.recorded_inputs, *_whole_seeds(seeds)])
         found: dict[Buffer, Buffer] = {}
         for watch, output in zip(watches, outputs, strict=True):

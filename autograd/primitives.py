@@ -24,6 +24,8 @@ class Primitive:
 
     name: str
     """What an error calls it."""
+    has_custom_rules = True
+    """Whether its derivatives may follow a user's rules, which need not be those of any function."""
 
     def evaluate(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         """The outputs. No block records this."""

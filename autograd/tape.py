@@ -28,6 +28,7 @@ from kerngrad.runtime.memory import Buffer, View
 Seeds = list[tuple[View, View]]
 """Views of the forward pass, each with its cotangents."""
 
+_NOTHING = contextlib.nullcontext()
 _lock = threading.RLock()
 """Held while gradients change, since the tapes of several threads may share an input."""
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -146,8 +147,10 @@ class Tape:
         deferred.flush()
         _check_loss(loss)
         wanted = self._check_sources(sources)
-        seeds = self._checked(self._seeds(loss, None))
-        recorder = self._recording()
+        recorder, seeds = self._recording(), self._seeds(loss, None)
+        # A loss with no derivative was more likely computed outside the block, if that has used a source.
+        is_unused = not recorder.overwritten or wanted.isdisjoint([w.view.buffer for w in recorder.watches])
+        seeds = self._checked(seeds, may_be_constant=is_unused and bool(recorder.devices))
         missing = unaware_blocks(recorder)
         found = self._gradients(seeds, retain_graph, False, wanted)
         with _recorded_if_nested(recorder):
@@ -206,14 +209,14 @@ class Tape:
             self._recording().check_loss(loss.views[0])
         return seeds
 
-    def _checked(self, seeds: Seeds) -> Seeds:
+    def _checked(self, seeds: Seeds, may_be_constant: bool = False) -> Seeds:
         """The seeds of the arrays that have a derivative. It raises if there are none, or if one is lost."""
         recorder = self._recording()
         recorder.check_success()
         for view, _ in seeds:
             recorder.monitor.check(view)
         seeds = [(view, seed) for view, seed in seeds if recorder.use(view.buffer)]
-        if not seeds:
+        if not seeds and not may_be_constant:
             hint = "Set requires_grad=True on the inputs, and launch the kernels inside the tape's block."
             if self._loss is not None:
                 hint += " There, add to the loss with +=, since = makes a new array."
@@ -254,7 +257,7 @@ class Tape:
         elif check_nan:
             found = _finite_gradients(recorder, seeds)
         else:
-            with recorders.paused():
+            with _NOTHING if recorders.thread.block is None else recorders.paused():
                 recorder.plan([view for view, _ in seeds])
                 backward = BackwardPass(seeds)
                 if not retain:
@@ -274,7 +277,7 @@ class Tape:
 
 def _recorded_if_nested(recorder: TapeRecorder | None) -> contextlib.AbstractContextManager[None]:
     """A context for work on a tape's seeds and gradients, which is recorded only if that is nested."""
-    return contextlib.nullcontext() if isinstance(recorder, NestedTapeRecorder) else recorders.paused()
+    return _NOTHING if isinstance(recorder, NestedTapeRecorder) else recorders.paused()
 
 
 def _finite_gradients(recorder: TapeRecorder, seeds: Seeds) -> dict[Buffer, Buffer]:

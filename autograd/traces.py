@@ -19,6 +19,7 @@ from kerngrad.autograd import buffers
 from kerngrad.autograd.primitives import Primitive, bind
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import GradientError
+from kerngrad.protocol.requests import HasCustomRules
 from kerngrad.runtime import callsites, recorders, tracked, untracked, write_hooks
 from kerngrad.runtime.commands import Copy, Fill
 from kerngrad.runtime.memory import Buffer, View
@@ -76,6 +77,9 @@ class Step:
 
     def replay(self, environment: Environment) -> None:
         raise NotImplementedError
+
+    def has_custom_rules(self) -> bool:
+        return False
 
 
 def _unless_whole(target: View) -> list[Buffer]:
@@ -229,6 +233,9 @@ class LaunchStep(Step):
         with self._site if self._site and is_elsewhere else contextlib.nullcontext():
             recorders.submit(launch)
 
+    def has_custom_rules(self) -> bool:
+        return self._launch.program.get(HasCustomRules())
+
 
 class Call(Step):
     """The application of a primitive. Nothing writes to its inputs or its outputs afterwards."""
@@ -242,6 +249,9 @@ class Call(Step):
     def replay(self, environment: Environment) -> None:
         inputs = [environment.view(slot.whole()).buffer for slot in self.uses]
         environment.buffers.update(zip(self.writes, bind(self._primitive, inputs), strict=True))
+
+    def has_custom_rules(self) -> bool:
+        return self._primitive.has_custom_rules
 
 
 class Refusal(Step):
@@ -290,6 +300,10 @@ class Replay:
     @property
     def recorded_inputs(self) -> list[Buffer]:
         return [each.value for each in self.inputs]
+
+    def has_custom_rules(self) -> bool:
+        """Whether any step's derivative follows a user's rule."""
+        return any(step.has_custom_rules() for step, _ in self._steps)
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         environment = Environment(self._kept)

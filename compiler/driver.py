@@ -200,6 +200,11 @@ def _is_inspectable(query: r.IsInspectable, compiler: Compiler) -> bool:
     return True
 
 
+@_handles_query(r.HasCustomRules)
+def _has_custom_rules(query: r.HasCustomRules, compiler: Compiler) -> bool:
+    return bool(kernel_in(compiler.source).rules)
+
+
 @_handles_query(r.FirstSinglePrecision)
 def _single_precision(query: r.FirstSinglePrecision, compiler: Compiler) -> Sequence[Frame] | None:
     return first_single_precision(kernel_in(compiler.activated(query.aliasing, query.active, ())))

@@ -128,6 +128,11 @@ class IsInspectable(Query[bool]):
 
 
 @dataclass(frozen=True)
+class HasCustomRules(Query[bool]):
+    """Whether the kernel calls a function that has a derivative rule of its own."""
+
+
+@dataclass(frozen=True)
 class FirstSinglePrecision(Query[Sequence[Frame] | None]):
     """The source location of the first f32 value between an active array and a written one, if any."""
 

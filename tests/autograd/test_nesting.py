@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+from conftest import heavy
 from differences import assert_close, constant, doubles, integers, marked_line, parameter
 
 import kerngrad as kg
@@ -105,10 +106,21 @@ def test_gradient_checks_its_arguments_and_then_keeps_the_tape():
     assert_close(tape.gradient(loss, [x])[0], X)
 
 
+def test_a_loss_that_uses_no_source_has_zeros_unless_it_seems_to_lie_outside_the_block():
+    x = parameter(X)
+    with kg.Tape() as tape:
+        loss = total(constant(X))
+    assert_close(tape.gradient(loss, [x])[0], 0 * X)
+    with kg.Tape() as tape:
+        y = times(x, x)
+    with refused("does not depend"):
+        tape.gradient(total(y), [x])
+
+
 # ---- Any order, any depth ----
 
 
-@pytest.mark.parametrize("inner, outer", itertools.product(OUTER, OUTER))
+@pytest.mark.parametrize("inner, outer", [*itertools.product(OUTER, OUTER)])
 def test_second_derivatives(inner, outer):
     assert_close(derivative(derivative(fourth, inner), outer)(parameter(X)), 12 * X**2, 1e-12)
 
@@ -134,7 +146,7 @@ def test_four_tapes():
 
 @pytest.mark.parametrize("outer", OUTER)
 def test_an_outer_block_follows_what_the_inner_tape_takes_for_constants(outer):
-    """The inner gradient is by x alone, and the outer derivative by what its seed and its factor come from."""
+    """The inner gradient is by x alone, and the outer one by what its seed and its factor come from."""
     x = parameter(X)
 
     def f(w):
@@ -267,7 +279,7 @@ def test_an_inner_tape_finds_a_nan_and_has_a_summary():
         with kg.Tape() as tape:
             loss = total(kg.sqrt(x))  # <- root
         assert "add_up" in tape.summary()
-        with refused(f":{marked_line('root')}:"):
+        with refused(f"line {marked_line('root')},"):
             tape.backward(loss, check_nan=True)
 
 
@@ -416,7 +428,7 @@ def test_an_inner_tape_keeps_no_intermediate_alive():
         with kg.Tape() as tape:
             y = times(x, x)
             loss, memory = total(times(y, y)), weakref.ref(y.views[0].buffer)
-        del y
+            del y
         gc.collect()
         assert memory() is None
         (slope,) = tape.gradient(loss, [x])
@@ -468,7 +480,7 @@ def test_both_tapes_watch_an_array_that_the_inner_block_computes(how):
             y = times(x, x)
             if how == "flag":
                 y.requires_grad = True
-            for tape in [outer, inner][:: 1 if how == "outer first" else -1]:
+            for tape in {"outer first": [outer, inner], "inner first": [inner, outer], "flag": []}[how]:
                 tape.watch(y)
             loss = total(fourth(y))
         by_x, by_y = inner.gradient(loss, [x, y])
@@ -561,6 +573,27 @@ def test_a_func_with_only_a_vjp_rule_has_a_gradient_and_no_second_derivative(out
         second(cube, outer)
 
 
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.parametrize("kind", ["op", heavy("func")])
+def test_a_rule_that_drops_a_term_has_an_asymmetric_derivative(kind, outer):
+    class Product(kg.CustomOp):
+        def eval(self, a, b):
+            self.b = b
+            return times(a, b)
+
+        def vjp(self, g):
+            return times(g, self.b), None
+
+    product = kg.func(lambda a, b: a * b)
+    product.defjvp(lambda a, b, da, db: da * b)
+
+    def f(b):
+        a = parameter(ONES)
+        return derivative(lambda a: (Product.apply if kind == "op" else product)(a, times(b, b)), "tape")(a)
+
+    assert_close(derivative(f, outer)(parameter(X)), 2 * X)
+
+
 def test_a_graph_replays_a_gradient_penalty():
     x, c = parameter(X), constant(ONES)
     with kg.Graph() as graph, kg.Tape(loss=(loss := doubles())):
@@ -649,7 +682,7 @@ def test_what_a_custom_op_keeps_from_the_host_has_no_derivative(kept, op):
     with kg.Tape():
         assert_close(derivative(f, "tape")(parameter(X)), 2 * np.exp(2 * X))
     for outer in "tape", "forward":
-        with refused("test_nesting.py.*\n?.*no second derivative"):
+        with refused(r"no second derivative.*\n.*test_nesting.py.*in eval"):
             second(f, outer)
 
 

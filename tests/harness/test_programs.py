@@ -33,6 +33,7 @@ if TEST_DEVICE == "cpu":
     SEEDS = {"reverse": TINY + first(2, "chain") + first(1, "long"), "forward": TINY[:4], "hvp": TINY[:1]}
 else:
     SEEDS = {"reverse": TINY[:5] + first(1, "chain"), "forward": TINY[:1], "hvp": TINY[:1]}
+SEEDS["nested"] = SEEDS["hvp"]  # whose kernels with tangents it shares
 CASES = [(seed, mode) for mode, seeds in SEEDS.items() for seed in seeds]
 
 

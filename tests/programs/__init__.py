@@ -5,8 +5,8 @@
     python tests/programs --seed 17 --modes hvp --show
 
 Program number N is the same on every run. It is checked in reverse mode, in forward mode with the
-dot-product identity, and by `kg.hvp` against differences of gradients; `--modes` picks among those. A
-failure is shrunk, and printed as a script that needs only kerngrad and NumPy.
+dot-product identity, and by `kg.hvp` and by nested blocks against differences of gradients; `--modes` picks
+among those. A failure is shrunk, and printed as a script that needs only kerngrad and NumPy.
 
     script.py     what a program is: a Python script, with a few helpers
     generator/    makes race-free kernels, and host code around them

@@ -49,6 +49,22 @@ def weigh(x: kg.Array[float], loss: kg.Array[float]):
 def inner(pairs):
     return sum(np.sum(array.numpy().astype(np.float64) * weights) for array, weights in pairs.items())
 
+def nested_hvp(function, inputs, vectors, outer, checkpoint):
+    """What kg.hvp gives, as the derivative of an inner tape's gradient in an outer block."""
+    forward = outer == "forward"
+    with kg.FwdMode(param=inputs, seed=vectors) if forward else kg.Tape(checkpoint=outer != "tape") as block:
+        with kg.Tape(checkpoint=checkpoint) as tape:
+            before = [array.copy() for array in inputs]
+            loss = function(*inputs)
+        gradients = tape.gradient(loss, inputs)
+    if not forward:
+        block.backward(grads=dict(zip(gradients, vectors)))
+    products = kg.get_dual(gradients) if forward else kg.get_grad(inputs)
+    kg.zero_grad(inputs)
+    for array, values in zip(inputs, before):
+        array.assign(values)
+    return products
+
 @kg.struct
 class Particle:
     pos: kg.vec3

@@ -60,11 +60,16 @@ class Program(NamedTuple):
 
     def hvp(self) -> Script:
         """Always in f64, for the oracle's bounds on rounding stop at first derivatives."""
-        body, (arrays, data) = (
-            [*self.others, *self._unwatched(), *self.loss, "return loss"],
-            self._direction(),
-        )
-        lines = ["def energy(*inputs):", *indented(body), f"products = kg.hvp(energy, {arrays}, {data})"]
+        return self._second_order("kg.hvp(energy, {}, {})")
+
+    def nested(self) -> Script:
+        """The products of `hvp`, from an outer block around an inner tape's `gradient`."""
+        outer = ["tape", "checkpoint", "tape", "forward"][len("".join(self.block)) % 4]
+        return self._second_order(f"nested_hvp(energy, {{}}, {{}}, {outer!r}, {self.checkpoint})")
+
+    def _second_order(self, call: str) -> Script:
+        body = [*self.others, *self._unwatched(), *self.loss, "return loss"]
+        lines = ["def energy(*inputs):", *indented(body), f"products = {call.format(*self._direction())}"]
         return self._script([*self.parameters, *lines], 64)
 
     def deterministic(self) -> Script:
@@ -89,5 +94,6 @@ MODES = {
     "reverse": Program.reverse,
     "forward": Program.forward,
     "hvp": Program.hvp,
+    "nested": Program.nested,
     "deterministic": Program.deterministic,
 }

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from programs.oracle import host, kernels
+from programs.oracle import host, kernels, modes
 from programs.oracle.arrays import Array
 from programs.oracle.races import Impossible, Launch
 from programs.oracle.reals import SAFETY, Invalid, Real, computation, like, real
@@ -42,6 +42,7 @@ def expect(
         "witness": partial(host.witness, pending),
         "inner": host.inner,
         "like": like,
+        "nested_hvp": lambda function, inputs, vectors, *blocks: modes.hvp(function, inputs, vectors),
     }
     names: dict[str, Any] = {"np": np, **kernels.HELPERS, **own}
     names["kg"] = host.stand_in(names)
