@@ -113,6 +113,10 @@ def _queues(index: Value) -> tuple[Value, Value, Value]:
 
 def _take_turns(operation: _Operation, data: Value, index: Value, terms: Value) -> Value:
     """Apply `terms` in order, and give what each found. Long queues go one by one, short ones in step."""
+    if len(index) == 1:  # As in each trip of a sequential kernel.
+        seen = data[index]
+        data[index] = operation.combine(seen, terms)
+        return seen
     seen = np.empty_like(terms)
     order, starts, ends = _queues(index)
     if operation.accumulate:
