@@ -143,10 +143,14 @@ class GraphRecorder(recorders.BaseRecorder):
             if (user := buffer if buffer in inputs else survivors.get(buffer))
         }
         self.feeds = {key: feed for key, feed in self.feeds.items() if feed.finish()}
-        for device, steps in itertools.groupby(self._steps, operator.attrgetter("device")):
-            perform = functools.partial(_perform, list(steps))
-            self._parts.append(perform if device is None else device.capture(perform).run)
-            self.device = device or self.device
+        for device, group in itertools.groupby(self._steps, operator.attrgetter("device")):
+            perform = functools.partial(_perform, steps := list(group))
+            if device is None:
+                self._parts.append(perform)
+                continue
+            commands, self.device = device.capture(perform), device
+            commands.raises_at_once = bool(self.feeds) or len(steps) < len(self._steps)
+            self._parts.append(commands.run)
 
     # Replaying
 

@@ -252,6 +252,9 @@ def foreign_view(
 class CommandList(abc.ABC):
     """Operations that a device has captured, with their addresses and scalars. It runs them natively."""
 
+    raises_at_once = False
+    """Set if the host's next step depends on whether a run has failed, so that a GPU must wait to see."""
+
     @abc.abstractmethod
     def run(self, times: int) -> None:
         """Do all the operations in order, so many times. A kernel's failure skips all that follows it.

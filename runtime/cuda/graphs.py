@@ -66,7 +66,7 @@ class CudaCommandList(CommandList):
                 for _ in range(count):
                     self._launch(self._graph)
                 times -= count
-                if times or self._sites.waits:
+                if times or self._sites.waits or (self.raises_at_once and self._sites.may_fail):
                     self._wait()
                 if not self._sites.prints:  # Each replay gets the whole buffer for its prints.
                     is_short = time.monotonic() - start < _BATCH_SECONDS

@@ -167,3 +167,27 @@ def test_ctrl_c_stops_a_run_between_replays():
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
         graph.run(10**12)
     assert first.item() == second.item() > 1
+
+
+def test_a_failure_stops_a_graph_that_the_host_feeds():
+    x, index, total = kg.zeros(3, requires_grad=True), kg.zeros(1, int), kg.zeros(())
+    optimizer = kg.optim.SGD([x], lr=1.0)
+    with kg.Graph() as graph:
+        step[1](index)
+        with kg.Tape(loss=total):
+            look_up[1](x, index, total)
+        optimizer.step()
+    with pytest.raises(kg.BoundsError):
+        graph.replay(5)
+    assert (index.item(), x.numpy().tolist()) == (3, [0, -1, -1])
+
+
+def test_a_failure_skips_what_follows_on_another_device():
+    index, on_host = kg.zeros(1, int), kg.zeros(1, int, device="cpu")
+    with kg.Graph() as graph:
+        step[1](index)
+        look_up[1](kg.ones(2), index, kg.zeros(()))
+        step[1](on_host)
+    with pytest.raises(kg.BoundsError):
+        graph.replay(3)
+    assert (index.item(), on_host.item()) == (2, 1)
