@@ -274,7 +274,7 @@ class BatchRecorder(BlockRecorder):
         if type(command) is Alloc:
             self._alloc(command)
             return True
-        if type(command) is Rebind:  # If the attribute is unset, no slice can have used it.
+        if isinstance(command, Rebind):  # If the attribute is unset, no slice can have used it.
             return getattr(command.owner, command.name) is None
         if isinstance(command, KernelLaunch):
             if self._draws.take_step() or command.analyses.memory.prints:
