@@ -96,6 +96,7 @@ class Graph:
 
 def _refuse_inside(action: str) -> None:
     """Raise if another recorder would have to understand the graph's commands."""
+    recorders.unbatch()
     if recorders.thread.block is not None:
         where, hint = "a block that takes derivatives", "Put the Tape or FwdMode inside the graph's block."
     elif recorders.is_repeated():

@@ -29,6 +29,7 @@ class NestedCall:
 def nested_call(cause: Cause) -> Iterator[NestedCall]:
     """Monitor a call inside the open blocks, if any. At its end, they lose `lost` with `cause`."""
     deferred.flush()  # or the monitors would take earlier expressions for the call's
+    recorders.unbatch()
     call = NestedCall()
     monitors = [] if recorders.thread.no_grad else [each.monitor for each in recorders.block_recorders()]
     for monitor in monitors:

@@ -53,8 +53,6 @@ class TapeRecorder(BlockRecorder):
 
     def __init__(self, uses_requires_grad: bool = True) -> None:
         super().__init__()
-        if thread.batch is not None:  # A tape saves and reads the memory of the arrays that it is shown.
-            thread.batch.unbatch_all()
         self.entries: list[Node | Saved] = []
         self.undo_log = UndoLog(self.entries.append)
         self.varied: set[Buffer] = set()

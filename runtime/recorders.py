@@ -141,7 +141,7 @@ class Batch(Protocol):
         """A view of the memory that has what another view holds in the first slice."""
 
     def unbatch_all(self) -> None:
-        """Go on with the first slice alone, whose values each array then holds in its own memory."""
+        """Go on with the first slice alone, and leave the stack. Each array then holds its own values."""
 
 
 class _Thread(threading.local):
@@ -263,10 +263,15 @@ def hidden() -> contextlib.AbstractContextManager[None]:
     return recorded_by(None, no_grad=False)
 
 
-def enclosing_block() -> BlockRecorder | None:
-    """The `outer` of a block that is about to open. A batch goes on as its first slice, which that needs."""
+def unbatch() -> None:
+    """Have each open `vmap` go on with its first slice alone, for code that needs arrays' own memory."""
     if thread.batch is not None:
         thread.batch.unbatch_all()
+
+
+def enclosing_block() -> BlockRecorder | None:
+    """The `outer` of a block that is about to open. A batch goes on as its first slice, which that needs."""
+    unbatch()
     return thread.block
 
 

@@ -73,8 +73,7 @@ class BatchRecorder(BlockRecorder):
 
     def __init__(self, size: int, draws: SliceDraws) -> None:
         self.outer, self.monitor = thread.block, _BatchMonitor(thread.block)
-        if self.outer is not None:
-            self.tangent_order, self.skips_launches = self.outer.tangent_order, self.outer.skips_launches
+        self._beneath = list(recorders.block_recorders())
         self.is_batched, self.is_abandoned = True, False
         self.originals: dict[Buffer, Buffer] = {}
         self._size, self._draws = size, draws
@@ -122,7 +121,8 @@ class BatchRecorder(BlockRecorder):
         for output in outputs:
             views, made = [], []
             for view in output.views:
-                self.monitor.check(view)
+                for each in self._beneath:
+                    each.monitor.check(view)
                 state = self._states.get(view.buffer)
                 batch = view if state is None or state.batch is None else state.all_slices(view)
                 if batch is view or batch.buffer in taken:
@@ -158,8 +158,13 @@ class BatchRecorder(BlockRecorder):
             self._keep_slice(0)
 
     def unbatch_all(self) -> None:
-        """`unbatch` this recorder, and then those of the batches around it."""
+        """`unbatch` this recorder and take it off the stack, and then those of the batches around it."""
         self.unbatch()
+        self.has_ended = True
+        if thread.block is self:
+            thread.block = self.outer
+        if thread.base is self._untracked:
+            thread.base = self._base
         if self._enclosing is not None:
             self._enclosing.unbatch_all()
 
@@ -316,6 +321,9 @@ class BatchRecorder(BlockRecorder):
         batch.buffer.user = buffer.user
         if keeps_contents and not state.is_new:
             self._move(batch, flat if state.batch is None else state.all_slices(flat))
+        if not state.is_input:  # The buffer's own memory has no part in the program from here on.
+            for each in self._beneath:
+                each.cut(buffer)
         state.batch, state.is_input = batch, False
 
     def _allocate(self, like: Buffer, shape: tuple[int, ...], rank: int, zeroed: bool = False) -> View:
@@ -350,48 +358,44 @@ class BatchRecorder(BlockRecorder):
         state = self._states.get(buffer)
         return state is not None and (state.is_private or state.batch is not None)
 
-    # Derivatives are those of the batch, in the block beneath.
+    # A batched buffer has the derivatives of its batch, of which only the blocks beneath know.
 
     def _holder(self, buffer: Buffer) -> Buffer:
+        """The buffer that holds another's contents: its batch, or itself."""
         state = self._states.get(buffer)
         return buffer if state is None or state.batch is None else state.batch.buffer
 
     def carries(self, buffer: Buffer) -> bool:
-        return self.outer is not None and self.outer.carries(self._holder(buffer))
+        holder = self._holder(buffer)
+        return any(each.carries(holder) for each in self._beneath)
 
     def is_live(self, buffer: Buffer) -> bool:
-        return self.outer is not None and self.outer.is_live(self._holder(buffer))
+        if self.monitor.thread != threading.get_ident():  # So it defers no use past the monitor.
+            return self.is_private(buffer)
+        holder = self._holder(buffer)
+        return any(each.is_live(holder) for each in self._beneath)
 
     def use(self, buffer: Buffer) -> bool:
-        return self.outer is not None and self.outer.use(self._holder(buffer))
+        holder = self._holder(buffer)
+        return True in [each.use(holder) for each in self._beneath]
 
     def cut(self, buffer: Buffer) -> None:
-        if self.outer is None:
+        if not self.is_batched or not self.is_live(buffer):
             return
-        self.monitor.lost.pop(buffer, None)
-        if self.is_batched and self.carries(buffer):
-            state = self._state(buffer)
-            if buffer in self._shared:
-                self._save_original(buffer)
-            elif state.is_input:
-                self._make_batch(buffer, state)
-            elif not state.is_private:
-                self.unbatch()
-        self.outer.cut(self._holder(buffer))
+        state = self._state(buffer)
+        if buffer in self._shared:
+            self._save_original(buffer)
+        elif state.is_input:
+            self._make_batch(buffer, state)
+        elif not state.is_private:
+            return self.unbatch()
+        for each in self._beneath if state.batch is not None else ():
+            each.cut(self._holder(buffer))
 
     def dual(self, view: View) -> Buffer | None:
-        if self.outer is None:
-            return super().dual(view)
         if self.carries(view.buffer):
             self.unbatch()
-        return self.outer.dual(view)
-
-    def recover(self, launch: Command) -> None:
-        self.unbatch()
-        if self.outer is not None:
-            self.outer.recover(launch)
-            for buffer in [each for each in self.monitor.lost if each not in self.outer.monitor.lost]:
-                del self.monitor.lost[buffer]
+        return super().dual(view)
 
 
 class _UntrackedCommands(BaseRecorder):
@@ -407,22 +411,28 @@ class _UntrackedCommands(BaseRecorder):
 
 
 class _BatchMonitor(Monitor):
-    """Hands losses on to the block beneath, and abandons the run if another thread uses a slice's arrays."""
+    """Abandons the run if another thread uses a slice's arrays. All else is for the monitors beneath."""
 
     def __init__(self, outer: BlockRecorder | None) -> None:
         super().__init__()
         self._outer = outer
 
     def lose(self, buffer: Buffer, cause: Cause) -> None:
-        if self._outer is not None:
-            super().lose(buffer, cause)
-            self._outer.monitor.lose(buffer, cause)
+        pass
+
+    def before(self, recorder: Derivatives, use: MemoryUse) -> None:
+        pass
+
+    def after(self, recorder: Derivatives, use: MemoryUse) -> None:
+        pass
+
+    def canonical_view(self, view: View) -> View:
+        return view if self._outer is None else self._outer.monitor.canonical_view(view)
 
     def missed(self, recorder: Derivatives, use: MemoryUse) -> None:
-        if self.thread == threading.get_ident():
-            return super().missed(recorder, use)
-        for view in (*use.reads, *use.writes, *(use.command.reads if use.command else ())):
-            self.missed_readback(recorder, view)
+        if self.thread != threading.get_ident():
+            for view in (*use.reads, *use.writes, *(use.command.reads if use.command else ())):
+                self.missed_readback(recorder, view)
 
     def missed_readback(self, recorder: Derivatives, view: View) -> None:
         assert isinstance(recorder, BatchRecorder)

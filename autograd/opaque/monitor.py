@@ -130,11 +130,16 @@ class OpaqueCallMonitor(Monitor):
         finally:
             thread.opaque_call = self._enclosing
 
+    def _is_own_work(self) -> bool:
+        """Whether the thread is in no block but the function's. That of a batch may have left the stack."""
+        block, ours = recorders.thread.block, self._recorder
+        return block is ours or recorders.still_open(block) is recorders.still_open(ours)
+
     def own(self, buffer: Buffer) -> None:
         """Note a buffer that the function has made."""
         self._states[buffer] = _BufferState(is_own=True)
         self._seen_launches.clear()  # It may have the address of one that is gone.
-        if self._trace and recorders.thread.block is not self._recorder:  # as in a `CustomOp`
+        if self._trace and not self._is_own_work():  # as in a `CustomOp`
             self._trace.hashes_results = True
         if self._enclosing is not None and buffer not in self._enclosing._states:
             self._enclosing.own(buffer)
@@ -180,7 +185,7 @@ class OpaqueCallMonitor(Monitor):
             return True
         recorder = (thread := recorders.thread).block
         for other in blocks.open:
-            if other is recorder:
+            if other is recorder or (recorder is not None and other in recorder.chain()):
                 is_concerned = bool(other.monitor.lost)
             elif other is self._outer:
                 is_concerned = other.monitor.nested is not None
@@ -193,7 +198,7 @@ class OpaqueCallMonitor(Monitor):
             is_compared = recorder is not None and buffer.views is None  # for writes by its other owner
             if buffer.suspended or (buffer.foreign and (is_compared or position in launch.bound.written)):
                 return False
-        trace = self._trace if recorder is self._recorder else None
+        trace = self._trace if self._is_own_work() else None
         key = launch.bound, launch.scalars, thread.no_grad, trace, *[view.descriptor for view in launch.views]
         if (part := self._seen_launches.get(key)) is None:
             if len(self._seen_launches) >= _MOST_SEEN_LAUNCHES:
@@ -209,7 +214,7 @@ class OpaqueCallMonitor(Monitor):
             return
         if isinstance(use.command, KernelLaunch):
             return self._on_launch(use.command)
-        if self._trace and recorders.thread.block is self._recorder:
+        if self._trace and self._is_own_work():
             self._trace.add_write(use.command)
         self._check_reads(use.reads)
         varies = any(self._state(view.buffer).varies for view in use.reads)
@@ -262,7 +267,7 @@ class OpaqueCallMonitor(Monitor):
         if self._infers_shapes and staging.pending:
             regions = [launch.region(bound.analyses.reads, n) for n in reads]
             staging.check_pending(self._name, regions, self._has_written)
-        if self._trace and recorders.thread.block is self._recorder:
+        if self._trace and self._is_own_work():
             self._add_to_trace(launch, self._trace, states, writes)
         for state in states:
             if state.tainted:

@@ -426,6 +426,85 @@ def test_a_custom_op_gets_one_slice_at_a_time():
     close(gradient, 384 * x**5)
 
 
+def test_a_tape_of_the_functions_own():
+    def slope(x, k):
+        x = 2 * x
+        x.requires_grad = True
+        with kg.Tape() as tape:
+            loss = ring(x.copy(), k)
+        tape.backward(loss)
+        return x.grad
+
+    x = RANDOM.normal(size=(3, 40))
+    value, by_x, _ = ring_reference(2 * x, 0.5)
+    close(Mapped(slope, 3)(x, np.array(0.5)), by_x / (2 * value[:, None]), 1e-10)
+
+
+@pytest.mark.heavy
+def test_a_gradient_of_the_functions_own_is_differentiated():
+    def slope(x):
+        with kg.Tape() as tape:
+            tape.watch(x)
+            y = x.copy()
+            scaled_square[len(x)](y, 1.0)
+            scaled_square[len(x)](y, 1.0)
+        tape.backward(grads={y: 1.0})
+        return x.grad
+
+    x = RANDOM.normal(size=(3, 40))
+    value, gradient = gradients(Mapped(slope, 3), x)
+    close(value, 4 * x**3)
+    close(gradient, 96 * x**5, 1e-10)
+
+
+def test_forward_mode_of_the_functions_own():
+    def slope(x):
+        y = 2 * x
+        with kg.FwdMode(param=y, seed=np.ones(40)):
+            scaled_square[40](z := y.copy(), 1.0)
+        return z.dual
+
+    x = RANDOM.normal(size=(3, 40))
+    close(Mapped(slope, 3)(x), 4 * x)
+
+
+def test_a_graph_is_replayed_for_each_slice():
+    state = kg.ones(40, kg.f64)
+    with kg.Graph() as graph:
+        scaled_square[40](state, 1.0)
+
+    def f(x):
+        state.assign(x)
+        graph.replay(2)
+        return state.copy()
+
+    x = RANDOM.normal(size=(3, 40))
+    close(Mapped(f, 3)(x), x**4)
+
+
+@pytest.mark.heavy
+def test_a_sparse_grid_is_read_at_once_and_written_slice_by_slice():
+    @kg.kernel
+    def add(grid, x):
+        i = kg.tid()
+        grid[100 * i] += x[i]
+
+    @kg.kernel
+    def weigh(grid, x):
+        i = kg.tid()
+        x[i] *= grid[100 * i]
+
+    def grid_of(x):
+        add[len(x)](grid := kg.SparseGrid(4000, kg.f64), x)
+        return grid
+
+    x, weights = RANDOM.normal(size=(3, 20)), RANDOM.normal(size=20)
+    fixed = grid_of(kg.array(weights))
+    close((mapped := Mapped(lambda x: weigh[20](fixed, x) or x, 3))(x), x * weights)
+    assert mapped.runs == 1
+    close(Mapped(lambda x: weigh[20](grid_of(x), x) or x, 3)(x), x * x)
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("moving", [False, True])
 def test_a_hash_grid_is_built_for_each_slice_that_has_its_own_points(moving):
