@@ -58,8 +58,8 @@ def _run_batched(
     try:
         with recorder.recording():
             outputs = flat(slices)
-    except Exception:
-        if not recorder.is_abandoned:
+    except Exception as error:
+        if recorder.is_genuine(error):
             raise
     if recorder.is_batched and not recorder.is_abandoned:
         results = recorder.batches_of(outputs)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from kerngrad.jit.analysis.assumptions import NARROW, is_narrow
+from kerngrad.jit.analysis.assumptions import NARROW, WORTH_A_VERSION, is_narrow
 from kerngrad.jit.analysis.intervals import CompleteStores
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.launch import KernelLaunch
@@ -19,6 +19,10 @@ from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import MAX_EXTENT, View
 
 _MOST_THREADS = 2**62
+_LANES = 16
+"""A usual width of the CPU's groups of threads."""
+_WORTH_STRIDES = 1.3
+"""How many times as many lanes must be busy to pay for gathers and scatters."""
 
 _with_keys: weakref.WeakSet[Program[Any]] = weakref.WeakSet()
 """The batched programs whose scalars end with a random key, which an enclosing batch must vary too."""
@@ -64,15 +68,22 @@ def _bind(
 def _batch_axis(launch: KernelLaunch, size: int) -> tuple[BatchAxis, tuple[int, ...]]:
     """Where the batch goes among a launch's axes, and the new `dim`.
 
-    The CPU's lanes lie along the last axis. So where the slice would leave most of them idle, and
-    `fold-last-axis` would not see to that, the batch goes there.
+    The CPU's lanes lie along the last axis, so the batch goes there if it keeps more of them busy. Its
+    accesses are then strided, which a large launch can afford only if nothing else would fill its lanes.
     """
     dim = launch.dim
     if dim == (1,):
         return BatchAxis.ONLY, (size,)
-    if launch.device is CPU and dim[-1] <= min(NARROW, size // 2) and not is_narrow((size, *dim)):
-        return BatchAxis.LAST, (*dim, size)
+    if launch.device is CPU and _occupancy(size) >= _WORTH_STRIDES * _occupancy(dim[-1]):
+        is_small = size * math.prod(dim) < WORTH_A_VERSION
+        if is_small or (dim[-1] <= NARROW and not is_narrow((size, *dim))):
+            return BatchAxis.LAST, (*dim, size)
     return BatchAxis.FIRST, (size, *dim)
+
+
+def _occupancy(row: int) -> float:
+    """The share of lanes that a row of so many threads keeps busy."""
+    return row / (-(-row // _LANES) * _LANES)
 
 
 def overwrites_all(launch: KernelLaunch, position: int) -> bool:

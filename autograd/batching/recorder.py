@@ -22,7 +22,7 @@ from kerngrad.autograd.batching.draws import SliceDraws
 from kerngrad.autograd.batching.launches import over_batch, overwrites_all
 from kerngrad.autograd.nodes import covers
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.language.errors import Error
+from kerngrad.language.errors import Error, KernelError
 from kerngrad.runtime import recorders
 from kerngrad.runtime.commands import Alloc, Command, Copy, Export, Fill, Readback, Rebind
 from kerngrad.runtime.memory import Buffer, View
@@ -67,7 +67,7 @@ class BatchRecorder(BlockRecorder):
 
     Attributes:
         is_batched: whether the run is still that of all slices, and not of the first alone.
-        is_abandoned: whether another thread has used its arrays, so that its results mean nothing.
+        is_abandoned: whether its results mean nothing, as a launch failed or another thread used its arrays.
         originals: a copy of the buffer of each shared input that the first slice may have changed.
     """
 
@@ -75,6 +75,8 @@ class BatchRecorder(BlockRecorder):
         self.outer, self.monitor = thread.block, _BatchMonitor(thread.block)
         self._beneath = list(recorders.block_recorders())
         self.is_batched, self.is_abandoned = True, False
+        self._failure = 0
+        """The id of the error of a launch that has failed. A reference would make a cycle."""
         self.originals: dict[Buffer, Buffer] = {}
         self._size, self._draws = size, draws
         self._base, self._enclosing = thread.base, thread.batch
@@ -93,16 +95,22 @@ class BatchRecorder(BlockRecorder):
         finally:
             thread.batch = self._enclosing
 
+    def is_genuine(self, error: Exception) -> bool:
+        """Whether an error that has ended the run is one that some slice would have raised by itself."""
+        return not self.is_abandoned or (id(error) == self._failure and isinstance(error, KernelError))
+
     # Inputs and outputs
 
     def slice_of(self, batch: Array) -> Array:
         """The array that stands for each slice of an input. The slices must be C-contiguous."""
         views = []
         for view in batch.views:
-            buffer = self._allocate(view.buffer, view.shape[1:], view.rank - 1).buffer
-            buffer.padded = view.buffer.padded  # Code for the batch assumes what code for the slice does.
-            views.append(View(buffer, 0, view.shape[1:], view.strides[1:], view.rank - 1))
-            self._states[buffer] = _BufferState(True, True, view)
+            own = self._allocate(view.buffer, view.shape[1:], view.rank - 1)
+            if not view.buffer.padded:  # Code for the batch assumes what code for the slice does.
+                own.buffer.padded = False
+                own = View(own.buffer, 0, own.shape, own.strides, own.rank)
+            views.append(own)
+            self._states[own.buffer] = _BufferState(True, True, view)
         result = Array(batch.dtype, tuple(views))
         for view in views:
             view.buffer.user = weakref.ref(result)
@@ -126,10 +134,8 @@ class BatchRecorder(BlockRecorder):
                 state = self._states.get(view.buffer)
                 batch = view if state is None or state.batch is None else state.all_slices(view)
                 if batch is view or batch.buffer in taken:
-                    source, batch = (
-                        batch,
-                        self._allocate(view.buffer, (self._size, *view.shape), view.rank + 1),
-                    )
+                    source = batch
+                    batch = self._allocate(view.buffer, (self._size, *view.shape), view.rank + 1)
                     self._move(batch, source)
                     made.append(batch.buffer)
                 elif state is not None and not state.is_input:
@@ -150,7 +156,7 @@ class BatchRecorder(BlockRecorder):
     def unbatch(self) -> None:
         """Go on as the run of the first slice alone."""
         if self.is_abandoned:
-            raise _used_by_a_thread()
+            raise _abandoned()
         if self.is_batched:
             self.is_batched = False
             for buffer in self._shared:
@@ -206,7 +212,11 @@ class BatchRecorder(BlockRecorder):
             else:
                 rewritten = None
             if rewritten is not None:
-                return self._pass_on(rewritten)
+                try:
+                    return self._pass_on(rewritten)
+                except KernelError as error:  # If the function handles it, it does so for all slices.
+                    self.is_abandoned, self._failure = True, id(error)
+                    raise
             self.unbatch()
         self._pass_on(command, thread.base)
 
@@ -316,14 +326,17 @@ class BatchRecorder(BlockRecorder):
 
     def _make_batch(self, buffer: Buffer, state: _BufferState, keeps_contents: bool = True) -> None:
         """Give a buffer a batch of its own, which may be written."""
-        flat, zeroed = _flat(buffer), state.is_new and state.zeroed
-        batch = self._allocate(buffer, (self._size, *flat.shape), 2, zeroed)
+        if (source := state.batch) is None:
+            source = _flat(buffer)
+            batch = self._allocate(buffer, (self._size, *source.shape), 2, state.is_new and state.zeroed)
+        else:
+            batch = self._allocate(buffer, source.shape, source.rank)
         batch.buffer.user = buffer.user
         if keeps_contents and not state.is_new:
-            self._move(batch, flat if state.batch is None else state.all_slices(flat))
-        if not state.is_input:  # The buffer's own memory has no part in the program from here on.
-            for each in self._beneath:
-                each.cut(buffer)
+            self._move(batch, source)
+        for each in () if state.is_input or state.is_new else self._beneath:
+            if buffer not in each.monitor.lost:
+                each.cut(buffer)  # Its own memory has no further part in the program.
         state.batch, state.is_input = batch, False
 
     def _allocate(self, like: Buffer, shape: tuple[int, ...], rank: int, zeroed: bool = False) -> View:
@@ -438,11 +451,11 @@ class _BatchMonitor(Monitor):
         assert isinstance(recorder, BatchRecorder)
         if recorder.is_private(view.buffer):
             recorder.is_abandoned = True
-            raise _used_by_a_thread()
+            raise _abandoned()
 
 
-def _used_by_a_thread() -> Error:
-    return Error("another thread cannot use an array of a batch, so the slices will be run one by one")
+def _abandoned() -> Error:
+    return Error("this cannot be done for all slices of a vmap at once, so they will be run one by one")
 
 
 def _flat(buffer: Buffer) -> View:

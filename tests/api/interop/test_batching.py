@@ -238,10 +238,27 @@ def look_up(x, index, y):
 def test_an_error_speaks_of_one_slice():
     def f(x, index):
         look_up[len(index)](x, index, y := kg.zeros(len(index), x.dtype))
-        return y.numpy()
+        return y
 
     with pytest.raises(kg.BoundsError, match=r"index 7 is out of bounds for x, which has shape \(4,\)"):
-        Mapped(f, 2, (0, 1))(np.zeros((2, 4)), np.array([[0, 1], [2, 7]], np.int32))
+        Mapped(f, 2, (0, 1))(np.zeros((2, 4)), np.array([[0, 1], [2, 7]], np.int32)).numpy()
+
+
+@pytest.mark.cpu_only
+def test_an_error_that_the_function_handles_concerns_only_its_slice():
+    failures = kg.zeros((), int)
+
+    def f(x, index):
+        try:
+            look_up[len(index)](x, index, y := kg.zeros(len(index), x.dtype))
+        except kg.BoundsError:
+            failures[...] += 1
+            y.fill(-1)
+        return y
+
+    found = Mapped(f, 3, [1])(np.arange(4.0), np.array([[0, 1], [2, 7], [3, 3]], np.int32))
+    close(found, [[0, 1], [-1, -1], [3, 3]])
+    assert failures.item() == 1
 
 
 def test_a_refused_derivative_names_the_thread_of_its_slice():
