@@ -118,7 +118,7 @@ def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, p
 def _is_broad(dim: Dim, workers: int) -> bool:
     """Whether groups of 64 lanes would be nearly full, and enough for all workers.
 
-    Code of any width suits any launch, so this is only a hint from the first, and never a reason to compile.
+    Code of any width suits any launch, so by default this is only a hint from the first.
     """
     return (dim[-1] >= 256 or dim[-1] % 64 == 0) and math.prod(dim) >= 512 * workers
 

@@ -14,6 +14,7 @@ import contextlib
 import math
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -28,7 +29,7 @@ from kerngrad.ops.inference import Typing
 from kerngrad.ops.launching import Listing, Node, Space, operation
 from kerngrad.ops.operands import device_of
 from kerngrad.protocol.expressions import Write
-from kerngrad.runtime import deferred
+from kerngrad.runtime import deferred, determinism
 from kerngrad.runtime.callsites import Position, calling_position
 from kerngrad.runtime.deferred import pending
 from kerngrad.runtime.memory import Buffer, Device
@@ -58,15 +59,17 @@ class _State:
         steps: the sum of the sizes of its operations so far.
         cuts: the sites at which a DAG has been cut since the last flush, by the identity of their code.
         large: the large buffers that its pending arrays have read.
+        latest: in deterministic mode, the arrays of its last operations.
         is_eager: whether it defers nothing.
     """
 
-    __slots__ = ("cuts", "is_eager", "large", "steps")
+    __slots__ = ("cuts", "is_eager", "large", "latest", "steps")
 
     def __init__(self) -> None:
         self.steps = 0
         self.cuts: dict[tuple[int, int], Position] = {}
         self.large: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.latest: deque[weakref.ref[Array]] = deque()
         self.is_eager = False
 
 
@@ -178,11 +181,11 @@ def defer(typing: Typing, operands: Sequence[Any]) -> Array | None:
         site, last = calling_position(), state.steps + typing.size
         if size > last - first:  # The sum counts a node once for each use.
             size = last - first
-        if size > _ENOUGH_STEPS and (size > _MOST_STEPS or (id(site[0]), site[1]) in state.cuts):
+        if size > _ENOUGH_STEPS and (size > _MOST_STEPS or _was_cut(state, site)):
             state.cuts[id(site[0]), site[1]] = site
             _evaluate_all(_alive(state))
             size, cost, first = typing.size, typing.cost, state.steps
-        elif len(pending) >= _MOST_PENDING:
+        elif len(pending) >= _MOST_PENDING and not determinism.enabled:
             _evaluate_all(_alive()[: _MOST_PENDING // 2])
         node = new_array(Pending)
         node.operation, node.terms, node.result, node.site = typing.operation, terms, None, site
@@ -194,7 +197,24 @@ def defer(typing: Typing, operands: Sequence[Any]) -> Array | None:
         set_deferred(array, node)
         node.array = weakref.ref(array, pending.discard)
         pending.add(node.array)
+        if determinism.enabled:
+            _limit_age(state, node)
     return array
+
+
+def _was_cut(state: _State, site: Position) -> bool:
+    """Whether to cut a DAG early. Not in deterministic mode, where a second run must round as the first."""
+    return (id(site[0]), site[1]) in state.cuts and not determinism.enabled
+
+
+def _limit_age(state: _State, newest: Pending) -> None:
+    """Evaluate the array that has stayed pending for `_MOST_PENDING` operations of its thread, if any.
+
+    Unlike a limit on their number, this does not depend on what earlier code or other threads left pending.
+    """
+    state.latest.append(newest.array)
+    if len(state.latest) > _MOST_PENDING and type(oldest := state.latest.popleft()()) is PendingArray:
+        oldest._deferred.evaluate()
 
 
 def shape_of(operands: Iterable[Any]) -> Shape:

@@ -169,6 +169,20 @@ def test_earlier_launches_do_not_change_the_bits(rng):
     assert total(N) == total(40, N) and total(1000) == total(N, 1000)
 
 
+@pytest.mark.cpu_only
+def test_long_expressions_are_fused_alike_in_each_run(rng):
+    def run():
+        y, multiples = x, [x * float(k) for k in range(20)]
+        for _ in range(40):
+            y = y * 0.999 + x
+        left_pending.extend(x + float(k) for k in range(7))
+        return kg.sum(y), kg.sum(multiples[0] + multiples[1])
+
+    x0, left_pending = spread(rng, N), []
+    x = kg.array(x0, kg.f64)
+    assert_close(repeated(run)[0], x0.sum() * (1 - 0.999**41) / 0.001, 1e-9)
+
+
 # Threads in order
 
 
