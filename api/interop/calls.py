@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 from kerngrad.arrays import hostdata
@@ -103,14 +105,14 @@ class FlatCall:
         else:
             yield flat
 
-    def infer_result_shapes(self, arrays: Sequence[Array]) -> list[View]:
+    def infer_result_shapes(self, arrays: Sequence[Array], is_eager: bool = True) -> list[View]:
         """Shape inference: the results of a run that skips its launches. Only their shapes mean anything."""
         self.expect_later_runs()
         assert self._checker is not None
         trace, views = TraceDigest(), [array.views[0] for array in arrays]
         monitor = OpaqueCallMonitor(self.name, in_framework=True, trace=trace, infers_shapes=True)
         with (
-            self._checker.checking(trace, is_eager=True),
+            self._checker.checking(trace, is_eager),
             infer_shapes(),
             monitor.open(views, views),
         ):
@@ -154,7 +156,7 @@ class FlatCall:
     def _annotated(self) -> list[tuple[str, int, TensorType]]:
         """Each tensor whose parameter asks for vectors or matrices, as its name, number and element type."""
         try:
-            signature = inspect.signature(self._fn)
+            signature = _signature(self._fn)
             given = signature.bind(*self._arguments_treedef[0], **self._arguments_treedef[1]).arguments
         except (TypeError, ValueError):  # The call itself will say what is wrong.
             return []
@@ -167,6 +169,18 @@ class FlatCall:
                     if isinstance(element, TensorType):
                         found.append((name, value.number, element))
         return found
+
+
+_signatures: weakref.WeakKeyDictionary[Any, inspect.Signature] = weakref.WeakKeyDictionary()
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, which is slow enough to be worth keeping for a plain function."""
+    if not isinstance(fn, FunctionType):
+        return inspect.signature(fn)
+    if (signature := _signatures.get(fn)) is None:
+        signature = _signatures[fn] = inspect.signature(fn)
+    return signature
 
 
 def _non_array_leaf(result: Any) -> Any:

@@ -35,6 +35,8 @@ from kerngrad.language.types import ArrayOf, DType
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, DType, ArrayOf)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module of PyTorch keeps attributes."""
 _MOST_VALUES = 50_000
 """How many values `CapturedValues` takes, breadth first."""
 
@@ -69,6 +71,24 @@ class CapturedValues:
             old = self._entries.get(path)
             if old and (old.state != entry.state or (entry.state is None and old.value is not entry.value)):
                 found.append(entry)
+        return found
+
+    def may_read(self, name: str) -> bool:
+        """Whether the code names a global or an attribute."""
+        return name in self._names
+
+    def holders(self) -> dict[int, str]:
+        """By its id, a name for each object in which an assignment could change these values."""
+        found = {}
+        for name, value, _ in self._entries.values():
+            if isinstance(value, FunctionType):
+                cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
+                found |= {id(cell): variable for cell, variable in cells}
+                found[id(sys.modules.get(value.__module__))] = value.__module__
+            elif not isinstance(value, _PLAIN):
+                found[id(value)] = name
+                if isinstance(attributes := getattr(value, "__dict__", None), dict):
+                    found |= {id(attributes[table]): name for table in _MODULE_TABLES if table in attributes}
         return found
 
     def _walk(self, fn: Any, arguments: Any) -> dict[object, _Entry]:
@@ -131,7 +151,7 @@ class CapturedValues:
         is_ours = any(cls.__module__.partition(".")[0] == "kerngrad" for cls in classes)
         if is_ours and type(value).__module__.startswith("kerngrad.runtime"):
             return
-        for table in ("_parameters", "_buffers", "_modules"):
+        for table in _MODULE_TABLES:
             found |= found[table] if isinstance(found.get(table), dict) else {}
         for name, part in found.items():
             if name.startswith("__"):  # an operator, or Python's own

@@ -139,12 +139,13 @@ class _Stage:
     def shapes(self, inputs: Values) -> Values:
         if self.results is not None:
             return self.results
-        batches = self.transform.batches
         slices = [
-            jax.ShapeDtypeStruct(each.shape[sum(n in batch.mapped for batch in batches) :], each.dtype)
+            jax.ShapeDtypeStruct(each.shape[self.transform.batch_axes(n) :], each.dtype)
             for n, each in enumerate(inputs)
         ]
-        return _with_axes([batch.size for batch in reversed(batches)], self.site.shapes(slices))
+        return _with_axes(
+            [batch.size for batch in reversed(self.transform.batches)], self.site.shapes(slices)
+        )
 
     def run(self, inputs: Values, expected: Values | None) -> list[NDArray[Any]]:
         running = self.site.running(bool(self.varied or self.transform.derivatives), self.varied)

@@ -35,21 +35,27 @@ class Runner(Protocol):
     def depends(self, tape: Any, output: int) -> bool: ...
 
 
-def apply(*arguments: Any, **options: Any) -> Any:
-    """Make one call of a `kg.torch_op`, with the arguments of `_call`."""
+def apply(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], checkpoint: bool, result_shapes: Any
+) -> Any:
+    """Make one call of a `kg.torch_op` at once, for which `result_shapes` is not needed."""
     # torch.compile must not trace into this. Telling it so would import it, which takes seconds.
     call = torch.compiler.disable(_call) if "torch._dynamo" in sys.modules else _call
-    return call(*arguments, **options)
+    return call(fn, args, kwargs, checkpoint)
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], checkpoint: bool) -> Any:
-    call, before = FlatCall(fn, args, kwargs), rng.save()
-    tensors = call.flatten_arguments(torch.Tensor)
-    runs = Runs(call, checkpoint, torch.is_grad_enabled(), is_differentiable())
-    outputs, is_shared = bind(runs, tensors)
+    call = FlatCall(fn, args, kwargs)
+    return call.unflatten_result(call_flat(call, call.flatten_arguments(torch.Tensor), checkpoint))
+
+
+def call_flat(call: FlatCall, tensors: Tensors, checkpoint: bool) -> Tensors:
+    """The results of a flat call on real tensors."""
+    before = rng.save()
+    outputs, is_shared = bind(Runs(call, checkpoint, torch.is_grad_enabled(), is_differentiable()), tensors)
     if is_shared and rng.has_drawn_since(before):
         raise rng.repeated_draws("each slice of a vmap")
-    return call.unflatten_result(outputs)
+    return outputs
 
 
 def is_differentiable() -> bool:
@@ -138,8 +144,6 @@ def _over_batch(
 ) -> Tensors:
     """`_apply` over a batch, given its axis in each input that has one. It is the first in each result."""
     size = next(tensors[n].shape[axis] for n, axis in axes.items())
-    if size == 0:
-        raise ValueError("a kg.torch_op cannot be mapped over an empty batch")
     transform, needed = transform.vmap(size, axes, same_draws)
     inputs = list(tensors)
     for n in needed:

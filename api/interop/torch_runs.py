@@ -56,7 +56,7 @@ class Runs:
             if self._is_differentiable:
                 runs = weakref.proxy(self)  # A cycle would keep the tensors until a collection.
                 self._call.expect_later_runs(repeat=lambda: runs.run(*runs._first))
-        arrays = [*map(_shared, tensors)]
+        arrays = [*map(shared, tensors)]
         outputs, tape = transform.run(self._running(is_first), arrays, self._checkpoint, wanted)
         if is_first and _backward_pass() >= 0 and rng.has_drawn_since(self._state):
             raise GradientError(
@@ -67,7 +67,7 @@ class Runs:
 
     def gradients(self, tape: RecordedRun, vjp: Vjp, inputs: Tensors, seeds: Tensors) -> Tensors:
         """The results of a vjp, from the tape of a run on `inputs`."""
-        return tuple(map(torch.from_dlpack, tape.gradients(vjp, [*map(_shared, seeds)])))
+        return tuple(map(torch.from_dlpack, tape.gradients(vjp, [*map(shared, seeds)])))
 
     def depends(self, tape: RecordedRun, output: int) -> bool:
         """Whether an output of a run may have a gradient."""
@@ -130,7 +130,7 @@ def unpacked(tensor: Any) -> tuple[Any, Any]:
     return (tensor, None) if tangent is None else (primal, tangent)
 
 
-def _shared(tensor: Any) -> Array:
+def shared(tensor: Any) -> Array:
     """An array on a tensor's memory."""
     if tensor.dtype not in _DTYPES:
         raise TypeError(f"kerngrad has no type for a tensor of {tensor.dtype}; convert it, as with .float()")

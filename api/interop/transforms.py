@@ -142,6 +142,10 @@ class Transform:
     def has_vjp(self) -> bool:
         return any(isinstance(each, Vjp) for each in self.derivatives)
 
+    def batch_axes(self, argument: int) -> int:
+        """How many of an argument's leading axes are those of batches."""
+        return sum(argument in batch.mapped for batch in self.batches)
+
     def then(self, derivative: Jvp | Vjp) -> Transform:
         return Transform(self.arguments, self.batches, (*self.derivatives, derivative))
 
@@ -197,7 +201,7 @@ class Transform:
         wanted: Collection[int],
         exports: bool,
     ) -> tuple[list[Array], RecordedRun | None]:
-        replays = self.has_vjp or (checkpoint and bool(wanted))  # Commands then outlive a buffer's move.
+        replays = checkpoint and (bool(wanted) or self.has_vjp)  # Commands then outlive a buffer's move.
         with running as flat, recorders.hidden(), copy_on_write(shared, copy=replays) as arrays:
             for batch in self.batches:
                 flat = batched(flat, batch.size, batch.mapped, batch.same_draws)

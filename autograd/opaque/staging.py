@@ -1,4 +1,5 @@
-"""Refuses reads of the arrays that a `jax_op` seemed to write while JAX staged it.
+"""Refuses reads of the arrays that a `jax_op` seemed to write while JAX staged it, and likewise under
+`torch.compile`.
 
 Staging runs the function for shape inference, which skips its launches. So a constant that the function
 caches then is never computed, and a captured array that it writes changes only if JAX later runs the call.
@@ -46,7 +47,7 @@ def check_computed(name: str, reads: Iterable[View], has_written: Callable[[Buff
             uncomputed.pop(buffer, None)
         else:
             raise Error(
-                f"{name} reads an array that was never computed: it was cached while JAX traced "
+                f"{name} reads an array that was never computed: it was cached while a framework traced "
                 "the function, which skips its launches",
                 [calling_frame()],
                 "Discard the array, and compute it before the function is traced.",
@@ -65,7 +66,7 @@ def check_pending(name: str, reads: Iterable[View], has_written: Callable[[Buffe
         if write.contents == checksum(view.buffer.whole()):
             raise GradientError(
                 f"{name} reads a captured array that an earlier call of {write.name} writes, but "
-                "JAX follows values and derivatives only through arguments and results",
+                "a compiled program follows values and derivatives only through arguments and results",
                 [calling_frame()],
                 "Pass the state in as an argument and return it as a result.",
             )

@@ -31,3 +31,11 @@ def test_the_inverse_renderer_recovers_the_scene(tmp_path):
     start, recovered, target = (panel[:, 3:-3] for panel in np.hsplit(below_titles, 3))
     assert abs(start - target).mean() > 10
     assert abs(recovered - target).mean() < 0.5
+
+
+def test_the_eikonal_penalty_makes_the_field_a_distance():
+    command = [sys.executable, EXAMPLES / "eikonal.py", "--iterations", "60", "--batch", "128"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    distance, slope = np.array(re.findall(r"\d+\.\d+", done.stdout), float).reshape(-1, 2).T
+    assert len(distance) == 11 and distance[-1] < 0.25 * distance[0] and slope[-1] < 0.08

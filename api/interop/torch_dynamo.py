@@ -1,0 +1,333 @@
+"""A call of a `kg.torch_op` that Dynamo, the frontend of `torch.compile`, is tracing.
+
+Dynamo traces `apply`, `_flatten` and `_unflatten`, and so takes the arguments apart by its own rules.
+`_stage` runs at compile time, and makes a `StagedCall` of the leaves. Tensors, and numbers that Dynamo has
+made symbolic, become inputs of the call's node. Any other leaf is a constant, or an object whose identity is
+guarded.
+
+Shape inference runs the function once more than the user asked for, which not every function can bear. So
+without `result_shapes` a call is staged only under `fullgraph=True`, and is otherwise a break in the graph.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalSource
+from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
+
+from kerngrad.arrays.pytree import mapped
+from kerngrad.interop import in_torch
+from kerngrad.interop.calls import FlatCall
+from kerngrad.interop.captures import CapturedValues
+from kerngrad.interop.torch_library import Meta, StagedCall, call_staged
+from kerngrad.interop.torch_runs import Tensors
+from kerngrad.interop.torch_shapes import declared_shapes, inferred_shapes
+from kerngrad.language.errors import Frame
+
+_Recipe = Callable[[], Any]
+"""Gives an argument at run time. It does not keep alive the objects whose identity is guarded."""
+
+
+# What Dynamo traces
+
+
+def apply(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    checkpoint: bool,
+    result_shapes: Callable[..., Any] | None,
+) -> Any:
+    """Add a call of a `kg.torch_op` to the graph, or break the graph to make it."""
+    is_fullgraph: bool = False
+    plan: Any = None
+    comptime(_set_is_fullgraph)
+    if is_fullgraph or result_shapes is not None:
+        leaves: list[Any] = []
+        treedef = _flatten((fn, result_shapes, args, kwargs), leaves)  # noqa: F841  `_set_plan` reads it.
+        comptime(_set_plan)
+    if plan is None:
+        return in_torch.apply(fn, args, kwargs, checkpoint, result_shapes)
+    key, tensors, integers, floats, arrays, result_treedef = plan
+    # A product keeps a float symbolic, where Dynamo would otherwise compile for each of its values.
+    data = [torch.ones((), dtype=torch.float64, device="cpu") * leaves[n] for n in floats]
+    data += [torch.from_numpy(leaves[n]) for n in arrays]
+    outputs = call_staged(key, [leaves[n] for n in tensors], [leaves[n] for n in integers], data)
+    return _unflatten(result_treedef, outputs)
+
+
+def _flatten(value: Any, leaves: list[Any]) -> Any:
+    """Append a structure's leaves, and return its treedef: a leaf's number, or a type, keys and treedefs."""
+    kind = type(value)
+    keys: tuple[Any, ...] = ()
+    if value is None:
+        return None
+    if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
+        parts = list(value)
+    elif kind in (dict, collections.OrderedDict):
+        keys, parts = tuple(value), list(value.values())
+    elif not isinstance(value, np.ndarray) and dataclasses.is_dataclass(kind) and _has_only_fields(value):
+        keys = tuple([field.name for field in dataclasses.fields(value)])
+        parts = [getattr(value, name) for name in keys]
+    else:
+        leaves.append(value)
+        return len(leaves) - 1
+    return kind, keys, tuple([_flatten(part, leaves) for part in parts])
+
+
+def _has_only_fields(value: Any) -> bool:
+    names = value.__dict__ if hasattr(value, "__dict__") else ()
+    return all([name in type(value).__dataclass_fields__ for name in names])
+
+
+def _unflatten(treedef: Any, leaves: Sequence[Any]) -> Any:
+    if treedef is None or isinstance(treedef, int):
+        return None if treedef is None else leaves[treedef]
+    kind, keys, children = treedef
+    parts = [_unflatten(child, leaves) for child in children]
+    if issubclass(kind, (list, tuple)):
+        return kind(parts) if kind in (list, tuple) else kind(*parts)
+    if issubclass(kind, dict):
+        return kind(zip(keys, parts, strict=True))
+    value = object.__new__(kind)
+    for name, part in zip(keys, parts, strict=True):
+        object.__setattr__(value, name, part)  # It may be frozen.
+    return value
+
+
+# What runs at compile time
+
+
+class _CannotStage(Exception):
+    """Says why a call cannot be a node of the graph."""
+
+
+def _set_is_fullgraph(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    is_fullgraph = tx.output.root_tx.one_graph or tx.error_on_graph_break
+    tx.symbolic_locals["is_fullgraph"] = variables.ConstantVariable.create(bool(is_fullgraph))
+
+
+def _set_plan(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+    def local(name: str) -> Any:
+        return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+    try:
+        if tx.output.export:
+            raise _CannotStage("an exported program cannot call Python")
+        leaves = [each.realize() for each in local("leaves").items]
+        plan = _stage(tx, _recipe(tx, local("treedef"))(), leaves, local("checkpoint").as_python_constant())
+    except _CannotStage as reason:
+        if local("is_fullgraph").as_python_constant():
+            context.graph_break(f"this call of a kg.torch_op cannot be in the graph: {reason}")
+    else:
+        tx.symbolic_locals["plan"] = _variable(tx, plan)
+
+
+def _variable(tx: Any, value: Any) -> Any:
+    """Dynamo's variable for a constant. A user's class gets a global, by which compiled code can find it."""
+    if type(value) is tuple:
+        return variables.TupleVariable([_variable(tx, each) for each in value])
+    if isinstance(value, type) and value.__module__ != "builtins":
+        return VariableBuilder(tx, GlobalSource(tx.output.install_global_by_id("__kerngrad", value)))(value)
+    return SourcelessBuilder.create(tx, value)
+
+
+class _Slot:
+    """Stands for a tensor among the arguments."""
+
+
+class _Arguments:
+    """Rebuilds the function and its arguments from their leaves. Its tuples have the numbers of leaves."""
+
+    def __init__(self, tx: Any, treedef: Any, leaves: Sequence[Any]) -> None:
+        def where(test: Callable[[Any], bool]) -> tuple[int, ...]:
+            return tuple(n for n, leaf in enumerate(leaves) if test(leaf))
+
+        def is_symbolic(leaf: Any, kind: type) -> bool:
+            return isinstance(leaf, variables.SymNodeVariable) and leaf.python_type() is kind
+
+        self.arrays = where(lambda leaf: isinstance(leaf, variables.NumpyNdarrayVariable))
+        self.tensors = where(
+            lambda leaf: (
+                isinstance(leaf, variables.TensorVariable) and issubclass(leaf.python_type(), torch.Tensor)
+            )
+        )
+        self.integers = where(lambda leaf: is_symbolic(leaf, int))
+        self.floats = where(lambda leaf: is_symbolic(leaf, float))
+        inputs = {*self.arrays, *self.tensors, *self.integers, *self.floats}
+        self._recipes = [_Slot if n in inputs else _recipe(tx, leaf) for n, leaf in enumerate(leaves)]
+        self._treedef = treedef
+
+    def rebuild(self, integers: Sequence[Any], data: Sequence[Any]) -> Any:
+        """The function, its `result_shapes`, and the positional and keyword arguments."""
+        leaves = [recipe() for recipe in self._recipes]
+        for n, value in zip(self.integers + self.floats + self.arrays, [*integers, *data], strict=True):
+            leaves[n] = value
+        return _unflatten(self._treedef, leaves)
+
+    def make_call(self, integers: Sequence[Any], data: Tensors) -> FlatCall:
+        count = len(self.floats)  # The arrays are copied since the graph may reuse their memory.
+        values = [each.item() for each in data[:count]] + [each.numpy().copy()[()] for each in data[count:]]
+        return _flat_call(self.rebuild(integers, values))
+
+
+def _flat_call(rebuilt: Any) -> FlatCall:
+    fn, _, args, kwargs = rebuilt
+    call = FlatCall(fn, args, kwargs)
+    call.flatten_arguments(_Slot)
+    return call
+
+
+def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tuple[Any, ...]:
+    """Make a `StagedCall` that lives as long as the compiled code, and return the plan of `apply`."""
+    arguments = _Arguments(tx, treedef, leaves)
+    inputs = [Meta.of(_example(leaves[n])) for n in arguments.tensors]
+    integers = [leaves[n].sym_num for n in arguments.integers]
+    data = [float(leaves[n].sym_num.node.hint or 0) for n in arguments.floats]
+    for each in (_example(leaves[n]) for n in arguments.arrays):
+        data.append(torch.zeros([int(extent) for extent in each.shape], dtype=each.dtype).numpy()[()])
+
+    fn, result_shapes, *rest = arguments.rebuild(integers, data)
+    mapped(lambda _: _refuse("a tensor lies in a container that Dynamo cannot open"), rest, torch.Tensor)
+    _refuse_pending_writes(tx, CapturedValues(fn, rest))
+
+    def rebuild(integers: Sequence[Any]) -> tuple[FlatCall, Any]:
+        rebuilt = arguments.rebuild(integers, data)
+        return _flat_call(rebuilt), rebuilt[1]
+
+    try:
+        call, _ = rebuild(integers)
+        if result_shapes is None:
+            shapes, result = inferred_shapes(lambda values: rebuild(values)[0], inputs, integers)
+        else:
+            with tx.output.fake_mode:
+                shapes, result = declared_shapes(rebuild, inputs, integers)
+    except Exception as error:
+        notes = "\n".join(getattr(error, "__notes__", ()))
+        raise _CannotStage(f"{type(error).__name__}: {error}\n{notes}") from error
+    results: list[Any] = []
+    result_treedef = _flatten(result, results)
+    if results != list(range(len(results))):
+        _refuse(f"{call.name} returns a container that Dynamo cannot build")
+
+    is_ordered = tx.output.current_tracer.parent is None
+    staged = StagedCall(arguments.make_call, shapes, checkpoint, is_ordered, _user_frame(tx))
+    tx.output.cleanups.append(lambda: staged)  # Dynamo keeps these until it drops the code.
+    positions = arguments.tensors, arguments.integers, arguments.floats, arguments.arrays
+    return staged.key, *positions, result_treedef
+
+
+def _refuse(reason: str) -> None:
+    raise _CannotStage(reason)
+
+
+def _example(variable: Any) -> Any:
+    """The fake tensor of one of Dynamo's variables."""
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def _user_frame(tx: Any) -> Frame:
+    while tx.parent is not None and str(tx.f_globals.get("__name__")).startswith("kerngrad."):
+        tx = tx.parent
+    return Frame(tx.f_code.co_filename, tx.lineno, 1, tx.f_code.co_name)
+
+
+def _recipe(tx: Any, variable: Any) -> _Recipe:
+    """How to make at run time the value for which one of Dynamo's variables stands."""
+    variable = variable.realize()
+    if isinstance(variable, variables.TensorVariable):
+        _refuse("its function captures a tensor of the compiled code. Pass that as an argument")
+    if isinstance(variable, variables.SymNodeVariable):
+        return _constant(variable.evaluate_expr())
+    if isinstance(variable, variables.NestedUserFunctionVariable):
+        return _function_recipe(tx, variable)
+    if isinstance(variable, variables.UserMethodVariable):
+        return _applied(MethodType, _constant(variable.fn), _recipe(tx, variable.obj))
+    if isinstance(variable, variables.FunctoolsPartialVariable):
+        keywords = {name: _recipe(tx, each) for name, each in variable.keywords.items()}
+        parts = [_recipe(tx, each) for each in (variable.func, *variable.args)]
+        return lambda: functools.partial(*[p() for p in parts], **{k: v() for k, v in keywords.items()})
+    if type(variable) in (variables.TupleVariable, variables.ListVariable):
+        kind = variable.python_type()
+        return _applied(lambda *items: kind(items), *[_recipe(tx, each) for each in variable.items])
+    is_object = (
+        variables.UserDefinedObjectVariable | variables.UserFunctionVariable | variables.NNModuleVariable
+    )
+    if variable.source is not None and isinstance(variable, is_object):
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        value = variable.fn if isinstance(variable, variables.UserFunctionVariable) else variable.value
+        with contextlib.suppress(TypeError):
+            return weakref.ref(value)
+        return _constant(value)
+    if not variable.is_python_constant():
+        _refuse(
+            f"it is given a {variable.python_type_name()} that the compiled code makes. Make that outside"
+        )
+    return _constant(variable.as_python_constant())
+
+
+def _constant(value: Any) -> _Recipe:
+    return lambda: value
+
+
+def _applied(function: Callable[..., Any], *parts: _Recipe) -> _Recipe:
+    return lambda: function(*[part() for part in parts])
+
+
+def _function_recipe(tx: Any, variable: Any) -> _Recipe:
+    """The recipe of a function that the compiled code defines, with its closure as that is now."""
+    code, scope = variable.get_code(), variable.f_globals
+    contents = [tx.output.side_effects.load_cell(c) for c in getattr(variable.closure, "items", ())]
+    if any(each is variable for each in contents):
+        _refuse("its function calls itself. Define that outside the compiled code")
+    cells = [_recipe(tx, each) for each in contents]
+    given = {
+        "__defaults__": variable.defaults,
+        "__kwdefaults__": variable.kwdefaults,
+        "__annotations__": variable.var_getattr(tx, "__annotations__"),
+    }
+    attributes = {name: _recipe(tx, each) for name, each in given.items() if each is not None}
+
+    def make() -> Any:
+        function = FunctionType(code, scope, closure=tuple(CellType(cell()) for cell in cells))
+        for name, recipe in attributes.items():
+            setattr(function, name, recipe())
+        return function
+
+    return make
+
+
+def _refuse_pending_writes(tx: Any, captured: CapturedValues) -> None:
+    """Refuse a function that reads what the compiled code has changed, which takes effect only at its end."""
+    effects, holders = tx.output.side_effects, captured.holders()
+    changed = [name for name in tx.output.root_tx.symbolic_globals if captured.may_read(name)]
+    for identity, variable in effects.id_to_variable.items():
+        if identity not in holders:
+            continue
+        if isinstance(variable, variables.TensorVariable):
+            is_changed = _example(variable)._version > 0
+        elif isinstance(variable, variables.CellVariable) or variable not in effects.store_attr_mutations:
+            is_changed = variable.mutation_type is not None and effects.is_modified(variable)
+        else:
+            is_changed = any(map(captured.may_read, effects.store_attr_mutations[variable]))
+        changed += [holders[identity]] if is_changed else []
+    if changed:
+        _refuse(
+            f"the compiled code changes `{changed[0]}`, which its function reads. Pass that as an argument"
+        )
