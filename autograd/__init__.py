@@ -19,6 +19,7 @@
     op_recorder     traces a `CustomOp` for second derivatives; `linearity` tests a rule before its transposal
     masks           sets of a buffer's scalars for `taint`; `checksums` show writes that no command announced
     loss_updates    refuses a loss that changed after its block; `retention` measures a tape's memory
+    fast_paths      native code for the usual launch on a long tape, from the C in `native/`
 
 It may import `language`, `protocol`, `runtime`, `arrays` and `jit`.
 """

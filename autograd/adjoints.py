@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kerngrad.jit.analysis.intervals import Regions
@@ -13,6 +13,11 @@ from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.requests import Adjoint
 from kerngrad.protocol.summaries import ActivitySummary, Positions
 from kerngrad.runtime.executable import Call
+from kerngrad.runtime.memory import View
+
+Spans = tuple[tuple[int, int, int], ...]
+"""Parts of a launch's arrays: each one's position, first byte and end, counted from the view's offset."""
+_MOST_SPANS = 4096
 
 
 class LaunchActivity:
@@ -22,19 +27,24 @@ class LaunchActivity:
         summary: what the compiler says of them, and `receivers` has the arrays that get a derivative.
         is_active: whether any passes at all.
         has_residuals: whether the augmented primal must run in place of the primal.
-        reads: the arrays that the adjoint reads, and `regions` gives the part of each.
-        keys: the `AdjointKey` for each set of seeded arrays.
+        reads: the arrays that the adjoint reads, and `spans_of` gives the part of each.
+        spans: those parts, if they are the same for all scalars, and otherwise None.
+        keys: the `AdjointKey` for each set of seeded arrays, as a bit for each.
+        outputs: the arrays that the launch may write.
         augmented: the augmented primal, by whether it is quiet.
     """
 
     __slots__ = (
+        "_regions",
+        "_spans",
         "augmented",
         "has_residuals",
         "is_active",
         "keys",
+        "outputs",
         "reads",
         "receivers",
-        "regions",
+        "spans",
         "summary",
     )
 
@@ -44,11 +54,21 @@ class LaunchActivity:
             tuple(n for n in range(len(launch.views)) if active >> n & 1)
         )
         self.is_active, self.has_residuals = bool(summary.active), bool(summary.extras)
-        self.receivers = summary.receivers
+        self.outputs, self.receivers = launch.program.writes, tuple(summary.receivers)
         reads = Regions(summary.reads)
-        self.reads, self.regions = reads.arrays, reads.at(launch.dim, launch.views)
-        self.keys: dict[Positions, AdjointKey] = {}
+        self.reads, self._regions = reads.arrays, reads.at(launch.dim, launch.views)
+        self._spans: dict[bytes, Spans] = {}
+        self.spans = None if reads.arguments else self.spans_of(launch.views, launch.scalars)
+        self.keys: dict[int, AdjointKey] = {}
         self.augmented: dict[bool, CompiledVariant] = {}
+
+    def spans_of(self, views: Sequence[View], scalars: bytes) -> Spans:
+        """What the adjoint of a launch reads."""
+        if (spans := self._spans.get(scalars)) is None:
+            spans = tuple([(n, part[0], part[1]) for n, part in self._regions.of(views, scalars).items()])
+            if len(self._spans) < _MOST_SPANS:
+                self._spans[scalars] = spans
+        return spans
 
 
 class AdjointKey:

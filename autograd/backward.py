@@ -11,16 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from kerngrad.autograd import fast_paths
 from kerngrad.autograd.cotangents import Cotangents
-from kerngrad.autograd.nodes import LaunchNode, Node, covers
-from kerngrad.autograd.restored import RestoredMemory, Saved
+from kerngrad.autograd.nodes import InactiveLaunch, LaunchNode, Node, covers
+from kerngrad.autograd.restored import RestoredMemory, Saved, SavedBuffer
 from kerngrad.language import types
 from kerngrad.runtime import recorders, tracked, untracked, write_hooks
 from kerngrad.runtime.commands import Add, Command, Copy, Fill, Rebind
 from kerngrad.runtime.memory import Buffer, View
 
-_SPARE_BYTES = 4 << 20
-"""Shadows that have ended are kept for later nodes, up to this total. That is quicker than allocating."""
+_QUEUED = frozenset({LaunchNode, InactiveLaunch, SavedBuffer})
+"""The entries that use memory only by way of the queue."""
 _SAMPLING = 127
 """How many nodes lie between two samples. A prime, so that they come to each node of a loop in turn."""
 _LAUNCH_COST, _WIDENING_COST = 4096, 16
@@ -41,26 +42,43 @@ class BackwardPass(Cotangents):
 
     def sweep(self, entries: list[Node | Saved], memory: RestoredMemory) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
-        self.memory, totals, shadows, spares = memory, self.totals, self.shadows, self._spares
-        until_sample = self._until_sample
+        self.memory, totals, shadows = memory, self.totals, self.shadows
+        is_long = len(entries) >= fast_paths.SHORTEST_TAPE and not self.check_nan
+        parts = (
+            entries,
+            self.queue,
+            shadows,
+            totals,
+            self.accumulator,
+            memory.saved,
+            memory.clones,
+            memory.view,
+        )
         while entries:
+            # The node that is sampled is left to the Python below.
+            if is_long and self.is_native and type(entries[-1]) is LaunchNode:
+                self._until_sample -= fast_paths.load().sweep(*parts, self.recycle, self._until_sample - 1)
+                if not entries:
+                    break
             entry = entries.pop()
+            if type(entry) not in _QUEUED:
+                self.flush()
             if not isinstance(entry, Node):
                 entry.restore(memory)
                 continue
             if entry.planned:
                 entry.reverse(self)
-                if not (until_sample := until_sample - 1):
+                self._until_sample -= 1
+                if not (self.is_native and self._until_sample):
+                    self.flush()
+                if not self._until_sample:
                     self._widen_busy_shadows(entry)
-                    until_sample = _SAMPLING
+                    self._until_sample = _SAMPLING
             for buffer in entry.killed:
-                if totals:
-                    totals.pop(buffer, None)
-                shadow = shadows.pop(buffer, None)
-                if shadow and (spare := self._spare_bytes + buffer.nbytes) <= _SPARE_BYTES:
-                    self._spare_bytes = spare
-                    spares[buffer.device, buffer.nbytes].append(shadow)
-        self._until_sample = until_sample
+                totals.pop(buffer, None)
+                if shadow := shadows.pop(buffer, None):
+                    self.recycle(shadow)
+        self.flush()
 
     def _widen_busy_shadows(self, node: Node) -> None:
         """Move an f32 shadow that nodes keep adding to into an f64 total, before it ignores their terms.

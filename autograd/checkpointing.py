@@ -87,7 +87,7 @@ class CheckpointingRecorder(TapeRecorder):
         if source.buffer in self._inexact:
             self._inexact.add(target.buffer)
 
-    def _record_launch(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
+    def _record_launch(self, launch: KernelLaunch, node: LaunchNode | None, foreign: bool) -> None:
         analyses, views, kept = launch.analyses, launch.views, KeptLaunch(launch, node)
         self._keep(kept, [view for view in views if not view.buffer.foreign])
         memory, written = analyses.memory, [views[n].buffer for n in analyses.writes.arrays]
@@ -209,6 +209,7 @@ class _SegmentReplay:
             self.entries.append(node or kept.node)
         if node:
             node.protect_inputs(self.undo_log)
+            node.save_foreign_inputs(self.undo_log)
         if kept.results is not None:
             for region, contents in kept.results:
                 # Hooks would not hear of single scalars, which are restored through a buffer of integers.

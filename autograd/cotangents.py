@@ -1,11 +1,30 @@
 """The state of one backward pass: a shadow for each buffer that has cotangents, and the gradients so far."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
 
 from kerngrad.autograd.restored import RestoredMemory
-from kerngrad.runtime import recorders, untracked
-from kerngrad.runtime.executable import ErrorSink
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.runtime import callsites, profiling, recorders, untracked
+from kerngrad.runtime.cpu import pool
+from kerngrad.runtime.cpu.device import CPU
+from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.memory import Buffer, View
+
+_SPARE_BYTES = 4 << 20
+"""Shadows that have ended are kept for later nodes, up to this total. That is quicker than allocating."""
+_WORTH_A_FLUSH = 1 << 14
+"""Before a shadow of so many bytes is allocated, the queue is carried out."""
+
+
+class _Recorded(Protocol):
+    launch: KernelLaunch
+    site: callsites.CallSite | None
+
+
+QueuedAdjoint = tuple[Call, Sequence[View], bytes, _Recorded, Sequence[int]]
+"""A `Launch` that costs no more than a tuple: its call, views and scalars, its node, and what it writes."""
 
 
 class Cotangents:
@@ -13,7 +32,8 @@ class Cotangents:
 
     Attributes:
         check_nan: whether adjoints raise where a derivative stops being finite.
-        is_unrecorded: whether the stack of recorders is empty for this pass.
+        queue: the clears and adjoints of the launches that were last reversed, which `flush` carries out.
+        is_native: whether the CPU's pool can run that as one list, since nothing else needs to see it.
         memory: the forward pass's arrays, as they were at this point.
         shadows: for each buffer, the cotangents of what it holds at this point. Those absent are zero.
         totals: in f64, the part of a shadow's cotangents that has been moved out of it.
@@ -22,14 +42,15 @@ class Cotangents:
 
     def __init__(self, check_nan: bool = False) -> None:
         self.check_nan = check_nan
-        self.is_unrecorded = recorders.thread.base is None
+        self.queue: list[Buffer | QueuedAdjoint] = []
+        self.is_native = recorders.thread.base is None and not profiling.running
         self.memory = RestoredMemory()
         self.shadows: dict[Buffer, View] = {}
         self.totals: dict[Buffer, View] = {}
         self.gradients: dict[Buffer, Buffer] = {}
         self.sink = ErrorSink()
-        self._spares: dict[tuple[object, int], list[View]] = defaultdict(list)
-        """A free list of the shadows that have ended, by device and size."""
+        self._spares: dict[int, list[View]] = defaultdict(list)
+        """A free list of the shadows that have ended, by size."""
         self._spare_bytes = 0
 
     def gradient(self, buffer: Buffer) -> Buffer:
@@ -46,21 +67,70 @@ class Cotangents:
     def merge_total(self, buffer: Buffer) -> None:
         """Add a buffer's f64 total, if it has one, back to its shadow."""
         if (total := self.totals.pop(buffer, None)) is not None:
+            self.flush()
             untracked.add(self.shadows[buffer].buffer.whole(), total)
 
-    def accumulator(self, view: View) -> View:
-        """The shadow of a view, to be added to. It lacks what has been moved to `totals`."""
+    def accumulator(self, view: View, is_queued: bool = False) -> View:
+        """The shadow of a view, to be added to. It lacks what has been moved to `totals`.
+
+        If its next use `is_queued`, it may be valid only from that point of the queue on.
+        """
         buffer = view.buffer
         if (shadow := self.shadows.get(buffer)) is None:
-            if spares := self._spares[buffer.device, buffer.nbytes]:
+            if spares := self._spares[buffer.nbytes]:
                 shadow = spares.pop()
                 self._spare_bytes -= buffer.nbytes
-            if shadow is not None and shadow.buffer.scalar is buffer.scalar:
-                shadow.buffer.source_geometry = buffer.source_geometry
-                untracked.clear(shadow.buffer)
+            if (
+                shadow is None
+                or (spare := shadow.buffer).scalar is not buffer.scalar
+                or spare.device is not buffer.device
+            ):
+                shadow = view.on(self._new_shadow(buffer))
             else:
-                shadow = view.on(untracked.zeros_like(buffer))
+                spare.source_geometry = buffer.source_geometry
+                self.queue.append(spare) if is_queued else untracked.clear(spare)
             self.shadows[buffer] = shadow
         if shadow.geometry is not view.geometry or shadow.offset != view.offset:
             shadow = self.shadows[buffer] = view.on(shadow.buffer)
         return shadow
+
+    def recycle(self, shadow: View) -> None:
+        """Keep a shadow that has ended for a later buffer, if there is room."""
+        if self._spare_bytes + (nbytes := shadow.buffer.nbytes) <= _SPARE_BYTES:
+            self._spare_bytes += nbytes
+            self._spares[nbytes].append(shadow)
+
+    def _new_shadow(self, buffer: Buffer) -> Buffer:
+        if buffer.nbytes >= _WORTH_A_FLUSH or buffer.device is not CPU:
+            self.flush()  # The queue may be all that keeps some large arrays alive.
+            self.is_native &= buffer.device is CPU
+        return untracked.zeros_like(buffer)
+
+    def flush(self) -> None:
+        """Carry out the queue."""
+        if not (queue := self.queue):
+            return
+        try:
+            if self.is_native:
+                return pool.drain(queue, self.sink)
+            while queue:
+                self._submit(queue[0])
+                del queue[0]
+        except BaseException as error:
+            if queue and not isinstance(queue[0], Buffer) and (site := queue[0][3].site):
+                site.relocate(error)
+            queue.clear()
+            raise
+
+    def _submit(self, queued: Buffer | QueuedAdjoint) -> None:
+        if isinstance(queued, Buffer):
+            return untracked.clear(queued)
+        call, views, scalars, node, written = queued
+        launch, before, callsites.thread.site = node.launch, callsites.thread.site, node.site
+        try:
+            if not profiling.running:
+                return untracked.launch(call, views, scalars, written, self.sink)
+            with profiling.span(launch.name, "backward", f"dim {launch.dim}", launch.device):
+                untracked.launch(call, views, scalars, written, self.sink)
+        finally:
+            callsites.thread.site = before

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
 
+from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import recorders, untracked, write_hooks
@@ -29,17 +29,23 @@ def _is_another_evaluation() -> bool:
 class LossUpdates(write_hooks.BulkHook):
     """A write hook on the buffers that a block has written, since any of their numbers may be the loss."""
 
-    def __init__(self, written: Iterable[Buffer]) -> None:
-        super().__init__([each for each in written if each.nbytes <= _LARGEST and not each.is_dropped()])
+    def __init__(self, written: set[Buffer], undo_log: UndoLog) -> None:
+        self._written = written
         self._before: dict[Buffer, Buffer] = {}
         """What each updated buffer held before its first update."""
         self._updated: dict[Buffer, set[range]] = defaultdict(set)
         """The bytes that each update may have reached."""
         self._overwritten: dict[Buffer, set[range]] = defaultdict(set)
         """The bytes that were plainly overwritten, or written by another evaluation."""
+        rest = undo_log.share_hooks(self, written)
+        super().__init__([each for each in rest if each.nbytes <= _LARGEST and not each.is_dropped()])
+
+    def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
+        return buffer.nbytes <= _LARGEST and buffer in self._written
 
     def before_write(self, view: View, command: object, position: int) -> None:
-        buffer = view.buffer
+        if not self.is_affected(buffer := view.buffer, view.start, view.stop):
+            return
         is_update = isinstance(command, KernelLaunch) and position in command.analyses.reads.arrays
         if is_update and not recorders.thread.no_grad and not _is_another_evaluation():
             if buffer not in self._before:

@@ -16,8 +16,8 @@ from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, checking_adjo
 from kerngrad.autograd.cotangents import Cotangents
 from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.protocol.summaries import Positions
-from kerngrad.runtime import callsites, determinism, profiling, untracked
+from kerngrad.jit.variants import CallsByScalars
+from kerngrad.runtime import callsites, determinism, untracked
 from kerngrad.runtime.commands import Command
 from kerngrad.runtime.memory import Buffer, View
 
@@ -143,7 +143,7 @@ class WriteNode(Node):
 
 
 class LaunchNode(Node):
-    """A launch through which a derivative passes.
+    """A launch through which a derivative passes. `fast_paths.py` repeats the usual case of its methods.
 
     Attributes:
         launch: the command as it was recorded. Its buffers are the keys of the shadows.
@@ -176,64 +176,59 @@ class LaunchNode(Node):
         return self.launch.views
 
     def protect_inputs(self, undo_log: UndoLog) -> None:
-        """Have the undo log keep what the adjoint will read. Foreign memory is saved at once."""
-        views, foreign = self.actual.views, False
-        regions = self.activity.regions.of(views, self.actual.scalars)
-        for position in regions:
-            view, part = views[position], regions[position]
-            undo_log.need(buffer := view.buffer, view.offset + part[0], view.offset + part[1])
+        """Have the undo log keep what the adjoint will read."""
+        views, activity = self.actual.views, self.activity
+        for position, start, stop in activity.spans or activity.spans_of(views, self.actual.scalars):
+            view = views[position]
+            undo_log.need(view.buffer, view.offset + start, view.offset + stop)
+
+    def save_foreign_inputs(self, undo_log: UndoLog) -> None:
+        """After `protect_inputs`, save at once what lies in foreign memory, whose writes no hook hears of."""
+        for buffer in {self.actual.views[position].buffer for position in self.activity.reads}:
             if buffer.foreign:
-                foreign = True
-        if foreign:
-            _save_foreign(undo_log, views, self.activity.reads)
+                undo_log.save_buffer(buffer)
 
     def plan(self, needed: set[Buffer]) -> bool:
         launch, activity = self.launch, self.activity
         views = launch.views
-        seeded: Positions = ()
-        for position in launch.program.writes:
+        mask = 0
+        for position in activity.outputs:
             if views[position].buffer in needed:
-                seeded += (position,)
-        if (key := activity.keys.get(seeded)) is None:
-            key = activity.keys.setdefault(seeded, AdjointKey(launch, activity.summary, seeded))
+                mask += 1 << position
+        if (key := activity.keys.get(mask)) is None:
+            seeded = tuple([position for position in activity.outputs if mask >> position & 1])
+            key = activity.keys.setdefault(mask, AdjointKey(launch, activity.summary, seeded))
         for position in key.sources:
             needed.add(views[position].buffer)
         self.key = key
         return bool(key.sources)
 
     def reverse(self, cotangents: Cotangents) -> None:
-        if self.site is not None and callsites.thread.site is not self.site:
-            with self.site:
-                return self.reverse(cotangents)
         launch, memory = self.launch, cotangents.memory
         adjoint = checking_adjoint(launch.program, self.key) if cotangents.check_nan else self.key.adjoint
         assert adjoint is not None
-        views = [*self.actual.views, *self.residuals]
+        arguments, views = launch.views, [*self.actual.views, *self.residuals]
         if memory.saved or memory.clones:
             for position in self.activity.reads:
                 views[position] = memory.view(views[position])
         if totals := cotangents.totals:  # The adjoint reads the shadows of what the launch wrote.
             for position in launch.program.writes:
-                if launch.views[position].buffer in totals:
-                    cotangents.merge_total(launch.views[position].buffer)
+                if arguments[position].buffer in totals:
+                    cotangents.merge_total(arguments[position].buffer)
         shadows = cotangents.shadows
         for position in adjoint.shadowed:
             # This is the usual case of `accumulator`, without the cost of a call.
-            shadow = shadows.get((view := launch.views[position]).buffer)
+            shadow = shadows.get((view := arguments[position]).buffer)
             if shadow is None or shadow.geometry is not view.geometry or shadow.offset != view.offset:
-                shadow = cotangents.accumulator(view)
+                shadow = cotangents.accumulator(view, True)
             views.append(shadow)
         if (call := adjoint.call) is None:
             bind = functools.partial(adjoint.variant.bind, launch.dim, views, launch.scalars)
             # Residuals differ in size from one launch to the next.
             call = bind() if self.residuals else determinism.cache_call(adjoint, bind)
-        if profiling.running:
-            with profiling.span(launch.name, "backward", f"dim {launch.dim}", launch.device):
-                untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)
-        elif cotangents.is_unrecorded:  # As a guard does, skip a command that no recorder would see.
-            call(views, launch.scalars, cotangents.sink)
-        else:
-            untracked.launch(call, views, launch.scalars, adjoint.written, cotangents.sink)
+        if type(call) is CallsByScalars:
+            call = call.known.get(launch.scalars, call)
+        cotangents.queue.append((call, views, launch.scalars, self, adjoint.written))
 
 
 class HostCall(Command):
@@ -260,9 +255,3 @@ def covers(view: View) -> bool:
 
 def is_finite(view: View) -> bool:
     return bool(np.isfinite(untracked.peek(view)).all())
-
-
-def _save_foreign(undo_log: UndoLog, views: Sequence[View], positions: Positions) -> None:
-    for buffer in {views[position].buffer for position in positions}:
-        if buffer.foreign:
-            undo_log.save_buffer(buffer)

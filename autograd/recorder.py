@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from kerngrad.autograd import fast_paths
 from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, select_adjoints
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.loss_updates import LossUpdates
@@ -26,7 +27,7 @@ from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
 from kerngrad.language.errors import GradientError, GraphError, calling_frame
-from kerngrad.runtime import graph, tracked
+from kerngrad.runtime import callsites, graph, tracked
 from kerngrad.runtime.commands import Alloc, Command, Copy, Fill
 from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.memory import Buffer, Device, View
@@ -85,7 +86,7 @@ class TapeRecorder(BlockRecorder):
     # Commands
 
     def handle(self, command: Command) -> None:
-        """Note a command and pass it on. Launches are dealt with right here, as a call would slow them."""
+        """Note a command and pass it on. `native/record.c` repeats the usual case of a launch."""
         if type(command) is not KernelLaunch:
             return self._handle_host_command(command)
         bound, views, varied, node = command.bound, command.views, self.varied, None
@@ -117,22 +118,32 @@ class TapeRecorder(BlockRecorder):
                         node.killed += (buffer,)
         command.sink = self.sink
         try:
-            self._record_launch(command, node)
+            self._record_launch(command, node, foreign)
         except BaseException as error:
             self.sink.failure = self.sink.failure or error
             raise
 
-    def _record_launch(self, launch: KernelLaunch, node: LaunchNode | None) -> None:
+    def _record_launch(self, launch: KernelLaunch, node: LaunchNode | None, foreign: bool) -> None:
         """Keep a launch's node, if it has one, and pass the launch or its augmented primal on."""
         if node is None:
             self.entries.append(InactiveLaunch(launch))
         else:
+            if self.fast_path is None and len(self.entries) >= fast_paths.SHORTEST_TAPE:
+                self._take_fast_path()
             self.entries.append(node)
             node.protect_inputs(self.undo_log)
+            if foreign:
+                node.save_foreign_inputs(self.undo_log)
             if node.activity.has_residuals:
                 node.residuals = run_augmented(launch, node.activity)
                 return
         launch.execute() if thread.base is None else self.pass_on(launch)
+
+    def _take_fast_path(self) -> None:
+        """Have native code record the usual launches from now on."""
+        sets = self.varied, self.overwritten, self.parameters, self._used, self.devices
+        parts = self.entries, *sets, self.sink, *self.undo_log.parts(), thread, callsites.thread
+        self.fast_path = fast_paths.load().recorder(parts)
 
     def _handle_host_command(self, command: Command) -> None:
         if type(command) is Fill:
@@ -233,7 +244,7 @@ class TapeRecorder(BlockRecorder):
 
     def await_backward(self) -> None:
         """Watch for updates of the loss once the block has ended. It may be any number in `overwritten`."""
-        self._loss_updates = LossUpdates(self.overwritten)
+        self._loss_updates = LossUpdates(self.overwritten, self.undo_log)
 
     # The backward pass, in this order. Nothing is refused once `plan` has returned.
 
@@ -268,13 +279,24 @@ class TapeRecorder(BlockRecorder):
         for view in seeded:
             self.monitor.check(view)
         needed = {view.buffer for view in seeded}
-        uses: dict[Program[Any], dict[AdjointKey, int]] = defaultdict(lambda: defaultdict(int))
-        for node in reversed(self.nodes()):
+        nodes, launches = self.nodes(), list[LaunchNode]()
+        plan_usual = fast_paths.load().plan if len(nodes) >= fast_paths.SHORTEST_TAPE else None
+        while nodes:
+            if plan_usual and type(nodes[-1]) is LaunchNode:
+                plan_usual(nodes, needed, launches)
+                if not nodes:
+                    break
+            node = nodes.pop()
             planned = node.planned = node.plan(needed)
             for buffer in node.killed:
                 needed.discard(buffer)
             if planned and type(node) is LaunchNode:
-                uses[node.launch.program][node.key] += 1
+                launches.append(node)
+        keys = [node.key for node in launches]
+        examples = dict(zip(keys, launches, strict=True))
+        uses: dict[Program[Any], dict[AdjointKey, int]] = defaultdict(dict)
+        for key, count in Counter(keys).items():
+            uses[examples[key].launch.program][key] = count
         for program, counts in uses.items():
             select_adjoints(program, counts)
 
@@ -302,6 +324,6 @@ class TapeRecorder(BlockRecorder):
         """Free the recording."""
         if self._loss_updates:
             self._loss_updates.close()
-        self._loss_updates = None
+        self._loss_updates = self.fast_path = None
         self.undo_log.close()
         self.entries.clear()

@@ -24,6 +24,8 @@ class RestoredMemory:
         if (clone := self.clones.get(view.buffer)) is not None:
             return view.on(clone)
         if (saved := self.saved.get(view.buffer)) is not None:
+            if not saved.start and view.buffer.padded:  # It keeps its geometry, which is quicker.
+                return view.on(saved.copy)
             return View(saved.copy, view.offset - saved.start, view.shape, view.strides, view.rank)
         return view
 

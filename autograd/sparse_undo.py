@@ -16,7 +16,7 @@ from kerngrad.protocol.requests import Inspector, IsInspectable
 from kerngrad.runtime import determinism, recorders, untracked
 from kerngrad.runtime.memory import MAX_EXTENT, View
 
-_SMALLEST_REGION = 8192
+SMALLEST_REGION = 8192
 """A region of fewer bytes is copied, however little of it is written."""
 _LEAST_RATIO = 16
 """How much larger than what is written a region must be, for an inspector to pay."""
@@ -65,7 +65,7 @@ def sparse_save(region: View, command: object, position: int) -> SavedScalars | 
 
     An inspector finds them. How many it will find depends on values, so a repeated program cannot use this.
     """
-    if not isinstance(command, KernelLaunch) or region.nbytes < _SMALLEST_REGION or recorders.is_repeated():
+    if not isinstance(command, KernelLaunch) or region.nbytes < SMALLEST_REGION or recorders.is_repeated():
         return None
     view, inspector = command.views[position], Inspector(command.analyses.aliasing, position)
     expected = math.prod(command.dim) * command.analyses.memory.traffic[position]

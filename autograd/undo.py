@@ -11,8 +11,9 @@ import weakref
 from collections.abc import Callable
 
 from kerngrad.autograd.restored import Saved, SavedBuffer, SavedView
-from kerngrad.autograd.sparse_undo import sparse_save
+from kerngrad.autograd.sparse_undo import SMALLEST_REGION, sparse_save
 from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime.arena import Arena
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.recorders import thread
 from kerngrad.runtime.write_hooks import WriteHook, attach, detach, lock
@@ -29,38 +30,58 @@ class UndoLog(WriteHook):
         """Only this recorder, and those below it, may see its saves. A later graph would repeat them."""
         self._needs: dict[Buffer, tuple[int, int]] = {}
         """The hull of the bytes that are needed of each buffer."""
-        self._sole_hooks = (weakref.ref(self),)
-        """The `hooks` of all the buffers that have no other hook, which most are."""
+        self._shared_hooks: list[weakref.ref[WriteHook]] = [weakref.ref(self)]
+        """The `hooks` of all the buffers that had none, which most are. A change to it reaches them all."""
+        self._arena = Arena()
         self._foreign: dict[tuple[int, int], Buffer] = {}
         """The latest copy of each range of foreign memory, by its address and size."""
 
     def __del__(self) -> None:
-        """Spare later writes the trouble of finding that the log is gone. This must not wait for the lock."""
-        for buffer in self._needs:
-            if buffer.hooks is self._sole_hooks:
-                buffer.hooks = None
+        """Spare later writes the trouble of finding that the log is gone."""
+        self._shared_hooks.clear()
 
     def need(self, buffer: Buffer, start: int, stop: int) -> None:
         """Keep what the buffer now holds between two bytes. An empty range only hooks the buffer."""
+        # Every recorded launch comes here, so the usual cases take no lock. They make no call, and so Python
+        # lets no other thread run between their test and their update.
         needs = self._needs
-        if (hull := needs.get(buffer)) and ((stop <= hull[1] and hull[0] <= start) or start == stop):
-            return
-        with lock:
-            if buffer in needs:
-                low, high = needs[buffer]
+        if not buffer.hooks:
+            needs[buffer] = start, stop
+            buffer.hooks = self._shared_hooks
+        elif buffer in needs:
+            low, high = needs[buffer]
+            if (start < low or stop > high) and start < stop:
                 if low < high:
                     start, stop = low if low < start else start, high if high > stop else stop
-            elif buffer.hooks:
+                needs[buffer] = start, stop
+        else:
+            with lock:
                 attach(buffer, self)
-            else:
-                buffer.hooks = self._sole_hooks
-            needs[buffer] = start, stop
+                needs[buffer] = start, stop
+
+    def parts(self) -> tuple[object, ...]:
+        """What native code takes for `need`, until the log is closed."""
+        return self._needs, self._shared_hooks, self.need
+
+    def share_hooks(self, hook: WriteHook, buffers: set[Buffer]) -> set[Buffer]:
+        """Give another hook, at no cost for each, to most of the buffers that have this one.
+
+        Return those of `buffers` that may not have got it.
+        """
+        with lock:
+            self._shared_hooks.append(weakref.ref(hook))
+            missed = buffers.difference(self._needs)
+            shared = self._shared_hooks
+            missed.update([each for each in self._needs if each.hooks is not shared and each in buffers])
+            return missed
 
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
         hull = self._needs.get(buffer)
         return hull is None or (start < hull[1] and hull[0] < stop)
 
     def before_write(self, view: View, command: object, position: int) -> None:
+        if view.buffer not in self._needs:  # The log was closed after another hook had joined it there.
+            return detach(view.buffer, self)
         if thread.base is not None and thread.base is not self._base:
             with recorders.unstacked_to(self._base):
                 return self._save_view(view, command, position)
@@ -72,14 +93,17 @@ class UndoLog(WriteHook):
         start, stop = self._needs[buffer]
         if view.stop <= start or stop <= view.start or start == stop or view.start == view.stop:
             return
-        scalars = sparse_save(view, command, position) if stop - start >= view.nbytes // 2 else None
-        if scalars is None and 2 * view.nbytes >= stop - start:
+        nbytes, scalars = view.geometry.nbytes, None
+        if nbytes >= SMALLEST_REGION and stop - start >= nbytes // 2:
+            scalars = sparse_save(view, command, position)
+        if scalars is None and 2 * nbytes >= stop - start:
             self.save_buffer(buffer)
         else:
             self._keep(scalars or SavedView.of(view))
 
     def before_export(self, buffer: Buffer) -> None:
-        self.save_buffer(buffer)
+        if buffer in self._needs:
+            self.save_buffer(buffer)
 
     def save_buffer(self, buffer: Buffer) -> None:
         """Save all that is needed of a buffer, after which anything may be done to it."""
@@ -89,7 +113,10 @@ class UndoLog(WriteHook):
                 start -= start % _ALIGNMENT
                 self._keep(SavedBuffer(buffer, start, self._copy(buffer, start, stop - start)))
             del self._needs[buffer]
-            detach(buffer, self)
+            if buffer.hooks is self._shared_hooks and len(buffer.hooks) == 1:
+                buffer.hooks = None
+            else:
+                detach(buffer, self)
 
     def pin(self, view: View, parts: list[View]) -> View:
         """A copy of a view, with the same strides, that is valid only in some parts. Never write to it."""
@@ -101,7 +128,7 @@ class UndoLog(WriteHook):
     def _copy(self, buffer: Buffer, start: int, nbytes: int) -> Buffer:
         """A copy of some bytes. Foreign memory is saved at each use, so an equal copy is used again."""
         if not buffer.foreign or recorders.is_repeated():
-            return untracked.copy_range(buffer, start, nbytes)
+            return self._arena.copy_range(buffer, start, nbytes)
         copy = self._foreign.get(place := (buffer.address + start, nbytes))
         if copy is None or copy.scalar is not buffer.scalar or not untracked.holds_bytes(buffer, start, copy):
             copy = self._foreign[place] = untracked.copy_range(buffer, start, nbytes)
@@ -110,10 +137,7 @@ class UndoLog(WriteHook):
     def close(self) -> None:
         """Save nothing more."""
         with lock:
-            for buffer in self._needs:
-                if buffer.hooks is self._sole_hooks:
-                    buffer.hooks = None
-                else:
-                    detach(buffer, self)
+            self._shared_hooks.clear()
+            self._shared_hooks, self._arena = [weakref.ref(self)], Arena()
             self._needs.clear()
             self._foreign.clear()

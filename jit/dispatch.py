@@ -131,9 +131,10 @@ class Specialization:
         if not self.has_domains and (count := len(program.interface.names)):
             given |= {"program": program, "bound_launches": program.bound_launches}
             then = then if check_races or program.interface.draws else guards.shortcut(count, program.writes)
+        views, scalars = self._arguments
         checked = [
             "if host.float_type is not float_type: return",
-            "views, scalars = {}, pack({})".format(*self._arguments),
+            f"views, scalars = {views}, " + (f"pack({scalars})" if scalars else 'b""'),
         ]
         self.guard = guards.guard(values, self._captures, checked, then, **given)
 

@@ -14,6 +14,7 @@ from typing import Any
 from kerngrad.arrays.array import Array, borrow
 from kerngrad.jit.binding import classification, define
 from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.variants import CallsByScalars
 from kerngrad.language.captures import HELPERS, KEY_OF, Capture, Mode, argument_key
 from kerngrad.language.function import Function
 from kerngrad.runtime import determinism, profiling, recorders
@@ -22,6 +23,7 @@ from kerngrad.runtime.monitor import blocks
 NAMES = {**HELPERS, "borrow": borrow}
 """What the text of a capture may use."""
 _RUNTIME = {
+    "CallsByScalars": CallsByScalars,
     "KernelLaunch": KernelLaunch,
     "blocks": blocks,
     "builtins": vars(builtins),
@@ -51,10 +53,12 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
         "if bound.may_need_order and determinism.enabled and bound.needs_order(views, scalars):",
         "    return views, scalars",
         "if (block := thread.block) is None:",
-        f"    if blocks.open or thread.base or {hooked}bound.call is None: return views, scalars",
-        "    bound.call(views, scalars, None)",
+        f"    if blocks.open or thread.base or {hooked}(call := bound.call) is None: return views, scalars",
+        "    if type(call) is CallsByScalars: call = call.known.get(scalars, call)",
+        "    call(views, scalars, None)",
         "elif thread.no_grad or blocks.alert: return views, scalars",
-        "else: block.handle(KernelLaunch(program, bound, views, scalars))",
+        "elif not ((fast_path := block.fast_path) and fast_path(program, bound, views, scalars)):",
+        "    block.handle(KernelLaunch(program, bound, views, scalars))",
         "return ()",
     ]
 

@@ -9,7 +9,7 @@ from typing import Any
 from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.program import Program
-from kerngrad.jit.variants import CompiledVariant
+from kerngrad.jit.variants import CallsByScalars, CompiledVariant
 from kerngrad.protocol.requests import ActivitySummaryOf, Primal
 from kerngrad.protocol.summaries import ActivitySummary, Positions
 from kerngrad.runtime import determinism
@@ -45,6 +45,8 @@ class KernelLaunch(Command):
             if views[position].buffer.hooks:
                 part = bound.writes.of(views, self.scalars)[position]
                 before_region_write(views[position], part, self, position)
+        if type(call) is CallsByScalars:
+            call = call.known.get(self.scalars, call)
         call(views, self.scalars, self.sink)
 
     def operation(self, place: Place) -> Operation:

@@ -16,9 +16,29 @@ from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
-_MOST_MEMOIZED = 1024
+_MOST_MEMOIZED = 4096
 _NOMINAL_WORKERS = 8
 """The number of workers for which deterministic code is tuned, whatever the real one."""
+
+
+class CallsByScalars:
+    """A `Call` for launches whose integers decide what they prove.
+
+    `known` has the call for each set of scalars so far. A hot path looks there itself, which is quicker.
+    """
+
+    __slots__ = ("_choose", "known")
+
+    def __init__(self, choose: Callable[[Sequence[View], bytes], Call]) -> None:
+        self._choose = choose
+        self.known: dict[bytes, Call] = {}
+
+    def __call__(self, views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
+        if (call := self.known.get(scalars)) is None:
+            call = self._choose(views, scalars)
+            if len(self.known) < _MOST_MEMOIZED:
+                self.known[scalars] = call
+        call(views, scalars, sink)
 
 
 class CompiledVariant:
@@ -50,20 +70,14 @@ class CompiledVariant:
         proofs = checker.at(dim, views)
         parts = self._parts.at(dim, views).of if self._parts.arrays else None
         calls: dict[tuple[Assumptions, int], Call] = {}
-        by_scalars: dict[bytes, Call] = {}
 
-        def choose(views: Sequence[View], proof: tuple[Assumptions, int]) -> Call:
-            return calls.setdefault(proof, _bind(version(proof[0], dim), dim, views, proof[1], parts))
+        def choose(views: Sequence[View], scalars: bytes) -> Call:
+            proof = proofs.of(views, scalars)
+            return calls.get(proof) or calls.setdefault(
+                proof, version(proof[0], dim).bind(dim, views, proof[1], parts)
+            )
 
-        def call(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
-            if (found := by_scalars.get(scalars)) is None:
-                proof = proofs.of(views, scalars)
-                found = calls.get(proof) or choose(views, proof)
-                if len(by_scalars) < _MOST_MEMOIZED:
-                    by_scalars[scalars] = found
-            found(views, scalars, sink)
-
-        return call if checker.arguments else choose(views, proofs.of(views, scalars))
+        return CallsByScalars(choose) if checker.arguments else choose(views, scalars)
 
     def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """A version that is valid under these assumptions.

@@ -6,6 +6,7 @@
     recorders       each thread's stack of recorders; `snapshots` serves some
     graph           the recorder of a `kg.Graph`; `placement` plans the memory of its temporaries
     tracked         submits commands on the user's arrays, and `untracked` those on private memory
+    arena           quick copies of small buffers, for a tape
     monitor         finds the derivatives that a block would lose to what it does not record
     determinism     the switch of deterministic mode
     deferred        the array expressions that are yet to be evaluated, and when they must be

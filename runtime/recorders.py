@@ -15,7 +15,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from kerngrad.language.errors import GradientError, calling_frame
@@ -66,10 +66,13 @@ class BlockRecorder:
     needs_primitives = False
     """Whether it replays what it records, so that a `HostCall` must be the application of a `Primitive`."""
     has_ended = False
+    fast_path: Callable[..., bool] | None = None
+    """Given the parts of a launch on plain views, it handles the launch and says so, or does nothing."""
 
     def __init__(self, outer: BlockRecorder | None = None) -> None:
         self.outer = outer
         self.monitor = Monitor()
+        self.fast_path = None
 
     def chain(self) -> Iterator[BlockRecorder]:
         """This recorder and those beneath it, innermost first."""

@@ -65,6 +65,11 @@ MODULES = (
     _cpu("merge_f64", PORTABLE, "merge", defines=("-DELEMENT_BITS=64",)),
     _cpu("fenv_x86_64", "x86_64", "fenv_x86_64"),
     _cpu("fenv_aarch64", "aarch64", "fenv_aarch64"),
+    Module(
+        "autograd/fast_paths.ll",
+        PORTABLE,
+        tuple(f"autograd/native/{source}.c" for source in ("record", "backward", "module")),
+    ),
     Module("lowering/cuda/additions.ll", GPU, ("lowering/cuda/additions.c",)),
     Module("lowering/cuda/bins.ll", GPU, ("lowering/cuda/bins.c",)),
 )
@@ -75,8 +80,8 @@ def inputs(module: Module, root: Path = ROOT) -> list[Path]:
     paths = [root / source for source in module.sources]
     for path in paths:
         for name in re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE):
-            if path.with_name(name) not in paths:
-                paths.append(path.with_name(name))
+            if (header := Path(os.path.normpath(path.parent / name))) not in paths:
+                paths.append(header)
     return paths
 
 

@@ -5,6 +5,7 @@
     executable      launches compiled code, with private copies for sums where `privatization` pays
     partition       the chunks of a launch in deterministic mode
     command_list    the jobs that a graph replays
+    slots           where native code finds the attributes of Python objects
     pool            the thread pool, which is C in `native/`
 
 It may import `language`, `protocol` and the rest of `runtime`.

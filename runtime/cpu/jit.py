@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import os
@@ -104,6 +105,13 @@ def load_ir(modules: Sequence[str], *symbols: str) -> Library:
             code = bytes(machine(host()).emit_object(module))
         cache.store(key, code)
     return load(code, *symbols)
+
+
+def load_for_good(modules: Sequence[str], *symbols: str) -> Library:
+    """`load_ir`, and leak the library: threads may be running in it until the very end of the process."""
+    library = load_ir(modules, *symbols)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
 
 
 @functools.cache

@@ -7,15 +7,15 @@
 ;   runtime/cpu/native/accumulator_cache.c
 ;   runtime/cpu/native/callbacks.c
 ;   runtime/cpu/native/move.c
-; Checksum of the sources and of the IR: 513f33c538e332919ce508df1b2eb2cd31d2f88e6039d58096af0fd6642e5987
+; Checksum of the sources and of the IR: 9e811038e35444742b9e4e20a95eea511a8aa164ea4bccafbe7c02c82a2574e6
 
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
+%struct.PyObject = type { i64, ptr }
 %struct.anon = type { i64, [120 x i8], i64, i32, [116 x i8], i32, [124 x i8], [1024 x %struct.Cursor], %struct.Job, i64, i64, [80 x i8], %struct.pthread_mutex_t, %struct.pthread_cond_t }
 %struct.Cursor = type { i64, [120 x i8] }
 %struct.Job = type { ptr, ptr, ptr, i64 }
 %struct.pthread_mutex_t = type { [128 x i8] }
 %struct.pthread_cond_t = type { [128 x i8] }
-%struct.PyObject = type { i64, ptr }
 %struct.JobList = type { ptr, i64, i64 }
 %struct.PackedJob = type { i64, ptr, i64, i64, [0 x i8] }
 %struct.MoveArguments = type { ptr, ptr, i64 }
@@ -33,23 +33,24 @@
 @collector_key = internal global i64 0, align 8
 @get_limit = internal unnamed_addr global ptr null, align 8
 @get_stack_floor = internal unnamed_addr global ptr null, align 8
-@.str = private unnamed_addr constant [11 x i8] c"descriptor\00", align 1
-@descriptor_name = internal unnamed_addr global ptr null, align 8
-@.str.1 = private unnamed_addr constant [8 x i8] c"address\00", align 1
-@address_name = internal unnamed_addr global ptr null, align 8
-@.str.2 = private unnamed_addr constant [7 x i8] c"nbytes\00", align 1
-@nbytes_name = internal unnamed_addr global ptr null, align 8
-@methods = internal global [3 x %struct.PyMethodDef] [%struct.PyMethodDef { ptr @.str.3, ptr @submit, i32 8, ptr null }, %struct.PyMethodDef { ptr @.str.4, ptr @repeat, i32 128, ptr null }, %struct.PyMethodDef { ptr @.str.5, ptr @drain, i32 128, ptr null }], align 16
-@launch_method = internal global %struct.PyMethodDef { ptr @.str.3, ptr @launch, i32 128, ptr null }, align 8
-@.str.3 = private unnamed_addr constant [7 x i8] c"submit\00", align 1
-@.str.4 = private unnamed_addr constant [7 x i8] c"repeat\00", align 1
-@.str.5 = private unnamed_addr constant [6 x i8] c"drain\00", align 1
-@PyExc_MemoryError = external local_unnamed_addr global ptr, align 8
-@.str.6 = private unnamed_addr constant [64 x i8] c"this thread's stack is too small, and no other could be started\00", align 1
-@pool = internal global %struct.anon zeroinitializer, align 128
-@.str.7 = private unnamed_addr constant [3 x i8] c"LK\00", align 1
-@main_thread = internal unnamed_addr global i64 0, align 8
+@tuple_items_offset = internal unnamed_addr global i64 0, align 8
+@descriptor_offset = internal unnamed_addr global i64 0, align 8
+@address_offset = internal unnamed_addr global i64 0, align 8
+@nbytes_offset = internal unnamed_addr global i64 0, align 8
+@methods = internal global [3 x %struct.PyMethodDef] [%struct.PyMethodDef { ptr @.str, ptr @submit, i32 8, ptr null }, %struct.PyMethodDef { ptr @.str.1, ptr @repeat, i32 128, ptr null }, %struct.PyMethodDef { ptr @.str.2, ptr @drain, i32 128, ptr null }], align 16
+@launch_method = internal global %struct.PyMethodDef { ptr @.str, ptr @launch, i32 128, ptr null }, align 8
+@.str = private unnamed_addr constant [7 x i8] c"submit\00", align 1
+@.str.1 = private unnamed_addr constant [7 x i8] c"repeat\00", align 1
+@.str.2 = private unnamed_addr constant [6 x i8] c"drain\00", align 1
 @PyTuple_Type = external global %struct.PyObject, align 8
+@PyList_Type = external global %struct.PyObject, align 8
+@PyExc_TypeError = external local_unnamed_addr global ptr, align 8
+@.str.3 = private unnamed_addr constant [42 x i8] c"a launch takes a tuple or a list of views\00", align 1
+@PyExc_MemoryError = external local_unnamed_addr global ptr, align 8
+@.str.4 = private unnamed_addr constant [64 x i8] c"this thread's stack is too small, and no other could be started\00", align 1
+@pool = internal global %struct.anon zeroinitializer, align 128
+@.str.5 = private unnamed_addr constant [3 x i8] c"LK\00", align 1
+@main_thread = internal unnamed_addr global i64 0, align 8
 @PyCFunction_Type = external global %struct.PyObject, align 8
 
 define void @pool_reset(i64 %main_thread) local_unnamed_addr nounwind {
@@ -65,7 +66,7 @@ entry:
   ret void
 }
 
-define void @pool_start(ptr %limit_function, ptr %stack_floor_function) local_unnamed_addr nounwind {
+define void @pool_start(ptr %limit_function, ptr %stack_floor_function, ptr nocapture readonly %offsets) local_unnamed_addr nounwind {
 entry:
   %call = tail call i32 @pthread_key_create(ptr nonnull @stack_floor_key, ptr null) nounwind
   %call1 = tail call i32 @pthread_key_create(ptr nonnull @collector_key, ptr null) nounwind
@@ -73,20 +74,23 @@ entry:
   tail call void @Py_IncRef(ptr %limit_function) nounwind
   store ptr %stack_floor_function, ptr @get_stack_floor, align 8
   tail call void @Py_IncRef(ptr %stack_floor_function) nounwind
-  %call2 = tail call ptr @PyUnicode_InternFromString(ptr nonnull @.str) nounwind
-  store ptr %call2, ptr @descriptor_name, align 8
-  %call3 = tail call ptr @PyUnicode_InternFromString(ptr nonnull @.str.1) nounwind
-  store ptr %call3, ptr @address_name, align 8
-  %call4 = tail call ptr @PyUnicode_InternFromString(ptr nonnull @.str.2) nounwind
-  store ptr %call4, ptr @nbytes_name, align 8
+  %0 = load i64, ptr %offsets, align 8
+  store i64 %0, ptr @tuple_items_offset, align 8
+  %arrayidx2 = getelementptr i8, ptr %offsets, i64 8
+  %1 = load i64, ptr %arrayidx2, align 8
+  store i64 %1, ptr @descriptor_offset, align 8
+  %arrayidx3 = getelementptr i8, ptr %offsets, i64 16
+  %2 = load i64, ptr %arrayidx3, align 8
+  store i64 %2, ptr @address_offset, align 8
+  %arrayidx4 = getelementptr i8, ptr %offsets, i64 24
+  %3 = load i64, ptr %arrayidx4, align 8
+  store i64 %3, ptr @nbytes_offset, align 8
   ret void
 }
 
 declare i32 @pthread_key_create(ptr, ptr) local_unnamed_addr
 
 declare void @Py_IncRef(ptr) local_unnamed_addr
-
-declare ptr @PyUnicode_InternFromString(ptr) local_unnamed_addr
 
 define ptr @pool_method(i64 %number) local_unnamed_addr nounwind {
 entry:
@@ -275,14 +279,15 @@ entry:
   %3 = load ptr, ptr %arrayidx2, align 8
   call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %list) nounwind
   call void @llvm.memset.p0.i64(ptr noundef nonnull align 8 dereferenceable(24) %list, i8 0, i64 24, i1 false)
-  %call = tail call i64 @PyList_Size(ptr %2) nounwind
-  %4 = load i64, ptr @pool_limit, align 8
-  %cmp.i = icmp eq i64 %4, 0
+  %ob_size.i = getelementptr inbounds i8, ptr %2, i64 16
+  %4 = load i64, ptr %ob_size.i, align 8
+  %5 = load i64, ptr @pool_limit, align 8
+  %cmp.i = icmp eq i64 %5, 0
   br i1 %cmp.i, label %land.lhs.true.i, label %worker_limit.exit
 
 land.lhs.true.i:
-  %5 = load ptr, ptr @get_limit, align 8
-  %call.i.i = tail call ptr @PyObject_CallNoArgs(ptr %5) nounwind
+  %6 = load ptr, ptr @get_limit, align 8
+  %call.i.i = tail call ptr @PyObject_CallNoArgs(ptr %6) nounwind
   %tobool.not.i.i = icmp eq ptr %call.i.i, null
   br i1 %tobool.not.i.i, label %for.cond.cleanup, label %call_for_integer.exit.i
 
@@ -297,137 +302,153 @@ if.then.i:
   br label %worker_limit.exit
 
 worker_limit.exit:
-  %limit.0.i = phi i64 [ %call1.i.i, %if.then.i ], [ %4, %entry ]
-  %cmp4105 = icmp sgt i64 %call, -1
-  br i1 %cmp4105, label %for.body.lr.ph, label %for.cond.cleanup
+  %limit.0.i = phi i64 [ %call1.i.i, %if.then.i ], [ %5, %entry ]
+  %cmp4136 = icmp sgt i64 %4, -1
+  br i1 %cmp4136, label %for.body.lr.ph, label %for.cond.cleanup
 
 for.body.lr.ph:
+  %ob_type.i = getelementptr inbounds i8, ptr %2, i64 8
+  %add.ptr1.i = getelementptr i8, ptr %2, i64 24
   %function.i = getelementptr inbounds i8, ptr %job.i, i64 8
   %workers.i = getelementptr inbounds i8, ptr %job.i, i64 16
   %stack_bytes.i = getelementptr inbounds i8, ptr %job.i, i64 24
   %source.i = getelementptr inbounds i8, ptr %move.i, i64 8
-  %size4.i = getelementptr inbounds i8, ptr %move.i, i64 16
+  %size5.i = getelementptr inbounds i8, ptr %move.i, i64 16
   %size = getelementptr inbounds i8, ptr %list, i64 8
   br label %for.body
 
 for.cond.cleanup.loopexit:
-  %.pre110 = load ptr, ptr %list, align 8
+  %.pre142 = load ptr, ptr %list, align 8
   br label %for.cond.cleanup
 
 for.cond.cleanup:
-  %6 = phi ptr [ null, %worker_limit.exit ], [ %.pre110, %for.cond.cleanup.loopexit ], [ null, %call_for_integer.exit.i ], [ null, %land.lhs.true.i ]
-  %ok.0.off0.lcssa = phi i1 [ true, %worker_limit.exit ], [ %19, %for.cond.cleanup.loopexit ], [ false, %call_for_integer.exit.i ], [ false, %land.lhs.true.i ]
+  %7 = phi ptr [ null, %worker_limit.exit ], [ %.pre142, %for.cond.cleanup.loopexit ], [ null, %call_for_integer.exit.i ], [ null, %land.lhs.true.i ]
+  %ok.0.off0.lcssa = phi i1 [ true, %worker_limit.exit ], [ %28, %for.cond.cleanup.loopexit ], [ false, %call_for_integer.exit.i ], [ false, %land.lhs.true.i ]
   %finished.0.lcssa = phi i64 [ 0, %worker_limit.exit ], [ %finished.3, %for.cond.cleanup.loopexit ], [ 0, %call_for_integer.exit.i ], [ 0, %land.lhs.true.i ]
-  call void @free(ptr %6) nounwind
+  call void @free(ptr %7) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %type) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %value) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %traceback) nounwind
   call void @PyErr_Fetch(ptr nonnull %type, ptr nonnull %value, ptr nonnull %traceback) nounwind
-  %spec.select = select i1 %ok.0.off0.lcssa, i64 %call, i64 %finished.0.lcssa
+  %spec.select = select i1 %ok.0.off0.lcssa, i64 %4, i64 %finished.0.lcssa
   %call51 = call i32 @PyList_SetSlice(ptr %2, i64 0, i64 %spec.select, ptr null) nounwind
-  %7 = load ptr, ptr %type, align 8
-  %8 = load ptr, ptr %value, align 8
-  %9 = load ptr, ptr %traceback, align 8
-  call void @PyErr_Restore(ptr %7, ptr %8, ptr %9) nounwind
+  %8 = load ptr, ptr %type, align 8
+  %9 = load ptr, ptr %value, align 8
+  %10 = load ptr, ptr %traceback, align 8
+  call void @PyErr_Restore(ptr %8, ptr %9, ptr %10) nounwind
   br i1 %ok.0.off0.lcssa, label %cond.true54, label %cond.end57
 
 for.body:
-  %finished.0108 = phi i64 [ 0, %for.body.lr.ph ], [ %finished.3, %cleanup42 ]
-  %n.0106 = phi i64 [ 0, %for.body.lr.ph ], [ %inc, %cleanup42 ]
-  %cmp5 = icmp slt i64 %n.0106, %call
-  br i1 %cmp5, label %cond.end, label %if.end26
+  %finished.0140 = phi i64 [ 0, %for.body.lr.ph ], [ %finished.3, %cleanup42 ]
+  %n.0137 = phi i64 [ 0, %for.body.lr.ph ], [ %inc, %cleanup42 ]
+  %cmp5 = icmp slt i64 %n.0137, %4
+  br i1 %cmp5, label %cond.true, label %if.end26
+
+cond.true:
+  %11 = load ptr, ptr %ob_type.i, align 8
+  %cmp.not.i = icmp eq ptr %11, @PyList_Type
+  br i1 %cmp.not.i, label %if.end.i, label %if.then.i98
+
+if.then.i98:
+  %12 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i = shl i64 %n.0137, 3
+  %13 = getelementptr i8, ptr %2, i64 %12
+  %add.ptr.i = getelementptr i8, ptr %13, i64 %mul.i
+  br label %cond.end
+
+if.end.i:
+  %14 = load ptr, ptr %add.ptr1.i, align 8
+  %arrayidx.i = getelementptr ptr, ptr %14, i64 %n.0137
+  br label %cond.end
 
 cond.end:
-  %call6 = call ptr @PyList_GetItem(ptr %2, i64 %n.0106) nounwind
-  %tobool.not = icmp eq ptr %call6, null
+  %retval.0.in.i = phi ptr [ %add.ptr.i, %if.then.i98 ], [ %arrayidx.i, %if.end.i ]
+  %retval.0.i = load ptr, ptr %retval.0.in.i, align 8
+  %tobool.not = icmp eq ptr %retval.0.i, null
   br i1 %tobool.not, label %if.end26, label %land.lhs.true
 
 land.lhs.true:
-  %ob_type = getelementptr inbounds i8, ptr %call6, i64 8
-  %10 = load ptr, ptr %ob_type, align 8
-  %cmp8.not = icmp eq ptr %10, @PyTuple_Type
-  br i1 %cmp8.not, label %if.then12, label %if.then
+  %ob_type = getelementptr inbounds i8, ptr %retval.0.i, i64 8
+  %15 = load ptr, ptr %ob_type, align 8
+  %cmp8.not = icmp eq ptr %15, @PyTuple_Type
+  br i1 %cmp8.not, label %item.exit132, label %if.then
 
 if.then:
-  %11 = load ptr, ptr @address_name, align 8
-  %call.i = call fastcc i64 @integer_attribute(ptr nonnull %call6, ptr %11)
-  %cmp.i98 = icmp slt i64 %call.i, 0
-  br i1 %cmp.i98, label %cond.end.i, label %cond.false.i
-
-cond.false.i:
-  %12 = load ptr, ptr @nbytes_name, align 8
-  %call1.i = call fastcc i64 @integer_attribute(ptr nonnull %call6, ptr %12)
-  br label %cond.end.i
-
-cond.end.i:
-  %cond.i = phi i64 [ %call1.i, %cond.false.i ], [ -1, %if.then ]
+  %16 = load i64, ptr @address_offset, align 8
+  %add.ptr.i99 = getelementptr i8, ptr %retval.0.i, i64 %16
+  %17 = load ptr, ptr %add.ptr.i99, align 8
+  %call.i = call i64 @PyLong_AsLongLong(ptr %17) nounwind
+  %18 = load i64, ptr @nbytes_offset, align 8
+  %add.ptr1.i100 = getelementptr i8, ptr %retval.0.i, i64 %18
+  %19 = load ptr, ptr %add.ptr1.i100, align 8
+  %call2.i = call i64 @PyLong_AsLongLong(ptr %19) nounwind
   call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %job.i) nounwind
   store i64 56, ptr %job.i, align 8
   store ptr @pool_move, ptr %function.i, align 8
-  %div.i = sdiv i64 %cond.i, 262144
+  %div.i = sdiv i64 %call2.i, 262144
   %cond.i.i = call i64 @llvm.smax.i64(i64 %div.i, i64 1)
   store i64 %cond.i.i, ptr %workers.i, align 8
   store i64 0, ptr %stack_bytes.i, align 8
   call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %move.i) nounwind
-  %13 = inttoptr i64 %call.i to ptr
-  store ptr %13, ptr %move.i, align 8
+  %20 = inttoptr i64 %call.i to ptr
+  store ptr %20, ptr %move.i, align 8
   store ptr null, ptr %source.i, align 8
-  store i64 %cond.i, ptr %size4.i, align 8
-  %cmp5.i = icmp sgt i64 %cond.i, -1
-  br i1 %cmp5.i, label %land.lhs.true.i99, label %pack_clear.exit
-
-land.lhs.true.i99:
-  %call.i.i100 = call fastcc zeroext i1 @append(ptr nonnull %list, ptr nonnull %job.i, i64 32)
-  br i1 %call.i.i100, label %land.rhs.i, label %pack.exit.i
+  store i64 %call2.i, ptr %size5.i, align 8
+  %call.i.i101 = call fastcc zeroext i1 @append(ptr nonnull %list, ptr nonnull %job.i, i64 32)
+  br i1 %call.i.i101, label %land.rhs.i, label %pack.exit.i
 
 pack.exit.i:
-  %call1.i.i101 = call ptr @PyErr_NoMemory() nounwind
-  %tobool.i.not.i = icmp eq ptr %call1.i.i101, null
+  %call1.i.i102 = call ptr @PyErr_NoMemory() nounwind
+  %tobool.i.not.i = icmp eq ptr %call1.i.i102, null
   br i1 %tobool.i.not.i, label %pack_clear.exit, label %land.rhs.i
 
 land.rhs.i:
-  %call.i13.i = call fastcc zeroext i1 @append(ptr nonnull %list, ptr nonnull %move.i, i64 24)
-  br i1 %call.i13.i, label %pack_clear.exit, label %lor.rhs.i14.i
+  %call.i11.i = call fastcc zeroext i1 @append(ptr nonnull %list, ptr nonnull %move.i, i64 24)
+  br i1 %call.i11.i, label %pack_clear.exit, label %lor.rhs.i12.i
 
-lor.rhs.i14.i:
-  %call1.i15.i = call ptr @PyErr_NoMemory() nounwind
-  %tobool.i16.i = icmp ne ptr %call1.i15.i, null
+lor.rhs.i12.i:
+  %call1.i13.i = call ptr @PyErr_NoMemory() nounwind
+  %tobool.i14.i = icmp ne ptr %call1.i13.i, null
   br label %pack_clear.exit
 
 pack_clear.exit:
-  %14 = phi i1 [ false, %pack.exit.i ], [ false, %cond.end.i ], [ true, %land.rhs.i ], [ %tobool.i16.i, %lor.rhs.i14.i ]
+  %21 = phi i1 [ false, %pack.exit.i ], [ true, %land.rhs.i ], [ %tobool.i14.i, %lor.rhs.i12.i ]
   call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %move.i) nounwind
   call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %job.i) nounwind
   br label %cleanup42
 
-if.then12:
-  %call13 = call ptr @PyTuple_GetItem(ptr nonnull %call6, i64 0) nounwind
-  %call14 = call ptr @PyTuple_GetItem(ptr nonnull %call6, i64 1) nounwind
-  %call15 = call ptr @PyTuple_GetItem(ptr nonnull %call6, i64 2) nounwind
-  %ob_type16 = getelementptr inbounds i8, ptr %call13, i64 8
-  %15 = load ptr, ptr %ob_type16, align 8
-  %cmp17 = icmp eq ptr %15, @PyCFunction_Type
+item.exit132:
+  %22 = load i64, ptr @tuple_items_offset, align 8
+  %23 = getelementptr i8, ptr %retval.0.i, i64 %22
+  %retval.0.i108 = load ptr, ptr %23, align 8
+  %add.ptr.i116 = getelementptr i8, ptr %23, i64 8
+  %retval.0.i118 = load ptr, ptr %add.ptr.i116, align 8
+  %add.ptr.i126 = getelementptr i8, ptr %23, i64 16
+  %retval.0.i128 = load ptr, ptr %add.ptr.i126, align 8
+  %ob_type16 = getelementptr inbounds i8, ptr %retval.0.i108, i64 8
+  %24 = load ptr, ptr %ob_type16, align 8
+  %cmp17 = icmp eq ptr %24, @PyCFunction_Type
   br i1 %cmp17, label %land.lhs.true18, label %if.end26
 
 land.lhs.true18:
-  %call19 = call ptr @PyCFunction_GetFunction(ptr nonnull %call13) nounwind
+  %call19 = call ptr @PyCFunction_GetFunction(ptr nonnull %retval.0.i108) nounwind
   %cmp20 = icmp eq ptr %call19, @launch
   br i1 %cmp20, label %if.then21, label %if.end26
 
 if.then21:
-  %call22 = call ptr @PyCFunction_GetSelf(ptr nonnull %call13) nounwind
-  %call23 = call fastcc zeroext i1 @pack_launch(ptr nonnull %list, ptr %call22, ptr %call14, ptr %call15)
+  %call22 = call ptr @PyCFunction_GetSelf(ptr nonnull %retval.0.i108) nounwind
+  %call23 = call fastcc zeroext i1 @pack_launch(ptr nonnull %list, ptr %call22, ptr %retval.0.i118, ptr %retval.0.i128)
   br label %cleanup42
 
 if.end26:
-  %tobool104 = phi i1 [ true, %land.lhs.true18 ], [ true, %if.then12 ], [ false, %cond.end ], [ false, %for.body ]
-  %call7.0 = phi ptr [ %call13, %land.lhs.true18 ], [ %call13, %if.then12 ], [ null, %cond.end ], [ null, %for.body ]
-  %views.0 = phi ptr [ %call14, %land.lhs.true18 ], [ %call14, %if.then12 ], [ null, %cond.end ], [ null, %for.body ]
-  %scalars.0 = phi ptr [ %call15, %land.lhs.true18 ], [ %call15, %if.then12 ], [ null, %cond.end ], [ null, %for.body ]
+  %tobool135 = phi i1 [ true, %land.lhs.true18 ], [ true, %item.exit132 ], [ false, %cond.end ], [ false, %for.body ]
+  %call7.0 = phi ptr [ %retval.0.i108, %land.lhs.true18 ], [ %retval.0.i108, %item.exit132 ], [ null, %cond.end ], [ null, %for.body ]
+  %views.0 = phi ptr [ %retval.0.i118, %land.lhs.true18 ], [ %retval.0.i118, %item.exit132 ], [ null, %cond.end ], [ null, %for.body ]
+  %scalars.0 = phi ptr [ %retval.0.i128, %land.lhs.true18 ], [ %retval.0.i128, %item.exit132 ], [ null, %cond.end ], [ null, %for.body ]
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %done) nounwind
   store i64 0, ptr %done, align 8
-  %16 = load i64, ptr %size, align 8
-  %cmp27 = icmp eq i64 %16, 0
+  %25 = load i64, ptr %size, align 8
+  %cmp27 = icmp eq i64 %25, 0
   br i1 %cmp27, label %lor.end, label %lor.rhs
 
 lor.rhs:
@@ -437,11 +458,11 @@ lor.rhs:
   br label %lor.end
 
 lor.end:
-  %17 = phi i64 [ 0, %if.end26 ], [ %.pre, %lor.rhs ]
-  %18 = phi i1 [ true, %if.end26 ], [ %cmp29, %lor.rhs ]
+  %26 = phi i64 [ 0, %if.end26 ], [ %.pre, %lor.rhs ]
+  %27 = phi i1 [ true, %if.end26 ], [ %cmp29, %lor.rhs ]
   store i64 0, ptr %size, align 8
-  %add = add i64 %17, %finished.0108
-  %or.cond = and i1 %tobool104, %18
+  %add = add i64 %26, %finished.0140
+  %or.cond = and i1 %tobool135, %27
   br i1 %or.cond, label %if.then35, label %if.end40
 
 if.then35:
@@ -453,22 +474,22 @@ if.then35:
   br label %if.end40
 
 if.end40:
-  %ok.1 = phi i1 [ %cmp37, %if.then35 ], [ %18, %lor.end ]
+  %ok.1 = phi i1 [ %cmp37, %if.then35 ], [ %27, %lor.end ]
   %finished.1 = phi i64 [ %add39, %if.then35 ], [ %add, %lor.end ]
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %done) nounwind
   br label %cleanup42
 
 cleanup42:
-  %ok.3 = phi i1 [ %14, %pack_clear.exit ], [ %call23, %if.then21 ], [ %ok.1, %if.end40 ]
-  %finished.3 = phi i64 [ %finished.0108, %pack_clear.exit ], [ %finished.0108, %if.then21 ], [ %finished.1, %if.end40 ]
-  %19 = freeze i1 %ok.3
-  %inc = add i64 %n.0106, 1
-  %cmp4 = icmp sle i64 %inc, %call
-  %20 = select i1 %19, i1 %cmp4, i1 false
-  br i1 %20, label %for.body, label %for.cond.cleanup.loopexit
+  %ok.3 = phi i1 [ %21, %pack_clear.exit ], [ %call23, %if.then21 ], [ %ok.1, %if.end40 ]
+  %finished.3 = phi i64 [ %finished.0140, %pack_clear.exit ], [ %finished.0140, %if.then21 ], [ %finished.1, %if.end40 ]
+  %28 = freeze i1 %ok.3
+  %inc = add i64 %n.0137, 1
+  %cmp4 = icmp sle i64 %inc, %4
+  %29 = select i1 %28, i1 %cmp4, i1 false
+  br i1 %29, label %for.body, label %for.cond.cleanup.loopexit
 
 cond.true54:
-  %call55 = call ptr @PyLong_FromLongLong(i64 %call) nounwind
+  %call55 = call ptr @PyLong_FromLongLong(i64 %4) nounwind
   br label %cond.end57
 
 cond.end57:
@@ -562,71 +583,94 @@ cond.end23:
 
 declare void @llvm.memset.p0.i64(ptr nocapture writeonly, i8, i64, i1 immarg) nounwind
 
-define internal fastcc noundef zeroext i1 @pack_launch(ptr nocapture %list, ptr %header, ptr %views, ptr %scalars) unnamed_addr noinline nounwind {
+define internal fastcc noundef zeroext i1 @pack_launch(ptr nocapture %list, ptr %header, ptr readonly %views, ptr %scalars) unnamed_addr noinline nounwind {
 entry:
   %size = getelementptr inbounds i8, ptr %list, i64 8
   %0 = load i64, ptr %size, align 8
-  %tobool.not = icmp eq ptr %views, null
-  br i1 %tobool.not, label %land.end.thread45, label %cond.end
+  %call = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr %header)
+  %tobool = icmp ne ptr %views, null
+  br i1 %tobool, label %land.lhs.true, label %if.end.thread
 
-land.end.thread45:
-  %call147 = tail call fastcc zeroext i1 @pack_bytes(ptr nonnull %list, ptr %header)
-  br i1 %call147, label %lor.lhs.false, label %cleanup
-
-cond.end:
-  %call = tail call i64 @PySequence_Size(ptr nonnull %views) nounwind
-  %cmp = icmp sgt i64 %call, -1
-  br i1 %cmp, label %land.end, label %cleanup
-
-land.end:
-  %call1 = tail call fastcc zeroext i1 @pack_bytes(ptr nonnull %list, ptr %header)
-  %cmp341 = icmp ne i64 %call, 0
-  %1 = and i1 %call1, %cmp341
-  br i1 %1, label %for.body, label %for.cond.cleanup
-
-for.cond.cleanup:
-  %is_packed.0.in.lcssa = phi i1 [ %call1, %land.end ], [ %call12, %cond.end10 ]
-  br i1 %is_packed.0.in.lcssa, label %lor.lhs.false, label %cleanup
-
-for.body:
-  %n.042 = phi i64 [ %inc, %cond.end10 ], [ 0, %land.end ]
-  %call5 = tail call ptr @PySequence_GetItem(ptr nonnull %views, i64 %n.042) nounwind
-  %tobool6.not = icmp eq ptr %call5, null
-  br i1 %tobool6.not, label %cond.end10, label %cond.true7
-
-cond.true7:
-  %2 = load ptr, ptr @descriptor_name, align 8
-  %call8 = tail call ptr @PyObject_GetAttr(ptr nonnull %call5, ptr %2) nounwind
-  br label %cond.end10
-
-cond.end10:
-  %cond11 = phi ptr [ %call8, %cond.true7 ], [ null, %for.body ]
-  %call12 = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr %cond11)
-  tail call void @Py_DecRef(ptr %cond11) nounwind
-  tail call void @Py_DecRef(ptr %call5) nounwind
-  %inc = add nuw nsw i64 %n.042, 1
-  %cmp3 = icmp slt i64 %inc, %call
-  %3 = select i1 %call12, i1 %cmp3, i1 false
-  br i1 %3, label %for.body, label %for.cond.cleanup
-
-lor.lhs.false:
-  %tobool15.not = icmp eq ptr %scalars, null
-  br i1 %tobool15.not, label %if.end, label %land.lhs.true
+if.end.thread:
+  br i1 %call, label %lor.lhs.false, label %cleanup
 
 land.lhs.true:
-  %call16 = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr nonnull %scalars)
-  br i1 %call16, label %if.end, label %cleanup
+  %ob_type = getelementptr inbounds i8, ptr %views, i64 8
+  %1 = load ptr, ptr %ob_type, align 8
+  %cmp.not = icmp eq ptr %1, @PyTuple_Type
+  %cmp3.not = icmp eq ptr %1, @PyList_Type
+  %or.cond36 = or i1 %cmp.not, %cmp3.not
+  br i1 %or.cond36, label %if.end, label %if.then
+
+if.then:
+  %2 = load ptr, ptr @PyExc_TypeError, align 8
+  tail call void @PyErr_SetString(ptr %2, ptr nonnull @.str.3) nounwind
+  br label %cleanup
 
 if.end:
-  %4 = load i64, ptr %size, align 8
-  %sub = sub i64 %4, %0
-  %5 = load ptr, ptr %list, align 8
-  %add.ptr = getelementptr i8, ptr %5, i64 %0
-  store i64 %sub, ptr %add.ptr, align 8
+  %ob_size.i = getelementptr inbounds i8, ptr %views, i64 16
+  %or.cond37 = and i1 %tobool, %call
+  br i1 %or.cond37, label %land.rhs.lr.ph, label %for.cond.cleanup
+
+land.rhs.lr.ph:
+  %ob_type.i = getelementptr inbounds i8, ptr %views, i64 8
+  %add.ptr1.i = getelementptr i8, ptr %views, i64 24
+  br label %land.rhs
+
+land.rhs:
+  %n.039 = phi i64 [ 0, %land.rhs.lr.ph ], [ %inc, %item.exit ]
+  %3 = load i64, ptr %ob_size.i, align 8
+  %cmp7.not = icmp slt i64 %n.039, %3
+  br i1 %cmp7.not, label %for.body, label %lor.lhs.false
+
+for.cond.cleanup:
+  br i1 %call, label %lor.lhs.false, label %cleanup
+
+for.body:
+  %4 = load ptr, ptr %ob_type.i, align 8
+  %cmp.not.i = icmp eq ptr %4, @PyList_Type
+  br i1 %cmp.not.i, label %if.end.i, label %if.then.i
+
+if.then.i:
+  %5 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i = shl i64 %n.039, 3
+  %6 = getelementptr i8, ptr %views, i64 %5
+  %add.ptr.i = getelementptr i8, ptr %6, i64 %mul.i
+  br label %item.exit
+
+if.end.i:
+  %7 = load ptr, ptr %add.ptr1.i, align 8
+  %arrayidx.i = getelementptr ptr, ptr %7, i64 %n.039
+  br label %item.exit
+
+item.exit:
+  %retval.0.in.i = phi ptr [ %add.ptr.i, %if.then.i ], [ %arrayidx.i, %if.end.i ]
+  %retval.0.i = load ptr, ptr %retval.0.in.i, align 8
+  %8 = load i64, ptr @descriptor_offset, align 8
+  %add.ptr = getelementptr i8, ptr %retval.0.i, i64 %8
+  %9 = load ptr, ptr %add.ptr, align 8
+  %call9 = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr %9)
+  %inc = add nuw nsw i64 %n.039, 1
+  br i1 %call9, label %land.rhs, label %cleanup
+
+lor.lhs.false:
+  %tobool12.not = icmp eq ptr %scalars, null
+  br i1 %tobool12.not, label %if.end16, label %land.lhs.true13
+
+land.lhs.true13:
+  %call14 = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr nonnull %scalars)
+  br i1 %call14, label %if.end16, label %cleanup
+
+if.end16:
+  %10 = load i64, ptr %size, align 8
+  %sub = sub i64 %10, %0
+  %11 = load ptr, ptr %list, align 8
+  %add.ptr18 = getelementptr i8, ptr %11, i64 %0
+  store i64 %sub, ptr %add.ptr18, align 8
   br label %cleanup
 
 cleanup:
-  %retval.0 = phi i1 [ true, %if.end ], [ false, %land.lhs.true ], [ false, %for.cond.cleanup ], [ false, %land.end.thread45 ], [ false, %cond.end ]
+  %retval.0 = phi i1 [ false, %if.then ], [ true, %if.end16 ], [ false, %land.lhs.true13 ], [ false, %for.cond.cleanup ], [ false, %if.end.thread ], [ false, %item.exit ]
   ret i1 %retval.0
 }
 
@@ -713,7 +757,7 @@ if.end13:
 
 if.then15:
   %11 = load ptr, ptr @PyExc_MemoryError, align 8
-  call void @PyErr_SetString(ptr %11, ptr nonnull @.str.6) nounwind
+  call void @PyErr_SetString(ptr %11, ptr nonnull @.str.4) nounwind
   br label %cleanup18
 
 cleanup18:
@@ -726,19 +770,13 @@ declare void @free(ptr) local_unnamed_addr
 
 declare ptr @PyLong_FromLongLong(i64) local_unnamed_addr
 
-declare i64 @PySequence_Size(ptr) local_unnamed_addr
-
 define internal fastcc zeroext i1 @pack_bytes(ptr nocapture %list, ptr %bytes) unnamed_addr noinline nounwind {
 entry:
   %data = alloca ptr, align 8
   %size = alloca i64, align 8
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %data) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %size) nounwind
-  %tobool.not = icmp eq ptr %bytes, null
-  br i1 %tobool.not, label %land.end, label %land.lhs.true
-
-land.lhs.true:
-  %call = call i32 @PyBytes_AsStringAndSize(ptr nonnull %bytes, ptr nonnull %data, ptr nonnull %size) nounwind
+  %call = call i32 @PyBytes_AsStringAndSize(ptr %bytes, ptr nonnull %data, ptr nonnull %size) nounwind
   %cmp = icmp eq i32 %call, 0
   br i1 %cmp, label %land.rhs, label %land.end
 
@@ -754,15 +792,13 @@ lor.rhs.i:
   br label %land.end
 
 land.end:
-  %2 = phi i1 [ false, %land.lhs.true ], [ false, %entry ], [ true, %land.rhs ], [ %tobool.i, %lor.rhs.i ]
+  %2 = phi i1 [ false, %entry ], [ true, %land.rhs ], [ %tobool.i, %lor.rhs.i ]
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %size) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %data) nounwind
   ret i1 %2
 }
 
-declare ptr @PySequence_GetItem(ptr, i64) local_unnamed_addr
-
-declare ptr @PyObject_GetAttr(ptr, ptr) local_unnamed_addr
+declare void @PyErr_SetString(ptr, ptr) local_unnamed_addr
 
 declare i32 @PyBytes_AsStringAndSize(ptr, ptr, ptr) local_unnamed_addr
 
@@ -951,8 +987,6 @@ cleanup15:
 declare void @PyEval_RestoreThread(ptr) local_unnamed_addr
 
 declare void @PyErr_Restore(ptr, ptr, ptr) local_unnamed_addr
-
-declare void @PyErr_SetString(ptr, ptr) local_unnamed_addr
 
 declare ptr @PyObject_CallNoArgs(ptr) local_unnamed_addr
 
@@ -1335,7 +1369,7 @@ if.then:
 
 if.else:
   %call = tail call i32 @PyGILState_Ensure() nounwind
-  %call2 = tail call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %reporter, ptr nonnull @.str.7, i64 %site, i64 %words) nounwind
+  %call2 = tail call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %reporter, ptr nonnull @.str.5, i64 %site, i64 %words) nounwind
   %tobool.not = icmp eq ptr %call2, null
   br i1 %tobool.not, label %if.else4, label %if.then3
 
@@ -1640,12 +1674,6 @@ declare i32 @clock_gettime(i32, ptr) local_unnamed_addr
 
 declare i32 @PyErr_CheckSignals() local_unnamed_addr
 
-declare i64 @PyList_Size(ptr) local_unnamed_addr
-
-declare ptr @PyList_GetItem(ptr, i64) local_unnamed_addr
-
-declare ptr @PyTuple_GetItem(ptr, i64) local_unnamed_addr
-
 declare ptr @PyCFunction_GetFunction(ptr) local_unnamed_addr
 
 define internal ptr @launch(ptr %header, ptr nocapture readonly %arguments, i64 %0) nounwind {
@@ -1682,22 +1710,6 @@ worker_limit.exit:
 declare ptr @PyCFunction_GetSelf(ptr) local_unnamed_addr
 
 declare i32 @PyList_SetSlice(ptr, i64, i64, ptr) local_unnamed_addr
-
-define internal fastcc i64 @integer_attribute(ptr %object, ptr %name) unnamed_addr noinline nounwind {
-entry:
-  %call = tail call ptr @PyObject_GetAttr(ptr %object, ptr %name) nounwind
-  %tobool.not = icmp eq ptr %call, null
-  br i1 %tobool.not, label %cond.end, label %cond.true
-
-cond.true:
-  %call1 = tail call i64 @PyLong_AsLongLong(ptr nonnull %call) nounwind
-  br label %cond.end
-
-cond.end:
-  %cond = phi i64 [ %call1, %cond.true ], [ -1, %entry ]
-  tail call void @Py_DecRef(ptr %call) nounwind
-  ret i64 %cond
-}
 
 declare i32 @pthread_mutex_init(ptr, ptr) local_unnamed_addr
 

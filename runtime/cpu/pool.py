@@ -17,13 +17,15 @@ import operator
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from kerngrad.language.types import ScalarType
 from kerngrad.runtime import stacks
 from kerngrad.runtime.cpu import jit
+from kerngrad.runtime.cpu.slots import offset_of
 from kerngrad.runtime.isolation import isolated
+from kerngrad.runtime.memory import Buffer, View
 
 MAX_THREADS = 1024
 """`native/pool.h` has the same number."""
@@ -179,13 +181,6 @@ def _ir(name: str) -> str:
         return file.read()
 
 
-def _load_for_good(modules: Sequence[str], *symbols: str) -> jit.Library:
-    """Load a library and leak it: workers may be running in it until the very end of the process."""
-    library = jit.load_ir(modules, *symbols)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-    return library
-
-
 def launcher(function: int, workers: int, header: bytes, owner: object, stack: int = 0) -> Callable[..., int]:
     """A native `Call` that does as `run`, on the header, the views' descriptors and the scalars.
 
@@ -206,12 +201,15 @@ def _load() -> _Native:
     with jit.lock:
         if _native is None:
             names = "reset", "start", "method", "launcher", "collect", "move", "limit"
-            library = _load_for_good(modules(jit.host().triple), *(f"pool_{name}" for name in names))
+            library = jit.load_for_good(modules(jit.host().triple), *(f"pool_{name}" for name in names))
             at, python = {name: library.address(f"pool_{name}") for name in names}, ctypes.py_object
             reset = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(at["reset"])
             reset(threading.main_thread().ident)
             os.register_at_fork(after_in_child=lambda: reset(threading.get_ident()))
-            ctypes.PYFUNCTYPE(None, python, python)(at["start"])(num_threads, _stack_floor)
+            slots = (View, "descriptor"), (Buffer, "address"), (Buffer, "nbytes")
+            offsets = struct.pack("=4q", tuple.__basicsize__, *[offset_of(*each) for each in slots])
+            start = ctypes.PYFUNCTYPE(None, python, python, ctypes.c_char_p)(at["start"])
+            start(num_threads, _stack_floor, offsets)
             method = ctypes.PYFUNCTYPE(python, ctypes.c_int64)(at["method"])
             _native = _Native(
                 method(0),
@@ -233,7 +231,7 @@ def _stack_floor() -> int:
 @isolated
 def job_function(module: str, name: str) -> int:
     """The address of a job's function in one of the modules beside the pool, which is loaded on first use."""
-    return _load_for_good([_ir(module)], name).address(name)
+    return jit.load_for_good([_ir(module)], name).address(name)
 
 
 # A child is often given cores of its own.

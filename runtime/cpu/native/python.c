@@ -12,7 +12,9 @@ int64_t pool_limit;
 // These references are kept for the life of the process.
 static PyObject *get_limit;       // () -> the most workers that a launch may use
 static PyObject *get_stack_floor; // () -> the lowest address of the calling thread's stack
-static PyObject *descriptor_name, *address_name, *nbytes_name;
+
+// Where slots lie: that of a View, and those of a Buffer.
+static int64_t descriptor_offset, address_offset, nbytes_offset;
 
 static pthread_key_t stack_floor_key, collector_key;
 
@@ -77,42 +79,33 @@ NOINLINE
 static bool pack_bytes(JobList *list, PyObject *bytes) {
     char *data;
     Py_ssize_t size;
-    return bytes && PyBytes_AsStringAndSize(bytes, &data, &size) == 0 && pack(list, data, size);
+    return PyBytes_AsStringAndSize(bytes, &data, &size) == 0 && pack(list, data, size);
 }
 
 // Appends the PackedJob that is a header, then each view's descriptor, then the scalars, and sets its size.
 NOINLINE
 static bool pack_launch(JobList *list, PyObject *header, PyObject *views, PyObject *scalars) {
-    int64_t start = list->size, count = views ? PySequence_Size(views) : 0;
-    bool is_packed = count >= 0 && pack_bytes(list, header);
-    for (Py_ssize_t n = 0; is_packed && n < count; n++) {
-        PyObject *view = PySequence_GetItem(views, n);
-        PyObject *descriptor = view ? PyObject_GetAttr(view, descriptor_name) : NULL;
-        is_packed = pack_bytes(list, descriptor);
-        Py_DecRef(descriptor);
-        Py_DecRef(view);
+    int64_t start = list->size;
+    bool is_packed = pack_bytes(list, header);
+    if (views && views->ob_type != &PyTuple_Type && views->ob_type != &PyList_Type) {
+        PyErr_SetString(PyExc_TypeError, "a launch takes a tuple or a list of views");
+        return false;
     }
+    for (int64_t n = 0; is_packed && views && n < length(views); n++)
+        is_packed = pack_bytes(list, SLOT(item(views, n), descriptor_offset));
     if (!is_packed || (scalars && !pack_bytes(list, scalars)))
         return false;
     ((PackedJob *)(list->data + start))->size = list->size - start;
     return true;
 }
 
-NOINLINE
-static int64_t integer_attribute(PyObject *object, PyObject *name) {
-    PyObject *value = PyObject_GetAttr(object, name);
-    int64_t number = value ? PyLong_AsLongLong(value) : -1;
-    Py_DecRef(value);
-    return number;
-}
-
 // Appends the job that zeroes a Buffer.
 static bool pack_clear(JobList *list, PyObject *buffer) {
-    int64_t address = integer_attribute(buffer, address_name);
-    int64_t size = address < 0 ? -1 : integer_attribute(buffer, nbytes_name);
+    int64_t address = PyLong_AsLongLong(SLOT(buffer, address_offset));
+    int64_t size = PyLong_AsLongLong(SLOT(buffer, nbytes_offset));
     PackedJob job = {sizeof job + sizeof(MoveArguments), pool_move, max(size / MOVE_BYTES_PER_WORKER, 1), 0};
     MoveArguments move = {(char *)address, NULL, size};
-    return size >= 0 && pack(list, &job, sizeof job) && pack(list, &move, sizeof move);
+    return pack(list, &job, sizeof job) && pack(list, &move, sizeof move);
 }
 
 // The functions that Python calls
@@ -166,17 +159,17 @@ static PyObject *repeat(PyObject *, PyObject *const *arguments, Py_ssize_t) {
 static PyObject *drain(PyObject *, PyObject *const *arguments, Py_ssize_t) {
     PyObject *queue = arguments[0], *sink = arguments[1];
     JobList list = {};
-    int64_t count = PyList_Size(queue), finished = 0, limit = worker_limit();
+    int64_t count = length(queue), finished = 0, limit = worker_limit();
     bool ok = limit != 0;
     for (int64_t n = 0; ok && n <= count; n++) {
-        PyObject *item = n < count ? PyList_GetItem(queue, n) : NULL, *call = NULL;
-        if (item && item->ob_type != &PyTuple_Type) {
-            ok = pack_clear(&list, item);
+        PyObject *next = n < count ? item(queue, n) : NULL, *call = NULL;
+        if (next && next->ob_type != &PyTuple_Type) {
+            ok = pack_clear(&list, next);
             continue;
         }
         PyObject *views = NULL, *scalars = NULL;
-        if (item) {
-            call = PyTuple_GetItem(item, 0), views = PyTuple_GetItem(item, 1), scalars = PyTuple_GetItem(item, 2);
+        if (next) {
+            call = item(next, 0), views = item(next, 1), scalars = item(next, 2);
             if (call->ob_type == &PyCFunction_Type && PyCFunction_GetFunction(call) == launch) {
                 ok = pack_launch(&list, PyCFunction_GetSelf(call), views, scalars);
                 continue;
@@ -187,7 +180,7 @@ static PyObject *drain(PyObject *, PyObject *const *arguments, Py_ssize_t) {
         ok = list.size == 0 || run_or_raise(&list, 1, limit, &done) != 0;
         list.size = 0;
         finished += done;
-        if (ok && item) {
+        if (ok && next) {
             PyObject *result = PyObject_CallFunctionObjArgs(call, views, scalars, sink, NULL);
             finished += ok = result != NULL;
             Py_DecRef(result);
@@ -216,15 +209,16 @@ void pool_reset(pthread_t main_thread) {
     reset_pool();
 }
 
-// Called once, with the functions for `get_limit` and `get_stack_floor`.
-void pool_start(PyObject *limit_function, PyObject *stack_floor_function) {
+// Called once, with the functions for `get_limit` and `get_stack_floor`, and the four offsets.
+void pool_start(PyObject *limit_function, PyObject *stack_floor_function, const int64_t *offsets) {
     pthread_key_create(&stack_floor_key, NULL);
     pthread_key_create(&collector_key, NULL);
     Py_IncRef(get_limit = limit_function);
     Py_IncRef(get_stack_floor = stack_floor_function);
-    descriptor_name = PyUnicode_InternFromString("descriptor");
-    address_name = PyUnicode_InternFromString("address");
-    nbytes_name = PyUnicode_InternFromString("nbytes");
+    tuple_items_offset = offsets[0];
+    descriptor_offset = offsets[1];
+    address_offset = offsets[2];
+    nbytes_offset = offsets[3];
 }
 
 // Gives one of `methods`.

@@ -1,0 +1,55 @@
+"""Native code for the usual case of recording a launch, planning its node and queuing its adjoint.
+
+A tape of small launches would spend most of its time on that in Python. The C in `native/` works on the same
+objects as the Python does, and leaves anything unusual to that, so the Python is complete without it.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from kerngrad.autograd.adjoints import AdjointKey, BoundAdjoint, LaunchActivity
+from kerngrad.autograd.nodes import LaunchNode, Node
+from kerngrad.autograd.restored import SavedBuffer
+from kerngrad.jit.analysis.memo import AnalysisCache
+from kerngrad.jit.binding import BoundLaunch
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.variants import CallsByScalars
+from kerngrad.runtime.cpu import jit
+from kerngrad.runtime.cpu.slots import offset_of
+from kerngrad.runtime.executable import ErrorSink
+from kerngrad.runtime.isolation import isolated
+from kerngrad.runtime.memory import Buffer, View
+
+SHORTEST_TAPE = 32
+"""A tape with fewer launches is no reason to load the native code."""
+
+_CLASSES = (
+    *(Buffer, View, KernelLaunch, BoundLaunch, AnalysisCache, CallsByScalars),
+    *(LaunchActivity, AdjointKey, BoundAdjoint, LaunchNode, ErrorSink),
+)
+
+
+class FastPaths(NamedTuple):
+    """The native functions. Their sources say what they take."""
+
+    recorder: Callable[[tuple[object, ...]], Callable[..., bool]]
+    plan: Callable[[list[Node], set[Buffer], list[LaunchNode]], object]
+    sweep: Callable[..., int]
+
+
+def _offset_of(name: str, slot: str) -> int:
+    return offset_of(next(each for each in _CLASSES if each.__name__ == name), slot)
+
+
+@functools.cache
+@isolated
+def load() -> FastPaths:
+    """The native functions, which are loaded on first use."""
+    library = jit.load_for_good([Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")], "fast_paths")
+    python = ctypes.py_object
+    start = ctypes.PYFUNCTYPE(python, python, python, ctypes.c_int64)(library.address("fast_paths"))
+    classes = KernelLaunch, LaunchNode, SavedBuffer, CallsByScalars
+    return FastPaths(*start(_offset_of, classes, tuple.__basicsize__))
