@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kerngrad.arrays import operators
 from kerngrad.arrays.array import Array
 from kerngrad.language.types import DType
@@ -16,6 +19,8 @@ class Deferred(Protocol):
     dtype: DType
     shape: tuple[int, ...]
     device: Device
+    value: Any
+    """The one number that it gives, if that is known without a launch, and otherwise None."""
 
     def evaluate(self) -> Array:
         """An array of the expression's values, which is computed only once."""
@@ -40,6 +45,14 @@ class PendingArray(Array):
     def device(self) -> str:
         return self._deferred.device.name
 
+    def item(self) -> Any:
+        value = self._deferred.value
+        return Array.item(self) if value is None else value
+
+    def numpy(self) -> NDArray[Any]:
+        value, dtype = self._deferred.value, self._deferred.dtype
+        return Array.numpy(self) if value is None else np.array(value, dtype.numpy)
+
     def astype(self, dtype: Any) -> Array:
         result: Array | None = operators.expressions.cast(self, dtype)
         return Array.astype(self, dtype) if result is None else result
@@ -51,7 +64,6 @@ class PendingArray(Array):
 
 PendingArray.__name__ = PendingArray.__qualname__ = "Array"  # for Python's own error messages
 
-new_array = object.__new__
 set_deferred = vars(Array)["_deferred"].__set__
 _set_dtype, _set_shape, _set_views, _set_key, _set_base = (
     vars(Array)[name].__set__ for name in ("dtype", "shape", "views", "dispatch_key", "_base")

@@ -155,7 +155,11 @@ class _Builder:
         if isinstance(dtype := self.captures.trace.values[number], DType):
             scalars = [ir_type(leaf.scalar) for leaf in dtype.leaves for _ in np.ndindex(leaf.shape)]
             return from_scalars(dtype, iter(Block(arg_types=scalars).args))
-        return arrays.index(self.b, self._argument(number, step.name), [indices[n] for n in step.axes])
+        own = [indices[axis] for axis in step.axes]
+        if step.hull is not None:
+            shifts = zip(own, self._argument(number, "shift"), strict=True)
+            own = [operators.binary(self.b, ast.Add, index, shift) for index, shift in shifts]
+        return arrays.index(self.b, self._argument(step.hull or number, step.name), own)
 
     def _choose_precision(self, step: e.Step, terms: Sequence[Term]) -> None:
         """Set what `float` means in a step: f64 if an array among its inputs has that for a `float`."""

@@ -41,10 +41,15 @@ class Argument(Step):
 
 @dataclass(frozen=True)
 class Element(Step):
-    """The element of an array at the indices along some axes. In a query, its type stands for the array."""
+    """The element of an array at the indices along some axes. In a query, its type stands for the array.
+
+    Attributes:
+        hull: if given, the array is at this position of `v`, and the step's argument is added to the indices.
+    """
 
     name: str
     axes: tuple[int, ...]
+    hull: int | None = None
 
 
 @dataclass(frozen=True)

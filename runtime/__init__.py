@@ -10,6 +10,7 @@
     monitor         finds the derivatives that a block would lose to what it does not record
     determinism     the switch of deterministic mode
     deferred        the array expressions that are yet to be evaluated, and when they must be
+    scalars         single numbers in host memory, for arithmetic that needs no launch
     cache           compiled code on disk
     callsites       the user's line for an array expression; `profiling` and `tables` report times
     isolation       shields the compiler from its caller's `stacks` and floating-point environment (`fenv`)

@@ -34,9 +34,9 @@ def _is_ours(frame: Frame) -> bool:
     return frame.filename == GENERATED or frame.filename.startswith(_PACKAGE)
 
 
-def calling_position() -> Position:
-    """The innermost call from outside kerngrad. This function's caller must be inside."""
-    frame = sys._getframe(2)
+def calling_position(ours: int = 1) -> Position:
+    """The innermost call from outside kerngrad. At least `ours` of this function's callers are inside."""
+    frame = sys._getframe(ours + 1)
     while frame.f_globals.get("__name__", "").startswith("kerngrad.") and (outer := frame.f_back):
         frame = outer
     return frame.f_code, frame.f_lasti

@@ -6,7 +6,9 @@ code cache are those of any kernel, and no rule is repeated here.
     elementwise     operators, built-ins and `kg.map`; `reductions`, `products` and `gathering` have the rest
     operands        what may stand in an expression; `inference` gives the type of an operation on that
     fusion          defers operations, and decides what each launch computes and what it stores
+    folding         does arithmetic on 0-d arrays in Python, where nothing needs a launch
     launching       the DAG, and its launch; `broadcasting` lays its operands over the axes of that
+    stencils        shifted slices of one array, which a kernel takes as one
     host_calls      calls that Python makes of a `@kg.func` with rules, and `host_gradients` of `kg.grad`
 
 It may import `language`, `protocol`, `runtime`, `arrays` and `jit`.

@@ -1,5 +1,6 @@
 """Operators and functions, applied to each element."""
 
+import builtins
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
@@ -15,11 +16,11 @@ from kerngrad.language import intrinsics, types
 from kerngrad.language.function import func
 from kerngrad.language.library.declare import builtin
 from kerngrad.language.types import ScalarType
-from kerngrad.ops import fusion, products, reductions
+from kerngrad.ops import folding, fusion, products, reductions
 from kerngrad.ops.broadcasting import check_stretches
-from kerngrad.ops.fusion import STORE, defer, shape_of, term_of
+from kerngrad.ops.fusion import defer, shape_of, term_of
 from kerngrad.ops.inference import typing_of
-from kerngrad.ops.launching import Node, Operation, operation
+from kerngrad.ops.launching import STORE, Node, Operation, operation
 from kerngrad.ops.operands import (
     OPERANDS,
     as_matrices,
@@ -32,6 +33,8 @@ from kerngrad.ops.operands import (
 from kerngrad.protocol.expressions import Call, Item, Operator, TreeDef, Write
 from kerngrad.runtime import deferred
 from kerngrad.runtime.monitor import blocks
+from kerngrad.runtime.recorders import thread
+from kerngrad.runtime.scalars import is_unobserved
 
 _PLAIN = frozenset([Array, PendingArray, float])
 """The classes of the operands that an operator takes as they are."""
@@ -39,9 +42,13 @@ _PLAIN = frozenset([Array, PendingArray, float])
 
 def apply(untyped: Operation, operands: Sequence[Any]) -> Any:
     """The array of an operation's results on each element of its operands, or the tuples of such arrays."""
+    result = defer(untyped, operands)
+    return _launch(untyped, operands) if result is None else result
+
+
+def _launch(untyped: Operation, operands: Sequence[Any]) -> Any:
+    """`apply`, at once."""
     typing = typing_of(untyped, operands)
-    if typing.may_defer and (result := defer(typing, operands)) is not None:
-        return result
     device, shape = device_of(operands), shape_of(operands)
     if typing.writes:  # which may be to what an operand reads
         deferred.flush()
@@ -98,6 +105,8 @@ def unary(name: str, symbol: str, operand: Array) -> Any:
 
 def binary(name: str, symbol: str, left: Any, right: Any) -> Any:
     """A binary operator of `Array`, in its plain or its reflected form."""
+    if type(right) is int and holds_floats(left):
+        right = float(right)
     if type(left) not in _PLAIN or type(right) not in _PLAIN or symbol in ("**", "@"):
         if not (isinstance(left, OPERANDS) and isinstance(right, OPERANDS)):
             return NotImplemented
@@ -107,7 +116,10 @@ def binary(name: str, symbol: str, left: Any, right: Any) -> Any:
             return products.matrix_product(left, right, dtype)
         if _is_power(symbol, left, right):
             return apply(calling(name, 2), (_power, left, right))
-    return apply(_operator(name, symbol, 2), (left, right))
+    if thread.block is None and (result := folding.binary(symbol, left, right)) is not None:
+        return result
+    result = defer(untyped := _operator(name, symbol, 2), (left, right))  # `apply`, without a call's cost
+    return _launch(untyped, (left, right)) if result is None else result
 
 
 @builtin
@@ -118,6 +130,10 @@ def _power(left: Any, right: Any) -> Any:
 
 def in_place(name: str, symbol: str, left: Array, right: Any) -> Any:
     """An augmented assignment to an `Array`, such as `+=`."""
+    if type(right) is int and holds_floats(left):
+        right = float(right)
+    if not left.shape and folding.in_place(symbol, left, right):
+        return left
     if not isinstance(right, OPERANDS):
         return NotImplemented
     for view in left.views:
@@ -185,6 +201,8 @@ def store(target: Array, source: Array) -> bool:
     # To a block, a copy of constants may set a parameter's value, and it clears what monitors have marked.
     if blocks.open or source.dtype is not target.dtype or source.shape != target.shape:
         return False
+    if (value := source._deferred.value) is not None and is_unobserved():
+        return folding.store(target, value, source.dtype)
     (view,) = target.views
     if view.buffer.taint or source.device != view.buffer.device.name:
         return False
@@ -201,7 +219,7 @@ def store(target: Array, source: Array) -> bool:
 
 def call_builtin(function: Any, args: Sequence[Any], kwargs: dict[str, Any], found: Array) -> Any:
     """Apply a built-in that was called on the host with arrays or lists of them, of which one was `found`."""
-    is_plain = not kwargs and _PLAIN.issuperset([type(value) for value in args])
+    is_plain = not kwargs and _PLAIN.issuperset(builtins.map(type, args))
     if not is_plain:
         args = [_stacked(value, found.device) for value in args]
         kwargs = {name: _stacked(value, found.device) for name, value in kwargs.items()}

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import threading
 import weakref
 from collections import deque
@@ -21,16 +22,18 @@ from typing import Any
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.indexing import Shape
-from kerngrad.arrays.pending import PendingArray, fulfil, new_array, set_deferred
-from kerngrad.language.types import DType
+from kerngrad.arrays.pending import PendingArray, fulfil, set_deferred
+from kerngrad.language.captures import argument_key
+from kerngrad.language.types import DType, ScalarType, f64, host
 from kerngrad.language.values import TensorValue
 from kerngrad.ops.broadcasting import broadcast
-from kerngrad.ops.inference import Typing
-from kerngrad.ops.launching import Listing, Node, Space, operation
+from kerngrad.ops.inference import UNCHANGING, typing_of, typings
+from kerngrad.ops.launching import Listing, Node, Operation, Space, operation
 from kerngrad.ops.operands import device_of
-from kerngrad.protocol.expressions import Write
-from kerngrad.runtime import deferred, determinism
+from kerngrad.protocol.expressions import Call
+from kerngrad.runtime import deferred, determinism, scalars
 from kerngrad.runtime.callsites import Position, calling_position
+from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.deferred import pending
 from kerngrad.runtime.memory import Buffer, Device
 from kerngrad.runtime.monitor import blocks
@@ -49,7 +52,8 @@ _LARGE_BYTES = 1 << 20
 _MOST_RETAINED_BYTES = 64 << 20
 """How much memory that the user has dropped may be kept alive by pending arrays, beyond one buffer."""
 
-STORE = operation("store", Write(), ("result", "value"))
+_CONSTANT = operation("constant", Call((None,)), ("type", "value"))
+_is_computed, _forget, _new = operator.attrgetter("is_computed"), pending.discard, object.__new__
 
 
 class _State:
@@ -96,13 +100,14 @@ class Pending(Node):
         context: that in which it was written, until it is evaluated.
         first, last: the thread's `steps` at the start of its oldest operation, and at the end of its own.
         size, cost: upper bounds on those of the operations in its DAG.
+        value: the number that it holds, if `folding.py` has found that.
         is_read: whether another pending node has it as a term.
         is_computed: whether a launch has computed it.
     """
 
     __slots__ = (
         *("array", "context", "cost", "device", "dtype", "first"),
-        *("is_computed", "is_read", "last", "shape", "size"),
+        *("is_computed", "is_read", "last", "shape", "size", "value"),
     )
 
     array: weakref.ref[Array]
@@ -116,6 +121,7 @@ class Pending(Node):
     last: int
     shape: Shape
     size: int
+    value: float | None
 
     def evaluate(self) -> Array:
         with lock:
@@ -137,74 +143,102 @@ class Pending(Node):
 # Deferring
 
 
-def defer(typing: Typing, operands: Sequence[Any]) -> Array | None:
-    """The pending array of an operation that `may_defer`. None if its operands do not allow that."""
-    state, call = _thread.state, thread.opaque_call
-    if state.is_eager:
-        return None
-    context = state, thread.block, thread.no_grad, thread.base, call
+def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
+    """The pending array of an operation on each element of its operands, or None if it must be launched now.
+
+    Each operation passes here, so the usual case makes as few calls as it can.
+    """
+    state, block, call = _thread.state, thread.block, thread.opaque_call
+    context = state, block, thread.no_grad, thread.base, call
     is_watched = call is not None or (blocks.open and blocks.are_concerned(False))
-    if typing.check:
-        typing.check([None, *operands])
-    terms: list[Any] = []
+    key, terms = [untyped, host.float_type is f64], []
     shape, device, is_mixed = None, None, False
-    size, cost, first = typing.size, typing.cost, state.steps
+    size = cost = 0
+    first = state.steps
     with lock:
         for term in operands:
-            if type(term) is PendingArray and (node := term._deferred).context == context:
+            kind = type(term)
+            if kind is PendingArray and (node := term._deferred).context == context:
                 term, own, where, node.is_read = node, node.shape, node.device, True
                 size, cost = size + node.size, cost + node.cost
                 if node.first < first:
                     first = node.first
-            elif isinstance(term, Array):
+            elif kind is Array or kind is PendingArray:
                 buffer = term.views[0].buffer
                 if (buffer.foreign or buffer.taint or is_watched) and not _may_read_later(buffer):
                     return None
                 own, where, buffer.has_readers = term.shape, buffer.device, True
                 if buffer.nbytes >= _LARGE_BYTES and not blocks.open:
                     term = _retained(term, state)
-            else:
-                terms.append(TensorValue(term.dtype, term.data.copy()) if type(term) is TensorValue else term)
+            elif kind is float or isinstance(term, UNCHANGING):
+                key.append(kind if kind is float else (argument_key(term),))
+                terms.append(TensorValue(term.dtype, term.data.copy()) if kind is TensorValue else term)
                 continue
+            else:
+                return None
+            key.append(term.dtype.key)
             terms.append(term)
             if shape is None:
                 shape, device = own, where
             elif own != shape or where is not device:
                 is_mixed = True
-        if shape is None or device is None:
+        typing = typings.get(tuple(key)) or typing_of(untyped, operands)
+        if not typing.may_defer or device is None or state.is_eager:
             return None
+        if typing.check:
+            typing.check([None, *operands])
         if is_mixed:
             device, shape = device_of(operands), shape_of(operands)
             for term in terms:
                 if type(term) is Pending and not _may_inline(term, shape):
                     term.evaluate()
-        site, last = calling_position(), state.steps + typing.size
-        if size > last - first:  # The sum counts a node once for each use.
-            size = last - first
-        if size > _ENOUGH_STEPS and (size > _MOST_STEPS or _was_cut(state, site)):
-            state.cuts[id(site[0]), site[1]] = site
-            _evaluate_all(_alive(state))
-            size, cost, first = typing.size, typing.cost, state.steps
-        elif len(pending) >= _MOST_PENDING and not determinism.enabled:
+        if size > state.steps - first:  # The sum counts a node once for each use.
+            size = state.steps - first
+        if size >= _ENOUGH_STEPS and _cuts(state, size + typing.size):
+            size, cost, first = 0, 0, state.steps
+        node = _new(Pending)
+        node.operation, node.terms, node.result, node.value = typing.operation, terms, None, None
+        node.site = block and calling_position(3)  # Only an adjoint could fail.
+        node.dtype, node.shape, node.device = typing.dtypes[0], shape, device
+        node.size, node.cost, node.first = size + typing.size, cost + typing.cost, first
+        node.last = state.steps = state.steps + typing.size
+        return _publish(node, context)
+
+
+def constant(value: float, dtype: ScalarType) -> Array:
+    """A pending 0-d array on the CPU whose value is known. No recorder may be on the stack."""
+    state, node = _thread.state, _new(Pending)
+    node.operation, node.terms, node.result, node.value = _CONSTANT, (dtype, value), None, value
+    node.site, node.dtype, node.shape, node.device = None, dtype, (), CPU
+    node.size, node.cost, node.first = 1, 0, state.steps
+    node.last = state.steps = state.steps + 1
+    return _publish(node, (state, None, thread.no_grad, None, None))
+
+
+def _publish(node: Pending, context: Context) -> Array:
+    """Make the array of a new node."""
+    if len(pending) >= _MOST_PENDING and not determinism.enabled:
+        with lock:
             _evaluate_all(_alive()[: _MOST_PENDING // 2])
-        node = new_array(Pending)
-        node.operation, node.terms, node.result, node.site = typing.operation, terms, None, site
-        node.dtype, node.shape, node.device, node.context = typing.dtypes[0], shape, device, context
-        node.size, node.cost, node.first = size, cost, first
-        node.last = state.steps = last
-        node.is_read = node.is_computed = False
-        array = new_array(PendingArray)
-        set_deferred(array, node)
-        node.array = weakref.ref(array, pending.discard)
-        pending.add(node.array)
-        if determinism.enabled:
-            _limit_age(state, node)
+    node.context = context
+    node.is_read = node.is_computed = False
+    set_deferred(array := _new(PendingArray), node)
+    node.array = weakref.ref(array, _forget)
+    pending.add(node.array)
+    if determinism.enabled:
+        _limit_age(context[0], node)
     return array
 
 
-def _was_cut(state: _State, site: Position) -> bool:
-    """Whether to cut a DAG early. Not in deterministic mode, where a second run must round as the first."""
-    return (id(site[0]), site[1]) in state.cuts and not determinism.enabled
+def _cuts(state: _State, size: int) -> bool:
+    """Evaluate the thread's pending arrays if the present operation would make too large a DAG. Say if so."""
+    code, instruction = site = calling_position()
+    # In deterministic mode a second run must round as the first, so earlier cuts do not count.
+    if size <= _MOST_STEPS and (determinism.enabled or (id(code), instruction) not in state.cuts):
+        return False
+    state.cuts[id(code), instruction] = site
+    _evaluate_all(_alive(state))
+    return True
 
 
 def _limit_age(state: _State, newest: Pending) -> None:
@@ -284,9 +318,8 @@ def launch(name: str, writes: Sequence[Node], space: Space | Shape) -> None:
     with lock:
         for write in writes:
             listing.add(write)
-        if pending and (nodes := [each for each in listing.values if type(each) is Pending]):
-            # No other thread may write what these read until the launch has been made.
-            return _launch(f"fused_{name}", listing, space, nodes, ())
+        if listing.pending:  # No other thread may write what these read until the launch has been made.
+            return _launch(f"fused_{name}", listing, space, ())
     listing.launch(name, space)
 
 
@@ -300,30 +333,30 @@ def _evaluate(roots: Sequence[Pending]) -> None:
             return _evaluate(roots)
         finally:
             _thread.state, thread.block, thread.no_grad, thread.base, thread.opaque_call = present
-    listing = Listing()
+    if last.value is not None and len(roots) == 1:
+        result = allocate((), last.dtype, CPU, False)
+        scalars.store(result.views[0], last.value)
+        return last.settle(result)
+    listing, name = Listing(), last.operation.name
     for root in roots:
         if root not in listing.numbers:
             listing.add(root)
-    nodes, name = [each for each in listing.values if type(each) is Pending], last.operation.name
-    _launch(name if len(nodes) == 1 else f"fused_{name}", listing, last.shape, nodes, roots)
+    _launch(name if len(listing.pending) == 1 else f"fused_{name}", listing, last.shape, roots)
 
 
-def _launch(
-    name: str, listing: Listing, space: Space | Shape, nodes: list[Pending], roots: Sequence[Pending]
-) -> None:
-    """Launch a listing with these pending nodes. It stores the `roots`, and what is worth keeping."""
-    for node in nodes:
-        if node.is_computed:
-            roots = _to_store(nodes, roots, space if type(space) is Space else Space(space))
-            break
+def _launch(name: str, listing: Listing, space: Space | Shape, roots: Sequence[Pending]) -> None:
+    """Launch a listing that has pending nodes. It stores the `roots`, and what is worth keeping."""
+    nodes: list[Pending] = listing.pending
+    if True in map(_is_computed, nodes):
+        roots = _to_store(nodes, roots, space if type(space) is Space else Space(space))
     results = []
     for root in roots:
-        results.append(result := allocate(root.shape, root.dtype, root.device, False))
-        listing.add(Node(STORE, result, root))
+        results.append((root, result := allocate(root.shape, root.dtype, root.device, False)))
+        listing.add_store(result, root)
     listing.launch(name, space)
     for node in nodes:
-        node.is_computed = True
-    for root, result in zip(roots, results, strict=True):
+        node.is_computed = node.value is None
+    for root, result in results:
         root.settle(result)
 
 
@@ -361,10 +394,11 @@ def _pending_terms(node: Pending) -> list[Pending]:
 
 def _reachable(roots: Iterable[Pending], excluded: set[Pending]) -> set[Pending]:
     """Some nodes and the pending ones below them, as far as paths lead that avoid the `excluded`."""
-    found, work = set(roots), list(roots)
-    while work:
-        for term in _pending_terms(work.pop()):
-            if term not in found and term not in excluded:
+    work = list(roots)
+    found = set(work)
+    for node in work:
+        for term in node.terms:
+            if type(term) is Pending and term.result is None and term not in found and term not in excluded:
                 found.add(term)
                 work.append(term)
     return found
@@ -372,6 +406,8 @@ def _reachable(roots: Iterable[Pending], excluded: set[Pending]) -> set[Pending]
 
 def _evaluate_all(roots: Sequence[Pending]) -> None:
     """Evaluate some nodes, given oldest first. Those of one shape that share work get one launch."""
+    if len(roots) == 1:
+        return _evaluate(roots)
     groups: list[tuple[list[Pending], set[Pending]]] = []
     for root in roots:
         members, nodes = [root], _reachable([root], set())

@@ -11,8 +11,8 @@ from kerngrad.language.types import StructType
 from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.ops import fusion
 from kerngrad.ops.broadcasting import check_stretches
-from kerngrad.ops.fusion import STORE, term_of
-from kerngrad.ops.launching import Along, Node, Space, Whole, operation
+from kerngrad.ops.fusion import term_of
+from kerngrad.ops.launching import STORE, Along, Node, Space, Whole, operation
 from kerngrad.ops.operands import constant, copy_if_overlapping, device_of
 from kerngrad.protocol.expressions import Accumulate, Subscript, Write
 from kerngrad.runtime import deferred

@@ -24,7 +24,7 @@ _MOST_REMEMBERED = 4096
 _MOST_FUSED_OPS = 256
 """An operation of more ops takes long beside its loads and stores, so fusing would only slow compiling."""
 _OPS_PER_STEP = 16
-_UNCHANGING = (int, float, np.generic, TensorValue, Intrinsic, LibraryFunction, ScalarType, TensorType)
+UNCHANGING = (int, float, np.generic, TensorValue, Intrinsic, LibraryFunction, ScalarType, TensorType)
 """The operands that mean the same at a later launch. A `TensorValue` does once it is copied."""
 
 
@@ -33,7 +33,7 @@ class Typing(NamedTuple):
 
     Attributes:
         structure, dtypes: the tuples of its result, and the type of each leaf.
-        may_defer: whether nobody could tell when, or how often, it is computed.
+        may_defer: whether it may be computed later, or twice, if its operands stay the same.
         writes: whether it may write to an array.
         size: how many simple steps its code is worth, and `cost` how many additions its time.
         check: given None and then the operands, raises if a Python int does not fit.
@@ -49,8 +49,11 @@ class Typing(NamedTuple):
     check: Reader | None
 
 
-_typings: dict[tuple[object, ...], Typing] = {}
-"""The typings that follow from their keys alone. The others depend on captures, which `_trees` test."""
+typings: dict[tuple[object, ...], Typing] = {}
+"""The typings that follow from their keys alone. The others depend on captures, which `_trees` test.
+
+`fusion.defer` makes the same keys as `typing_of`.
+"""
 _trees: dict[tuple[object, ...], InferenceTree] = {}
 
 
@@ -64,7 +67,7 @@ def typing_of(untyped: Operation, operands: Sequence[Any]) -> Typing:
             parts.append(float)
         else:
             parts.append((argument_key(operand.array if type(operand) is Whole else operand),))
-    return _typings.get(key := tuple(parts)) or _infer(key, untyped, operands)
+    return typings.get(key := tuple(parts)) or _infer(key, untyped, operands)
 
 
 def _infer(key: tuple[object, ...], untyped: Operation, operands: Sequence[Any]) -> Typing:
@@ -79,7 +82,7 @@ def _infer(key: tuple[object, ...], untyped: Operation, operands: Sequence[Any])
     if (tree := _trees.get(key)) is None:
         if len(_trees) >= _MOST_REMEMBERED:
             _trees.clear()
-            _typings.clear()
+            typings.clear()
         tree = _trees[key] = inference_tree(values)
     try:
         found = tree.find(values)
@@ -88,7 +91,7 @@ def _infer(key: tuple[object, ...], untyped: Operation, operands: Sequence[Any])
     dtypes = tuple([_struct(each, values) if isinstance(each, str) else each for each in found.dtypes])
     # A struct's class may be defined again under the same key.
     is_fixed = len(values) == len(steps) + 1 and not any(isinstance(each, StructType) for each in dtypes)
-    may_defer = is_fixed and _is_fusible(found) and all(map(_is_unchanging, operands))
+    may_defer = is_fixed and _is_fusible(found)
     typing = Typing(
         operation(untyped.name, dataclasses.replace(untyped.step, wide=found.wide), untyped.names),
         found.structure,
@@ -100,18 +103,12 @@ def _infer(key: tuple[object, ...], untyped: Operation, operands: Sequence[Any])
         reader(", ".join(found.scalars)) if may_defer and any(isinstance(x, int) for x in operands) else None,
     )
     if is_fixed:
-        _typings[key] = typing
+        typings[key] = typing
     return typing
 
 
 def _is_fusible(inference: Inference) -> bool:
     return inference.is_pure and inference.structure is None and inference.ops <= _MOST_FUSED_OPS
-
-
-def _is_unchanging(operand: Any) -> bool:
-    if isinstance(operand, Array):
-        return not isinstance(operand.dtype, StructType)
-    return isinstance(operand, _UNCHANGING)
 
 
 def _struct(key: str, values: Sequence[Any]) -> StructType:

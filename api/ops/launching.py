@@ -21,11 +21,12 @@ from kerngrad.jit.expressions import dispatch_tree
 from kerngrad.jit.kernel import MAX_RANK
 from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError, Error
-from kerngrad.ops.broadcasting import OperandLayout, Strides, arrange, grid
-from kerngrad.protocol.expressions import GENERATED, Argument, Element, Expression, Step
+from kerngrad.ops.broadcasting import Axes, OperandLayout, Strides, arrange, grid
+from kerngrad.ops.stencils import Hull
+from kerngrad.protocol.expressions import GENERATED, Accumulate, Argument, Element, Expression, Step, Write
 from kerngrad.runtime.callsites import CallSite, Position
 from kerngrad.runtime.cpu.device import CPU
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.recorders import thread
 
 _MOST_PLANS = 4096
@@ -45,6 +46,7 @@ class Operation:
 
 
 operation = functools.cache(Operation)
+STORE = operation("store", Write(), ("result", "value"))
 
 
 class Node:
@@ -102,17 +104,22 @@ class Listing:
     """The terms of one launch, numbered from 1 in topological order.
 
     Attributes:
-        entries: for each node its operation and the numbers of its terms, and for any other term its type.
+        entries: for each node its operation and the numbers of its terms, and for any other term its type. An
+            array has its axes, its type, its geometry, and perhaps its `_distance` from an earlier one.
         values: the node, the array or the shared value that has each number.
         numbers: the number of each node, and of each array by its views.
+        pending: the nodes that are of a subclass of `Node`, in their order.
     """
 
-    __slots__ = ("entries", "numbers", "values")
+    __slots__ = ("_buffers", "entries", "numbers", "pending", "values")
 
     def __init__(self) -> None:
         self.entries: list[Any] = [None]
         self.values: list[Any] = [None]
         self.numbers: dict[object, int] = {}
+        self.pending: list[Any] = []
+        self._buffers: dict[Buffer, int] = {}
+        """The number of the first array on each buffer."""
 
     def add(self, node: Node) -> int:
         """Number a node after its terms, and give that number."""
@@ -125,14 +132,18 @@ class Listing:
                     continue
                 term = term.result
             if type(term) is float:
-                described: object = float
+                described: Any = float
             elif isinstance(term, Array):
                 if number := numbers.get(views := term.views):
                     entry.append(number)
                     continue
                 numbers[views] = len(values)
-                geometry = views[0].geometry if len(views) == 1 else tuple([v.geometry for v in views])
-                described = None, term.dispatch_key.text, geometry
+                if len(views) > 1:
+                    described = None, term.dispatch_key.text, tuple([view.geometry for view in views])
+                else:
+                    described = None, term.dispatch_key.text, views[0].geometry
+                    if (first := self._buffers.setdefault(views[0].buffer, len(values))) < len(values):
+                        described = (*described, *_distance(values[first].views[0], views[0], first))
             elif type(term) is Along:
                 axes, term = term.axes, term.array
                 described = axes, term.dispatch_key.text, tuple([view.geometry for view in term.views])
@@ -145,18 +156,25 @@ class Listing:
         number = numbers[node] = len(values)
         entries.append(tuple(entry))
         values.append(node)
+        if type(node) is not Node:
+            self.pending.append(node)
         return number
+
+    def add_store(self, result: Array, node: Node) -> None:
+        """Add the store of a node, which has been added, in a new array of numbers, vectors or matrices."""
+        described = None, result.dispatch_key.text, result.views[0].geometry
+        self.entries += described, (STORE, len(self.values), self.numbers[node])
+        self.values += result, None
 
     def launch(self, name: str, space: Space | Shape) -> None:
         """Run the kernel of what has been added. This uses the listing up."""
         entries, values = self.entries, self.values
         entries[0] = name, space
         try:
-            if (plan := _plans.get(key := tuple(entries))) is None:
-                if len(_plans) >= _MOST_PLANS:
-                    _plans.clear()
-                plan = _plans[key] = _Plan(name, space if type(space) is Space else Space(space), self)
-            else:
+            plan = _plans.get(tuple(entries)) or self._plan(name, space, with_hulls=True)
+            if not plan.prepare(values):
+                entries[0] += (False,)
+                plan = _plans.get(tuple(entries)) or self._plan(name, space, with_hulls=False)
                 plan.prepare(values)
             found = plan.specialization or plan.find(values)
             views, scalars = found.arguments(values)
@@ -174,6 +192,12 @@ class Listing:
             self._site().relocate(error)
             raise
 
+    def _plan(self, name: str, space: Space | Shape, with_hulls: bool) -> "_Plan":
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _Plan(name, space if type(space) is Space else Space(space), self, with_hulls)
+        return _plans.setdefault(tuple(self.entries), plan)
+
     def _site(self) -> CallSite:
         return CallSite([value.site if isinstance(value, Node) else None for value in self.values])
 
@@ -185,42 +209,69 @@ class _Plan:
         specialization: its code, once it is known that this depends on nothing but the entries.
     """
 
-    __slots__ = ("_expression", "_extents", "_tree", "_windows", "dim", "specialization")
+    __slots__ = (
+        "_checked",
+        "_expression",
+        "_extents",
+        "_hulls",
+        "_tree",
+        "_windows",
+        "dim",
+        "specialization",
+    )
 
-    def __init__(self, name: str, space: Space, listing: Listing) -> None:
-        """Plan a launch, and `prepare` its values."""
-        entries, values = listing.entries[1:], listing.values
-        layouts = tuple(map(_layout, entries, values[1:]))
+    def __init__(self, name: str, space: Space, listing: Listing, with_hulls: bool) -> None:
+        entries, values = listing.entries, listing.values
+        layouts = tuple(map(_layout, entries[1:], values[1:]))
         extents, axes, windows = arrange(layouts, space.shape, space.fixed)
         extents = space.threads or extents
+        divided = any(extent != 1 for extent in extents[:-MAX_RANK])
+        self._extents = tuple(map(np.int32, extents)) if divided else None
+        self._windows = {number: window for number, window in enumerate(windows, 1) if window}
+        self._hulls = _hulls(entries, values, axes, self._windows) if with_hulls else []
+        slots = {n: len(entries) + divided + k for k, hull in enumerate(self._hulls) for n in hull.shifts}
+        for number in slots:
+            self._windows.pop(number, None)
         names: dict[int, str] = {}
         for entry in filter(_is_node, reversed(entries)):
             names.update(zip(entry[1:], entry[0].names, strict=True))
         steps: list[Step] = []
-        for number, (entry, own) in enumerate(zip(entries, axes, strict=True), 1):
+        for number, (entry, own) in enumerate(zip(entries[1:], axes, strict=True), 1):
             if _is_node(entry):
                 steps.append(dataclasses.replace(entry[0].step, inputs=entry[1:]))
+            elif own is None:
+                steps.append(Argument(names[number]))
             else:
-                steps.append(Argument(names[number]) if own is None else Element(names[number], own))
-        divided = any(extent != 1 for extent in extents[:-MAX_RANK])
+                steps.append(Element(names[number], own, slots.get(number)))
         self._expression = Expression(name, tuple(steps), len(extents), divided)
-        self._extents = tuple(map(np.int32, extents)) if divided else None
-        self._windows = [(number, *window) for number, window in enumerate(windows, 1) if window]
+        self._checked = space.checked
+        self._tree: DispatchTree | None = None
         self.dim = grid(extents, MAX_RANK) or (1,)
         self.specialization: Specialization | None = None
-        self.prepare(values)
-        self._tree: DispatchTree = dispatch_tree(_without_nodes(values), len(self.dim), space.checked)
 
-    def prepare(self, values: list[Any]) -> None:
-        """Turn a listing's values into the list `v` of its launch."""
+    def prepare(self, values: list[Any]) -> bool:
+        """Turn a listing's values into the list `v` of its launch, unless a hull would leave its buffer."""
+        arrays = [hull.around(values[hull.first]) for hull in self._hulls] if self._hulls else ()
+        if arrays and any(array is None for array in arrays):
+            return False
         values[0] = self._expression
-        for number, shape, strides in self._windows:
-            values[number] = through(values[number], shape, strides)
+        if self._windows:
+            for number, (shape, strides) in self._windows.items():
+                values[number] = _through(values[number], shape, strides)
         if self._extents:
             values.append(self._extents)
+        if arrays:
+            values += arrays
+            for hull in self._hulls:
+                for number, shifts in hull.shifts.items():
+                    values[number] = shifts
+        return True
 
     def find(self, values: list[Any]) -> Specialization:
         """The code for a launch. What its captures give is appended to `values`."""
+        if self._tree is None:  # A node's class is of no concern to the code.
+            arguments = [None if isinstance(value, Node) else value for value in values]
+            self._tree = dispatch_tree(arguments, len(self.dim), self._checked)
         count = len(values)
         found = self._tree.find(values)
         if len(values) == count:
@@ -235,9 +286,31 @@ def _is_node(entry: Any) -> bool:
     return type(entry) is tuple and type(entry[0]) is Operation
 
 
-def _without_nodes(values: list[Any]) -> list[Any]:
-    """The values with None for each node, whose class is of no concern to the code."""
-    return [None if isinstance(value, Node) else value for value in values]
+def _distance(first: View, other: View, number: int) -> tuple[int, ...]:
+    """For a view that may be a shifted copy of the one with a number: that number, and the bytes between."""
+    is_near = first.geometry is other.geometry and first.start < other.stop and other.start < first.stop
+    return (number, other.offset - first.offset) if is_near else ()
+
+
+def _hulls(
+    entries: list[Any],
+    values: list[Any],
+    axes: Sequence[Axes | None],
+    windows: dict[int, tuple[Shape, Strides]],
+) -> list[Hull]:
+    """The hulls of the arrays that a listing only reads, and that are shifted copies of one another."""
+    targets = {x[1] for x in filter(_is_node, entries) if isinstance(x[0].step, Write | Accumulate)}
+    distances: dict[int, dict[int, int]] = {}
+    for number, entry in enumerate(entries):
+        if number and _layout(entry, values[number]) and len(entry) > 3:
+            first, distance = entry[3:]
+            if entries[first][1] == entry[1] and axes[number - 1] and targets.isdisjoint((first, number)):
+                distances.setdefault(first, {first: 0})[number] = distance
+    found = []
+    for first, members in distances.items():
+        array = _through(values[first], *windows[first]) if first in windows else values[first]
+        found.append(Hull.of(array.views[0], members))
+    return [hull for hull in found if hull is not None]
 
 
 def _layout(entry: Any, value: Any) -> OperandLayout | None:
@@ -246,7 +319,7 @@ def _layout(entry: Any, value: Any) -> OperandLayout | None:
     return value.shape, tuple([view.strides for view in value.views]), entry[0]
 
 
-def through(array: Array, shape: Shape, strides: Strides) -> Array:
+def _through(array: Array, shape: Shape, strides: Strides) -> Array:
     """A view of an array with another shape and other strides."""
     views = [
         View(view.buffer, view.offset, shape + view.shape[view.rank :], leaf, len(shape))

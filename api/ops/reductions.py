@@ -14,8 +14,8 @@ from kerngrad.language.library.declare import Numbers, builtin
 from kerngrad.language.types import DType, StructType, TensorType
 from kerngrad.ops import fusion
 from kerngrad.ops.broadcasting import Axes
-from kerngrad.ops.fusion import STORE, term_of
-from kerngrad.ops.launching import Along, Node, Space, Whole, operation
+from kerngrad.ops.fusion import term_of
+from kerngrad.ops.launching import STORE, Along, Node, Space, Whole, operation
 from kerngrad.ops.operands import device_of
 from kerngrad.protocol.expressions import Accumulate, Call, Fold, Operator, Subscript
 

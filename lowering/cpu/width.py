@@ -7,7 +7,7 @@ shared by more threads. That pays until the registers run out, or lanes stand id
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import walk
-from kerngrad.dialects.types import info, is_float
+from kerngrad.dialects.types import f32, info, is_float
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.uniformity import varying
 
@@ -61,6 +61,11 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
     is_heavy = arithmetic > _OPS_PER_ACCESS * accesses
     # Polynomials wait on their own results. Only on AVX2 has it been measured that four registers pay.
     if broad and register == 8 and is_heavy and not trips and work <= _FORMULA and is_single:
+        return register * 4
+    # In a stencil's adjoint, each addition loads part of what the last has stored, and so waits for that.
+    in_place = [op for op, _ in counted if type(op) is machine.AddToOp and op.inputs[1].type is f32]
+    is_stencil = sum(op.address in varies for op in in_place) > 1 and len(counted) <= _SHORT
+    if broad and register == 8 and is_stencil and not trips and is_single:
         return register * 4
     short = (register < _WIDE or long_rows) and not trips and len(counted) <= _SHORT
     return register * 2 if short or is_heavy else register

@@ -40,6 +40,21 @@ kernel.func @formula(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel
   kernel.yield
 }
 
+// So does the adjoint of a stencil, whose additions overlap.
+// CHECK-LABEL: @stencil
+// CHECK-SAME:  lanes = 16
+// AVX2:        @stencil{{.*}} lanes = 32
+kernel.func @stencil(%x: !kernel.array<f32[?], [4]>, %v: f32) attributes {stage = #kernel.stage<addressed>} {
+  %one = kernel.constant 1 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  %next = kernel.add %i, %one : i32
+  %here = kernel.address %x[%i] : i64
+  %there = kernel.address %x[%next] : i64
+  machine.add_to %here, %v
+  machine.add_to %there, %v
+  kernel.yield
+}
+
 // CHECK-LABEL: @streams_in_a_loop
 // CHECK-SAME:  lanes = 8
 kernel.func @streams_in_a_loop(%x: !kernel.array<f32[?], [4]>, %n: i32) attributes {stage = #kernel.stage<addressed>} {

@@ -1,5 +1,7 @@
 """Deferred and fused array expressions: how few launches they take, and that nothing else shows."""
 
+import itertools
+import operator
 import pickle
 import threading
 import weakref
@@ -53,7 +55,7 @@ def test_a_reduction_computes_its_chain_and_stores_no_named_intermediate(rng, la
     a, total = rng.randn(50), kg.zeros((), kg.f64)
     total += loss(kg, constant(a), constant(1.5))
     kg.synchronize()
-    assert written(launches) == [1, 1, 1]
+    assert written(launches) in ([1, 1], [1, 1, 1])  # The CPU needs no launch for single numbers.
     assert_close(total, loss(np, a, 1.5), 1e-13)
     check_program(lambda *xs: loss(kg, *xs), lambda *xs: loss(np, *xs), [a[:6], np.array(1.5)])
 
@@ -104,7 +106,7 @@ def test_a_long_loop_repeats_a_few_kernels(launches):
             energy = energy + x * x
         return energy
 
-    assert simulate(constant(1.0), constant(0.0)).item() == simulate(1.0, 0.0)
+    assert simulate(constant([1.0]), constant([0.0])).item() == simulate(1.0, 0.0)
     assert len(launches) < 300 and len(set(launches)) <= 4
 
 
@@ -119,7 +121,46 @@ def test_pending_arrays_keep_little_dropped_memory_alive():
     assert [row.numpy()[0] for row in rows] == [2 * n for n in range(12)]
 
 
+def test_shifted_slices_of_one_array_are_one_argument(rng, launches):
+    def laplacian(u):
+        return u[1:-1, :-2] + u[:-2, 1:-1] * u[2:, 1:-1] + u[1:-1, 2:] - 4.0 * u[1:-1, 1:-1]
+
+    def wrapped(u):  # Its hull would start before the array does.
+        flat = u.reshape(-1)
+        return flat[:15].reshape(3, 5)[:, :4] * flat[4:19].reshape(3, 5)[:, :4]
+
+    for program, arrays in [(laplacian, 2), (wrapped, 3)]:
+        launches.clear()
+        check_program(program, program, [rng.randn(4, 5)])
+        assert len(launches[0].interface.names) == arrays
+
+
 # What each step means
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_arithmetic_on_single_numbers_takes_no_launch_and_rounds_as_numpy_does(dtype, rng, launches):
+    numbers = [*rng.randn(6), 0.0, -0.0, 1e-40, 3e38, np.inf, np.nan]
+    for a, b in itertools.product(map(dtype, numbers), repeat=2):
+        for name in ("add", "sub", "mul", "lt", "ne") + ("truediv",) * bool(a and b):
+            function, x = getattr(operator, name), kg.array(a, dtype)
+            with np.errstate(all="ignore"):
+                expected = function(a, b), function(dtype(0.1), a), function(a * b, dtype(3))
+            found = function(x, kg.array(b, dtype)), function(0.1, x), function(x * float(b), 3)
+            np.testing.assert_array_equal([each.numpy() for each in found], expected, strict=True)
+    total, half = kg.zeros((), dtype), kg.array(0.5, dtype)
+    before = kg.ones(2, dtype) * total
+    total += half * half
+    half.assign(total - 1.0)
+    assert len(launches) == 1 and (before.numpy().tolist(), total.item(), half.item()) == (
+        [0, 0],
+        0.25,
+        -0.75,
+    )
+    assert (half / 0.0).item() == -np.inf and (kg.ones(2, dtype) * (half + 1.0)).numpy().tolist() == [
+        0.25
+    ] * 2
 
 
 def test_no_product_is_fused_with_a_sum_of_a_later_step(rng):

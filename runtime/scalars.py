@@ -1,0 +1,32 @@
+"""Single numbers in host memory, which the host loads and stores itself when no command would be seen."""
+
+import ctypes
+from typing import Any
+
+from kerngrad.runtime import fenv, profiling
+from kerngrad.runtime.memory import View
+from kerngrad.runtime.monitor import blocks
+from kerngrad.runtime.recorders import thread
+
+_AT: dict[str, Any] = {
+    "f32": ctypes.c_float.from_address,
+    "f64": ctypes.c_double.from_address,
+    "bool": ctypes.c_bool.from_address,
+}
+
+
+def is_unobserved() -> bool:
+    """Whether Python's arithmetic can stand for a launch: nothing would see that, and both round alike."""
+    return not (blocks.open or thread.block or thread.base or profiling.running) and fenv.is_default()
+
+
+def load(view: View) -> Any:
+    """The float or the boolean in a 0-d view on the CPU."""
+    buffer = view.buffer
+    return _AT[buffer.scalar.name](buffer.address + view.offset).value
+
+
+def store(view: View, number: float) -> None:
+    """Store a number in such a view, whose buffer is writable and has no hooks and no pending readers."""
+    buffer = view.buffer
+    _AT[buffer.scalar.name](buffer.address + view.offset).value = number
