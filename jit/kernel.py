@@ -198,6 +198,12 @@ def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> Non
             launcher.launch(found.program, grid, views, scalars, kernel._check_races)
 
 
+def resolve(kernel: Kernel, rank: int, *args: Any) -> tuple[Program[Any], bytes]:
+    """The program and the packed scalars that a launch with `rank` axes would have. Nothing runs."""
+    found = kernel._specialization(values := [kernel._function, *args], rank)
+    return found.program, found.arguments(values)[1]
+
+
 def load_kernel(
     function: Function, precision: types.ScalarType | None, bounds_check: bool, checks: bool | str
 ) -> Kernel:

@@ -3,7 +3,8 @@
 The frontend evaluates an operation as it would in a kernel's source. So types, derivatives, devices and the
 code cache are those of any kernel, and no rule is repeated here.
 
-    elementwise     operators, built-ins and `kg.map`; `reductions`, `products` and `gathering` have the rest
+    elementwise     operators, built-ins and `kg.map`; `reductions` and `gathering` have the rest
+    products        `@` of arrays of numbers, whose values and derivatives `gemm` computes
     operands        what may stand in an expression; `inference` gives the type of an operation on that
     fusion          defers operations, and decides what each launch computes and what it stores
     folding         does arithmetic on 0-d arrays in Python, where nothing needs a launch

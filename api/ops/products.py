@@ -1,15 +1,48 @@
-"""`@` between arrays of numbers."""
+"""`@` between arrays of numbers.
+
+To recorders it is the launch of a plain kernel with a thread for each element of the result. The compiler
+analyses that kernel, and can add a batch axis to it. But what runs for it, its adjoint and its tangents
+are the matrix products of `gemm.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from kerngrad.arrays.array import Array, allocate
-from kerngrad.arrays.indexing import check_extents
+from kerngrad.arrays.indexing import Shape, check_extents
+from kerngrad.jit import launcher
+from kerngrad.jit.kernel import kernel, resolve
+from kerngrad.jit.program import Program
+from kerngrad.jit.variants import CompiledVariant
+from kerngrad.language.function import LibraryFunction
+from kerngrad.language.intrinsics import tid
 from kerngrad.language.types import DType
-from kerngrad.ops import fusion
 from kerngrad.ops.broadcasting import broadcast
-from kerngrad.ops.launching import Along, Node, operation
-from kerngrad.protocol.expressions import Operator, Write
+from kerngrad.ops.gemm import Product, multiply
+from kerngrad.protocol.code import ExtraArray, Role
+from kerngrad.protocol.requests import Adjoint, Derivation, Detached, Primal, Variant, WithTangents
+from kerngrad.protocol.summaries import Aliasing
+from kerngrad.runtime.callsites import CallSite
+from kerngrad.runtime.executable import Call
+from kerngrad.runtime.memory import MAX_EXTENT, Device, View
+from kerngrad.runtime.recorders import thread
 
-_ADD = operation("matmul", Write("+"), ("total", "term"))
-_MULTIPLY = operation("matmul", Operator("*"), ("left", "right"))
+T = TypeVar("T")
+
+
+@kernel(bounds_check=False)
+@LibraryFunction
+def matmul(result: Any, left: Any, right: Any) -> None:
+    batch, i, j = tid()
+    total = result.dtype(0)
+    for k in range(left.shape[2]):
+        total += left[batch, i, k] * right[batch, k, j]
+    result[batch, i, j] = total
 
 
 def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
@@ -18,18 +51,155 @@ def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
     if not left.shape or not right.shape or left.shape[-1] != right.shape[-1 - len(columns)]:
         raise ValueError(f"the shapes do not match for `@`: {left.shape} and {right.shape}")
     batch = broadcast((left.shape[:-2], right.shape[:-2]))
-    check_extents(batch + rows + columns)
-    total = allocate(batch + rows + columns, dtype, left.views[0].buffer.device, zero=True)
-    # With the columns last, `right` and `total` are both read along their rows.
-    shape = (*batch, *rows, left.shape[-1], *columns)
-    inner = len(batch) + len(rows)
-    batches = range(len(batch) - len(right.shape[:-2]), len(batch))
-    term = Node(
-        _MULTIPLY,
-        Along(left, range(inner + 1 - len(left.shape), inner + 1)),
-        Along(right, [*batches, *range(inner, len(shape))]),
+    check_extents(shape := batch + rows + columns)
+    left, right = [x if x.dtype is dtype else x.astype(dtype) for x in (left, right)]
+    result = allocate(shape, dtype, left.views[0].buffer.device, zero=False)
+    if 0 in shape:
+        return result
+    first = _stack(left if rows else left[None], batch)
+    second = _stack(right if columns else right[:, None], batch)
+    count, height, _ = first.shape
+    if (
+        not second.strides[0]
+        and first.strides[0] == height * first.strides[1]
+        and count * height <= MAX_EXTENT
+    ):
+        first, second = (
+            _window(first, 1, count * height),
+            _window(second, 1, second.shape[1]),
+        )  # one tall matrix
+    dim, size = (*first.shape[:2], second.shape[2]), result.views[0].buffer.scalar.numpy.itemsize
+    views = (
+        View(result.views[0].buffer, 0, dim, (dim[1] * dim[2] * size, dim[2] * size, size), 3),
+        first,
+        second,
     )
-    fusion.launch(
-        "matmul", [Node(_ADD, Along(total, [n for n in range(len(shape)) if n != inner]), term)], shape
-    )
-    return total
+    if (program := _programs.get(key := tuple([view.layout for view in views]))) is None:
+        defined, _ = resolve(matmul, 3, *[Array(dtype, (view,)) for view in views])
+        program = _programs[key] = _SumsOfProducts(defined, {0: [_Term(1, 2, False)]}, frozenset())
+    with CallSite() if thread.block else contextlib.nullcontext():
+        launcher.launch(program, dim, views, b"", False)
+    return result
+
+
+def _stack(matrices: Array, batch: Shape) -> View:
+    """Matrices that broadcast to a batch, along one axis. They are copied if no stride steps through them."""
+    (view,) = matrices.views
+    padding = len(batch) + 2 - view.rank
+    strides = [0] * padding + [step if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)]
+    stride, count = 0, 1
+    for extent, step in zip(batch[::-1], strides[: len(batch)][::-1], strict=True):
+        if extent > 1 and count > 1 and step != stride * count:
+            dense = allocate(batch + view.shape[-2:], matrices.dtype, view.buffer.device, zero=False)
+            dense.assign(matrices)
+            return _stack(dense, batch)
+        stride, count = step if count == 1 and extent > 1 else stride, count * extent
+    if count > MAX_EXTENT:
+        raise ValueError(f"`@` takes at most {MAX_EXTENT} matrices, not {math.prod(batch)}")
+    return View(view.buffer, view.offset, (count, *view.shape[-2:]), (stride, *view.strides[-2:]), 3)
+
+
+def _window(stack: View, count: int, rows: int) -> View:
+    return View(stack.buffer, stack.offset, (count, rows, stack.shape[2]), stack.strides, 3)
+
+
+class _Term(NamedTuple):
+    """The product of two of a launch's arrays. If it is a derivative, a zero beats an infinity in it."""
+
+    left: int
+    right: int
+    is_derivative: bool
+
+
+class _SumsOfProducts(Program[Any]):
+    """A kernel that stores a sum of matrix products in each of some new arrays. Its tangent is another.
+
+    Args:
+        sums: the terms of each array that it writes, by position.
+        constants: the arrays through which no derivative passes.
+    """
+
+    def __init__(
+        self, program: Program[Any], sums: Mapping[int, Sequence[_Term]], constants: frozenset[int]
+    ) -> None:
+        super().__init__(program.key, program.interface, program._text, program.info)
+        self._sums, self._constants = sums, constants
+        self._substitutes: dict[object, Any] = {}
+
+    def executable(self, device: Device, variant: Variant) -> CompiledVariant:
+        if (found := self._substitutes.get((device, variant))) is None:
+            if type(variant) is Primal:
+                found = _Products((), self._values())
+            elif type(variant) is Adjoint and not variant.check_nan:
+                extras = super().executable(device, variant).extras
+                found = _Products(extras, self._cotangents(self._positions(extras), variant))
+            else:
+                return super().executable(device, variant)
+            found = self._substitutes.setdefault((device, variant), found)
+        return found
+
+    def derive(self, derivation: Derivation[T]) -> Program[T]:
+        if (found := self._substitutes.get(derivation)) is None:
+            found = super().derive(derivation)
+            if type(derivation) is Detached:
+                found = _SumsOfProducts(found, self._sums, self._constants.union(derivation.positions))
+            elif type(derivation) is WithTangents:
+                tangents = self._positions(found.info.extras)
+                found = _SumsOfProducts(
+                    found, {**self._sums, **self._tangents(tangents, derivation.aliasing)}, self._constants
+                )
+            found = self._substitutes.setdefault(derivation, found)
+        return found
+
+    def _positions(self, extras: Sequence[ExtraArray]) -> dict[int, int]:
+        """For each array that has a shadow or a tangent, the position of that."""
+        assert all(extra.role in (Role.SHADOW, Role.TANGENT) for extra in extras)
+        return {extra.source: n for n, extra in enumerate(extras, len(self.interface.names))}
+
+    def _terms(self, target: int, aliasing: Aliasing | None) -> list[_Term]:
+        """The terms of an array as the compiler has them. Of equal views, as in `x @ x`, it has the first."""
+        first = aliasing.must_alias if aliasing else range(len(self.interface.names))
+        return [x._replace(left=first[x.left], right=first[x.right]) for x in self._sums.get(target, ())]
+
+    def _values(self) -> list[Product]:
+        return [
+            Product(target, term.left, term.right, adds=n > 0, strong_zeros=term.is_derivative)
+            for target, terms in self._sums.items()
+            for n, term in enumerate(terms)
+        ]
+
+    def _tangents(self, tangents: Mapping[int, int], aliasing: Aliasing | None) -> dict[int, list[_Term]]:
+        """The product rule. A tangent that gets no term is new, like its array, and so is zero already."""
+        active, sums = tangents.keys() - self._constants, dict[int, list[_Term]]()
+        for target in filter(tangents.__contains__, self._sums):
+            terms = sums[tangents[target]] = []
+            for left, right, _ in self._terms(target, aliasing):
+                terms += [_Term(tangents[left], right, True)] if left in active else []
+                terms += [_Term(left, tangents[right], True)] if right in active else []
+        return sums
+
+    def _cotangents(self, shadows: Mapping[int, int], adjoint: Adjoint) -> list[Product]:
+        """The products of the adjoint. The shadows of new arrays end with it, so it does not zero them."""
+        active, products = shadows.keys() - self._constants, []
+        for target in filter(shadows.__contains__, adjoint.seeded):
+            for left, right, _ in self._terms(target, adjoint.aliasing):
+                if left in active:
+                    products.append(Product(shadows[left], shadows[target], right, True, True, (False, True)))
+                if right in active:
+                    products.append(Product(shadows[right], left, shadows[target], True, True, (True, False)))
+        return products
+
+
+class _Products(CompiledVariant):
+    """A variant that runs as some matrix products."""
+
+    def __init__(self, extras: Sequence[ExtraArray], products: Sequence[Product]) -> None:
+        self.extras = extras
+        self._call = functools.partial(multiply, products)
+
+    def bind(self, dim: Shape, views: Sequence[View], scalars: bytes) -> Call:
+        return self._call
+
+
+_programs: dict[tuple[object, ...], _SumsOfProducts] = {}
+"""The program for the layouts of the result and the operands."""
