@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from kerngrad.compiler.codegen import cpu_of, generate
 from kerngrad.compiler.interfaces import kernel_in
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects.locations import frames
 from kerngrad.lowering import arrays, pipelines, reports
 from kerngrad.lowering.cpu import codegen, features, partial_sums
 from kerngrad.lowering.llvm.emit import emit
@@ -37,9 +38,14 @@ def remarks_on(module: ModuleOp, target: Target, assumptions: Assumptions) -> li
     """What lowering does with each access and each check."""
     _check_architecture(target)
     _specialize(module, assumptions)
-    is_gpu = target.kind != "cpu"
+    is_gpu, func = target.kind != "cpu", kernel_in(module)
+    in_order = [
+        Remark(place[-1], "threads", "in order, since the kernel may also read or store what this adds to")
+        for op in cost.atomic_sums(func)
+        if is_gpu and target.deterministic and not func.sequential and (place := frames(op.location))
+    ]
     pipelines.run("cuda-threads" if is_gpu else f"cpu-threads{{{_cpu_options(target, assumptions)}}}", module)
-    return [Remark(*each) for each in remarks(kernel_in(module), is_gpu)]
+    return [Remark(*each) for each in remarks(func, is_gpu)] + in_order
 
 
 def _check_architecture(target: Target) -> None:

@@ -38,7 +38,7 @@ def explain(
     variant, chosen = _variant(program, views, mode, disjoint), _target(target)
     signature = program.get_uncached(requests.SignatureOf(variant, chosen))
     views = [*views, *workspace.placeholders(views, signature.extras)]
-    assumptions, _ = AssumptionChecker(signature, determinism.enabled)(dim, views, scalars)
+    assumptions, _ = AssumptionChecker(signature, determinism.enabled, chosen.colors)(dim, views, scalars)
 
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}
     for frame, subject, what in program.get_uncached(requests.RemarksOn(variant, chosen, assumptions)):

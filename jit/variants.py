@@ -97,8 +97,9 @@ class CompiledVariant:
 
     @cached_property
     def _deterministic_checker(self) -> AssumptionChecker:
-        # A GPU adds to a colored array with atomics.
-        return AssumptionChecker(self._signature, deterministic=True, colors=self._target.kind == "cpu")
+        return AssumptionChecker(
+            self._signature, deterministic=True, colors=self._target._replace(deterministic=True).colors
+        )
 
     def _deterministic_version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """The version for exactly this launch. No other will do, since each rounds sums in its own way."""

@@ -36,6 +36,11 @@ class Target(NamedTuple):
     deterministic: bool = False
     """Whether the results must have the same bits in every run, however the threads are scheduled."""
 
+    @property
+    def colors(self) -> bool:
+        """Whether the code may assume that an array is colored. On a GPU that leads to atomics of floats."""
+        return self.kind == "cpu" or not self.deterministic
+
 
 class Role(StrEnum):
     """What an extra array is for."""

@@ -111,6 +111,22 @@ def test_a_sum_that_the_kernel_reads_runs_in_order_and_stays_accurate():
     assert_allclose(seen.numpy() - 2.0**21, 0.1 * np.arange(400), atol=0.5)
 
 
+def test_a_sum_beside_stores_to_its_array_runs_in_order_and_explain_says_so():
+    @kg.kernel
+    def fold(x):
+        i = kg.tid()
+        x[3] += x[i + 10]
+        x[i % 3] += x[i + 10]
+        x[i + 10] = 0.0
+
+    x, index = kg.arange(310.0), kg.zeros(4, int)
+    assert "also read or store" in fold.explain(x, dim=300, target="sm_90")
+    assert "in order" not in scatter.explain(index, kg.ones(4), x, dim=4, target="sm_90")
+    fold[300](x)
+    terms = np.arange(10.0, 310.0)
+    assert x.numpy()[:4].tolist() == [*(n + terms[n::3].sum() for n in range(3)), 3 + terms.sum()]
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize("shape, strides", [((1, 4), (0, 8)), ((37, 4), (8, 8)), ((37, 4), (8, 0))])
 def test_the_device_sums_into_an_overlapping_view_without_atomics(rng, shape, strides):
