@@ -143,8 +143,9 @@ class NestedTapeRecorder(TapeRecorder):
 
     def dual(self, view: View) -> Buffer | None:
         dual = super().dual(view)
-        for each in self.chain() if dual and self.carries(view.buffer) else ():
-            if isinstance(each, TangentRecorder) and each.duals.get(view.buffer) is dual:
+        if dual is not None and self.carries(view.buffer):
+            forward = [each for each in self.chain() if isinstance(each, TangentRecorder)]
+            if any(each.duals.get(view.buffer) is dual for each in forward):
                 self.monitor.lose(dual, _OUTER_DUAL)
         return dual
 

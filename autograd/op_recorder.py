@@ -19,7 +19,7 @@ from kerngrad.autograd.traces import Input, Replay
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import Frame, GradientError, calling_frame
 from kerngrad.protocol.summaries import Bindings
-from kerngrad.runtime import recorders, untracked
+from kerngrad.runtime import deferred, recorders, untracked
 from kerngrad.runtime.commands import Alloc, Command, Copy, Export, Fill, Readback, Rebind
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.recorders import BaseRecorder, BlockRecorder
@@ -140,9 +140,19 @@ class OpRecorder(BlockRecorder):
         """Trace `eval`, which is given `copies`. The `live` ones become the trace's first inputs."""
         self._own.update(copies)
         self._inputs += [self._declare(buffer) for buffer in live]
-        with recorders.recorded_by(self), recorders.stacked(_Observer(self)):
+        with self._tracing():
             yield
         self._eval_host_read, self._host_read = self._host_read, None
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """Trace a method. Fusion would move its launches past a host read, or bypass a result's array."""
+        with (
+            recorders.recorded_by(self, no_grad=False),
+            recorders.stacked(_Observer(self)),
+            deferred.eagerly(),
+        ):
+            yield
 
     def note_output(self, view: View, value: View) -> None:
         """Make a result of `eval` the next input, since it owes its derivative to the rules."""
@@ -159,7 +169,7 @@ class OpRecorder(BlockRecorder):
         self, rule: Callable[[], list[Buffer]], arguments: Sequence[Buffer]
     ) -> tuple[Replay, Frame | None]:
         """A rule as a function of its arguments, inputs and outputs, and where it read any on the host."""
-        with self.undoing(), recorders.recorded_by(self, no_grad=False), recorders.stacked(_Observer(self)):
+        with self.undoing(), self._tracing():
             declared = [self._declare(buffer) for buffer in arguments]
             results = rule()
             for result in results:

@@ -6,6 +6,7 @@ evaluated before anything changes a buffer that it reads, and before its thread 
 """
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from kerngrad.runtime.commands import Command
@@ -23,6 +24,9 @@ class Evaluator(Protocol):
 
     def evaluate_thread(self) -> None:
         """Evaluate the pending arrays that this thread has made."""
+
+    def eagerly(self) -> AbstractContextManager[None]:
+        """A context in which this thread defers nothing."""
 
 
 _evaluator: Evaluator
@@ -48,6 +52,11 @@ def before_command(command: Command) -> None:
     """`before_change`, for all that a command writes."""
     for view in command.writes:
         before_change(view.buffer)
+
+
+def eagerly() -> AbstractContextManager[None]:
+    """A context in which each of this thread's expressions is a launch of its own, made at its line."""
+    return _evaluator.eagerly()
 
 
 def flush() -> None:

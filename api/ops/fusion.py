@@ -450,4 +450,6 @@ def evaluate_thread() -> None:
             _evaluate_all(_alive(state))
 
 
-deferred.install(SimpleNamespace(evaluate_readers=evaluate_readers, evaluate_thread=evaluate_thread))
+deferred.install(
+    SimpleNamespace(evaluate_readers=evaluate_readers, evaluate_thread=evaluate_thread, eagerly=eagerly)
+)

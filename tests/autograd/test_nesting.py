@@ -10,6 +10,7 @@ from conftest import heavy
 from differences import assert_close, constant, doubles, integers, marked_line, parameter
 
 import kerngrad as kg
+from kerngrad.runtime.cpu.device import CPU
 
 X = np.array([0.5, -1.5, 2.0])
 ONES = np.ones(3)
@@ -238,6 +239,11 @@ def test_hvp_nests_on_either_side(outer):
     assert_close(kg.hvp(lambda x: total(slope(x)), [parameter(X)], [ONES])[0], 24 * X)
 
 
+@pytest.mark.parametrize("mode", ["tape", "forward"])
+def test_a_jacobian_of_a_function_with_a_block_of_its_own(mode):
+    assert kg.gradcheck(derivative(fourth, mode), inputs=[parameter(X)])
+
+
 # ---- backward inside a block ----
 
 
@@ -420,6 +426,26 @@ def test_each_replay_has_the_winners_and_the_tickets_of_the_recorded_run(outer, 
     counts = np.round(slopes[0].numpy() / (3 * values**2))  # how many of the three each thread has won
     assert counts.sum() == 3 and counts[who.item()] and counts[np.argmin(abs(values**3 - y.numpy()[0]))]
     assert_close(curvature, 6 * values * counts)
+
+
+@pytest.mark.cpu_only
+def test_checkpointed_tapes_free_the_intermediates_of_their_replays(monkeypatch):
+    device, allocate, alive, counts = type(CPU), type(CPU).allocate, weakref.WeakSet(), []
+
+    def counting(*arguments):
+        alive.add(buffer := allocate(*arguments))
+        counts.append(sum(each.owner is not None for each in alive))
+        return buffer
+
+    def power(x):
+        y = x
+        for _ in range(399):
+            y = times(y, x)
+        return y
+
+    monkeypatch.setattr(device, "allocate", counting)
+    assert_close(derivative(derivative(power, "checkpoint"), "checkpoint")(parameter(ONES)), 400 * 399 * ONES)
+    assert max(counts) < 200  # Plain tapes have three for each launch.
 
 
 def test_an_inner_tape_keeps_no_intermediate_alive():
@@ -706,6 +732,20 @@ def test_a_rule_may_apply_its_own_op(outer):
 
     assert_close(second(f, outer), 6 / X**4)
     assert_close(second(derivative(f, "tape"), outer), -24 / X**5)
+
+
+def test_what_eval_computes_from_a_result_owes_its_derivative_to_the_rule():
+    class Floor(kg.CustomOp):
+        def eval(self, x):
+            y = kg.floor(x)
+            self.slope = y * 2.0
+            x.numpy()
+            return y
+
+        def vjp(self, g):
+            return times(g, self.slope)
+
+    assert_close(second(Floor.apply, "tape"), 4 * np.floor(X))
 
 
 def test_a_rule_may_reverse_a_tape_that_eval_recorded():
