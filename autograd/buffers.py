@@ -26,6 +26,13 @@ def copy(target: View, source: View) -> None:
         source.buffer.suspended = suspended
 
 
+def keep(array: Array) -> Array:
+    """Keep a checkpointed tape from freeing an array whose views will outlive it, and return the array."""
+    for view in array.views:
+        view.buffer.user = None
+    return array
+
+
 def clone(buffer: Buffer) -> Buffer:
     """A copy of a buffer, onto which its views map."""
     result = tracked.allocate_like(buffer, zero=False)

@@ -13,6 +13,7 @@ from kerngrad.arrays import conversions, hostdata
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
+from kerngrad.autograd import buffers
 from kerngrad.autograd.duals import InnerDuals, PublishDuals, WithdrawDuals
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
@@ -110,7 +111,7 @@ def set_tangents(recorder: TangentRecorder, parameters: Sequence[Array], seeds: 
 
 def seeds_for(parameters: Sequence[Array], given: Any, name: str) -> list[Array]:
     """A copy of each seed, laid out as its parameter's elements are."""
-    seeds = [zeros_like(parameter) for parameter in parameters]
+    seeds = [buffers.keep(zeros_like(parameter)) for parameter in parameters]
     if given is None:
         first = float_views(seeds[0])[0].buffer
         tracked.fill(first.flat(0, min(first.nbytes, first.scalar.numpy.itemsize)), np.ones(()))

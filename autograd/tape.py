@@ -313,7 +313,7 @@ def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
     for array, data in pairs:
         if not isinstance(array, Array) or not float_views(array):
             raise TypeError(f"only a kg.Array that holds floats can have a seed, not {describe(array)}")
-        seed = allocate(array.shape, array.dtype, array.views[0].buffer.device, zero=False)
+        seed = buffers.keep(allocate(array.shape, array.dtype, array.views[0].buffer.device, zero=False))
         try:
             seed.assign(data)
         except (TypeError, ValueError) as error:

@@ -227,7 +227,7 @@ def test_a_tape_refuses_the_duals_of_the_block_around_it():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.parametrize("outer", OUTER)
 def test_hvp_nests_on_either_side(outer):
     def energy(x):
         square_in_place[3](x)
@@ -351,7 +351,7 @@ def test_blocks_that_end_out_of_order_leave_none_open():
 
 
 @pytest.mark.parametrize("outer", OUTER)
-def test_arrays_may_be_overwritten_during_and_after_the_inner_block(outer):
+def test_arrays_may_be_overwritten_during_and_after_the_inner_block(outer, device):
     def f(x):
         c, w, data = constant(X), times(x, x), ONES.copy()
         with kg.Tape() as tape:
@@ -359,7 +359,9 @@ def test_arrays_may_be_overwritten_during_and_after_the_inner_block(outer):
             loss = total(times(times(times(y, y), c), w))  # y^2 c w
             c[1:] = 3.0
             w[:1].assign(x[:1])
-            add_up[3](times(times(times(y, c), w), kg.asarray(data)), loss)  # y c' w'
+            add_up[3](
+                times(times(times(y, c), w), kg.asarray(data) if device == "cpu" else constant(data)), loss
+            )  # y c' w'
             data[:] = 7.0
         for array in c, w, y:
             array.fill(np.nan)
