@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import kerngrad as kg
+from kerngrad.autograd import fast_paths
 from kerngrad.runtime.cpu import executable, partition
 from programs import oracle
 from programs.script import IMPORTS, Script
@@ -97,7 +98,9 @@ def _execute(script: Script) -> dict[str, Any]:
     path = Path(_folder().name, "program.py")  # The compiler reads a kernel's source from its file.
     path.write_text(IMPORTS + script.text(), encoding="utf-8")
     linecache.clearcache()
-    names = runpy.run_path(str(path))
+    # Few tapes here are long enough for the native code, so half of the scripts use it from the start.
+    with mock.patch.object(fast_paths, "SHORTEST_TAPE", len(script.body) % 2 * fast_paths.SHORTEST_TAPE):
+        names = runpy.run_path(str(path))
     kg.synchronize()
     return names
 

@@ -7,6 +7,7 @@ _PRELUDE = '''
 real = kg.f{bits}
 vec3 = kg.vector(3, real)
 observed = []
+graphs = []
 
 def data(seed, *shape):
     return np.random.RandomState(seed).uniform(-1, 1, shape).astype(np.float32).astype(np.float{bits})
@@ -19,7 +20,17 @@ def permutation(seed, *shape):
 
 def follow(array):
     """Show the oracle which of the colliding writes won."""
-    observed.append(array.numpy())
+    observed.append(kg.detach(array) if graphs else array.numpy())
+
+def replayed(changes):
+    """Go through a loop's body twice: in a graph's block, and as a replay after some arrays have changed."""
+    graphs.append(kg.Graph())
+    with graphs[0]:
+        yield
+    observed[:] = [each.numpy() for each in observed] + observed
+    for array, values in changes.items():
+        array.assign(values)
+    graphs[0].replay()
 
 def witness(threads):
     """An array that shows the oracle what each thread's atomics returned: how many, and then each."""

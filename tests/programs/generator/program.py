@@ -49,6 +49,12 @@ class Program(NamedTuple):
             lines = [f"for _ in range({self.rounds}):", *indented(lines)]
         return self._script([*self.parameters, *self.others, *lines], self.bits)
 
+    def graph(self) -> Script:
+        """A tape with its `backward`, which is replayed once the parameters have other values."""
+        lines = [*self._taped(), *self.after, backward(self.seeds, self.after)]
+        lines = [f"for _ in replayed({_dictionary(self.direction)}):", *indented(lines)]
+        return self._script([*self.parameters, *self.others, *lines], self.bits)
+
     def forward(self) -> Script:
         """Every dual, and the dot-product identity: `gap` is 0 if collisions go the same way twice."""
         setup, (arrays, data) = self.parameters + self.others, self._direction()
@@ -94,6 +100,7 @@ MODES = {
     "reverse": Program.reverse,
     "forward": Program.forward,
     "hvp": Program.hvp,
+    "graph": Program.graph,
     "nested": Program.nested,
     "deterministic": Program.deterministic,
 }

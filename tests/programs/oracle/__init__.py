@@ -41,6 +41,7 @@ def expect(
         "follow": partial(host.follow, pending),
         "witness": partial(host.witness, pending),
         "inner": host.inner,
+        "replayed": host.replayed,
         "like": like,
         "nested_hvp": lambda function, inputs, vectors, *blocks: modes.hvp(function, inputs, vectors),
     }

@@ -94,6 +94,13 @@ def follow(observed: Iterator[NDArray[Any]] | None, array: Array) -> None:
             cell.value = cell.value.winner(value)
 
 
+def replayed(changes: Mapping[Array, Any]) -> Iterator[None]:
+    yield
+    for array, values in changes.items():
+        array.assign(values)
+    yield
+
+
 def witness(observed: Iterator[NDArray[Any]] | None, threads: int) -> Array:
     zeros = allocate((threads, 32), "int")
     result = kernels.Witness(zeros.cells, "int", zeros.storage)
