@@ -2,7 +2,7 @@
 ;   autograd/native/record.c
 ;   autograd/native/backward.c
 ;   autograd/native/module.c
-; Checksum of the sources and of the IR: 311e27ef0a70ef56c4188aa8dbc23c36511de80725e3cf63f14715929fc7047b
+; Checksum of the sources and of the IR: 0d23bb967a7470ef8ba7717f33042e0efc606de51cff12e4e29fd6c4b71f43e3
 
 %struct.anon = type { ptr, ptr, ptr }
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
@@ -1300,7 +1300,7 @@ entry:
   %3 = load ptr, ptr %arrayidx2, align 8
   %4 = load i64, ptr @tuple_items_offset, align 8
   %5 = getelementptr i8, ptr %tape, i64 %4
-  %add.ptr = getelementptr i8, ptr %5, i64 80
+  %add.ptr = getelementptr i8, ptr %5, i64 88
   %6 = load ptr, ptr %add.ptr, align 8
   %7 = load ptr, ptr @base_name, align 8
   %call = tail call ptr @PyObject_GetAttr(ptr %6, ptr %7) nounwind
@@ -1536,7 +1536,7 @@ land.lhs.true.i79:
 land.lhs.true4.i:
   %54 = load i64, ptr @tuple_items_offset, align 8
   %55 = getelementptr i8, ptr %tape, i64 %54
-  %add.ptr5.i81 = getelementptr i8, ptr %55, i64 88
+  %add.ptr5.i81 = getelementptr i8, ptr %55, i64 96
   %56 = load ptr, ptr %add.ptr5.i81, align 8
   %57 = load ptr, ptr @site_name, align 8
   %call6.i = tail call ptr @PyObject_GetAttr(ptr %56, ptr %57) nounwind
@@ -1729,25 +1729,25 @@ land.rhs20.lr.ph.i:
   %ob_type.i66.i = getelementptr inbounds i8, ptr %51, i64 8
   %add.ptr1.i74.i = getelementptr i8, ptr %51, i64 24
   %94 = load i64, ptr %ob_size.i.i86, align 8
-  %cmp22.not.i141 = icmp sgt i64 %94, 0
-  br i1 %cmp22.not.i141, label %for.body.i88, label %land.rhs
+  %cmp22.not.i140 = icmp sgt i64 %94, 0
+  br i1 %cmp22.not.i140, label %for.body.i88, label %land.rhs
 
 for.body.i88:
-  %n.093.i142 = phi i64 [ %n.093.be.i, %land.rhs20.backedge.i ], [ 0, %land.rhs20.lr.ph.i ]
+  %n.093.i141 = phi i64 [ %n.093.be.i, %land.rhs20.backedge.i ], [ 0, %land.rhs20.lr.ph.i ]
   %95 = load ptr, ptr %ob_type.i.i, align 8
   %cmp.not.i62.i = icmp eq ptr %95, @PyList_Type
   br i1 %cmp.not.i62.i, label %if.end.i.i, label %if.then.i.i
 
 if.then.i.i:
   %96 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i = shl i64 %n.093.i142, 3
+  %mul.i.i = shl i64 %n.093.i141, 3
   %97 = getelementptr i8, ptr %spans.0, i64 %96
   %add.ptr.i63.i = getelementptr i8, ptr %97, i64 %mul.i.i
   br label %item.exit.i
 
 if.end.i.i:
   %98 = load ptr, ptr %add.ptr1.i64.i, align 8
-  %arrayidx.i65.i = getelementptr ptr, ptr %98, i64 %n.093.i142
+  %arrayidx.i65.i = getelementptr ptr, ptr %98, i64 %n.093.i141
   br label %item.exit.i
 
 item.exit.i:
@@ -1883,181 +1883,211 @@ if.end64.i.i:
   br i1 %ok.0.in.i.i, label %land.rhs20.backedge.i, label %if.then32
 
 land.rhs20.backedge.i:
-  %n.093.be.i = add nuw nsw i64 %n.093.i142, 1
+  %n.093.be.i = add nuw nsw i64 %n.093.i141, 1
   %116 = load i64, ptr %ob_size.i.i86, align 8
   %cmp22.not.i = icmp slt i64 %n.093.be.i, %116
   br i1 %cmp22.not.i, label %for.body.i88, label %land.rhs
 
 land.rhs:
   %117 = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr.i94 = getelementptr i8, ptr %call19, i64 %117
-  %118 = load ptr, ptr %add.ptr.i94, align 8
-  %119 = load i64, ptr @BoundLaunch_call, align 8
-  %add.ptr1.i = getelementptr i8, ptr %118, i64 %119
-  %120 = load ptr, ptr %add.ptr1.i, align 8
-  %cmp.i95 = icmp eq ptr %120, @_Py_NoneStruct
-  br i1 %cmp.i95, label %if.then.i, label %lor.lhs.false.i96
+  %add.ptr.i.i94 = getelementptr i8, ptr %call19, i64 %117
+  %118 = load ptr, ptr %add.ptr.i.i94, align 8
+  %119 = load i64, ptr @BoundLaunch_written, align 8
+  %add.ptr1.i.i95 = getelementptr i8, ptr %118, i64 %119
+  %120 = load ptr, ptr %add.ptr1.i.i95, align 8
+  %ob_size.i.i.i96 = getelementptr inbounds i8, ptr %120, i64 16
+  %invariant.gep111.i.i = getelementptr i8, ptr %tape, i64 80
+  %121 = load i64, ptr %ob_size.i.i.i96, align 8
+  %cmp.not113.i.i = icmp sgt i64 %121, 0
+  br i1 %cmp.not113.i.i, label %for.body.lr.ph.i.i102, label %if.end.i98
 
-lor.lhs.false.i96:
-  %121 = load i64, ptr @BoundLaunch_written, align 8
-  %add.ptr1.i.i97 = getelementptr i8, ptr %118, i64 %121
-  %122 = load ptr, ptr %add.ptr1.i.i97, align 8
-  %ob_size.i.i.i98 = getelementptr inbounds i8, ptr %122, i64 16
-  %123 = load i64, ptr %ob_size.i.i.i98, align 8
-  %cmp.not85.i.i = icmp slt i64 %123, 1
-  br i1 %cmp.not85.i.i, label %if.end.i116, label %for.body.lr.ph.i.i100
+for.body.lr.ph.i.i102:
+  %ob_type.i96.i.i = getelementptr inbounds i8, ptr %120, i64 8
+  %add.ptr1.i104.i.i = getelementptr i8, ptr %120, i64 24
+  br label %for.body.i.i103
 
-for.body.lr.ph.i.i100:
-  %ob_type.i71.i.i = getelementptr inbounds i8, ptr %122, i64 8
-  %add.ptr1.i79.i.i = getelementptr i8, ptr %122, i64 24
-  br label %for.body.i.i101
+for.body.i.i103:
+  %n.0114.i.i = phi i64 [ 0, %for.body.lr.ph.i.i102 ], [ %inc.i.i116, %for.inc.i.i ]
+  %122 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr2.i.i = getelementptr i8, ptr %call19, i64 %122
+  %123 = load ptr, ptr %add.ptr2.i.i, align 8
+  %call3.i.i104 = tail call fastcc i64 @integer(ptr nonnull %120, i64 %n.0114.i.i)
+  %ob_type.i.i.i105 = getelementptr inbounds i8, ptr %123, i64 8
+  %124 = load ptr, ptr %ob_type.i.i.i105, align 8
+  %cmp.not.i.i.i106 = icmp eq ptr %124, @PyList_Type
+  br i1 %cmp.not.i.i.i106, label %if.end.i.i.i118, label %if.then.i.i.i107
 
-for.body.i.i101:
-  %n.086.i.i = phi i64 [ 0, %for.body.lr.ph.i.i100 ], [ %inc.i.i115, %for.inc.i.i ]
-  %124 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr2.i.i = getelementptr i8, ptr %call19, i64 %124
-  %125 = load ptr, ptr %add.ptr2.i.i, align 8
-  %call3.i.i102 = tail call fastcc i64 @integer(ptr nonnull %122, i64 %n.086.i.i)
-  %ob_type.i.i.i103 = getelementptr inbounds i8, ptr %125, i64 8
-  %126 = load ptr, ptr %ob_type.i.i.i103, align 8
-  %cmp.not.i.i.i104 = icmp eq ptr %126, @PyList_Type
-  br i1 %cmp.not.i.i.i104, label %if.end.i.i.i119, label %if.then.i.i.i105
-
-if.then.i.i.i105:
-  %127 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i.i106 = shl i64 %call3.i.i102, 3
-  %128 = getelementptr i8, ptr %125, i64 %127
-  %add.ptr.i.i.i107 = getelementptr i8, ptr %128, i64 %mul.i.i.i106
+if.then.i.i.i107:
+  %125 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i.i108 = shl i64 %call3.i.i104, 3
+  %126 = getelementptr i8, ptr %123, i64 %125
+  %add.ptr.i.i.i109 = getelementptr i8, ptr %126, i64 %mul.i.i.i108
   br label %item.exit.i.i
 
-if.end.i.i.i119:
-  %add.ptr1.i.i.i120 = getelementptr i8, ptr %125, i64 24
-  %129 = load ptr, ptr %add.ptr1.i.i.i120, align 8
-  %arrayidx.i.i.i121 = getelementptr ptr, ptr %129, i64 %call3.i.i102
+if.end.i.i.i118:
+  %add.ptr1.i.i.i119 = getelementptr i8, ptr %123, i64 24
+  %127 = load ptr, ptr %add.ptr1.i.i.i119, align 8
+  %arrayidx.i.i.i120 = getelementptr ptr, ptr %127, i64 %call3.i.i104
   br label %item.exit.i.i
 
 item.exit.i.i:
-  %retval.0.in.i.i.i108 = phi ptr [ %add.ptr.i.i.i107, %if.then.i.i.i105 ], [ %arrayidx.i.i.i121, %if.end.i.i.i119 ]
-  %retval.0.i.i.i109 = load ptr, ptr %retval.0.in.i.i.i108, align 8
-  %130 = load i64, ptr @View_buffer, align 8
-  %add.ptr5.i.i = getelementptr i8, ptr %retval.0.i.i.i109, i64 %130
-  %131 = load ptr, ptr %add.ptr5.i.i, align 8
-  %132 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr6.i.i = getelementptr i8, ptr %131, i64 %132
-  %133 = load ptr, ptr %add.ptr6.i.i, align 8
-  %call7.i.i = tail call i32 @PyObject_IsTrue(ptr %133) nounwind
+  %retval.0.in.i.i.i110 = phi ptr [ %add.ptr.i.i.i109, %if.then.i.i.i107 ], [ %arrayidx.i.i.i120, %if.end.i.i.i118 ]
+  %retval.0.i.i.i111 = load ptr, ptr %retval.0.in.i.i.i110, align 8
+  %128 = load i64, ptr @View_buffer, align 8
+  %add.ptr5.i.i = getelementptr i8, ptr %retval.0.i.i.i111, i64 %128
+  %129 = load ptr, ptr %add.ptr5.i.i, align 8
+  %130 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr6.i.i = getelementptr i8, ptr %129, i64 %130
+  %131 = load ptr, ptr %add.ptr6.i.i, align 8
+  %call7.i.i = tail call i32 @PyObject_IsTrue(ptr %131) nounwind
   %tobool.not.i.i = icmp eq i32 %call7.i.i, 0
-  br i1 %tobool.not.i.i, label %for.inc.i.i, label %if.end.i.i110
+  br i1 %tobool.not.i.i, label %for.inc.i.i, label %if.end.i.i112
 
-if.end.i.i110:
-  %134 = load i64, ptr @BoundLaunch_writes, align 8
-  %add.ptr8.i.i = getelementptr i8, ptr %118, i64 %134
-  %135 = load ptr, ptr %add.ptr8.i.i, align 8
-  %136 = load i64, ptr @AnalysisCache__results, align 8
-  %add.ptr9.i.i = getelementptr i8, ptr %135, i64 %136
-  %137 = load ptr, ptr %add.ptr9.i.i, align 8
-  %138 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr10.i.i = getelementptr i8, ptr %call19, i64 %138
-  %139 = load ptr, ptr %add.ptr10.i.i, align 8
-  %call11.i.i = tail call ptr @PyDict_GetItem(ptr %137, ptr %139) nounwind
+if.end.i.i112:
+  %132 = load i64, ptr @BoundLaunch_writes, align 8
+  %add.ptr8.i.i = getelementptr i8, ptr %118, i64 %132
+  %133 = load ptr, ptr %add.ptr8.i.i, align 8
+  %134 = load i64, ptr @AnalysisCache__results, align 8
+  %add.ptr9.i.i = getelementptr i8, ptr %133, i64 %134
+  %135 = load ptr, ptr %add.ptr9.i.i, align 8
+  %136 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr10.i.i = getelementptr i8, ptr %call19, i64 %136
+  %137 = load ptr, ptr %add.ptr10.i.i, align 8
+  %call11.i.i = tail call ptr @PyDict_GetItem(ptr %135, ptr %137) nounwind
+  %138 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i.i113 = getelementptr i8, ptr %invariant.gep.i87, i64 %138
+  %139 = load ptr, ptr %gep.i.i113, align 8
+  %call13.i.i114 = tail call ptr @PyDict_GetItem(ptr %139, ptr nonnull %129) nounwind
   %140 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i.i111 = getelementptr i8, ptr %invariant.gep.i87, i64 %140
-  %141 = load ptr, ptr %gep.i.i111, align 8
-  %call13.i.i112 = tail call ptr @PyDict_GetItem(ptr %141, ptr nonnull %131) nounwind
-  %142 = load i64, ptr @tuple_items_offset, align 8
-  %gep84.i.i = getelementptr i8, ptr %invariant.gep91.i, i64 %142
-  %143 = load ptr, ptr %gep84.i.i, align 8
-  %cmp16.not.i.i = icmp eq ptr %133, %143
-  br i1 %cmp16.not.i.i, label %lor.lhs.false.i.i, label %if.then.i
+  %gep110.i.i = getelementptr i8, ptr %invariant.gep91.i, i64 %140
+  %141 = load ptr, ptr %gep110.i.i, align 8
+  %cmp16.not.i.i = icmp eq ptr %131, %141
+  br i1 %cmp16.not.i.i, label %lor.lhs.false.i.i, label %if.end.loopexit.i
 
 lor.lhs.false.i.i:
-  %ob_size.i70.i.i = getelementptr inbounds i8, ptr %133, i64 16
-  %144 = load i64, ptr %ob_size.i70.i.i, align 8
-  %cmp18.i.i = icmp eq i64 %144, 1
+  %ob_size.i95.i.i = getelementptr inbounds i8, ptr %131, i64 16
+  %142 = load i64, ptr %ob_size.i95.i.i, align 8
+  %cmp18.i.i = icmp eq i64 %142, 1
   %tobool20.i.i = icmp ne ptr %call11.i.i, null
-  %or.cond.i.i114 = select i1 %cmp18.i.i, i1 %tobool20.i.i, i1 false
-  %tobool22.i.i = icmp ne ptr %call13.i.i112, null
-  %or.cond50.i.i = select i1 %or.cond.i.i114, i1 %tobool22.i.i, i1 false
-  br i1 %or.cond50.i.i, label %if.end24.i.i, label %if.then.i
+  %or.cond.i.i115 = select i1 %cmp18.i.i, i1 %tobool20.i.i, i1 false
+  %tobool22.i.i = icmp ne ptr %call13.i.i114, null
+  %or.cond67.i.i = select i1 %or.cond.i.i115, i1 %tobool22.i.i, i1 false
+  br i1 %or.cond67.i.i, label %if.end24.i.i, label %if.end.loopexit.i
 
 if.end24.i.i:
-  %145 = load ptr, ptr %ob_type.i71.i.i, align 8
-  %cmp.not.i72.i.i = icmp eq ptr %145, @PyList_Type
-  br i1 %cmp.not.i72.i.i, label %if.end.i78.i.i, label %if.then.i73.i.i
+  %143 = load ptr, ptr %ob_type.i96.i.i, align 8
+  %cmp.not.i97.i.i = icmp eq ptr %143, @PyList_Type
+  br i1 %cmp.not.i97.i.i, label %if.end.i103.i.i, label %if.then.i98.i.i
 
-if.then.i73.i.i:
-  %mul.i74.i.i = shl i64 %n.086.i.i, 3
-  %146 = getelementptr i8, ptr %122, i64 %142
-  %add.ptr.i75.i.i = getelementptr i8, ptr %146, i64 %mul.i74.i.i
-  br label %item.exit81.i.i
+if.then.i98.i.i:
+  %mul.i99.i.i = shl i64 %n.0114.i.i, 3
+  %144 = getelementptr i8, ptr %120, i64 %140
+  %add.ptr.i100.i.i = getelementptr i8, ptr %144, i64 %mul.i99.i.i
+  br label %item.exit106.i.i
 
-if.end.i78.i.i:
-  %147 = load ptr, ptr %add.ptr1.i79.i.i, align 8
-  %arrayidx.i80.i.i = getelementptr ptr, ptr %147, i64 %n.086.i.i
-  br label %item.exit81.i.i
+if.end.i103.i.i:
+  %145 = load ptr, ptr %add.ptr1.i104.i.i, align 8
+  %arrayidx.i105.i.i = getelementptr ptr, ptr %145, i64 %n.0114.i.i
+  br label %item.exit106.i.i
 
-item.exit81.i.i:
-  %retval.0.in.i76.i.i = phi ptr [ %add.ptr.i75.i.i, %if.then.i73.i.i ], [ %arrayidx.i80.i.i, %if.end.i78.i.i ]
-  %retval.0.i77.i.i = load ptr, ptr %retval.0.in.i76.i.i, align 8
-  %call26.i.i = tail call ptr @PyDict_GetItem(ptr nonnull %call11.i.i, ptr %retval.0.i77.i.i) nounwind
-  %148 = load i64, ptr @View_offset, align 8
-  %add.ptr27.i.i = getelementptr i8, ptr %retval.0.i.i.i109, i64 %148
-  %149 = load ptr, ptr %add.ptr27.i.i, align 8
-  %call28.i.i = tail call i64 @PyLong_AsLongLong(ptr %149) nounwind
+item.exit106.i.i:
+  %retval.0.in.i101.i.i = phi ptr [ %add.ptr.i100.i.i, %if.then.i98.i.i ], [ %arrayidx.i105.i.i, %if.end.i103.i.i ]
+  %retval.0.i102.i.i = load ptr, ptr %retval.0.in.i101.i.i, align 8
+  %call26.i.i = tail call ptr @PyDict_GetItem(ptr nonnull %call11.i.i, ptr %retval.0.i102.i.i) nounwind
+  %146 = load i64, ptr @View_offset, align 8
+  %add.ptr27.i.i = getelementptr i8, ptr %retval.0.i.i.i111, i64 %146
+  %147 = load ptr, ptr %add.ptr27.i.i, align 8
+  %call28.i.i = tail call i64 @PyLong_AsLongLong(ptr %147) nounwind
   %call29.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 0)
   %add30.i.i = add i64 %call29.i.i, %call28.i.i
-  %call31.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i112, i64 1)
-  %cmp32.i.i = icmp slt i64 %add30.i.i, %call31.i.i
-  br i1 %cmp32.i.i, label %land.lhs.true.i.i118, label %for.inc.i.i
+  %call31.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 1)
+  %call33.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i114, i64 1)
+  %cmp34.not.i.i = icmp sgt i64 %call33.i.i, %add30.i.i
+  br i1 %cmp34.not.i.i, label %lor.lhs.false35.i.i, label %for.inc.i.i
 
-land.lhs.true.i.i118:
-  %call33.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i112, i64 0)
-  %call34.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 1)
-  %add35.i.i = add i64 %call34.i.i, %call28.i.i
-  %cmp36.i.i = icmp slt i64 %call33.i.i, %add35.i.i
-  br i1 %cmp36.i.i, label %if.then.i, label %for.inc.i.i
+lor.lhs.false35.i.i:
+  %add32.i.i = add i64 %call31.i.i, %call28.i.i
+  %call36.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i114, i64 0)
+  %cmp37.not.i.i = icmp sgt i64 %add32.i.i, %call36.i.i
+  br i1 %cmp37.not.i.i, label %if.end39.i.i, label %for.inc.i.i
+
+if.end39.i.i:
+  %sub.i.i = sub i64 %call31.i.i, %call29.i.i
+  %148 = load i64, ptr @Buffer_nbytes, align 8
+  %add.ptr40.i.i = getelementptr i8, ptr %129, i64 %148
+  %149 = load ptr, ptr %add.ptr40.i.i, align 8
+  %call41.i.i = tail call i64 @PyLong_AsLongLong(ptr %149) nounwind
+  %cmp42.not.i.i = icmp ne i64 %sub.i.i, %call41.i.i
+  %cmp45.i.i = icmp sgt i64 %sub.i.i, 8191
+  %or.cond94.i.i = or i1 %cmp45.i.i, %cmp42.not.i.i
+  br i1 %or.cond94.i.i, label %if.end.loopexit.i, label %if.end47.i.i
+
+if.end47.i.i:
+  %150 = load i64, ptr @tuple_items_offset, align 8
+  %gep112.i.i = getelementptr i8, ptr %invariant.gep111.i.i, i64 %150
+  %151 = load ptr, ptr %gep112.i.i, align 8
+  %call50.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %151, ptr nonnull %129, ptr null) nounwind
+  %call51.i.i = tail call fastcc zeroext i1 @succeeded(ptr %call50.i.i)
+  br i1 %call51.i.i, label %for.inc.i.i, label %if.then32
 
 for.inc.i.i:
-  %inc.i.i115 = add nuw nsw i64 %n.086.i.i, 1
-  %150 = load i64, ptr %ob_size.i.i.i98, align 8
-  %cmp.not.not.i.i = icmp slt i64 %inc.i.i115, %150
-  br i1 %cmp.not.not.i.i, label %for.body.i.i101, label %if.end.i116
+  %inc.i.i116 = add nuw nsw i64 %n.0114.i.i, 1
+  %152 = load i64, ptr %ob_size.i.i.i96, align 8
+  %cmp.not.i.i117 = icmp slt i64 %inc.i.i116, %152
+  br i1 %cmp.not.i.i117, label %for.body.i.i103, label %if.end.loopexit.i
 
-if.then.i:
-  %151 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr3.i = getelementptr i8, ptr %call19, i64 %151
-  %152 = load i64, ptr @tuple_items_offset, align 8
-  %153 = getelementptr i8, ptr %tape, i64 %152
-  %add.ptr4.i113 = getelementptr i8, ptr %153, i64 48
-  %154 = load ptr, ptr %add.ptr4.i113, align 8
-  tail call fastcc void @replace(ptr %add.ptr3.i, ptr %154)
-  %call5.i = tail call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr nonnull %call19, ptr nonnull @.str.59, ptr null) nounwind
-  %155 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr6.i = getelementptr i8, ptr %call19, i64 %155
-  tail call fastcc void @replace(ptr %add.ptr6.i, ptr nonnull @_Py_NoneStruct)
+if.end.loopexit.i:
+  %tobool.ph.i = phi i1 [ true, %for.inc.i.i ], [ false, %lor.lhs.false.i.i ], [ false, %if.end.i.i112 ], [ false, %if.end39.i.i ]
+  %.pre.i = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr.phi.trans.insert.i = getelementptr i8, ptr %call19, i64 %.pre.i
+  %.pre37.i = load ptr, ptr %add.ptr.phi.trans.insert.i, align 8
+  br label %if.end.i98
+
+if.end.i98:
+  %153 = phi ptr [ %118, %land.rhs ], [ %.pre37.i, %if.end.loopexit.i ]
+  %tobool.i = phi i1 [ true, %land.rhs ], [ %tobool.ph.i, %if.end.loopexit.i ]
+  %154 = load i64, ptr @BoundLaunch_call, align 8
+  %add.ptr2.i99 = getelementptr i8, ptr %153, i64 %154
+  %155 = load ptr, ptr %add.ptr2.i99, align 8
+  %cmp3.i = icmp ne ptr %155, @_Py_NoneStruct
+  %or.cond.i = and i1 %tobool.i, %cmp3.i
+  br i1 %or.cond.i, label %if.end10.i, label %if.then4.i
+
+if.then4.i:
+  %156 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr5.i100 = getelementptr i8, ptr %call19, i64 %156
+  %157 = load i64, ptr @tuple_items_offset, align 8
+  %158 = getelementptr i8, ptr %tape, i64 %157
+  %add.ptr6.i = getelementptr i8, ptr %158, i64 48
+  %159 = load ptr, ptr %add.ptr6.i, align 8
+  tail call fastcc void @replace(ptr %add.ptr5.i100, ptr %159)
+  %call7.i = tail call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr nonnull %call19, ptr nonnull @.str.59, ptr null) nounwind
+  %160 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr8.i = getelementptr i8, ptr %call19, i64 %160
+  tail call fastcc void @replace(ptr %add.ptr8.i, ptr nonnull @_Py_NoneStruct)
   br label %execute.exit
 
-if.end.i116:
-  %156 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr8.i = getelementptr i8, ptr %call19, i64 %156
-  %157 = load ptr, ptr %add.ptr8.i, align 8
-  %158 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr9.i = getelementptr i8, ptr %call19, i64 %158
-  %159 = load ptr, ptr %add.ptr9.i, align 8
-  %call10.i = tail call fastcc ptr @resolved(ptr %120, ptr %159)
-  tail call void @Py_IncRef(ptr %call10.i) nounwind
-  %160 = load i64, ptr @tuple_items_offset, align 8
-  %161 = getelementptr i8, ptr %tape, i64 %160
-  %add.ptr12.i117 = getelementptr i8, ptr %161, i64 48
-  %162 = load ptr, ptr %add.ptr12.i117, align 8
-  %call13.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %call10.i, ptr %157, ptr %159, ptr %162, ptr null) nounwind
-  tail call void @Py_DecRef(ptr %call10.i) nounwind
+if.end10.i:
+  %161 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr11.i = getelementptr i8, ptr %call19, i64 %161
+  %162 = load ptr, ptr %add.ptr11.i, align 8
+  %163 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr12.i101 = getelementptr i8, ptr %call19, i64 %163
+  %164 = load ptr, ptr %add.ptr12.i101, align 8
+  %call13.i = tail call fastcc ptr @resolved(ptr %155, ptr %164)
+  tail call void @Py_IncRef(ptr %call13.i) nounwind
+  %165 = load i64, ptr @tuple_items_offset, align 8
+  %166 = getelementptr i8, ptr %tape, i64 %165
+  %add.ptr15.i = getelementptr i8, ptr %166, i64 48
+  %167 = load ptr, ptr %add.ptr15.i, align 8
+  %call16.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %call13.i, ptr %162, ptr %164, ptr %167, ptr null) nounwind
+  tail call void @Py_DecRef(ptr %call13.i) nounwind
   br label %execute.exit
 
 execute.exit:
-  %call13.sink.i = phi ptr [ %call13.i, %if.end.i116 ], [ %call5.i, %if.then.i ]
-  %call14.i = tail call fastcc zeroext i1 @succeeded(ptr %call13.sink.i)
-  br i1 %call14.i, label %cond.true35.critedge, label %if.then32
+  %call7.sink.i = phi ptr [ %call7.i, %if.then4.i ], [ %call16.i, %if.end10.i ]
+  %call9.i = tail call fastcc zeroext i1 @succeeded(ptr %call7.sink.i)
+  br i1 %call9.i, label %cond.true35.critedge, label %if.then32
 
 if.then32.critedge:
   %cond33130.i.i.ph = phi ptr [ null, %cond.end23.i.i ], [ null, %cond.end32.i.i ], [ %call30.i.i, %if.then44.i.i ]
@@ -2076,26 +2106,26 @@ if.then32:
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %traceback.i) nounwind
   call void @PyErr_Fetch(ptr nonnull %type.i, ptr nonnull %value.i, ptr nonnull %traceback.i) nounwind
   call void @PyErr_NormalizeException(ptr nonnull %type.i, ptr nonnull %value.i, ptr nonnull %traceback.i) nounwind
-  %163 = load i64, ptr @tuple_items_offset, align 8
-  %164 = getelementptr i8, ptr %tape, i64 %163
-  %add.ptr.i122 = getelementptr i8, ptr %164, i64 48
-  %165 = load ptr, ptr %add.ptr.i122, align 8
-  %166 = load i64, ptr @ErrorSink_failure, align 8
-  %add.ptr1.i123 = getelementptr i8, ptr %165, i64 %166
-  %167 = load ptr, ptr %add.ptr1.i123, align 8
-  %cmp.i124 = icmp eq ptr %167, @_Py_NoneStruct
-  br i1 %cmp.i124, label %if.then.i126, label %note_failure.exit
+  %168 = load i64, ptr @tuple_items_offset, align 8
+  %169 = getelementptr i8, ptr %tape, i64 %168
+  %add.ptr.i121 = getelementptr i8, ptr %169, i64 48
+  %170 = load ptr, ptr %add.ptr.i121, align 8
+  %171 = load i64, ptr @ErrorSink_failure, align 8
+  %add.ptr1.i = getelementptr i8, ptr %170, i64 %171
+  %172 = load ptr, ptr %add.ptr1.i, align 8
+  %cmp.i122 = icmp eq ptr %172, @_Py_NoneStruct
+  br i1 %cmp.i122, label %if.then.i, label %note_failure.exit
 
-if.then.i126:
-  %168 = load ptr, ptr %value.i, align 8
-  call fastcc void @replace(ptr nonnull %add.ptr1.i123, ptr %168)
+if.then.i:
+  %173 = load ptr, ptr %value.i, align 8
+  call fastcc void @replace(ptr nonnull %add.ptr1.i, ptr %173)
   br label %note_failure.exit
 
 note_failure.exit:
-  %169 = load ptr, ptr %type.i, align 8
-  %170 = load ptr, ptr %value.i, align 8
-  %171 = load ptr, ptr %traceback.i, align 8
-  call void @PyErr_Restore(ptr %169, ptr %170, ptr %171) nounwind
+  %174 = load ptr, ptr %type.i, align 8
+  %175 = load ptr, ptr %value.i, align 8
+  %176 = load ptr, ptr %traceback.i, align 8
+  call void @PyErr_Restore(ptr %174, ptr %175, ptr %176) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %traceback.i) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %value.i) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %type.i) nounwind

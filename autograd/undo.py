@@ -60,8 +60,8 @@ class UndoLog(WriteHook):
                 needs[buffer] = start, stop
 
     def parts(self) -> tuple[object, ...]:
-        """What native code takes for `need`, until the log is closed."""
-        return self._needs, self._shared_hooks, self.need
+        """What native code takes of the log, until the log is closed."""
+        return self._needs, self._shared_hooks, self.need, self.save_buffer
 
     def share_hooks(self, hook: WriteHook, buffers: set[Buffer]) -> set[Buffer]:
         """Give another hook, at no cost for each, to most of the buffers that have this one.
@@ -102,17 +102,16 @@ class UndoLog(WriteHook):
             self._keep(scalars or SavedView.of(view))
 
     def before_export(self, buffer: Buffer) -> None:
-        if buffer in self._needs:
-            self.save_buffer(buffer)
+        self.save_buffer(buffer)
 
     def save_buffer(self, buffer: Buffer) -> None:
         """Save all that is needed of a buffer, after which anything may be done to it."""
         with lock:
-            start, stop = self._needs[buffer]
+            start, stop = self._needs.get(buffer, (0, 0))  # Another thread may have just saved it.
             if start < stop:
                 start -= start % _ALIGNMENT
                 self._keep(SavedBuffer(buffer, start, self._copy(buffer, start, stop - start)))
-            del self._needs[buffer]
+            self._needs.pop(buffer, None)
             if buffer.hooks is self._shared_hooks and len(buffer.hooks) == 1:
                 buffer.hooks = None
             else:

@@ -3,8 +3,14 @@
 #include "objects.h"
 
 // The parts of a tape, in the order in which `TapeRecorder` passes them.
-enum { ENTRIES, VARIED, OVERWRITTEN, PARAMETERS, USED, DEVICES, SINK, NEEDS, SHARED_HOOKS, NEED, THREAD, SITES };
+enum {
+    ENTRIES, VARIED, OVERWRITTEN, PARAMETERS, USED, DEVICES, SINK,
+    NEEDS, SHARED_HOOKS, NEED, SAVE_BUFFER, // of its undo log
+    THREAD, SITES,                          // thread-local state
+};
 #define TAPE(part) SLOT(tape, tuple_items_offset + 8 * part)
+
+#define SMALLEST_REGION 8192 // As in autograd/sparse_undo.py.
 
 static PyObject *base_name, *site_name;
 
@@ -83,8 +89,9 @@ static bool need(PyObject *tape, PyObject *buffer, int64_t start, int64_t stop) 
     return ok;
 }
 
-// Whether a launch surely writes nothing that a hook cares about.
-static bool spares_hooks(PyObject *tape, PyObject *launch) {
+// Does what the hooks of a launch's outputs would, if that is nothing, or to save all of a small buffer.
+// Gives whether that was all, or -1 if it raises.
+static int satisfy_hooks(PyObject *tape, PyObject *launch) {
     PyObject *bound = GET(launch, KernelLaunch, bound), *written = GET(bound, BoundLaunch, written);
     for (int64_t n = 0; n < length(written); n++) {
         PyObject *view = item(GET(launch, KernelLaunch, views), integer(written, n));
@@ -98,8 +105,13 @@ static bool spares_hooks(PyObject *tape, PyObject *launch) {
             return false;
         PyObject *region = PyDict_GetItem(regions, item(written, n));
         int64_t offset = INTEGER(view, View, offset);
-        if (offset + integer(region, 0) < integer(hull, 1) && integer(hull, 0) < offset + integer(region, 1))
+        int64_t start = offset + integer(region, 0), stop = offset + integer(region, 1);
+        if (integer(hull, 1) <= start || stop <= integer(hull, 0))
+            continue;
+        if (stop - start != INTEGER(buffer, Buffer, nbytes) || stop - start >= SMALLEST_REGION)
             return false;
+        if (!succeeded(PyObject_CallFunctionObjArgs(TAPE(SAVE_BUFFER), buffer, NULL)))
+            return -1;
     }
     return true;
 }
@@ -129,8 +141,11 @@ static bool keep(PyObject *tape, PyObject *launch, PyObject *activity, PyObject 
 
 // `KernelLaunch.execute`. Gives false if it raises.
 static bool execute(PyObject *tape, PyObject *launch) {
+    int is_ready = satisfy_hooks(tape, launch);
+    if (is_ready < 0)
+        return false;
     PyObject *call = GET(GET(launch, KernelLaunch, bound), BoundLaunch, call), *result;
-    if (call == None || !spares_hooks(tape, launch)) {
+    if (call == None || !is_ready) {
         SET(launch, KernelLaunch, sink, TAPE(SINK));
         result = PyObject_CallMethod(launch, "execute", NULL);
         SET(launch, KernelLaunch, sink, None);
