@@ -87,11 +87,11 @@ class Array(Operators, Generic[Element]):
         if type(dtype) is StructType:
             keys = dtype.array_keys
             _set(self, "__class__", _ArrayOfStructs)
-        _set(self, "dispatch_key", keys.get(key) or keys.setdefault(key, DispatchKey(dtype, views)))
-        _set(self, "dtype", dtype)
-        _set(self, "views", views)
-        _set(self, "shape", first.shape[: first.rank])
-        _set(self, "_base", parent if parent is None or parent._base is None else parent._base)
+        _set_dispatch_key(self, keys.get(key) or keys.setdefault(key, DispatchKey(dtype, views)))
+        _set_dtype(self, dtype)
+        _set_views(self, views)
+        _set_shape(self, first.shape[: first.rank])
+        _set_base(self, parent if parent is None or parent._base is None else parent._base)
 
     def __class_getitem__(cls, dtype: Any) -> ArrayOf:
         if isinstance(dtype, tuple):
@@ -447,6 +447,12 @@ class Array(Operators, Generic[Element]):
         return dict(view.buffer.device.export(view).__cuda_array_interface__)
 
 
+# `Array.__setattr__` is for users, and going round it by name takes twice as long as these.
+_set_dispatch_key, _set_dtype, _set_views, _set_shape, _set_base = (
+    vars(Array)[name].__set__ for name in ("dispatch_key", "dtype", "views", "shape", "_base")
+)
+
+
 class _ArrayOfStructs(Array):
     """The class of arrays of structs. Only it has `__getattr__`, which slows all attributes severalfold."""
 
@@ -457,15 +463,18 @@ class _ArrayOfStructs(Array):
 def allocate(shape: tuple[int, ...], dtype: DType, device: Device, zero: bool, layout: str = AOS) -> Array:
     """A new contiguous array of a checked shape and a pinned type."""
     result = _allocate(shape, dtype, device, zero, layout)
-    if recorders.thread.block or recorders.thread.base:
+    if ((block := recorders.thread.block) and block.needs_allocs) or recorders.thread.base:
         for view in result.views:
             recorders.submit(Alloc(view, zero))
     return result
 
 
 def _allocate(shape: tuple[int, ...], dtype: DType, device: Device, zero: bool, layout: str) -> Array:
-    views = [device.dense(leaf.scalar, shape + leaf.shape, len(shape), zero) for leaf in dtype.leaves]
-    result = Array(dtype, tuple(views if layout == AOS else map(layouts.as_soa, views)))
+    views: tuple[View, ...] = ()
+    for leaf in dtype.leaves:
+        view = device.dense(leaf.scalar, shape + leaf.shape, len(shape), zero)
+        views += (view if layout == AOS else layouts.as_soa(view),)
+    result = Array(dtype, views)
     for view in views:
         view.buffer.user = weakref.ref(result)
         if blocks.alert and recorders.thread.opaque_call is not None:

@@ -130,7 +130,9 @@ def empty(
     """A new array whose contents are unspecified."""
     element = _element_type(dtype)
     # Compiled code takes a boolean to be 0 or 1, which stray bytes are not.
-    zero = any(leaf.scalar is types.bool_ for leaf in element.leaves)
+    zero = False
+    for leaf in element.leaves:
+        zero |= leaf.scalar is types.bool_
     return _flagged(
         allocate(as_shape(shape), element, get_device(device), zero, layouts.chosen(layout)), requires_grad
     )
@@ -292,6 +294,8 @@ def linspace(
 
 def _element_type(dtype: Any, data: Any = 0.0) -> DType:
     """The element type that the user asked for or, if `dtype` is None, the one that suits `data`."""
+    if dtype is float:
+        return types.host.float_type
     if dtype is None:
         return hostdata.infer_dtype(data)
     if isinstance(dtype, str):

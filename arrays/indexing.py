@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 
 def as_shape(shape: Any) -> Shape:
     """A shape from an integer or a sequence of integers, checked."""
+    if type(shape) is int and 0 <= shape <= MAX_EXTENT:
+        return (shape,)
     extents = _integers(shape)
     check_extents(extents)
     return extents

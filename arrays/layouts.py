@@ -15,7 +15,7 @@ AOS, SOA = "aos", "soa"
 def chosen(layout: object, model: Iterable[View] = ()) -> str:
     """The layout that a user asked for. None stands for that of the model, if there is one."""
     if layout is None:
-        return SOA if any(map(is_soa, model)) else AOS
+        return SOA if model and any(map(is_soa, model)) else AOS
     if not isinstance(layout, str) or layout not in (AOS, SOA):
         raise ValueError(f'layout must be "{AOS}" or "{SOA}", not {layout!r}')
     return layout

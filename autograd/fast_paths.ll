@@ -2,7 +2,7 @@
 ;   autograd/native/record.c
 ;   autograd/native/backward.c
 ;   autograd/native/module.c
-; Checksum of the sources and of the IR: 0d23bb967a7470ef8ba7717f33042e0efc606de51cff12e4e29fd6c4b71f43e3
+; Checksum of the sources and of the IR: 1a8481e6f7b2f29b7872fa2ee8b7cb80071cbe1561e8f03792b6b939f3d7ae81
 
 %struct.anon = type { ptr, ptr, ptr }
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }

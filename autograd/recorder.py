@@ -62,6 +62,7 @@ class TapeRecorder(BlockRecorder):
         self.overwritten: set[Buffer] = set()
         self.devices: set[Device] = set()
         self.sink = ErrorSink()
+        self.needs_allocs = type(self) is not TapeRecorder
         self._uses_requires_grad = uses_requires_grad
         self._loss_updates: LossUpdates | None = None
         self._latest: dict[tuple[Buffer, bytes], WatchNode] = {}

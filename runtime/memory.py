@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-import math
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -273,6 +273,8 @@ class Device(abc.ABC):
     name: str
     dlpack_id: tuple[int, int]
     """DLPack's device type and ordinal."""
+    pads = False
+    """Whether the buffers from `allocate` are `padded`."""
     can_reserve = False
     """Whether `reserve` gives memory."""
 
@@ -340,9 +342,8 @@ class Device(abc.ABC):
 
     def dense(self, scalar: ScalarType, shape: tuple[int, ...], rank: int = 0, zero: bool = False) -> View:
         """A C-contiguous view of a new buffer."""
-        size = scalar.numpy.itemsize
-        buffer = self.allocate(scalar, math.prod(shape) * size, zero)
-        return View(buffer, 0, shape, dense_strides(shape, size), rank)
+        model = _dense_view(self, scalar.name, shape, rank)
+        return model.on(self.allocate(scalar, model.stop, zero))
 
     def dense_copy(self, view: View) -> View:
         """A C-contiguous copy of a view, on this device."""
@@ -356,3 +357,10 @@ class Device(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_view(device: Device, scalar: str, shape: tuple[int, ...], rank: int) -> View:
+    """A C-contiguous view with no memory. Moving it `on` a new buffer is quicker than making another."""
+    buffer = Buffer(device, SCALARS[scalar], 0, 0, None, device.pads)
+    return View(buffer, 0, shape, dense_strides(shape, buffer.scalar.numpy.itemsize), rank)

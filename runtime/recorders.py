@@ -65,6 +65,8 @@ class BlockRecorder:
     """Whether it follows derivatives of its own, and does not merely rewrite commands for one that does."""
     needs_primitives = False
     """Whether it replays what it records, so that a `HostCall` must be the application of a `Primitive`."""
+    needs_allocs = True
+    """False if it only passes each `Alloc` on, so that none need be made for it."""
     has_ended = False
     fast_path: Callable[..., bool] | None = None
     """Given the parts of a launch on plain views, it handles the launch and says so, or does nothing."""

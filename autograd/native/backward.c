@@ -8,7 +8,9 @@
 #define MOST_SPARES 16
 #define LARGEST_SPARE 65536 // Beside the work on a larger shadow, Python's costs little.
 
-static bool drop_last(PyObject *list) { return PyList_SetSlice(list, length(list) - 1, length(list), NULL) == 0; }
+static bool drop_last(PyObject *list) {
+    return PyList_SetSlice(list, length(list) - 1, length(list), NULL) == 0;
+}
 
 // The AdjointKey for the outputs of a node that are needed, if it has been made, or NULL.
 static PyObject *known_key(PyObject *node, PyObject *needed) {
@@ -90,7 +92,8 @@ static PyObject *accumulator(const Pass *pass, Spares *spares, PyObject *view) {
 static bool is_usual(const Pass *pass, PyObject *node) {
     PyObject *killed = GET(node, LaunchNode, killed);
     for (int64_t n = 0; n < length(killed); n++)
-        if (INTEGER(item(killed, n), Buffer, nbytes) > LARGEST_SPARE || PyDict_GetItem(pass->totals, item(killed, n)))
+        if (INTEGER(item(killed, n), Buffer, nbytes) > LARGEST_SPARE ||
+            PyDict_GetItem(pass->totals, item(killed, n)))
             return false;
     if (GET(node, LaunchNode, planned) != True)
         return true;
@@ -127,14 +130,16 @@ static bool reverse(const Pass *pass, Spares *spares, PyObject *node) {
     Py_IncRef(adjoint); // Python runs below, and another thread may replace either.
     Py_IncRef(call);
     PyObject *own = GET(GET(node, LaunchNode, actual), KernelLaunch, views);
-    PyObject *shadowed = GET(adjoint, BoundAdjoint, shadowed), *views = PyList_New(length(own) + length(shadowed));
+    PyObject *shadowed = GET(adjoint, BoundAdjoint, shadowed);
+    PyObject *views = PyList_New(length(own) + length(shadowed));
     for (int64_t n = 0; views && n < length(own); n++) {
         Py_IncRef(item(own, n));
         PyList_SetItem(views, n, item(own, n));
     }
     bool ok = views;
     for (int64_t n = 0; ok && n < length(shadowed); n++) {
-        PyObject *shadow = accumulator(pass, spares, item(GET(launch, KernelLaunch, views), integer(shadowed, n)));
+        PyObject *view = item(GET(launch, KernelLaunch, views), integer(shadowed, n));
+        PyObject *shadow = accumulator(pass, spares, view);
         ok = shadow && PyList_SetItem(views, length(own) + n, shadow) == 0;
     }
     PyObject *queued = NULL;

@@ -7,7 +7,9 @@
 static PyMethodDef record_method = {"record", record, METH_FASTCALL, NULL};
 
 // recorder(parts) gives `record` for the tape that has these parts.
-static PyObject *recorder(PyObject *, PyObject *tape) { return PyCFunction_NewEx(&record_method, tape, NULL); }
+static PyObject *recorder(PyObject *, PyObject *tape) {
+    return PyCFunction_NewEx(&record_method, tape, NULL);
+}
 
 static PyMethodDef methods[] = {
     {"recorder", recorder, METH_O, NULL},

@@ -46,7 +46,9 @@ static void replace(PyObject **slot, PyObject *value) {
 NOINLINE
 static int64_t integer(PyObject *sequence, int64_t n) { return PyLong_AsLongLong(item(sequence, n)); }
 
-static PyObject *buffer_at(PyObject *views, int64_t position) { return GET(item(views, position), View, buffer); }
+static PyObject *buffer_at(PyObject *views, int64_t position) {
+    return GET(item(views, position), View, buffer);
+}
 
 // Our sets hold objects that hash by identity, so a test cannot fail.
 static bool has(PyObject *set, PyObject *key) { return PySet_Contains(set, key) > 0; }

@@ -46,7 +46,8 @@ static PyObject *usual_activity(PyObject *tape, PyObject *bound, PyObject *views
 
 // Marks what a launch writes, and gives the tuple of the buffers that it makes varied.
 static PyObject *vary(PyObject *tape, PyObject *views, PyObject *activity) {
-    PyObject *outputs = GET(activity, LaunchActivity, outputs), *receivers = GET(activity, LaunchActivity, receivers);
+    PyObject *outputs = GET(activity, LaunchActivity, outputs);
+    PyObject *receivers = GET(activity, LaunchActivity, receivers);
     PyObject *killed[MOST_ARRAYS];
     int64_t count = 0;
     for (int64_t n = 0; n < length(outputs); n++)

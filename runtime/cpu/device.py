@@ -49,7 +49,7 @@ class CpuDevice(Device):
 
     name = "cpu"
     dlpack_id = (1, 0)
-    can_reserve = True
+    pads = can_reserve = True
 
     def allocate(self, scalar: ScalarType, nbytes: int, zero: bool) -> Buffer:
         owner, address = allocator.take(nbytes, zero)

@@ -696,3 +696,48 @@ def test_a_graph_may_use_both_devices():
 
     recorded(step).replay()
     assert host.numpy().tolist() == [2.0**16] * 4
+
+
+# With the other features
+
+
+class Cube(kg.CustomOp):
+    def eval(self, x):
+        self.x = x
+        return x * x * x
+
+    def vjp(self, g):
+        return 3.0 * g * self.x * self.x
+
+
+@pytest.mark.heavy
+def test_a_gradient_penalty_with_a_product_and_a_custom_op():
+    rng = np.random.default_rng(0)
+    w, x = (kg.zeros(shape, kg.f64, requires_grad=True) for shape in [(3, 3), (3, 1)])
+    with kg.Graph() as graph:
+        kg.zero_grad(w)
+        with kg.Tape() as outer:
+            with kg.Tape() as inner:
+                energy = kg.sum(Cube.apply(w @ x))
+            (force,) = inner.gradient(energy, [x])
+            penalty = kg.sum(force * force)
+        outer.backward(penalty)
+    for _ in range(2):
+        w.assign(a := rng.normal(size=(3, 3)))
+        x.assign(v := rng.normal(size=(3, 1)))
+        graph.replay()
+        y = a @ v
+        f = 3 * a.T @ y**2
+        np.testing.assert_allclose(force.numpy(), f, rtol=1e-12)
+        np.testing.assert_allclose(w.grad.numpy(), 6 * y**2 @ f.T + 12 * (y * (a @ f)) @ v.T, rtol=1e-11)
+
+
+def test_pending_expressions_keep_their_place_around_a_graph():
+    x = kg.array([1.0, 2.0])
+    early = x + 1.0
+    with kg.Graph() as graph:
+        x *= early
+        inside = x * 10.0
+    late = x - 1.0
+    graph.replay()
+    assert [each.numpy().tolist() for each in (early, late, inside)] == [[2, 3], [1, 5], [40, 180]]
