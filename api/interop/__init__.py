@@ -72,6 +72,8 @@ class _Operation:
             from kerngrad.interop import in_torch
 
             self._apply: Callable[..., Any] = in_torch.apply
+            if not self._is_compiled():  # After a break, each op and shape would compile this frame anew.
+                in_torch.skip_in_dynamo(_Operation.__call__)
         else:
             from kerngrad.interop import in_jax
 

@@ -17,7 +17,7 @@ from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.interop.captures import CaptureChecker
 from kerngrad.jit.shape_inference import infer_shapes
 from kerngrad.language.annotations import evaluate
-from kerngrad.language.errors import Error, GradientError
+from kerngrad.language.errors import Error, Frame, GradientError, calling_frame
 from kerngrad.language.types import ArrayOf, StructType, TensorType
 from kerngrad.runtime.memory import View
 
@@ -50,6 +50,8 @@ class FlatCall:
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.name = getattr(fn, "__name__", type(fn).__name__)
+        self.frame: Frame | None = None
+        """The user's line, if that is not on the stack when the call is made."""
         self._fn = fn
         self._arguments_treedef: Any = (args, kwargs)
         self._result_treedef: Any = None
@@ -69,7 +71,8 @@ class FlatCall:
             repeat: makes the first run again. If there is one, a call that is run only once costs less.
         """
         if self._checker is None:
-            self._checker = CaptureChecker(self.name, self._fn, self._arguments_treedef, repeat)
+            frame = self.frame or calling_frame()
+            self._checker = CaptureChecker(self.name, self._fn, self._arguments_treedef, frame, repeat)
 
     @contextlib.contextmanager
     def running(

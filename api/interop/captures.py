@@ -29,7 +29,7 @@ from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.jit.kernel import Kernel
 from kerngrad.language.bytecode import nested
-from kerngrad.language.errors import Error, calling_frame
+from kerngrad.language.errors import Error, Frame
 from kerngrad.language.function import Function
 from kerngrad.language.types import ArrayOf, DType
 
@@ -261,8 +261,10 @@ class CaptureChecker:
         repeat: makes the call's first run again, which must be an eager one.
     """
 
-    def __init__(self, name: str, fn: Any, arguments: Any, repeat: Callable[[], object] | None) -> None:
-        self._name, self._call, self._frame = name, (fn, arguments), calling_frame()
+    def __init__(
+        self, name: str, fn: Any, arguments: Any, frame: Frame, repeat: Callable[[], object] | None
+    ) -> None:
+        self._name, self._call, self._frame = name, (fn, arguments), frame
         self._captured = None if repeat else CapturedValues(fn, arguments)
         self._repeat, self._is_repeating = repeat, False
         self._first: TraceDigest | None = None

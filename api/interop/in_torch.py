@@ -239,3 +239,13 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
             job.site.mapped.add(len(retrieve_all_functorch_interpreters()))
         outputs = _over_batch(job.site, transform, tensors, axes, same_draws)
         return outputs, (0,) * len(outputs)
+
+
+def skip_in_dynamo(function: Callable[..., Any]) -> None:
+    """Keep `torch.compile` from compiling a function's own frame, or any below. It may still inline it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+skip_in_dynamo(_Run.backward)  # A compiled function may call `backward`.

@@ -23,10 +23,10 @@ from torch._higher_order_ops import effects
 
 from kerngrad.interop import in_torch
 from kerngrad.interop.calls import FlatCall
-from kerngrad.interop.torch_runs import Runs, Tensors
+from kerngrad.interop.torch_runs import Runs, Tensors, unpacked
 from kerngrad.interop.transforms import Batch, Jvp, RecordedRun, Transform, Vjp
 from kerngrad.jit import rng
-from kerngrad.language.errors import Error, Frame
+from kerngrad.language.errors import Error, Frame, GradientError
 
 
 class Meta(NamedTuple):
@@ -212,6 +212,7 @@ def _run(
     staged, before = _find(_calls, key), rng.save()
     if first is None:
         call = staged.make_call(integers, data)
+        call.frame = staged.frame
         runs = Runs(call, staged.checkpoint, staged.records, staged.is_differentiable)
         if staged.runs_again:  # It may be repeated, after the graph has reused the memory of its inputs.
             inputs = [each.clone() for each in inputs]
@@ -219,6 +220,9 @@ def _run(
         runs, _ = _find(_tokens, first.item())
     # An operator runs below autograd, which would hide what the function computes from parameters.
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        if any(unpacked(each)[1] is not None for each in inputs):
+            message = "a dual tensor has entered a compiled graph, where a kg.torch_op would drop its tangent"
+            raise GradientError(message, [staged.frame], "Call torch.func.jvp inside the compiled function.")
         outputs, tape = runs.run(_decode(transform, inputs), inputs, wanted)
     if staged.is_shared and rng.has_drawn_since(before):
         raise rng.repeated_draws("each slice of a vmap")

@@ -12,6 +12,7 @@ import torch
 from simulations import with_noise
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import kerngrad as kg
@@ -175,7 +176,7 @@ def test_a_method_sees_its_own_object_as_that_is_at_each_call():
     first, second, compiled = Scale(2.0), Scale(3.0), whole(lambda module, x: module(x))
     assert [compiled(module, leaf(1)).item() for module in (first, second)] == [3, 4]
     first.factor = 5.0
-    assert compiled(first, leaf(1)).item() == 6
+    assert compiled(first, leaf(1)).item() == 6 and whole(first.scaled)(leaf(1)).item() == 5
 
 
 def test_an_op_that_is_made_in_the_compiled_function():
@@ -284,6 +285,19 @@ def test_transforms_inside_the_graph():
     assert torch.equal(whole(lambda t: torch.func.jvp(cube, (t,), (t,))[1])(x), 3 * x**3)
     whole(lambda t: torch.func.grad(total)(t).sum())(x := leaf(1, 2)).backward()
     assert x.grad.tolist() == [6, 12]
+
+
+def test_a_dual_from_outside_the_graph_is_refused():
+    with forward_ad.dual_level(), pytest.raises(kg.GradientError, match="drop its tangent"):
+        whole(cube)(forward_ad.make_dual(torch.ones(1), torch.ones(1)))
+
+
+def test_a_penalty_and_its_backward_inside_a_compiled_function():
+    def step(x):
+        torch.autograd.grad(cube(2 * x).sum(), x, create_graph=True)[0].sum().backward()
+
+    torch.compile(step, backend="eager")(x := leaf(1))
+    assert x.grad.item() == 48
 
 
 def test_inside_and_beside_pytorchs_checkpoint():
