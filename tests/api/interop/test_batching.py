@@ -559,3 +559,20 @@ def test_slices_must_agree_on_the_shapes_of_their_results():
 def test_a_batch_may_have_one_slice_or_none(size):
     x, k = RANDOM.normal(size=(size, 40)), RANDOM.normal(size=size)
     close(Mapped(ring, size, (0, 1))(x, k), ring_reference(x, k)[0])
+
+
+@pytest.mark.heavy
+def test_products_and_operations_on_single_numbers_are_batched():
+    def f(x, w):
+        y = x @ w
+        return y * (kg.sum(y) * 2 + 1)
+
+    x, w = RANDOM.normal(size=(3, 40, 30)), RANDOM.normal(size=(30, 20))
+    y = x @ w
+    factor = 2 * y.sum((1, 2), keepdims=True) + 1
+    by_y = 2 * y * factor**2 + 4 * factor * (y * y).sum((1, 2), keepdims=True)
+    value, by_x, by_w = gradients(mapped := Mapped(f, 3), x, w)
+    close(value, y * factor, 1e-9)
+    close(by_x, by_y @ w.T, 1e-9)
+    close(by_w, np.einsum("bij,bik->jk", x, by_y), 1e-9)
+    assert mapped.runs == 1
