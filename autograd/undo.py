@@ -76,8 +76,9 @@ class UndoLog(WriteHook):
             return missed
 
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
-        hull = self._needs.get(buffer)
-        return hull is None or (start < hull[1] and hull[0] < stop)
+        # Ranges of a batch interleave, so they are compared in its first slice.
+        hull, skew = self._needs.get(buffer), buffer.last_slice
+        return hull is None or (start < hull[1] - skew and hull[0] < stop - skew)
 
     def before_write(self, view: View, command: object, position: int) -> None:
         if view.buffer not in self._needs:  # The log was closed after another hook had joined it there.
@@ -91,7 +92,7 @@ class UndoLog(WriteHook):
         """Save what is needed of a view: single scalars, the view, or all that is needed of its buffer."""
         buffer = view.buffer
         start, stop = self._needs[buffer]
-        if view.stop <= start or stop <= view.start or start == stop or view.start == view.stop:
+        if not self.is_affected(buffer, view.start, view.stop) or start == stop or view.start == view.stop:
             return
         nbytes, scalars = view.geometry.nbytes, None
         if nbytes >= SMALLEST_REGION and stop - start >= nbytes // 2:

@@ -42,6 +42,8 @@ class Buffer:
         suspended: what is read from it counts as a constant.
         has_readers: a pending array may read it, so `deferred.before_change` has work to do.
         hooks: None, or weak references to the `WriteHook`s that are told before it changes.
+        last_slice: where the last slice starts, while it is a batch of which each command accesses the same
+            bytes in all slices. Otherwise 0.
         views: None, or all the views that have been made on it, which it needs if it is to `move`.
         user: None, or a weak reference to the array that it was allocated for, which its views keep alive.
     """
@@ -56,6 +58,7 @@ class Buffer:
         "grad",
         "has_readers",
         "hooks",
+        "last_slice",
         "nbytes",
         "owner",
         "padded",
@@ -95,6 +98,7 @@ class Buffer:
         self.suspended = False
         self.has_readers = False
         self.hooks: Any = None
+        self.last_slice = 0
         self.user: Callable[[], object] | None = None
         self.views: list[View] | None = None
 

@@ -144,7 +144,7 @@ class BatchRecorder(BlockRecorder):
                 views.append(batch)
             results.append(Array(output.dtype, tuple(views)))
             for buffer in made:
-                buffer.user = weakref.ref(results[-1])
+                buffer.user, buffer.last_slice = weakref.ref(results[-1]), 0
         return results
 
     def finish(self) -> None:
@@ -331,7 +331,7 @@ class BatchRecorder(BlockRecorder):
             batch = self._allocate(buffer, (self._size, *source.shape), 2, state.is_new and state.zeroed)
         else:
             batch = self._allocate(buffer, source.shape, source.rank)
-        batch.buffer.user = buffer.user
+        batch.buffer.user, batch.buffer.last_slice = buffer.user, (self._size - 1) * batch.strides[0]
         if keeps_contents and not state.is_new:
             self._move(batch, source)
         for each in () if state.is_input or state.is_new else self._beneath:

@@ -8,7 +8,7 @@ from typing import cast
 from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, walk
+from kerngrad.dialects.base import Value, producer, walk
 from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import ThreadPass, dce, replace, rewrite
@@ -67,7 +67,14 @@ def _prefix_queries(repeats: Repeats, footprints: Footprints, array: Value) -> I
     sums = [op for op in group if type(op) is k.AccumulateOp and op.array is array]
     if not sums or not is_float(k.layout(array).element) or repeats.are_private(sums):
         return
-    if not (shared := min(len(list(takewhile(accesses.invariant.__contains__, op.indices))) for op in sums)):
+    batch_axes = {axis.value.data for axis in accesses.func.batch_axes or ()}
+
+    def is_shared(index: Value) -> bool:  # by the threads of one slice, if this is a batch
+        op = producer(index)
+        return index in accesses.invariant or (type(op) is k.ThreadIdOp and op.integer("axis") in batch_axes)
+
+    shared = min(len(list(takewhile(is_shared, op.indices))) for op in sums)
+    if accesses.invariant.isdisjoint(sums[0].indices[:shared]):
         return
     others = [op for op in group if type(op) is not k.AccumulateOp]
     may_meet = [op for op in others if not all(accesses.never_meet(op, sum, True) for sum in sums)]

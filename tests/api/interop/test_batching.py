@@ -82,6 +82,35 @@ def test_each_launch_covers_the_batch(size, threads, checkpoint):
     assert checkpoint or sum(times.launches for times in timings.times.values()) == 2
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("rows", [2, 7])
+def test_steps_through_the_rows_of_one_array(rows):
+    @kg.kernel
+    def step(u, t: int):
+        i, (rows, n) = kg.tid(), u.shape
+        u[(t + 1) % rows, i] = u[t % rows, i] * u[t % rows, (i + 1) % n]
+
+    def f(x):
+        u = kg.zeros((rows, len(x)), x.dtype)
+        u[0] = x
+        for t in range(6):
+            step[len(x)](u, t)
+        return u
+
+    # The logarithm of the last row is linear in those of the first.
+    x = RANDOM.uniform(0.98, 1.02, (3, 48))
+    weights = np.linalg.matrix_power(np.eye(48) + np.roll(np.eye(48), 1, 0), 6)
+    y = np.exp(np.log(x) @ weights)
+    start = kg.array(x, requires_grad=True)
+    with kg.Tape() as tape:
+        u = Mapped(f, 3)(start)
+        last = u[:, 6 % rows].copy()
+        u[1].fill(0)  # The tape needs this, and so must notice a write to one slice.
+    tape.backward(grads={last: 1.0})
+    close(last, y)
+    close(start.grad, y @ weights.T / x, 1e-10)
+
+
 def test_shared_inputs_sum_their_gradients_and_stay_as_they_were():
     x, k = RANDOM.normal(size=(3, 40)), RANDOM.normal(size=3)
     _, _, by_k = gradients(Mapped(ring, 3), x, np.array(0.5))
@@ -148,6 +177,7 @@ def test_a_launch_of_four_axes_gets_more():
     assert inner.runs == 1
 
 
+@pytest.mark.heavy
 def test_host_writes_views_and_expressions():
     def f(x, w):
         y = kg.ones((3, 4), kg.f64)
@@ -167,6 +197,7 @@ def test_host_writes_views_and_expressions():
     assert mapped.runs == 1
 
 
+@pytest.mark.heavy
 def test_what_is_constant_in_a_slice_is_constant_in_the_batch():
     def f(x, w):
         held = x.copy()
@@ -261,6 +292,7 @@ def test_an_error_that_the_function_handles_concerns_only_its_slice():
     assert failures.item() == 1
 
 
+@pytest.mark.heavy
 def test_a_refused_derivative_names_the_thread_of_its_slice():
     @kg.kernel
     def turn(axes: kg.Array[float], out: kg.Array[float]):
@@ -308,6 +340,7 @@ def noise(x, reads=False):
     return kg.array([first, second])
 
 
+@pytest.mark.heavy
 def test_slices_draw_the_same_numbers_whether_or_not_they_run_together():
     def run(reads, same=False):
         kg.seed(3)
@@ -324,6 +357,7 @@ def test_slices_draw_the_same_numbers_whether_or_not_they_run_together():
         assert (same == same[:, :1]).all() and len(np.unique(same)) == 80
 
 
+@pytest.mark.heavy
 def test_a_function_that_seeds_itself_draws_the_same_in_each_slice():
     kg.seed(5)
     alone = noise(None).numpy()
@@ -354,6 +388,7 @@ def test_a_host_read_goes_on_slice_by_slice(checkpoint):
     assert mapped.runs == 3
 
 
+@pytest.mark.heavy
 def test_a_host_read_of_what_slices_share_needs_no_loop():
     def f(x, steps):
         for _ in range(int(steps)):
@@ -380,6 +415,7 @@ def test_a_captured_array_is_updated_once_by_each_slice():
 
 
 @pytest.mark.parametrize("first_use", ["fill", "assign", "launch"])
+@pytest.mark.heavy
 def test_captured_scratch_space_is_batched_and_keeps_the_last_slice(first_use):
     scratch, order, kept = kg.zeros(4, kg.f64), kg.arange(4), []
 
@@ -401,6 +437,7 @@ def test_captured_scratch_space_is_batched_and_keeps_the_last_slice(first_use):
     assert mapped.runs == 1
 
 
+@pytest.mark.heavy
 def test_a_partial_store_to_a_captured_array_is_no_scratch_space():
     state, order = kg.ones(4, kg.f64), kg.arange(4)
 
@@ -428,6 +465,7 @@ def test_lines_are_printed_once_and_in_order(capsys):
     assert capsys.readouterr().out.split() == list("012345")
 
 
+@pytest.mark.heavy
 def test_a_custom_op_gets_one_slice_at_a_time():
     class Cube(kg.CustomOp):
         def eval(self, x):
@@ -443,6 +481,7 @@ def test_a_custom_op_gets_one_slice_at_a_time():
     close(gradient, 384 * x**5)
 
 
+@pytest.mark.heavy
 def test_a_tape_of_the_functions_own():
     def slope(x, k):
         x = 2 * x
@@ -474,6 +513,7 @@ def test_a_gradient_of_the_functions_own_is_differentiated():
     close(gradient, 96 * x**5, 1e-10)
 
 
+@pytest.mark.heavy
 def test_forward_mode_of_the_functions_own():
     def slope(x):
         y = 2 * x
@@ -544,6 +584,7 @@ def test_a_hash_grid_is_built_for_each_slice_that_has_its_own_points(moving):
 
 
 @pytest.mark.parametrize("work", [lambda y: kg.array(y.numpy() + 1), lambda y: y + 1], ids=["read", "launch"])
+@pytest.mark.heavy
 def test_another_thread_sees_each_slice(work):
     x = RANDOM.normal(size=(3, 2))
     with ThreadPoolExecutor(1) as pool:
