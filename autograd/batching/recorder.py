@@ -29,6 +29,8 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import Cause, Derivatives, MemoryUse, Monitor
 from kerngrad.runtime.recorders import BaseRecorder, BlockRecorder, thread
 
+_MOST_REPEATS = 64
+
 
 class _BufferState:
     """What the recorder knows of a buffer that the function has used.
@@ -82,6 +84,8 @@ class BatchRecorder(BlockRecorder):
         self._base, self._enclosing = thread.base, thread.batch
         self._untracked = _UntrackedCommands(self)
         self._states: weakref.WeakKeyDictionary[Buffer, _BufferState] = weakref.WeakKeyDictionary()
+        self._repeats: dict[tuple[object, ...], KernelLaunch] = {}
+        """The launches that a loop may repeat, as rewritten since a buffer was last allocated or batched."""
         self._shared: list[Buffer] = []
         """The buffers of the inputs that all slices share."""
 
@@ -183,6 +187,7 @@ class BatchRecorder(BlockRecorder):
 
     def _keep_slice(self, number: int, skipped: Sequence[Buffer] = ()) -> None:
         """Copy one slice into each batched buffer that is still in use, and forget all buffers."""
+        self._repeats.clear()
         states, self._states = list(self._states.items()), weakref.WeakKeyDictionary()
         for buffer, state in states:
             if state.batch is not None and not buffer.is_dropped() and buffer not in skipped:
@@ -221,12 +226,24 @@ class BatchRecorder(BlockRecorder):
         self._pass_on(command, thread.base)
 
     def _alloc(self, command: Alloc) -> Command:
+        self._repeats.clear()  # or it would keep dropped arrays alive
         state = self._states[command.view.buffer] = _BufferState(is_private=True)
         state.is_new, state.zeroed = True, command.zeroed
         return command
 
     def _launch(self, launch: KernelLaunch) -> Command | None:
-        views, written, seed_step = launch.views, launch.program.writes, self._draws.take_step()
+        seed_step = self._draws.take_step()
+        if (earlier := self._repeats.get(key := (launch.bound, seed_step, *launch.views))) is not None:
+            return KernelLaunch(earlier.program, earlier.bound, earlier.views, launch.scalars)
+        rewritten = self._rewrite_launch(launch, seed_step)
+        if rewritten is not None and rewritten is not launch:
+            if len(self._repeats) >= _MOST_REPEATS:
+                self._repeats.clear()
+            self._repeats[key] = rewritten
+        return rewritten
+
+    def _rewrite_launch(self, launch: KernelLaunch, seed_step: int) -> KernelLaunch | None:
+        views, written = launch.views, launch.program.writes
         if launch.analyses.memory.prints:  # Lines must come slice by slice, and cannot be taken back.
             return None
         for position in written:
@@ -326,6 +343,7 @@ class BatchRecorder(BlockRecorder):
 
     def _make_batch(self, buffer: Buffer, state: _BufferState, keeps_contents: bool = True) -> None:
         """Give a buffer a batch of its own, which may be written."""
+        self._repeats.clear()
         if (source := state.batch) is None:
             source = _flat(buffer)
             batch = self._allocate(buffer, (self._size, *source.shape), 2, state.is_new and state.zeroed)

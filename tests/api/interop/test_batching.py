@@ -124,6 +124,23 @@ def test_shared_inputs_sum_their_gradients_and_stay_as_they_were():
     assert f.runs == 2 and (shared.numpy() == x[0]).all() and (batch.numpy() == x).all()
 
 
+def test_a_repeated_launch_notices_that_an_array_has_come_to_vary():
+    def f(x):
+        k = kg.ones((), x.dtype)
+        for _ in range(3):
+            scaled_square[len(x)](x, k)
+            scaled_square[len(x)](x, k)
+            k.assign(x[0])
+        return x
+
+    x = RANDOM.uniform(0.99, 1.01, (3, 40))
+    y, k = x, 1
+    for _ in range(3):
+        y = k**3 * y**4
+        k = y[:, :1]
+    close(Mapped(f, 3)(x), y, 1e-10)
+
+
 def test_inputs_may_have_any_strides():
     x, k = RANDOM.normal(size=(40, 6)), RANDOM.normal(size=6)
     f, transposed = Mapped(ring, 3, (0, 1)), kg.asarray(x.T).to(kg.zeros(()).device)
