@@ -184,8 +184,9 @@ class OpaqueCallMonitor(Monitor):
         if self._in_dry_run:
             return True
         recorder = (thread := recorders.thread).block
+        ours: Sequence[object] = [*recorder.chain()] if recorder and recorder.outer else (recorder,)
         for other in blocks.open:
-            if other is recorder or (recorder is not None and other in recorder.chain()):
+            if other in ours:
                 is_concerned = bool(other.monitor.lost)
             elif other is self._outer:
                 is_concerned = other.monitor.nested is not None

@@ -175,3 +175,15 @@ def test_what_is_not_supported():
         jax.jit(kg.jax_op(lambda n: kg.zeros(int(n) + 1)))(jnp.array(2)).block_until_ready()
     with pytest.raises(kg.BoundsError):
         kg.jax_op(kg.gather)(jnp.ones(2), jnp.array([2]))
+
+
+def test_a_batch_of_gradients_through_a_scan_takes_the_launches_of_one():
+    def slopes(x):
+        final = jax.grad(lambda t: jax.lax.scan(lambda v, _: (cube(v), None), t, length=2)[0].sum())
+        run = jax.jit(jax.vmap(final) if x.ndim > 1 else final)
+        run(x).block_until_ready()
+        with kg.profile() as timings:
+            np.testing.assert_allclose(run(x), 9 * x**8, rtol=1e-5)
+        return sum(times.launches for times in timings.times.values())
+
+    assert 0 < slopes(jnp.linspace(0, 1, 40).reshape(20, 2)) == slopes(jnp.array([0.5, 1.0]))
