@@ -74,7 +74,7 @@ class CompiledVariant:
         def choose(views: Sequence[View], scalars: bytes) -> Call:
             proof = proofs.of(views, scalars)
             return calls.get(proof) or calls.setdefault(
-                proof, version(proof[0], dim).bind(dim, views, proof[1], parts)
+                proof, _bind(version(proof[0], dim), dim, views, proof[1], parts)
             )
 
         return CallsByScalars(choose) if checker.arguments else choose(views, scalars)

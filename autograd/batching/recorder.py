@@ -360,7 +360,7 @@ class BatchRecorder(BlockRecorder):
     def _allocate(self, like: Buffer, shape: tuple[int, ...], rank: int, zeroed: bool = False) -> View:
         """A C-contiguous view of a new buffer, with the device and the scalars of another."""
         view = like.device.dense(like.scalar, shape, rank, zeroed)
-        if self.outer is not None or self._base is not None:
+        if (self.outer is not None and self.outer.needs_allocs) or self._base is not None:
             self._pass_on(Alloc(view, zeroed))
         return view
 
