@@ -10,6 +10,9 @@ from collections import defaultdict
 
 from kerngrad.runtime.memory import Buffer, View
 
+_NOWHERE = 1 << 62
+"""The address of a placeholder. It is not 0, since a view on a saved part of an array may start before it."""
+
 
 class _Allocation:
     """A buffer that was allocated in the block, with the first and the last operation that use it."""
@@ -18,7 +21,7 @@ class _Allocation:
 
     def __init__(self, buffer: Buffer) -> None:
         self.original = weakref.ref(buffer)
-        self.placeholder = Buffer(buffer.device, buffer.scalar, 0, buffer.nbytes, None, buffer.padded)
+        self.placeholder = Buffer(buffer.device, buffer.scalar, _NOWHERE, buffer.nbytes, None, buffer.padded)
         self.placeholder.source_geometry, self.placeholder.views = buffer.source_geometry, []
         self.first = self.last = -1
 

@@ -741,3 +741,19 @@ def test_pending_expressions_keep_their_place_around_a_graph():
     late = x - 1.0
     graph.replay()
     assert [each.numpy().tolist() for each in (early, late, inside)] == [[2, 3], [1, 5], [40, 180]]
+
+
+def test_a_replay_restores_a_part_from_the_middle_of_an_array():
+    @kg.kernel
+    def tail_squared(x, y):
+        y[kg.tid()] = x[kg.tid() + 30] ** 2
+
+    w, y = kg.ones(32, requires_grad=True), kg.zeros(2)
+    with kg.Graph() as graph:
+        with kg.Tape() as tape:
+            tail_squared[2](x := w.copy(), y)
+            x.fill(0.0)
+        tape.backward(grads={y: np.ones(2)})
+    w.fill(3.0)
+    graph.replay()
+    assert w.grad.numpy().tolist() == [0] * 30 + [2 + 6] * 2
