@@ -43,11 +43,12 @@ class PendingArray(Array):
 
     @property
     def device(self) -> str:
-        return self._deferred.device.name
+        deferred: Deferred = self._deferred
+        return deferred.device.name
 
     def item(self) -> Any:
         value = self._deferred.value
-        return Array.item(self) if value is None else value
+        return self._deferred.evaluate().item() if value is None else value
 
     def numpy(self) -> NDArray[Any]:
         value, dtype = self._deferred.value, self._deferred.dtype

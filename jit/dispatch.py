@@ -237,7 +237,7 @@ class DispatchTree(CaptureTree[Specialization]):
 
     def _load(self, captures: Sequence[Capture]) -> Specialization | None:
         program = Program.load(self._key_of(captures))
-        return program and Specialization(program, self._rank, captures)
+        return None if program is None else Specialization(program, self._rank, captures)
 
     def _compile(self, values: list[Any]) -> tuple[Specialization, list[Capture]]:
         (module, bindings), captures = translate(values, self._rank, self._options)

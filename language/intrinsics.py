@@ -24,7 +24,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 def array_among(values: Iterable[Any]) -> Any:
     """The first `kg.Array` among a call's arguments or their items, to which the call is dispatched."""
     for value in values:
-        for item in value if isinstance(value, list | tuple) else (value,):
+        if isinstance(value, types.ArrayBase):
+            return value
+        for item in value if isinstance(value, list | tuple) else ():
             if isinstance(item, types.ArrayBase):
                 return item
     return None
@@ -56,7 +58,7 @@ class PerElement(Intrinsic):
     """An intrinsic on values that, on the host, also applies to each element of arrays."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (array := array_among((*args, *kwargs.values()))) is not None:
+        if (array := array_among((*args, *kwargs.values()) if kwargs else args)) is not None:
             return array._call_builtin(self, args, kwargs)
         return self._on_values(*self.signature.bind(*args, **kwargs).args)
 

@@ -219,6 +219,8 @@ def store(target: Array, source: Array) -> bool:
 
 def call_builtin(function: Any, args: Sequence[Any], kwargs: dict[str, Any], found: Array) -> Any:
     """Apply a built-in that was called on the host with arrays or lists of them, of which one was `found`."""
+    if len(args) == 1 and args[0] is found and not kwargs and function not in reductions.BY_BUILTIN:
+        return apply(calling(function.name, 1), (function, found))
     is_plain = not kwargs and _PLAIN.issuperset(builtins.map(type, args))
     if not is_plain:
         args = [_stacked(value, found.device) for value in args]

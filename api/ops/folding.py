@@ -67,6 +67,8 @@ def _fold(symbol: str, left: Any, right: Any) -> tuple[Any, Any] | None:
 
 def binary(symbol: str, left: Any, right: Any) -> Array | None:
     """The result of an operator, as a pending array whose value is known. None if it cannot be folded."""
+    if type(left) is PendingArray and left._deferred.value is None:  # the usual case, in a chain
+        return None
     folded = _fold(symbol, left, right)
     return None if folded is None else constant(*folded)
 
@@ -82,7 +84,8 @@ def store(target: Array, value: float, dtype: object) -> bool:
     buffer = (view := target.views[0]).buffer
     if target.dtype is not dtype or buffer.device is not CPU or not buffer.writable or buffer.taint:
         return False
-    deferred.before_change(buffer)
+    if buffer.has_readers:
+        deferred.before_change(buffer)
     if buffer.hooks:
         return False
     scalars.store(view, value)

@@ -20,15 +20,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.indexing import Shape
 from kerngrad.arrays.pending import PendingArray, fulfil, set_deferred
 from kerngrad.language.captures import argument_key
-from kerngrad.language.types import DType, ScalarType, f64, host
+from kerngrad.language.types import DType, ScalarType, TensorType, f64, host
 from kerngrad.language.values import TensorValue
 from kerngrad.ops.broadcasting import broadcast
-from kerngrad.ops.inference import UNCHANGING, typing_of, typings
-from kerngrad.ops.launching import Listing, Node, Operation, Space, operation
+from kerngrad.ops.inference import typing_of, typings
+from kerngrad.ops.launching import BUILT_IN, Listing, Node, Operation, Space, operation
 from kerngrad.ops.operands import device_of
 from kerngrad.protocol.expressions import Call
 from kerngrad.runtime import deferred, determinism, scalars
@@ -42,7 +44,7 @@ from kerngrad.runtime.write_hooks import lock
 
 _MOST_STEPS = 64
 """The size at which a DAG is cut, that is, evaluated so that the next operation starts a new one."""
-_ENOUGH_STEPS = 24
+_ENOUGH_STEPS = 40
 """The size at which it is cut at a line where that has happened before. A loop so repeats its kernels."""
 _MOST_PENDING = 32
 """How many arrays may be pending at once. A write to what any of them reads looks through them all."""
@@ -52,6 +54,8 @@ _LARGE_BYTES = 1 << 20
 _MOST_RETAINED_BYTES = 64 << 20
 """How much memory that the user has dropped may be kept alive by pending arrays, beyond one buffer."""
 
+_VALUES = (int, float, np.generic, TensorValue, ScalarType, TensorType)
+"""Besides built-ins, the operands that mean the same later. A `TensorValue` does once it is copied."""
 _CONSTANT = operation("constant", Call((None,)), ("type", "value"))
 _is_computed, _forget, _new = operator.attrgetter("is_computed"), pending.discard, object.__new__
 
@@ -64,16 +68,18 @@ class _State:
         cuts: the sites at which a DAG has been cut since the last flush, by the identity of their code.
         large: the large buffers that its pending arrays have read.
         latest: in deterministic mode, the arrays of its last operations.
+        most_pending: at how many pending arrays, of all threads, it looks for some to evaluate.
         is_eager: whether it defers nothing.
     """
 
-    __slots__ = ("cuts", "is_eager", "large", "latest", "steps")
+    __slots__ = ("cuts", "is_eager", "large", "latest", "most_pending", "steps")
 
     def __init__(self) -> None:
         self.steps = 0
         self.cuts: dict[tuple[int, int], Position] = {}
         self.large: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.latest: deque[weakref.ref[Array]] = deque()
+        self.most_pending = _MOST_PENDING
         self.is_eager = False
 
 
@@ -150,7 +156,7 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
     """
     state, block, call = _thread.state, thread.block, thread.opaque_call
     context = state, block, thread.no_grad, thread.base, call
-    is_watched = call is not None or (blocks.open and blocks.are_concerned(False))
+    is_watched = blocks.open and (call is not None or blocks.are_concerned(False))
     key, terms = [untyped, host.float_type is f64], []
     shape, device, is_mixed = None, None, False
     size = cost = 0
@@ -170,9 +176,13 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
                 own, where, buffer.has_readers = term.shape, buffer.device, True
                 if buffer.nbytes >= _LARGE_BYTES and not blocks.open:
                     term = _retained(term, state)
-            elif kind is float or isinstance(term, UNCHANGING):
-                key.append(kind if kind is float else (argument_key(term),))
-                terms.append(TensorValue(term.dtype, term.data.copy()) if kind is TensorValue else term)
+            elif kind is float or isinstance(term, BUILT_IN):
+                key.append(kind if kind is float else term)
+                terms.append(term)
+                continue
+            elif isinstance(term, _VALUES):
+                key.append((argument_key(term),))
+                terms.append(TensorValue(term.dtype, term.data.copy()) if type(term) is TensorValue else term)
                 continue
             else:
                 return None
@@ -183,7 +193,7 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
             elif own != shape or where is not device:
                 is_mixed = True
         typing = typings.get(tuple(key)) or typing_of(untyped, operands)
-        if not typing.may_defer or device is None or state.is_eager:
+        if not typing.may_defer or shape is None or device is None or state.is_eager:
             return None
         if typing.check:
             typing.check([None, *operands])
@@ -198,7 +208,7 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
             size, cost, first = 0, 0, state.steps
         node = _new(Pending)
         node.operation, node.terms, node.result, node.value = typing.operation, terms, None, None
-        node.site = block and calling_position(3)  # Only an adjoint could fail.
+        node.site = None if block is None else calling_position(3)  # Only an adjoint could fail.
         node.dtype, node.shape, node.device = typing.dtypes[0], shape, device
         node.size, node.cost, node.first = size + typing.size, cost + typing.cost, first
         node.last = state.steps = state.steps + typing.size
@@ -217,9 +227,8 @@ def constant(value: float, dtype: ScalarType) -> Array:
 
 def _publish(node: Pending, context: Context) -> Array:
     """Make the array of a new node."""
-    if len(pending) >= _MOST_PENDING and not determinism.enabled:
-        with lock:
-            _evaluate_all(_alive()[: _MOST_PENDING // 2])
+    if len(pending) >= context[0].most_pending and not determinism.enabled:
+        _limit_number(context[0])
     node.context = context
     node.is_read = node.is_computed = False
     set_deferred(array := _new(PendingArray), node)
@@ -239,6 +248,21 @@ def _cuts(state: _State, size: int) -> bool:
     state.cuts[id(code), instruction] = site
     _evaluate_all(_alive(state))
     return True
+
+
+def _limit_number(state: _State) -> None:
+    """Evaluate the older half of the pending arrays if there are too many.
+
+    Those that another thread records are left to it, since its recorders may be in the middle of a command.
+    """
+    with lock:
+        alive = _alive()
+        ours = [
+            x for x in alive if x.context and (x.context[0] is state or not (x.context[1] or x.context[3]))
+        ]
+        state.most_pending = _MOST_PENDING + len(alive) - len(ours)
+        if len(ours) >= _MOST_PENDING:
+            _evaluate_all(ours[: len(ours) // 2])
 
 
 def _limit_age(state: _State, newest: Pending) -> None:
@@ -279,6 +303,8 @@ def _retained(array: Array, state: _State) -> Array:
     is open, since that may free what is dropped.
     """
     if (buffer := array.views[0].buffer) not in state.large:
+        if not pending:
+            state.large.clear()
         dropped = [each.nbytes for each in state.large if each.is_dropped() and each.has_readers]
         if len(dropped) > 1 and sum(dropped) > _MOST_RETAINED_BYTES:
             _evaluate_all(_alive(state))
@@ -348,7 +374,7 @@ def _launch(name: str, listing: Listing, space: Space | Shape, roots: Sequence[P
     """Launch a listing that has pending nodes. It stores the `roots`, and what is worth keeping."""
     nodes: list[Pending] = listing.pending
     if True in map(_is_computed, nodes):
-        roots = _to_store(nodes, roots, space if type(space) is Space else Space(space))
+        roots = _to_store(nodes, roots, Space.of(space))
     results = []
     for root in roots:
         results.append((root, result := allocate(root.shape, root.dtype, root.device, False)))
@@ -384,7 +410,7 @@ def _to_store(nodes: list[Pending], roots: Sequence[Pending], space: Space) -> S
 def _alive(state: _State | None = None) -> list[Pending]:
     """The nodes of the pending arrays of one thread or of all, oldest first."""
     nodes = [array._deferred for reference in list(pending) if (array := reference()) is not None]
-    ours = [node for node in nodes if node.context and (state is None or node.context[0] is state)]
+    ours = [x for x in nodes if x.context and x.result is None and (state is None or x.context[0] is state)]
     return sorted(ours, key=lambda node: node.last)
 
 

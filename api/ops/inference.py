@@ -5,27 +5,20 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kerngrad.arrays.array import Array
 from kerngrad.jit.dispatch import reader
 from kerngrad.jit.expressions import InferenceTree, inference_tree
 from kerngrad.language import types
 from kerngrad.language.captures import Reader, argument_key, structs_in
 from kerngrad.language.errors import CompileError
-from kerngrad.language.function import LibraryFunction
-from kerngrad.language.intrinsics import Intrinsic
-from kerngrad.language.types import DType, ScalarType, StructType, TensorType, host
-from kerngrad.language.values import TensorValue
-from kerngrad.ops.launching import Operation, Whole, explained, operation
+from kerngrad.language.types import DType, StructType, host
+from kerngrad.ops.launching import BUILT_IN, Operation, Whole, explained, operation
 from kerngrad.protocol.expressions import Argument, Element, Expression, Inference, Step, TreeDef
 
 _MOST_REMEMBERED = 4096
 _MOST_FUSED_OPS = 256
 """An operation of more ops takes long beside its loads and stores, so fusing would only slow compiling."""
 _OPS_PER_STEP = 16
-UNCHANGING = (int, float, np.generic, TensorValue, Intrinsic, LibraryFunction, ScalarType, TensorType)
-"""The operands that mean the same at a later launch. A `TensorValue` does once it is copied."""
 
 
 class Typing(NamedTuple):
@@ -65,6 +58,8 @@ def typing_of(untyped: Operation, operands: Sequence[Any]) -> Typing:
             parts.append(operand.dtype.key)
         elif type(operand) is float:
             parts.append(float)
+        elif isinstance(operand, BUILT_IN):
+            parts.append(operand)
         else:
             parts.append((argument_key(operand.array if type(operand) is Whole else operand),))
     return typings.get(key := tuple(parts)) or _infer(key, untyped, operands)

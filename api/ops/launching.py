@@ -21,6 +21,8 @@ from kerngrad.jit.expressions import dispatch_tree
 from kerngrad.jit.kernel import MAX_RANK
 from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import CompileError, Error
+from kerngrad.language.function import LibraryFunction
+from kerngrad.language.intrinsics import Intrinsic
 from kerngrad.ops.broadcasting import Axes, OperandLayout, Strides, arrange, grid
 from kerngrad.ops.stencils import Hull
 from kerngrad.protocol.expressions import GENERATED, Accumulate, Argument, Element, Expression, Step, Write
@@ -30,6 +32,8 @@ from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.recorders import thread
 
 _MOST_PLANS = 4096
+BUILT_IN = (Intrinsic, LibraryFunction)
+"""The classes of built-in functions. These never change, so each is its own key."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -99,6 +103,11 @@ class Space(NamedTuple):
     threads: Shape | None = None
     checked: bool = True
 
+    @staticmethod
+    def of(space: "Space | Shape") -> "Space":
+        """A space, given that or only its shape."""
+        return space if isinstance(space, Space) else Space(space)
+
 
 class Listing:
     """The terms of one launch, numbered from 1 in topological order.
@@ -107,7 +116,7 @@ class Listing:
         entries: for each node its operation and the numbers of its terms, and for any other term its type. An
             array has its axes, its type, its geometry, and perhaps its `_distance` from an earlier one.
         values: the node, the array or the shared value that has each number.
-        numbers: the number of each node, and of each array by its views.
+        numbers: the number of each node and built-in, and of each array by its views.
         pending: the nodes that are of a subclass of `Node`, in their order.
     """
 
@@ -123,7 +132,7 @@ class Listing:
 
     def add(self, node: Node) -> int:
         """Number a node after its terms, and give that number."""
-        entries, values, numbers = self.entries, self.values, self.numbers
+        numbers = self.numbers
         entry: list[Any] = [node.operation]
         for term in node.terms:
             if isinstance(term, Node):
@@ -131,33 +140,38 @@ class Listing:
                     entry.append(numbers.get(term) or self.add(term))
                     continue
                 term = term.result
-            if type(term) is float:
-                described: Any = float
-            elif isinstance(term, Array):
-                if number := numbers.get(views := term.views):
-                    entry.append(number)
-                    continue
-                numbers[views] = len(values)
-                if len(views) > 1:
-                    described = None, term.dispatch_key.text, tuple([view.geometry for view in views])
-                else:
-                    described = None, term.dispatch_key.text, views[0].geometry
-                    if (first := self._buffers.setdefault(views[0].buffer, len(values))) < len(values):
-                        described = (*described, *_distance(values[first].views[0], views[0], first))
-            elif type(term) is Along:
-                axes, term = term.axes, term.array
-                described = axes, term.dispatch_key.text, tuple([view.geometry for view in term.views])
-            else:
-                term = term.array if type(term) is Whole else term
-                described = argument_key(term)
-            entry.append(len(values))
-            entries.append(described)
-            values.append(term)
-        number = numbers[node] = len(values)
-        entries.append(tuple(entry))
-        values.append(node)
+            entry.append((isinstance(term, Array) and numbers.get(term.views)) or self._add_leaf(term))
+        number = numbers[node] = len(self.values)
+        self.entries.append(tuple(entry))
+        self.values.append(node)
         if type(node) is not Node:
             self.pending.append(node)
+        return number
+
+    def _add_leaf(self, term: Any) -> int:
+        """Number a term that is no node, and give that number. All uses of a built-in share one."""
+        number = len(self.values)
+        if type(term) is float:
+            entry: Any = float
+        elif isinstance(term, Array):
+            self.numbers[views := term.views] = number
+            if len(views) > 1:
+                entry = None, term.dispatch_key.text, tuple([view.geometry for view in views])
+            else:
+                entry = None, term.dispatch_key.text, views[0].geometry
+                if (first := self._buffers.setdefault(views[0].buffer, number)) < number:
+                    entry += _distance(self.values[first].views[0], views[0], first)
+        elif isinstance(term, BUILT_IN):
+            if (first := self.numbers.setdefault(entry := term, number)) < number:
+                return first
+        elif type(term) is Along:
+            axes, term = term.axes, term.array
+            entry = axes, term.dispatch_key.text, tuple([view.geometry for view in term.views])
+        else:
+            term = term.array if type(term) is Whole else term
+            entry = argument_key(term)
+        self.entries.append(entry)
+        self.values.append(term)
         return number
 
     def add_store(self, result: Array, node: Node) -> None:
@@ -195,7 +209,7 @@ class Listing:
     def _plan(self, name: str, space: Space | Shape, with_hulls: bool) -> "_Plan":
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = _Plan(name, space if type(space) is Space else Space(space), self, with_hulls)
+        plan = _Plan(name, Space.of(space), self, with_hulls)
         return _plans.setdefault(tuple(self.entries), plan)
 
     def _site(self) -> CallSite:

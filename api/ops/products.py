@@ -11,7 +11,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.indexing import Shape, check_extents
@@ -26,7 +26,7 @@ from kerngrad.ops.broadcasting import broadcast
 from kerngrad.ops.gemm import Product, multiply
 from kerngrad.protocol.code import ExtraArray, Role
 from kerngrad.protocol.requests import Adjoint, Derivation, Detached, Primal, Variant, WithTangents
-from kerngrad.protocol.summaries import Aliasing
+from kerngrad.protocol.summaries import Aliasing, TangentSummary
 from kerngrad.runtime.callsites import CallSite
 from kerngrad.runtime.executable import Call
 from kerngrad.runtime.memory import MAX_EXTENT, Device, View
@@ -59,15 +59,9 @@ def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
     first = _stack(left if rows else left[None], batch)
     second = _stack(right if columns else right[:, None], batch)
     count, height, _ = first.shape
-    if (
-        not second.strides[0]
-        and first.strides[0] == height * first.strides[1]
-        and count * height <= MAX_EXTENT
-    ):
-        first, second = (
-            _window(first, 1, count * height),
-            _window(second, 1, second.shape[1]),
-        )  # one tall matrix
+    is_tall = count > 1 and not second.strides[0] and first.strides[0] == height * first.strides[1]
+    if is_tall and count * height <= MAX_EXTENT:  # All of the left matrices are the rows of one.
+        first, second = _single(first, count * height), _single(second, second.shape[1])
     dim, size = (*first.shape[:2], second.shape[2]), result.views[0].buffer.scalar.numpy.itemsize
     views = (
         View(result.views[0].buffer, 0, dim, (dim[1] * dim[2] * size, dim[2] * size, size), 3),
@@ -85,6 +79,8 @@ def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
 def _stack(matrices: Array, batch: Shape) -> View:
     """Matrices that broadcast to a batch, along one axis. They are copied if no stride steps through them."""
     (view,) = matrices.views
+    if not batch:
+        return View(view.buffer, view.offset, (1, *view.shape), (0, *view.strides), 3)
     padding = len(batch) + 2 - view.rank
     strides = [0] * padding + [step if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)]
     stride, count = 0, 1
@@ -99,8 +95,9 @@ def _stack(matrices: Array, batch: Shape) -> View:
     return View(view.buffer, view.offset, (count, *view.shape[-2:]), (stride, *view.strides[-2:]), 3)
 
 
-def _window(stack: View, count: int, rows: int) -> View:
-    return View(stack.buffer, stack.offset, (count, rows, stack.shape[2]), stack.strides, 3)
+def _single(stack: View, rows: int) -> View:
+    """The stack of one matrix that starts as another stack does, and has so many rows."""
+    return View(stack.buffer, stack.offset, (1, rows, stack.shape[2]), stack.strides, 3)
 
 
 class _Term(NamedTuple):
@@ -124,7 +121,8 @@ class _SumsOfProducts(Program[Any]):
     ) -> None:
         super().__init__(program.key, program.interface, program._text, program.info)
         self._sums, self._constants = sums, constants
-        self._substitutes: dict[object, Any] = {}
+        self._substitutes: dict[tuple[Device, Variant], CompiledVariant] = {}
+        self._derived_sums: dict[object, Program[Any]] = {}
 
     def executable(self, device: Device, variant: Variant) -> CompiledVariant:
         if (found := self._substitutes.get((device, variant))) is None:
@@ -139,16 +137,16 @@ class _SumsOfProducts(Program[Any]):
         return found
 
     def derive(self, derivation: Derivation[T]) -> Program[T]:
-        if (found := self._substitutes.get(derivation)) is None:
+        if (found := self._derived_sums.get(derivation)) is None:
             found = super().derive(derivation)
             if type(derivation) is Detached:
                 found = _SumsOfProducts(found, self._sums, self._constants.union(derivation.positions))
             elif type(derivation) is WithTangents:
-                tangents = self._positions(found.info.extras)
+                tangents = self._positions(cast(TangentSummary, found.info).extras)
                 found = _SumsOfProducts(
                     found, {**self._sums, **self._tangents(tangents, derivation.aliasing)}, self._constants
                 )
-            found = self._substitutes.setdefault(derivation, found)
+            found = self._derived_sums.setdefault(derivation, found)
         return found
 
     def _positions(self, extras: Sequence[ExtraArray]) -> dict[int, int]:
