@@ -67,7 +67,8 @@ class _Operation:
         if sys.modules.get(framework) is None and importlib.util.find_spec(framework) is None:
             raise ImportError(f"kg.{framework}_op needs {framework}: install kerngrad's extra `{framework}`")
         functools.update_wrapper(self, fn, updated=())
-        self._framework, self._fn, self._options = framework, fn, {"result_shapes": None, **options}
+        self._framework, self._fn = framework, fn
+        self._options: dict[str, Any] = {"result_shapes": None, **options}
         if framework == "torch":
             from kerngrad.interop import in_torch
 

@@ -79,7 +79,7 @@ class CapturedValues:
 
     def holders(self) -> dict[int, str]:
         """By its id, a name for each object in which an assignment could change these values."""
-        found = {}
+        found: dict[int, str] = {}
         for name, value, _ in self._entries.values():
             if isinstance(value, FunctionType):
                 cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)

@@ -14,6 +14,12 @@ from typing import Any, TypeVar
 Formula = Callable[[Sequence[Any]], Any]
 """Gives an extent from the sizes of a call: the extents of its inputs, and its integers."""
 Symbol = TypeVar("Symbol", bound=Hashable)
+_MOVES: tuple[Callable[[int], int], ...] = (
+    lambda n: n + 1,
+    lambda n: 2 * n,
+    lambda n: 2 * n + 3,
+    lambda n: min(n, 2),
+)
 
 
 def probes(hints: Mapping[Symbol, int]) -> Iterator[dict[Symbol, int]]:
@@ -22,7 +28,7 @@ def probes(hints: Mapping[Symbol, int]) -> Iterator[dict[Symbol, int]]:
     groups += [{symbol for symbol in hints if hints[symbol] == hint} for hint in hints.values()]
     groups.append(set(hints))
     for group in dict.fromkeys(map(frozenset, groups)):
-        for move in (lambda n: n + 1, lambda n: 2 * n, lambda n: 2 * n + 3, lambda n: min(n, 2)):
+        for move in _MOVES:
             yield {symbol: move(hint) if symbol in group else hint for symbol, hint in hints.items()}
 
 

@@ -79,7 +79,7 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
         parts = list(value)
     elif kind in (dict, collections.OrderedDict):
         keys, parts = tuple(value), list(value.values())
-    elif not isinstance(value, np.ndarray) and dataclasses.is_dataclass(kind) and _has_only_fields(value):
+    elif _is_plain_dataclass(value):
         keys = tuple([field.name for field in dataclasses.fields(value)])
         parts = [getattr(value, name) for name in keys]
     else:
@@ -88,8 +88,12 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     return kind, keys, tuple([_flatten(part, leaves) for part in parts])
 
 
-def _has_only_fields(value: Any) -> bool:
-    names = value.__dict__ if hasattr(value, "__dict__") else ()
+def _is_plain_dataclass(value: Any) -> bool:
+    """Whether a value is a dataclass whose fields are all that it holds."""
+    # Dynamo cannot look up attributes of the first two classes.
+    if isinstance(value, (np.ndarray, functools.partial)) or not dataclasses.is_dataclass(type(value)):
+        return False
+    names = list(value.__dict__.keys()) if hasattr(value, "__dict__") else []
     return all([name in type(value).__dataclass_fields__ for name in names])
 
 
@@ -132,7 +136,7 @@ def _set_plan(context: Any) -> None:
             raise _CannotStage("an exported program cannot call Python")
         leaves = [each.realize() for each in local("leaves").items]
         plan = _stage(tx, _recipe(tx, local("treedef"))(), leaves, local("checkpoint").as_python_constant())
-    except _CannotStage as reason:
+    except (_CannotStage, NotImplementedError) as reason:  # The second is Dynamo's, for what it cannot tell.
         if local("is_fullgraph").as_python_constant():
             context.graph_break(f"this call of a kg.torch_op cannot be in the graph: {reason}")
     else:
@@ -261,8 +265,15 @@ def _recipe(tx: Any, variable: Any) -> _Recipe:
         return _applied(MethodType, _constant(variable.fn), _recipe(tx, variable.obj))
     if isinstance(variable, variables.FunctoolsPartialVariable):
         keywords = {name: _recipe(tx, each) for name, each in variable.keywords.items()}
-        parts = [_recipe(tx, each) for each in (variable.func, *variable.args)]
-        return lambda: functools.partial(*[p() for p in parts], **{k: v() for k, v in keywords.items()})
+        function, *parts = [_recipe(tx, each) for each in (variable.func, *variable.args)]
+        return lambda: functools.partial(
+            function(), *[part() for part in parts], **{name: each() for name, each in keywords.items()}
+        )
+    effects = tx.output.side_effects
+    for each in effects.keepalive if variable.source is not None else ():
+        if type(each) in (list, dict, set) and effects.id_to_variable.get(id(each)) is variable:
+            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))  # The function may change it.
+            return _constant(each)
     if type(variable) in (variables.TupleVariable, variables.ListVariable):
         kind = variable.python_type()
         return _applied(lambda *items: kind(items), *[_recipe(tx, each) for each in variable.items])

@@ -211,6 +211,5 @@ class Transform:
             with pullback.recording() if pullback else contextlib.nullcontext():
                 outputs = [output.views[0] for output in flat(arrays)]
             inputs = {n: arrays[n].views[0] for n in wanted}
-            return export_results(outputs if exports else ()), pullback and RecordedRun(
-                pullback, inputs, outputs
-            )
+            recorded = RecordedRun(pullback, inputs, outputs) if pullback else None
+            return export_results(outputs if exports else ()), recorded

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from kerngrad.autograd.checksums import checksum
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.runtime import write_hooks
+from kerngrad.runtime import recorders, untracked, write_hooks
 from kerngrad.runtime.commands import Command, Fill
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View
@@ -18,17 +18,18 @@ class _Contents(write_hooks.WriteHook):
 
     def __init__(self, buffer: Buffer) -> None:
         if buffer.foreign and buffer.device is not CPU:  # A copy does not wait for the device.
-            copy = buffer.device.allocate(buffer.scalar, buffer.nbytes, False)
-            buffer.device.copy_bytes(copy, 0, buffer, 0, buffer.nbytes)
-            copy.source_geometry, buffer = buffer.source_geometry, copy
+            with recorders.unstacked_to(None):
+                copy = untracked.zeros_like(buffer)
+                untracked.copy(buffer.whole().on(copy), buffer.whole())
+            buffer = copy
         self._found: Buffer | int = buffer
         with write_hooks.lock:
             self.checksum() if buffer.foreign else write_hooks.attach(buffer, self)
 
     def checksum(self) -> int:
-        with write_hooks.lock:
+        with write_hooks.lock, recorders.unstacked_to(None):  # A check is no part of the program.
             if isinstance(buffer := self._found, Buffer):
-                self._found = checksum(buffer.device.peek(buffer.whole()))
+                self._found = checksum(buffer.whole())
                 write_hooks.detach(buffer, self)
         assert isinstance(self._found, int)
         return self._found

@@ -180,10 +180,11 @@ def test_a_method_sees_its_own_object_as_that_is_at_each_call():
 
 
 def test_an_op_that_is_made_in_the_compiled_function():
-    module = Scale(2.0)
+    module, lengths = Scale(2.0), []
 
     def f(x, k):
         def unit(points: "kg.Array[kg.vec2]", gain=3.0):
+            lengths.append(len(points))
             return kg.length(points) * (gain * k * module.factor)
 
         doubled = kg.torch_op(functools.partial(lambda a, by: a * by, by=2.0))(x)
@@ -191,6 +192,7 @@ def test_an_op_that_is_made_in_the_compiled_function():
 
     compiled = whole(f)
     assert [compiled(torch.tensor([[3.0, 4.0]]), k).item() for k in (1, 2)] == [151, 211]
+    assert lengths[-1] == 1
 
 
 def test_what_the_compiled_code_changes_is_seen_or_refused(monkeypatch):
