@@ -283,7 +283,7 @@ class _NestedApplication(Primitive):
         self._shared_memory: list[tuple[Buffer, CopyOnWrite]] = []
         self._shared_data: list[tuple[NDArray[Any], NDArray[Any]]] = []
         """What others may overwrite of the instance's attributes, each with what it held after `eval`."""
-        self._is_linear = False
+        self._is_linear = self._was_reversed = False
 
     @property
     def copies(self) -> list[Array]:
@@ -337,6 +337,7 @@ class _NestedApplication(Primitive):
 
     def vjp(self, inputs: Sequence[Buffer], active: Sequence[int], cotangents: Derivatives) -> Derivatives:
         _require_rule(self._op, "vjp")
+        self._was_reversed = True
         found = self._untraced("vjp", _dense(cotangents, self._values))
         return {n: found[n] for n in active}
 
@@ -346,7 +347,10 @@ class _NestedApplication(Primitive):
         _require_rule(self._op, "jvp")
         arguments = [*_dense(tangents, inputs), *inputs, *outputs]
         if any(each.use(buffer) for each in recorders.block_recorders() for buffer in arguments):
-            return dict(enumerate(self._traced("jvp", arguments)))
+            found = self._traced("jvp", arguments)
+            if self._was_reversed:  # This replay is for the derivative of what `vjp` gave.
+                self._require_linear_vjp()
+            return dict(enumerate(found))
         return dict(enumerate(self._untraced("jvp", arguments[: len(inputs)])))
 
     def _transposed(
@@ -357,17 +361,20 @@ class _NestedApplication(Primitive):
         rule, by = functools.partial(self._traced, "vjp"), range(len(outputs))
         transpose = Transpose(rule, len(arguments), len(inputs), by, list(tangents))
         found = bind(transpose, [*arguments, *tangents.values()])
+        self._require_linear_vjp()
+        return found
+
+    def _require_linear_vjp(self) -> None:
+        """Raise unless forward mode can stand for the transpose of `vjp`."""
         with recorders.hidden():
-            self._is_linear = self._is_linear or linearity.is_linear(
-                functools.partial(self._untraced, "vjp"), outputs
-            )
+            rule = functools.partial(self._untraced, "vjp")
+            self._is_linear = self._is_linear or linearity.is_linear(rule, self._values)
         if not self._is_linear:
             raise GradientError(
                 f"{self.name} has no second derivative, since its vjp is not linear in its arguments",
                 [_frame(self._op, "vjp")],
                 "Clip or normalize the gradients after backward, and not in the rule.",
             )
-        return found
 
     # The rules, as functions of buffers
 

@@ -24,6 +24,8 @@ from kerngrad.autograd.linearity import probes
 from kerngrad.autograd.primitives import Derivatives, Primitive, bind
 from kerngrad.autograd.recorder import TapeRecorder
 from kerngrad.autograd.tangent_recorder import TangentRecorder
+from kerngrad.language.errors import GradientError
+from kerngrad.protocol.summaries import RuleSummary
 from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.memory import Buffer, View
 
@@ -45,7 +47,7 @@ class Gradient(Primitive):
     by: Sequence[int]
     seeded: Sequence[int]
     checkpoint: bool = False
-    has_custom_rules: bool = True
+    rules: RuleSummary = Primitive.rules
 
     name = "an inner tape's gradient"
 
@@ -56,7 +58,7 @@ class Gradient(Primitive):
         return _pull(tape, seeds, [arguments[n] for n in self.by])
 
     def jvp(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], tangents: Derivatives) -> Derivatives:
-        if not self.has_custom_rules:
+        if not self.rules.has_rules:
             return self._symmetric_jvp(inputs, tangents)
         arity, count = self.arity, len(self.by)
         arguments = [*inputs[:arity], *probes([inputs[n] for n in self.by]), *inputs[arity:]]
@@ -72,6 +74,12 @@ class Gradient(Primitive):
 
     def _as_transpose(self, by: Sequence[int]) -> Transpose:
         """The gradient by the arguments at `by`, as that of the function's slope by their tangents."""
+        if self.rules.nonlinear_vjp:
+            raise GradientError(
+                "this gradient has no derivative, since this defvjp rule is not linear in its cotangent",
+                self.rules.nonlinear_vjp,
+                "Clip or normalize the gradient afterwards, and not in the rule.",
+            )
         function, arity = _with_tangents(self.function, by), self.arity + len(by)
         tangents, slopes = range(self.arity, arity), [self.results + n for n in self.seeded]
         return Transpose(function, arity, 2 * self.results, tangents, slopes, self.checkpoint)

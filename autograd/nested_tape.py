@@ -174,9 +174,7 @@ class NestedTapeRecorder(TapeRecorder):
             return {}
         replay = self._replay(seeds, watches)
         arity, by, seeded = len(replay.inputs), range(len(watches)), range(len(seeds))
-        gradient = Gradient(
-            replay, arity, len(seeds), by, seeded, self._checkpoint, replay.has_custom_rules()
-        )
+        gradient = Gradient(replay, arity, len(seeds), by, seeded, self._checkpoint, replay.rules())
         outputs = bind(gradient, [*replay.recorded_inputs, *_whole_seeds(seeds)])
         found: dict[Buffer, Buffer] = {}
         for watch, output in zip(watches, outputs, strict=True):

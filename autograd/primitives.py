@@ -12,6 +12,7 @@ from kerngrad.autograd import buffers
 from kerngrad.autograd.cotangents import Cotangents
 from kerngrad.autograd.nodes import HostCall, Node, is_finite
 from kerngrad.language.errors import GradientError
+from kerngrad.protocol.summaries import RuleSummary
 from kerngrad.runtime import recorders, untracked
 from kerngrad.runtime.memory import Buffer, View
 
@@ -24,8 +25,8 @@ class Primitive:
 
     name: str
     """What an error calls it."""
-    has_custom_rules = True
-    """Whether its derivatives may follow a user's rules, which need not be those of any function."""
+    rules = RuleSummary(True, ())
+    """The user's rules that its derivatives may follow, which need not be those of any function."""
 
     def evaluate(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         """The outputs. No block records this."""

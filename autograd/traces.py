@@ -19,7 +19,8 @@ from kerngrad.autograd import buffers
 from kerngrad.autograd.primitives import Primitive, bind
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import GradientError
-from kerngrad.protocol.requests import HasCustomRules
+from kerngrad.protocol.requests import RuleSummaryOf
+from kerngrad.protocol.summaries import RuleSummary
 from kerngrad.runtime import callsites, recorders, tracked, untracked, write_hooks
 from kerngrad.runtime.commands import Copy, Fill
 from kerngrad.runtime.memory import Buffer, View
@@ -78,8 +79,8 @@ class Step:
     def replay(self, environment: Environment) -> None:
         raise NotImplementedError
 
-    def has_custom_rules(self) -> bool:
-        return False
+    def rules(self) -> RuleSummary:
+        return RuleSummary(False, ())
 
 
 def _unless_whole(target: View) -> list[Buffer]:
@@ -233,8 +234,8 @@ class LaunchStep(Step):
         with self._site if self._site and is_elsewhere else contextlib.nullcontext():
             recorders.submit(launch)
 
-    def has_custom_rules(self) -> bool:
-        return self._launch.program.get(HasCustomRules())
+    def rules(self) -> RuleSummary:
+        return self._launch.program.get(RuleSummaryOf(self._launch.analyses.aliasing))
 
 
 class Call(Step):
@@ -250,8 +251,8 @@ class Call(Step):
         inputs = [environment.view(slot.whole()).buffer for slot in self.uses]
         environment.buffers.update(zip(self.writes, bind(self._primitive, inputs), strict=True))
 
-    def has_custom_rules(self) -> bool:
-        return self._primitive.has_custom_rules
+    def rules(self) -> RuleSummary:
+        return self._primitive.rules
 
 
 class Refusal(Step):
@@ -301,9 +302,12 @@ class Replay:
     def recorded_inputs(self) -> list[Buffer]:
         return [each.value for each in self.inputs]
 
-    def has_custom_rules(self) -> bool:
-        """Whether any step's derivative follows a user's rule."""
-        return any(step.has_custom_rules() for step, _ in self._steps)
+    def rules(self) -> RuleSummary:
+        """The user's rules that the derivatives of its steps follow."""
+        found = [rules for step, _ in self._steps if (rules := step.rules()).has_rules]
+        return RuleSummary(
+            bool(found), next((each.nonlinear_vjp for each in found if each.nonlinear_vjp), ())
+        )
 
     def __call__(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         environment = Environment(self._kept)

@@ -33,6 +33,7 @@ from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
 from kerngrad.passes.configure.sequential import MakeSequential
 from kerngrad.passes.summaries import activity_summary, memory_summary
+from kerngrad.passes.verify.custom import nonlinear_vjp
 from kerngrad.passes.verify.kernel import verify
 from kerngrad.protocol import requests as r
 from kerngrad.protocol.code import Code, Signature, Target
@@ -42,6 +43,7 @@ from kerngrad.protocol.summaries import (
     Lowered,
     MemorySummary,
     Positions,
+    RuleSummary,
     TangentSummary,
 )
 
@@ -200,9 +202,10 @@ def _is_inspectable(query: r.IsInspectable, compiler: Compiler) -> bool:
     return True
 
 
-@_handles_query(r.HasCustomRules)
-def _has_custom_rules(query: r.HasCustomRules, compiler: Compiler) -> bool:
-    return bool(kernel_in(compiler.source).rules)
+@_handles_query(r.RuleSummaryOf)
+def _rule_summary(query: r.RuleSummaryOf, compiler: Compiler) -> RuleSummary:
+    func = kernel_in(compiler.prepared(query.aliasing))
+    return RuleSummary(bool(func.rules), nonlinear_vjp(func))
 
 
 @_handles_query(r.FirstSinglePrecision)

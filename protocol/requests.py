@@ -23,6 +23,7 @@ from kerngrad.protocol.summaries import (
     Lowered,
     MemorySummary,
     Positions,
+    RuleSummary,
     TangentSummary,
 )
 
@@ -128,8 +129,10 @@ class IsInspectable(Query[bool]):
 
 
 @dataclass(frozen=True)
-class HasCustomRules(Query[bool]):
-    """Whether the kernel calls a function that has a derivative rule of its own."""
+class RuleSummaryOf(Query[RuleSummary]):
+    """What custom derivative rules the kernel has."""
+
+    aliasing: Aliasing | None
 
 
 @dataclass(frozen=True)

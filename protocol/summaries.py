@@ -103,6 +103,14 @@ class ActivitySummary(NamedTuple):
     """The arrays whose contents may decide the adjoint's control flow or its indices."""
 
 
+class RuleSummary(NamedTuple):
+    """The custom derivative rules of the functions that a kernel calls."""
+
+    has_rules: bool
+    nonlinear_vjp: Sequence[Frame]
+    """The place of an op that makes a vjp rule nonlinear, so that its jvp rule cannot agree. Or nothing."""
+
+
 class TangentSummary(NamedTuple):
     """What the forward-mode version of a kernel takes and gives."""
 

@@ -7,7 +7,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import is_float
-from kerngrad.language.errors import GradientError
+from kerngrad.language.errors import Frame, GradientError
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.graph import merges
 from kerngrad.passes.analysis.liveness import live
@@ -33,6 +33,17 @@ def verify_call(op: k.CustomOp, activity: Activity, kinds: Sequence[str]) -> Non
     _verify_reads(op, rule, activity)
     if kind == "jvp":
         _verify_linear(rule, derivatives(op, rule))
+
+
+def nonlinear_vjp(func: k.FuncOp) -> Sequence[Frame]:
+    """Where a vjp rule is not linear in its cotangents, though its function has a jvp rule, or nothing."""
+    for op in walk(func.block):
+        if type(op) is k.CustomOp and op.rule("jvp") and (rule := op.rule("vjp")):
+            try:
+                _verify_linear(rule, derivatives(op, rule))
+            except GradientError as error:
+                return error.frames
+    return ()
 
 
 def _verify_covered(op: k.CustomOp, activity: Activity) -> None:

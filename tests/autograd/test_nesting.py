@@ -614,12 +614,33 @@ def test_a_rule_that_drops_a_term_has_an_asymmetric_derivative(kind, outer):
 
     product = kg.func(lambda a, b: a * b)
     product.defjvp(lambda a, b, da, db: da * b)
+    product.defvjp(lambda a, b, g: (g * b, 0.0))
 
     def f(b):
         a = parameter(ONES)
         return derivative(lambda a: (Product.apply if kind == "op" else product)(a, times(b, b)), "tape")(a)
 
     assert_close(derivative(f, outer)(parameter(X)), 2 * X)
+
+
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.parametrize("kind", ["op", heavy("func")])
+def test_a_gradient_that_a_rule_has_clipped_is_not_differentiated_by_the_other_rule(kind, outer):
+    class Clip(kg.CustomOp):
+        def eval(self, x):
+            return x
+
+        def vjp(self, g):
+            return kg.clamp(g, -100.0, 100.0)
+
+        def jvp(self, dx):
+            return dx
+
+    clip = kg.func(lambda x: x)
+    clip.defjvp(lambda x, dx: dx)
+    clip.defvjp(lambda x, g: kg.clamp(g, -100.0, 100.0))
+    with refused("not linear"):
+        second(lambda x: fourth((Clip.apply if kind == "op" else clip)(x)), outer)
 
 
 def test_a_graph_replays_a_gradient_penalty():
