@@ -117,7 +117,7 @@ class _Entry(Rebuilder):
         stride = blocks.convert(u64) * cuda_abi.BLOCK_THREADS
         size = reduce(mul, [dim.convert(u64) for dim in self.dims])
         # A thread that returned here could leave others of its block waiting in a reduction.
-        size = where(status.is_skipped(self.token, self.flag), size.lift(0), size)
+        first = where(status.is_skipped(self.token, self.flag), size, first)
         if self.func.sequential:
             first, stride = where(first.eq(0), first, size), size.lift(1)
 
