@@ -22,8 +22,8 @@ def _reduce(x: Expr, subnormal: bool = True) -> tuple[Expr, Expr, Expr, Expr]:
 
 def _with_special_values(y: Expr, x: Expr) -> Expr:
     """`y` for a positive, finite `x`, and otherwise what every logarithm of `x` is."""
-    special = where(x < 0.0, math.nan, where(x.eq(0.0), -math.inf, x))
-    return where((x > 0.0) & (x < math.inf), y, special)
+    # Nested selects are quicker than joining their masks, where a vector spans several registers.
+    return where(x <= 0.0, where(x.eq(0.0), -math.inf, x.lift(math.nan)), where(x < math.inf, y, x))
 
 
 def log(x: Expr) -> Expr:
