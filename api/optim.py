@@ -104,6 +104,7 @@ class _Optimizer(abc.ABC):
         return vars(self) | {"_slots": [(slot.steps, slot.kept) for slot in self._slots]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        graph.refuse("the making of an optimizer", "Make it before the block.")
         vars(self).update(state)
         self._slots = [_Slot(view) for view in _distinct(self._params)]
         for slot, remembered in zip(self._slots, state["_slots"], strict=True):

@@ -146,6 +146,7 @@ class Array(Operators, Generic[Element]):
         """The accumulated gradient, or None if none is kept. Assigning stores data in it; None clears it."""
         buffers = [view.buffer for view in self.views]
         if not any(b.scalar.kind == "f" and (b.requires_grad or b.grad is not None) for b in buffers):
+            tracked.note_no_gradient(self.views, clears=False)
             return None
         return Array(self.dtype, tuple([view.on(tracked.gradient(view.buffer)) for view in self.views]))
 

@@ -15,7 +15,7 @@ from kerngrad.arrays.indexing import as_shape, check_extents
 from kerngrad.language import types
 from kerngrad.language.errors import DeviceError
 from kerngrad.language.types import DType, ScalarType
-from kerngrad.runtime import recorders
+from kerngrad.runtime import graph, recorders
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import View
@@ -88,6 +88,8 @@ def _shared(
     """An array on the memory that `data` describes. In a block it reuses the buffer that wrote there."""
     wanted = None if dtype is None else _element_type(dtype)
     result = share(data, wanted, wrap)
+    if repeating := graph.recording():
+        repeating.shared.update([view.buffer for view in result.views])
     if (recorder := recorders.thread.block) is not None and len(result.views) == 1 and not requires_grad:
         result = Array(result.dtype, (recorder.monitor.canonical_view(result.views[0]),))
     if wanted is not None and result.dtype is not wanted:

@@ -26,7 +26,7 @@ from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
 from kerngrad.autograd.primitives import Derivatives, Primitive, announce, bind
 from kerngrad.autograd.traces import CopyOnWrite
 from kerngrad.language.errors import Frame, GradientError
-from kerngrad.runtime import recorders, tracked, untracked
+from kerngrad.runtime import graph, recorders, tracked, untracked
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.monitor import blocks
 
@@ -156,6 +156,31 @@ def _shared_copy(array: Array | NDArray[Any]) -> Any:
     return copy
 
 
+class _SavedAttribute:
+    """What an array on an op's instance held after `eval`. Others may overwrite it before `vjp` reads it."""
+
+    def __init__(self, array: Array | NDArray[Any]) -> None:
+        self.array = array
+        self._copy, self._contents = None, dict[Buffer, CopyOnWrite]()
+        if isinstance(array, Array) and recorders.is_repeated():  # A graph goes by writes, and not by values.
+            self._contents = {v.buffer: CopyOnWrite(v.buffer) for v in array.views if v.buffer.writable}
+        else:
+            self._copy = _shared_copy(array)
+
+    def if_overwritten(self) -> Any:
+        """An array with what this one held, or None if it still does."""
+        array = self.array
+        if self._copy is not None:
+            if _fingerprint(array) == _fingerprint(self._copy):
+                return None
+            graph.refuse("a change to NumPy data that a CustomOp has kept", "Keep a kg.Array instead.")
+            return self._copy
+        assert isinstance(array, Array)
+        moved = {buffer: each.buffer for buffer, each in self._contents.items() if each.buffer is not buffer}
+        views = [view.on(moved.get(view.buffer, view.buffer)) for view in array.views]
+        return Array(array.dtype, tuple(views)) if moved else None
+
+
 def _frame(op: CustomOp, method: str = "eval") -> Frame:
     """The source location of one of an op's methods, for an error."""
     code = getattr(getattr(type(op), method), "__code__", CustomOp.eval.__code__)
@@ -230,8 +255,7 @@ class _CustomNode(Node):
         self.inputs = mapped(lambda array: array[...], inputs)  # The user's lists may change.
         self.live = {view.buffer for view in live}
         self.outputs = outputs
-        self.saved = [(array, _shared_copy(array)) for array in _attribute_arrays(op, shared=True)]
-        """The arrays on the instance that others may overwrite before `vjp` reads them, each with a copy."""
+        self.saved = [_SavedAttribute(array) for array in _attribute_arrays(op, shared=True)]
         self.killed = [view.buffer for array in outputs for view in float_views(array)]
 
     def views(self) -> Sequence[View]:
@@ -241,10 +265,11 @@ class _CustomNode(Node):
         if needed.isdisjoint(self.killed):
             return False
         _require_rule(self.op, "vjp")
-        for array, copy in self.saved:
-            if _fingerprint(array) != _fingerprint(copy):
+        for saved in self.saved:
+            if (copy := saved.if_overwritten()) is not None:
                 with recorders.paused():  # The rule may write to it, and other nodes may share the copy.
-                    vars(self.op).update({k: copy.copy() for k, v in vars(self.op).items() if v is array})
+                    names = [name for name, value in vars(self.op).items() if value is saved.array]
+                    vars(self.op).update({name: copy.copy() for name in names})
         self.saved = []
         needed.update(self.live)
         return True

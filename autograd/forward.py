@@ -18,7 +18,7 @@ from kerngrad.autograd.duals import InnerDuals, PublishDuals, WithdrawDuals
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
 from kerngrad.language.types import StructType
-from kerngrad.runtime import recorders, tracked
+from kerngrad.runtime import graph, recorders, tracked
 
 
 class FwdMode:
@@ -72,6 +72,10 @@ class FwdMode:
                 recorder.duals.update({buffer: dual for buffer, dual in earlier.tangents.items() if dual})
                 recorder.monitor.lost.update(earlier.lost)
         else:
+            if repeating := graph.recording():
+                if inherits:
+                    repeating.note_earlier_duals()
+                repeating.has_own_duals = True
             recorders.submit_untracked(WithdrawDuals(self._clear_gradients))
             recorder = TangentRecorder(outer, inherits)
             if inherits:

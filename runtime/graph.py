@@ -14,9 +14,11 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from kerngrad.language.errors import GraphError, calling_frame
+import numpy as np
+
+from kerngrad.language.errors import GraphError, KernelError, calling_frame
 from kerngrad.runtime import callsites, deferred, determinism, recorders, tracked, write_hooks
-from kerngrad.runtime.commands import Alloc, Clear, Command, Export, Operation, Readback
+from kerngrad.runtime.commands import Alloc, Clear, Command, Export, Fill, Operation, Readback
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import Buffer, Device, View
 from kerngrad.runtime.monitor import MemoryUse, blocks
@@ -60,6 +62,8 @@ class GraphRecorder(recorders.BaseRecorder):
     Attributes:
         feeds: by a key that their makers choose.
         tapes: those that were opened in the block.
+        shared: the buffers that the block has made on others' memory, for which there is no `Alloc`.
+        has_own_duals: whether a block of forward mode in it has cleared the duals from before it.
         outdated: why the graph can no longer be replayed, if so.
         is_deterministic: whether all was recorded in deterministic mode.
         device: that of its last command list, for a profile to wait for.
@@ -71,11 +75,17 @@ class GraphRecorder(recorders.BaseRecorder):
         self.placement = Placement()
         self.feeds: dict[object, Feed] = {}
         self.tapes: weakref.WeakSet[Expiring] = weakref.WeakSet()
+        self.shared: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.has_own_duals = False
         self.outdated = ""
         self.is_deterministic = True
         self.device: Device | None = None
         self._survivors: list[Buffer] = []
         """The buffers that outlived the block that made them. While they are held, none is swapped."""
+        self._cleared: dict[Buffer, list[View]] = {}
+        """The views whose gradients the block has cleared, though they had none."""
+        self._assumed_constant: list[weakref.ref[Buffer]] = []
+        """The buffers of which the block has been told that they keep no gradient."""
         self._steps: list[_Step] = []
         self._host_commands: list[Command] = []
         """Those that only change objects on the host. They are executed after the last of some replays."""
@@ -94,7 +104,11 @@ class GraphRecorder(recorders.BaseRecorder):
                 "Read the array after the block or after a replay, or do this step in a kernel.",
             )
         # The command is kept only afterwards, since the saves that its write hooks submit must come first.
-        self.pass_on(command)
+        try:
+            self.pass_on(command)
+        except KernelError:
+            self.outdated = "a launch in its block failed"
+            raise
         if not isinstance(command, Alloc):
             self._keep(command)
         elif command.base is not None:
@@ -122,8 +136,32 @@ class GraphRecorder(recorders.BaseRecorder):
         )
         self.is_deterministic &= determinism.enabled
 
-    def remakes(self, buffer: Buffer) -> bool:
-        return self.placement.is_new(buffer)
+    def _remakes(self, buffer: Buffer) -> bool:
+        """Whether a second run of the block would have another buffer in this one's place."""
+        return self.placement.is_new(buffer) or buffer in self.shared
+
+    def note_new_gradient(self, buffer: Buffer) -> None:
+        assert buffer.grad is not None
+        if self._remakes(buffer):
+            self.handle(Alloc(buffer.grad.flat(0, buffer.nbytes), zeroed=True))
+        for view in self._cleared.pop(buffer, ()):
+            self._keep(Fill(view.on(buffer.grad), np.zeros((), buffer.scalar.numpy)))
+
+    def note_no_gradient(self, view: View, clears: bool) -> None:
+        if self._remakes(view.buffer):
+            return
+        if clears:
+            self._cleared.setdefault(view.buffer, []).append(view)
+        else:
+            self._assumed_constant.append(weakref.ref(view.buffer))
+
+    def note_earlier_duals(self) -> None:
+        if not self.has_own_duals:
+            raise GraphError(
+                "a graph cannot replay the use of duals from before its block",
+                [calling_frame()],
+                "Begin the block with a FwdMode that clears them, or take the `dual` before the block.",
+            )
 
     def replace_last(self, command: Command) -> None:
         """Have replays do a command, which is not executed now, in place of the last one."""
@@ -156,6 +194,8 @@ class GraphRecorder(recorders.BaseRecorder):
 
     def replay(self, times: int) -> None:
         """Do all that the block did, so many times."""
+        if self._cleared or self._assumed_constant:
+            self._follow_new_gradients()
         for buffer in self._writes if deferred.pending else ():
             deferred.before_change(buffer)
         if self.tapes.data:  # type: ignore[attr-defined]  # The set's own `__len__` is slow.
@@ -177,6 +217,19 @@ class GraphRecorder(recorders.BaseRecorder):
         finally:
             for command in self._host_commands:
                 command.execute()
+
+    def _follow_new_gradients(self) -> None:
+        """Clear the gradients that did not exist when the block cleared them. Raise if it asked for one."""
+        for reference in self._assumed_constant:
+            if (buffer := reference()) and (buffer.requires_grad or buffer.grad):
+                raise GraphError(
+                    "this graph cannot be replayed, since a grad that was None in its block now exists",
+                    [calling_frame()],
+                    "Set requires_grad before the block, and record it again.",
+                )
+        for views in self._cleared.values():
+            for view in views:
+                tracked.zero_gradient(view)
 
     def _written(self) -> list[View]:
         return [view for views in self._writes.values() for view in views.values()]

@@ -39,9 +39,16 @@ class BaseRecorder:
         """Deal with a command. It has no effect unless this passes it on."""
         raise NotImplementedError
 
-    def remakes(self, buffer: Buffer) -> bool:
-        """Whether the recorder repeats the command that allocated a buffer."""
-        return False
+    # What a program learns of derivatives by no command, and which may differ the next time that it runs
+
+    def note_new_gradient(self, buffer: Buffer) -> None:
+        """A buffer has just been given a gradient, which stands for zeros that were always there."""
+
+    def note_no_gradient(self, view: View, clears: bool) -> None:
+        """The program `clears` the gradient of a view of floats, or asks for it, and there is none."""
+
+    def note_earlier_duals(self) -> None:
+        """The program uses the duals that the thread's finished blocks of forward mode have left."""
 
     def pass_on(self, command: Command) -> None:
         command.execute() if self.outer is None else self.outer.handle(command)
@@ -328,6 +335,8 @@ def cut(buffer: Buffer) -> None:
 
 def published_dual(buffer: Buffer) -> Buffer | None:
     """The tangent that a finished block of forward mode left on a buffer. It raises if that was lost."""
+    for recorder in base_recorders():
+        recorder.note_earlier_duals()
     if cause := thread.lost_duals.get(buffer):
         raise cause.error()
     return buffer.dual

@@ -104,17 +104,14 @@ def export(buffer: Buffer) -> None:
 
 
 def gradient(buffer: Buffer) -> Buffer:
-    """The buffer's gradient, allocated on first use.
-
-    It stands for zeros that were always there, which a replay clears only if it makes the buffer anew too.
-    """
+    """The buffer's gradient, allocated on first use."""
     if buffer.grad is None:
         with write_hooks.lock:
             if buffer.grad is None:
                 zeros = buffer.device.allocate(buffer.scalar, buffer.nbytes, True)
                 zeros.source_geometry, buffer.grad = buffer.source_geometry, zeros
-                if any(recorder.remakes(buffer) for recorder in base_recorders()):
-                    submit_untracked(Alloc(zeros.flat(0, zeros.nbytes), zeroed=True))
+                for recorder in base_recorders():
+                    recorder.note_new_gradient(buffer)
     return buffer.grad
 
 
@@ -127,6 +124,16 @@ def zero_gradient(view: View) -> None:
     """Clear the view's part of the gradient, if there is one."""
     if has_gradient(view.buffer):
         fill(view.on(gradient(view.buffer)), np.zeros((), view.buffer.scalar.numpy))
+    else:
+        note_no_gradient([view], clears=True)
+
+
+def note_no_gradient(views: Sequence[View], clears: bool) -> None:
+    """Tell the base recorders that the program has found no gradient for some views."""
+    for recorder in base_recorders():
+        for view in views:
+            if view.buffer.scalar.kind == "f":
+                recorder.note_no_gradient(view, clears)
 
 
 # Telling the monitors

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.language import types
-from kerngrad.runtime import callsites
+from kerngrad.runtime import callsites, determinism
 from kerngrad.runtime.casts import convert
 from kerngrad.runtime.cpu import allocator, pool
 from kerngrad.runtime.geometry import dense_strides
@@ -50,7 +50,7 @@ class JobList(CommandList):
         self._staged: list[object] = []
         """The memory of host data and of temporaries."""
         self._temporary: Buffer | None = None
-        self._threads = 0
+        self._threads, self._is_deterministic = 0, determinism.enabled
 
         def collect(job: bytes) -> None:
             jobs.append(job)
@@ -65,7 +65,8 @@ class JobList(CommandList):
         self._jobs, self._threads = b"".join(jobs), pool.num_threads()
 
     def run(self, times: int) -> None:
-        if self._threads != pool.num_threads():  # Each job has its number of workers, and private copies.
+        # Each job has its number of workers and private copies, and a product's has the mode of the capture.
+        if self._threads != pool.num_threads() or determinism.enabled > self._is_deterministic:
             self._capture()
         try:
             pool.repeat(self._jobs, times, self._done_at)

@@ -320,6 +320,9 @@ def test_settings_that_a_replay_could_not_follow_are_refused():
         optimizer.step()
     with pytest.raises(kg.GraphError, match="making of an optimizer"), kg.Graph():
         kg.optim.Adam(w)
+    saved = pickle.dumps(optimizer)
+    with pytest.raises(kg.GraphError, match="making of an optimizer"), kg.Graph():
+        pickle.loads(saved)
 
 
 def test_a_parameter_that_the_block_makes_starts_with_no_gradient():
@@ -333,6 +336,92 @@ def test_a_parameter_that_the_block_makes_starts_with_no_gradient():
     source.fill(5)
     graph.replay(2)
     assert x.grad.numpy().tolist() == [10] * 4
+
+
+def test_a_parameter_that_the_block_shares_with_numpy_starts_with_no_gradient():
+    data = np.arange(4, dtype=np.float32)
+    with kg.Graph() as graph:
+        x = kg.asarray(data, requires_grad=True)
+        with kg.Tape() as tape:
+            total[4](x, loss := kg.zeros((), device="cpu"))
+        tape.backward(loss)
+    data += 1
+    graph.replay(2)
+    assert x.grad.numpy().tolist() == [2, 4, 6, 8]
+
+
+def test_gradients_that_come_after_the_block_has_cleared_them_are_cleared():
+    x, later = kg.array([1.0, 2.0, 3.0, 4.0]), kg.ones(1)
+    with kg.Graph() as graph:
+        kg.zero_grad(x, later)
+        with kg.Tape() as tape:
+            tape.watch(x)
+            total[4](x, loss := kg.zeros(()))
+        tape.backward(loss)
+    assert later.grad is None
+    later.requires_grad, later.grad = True, 1.0
+    graph.replay(2)
+    assert (x.grad.numpy().tolist(), later.grad.item()) == ([2, 4, 6, 8], 0)
+
+
+def test_a_parameter_that_is_no_longer_frozen_is_refused():
+    w, frozen = kg.ones(1, requires_grad=True), kg.ones(1)
+    graph = recorded(kg.optim.SGD([w, frozen], lr=0.1).step)
+    graph.replay()
+    frozen.requires_grad = True
+    with pytest.raises(kg.GraphError, match="was None"):
+        graph.replay()
+
+
+def test_duals_from_before_the_block_are_refused():
+    x, loss = kg.ones(4), kg.zeros(())
+
+    def push(clears):
+        with kg.FwdMode(param=x, clear_gradients=clears):
+            total[4](x, loss)
+
+    for block in (lambda: loss.dual, lambda: push(False)):
+        with pytest.raises(kg.GraphError, match="duals from before"):
+            recorded(block)
+    with kg.Graph() as graph:
+        push(True)
+        push(False)
+        slope = loss.dual.copy()
+    x.fill(3)
+    graph.replay(2)
+    assert slope.item() == 12
+
+
+class Square(kg.CustomOp):
+    def eval(self, x, scale):
+        self.x, self.scale = x, scale()
+        return x * x * self.scale
+
+    def vjp(self, g):
+        return 2.0 * g * self.x * self.scale
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_custom_op_sees_what_it_has_kept(overwrites):
+    x, scale = kg.ones(4, requires_grad=True), kg.ones(4)
+    with kg.Graph() as graph:
+        with kg.Tape() as tape:
+            loss = kg.sum(Square.apply(x, lambda: scale))
+        if overwrites:
+            scale.fill(1)  # This changes nothing until the replay.
+        (gradient,) = tape.gradient(loss, [x])
+    x.fill(3)
+    scale.fill(5)
+    graph.replay()
+    assert gradient.numpy().tolist() == [30] * 4
+
+
+@pytest.mark.cpu_only
+def test_a_block_that_has_caught_an_error_is_refused():
+    with kg.Graph() as graph, pytest.raises(kg.BoundsError):
+        total[5](kg.ones(4), kg.zeros(()))
+    with pytest.raises(kg.GraphError, match="failed"):
+        graph.replay()
 
 
 # Residuals and hash grids
