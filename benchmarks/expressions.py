@@ -68,13 +68,17 @@ def scalar_costs():
 
 
 def scalars(baseline):
-    theirs = {}
-    if baseline:
-        theirs = json.loads(
-            subprocess.run([baseline, __file__, "--json"], capture_output=True, check=True).stdout
-        )
+    """The two interpreters take turns, so that a change in the machine's load affects both."""
+    pythons = [sys.executable, *[baseline] * bool(baseline)]
+    turns = [
+        [json.loads(subprocess.check_output([x, __file__, "--json"])) for x in pythons] for _ in range(4)
+    ]
+    ours, *others = (
+        {name: min(turn[name] for turn in runs) for name in runs[0]} for runs in zip(*turns, strict=True)
+    )
+    theirs = others[0] if others else {}
     print(f"{'a 0-d operation':26}{'µs':>8}" + f"{'baseline':>10}{'ratio':>8}" * bool(theirs))
-    for name, cost in scalar_costs().items():
+    for name, cost in ours.items():
         print(f"{name:26}{cost:8.2f}" + (f"{theirs[name]:10.2f}{cost / theirs[name]:8.2f}" if theirs else ""))
 
 

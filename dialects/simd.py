@@ -112,6 +112,21 @@ class ShiftOp(LaneOp):
         require_types(self.outputs, [self.vector.type], "the result")
 
 
+@irdl_op_definition
+class FoldOp(LaneOp):
+    """A vector of floats, cut into parts of the result's length, which are summed in f64."""
+
+    name = "simd.fold"
+    vector = operand_def()
+
+    def verify_(self) -> None:
+        lanes = _lanes(self.vector, "f")
+        require(len(self.outputs) == 1, "it has one result")
+        part = _lanes(self.outputs[0], "f")
+        is_wide = info(self.outputs[0].type).bits == 64
+        require(is_wide and not lanes % part, "the result must be of f64, and its length divide the other's")
+
+
 REDUCTIONS = {"any": "b", "all": "b", "add": "fiu", "max": "iu"}
 """Each reduction, and the kinds of number that it takes. `add` may sum in any order."""
 

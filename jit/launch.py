@@ -50,7 +50,11 @@ class KernelLaunch(Command):
         call(views, self.scalars, self.sink)
 
     def operation(self, place: Place) -> Operation:
-        return partial(self.bound.call or self._bind_primal(), [*map(place, self.views)], self.scalars, None)
+        return partial(self.primal(), [*map(place, self.views)], self.scalars, None)
+
+    def primal(self) -> Call:
+        """The call that runs this launch, and any other that differs only in its scalars and addresses."""
+        return self.bound.call or self._bind_primal()
 
     def _bind_primal(self) -> Call:
         bound = self.bound

@@ -20,6 +20,11 @@ def is_unobserved() -> bool:
     return not (blocks.open or thread.block or thread.base or profiling.running) and fenv.is_default()
 
 
+def cell(view: View) -> Any:
+    """An object whose `value` is the number in a 0-d view on the CPU. It does not keep that alive."""
+    return _AT[view.buffer.scalar.name](view.buffer.address + view.offset)
+
+
 def load(view: View) -> Any:
     """The float or the boolean in a 0-d view on the CPU."""
     buffer = view.buffer

@@ -42,6 +42,8 @@ _PLAIN = frozenset([Array, PendingArray, float])
 
 def apply(untyped: Operation, operands: Sequence[Any]) -> Any:
     """The array of an operation's results on each element of its operands, or the tuples of such arrays."""
+    if thread.block is None and (result := folding.call(untyped, operands)) is not None:
+        return result
     result = defer(untyped, operands)
     return _launch(untyped, operands) if result is None else result
 

@@ -12,6 +12,8 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage
   %w = simd.insert %v, %lane, %one : vector<4xf32>
   // CHECK: %total = simd.reduce %w {kind = "add"} : f32
   %total = simd.reduce %w {kind = "add"} : f32
+  // CHECK: %halves = simd.fold %w : vector<2xf64>
+  %halves = simd.fold %w : vector<2xf64>
   %mask = kernel.constant 1 : vector<4xi1>
   // CHECK: %p, %q = simd.load %a, %mask : vector<4xf32>, vector<4xf32>
   %p, %q = simd.load %a, %mask : vector<4xf32>, vector<4xf32>
@@ -57,6 +59,15 @@ kernel.func @insert(%x: f32, %lane: i32) attributes {stage = #kernel.stage<simd>
   %v = simd.splat %x : vector<4xf32>
   // expected-error @below {{the scalar must be (f32), not (i32)}}
   %w = simd.insert %v, %lane, %lane : vector<4xf32>
+  kernel.yield
+}
+
+// -----
+
+kernel.func @fold(%x: f32) attributes {stage = #kernel.stage<simd>} {
+  %v = simd.splat %x : vector<4xf32>
+  // expected-error @below {{its length divide the other's}}
+  %y = simd.fold %v : vector<8xf64>
   kernel.yield
 }
 

@@ -27,7 +27,6 @@ from kerngrad.dialects.types import (
     i64,
     info,
     is_float,
-    like,
     local_type,
     with_lanes,
 )
@@ -39,6 +38,8 @@ _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
 """The pure ops whose results differ from one run of the body to the next."""
+_TOTAL_LANES = 8
+"""The most lanes of a sum's f64 total. Any more would not stay in registers."""
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
 """The type in which an argument's word holds it, where that is not its own."""
 _TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _BACKWARD = 0, 1, 2, 3, 7
@@ -221,7 +222,7 @@ class _Worker:
         b, type = self.b, op.value.type
         key = hoist(b, op.address, known), info(type).lanes
         if key not in self.totals:
-            wide = like(type, "f", 64) if is_float(type) else type
+            wide = with_lanes(f64, min(key[1], _TOTAL_LANES)) if is_float(type) else type
             (self.totals[key],) = b.make(k.LocalOp, (), [local_type(wide, 1)])
             b.set(self.totals[key], b.constant(0, i32), b.constant(0, wide))
         return self.totals[key]
@@ -313,6 +314,8 @@ def exit_with_failure(b: Builder) -> None:
 
 
 def _add(b: Builder, total: Value, term: Value) -> tuple[()]:
-    slot = b.constant(0, i32)
-    b.set(total, slot, b.op(k.AddOp, b.get(total, slot), b.convert(term, k.slots(total).element)))
+    slot, type = b.constant(0, i32), k.slots(total).element
+    if info(term.type).lanes > info(type).lanes:
+        (term,) = b.make(simd.FoldOp, [term], [type])
+    b.set(total, slot, b.op(k.AddOp, b.get(total, slot), b.convert(term, type)))
     return ()

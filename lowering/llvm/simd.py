@@ -55,6 +55,17 @@ def _tree_reduce(b: LLVMBuilder, vector: Value, least: int) -> Value:
     return vector
 
 
+def _fold(b: LLVMBuilder, op: Op, vector: Value) -> list[Value]:
+    # Widened as a whole, a masked vector would have its mask widened too, which costs more than the sum.
+    type = op.outputs[0].type
+    lanes = info(type).lanes
+    parts = [b.pick(vector, range(n, n + lanes)) for n in range(0, info(vector.type).lanes, lanes)]
+    parts = [part if part.type == type else b.op(llvm.FPExtOp, part, type=type) for part in parts]
+    while len(parts) > 1:
+        parts = [*parts[2:], b.plus(parts[0], parts[1])]
+    return parts
+
+
 def _fill(b: LLVMBuilder, op: Op, vector: Value, mask: Value) -> list[Value]:
     lanes = info(vector.type).lanes
     bits = b.bit_cast(mask, number_type("i", lanes))
@@ -345,6 +356,7 @@ RULES: dict[type[Op], Rule] = {
     simd.InsertOp: lambda b, op, vector, lane, scalar: [b.insert(vector, _lane(b, vector, lane), scalar)],
     simd.FillOp: _fill,
     simd.ShiftOp: _shift,
+    simd.FoldOp: _fold,
     simd.ReduceOp: _reduce,
     simd.LoadOp: _load,
     simd.StoreOp: _write,

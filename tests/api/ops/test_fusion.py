@@ -272,3 +272,26 @@ def test_arrays_that_are_pending_at_the_end_of_a_block_are_on_its_tape(checkpoin
     assert written(launches) == [2]
     tape.backward(grads={square: [1, 0], cube: [0, 1]})
     assert x.grad.numpy().tolist() == [2, 12]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_functions_of_single_numbers_have_the_bits_of_a_launch(dtype, launches):
+    numbers = np.array([0.3, -2.5, 0.0, 1e30, np.inf, np.nan], dtype)
+    functions = [
+        kg.sin,
+        operator.neg,
+        kg.isnan,
+        lambda x: x**2,
+        lambda x: kg.clamp(x, 0.25, 1.0),
+        lambda x: kg.max(x, -x),
+    ]
+    for function in functions:
+        launched = function(kg.array(numbers)).numpy()
+        function(kg.array(numbers[0]))
+        launches.clear()
+        found = [function(kg.array(number)).numpy() for number in numbers]
+        np.testing.assert_array_equal(found, launched, strict=True)
+        assert not launches
+    assert kg.clamp(kg.array(dtype(5)), 2.0, 3.0).item() == 3
+    np.testing.assert_allclose(kg.sin(kg.array(dtype(0.3))).item(), np.sin(0.3), rtol=1e-6)
