@@ -177,7 +177,7 @@ class Monitor:
 
     def _compare(self, view: View) -> None:
         """Mark a view's buffer as lost if it no longer holds what the block last saw there."""
-        if (copy := self._expected.get(view.buffer)) is not None and not _holds(view, copy):
+        if (copy := self._expected.get(view.buffer)) is not None and not holds(view, copy):
             self.lose(view.buffer, WRITTEN_BY_A_LIBRARY)
 
     def _live_aliases(self, recorder: Derivatives, view: View) -> list[Buffer]:
@@ -262,7 +262,7 @@ class Monitor:
             self._expected, self._shared, self._written = {}, _AddressIndex(), set()
 
 
-def _holds(view: View, copy: Buffer) -> bool:
+def holds(view: View, copy: Buffer) -> bool:
     """Whether the elements of a view have the bits that they have in a copy of its buffer."""
     buffer, device, nbytes = view.buffer, view.buffer.device, view.stop - view.start
     if not nbytes:
