@@ -5,6 +5,7 @@
     commands        the one way in which memory changes; `write_hooks` are told before it does
     recorders       each thread's stack of recorders; `snapshots` serves some
     graph           the recorder of a `kg.Graph`; `placement` plans the memory of its temporaries
+    outside_writes  refuses a graph whose block changes shared memory through another library
     tracked         submits commands on the user's arrays, and `untracked` those on private memory
     arena           quick copies of small buffers, for a tape
     monitor         finds the derivatives that a block would lose to what it does not record

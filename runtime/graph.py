@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ from kerngrad.runtime.commands import Alloc, Clear, Command, Export, Fill, Opera
 from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import Buffer, Device, View
 from kerngrad.runtime.monitor import MemoryUse, blocks
+from kerngrad.runtime.outside_writes import OutsideWrites
 from kerngrad.runtime.placement import Placement
 
 _has_hooks, _has_taint = operator.attrgetter("hooks"), operator.attrgetter("taint")
@@ -86,6 +87,7 @@ class GraphRecorder(recorders.BaseRecorder):
         """The views whose gradients the block has cleared, though they had none."""
         self._assumed_constant: list[weakref.ref[Buffer]] = []
         """The buffers of which the block has been told that they keep no gradient."""
+        self._outside_writes = OutsideWrites()
         self._steps: list[_Step] = []
         self._host_commands: list[Command] = []
         """Those that only change objects on the host. They are executed after the last of some replays."""
@@ -103,12 +105,15 @@ class GraphRecorder(recorders.BaseRecorder):
                 [calling_frame()],
                 "Read the array after the block or after a replay, or do this step in a kernel.",
             )
+        written = self._foreign(command.writes)
+        self._outside_writes.before([*self._foreign(command.reads), *written])
         # The command is kept only afterwards, since the saves that its write hooks submit must come first.
         try:
             self.pass_on(command)
         except KernelError:
             self.outdated = "a launch in its block failed"
             raise
+        self._outside_writes.after(written)
         if not isinstance(command, Alloc):
             self._keep(command)
         elif command.base is not None:
@@ -117,6 +122,14 @@ class GraphRecorder(recorders.BaseRecorder):
             self.placement.add(command.view.buffer)
             if command.zeroed:
                 self._keep(Clear(command.view.buffer))
+
+    def _foreign(self, views: Sequence[View]) -> list[View]:
+        """Those of some views that another library can write. One that is copied on write may yet move."""
+        return [
+            view
+            for view in views
+            if view.buffer.foreign and view.buffer.views is None and not self.placement.is_new(view.buffer)
+        ]
 
     def _keep(self, command: Command) -> None:
         devices: set[Device] = set()
@@ -170,6 +183,7 @@ class GraphRecorder(recorders.BaseRecorder):
 
     def finish(self) -> None:
         """Get ready to replay, now that the block has ended."""
+        self._outside_writes.finish()
         inputs, survivors = self.placement.inputs, self.placement.finish()
         for buffer in inputs:
             if buffer.views is not None:  # It is copied on write, and must not move once it is captured.

@@ -846,3 +846,28 @@ def test_a_replay_restores_a_part_from_the_middle_of_an_array():
     w.fill(3.0)
     graph.replay()
     assert w.grad.numpy().tolist() == [0] * 30 + [2 + 6] * 2
+
+
+@pytest.mark.cpu_only
+def test_numpy_memory_is_read_anew_but_numpy_may_not_write_it_in_the_block():
+    table, loss = np.ones((4, 2), np.float32), kg.zeros(())
+
+    def step():
+        square[4](table[:, 0])
+        kg.asarray(table)[1:3].assign(2.0)
+        total[4](table[:, 0], loss)
+
+    graph = recorded(step)
+    table[:] = 3
+    loss.fill(0)
+    graph.replay()
+    assert loss.item() == 2 * 81 + 2 * 4
+    for later in (table[:, 0], table.ravel()[:4]):
+        with pytest.raises(kg.GraphError, match="through NumPy") as caught, kg.Graph():
+            total[4](table[:, 0], loss)
+            table[0, 0] += 1
+            total[4](later, loss)  # <- the second use
+        assert caught.value.lineno == marked_line("the second use")
+    with pytest.raises(kg.GraphError, match="through NumPy"), kg.Graph():
+        total[4](table[:, 0], loss)
+        table[0, 0] += 1

@@ -52,6 +52,8 @@ class Program(NamedTuple):
     def graph(self) -> Script:
         """A tape with its `backward`, which is replayed once the parameters have other values."""
         lines = [*self._taped(), *self.after, backward(self.seeds, self.after)]
+        # A graph refuses NumPy's own writes, which are those to the arrays whose names start with h.
+        lines = [re.sub(r"^(\s*)h\d+\[:\] = .*", r"\1pass", line, flags=re.MULTILINE) for line in lines]
         lines = [f"for _ in replayed({_dictionary(self.direction)}):", *indented(lines)]
         return self._script([*self.parameters, *self.others, *lines], self.bits)
 
