@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import threading
 from typing import NoReturn, SupportsIndex
 
 from kerngrad.jit import rng
@@ -31,8 +30,6 @@ class Graph:
         self._recorder: GraphRecorder | None = None
         """Set once the block has ended cleanly."""
         self._block: contextlib.ExitStack | None = None
-        self._lock = threading.RLock()
-        """Held during a replay, since all replays share the graph's temporaries."""
 
     def __enter__(self) -> Graph:
         if self._block is not None:
@@ -70,7 +67,7 @@ class Graph:
         if not times:
             return
         try:
-            with self._lock:
+            with recorder.lock:
                 if not profiling.running:
                     return recorder.replay(times)
                 with profiling.span("graph", "forward", f"{times} replays", recorder.device):

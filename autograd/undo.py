@@ -122,7 +122,8 @@ class UndoLog(WriteHook):
         """A copy of a view, with the same strides, that is valid only in some parts. Never write to it."""
         parts = [part for part in parts if part.nbytes] or parts
         start = min(part.start for part in parts) // _ALIGNMENT * _ALIGNMENT
-        copy = self._copy(view.buffer, start, max(part.stop for part in parts) - start)
+        with lock:  # Another thread's write may be using the arena.
+            copy = self._copy(view.buffer, start, max(part.stop for part in parts) - start)
         return View(copy, view.offset - start, view.shape, view.strides, view.rank)
 
     def _copy(self, buffer: Buffer, start: int, nbytes: int) -> Buffer:

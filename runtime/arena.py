@@ -18,11 +18,12 @@ class Arena:
 
     def copy_range(self, buffer: Buffer, start: int, nbytes: int) -> Buffer:
         """`untracked.copy_range`, for one thread at a time."""
-        if nbytes > _LARGEST_COPY or buffer.device is not CPU or not buffer.padded or thread.base is not None:
+        is_small = 0 < nbytes <= _LARGEST_COPY
+        if not is_small or buffer.device is not CPU or not buffer.padded or thread.base is not None:
             return untracked.copy_range(buffer, start, nbytes)
         if self._used + nbytes > self._size:
-            self._used, self._size = 0, max(min(2 * self._size, _LARGEST_BLOCK), nbytes)
-            self._block, self._address = allocator.take(self._size, zero=False)
+            size = max(min(2 * self._size, _LARGEST_BLOCK), nbytes)
+            (self._block, self._address), self._used, self._size = allocator.take(size, zero=False), 0, size
         first = self._used
         self._used -= -nbytes // allocator.ALIGNMENT * allocator.ALIGNMENT
         owner = self._block[first : first + nbytes]

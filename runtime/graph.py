@@ -10,6 +10,8 @@ import contextlib
 import functools
 import itertools
 import operator
+import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -68,6 +70,7 @@ class GraphRecorder(recorders.BaseRecorder):
         outdated: why the graph can no longer be replayed, if so.
         is_deterministic: whether all was recorded in deterministic mode.
         device: that of its last command list, for a profile to wait for.
+        lock: held during a replay, since all replays share the graph's temporaries.
     """
 
     repeats = True
@@ -81,6 +84,7 @@ class GraphRecorder(recorders.BaseRecorder):
         self.outdated = ""
         self.is_deterministic = True
         self.device: Device | None = None
+        self.lock = threading.RLock()
         self._survivors: list[Buffer] = []
         """The buffers that outlived the block that made them. While they are held, none is swapped."""
         self._cleared: dict[Buffer, list[View]] = {}
@@ -287,6 +291,18 @@ def _perform(steps: list[_Step], times: int = 1) -> None:
 
 
 _graphs: weakref.WeakSet[GraphRecorder] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A replay that another thread had begun never ends in the child, and has left its sums half done."""
+    for graph in _graphs:
+        if graph.lock.acquire(blocking=False):
+            graph.lock.release()
+        else:
+            graph.outdated = "another thread was replaying it when this process was forked"
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def recording() -> GraphRecorder | None:

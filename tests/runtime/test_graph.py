@@ -871,3 +871,32 @@ def test_numpy_memory_is_read_anew_but_numpy_may_not_write_it_in_the_block():
     with pytest.raises(kg.GraphError, match="through NumPy"), kg.Graph():
         total[4](table[:, 0], loss)
         table[0, 0] += 1
+
+
+@kg.kernel
+def wait_for(flags):
+    flags[0] = 1
+    while kg.atomic_add(flags, 1, 0) == 0:
+        pass
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_refuses_a_graph_that_another_thread_was_replaying():
+    flags = np.array([0, 1], np.int32)
+    graph = recorded(lambda: wait_for[1](flags))
+    flags[:] = 0
+    (thread := threading.Thread(target=graph.replay)).start()
+    while not flags[0]:
+        thread.join(0.001)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try:
+            graph.replay()
+        except kg.GraphError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    flags[1] = 1
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
