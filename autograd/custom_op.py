@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
-from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped, parts
+from kerngrad.arrays.pytree import arrays_in, describe, float_views, mapped
 from kerngrad.autograd import buffers, linearity
 from kerngrad.autograd.checksums import checksum
 from kerngrad.autograd.cotangents import Cotangents
 from kerngrad.autograd.higher_order import Transpose
 from kerngrad.autograd.nodes import HostCall, Node, is_finite
 from kerngrad.autograd.op_recorder import OpRecorder
+from kerngrad.autograd.opaque.host_floats import HostFloats
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
 from kerngrad.autograd.primitives import Derivatives, Primitive, announce, bind
 from kerngrad.autograd.traces import CopyOnWrite
@@ -63,7 +64,9 @@ class CustomOp:
         op, levels = cls(), [each for each in chain if each.differentiates]
         is_nested = bool(live) and (len(levels) > 1 or any(each.needs_primitives for each in levels))
         if live and not is_nested and any(each.tangent_order for each in levels):
-            _require_rule(op, "jvp")
+            # A framework's Hessian also takes the value's tangent, for which a transposed `vjp` must do.
+            is_nested = recorders.thread.opaque_call is not None and not _has_rule(op, "jvp")
+            _require_rule(op, "vjp" if is_nested and _has_rule(op, "vjp") else "jvp")
         monitor = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if chain else None
         private: list[Array] = []
         if is_nested:
@@ -84,6 +87,9 @@ class CustomOp:
             monitor.taint_writes({view.buffer for array in private for view in array.views})
         if live and not is_nested:
             recorders.submit(_Application(op, inputs, live, result))
+        for each in chain:
+            if isinstance(each, OpRecorder):
+                each.note_opaque_results([v.buffer for array in arrays_in(result) for v in array.views])
         if len(blocks.open) > bool(chain):
             tracked.note_results(
                 sources, [v.buffer for each in _float_arrays(result) for v in float_views(each)]
@@ -336,15 +342,14 @@ class _NestedApplication(Primitive):
 
     def _trace_eval(self, copies: Any, varied: list[View], monitor: OpaqueCallMonitor | None) -> Any:
         recorder, given = self._recorder, [view.buffer for array in arrays_in(copies) for view in array.views]
-        with recorder.evaluating(given, [view.buffer for view in varied]):
+        host_floats = functools.partial(HostFloats, self._op, copies)
+        with recorder.evaluating(given, [view.buffer for view in varied], host_floats):
             kept, result = _evaluate(self._op, copies, varied, monitor)
         own, outputs = ([v for each in _float_arrays(x) for v in float_views(each)] for x in (kept, result))
         self._values = [buffers.clone(view.buffer) for view in outputs]
         for view, output, value in zip(own, outputs, self._values, strict=True):
             recorder.note_output(view, output.on(value))
         self._structures, self._views = {"vjp": copies, "jvp": result}, {"vjp": varied, "jvp": outputs}
-        # The rules get numbers that `eval` has computed on the host only by way of the instance.
-        recorder.distrusts_host &= _holds_host_floats(vars(self._op), set(map(id, _nodes(copies))))
         return result
 
     def _note_shared_attributes(self) -> None:
@@ -446,22 +451,3 @@ _OTHER_RULE = {"jvp": "vjp", "vjp": "jvp"}
 def _dense(derivatives: Derivatives, values: Sequence[Buffer]) -> list[Buffer]:
     """The derivative of each value, with zeros for those that have none."""
     return [derivatives.get(n) or untracked.zeros_like(value) for n, value in enumerate(values)]
-
-
-def _nodes(value: Any) -> list[Any]:
-    """A structure, and all that it holds at any depth, once each."""
-    found, pending = {}, [value]
-    while pending:
-        if id(value := pending.pop()) not in found:
-            found[id(value)] = value
-            pending += (parts(value) or {}).values()
-    return list(found.values())
-
-
-def _holds_host_floats(value: Any, given: Collection[int]) -> bool:
-    """Whether a structure may have floats outside arrays, other than in the objects whose ids are `given`."""
-    return any(
-        each.dtype.kind not in "biu" if isinstance(each, np.ndarray | np.generic) else parts(each) is None
-        for each in _nodes(value)
-        if id(each) not in given and not isinstance(each, Array | int | str | None)
-    )

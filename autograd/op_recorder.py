@@ -4,15 +4,19 @@ One trace has `eval` and then a rule. So it gives the rule's results as a functi
 op's inputs and outputs, whatever `eval` has kept for it and wherever.
 
 A value that has been through the host has lost its derivative. Once a method has read a varied array there,
-all floats that come from the host are suspect, and a rule whose results depend on one is refused.
+all floats that come from the host are suspect, and a rule whose results depend on one is refused. After
+`eval` they are trusted again if it has left none within the rules' reach (`opaque/host_floats.py`).
 """
 
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
+from kerngrad.autograd.opaque.host_floats import HostFloats
+from kerngrad.autograd.opaque.monitor import PlaceholderRecorder
 from kerngrad.autograd.primitives import Application
 from kerngrad.autograd.tracer import Tracer
 from kerngrad.autograd.traces import Input, Replay
@@ -22,6 +26,7 @@ from kerngrad.protocol.summaries import Bindings
 from kerngrad.runtime import deferred, recorders, untracked
 from kerngrad.runtime.commands import Alloc, Command, Copy, Export, Fill, Readback, Rebind
 from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.monitor import Derivatives, MemoryUse, Monitor, blocks
 from kerngrad.runtime.recorders import BaseRecorder, BlockRecorder
 from kerngrad.runtime.snapshots import Snapshots
 
@@ -30,9 +35,6 @@ class OpRecorder(BlockRecorder):
     """Traces each command that touches a varied buffer, that is, one computed from the op's live inputs.
 
     No array is live in it, since the methods may hand any to NumPy.
-
-    Attributes:
-        distrusts_host: whether floats from the host are suspect.
     """
 
     differentiates = needs_primitives = True
@@ -43,7 +45,9 @@ class OpRecorder(BlockRecorder):
         self._host_read: Frame | None = None
         """Where the method that is running first read a varied array on the host."""
         self._eval_host_read: Frame | None = None
-        self.distrusts_host = False
+        self._distrusts_host = False
+        """Whether floats from the host are suspect."""
+        self._before_host_read: Callable[[], object] | None = None
         self._name, self._around = name, [weakref.ref(each) for each in around]
         self._varied: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._own: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -53,12 +57,14 @@ class OpRecorder(BlockRecorder):
         self._tracer = Tracer(None, self._varied)
         self._inputs: list[Input] = []
         self._in_rule = False
+        self._has_escaped = False
+        """Whether another thread has read a varied buffer, which leaves a gap in the trace."""
 
     def carries(self, buffer: Buffer) -> bool:
         return buffer in self._varied
 
     def use(self, buffer: Buffer) -> bool:
-        if self.distrusts_host and buffer.foreign and buffer not in self._own:
+        if self._distrusts_host and buffer.foreign and buffer not in self._own:
             self._suspect_host_data(buffer)
         elif self._in_rule and self._is_captured_parameter(buffer):
             self._suspects[buffer] = GradientError(
@@ -106,6 +112,7 @@ class OpRecorder(BlockRecorder):
         else:
             is_varied = self.use(target.buffer) or is_varied
         if is_varied:
+            self._note_writes([target.buffer])
             self._tracer.trace(command, self.pass_on)
             self._varied.add(target.buffer)
         else:
@@ -115,50 +122,83 @@ class OpRecorder(BlockRecorder):
     def _launch(self, launch: KernelLaunch) -> None:
         written = [launch.views[n].buffer for n in launch.bound.written]
         if sum(self.use(view.buffer) for view in launch.views):  # `any` would not use them all.
+            self._note_writes(written)
             self._tracer.trace(launch, self.pass_on)
             self._varied.update(written)
         else:
             self.pass_on(launch)
-        for buffer in written if self.distrusts_host and _takes_floats(launch) else ():
+        for buffer in written if self._distrusts_host and _takes_floats(launch) else ():
             self._suspect_host_data(buffer)
 
     def observe(self, command: Command) -> None:
         """Note a command of the methods on its way to the device. No block recorder need have seen it."""
         if isinstance(command, Alloc):
             self._own.add(command.view.buffer)
-        elif isinstance(command, Fill) and self.distrusts_host:
+        elif isinstance(command, Fill) and self._distrusts_host:
             self._suspect_host_data(command.target.buffer)
         elif isinstance(command, Readback | Export):
             buffer = command.reads[0].buffer
             if buffer.scalar.kind == "f" and (buffer in self._varied or buffer in self._suspects):
-                self._host_read, self.distrusts_host = self._host_read or calling_frame(), True
+                self._note_host_read()
+            if isinstance(command, Export) and buffer.writable:  # The host may write it from now on.
+                self._own.discard(buffer)
+
+    def _note_host_read(self) -> None:
+        if self._before_host_read and not self._distrusts_host:
+            self._before_host_read()
+        self._host_read, self._distrusts_host = self._host_read or calling_frame(), True
+
+    def _note_writes(self, varied: Iterable[Buffer]) -> None:
+        """Note that buffers are about to be varied. The host needs no command to read one that it shares."""
+        if any(buffer.foreign and buffer.scalar.kind == "f" for buffer in varied):
+            self._note_host_read()
+
+    def note_opaque_results(self, results: Sequence[Buffer]) -> None:
+        """Note the results of an op that a method has applied, which may have used any float of the host."""
+        for buffer in results if self._distrusts_host else ():
+            self._suspect_host_data(buffer)
 
     # The methods
 
     @contextlib.contextmanager
-    def evaluating(self, copies: Sequence[Buffer], live: Sequence[Buffer]) -> Iterator[None]:
+    def evaluating(
+        self, copies: Sequence[Buffer], live: Sequence[Buffer], host_floats: Callable[[], HostFloats]
+    ) -> Iterator[None]:
         """Trace `eval`, which is given `copies`. The `live` ones become the trace's first inputs."""
         self._own.update(copies)
         self._inputs += [self._declare(buffer) for buffer in live]
-        with self._tracing():
-            yield
+        noted: list[HostFloats] = []
+        self._before_host_read = lambda: noted.append(host_floats())
+        try:
+            with self._tracing():
+                yield
+        finally:
+            self._before_host_read = None
+        changes = [value for each in noted for value in each.changes()]
+        self._distrusts_host = not all(isinstance(value, Buffer) for value in changes)
+        for buffer in [value for value in changes if isinstance(value, Buffer)]:
+            self._suspect_host_data(buffer)
         self._eval_host_read, self._host_read = self._host_read, None
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
         """Trace a method. Fusion would move its launches past a host read, or bypass a result's array."""
+        threads = _OtherThreads(self._varied)
         with (
+            blocks.entered(PlaceholderRecorder(threads)),
             recorders.recorded_by(self, no_grad=False),
             recorders.stacked(_Observer(self)),
             deferred.eagerly(),
         ):
             yield
+        self._has_escaped |= threads.have_read
 
     def note_output(self, view: View, value: View) -> None:
         """Make a result of `eval` the next input, since it owes its derivative to the rules."""
         self.use(view.buffer)
         self._inputs.append(self._tracer.substitute(view, value))
         self._varied.add(view.buffer)
+        self._own.add(view.buffer)
 
     def _declare(self, buffer: Buffer) -> Input:
         step = self._tracer.declare(buffer)
@@ -175,12 +215,19 @@ class OpRecorder(BlockRecorder):
             for result in results:
                 self.use(result)
             slots = [self._tracer.read(result.whole()).buffer for result in results]
-            return Replay(self._tracer.steps, slots, declared + self._inputs), self._host_read
+            replay, host_read = Replay(self._tracer.steps, slots, declared + self._inputs), self._host_read
+        if self._has_escaped:
+            raise GradientError(
+                f"{self._name} has no second derivative, since another thread has read one of its arrays",
+                [calling_frame()],
+                "Use the op's arrays only in the thread that calls its methods.",
+            )
+        return replay, host_read
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
         """Undo what a rule does to existing arrays and to the trace, since it will be called again."""
-        state = self._host_read, self.distrusts_host, list(self._varied), dict(self._suspects)
+        state = self._host_read, self._distrusts_host, list(self._varied), dict(self._suspects)
         self._in_rule = True
         with self._tracer.rolled_back():
             try:
@@ -188,16 +235,16 @@ class OpRecorder(BlockRecorder):
                     yield
             finally:
                 rollback.restore()
-                self._host_read, self.distrusts_host, varied, suspects = state
+                self._host_read, self._distrusts_host, varied, suspects = state
                 self._varied.clear()
                 self._varied.update(varied)
                 self._suspects = weakref.WeakKeyDictionary(suspects)
 
 
 def _takes_floats(launch: KernelLaunch) -> bool:
-    """Whether any of a launch's scalars may be a float."""
+    """Whether a launch may take a float from the host, as a scalar or compiled in."""
     if isinstance(info := launch.program.info, Bindings):
-        return any(name.startswith("f") for name in info.scalar_types)
+        return info.has_static_floats or any(name.startswith("f") for name in info.scalar_types)
     return bool(launch.scalars)
 
 
@@ -210,6 +257,22 @@ class _Observer(BaseRecorder):
     def handle(self, command: Command) -> None:
         self._recorder.observe(command)
         self.pass_on(command)
+
+
+class _OtherThreads(Monitor):
+    """Notes whether another thread reads any of some buffers."""
+
+    def __init__(self, buffers: Container[Buffer]) -> None:
+        super().__init__()
+        self._buffers, self.have_read = buffers, False
+
+    def missed(self, recorder: Derivatives, use: MemoryUse) -> None:
+        for view in use.reads:
+            self.missed_readback(recorder, view)
+
+    def missed_readback(self, recorder: Derivatives, view: View) -> None:
+        if self.thread != threading.get_ident() and view.buffer in self._buffers:
+            self.have_read = True
 
 
 class _Rollback(BaseRecorder):

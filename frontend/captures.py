@@ -63,6 +63,7 @@ class Captures:
         """The arguments that stand for sparse grids."""
         self._scalars: dict[str, tuple[Scalar, str]] = {}
         self._first_seen: dict[int, Host] = {}
+        self._has_static_floats = False
 
     def bindings(self) -> Bindings:
         texts = []
@@ -76,7 +77,7 @@ class Captures:
                 path = f"fitted({path}, {low}, {high}, {complaint!r})"
             texts.append(path)
         held = [_held(x.dtype).name for x, _ in self._scalars.values()]
-        return Bindings([*self.arrays], texts, held, bool(self.grids))
+        return Bindings([*self.arrays], texts, held, bool(self.grids), self._has_static_floats)
 
     # Reads
 
@@ -237,6 +238,7 @@ class Captures:
             dtype = WEAK_FLOAT
         if mode == "argument" or (mode == "capture" and dtype.kind == "f"):
             return self._scalar(host, dtype, name)
+        self._has_static_floats |= dtype.kind == "f" and not host.fixed
         number = float(value) if dtype.kind == "f" else bool(value) if dtype.kind == "b" else int(value)
         if isinstance(dtype, Weak) or dtype.kind == "b":
             return number

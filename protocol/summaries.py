@@ -20,6 +20,8 @@ class Bindings(NamedTuple):
     scalar_types: list[str]
     sparse: bool
     """Whether some of the arrays are sparse grids."""
+    has_static_floats: bool = False
+    """Whether a float of the user's Python has been compiled in, as by `kg.static`."""
 
 
 class Interface(NamedTuple):

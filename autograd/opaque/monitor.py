@@ -50,7 +50,7 @@ class _BufferState:
         self.writes: set[_Write] = set()
 
 
-class _PlaceholderRecorder(recorders.BlockRecorder):
+class PlaceholderRecorder(recorders.BlockRecorder):
     """Puts a monitor among the open blocks. It is on no stack, so each command reaches `Monitor.missed`."""
 
     def __init__(self, monitor: Monitor) -> None:
@@ -125,7 +125,7 @@ class OpaqueCallMonitor(Monitor):
             self._trace.start(arguments)
         thread.opaque_call = self
         try:
-            with blocks.entered(_PlaceholderRecorder(self)):
+            with blocks.entered(PlaceholderRecorder(self)):
                 yield
         finally:
             thread.opaque_call = self._enclosing

@@ -2,7 +2,10 @@
 
 import gc
 import itertools
+import queue
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -674,6 +677,10 @@ class Exp(kg.CustomOp):
                 self.y = kg.sqrt(times(y, y))
             case "host array":
                 self.y = kg.array(np.exp(x.numpy()))
+            case "host array, shared":
+                self.y = kg.asarray(np.exp(x.numpy()))
+            case "host, shared output":
+                self.y = y = kg.asarray(np.exp(x.numpy()))
             case "host data":
                 self.y = np.exp(x.numpy())
             case "host number":
@@ -707,6 +714,7 @@ KEPT = [
     "host, input",
     "host, output",
     "host, from the output",
+    "host, shared output",
 ]
 
 
@@ -725,7 +733,7 @@ def test_a_custom_op_has_second_derivatives_through_what_it_keeps(kept, op):
 
 
 @pytest.mark.parametrize("op", [Exp, ExpWithBothRules])
-@pytest.mark.parametrize("kept", ["host array", "host data", "host number"])
+@pytest.mark.parametrize("kept", ["host array", "host array, shared", "host data", "host number"])
 def test_what_a_custom_op_keeps_from_the_host_has_no_derivative(kept, op):
     f = squared_exp(op, kept)
     with kg.Tape():
@@ -733,6 +741,107 @@ def test_what_a_custom_op_keeps_from_the_host_has_no_derivative(kept, op):
     for outer in "tape", "forward":
         with refused(r"no second derivative.*\n.*test_nesting.py.*in eval"):
             second(f, outer)
+
+
+class Scale(kg.CustomOp):
+    def eval(self, x, factor):
+        self.factor = factor
+        return x * factor
+
+    def vjp(self, g):
+        return Scale.apply(g, self.factor)
+
+
+@pytest.mark.parametrize(
+    "place", ["dict", "closure", "class", "object", "queue", "data", "input", "another op", "static"]
+)
+def test_floats_from_the_host_are_refused_wherever_eval_leaves_them(place):
+    table, number, holder, box, data = {"other": 1}, None, SimpleNamespace(), queue.LifoQueue(), np.zeros(1)
+    context = {}
+
+    def to_closure(op, given, y):
+        nonlocal number
+        number = y
+
+    def to_data(op, given, y):
+        data[:] = y
+
+    @kg.kernel
+    def scale(x, out):
+        out[0] = x[0] * kg.static(number)
+
+    def by_constant(op, g):
+        scale[1](g, out := kg.zeros_like(g))
+        return out
+
+    keep, rule = {
+        "dict": (lambda op, given, y: table.update({id(op.x): y}), lambda op, g: g * table[id(op.x)]),
+        "closure": (to_closure, lambda op, g: g * number),
+        "class": (lambda op, given, y: setattr(type(op), "y", y), lambda op, g: g * op.y),
+        "object": (lambda op, given, y: setattr(holder, "y", y), lambda op, g: g * holder.y),
+        "queue": (lambda op, given, y: box.put(y), lambda op, g: g * box.queue[-1]),
+        "data": (to_data, lambda op, g: g * kg.array(data)),
+        "input": (lambda op, given, y: given.update(y=y), lambda op, g: g * op.given["y"]),
+        "another op": (lambda op, given, y: setattr(op, "y", y), lambda op, g: Scale.apply(g, op.y)),
+        "static": (to_closure, by_constant),
+    }[place]
+
+    class HostExp(kg.CustomOp):
+        def eval(self, x, given):
+            self.x, self.given = x, given
+            keep(self, given, y := float(np.exp(x.numpy()[0])))
+            return constant([y])
+
+        def vjp(self, g):
+            return rule(self, g)
+
+    def f(x):
+        return times(HostExp.apply(x, context), x)
+
+    assert_close(derivative(f, "tape")(parameter([0.5])), [1.5 * np.exp(0.5)])
+    with refused("no second derivative"):
+        second(f, "tape", [0.5])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("way", ["numpy argument", "export", "thread"])
+def test_what_eval_keeps_without_reading_the_host_itself_is_refused(way):
+    class Cube(kg.CustomOp):
+        def eval(self, x):
+            if way == "numpy argument":
+                multiply[3](x, x, square := np.zeros(3))
+                self.square = kg.array(square)
+            elif way == "export":
+                np.square(x.numpy(), out=np.from_dlpack(square := doubles(3)))
+                self.square = square.copy()
+            else:
+                with ThreadPoolExecutor(1) as pool:
+                    self.square = pool.submit(times, x, x).result()
+            return times(times(x, x), x)
+
+        def vjp(self, g):
+            return times(g, self.square) * 3.0
+
+    with refused("no second derivative"):
+        second(Cube.apply, "tape")
+
+
+def test_a_rule_may_use_constants_that_eval_had_before_it_read_the_host():
+    settings, shift = SimpleNamespace(gain=1.5), np.array([1.0, 2.0, 3.0])
+
+    class Power(kg.CustomOp):
+        def eval(self, x, p, weights):
+            self.half = p / 2
+            y = settings.gain * weights * x.numpy() ** p + shift * x.numpy()
+            self.x, self.p, self.weights = x, p, weights
+            return kg.array(y)
+
+        def vjp(self, g):
+            slope = 2.0 * self.half * settings.gain * kg.array(self.weights) * self.x ** (self.p - 1)
+            return g * (slope + kg.array(shift))
+
+    x = np.abs(X)
+    assert_close(second(lambda x: Power.apply(x, 3.0, X), "tape", x), 9 * X * x)
 
 
 class Divide(kg.CustomOp):

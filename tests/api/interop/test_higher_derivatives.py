@@ -240,3 +240,10 @@ def test_a_pullback_is_differentiated_and_transposed():
     slopes = 4 * K**2 * POINT**3
     close(jax.jacfwd(pullback)(POINT)[0], np.diag(slopes))
     close(jax.linear_transpose(pullback, POINT)((np.ones(2, np.float32),))[0], slopes)
+
+
+@each_framework
+def test_a_custom_op_with_only_a_vjp_has_a_hessian_when_its_value_is_used(framework):
+    square = framework.op(Square.apply)
+    hessian = framework.jacfwd(framework.jacrev(lambda x: (square(x) ** 2).sum()))(framework.array(POINT))
+    assert hessian.tolist() == np.diag(12 * POINT**2).tolist()
