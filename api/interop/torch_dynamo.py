@@ -28,6 +28,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 
+from kerngrad.arrays.array import Array
 from kerngrad.arrays.pytree import mapped
 from kerngrad.interop import in_torch
 from kerngrad.interop.calls import FlatCall
@@ -35,7 +36,7 @@ from kerngrad.interop.captures import CapturedValues
 from kerngrad.interop.torch_library import Meta, StagedCall, call_staged
 from kerngrad.interop.torch_runs import Tensors
 from kerngrad.interop.torch_shapes import declared_shapes, inferred_shapes
-from kerngrad.language.errors import Frame
+from kerngrad.language.errors import Error, Frame
 
 _Recipe = Callable[[], Any]
 """Gives an argument at run time. It does not keep alive the objects whose identity is guarded."""
@@ -209,7 +210,7 @@ def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tu
 
     fn, result_shapes, *rest = arguments.rebuild(integers, data)
     mapped(lambda _: _refuse("a tensor lies in a container that Dynamo cannot open"), rest, torch.Tensor)
-    _refuse_pending_writes(tx, CapturedValues(fn, rest))
+    _refuse_pending_writes(tx, captured := CapturedValues(fn, rest))
 
     def rebuild(integers: Sequence[Any]) -> tuple[FlatCall, Any]:
         rebuilt = arguments.rebuild(integers, data)
@@ -232,6 +233,7 @@ def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tu
 
     is_ordered = tx.output.current_tracer.parent is None
     staged = StagedCall(arguments.make_call, shapes, checkpoint, is_ordered, _user_frame(tx))
+    tx.output.add_graph_finalizer(functools.partial(_check_shared_memory, captured, staged))
     tx.output.cleanups.append(lambda: staged)  # Dynamo keeps these until it drops the code.
     positions = arguments.tensors, arguments.integers, arguments.floats, arguments.arrays
     return staged.key, *positions, result_treedef
@@ -328,12 +330,13 @@ def _refuse_pending_writes(tx: Any, captured: CapturedValues) -> None:
     """Refuse a function that reads what the compiled code has changed, which takes effect only at its end."""
     effects, holders = tx.output.side_effects, captured.holders()
     changed = [name for name in tx.output.root_tx.symbolic_globals if captured.may_read(name)]
+    changed += _captured_inputs(tx.output.root_tracer.graph, captured, written=True).values()
     for identity, variable in effects.id_to_variable.items():
         if identity not in holders:
             continue
         if isinstance(variable, variables.TensorVariable):
-            is_changed = _example(variable)._version > 0
-        elif isinstance(variable, variables.CellVariable) or variable not in effects.store_attr_mutations:
+            continue
+        if isinstance(variable, variables.CellVariable) or variable not in effects.store_attr_mutations:
             is_changed = variable.mutation_type is not None and effects.is_modified(variable)
         else:
             is_changed = any(map(captured.may_read, effects.store_attr_mutations[variable]))
@@ -342,3 +345,49 @@ def _refuse_pending_writes(tx: Any, captured: CapturedValues) -> None:
         _refuse(
             f"the compiled code changes `{changed[0]}`, which its function reads. Pass that as an argument"
         )
+
+
+def _check_shared_memory(captured: CapturedValues, staged: StagedCall, module: Any) -> None:
+    """Once the graph is complete, see to it that neither it nor the function writes memory that both use.
+
+    The backend does not know of the function's accesses, and may move the graph's own past the call.
+    """
+    for name in _captured_inputs(module.graph, captured, written=True).values():
+        raise Error(
+            f"the compiled code changes `{name}`, which the function of a kg.torch_op reads",
+            [staged.frame],
+            "Pass that as an argument, or change it outside the compiled code.",
+        )
+    staged.read_by_graph = _captured_inputs(module.graph, captured, written=False)
+
+
+def _captured_inputs(graph: Any, captured: CapturedValues, written: bool) -> dict[tuple[int, int], str]:
+    """The extents of the inputs that a graph writes, or does not, each with a capture that overlaps it."""
+    inputs = [node.meta.get("grapharg") for node in graph.find_nodes(op="placeholder")]
+    extents = [
+        extent
+        for each in inputs
+        if each and isinstance(each.fake_tensor, torch.Tensor) and bool(each.fake_tensor._version) == written
+        for extent in _extents(each.example)
+    ]
+    return {
+        (first, last): name
+        for name, value in (captured.named_values() if extents else ())
+        for start, end in _extents(value)
+        for first, last in extents
+        if max(start, first) < min(end, last)
+    }
+
+
+def _extents(value: Any) -> list[tuple[int, int]]:
+    """For each allocation of an array or a tensor, the address of its first byte and that after its last."""
+    if isinstance(value, Array):
+        return [(view.buffer.address, view.buffer.address + view.buffer.nbytes) for view in value.views]
+    if isinstance(value, np.ndarray):
+        return [np.lib.array_utils.byte_bounds(value)]
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        last = sum((extent - 1) * stride for extent, stride in zip(value.shape, value.stride(), strict=True))
+        with contextlib.suppress(RuntimeError):  # A wrapper, such as a batch, has no memory of its own.
+            if start := value.data_ptr():
+                return [(start, start + (last + 1) * value.element_size())]
+    return []

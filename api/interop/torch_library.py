@@ -11,6 +11,7 @@ tape alive, and whose value finds it. PyTorch saves it for the backward pass, an
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import itertools
 import weakref
@@ -27,6 +28,8 @@ from kerngrad.interop.torch_runs import Runs, Tensors, unpacked
 from kerngrad.interop.transforms import Batch, Jvp, RecordedRun, Transform, Vjp
 from kerngrad.jit import rng
 from kerngrad.language.errors import Error, Frame, GradientError
+from kerngrad.runtime import recorders
+from kerngrad.runtime.commands import Command, Export
 
 
 class Meta(NamedTuple):
@@ -74,6 +77,8 @@ class StagedCall:
         self.checkpoint, self.is_ordered, self.frame = checkpoint, is_ordered, frame
         self.records = self.is_differentiable = self.is_shared = self.runs_again = False
         """What tracing finds. The first two are as in `Runs`, and the third as in `in_torch.bind`."""
+        self.read_by_graph: dict[tuple[int, int], str] = {}
+        """The range of addresses, and the name, of each capture that is also an input of the graph."""
         self.key = next(_keys)
         _calls[self.key] = self
 
@@ -197,6 +202,22 @@ def _find(table: Any, key: int) -> Any:
 # The operators
 
 
+class _WriteGuard(recorders.BaseRecorder):
+    """Refuses a write to an input of the graph, whose reads a backend may move to either side of the call."""
+
+    def __init__(self, staged: StagedCall) -> None:
+        self._staged = staged
+
+    def handle(self, command: Command) -> None:
+        for view in () if isinstance(command, Export) else command.writes:
+            address, is_copied_first = view.buffer.address, view.buffer.views is not None
+            for (start, end), name in () if is_copied_first else self._staged.read_by_graph.items():
+                if view.buffer.foreign and max(start, address + view.start) < min(end, address + view.stop):
+                    message = f"the function of a kg.torch_op writes `{name}`, which the compiled code reads"
+                    raise Error(message, [self._staged.frame], "Return the new values as a result.")
+        self.pass_on(command)
+
+
 def _run(
     key: int,
     transform: str,
@@ -223,7 +244,8 @@ def _run(
         if any(unpacked(each)[1] is not None for each in inputs):
             message = "a dual tensor has entered a compiled graph, where a kg.torch_op would drop its tangent"
             raise GradientError(message, [staged.frame], "Call torch.func.jvp inside the compiled function.")
-        outputs, tape = runs.run(_decode(transform, inputs), inputs, wanted)
+        with recorders.stacked(_WriteGuard(staged)) if staged.read_by_graph else contextlib.nullcontext():
+            outputs, tape = runs.run(_decode(transform, inputs), inputs, wanted)
     if staged.is_shared and rng.has_drawn_since(before):
         raise rng.repeated_draws("each slice of a vmap")
     if (found := [*map(Meta.of, outputs)]) != (expected := _unpack(extents, types)):

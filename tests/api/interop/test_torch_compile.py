@@ -234,6 +234,44 @@ def test_what_the_compiled_code_changes_is_seen_or_refused(monkeypatch):
         assert torch.compile(f, backend="aot_eager")(torch.ones(1)).item() == 7
 
 
+@pytest.mark.parametrize("wrap", [lambda t: t, kg.from_dlpack, torch.Tensor.numpy, lambda t: t[:]])
+def test_a_write_to_captured_memory_is_refused_on_either_side_of_the_call(wrap):
+    memory = torch.full((2,), 2.0)
+    gain, counter = memory[:1], memory[1:].clone()
+    alias = wrap(gain)
+    scale = kg.torch_op(lambda x: x * kg.asarray(alias), result_shapes=lambda x: x)
+
+    def before(x):
+        gain.fill_(7.0)
+        return scale(x)
+
+    def after(x, target):
+        y = scale(x)
+        target.add_(1.0)
+        return y
+
+    assert whole(after)(torch.ones(1), counter).item() == 2 and counter.item() == 3
+    for f in before, lambda x: after(x, gain):
+        with pytest.raises(Exception, match="the compiled code changes `alias`"):
+            whole(f)(torch.ones(1))
+    assert torch.compile(before, backend="aot_eager")(torch.ones(1)).item() == 7
+
+
+def test_a_function_may_read_but_not_write_a_tensor_that_the_compiled_code_reads():
+    state = torch.full((1,), 2.0)
+    alias = kg.from_dlpack(state)
+
+    def store(x):
+        alias.assign(x)
+        return x
+
+    read, write = kg.torch_op(lambda x: x * alias), kg.torch_op(store, result_shapes=lambda x: x)
+    assert whole(lambda x: read(x) + state)(torch.ones(1)).item() == 4
+    with pytest.raises(kg.Error, match="writes `alias`, which the compiled code reads"):
+        whole(lambda x: (state + 1) * write(x))(torch.ones(1))
+    assert state.item() == 2
+
+
 def test_a_function_that_shape_inference_would_disturb_is_refused():
     module = Scale(1.0)
 
