@@ -22,8 +22,8 @@ class Evaluator(Protocol):
     def evaluate_readers(self, buffer: Buffer) -> None:
         """Evaluate the pending arrays that read a buffer, and clear its `has_readers`."""
 
-    def evaluate_thread(self) -> None:
-        """Evaluate the pending arrays that this thread has made."""
+    def evaluate_thread(self, and_others: bool) -> None:
+        """Evaluate the pending arrays that this thread has made. See `flush`."""
 
     def eagerly(self) -> AbstractContextManager[None]:
         """A context in which this thread defers nothing."""
@@ -59,6 +59,9 @@ def eagerly() -> AbstractContextManager[None]:
     return _evaluator.eagerly()
 
 
-def flush() -> None:
-    """Evaluate this thread's pending arrays, each under the recorders that it was made under."""
-    _evaluator.evaluate_thread()
+def flush(and_others: bool = False) -> None:
+    """Evaluate this thread's pending arrays, each under the recorders that it was made under.
+
+    `and_others` adds those that other threads have made under no recorder.
+    """
+    _evaluator.evaluate_thread(and_others)

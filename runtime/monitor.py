@@ -313,7 +313,7 @@ class Blocks:
         self._exposed: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
     def enter(self, recorder: Derivatives) -> None:
-        deferred.flush()
+        deferred.flush(and_others=True)  # or the monitor would take those for work during the block
         with self._lock:
             self.open += (recorder,)
             self.update()

@@ -13,7 +13,8 @@ from kerngrad.runtime.memory import Buffer, Region, View, within
 
 lock = threading.RLock()
 """Held while hooks run, and while a buffer's hooks change."""
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+# A fork must not wait for it: an expression compiles under it, and so needs locks that the fork may hold.
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class WriteHook:

@@ -167,7 +167,8 @@ def in_place(symbol: str, target: Array, right: Any) -> bool:
     if buffer.hooks or (symbol == "/" and not y):
         return False
     cell = scalars.cell(view)
-    cell.value = function(cell.value, y)
+    with lock:  # A launch's `+=` on one element is atomic too.
+        cell.value = function(cell.value, y)
     return True
 
 

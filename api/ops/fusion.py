@@ -4,8 +4,8 @@ An operation with no effects gives a pending array (`runtime/deferred.py`), whos
 operands. A launch computes all the pending nodes below its own, in registers. They stay pending, so an
 intermediate that has a name but is never read costs nothing. One that a second launch needs is then stored.
 
-What is fused follows from the program alone, and not from what has been compiled, so that each run of a
-function makes the same launches.
+What is fused does not depend on the code cache. In deterministic mode it does not depend on earlier
+expressions either, so that each run of a function makes the same launches.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import os
+import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -53,6 +55,12 @@ _CHEAP = 8
 _LARGE_BYTES = 1 << 20
 _MOST_RETAINED_BYTES = 64 << 20
 """How much memory that the user has dropped may be kept alive by pending arrays, beyond one buffer."""
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_LEAST_IRREGULAR, _MOST_ORDERS, _MOST_REMEMBERED = 6, 8, 4096
+"""One line fuses a set of operations, in DAGs of at least so many steps, in at most so many orders."""
+
+_orders: set[tuple[Operation, ...]] = set()
+_variety: Counter[tuple[Position, frozenset[Operation]]] = Counter()
 
 _VALUES = (int, float, np.generic, TensorValue, ScalarType, TensorType)
 """Besides built-ins, the operands that mean the same later. A `TensorValue` does once it is copied."""
@@ -164,7 +172,7 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
     with lock:
         for term in operands:
             kind = type(term)
-            if kind is PendingArray and (node := term._deferred).context == context:
+            if kind is PendingArray and (node := term._deferred).context == context and node.result is None:
                 term, own, where, node.is_read = node, node.shape, node.device, True
                 size, cost = size + node.size, cost + node.cost
                 if node.first < first:
@@ -199,6 +207,8 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
             typing.check([None, *operands])
         if is_mixed:
             device, shape = device_of(operands), shape_of(operands)
+            if _nbytes(shape, typing.dtypes[0]) > _MEMORY:  # The error belongs to this line.
+                return None
             for term in terms:
                 if type(term) is Pending and not _may_inline(term, shape):
                     term.evaluate()
@@ -206,6 +216,8 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
             size = state.steps - first
         if size >= _ENOUGH_STEPS and _cuts(state, size + typing.size):
             size, cost, first = 0, 0, state.steps
+        elif size > 2 and shape and size * _nbytes(shape, typing.dtypes[0]) > _MOST_RETAINED_BYTES:
+            _limit_dropped([term for term in terms if type(term) is Pending and term.result is None])
         node = _new(Pending)
         node.operation, node.terms, node.result, node.value = typing.operation, terms, None, None
         node.site = None if block is None else calling_position(3)  # Only an adjoint could fail.
@@ -251,18 +263,18 @@ def _cuts(state: _State, size: int) -> bool:
 
 
 def _limit_number(state: _State) -> None:
-    """Evaluate the older half of the pending arrays if there are too many.
-
-    Those that another thread records are left to it, since its recorders may be in the middle of a command.
-    """
+    """Evaluate the older half of the pending arrays if there are too many."""
     with lock:
         alive = _alive()
-        ours = [
-            x for x in alive if x.context and (x.context[0] is state or not (x.context[1] or x.context[3]))
-        ]
+        ours = [node for node in alive if _is_free_to_evaluate(node, state)]
         state.most_pending = _MOST_PENDING + len(alive) - len(ours)
         if len(ours) >= _MOST_PENDING:
             _evaluate_all(ours[: len(ours) // 2])
+
+
+def _is_free_to_evaluate(node: Pending, state: _State) -> bool:
+    """False for a node that another thread records, whose recorders may be in the middle of a command."""
+    return node.context is not None and (node.context[0] is state or not (node.context[1] or node.context[3]))
 
 
 def _limit_age(state: _State, newest: Pending) -> None:
@@ -273,6 +285,33 @@ def _limit_age(state: _State, newest: Pending) -> None:
     state.latest.append(newest.array)
     if len(state.latest) > _MOST_PENDING and type(oldest := state.latest.popleft()()) is PendingArray:
         oldest._deferred.evaluate()
+
+
+def _nbytes(shape: Shape, dtype: DType) -> int:
+    """About the bytes of an array, to within a small factor."""
+    return 4 * math.prod(shape) * (1 if type(dtype) is ScalarType else dtype.size)
+
+
+def _limit_dropped(roots: list[Pending]) -> None:
+    """Evaluate some nodes if their DAG is all that keeps several arrays alive, and those are large."""
+    dropped: dict[Buffer, int] = {}
+    uses: Counter[Buffer] = Counter()
+    for node in _reachable(roots, set()):
+        for term in node.terms:
+            if type(term) is Pending and term.result is not None and term.array() is None:
+                dropped[term.result.views[0].buffer] = term.result.views[0].buffer.nbytes
+            elif type(term) is Array:
+                uses[term.views[0].buffer] += 1
+    term = None
+    for buffer, count in uses.items():
+        # In a block the terms are the user's own arrays (see `_retained`), so only references can tell.
+        if buffer.is_dropped() or (
+            blocks.open and buffer.user and sys.getrefcount(buffer.user()) <= 1 + count
+        ):
+            dropped[buffer] = buffer.nbytes
+    if len(dropped) > 2 and sum(dropped.values()) > _MOST_RETAINED_BYTES:
+        for root in roots:
+            root.evaluate()
 
 
 def shape_of(operands: Iterable[Any]) -> Shape:
@@ -344,6 +383,9 @@ def launch(name: str, writes: Sequence[Node], space: Space | Shape) -> None:
     with lock:
         for write in writes:
             listing.add(write)
+        if _is_irregular(listing):
+            _evaluate_singly(listing)
+            return launch(name, writes, space)
         if listing.pending:  # No other thread may write what these read until the launch has been made.
             return _launch(f"fused_{name}", listing, space, ())
     listing.launch(name, space)
@@ -367,7 +409,37 @@ def _evaluate(roots: Sequence[Pending]) -> None:
     for root in roots:
         if root not in listing.numbers:
             listing.add(root)
+    if _is_irregular(listing):
+        return _evaluate_singly(listing)
     _launch(name if len(listing.pending) == 1 else f"fused_{name}", listing, last.shape, roots)
+
+
+def _is_irregular(listing: Listing) -> bool:
+    """Whether a DAG is yet another order of operations that this line has already fused in many others.
+
+    A loop that branches on the host makes those without end, and each would be compiled to be run once.
+    """
+    if len(listing.pending) < _LEAST_IRREGULAR or determinism.enabled:
+        return False
+    if (order := tuple([node.operation for node in listing.pending])) in _orders:
+        return False
+    if len(_orders) >= _MOST_REMEMBERED:
+        _orders.clear()
+        _variety.clear()
+    _variety[key := (calling_position(), frozenset(order))] += 1
+    if _variety[key] > _MOST_ORDERS:
+        return True
+    _orders.add(order)
+    return False
+
+
+def _evaluate_singly(listing: Listing) -> None:
+    """Launch each pending node of a listing by itself. This uses the listing up."""
+    nodes = listing.pending[::-1]
+    for part in (listing.pending, listing.values, listing.numbers):  # so that each result is freed in turn
+        part.clear()
+    while nodes:
+        nodes.pop().evaluate()
 
 
 def _launch(name: str, listing: Listing, space: Space | Shape, roots: Sequence[Pending]) -> None:
@@ -467,13 +539,16 @@ def evaluate_readers(buffer: Buffer) -> None:
         buffer.has_readers = False
 
 
-def evaluate_thread() -> None:
+def evaluate_thread(and_others: bool) -> None:
     """Evaluate this thread's pending arrays, and forget where its DAGs were cut."""
     state = _thread.state
     state.cuts.clear()
     if pending:
         with lock:
             _evaluate_all(_alive(state))
+            for node in _alive() if and_others else ():
+                if _is_free_to_evaluate(node, state):
+                    node.evaluate()
 
 
 deferred.install(

@@ -140,7 +140,7 @@ class Listing:
                     entry.append(numbers.get(term) or self.add(term))
                     continue
                 term = term.result
-            entry.append((isinstance(term, Array) and numbers.get(term.views)) or self._add_leaf(term))
+            entry.append((type(term) is Array and numbers.get(term.views)) or self._add_leaf(term))
         number = numbers[node] = len(self.values)
         self.entries.append(tuple(entry))
         self.values.append(node)
@@ -154,7 +154,9 @@ class Listing:
         if type(term) is float:
             entry: Any = float
         elif isinstance(term, Array):
-            self.numbers[views := term.views] = number
+            views = term.views
+            if type(term) is Array:  # A struct of one field has the very views of that field.
+                self.numbers[views] = number
             if len(views) > 1:
                 entry = None, term.dispatch_key.text, tuple([view.geometry for view in views])
             else:

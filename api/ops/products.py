@@ -56,8 +56,9 @@ def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
     result = allocate(shape, dtype, left.views[0].buffer.device, zero=False)
     if 0 in shape:
         return result
-    first = _stack(left if rows else left[None], batch)
-    second = _stack(right if columns else right[:, None], batch)
+    # These arrays must outlive the launch, or a checkpointed tape would take their memory to be dropped.
+    left, first = _stack(left if rows else left[None], batch)
+    right, second = _stack(right if columns else right[:, None], batch)
     count, height, _ = first.shape
     is_tall = count > 1 and not second.strides[0] and first.strides[0] == height * first.strides[1]
     if is_tall and count * height <= MAX_EXTENT:  # All of the left matrices are the rows of one.
@@ -76,11 +77,14 @@ def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
     return result
 
 
-def _stack(matrices: Array, batch: Shape) -> View:
-    """Matrices that broadcast to a batch, along one axis. They are copied if no stride steps through them."""
+def _stack(matrices: Array, batch: Shape) -> tuple[Array, View]:
+    """Matrices that broadcast to a batch, as an array and a view of it that has them along one axis.
+
+    The array is a copy if no stride steps through them.
+    """
     (view,) = matrices.views
     if not batch:
-        return View(view.buffer, view.offset, (1, *view.shape), (0, *view.strides), 3)
+        return matrices, View(view.buffer, view.offset, (1, *view.shape), (0, *view.strides), 3)
     padding = len(batch) + 2 - view.rank
     strides = [0] * padding + [step if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)]
     stride, count = 0, 1
@@ -92,7 +96,9 @@ def _stack(matrices: Array, batch: Shape) -> View:
         stride, count = step if count == 1 and extent > 1 else stride, count * extent
     if count > MAX_EXTENT:
         raise ValueError(f"`@` takes at most {MAX_EXTENT} matrices, not {math.prod(batch)}")
-    return View(view.buffer, view.offset, (count, *view.shape[-2:]), (stride, *view.strides[-2:]), 3)
+    return matrices, View(
+        view.buffer, view.offset, (count, *view.shape[-2:]), (stride, *view.strides[-2:]), 3
+    )
 
 
 def _single(stack: View, rows: int) -> View:

@@ -5,6 +5,7 @@ import operator
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from differences import assert_close, check_program, constant, marked_line, para
 
 import kerngrad as kg
 from kerngrad.jit import launcher
+from kerngrad.ops import fusion
 
 
 @pytest.fixture
@@ -295,3 +297,72 @@ def test_functions_of_single_numbers_have_the_bits_of_a_launch(dtype, launches):
         assert not launches
     assert kg.clamp(kg.array(dtype(5)), 2.0, 3.0).item() == 3
     np.testing.assert_allclose(kg.sin(kg.array(dtype(0.3))).item(), np.sin(0.3), rtol=1e-6)
+
+
+def test_a_loop_that_branches_on_the_host_stops_making_kernels(rng, launches, monkeypatch):
+    monkeypatch.setattr(fusion, "_MOST_ORDERS", 1)
+    x, expected = kg.ones(3, kg.f64), np.ones(3)
+    for _ in range(5):
+        for choice in rng.rand(8) < 0.5:
+            x, expected = (x + 1.0, expected + 1) if choice else (x * 0.5, expected * 0.5)
+        assert x.numpy().tolist() == expected.tolist()
+    assert len(launches) == 1 + 4 * 8
+
+
+@pytest.mark.parametrize("in_a_block", [False, True])
+def test_a_chain_keeps_few_dropped_arrays_alive(in_a_block, monkeypatch):
+    monkeypatch.setattr(fusion, "_MOST_RETAINED_BYTES", 1000)
+    x, total, frames = kg.ones(100), kg.zeros(100), []
+    with kg.FwdMode(param=kg.ones(1)) if in_a_block else kg.no_grad():
+        for _ in range(20):
+            frame = kg.ones(100) if in_a_block else x * 1.0
+            total = total + frame
+            frames.append(weakref.ref(frame.views[0].buffer))
+            assert sum(each() is not None for each in frames) <= 6
+    assert total.numpy().tolist() == [20] * 100
+
+
+def test_a_struct_of_one_field_is_not_taken_for_that_field():
+    @kg.struct
+    class One:
+        m: float
+
+    p = kg.zeros(3, One)
+    p.m = 2.0
+    assert kg.map(lambda s, m: s.m + m, p, p.m).numpy().tolist() == [4] * 3
+
+
+def test_what_another_thread_wrote_before_a_block_is_a_constant():
+    w = kg.array([1.0, 2.0], requires_grad=True)
+    with ThreadPoolExecutor(1) as worker:
+        target = worker.submit(lambda: w * 2.0).result()
+        with kg.Tape() as tape:
+            h = w.copy()
+            worker.submit(target.numpy).result()
+            loss = kg.sum(h * target)
+    tape.backward(loss)
+    assert w.grad.numpy().tolist() == [2, 4]
+
+
+@pytest.mark.cpu_only
+def test_threads_lose_no_update_of_a_single_number():
+    total = kg.zeros((), kg.f64)
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(lambda _: [operator.iadd(total, 1.0) for _ in range(30_000)], range(3)))
+    assert total.item() == 90_000
+
+
+@pytest.mark.cpu_only
+def test_a_broadcast_that_could_not_fit_fails_at_its_line():
+    a = kg.zeros(3_000_000)
+    with pytest.raises(MemoryError):
+        a[:, None] - a
+
+
+def test_a_checkpointed_tape_keeps_the_copy_of_a_broadcast_batch(rng):
+    left, right = rng.rand(2, 1, 2, 3), rng.rand(3, 3, 2)
+    a = kg.array(left, requires_grad=True)
+    with kg.Tape(checkpoint=True) as tape:
+        loss = kg.sum(a @ kg.array(right))
+    tape.backward(loss)
+    np.testing.assert_allclose(a.grad.numpy(), np.broadcast_to(right.sum((0, 2)), left.shape))
