@@ -89,7 +89,7 @@ class Array(Operators, Generic[Element]):
             _set(self, "__class__", _ArrayOfStructs)
         _set_dispatch_key(self, keys.get(key) or keys.setdefault(key, DispatchKey(dtype, views)))
         _set_dtype(self, dtype)
-        _set_views(self, views)
+        _set(self, "views", views)  # by name, since `gradcheck` intercepts this to learn of new arrays
         _set_shape(self, first.shape[: first.rank])
         _set_base(self, parent if parent is None or parent._base is None else parent._base)
 
@@ -449,8 +449,8 @@ class Array(Operators, Generic[Element]):
 
 
 # `Array.__setattr__` is for users, and going round it by name takes twice as long as these.
-_set_dispatch_key, _set_dtype, _set_views, _set_shape, _set_base = (
-    vars(Array)[name].__set__ for name in ("dispatch_key", "dtype", "views", "shape", "_base")
+_set_dispatch_key, _set_dtype, _set_shape, _set_base = (
+    vars(Array)[name].__set__ for name in ("dispatch_key", "dtype", "shape", "_base")
 )
 
 

@@ -2,7 +2,7 @@
 ;   autograd/native/record.c
 ;   autograd/native/backward.c
 ;   autograd/native/module.c
-; Checksum of the sources and of the IR: 1a8481e6f7b2f29b7872fa2ee8b7cb80071cbe1561e8f03792b6b939f3d7ae81
+; Checksum of the sources and of the IR: e3939c944807737cfd1798c8e4b67e3c27916183900c0a0ed023e359c938045e
 
 %struct.anon = type { ptr, ptr, ptr }
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }

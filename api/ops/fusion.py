@@ -117,10 +117,11 @@ class Pending(Node):
         value: the number that it holds, if `folding.py` has found that.
         is_read: whether another pending node has it as a term.
         is_computed: whether a launch has computed it.
+        failure: with no context and no result, the error of the launch that was to compute it.
     """
 
     __slots__ = (
-        *("array", "context", "cost", "device", "dtype", "first"),
+        *("array", "context", "cost", "device", "dtype", "failure", "first"),
         *("is_computed", "is_read", "last", "shape", "size", "value"),
     )
 
@@ -129,6 +130,7 @@ class Pending(Node):
     cost: int
     device: Device
     dtype: DType
+    failure: Exception
     first: int
     is_computed: bool
     is_read: bool
@@ -140,6 +142,8 @@ class Pending(Node):
     def evaluate(self) -> Array:
         with lock:
             if self.result is None:
+                if self.context is None:
+                    raise self.failure
                 _evaluate([self])
         assert self.result is not None
         return self.result
@@ -411,7 +415,21 @@ def _evaluate(roots: Sequence[Pending]) -> None:
             listing.add(root)
     if _is_irregular(listing):
         return _evaluate_singly(listing)
-    _launch(name if len(listing.pending) == 1 else f"fused_{name}", listing, last.shape, roots)
+    try:
+        _launch(name if len(listing.pending) == 1 else f"fused_{name}", listing, last.shape, roots)
+    except Exception as error:
+        _fail(set(roots), error)
+        raise
+
+
+def _fail(roots: set[Pending], error: Exception) -> None:
+    """Have some nodes, and all that are computed from them, raise an error again only when they are read.
+
+    If they stayed pending, each later block of the thread would raise it.
+    """
+    for node in [*roots, *[x for x in _alive() if not roots.isdisjoint(_reachable([x], set()))]]:
+        node.terms, node.context, node.failure = (), None, error
+        pending.discard(node.array)
 
 
 def _is_irregular(listing: Listing) -> bool:
@@ -516,9 +534,15 @@ def _evaluate_all(roots: Sequence[Pending]) -> None:
                 groups.remove(group)
                 members, nodes = others + members, nodes | theirs
         groups.append((members, nodes))
+    failure = None
     for members, _ in groups:
-        if members := [member for member in members if member.result is None]:
-            _evaluate(members)
+        try:
+            if members := [x for x in members if x.result is None and x.context is not None]:
+                _evaluate(members)
+        except Exception as error:  # The others must not outlast their block or their operands.
+            failure = failure or error
+    if failure is not None:
+        raise failure
 
 
 def _reads(node: Pending, buffer: Buffer) -> bool:

@@ -7,7 +7,7 @@
 ;   runtime/cpu/native/accumulator_cache.c
 ;   runtime/cpu/native/callbacks.c
 ;   runtime/cpu/native/move.c
-; Checksum of the sources and of the IR: 9e811038e35444742b9e4e20a95eea511a8aa164ea4bccafbe7c02c82a2574e6
+; Checksum of the sources and of the IR: d287410d94c04c6b9b953fec33a85beaa320cca9116b88f0ce9294731197b8b5
 
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
 %struct.PyObject = type { i64, ptr }
@@ -29,6 +29,7 @@
 %struct.CacheEntry = type { ptr, i64, double }
 
 @pool_limit = local_unnamed_addr global i64 0, align 8
+@View = internal unnamed_addr global ptr null, align 8
 @stack_floor_key = internal global i64 0, align 8
 @collector_key = internal global i64 0, align 8
 @get_limit = internal unnamed_addr global ptr null, align 8
@@ -46,10 +47,11 @@
 @PyList_Type = external global %struct.PyObject, align 8
 @PyExc_TypeError = external local_unnamed_addr global ptr, align 8
 @.str.3 = private unnamed_addr constant [42 x i8] c"a launch takes a tuple or a list of views\00", align 1
+@.str.4 = private unnamed_addr constant [11 x i8] c"descriptor\00", align 1
 @PyExc_MemoryError = external local_unnamed_addr global ptr, align 8
-@.str.4 = private unnamed_addr constant [64 x i8] c"this thread's stack is too small, and no other could be started\00", align 1
+@.str.5 = private unnamed_addr constant [64 x i8] c"this thread's stack is too small, and no other could be started\00", align 1
 @pool = internal global %struct.anon zeroinitializer, align 128
-@.str.5 = private unnamed_addr constant [3 x i8] c"LK\00", align 1
+@.str.6 = private unnamed_addr constant [3 x i8] c"LK\00", align 1
 @main_thread = internal unnamed_addr global i64 0, align 8
 @PyCFunction_Type = external global %struct.PyObject, align 8
 
@@ -66,8 +68,10 @@ entry:
   ret void
 }
 
-define void @pool_start(ptr %limit_function, ptr %stack_floor_function, ptr nocapture readonly %offsets) local_unnamed_addr nounwind {
+define void @pool_start(ptr %limit_function, ptr %stack_floor_function, ptr %view, ptr nocapture readonly %offsets) local_unnamed_addr nounwind {
 entry:
+  store ptr %view, ptr @View, align 8
+  tail call void @Py_IncRef(ptr %view) nounwind
   %call = tail call i32 @pthread_key_create(ptr nonnull @stack_floor_key, ptr null) nounwind
   %call1 = tail call i32 @pthread_key_create(ptr nonnull @collector_key, ptr null) nounwind
   store ptr %limit_function, ptr @get_limit, align 8
@@ -88,9 +92,9 @@ entry:
   ret void
 }
 
-declare i32 @pthread_key_create(ptr, ptr) local_unnamed_addr
-
 declare void @Py_IncRef(ptr) local_unnamed_addr
+
+declare i32 @pthread_key_create(ptr, ptr) local_unnamed_addr
 
 define ptr @pool_method(i64 %number) local_unnamed_addr nounwind {
 entry:
@@ -599,8 +603,8 @@ land.lhs.true:
   %1 = load ptr, ptr %ob_type, align 8
   %cmp.not = icmp eq ptr %1, @PyTuple_Type
   %cmp3.not = icmp eq ptr %1, @PyList_Type
-  %or.cond36 = or i1 %cmp.not, %cmp3.not
-  br i1 %or.cond36, label %if.end, label %if.then
+  %or.cond35 = or i1 %cmp.not, %cmp3.not
+  br i1 %or.cond35, label %if.end, label %if.then
 
 if.then:
   %2 = load ptr, ptr @PyExc_TypeError, align 8
@@ -609,49 +613,72 @@ if.then:
 
 if.end:
   %ob_size.i = getelementptr inbounds i8, ptr %views, i64 16
-  %or.cond37 = and i1 %tobool, %call
-  br i1 %or.cond37, label %land.rhs.lr.ph, label %for.cond.cleanup
+  %or.cond41 = and i1 %tobool, %call
+  br i1 %or.cond41, label %land.rhs.lr.ph, label %for.cond.cleanup
 
 land.rhs.lr.ph:
   %ob_type.i = getelementptr inbounds i8, ptr %views, i64 8
   %add.ptr1.i = getelementptr i8, ptr %views, i64 24
-  br label %land.rhs
-
-land.rhs:
-  %n.039 = phi i64 [ 0, %land.rhs.lr.ph ], [ %inc, %item.exit ]
   %3 = load i64, ptr %ob_size.i, align 8
-  %cmp7.not = icmp slt i64 %n.039, %3
-  br i1 %cmp7.not, label %for.body, label %lor.lhs.false
+  %cmp7.not52 = icmp sgt i64 %3, 0
+  br i1 %cmp7.not52, label %for.body, label %lor.lhs.false
 
 for.cond.cleanup:
   br i1 %call, label %lor.lhs.false, label %cleanup
 
 for.body:
+  %n.04353 = phi i64 [ %n.043.be, %land.rhs.backedge ], [ 0, %land.rhs.lr.ph ]
   %4 = load ptr, ptr %ob_type.i, align 8
   %cmp.not.i = icmp eq ptr %4, @PyList_Type
   br i1 %cmp.not.i, label %if.end.i, label %if.then.i
 
 if.then.i:
   %5 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i = shl i64 %n.039, 3
+  %mul.i = shl i64 %n.04353, 3
   %6 = getelementptr i8, ptr %views, i64 %5
   %add.ptr.i = getelementptr i8, ptr %6, i64 %mul.i
   br label %item.exit
 
 if.end.i:
   %7 = load ptr, ptr %add.ptr1.i, align 8
-  %arrayidx.i = getelementptr ptr, ptr %7, i64 %n.039
+  %arrayidx.i = getelementptr ptr, ptr %7, i64 %n.04353
   br label %item.exit
 
 item.exit:
   %retval.0.in.i = phi ptr [ %add.ptr.i, %if.then.i ], [ %arrayidx.i, %if.end.i ]
   %retval.0.i = load ptr, ptr %retval.0.in.i, align 8
-  %8 = load i64, ptr @descriptor_offset, align 8
-  %add.ptr = getelementptr i8, ptr %retval.0.i, i64 %8
-  %9 = load ptr, ptr %add.ptr, align 8
-  %call9 = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr %9)
-  %inc = add nuw nsw i64 %n.039, 1
-  br i1 %call9, label %land.rhs, label %cleanup
+  %ob_type.i36 = getelementptr inbounds i8, ptr %retval.0.i, i64 8
+  %8 = load ptr, ptr %ob_type.i36, align 8
+  %9 = load ptr, ptr @View, align 8
+  %cmp.i = icmp eq ptr %8, %9
+  br i1 %cmp.i, label %if.then.i39, label %if.end.i37
+
+if.then.i39:
+  %10 = load i64, ptr @descriptor_offset, align 8
+  %add.ptr.i40 = getelementptr i8, ptr %retval.0.i, i64 %10
+  %11 = load ptr, ptr %add.ptr.i40, align 8
+  %call.i = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr %11)
+  br i1 %call.i, label %land.rhs.backedge, label %cleanup
+
+if.end.i37:
+  %call1.i = tail call ptr @PyObject_GetAttrString(ptr nonnull %retval.0.i, ptr nonnull @.str.4) nounwind
+  %tobool.not.i = icmp eq ptr %call1.i, null
+  br i1 %tobool.not.i, label %pack_descriptor.exit.thread, label %pack_descriptor.exit
+
+pack_descriptor.exit.thread:
+  tail call void @Py_DecRef(ptr %call1.i) nounwind
+  br label %cleanup
+
+pack_descriptor.exit:
+  %call2.i = tail call fastcc zeroext i1 @pack_bytes(ptr %list, ptr nonnull %call1.i)
+  tail call void @Py_DecRef(ptr nonnull %call1.i) nounwind
+  br i1 %call2.i, label %land.rhs.backedge, label %cleanup
+
+land.rhs.backedge:
+  %n.043.be = add nuw nsw i64 %n.04353, 1
+  %12 = load i64, ptr %ob_size.i, align 8
+  %cmp7.not = icmp slt i64 %n.043.be, %12
+  br i1 %cmp7.not, label %for.body, label %lor.lhs.false
 
 lor.lhs.false:
   %tobool12.not = icmp eq ptr %scalars, null
@@ -662,15 +689,15 @@ land.lhs.true13:
   br i1 %call14, label %if.end16, label %cleanup
 
 if.end16:
-  %10 = load i64, ptr %size, align 8
-  %sub = sub i64 %10, %0
-  %11 = load ptr, ptr %list, align 8
-  %add.ptr18 = getelementptr i8, ptr %11, i64 %0
-  store i64 %sub, ptr %add.ptr18, align 8
+  %13 = load i64, ptr %size, align 8
+  %sub = sub i64 %13, %0
+  %14 = load ptr, ptr %list, align 8
+  %add.ptr = getelementptr i8, ptr %14, i64 %0
+  store i64 %sub, ptr %add.ptr, align 8
   br label %cleanup
 
 cleanup:
-  %retval.0 = phi i1 [ false, %if.then ], [ true, %if.end16 ], [ false, %land.lhs.true13 ], [ false, %for.cond.cleanup ], [ false, %if.end.thread ], [ false, %item.exit ]
+  %retval.0 = phi i1 [ false, %if.then ], [ true, %if.end16 ], [ false, %land.lhs.true13 ], [ false, %for.cond.cleanup ], [ false, %if.end.thread ], [ false, %pack_descriptor.exit.thread ], [ false, %if.then.i39 ], [ false, %pack_descriptor.exit ]
   ret i1 %retval.0
 }
 
@@ -757,7 +784,7 @@ if.end13:
 
 if.then15:
   %11 = load ptr, ptr @PyExc_MemoryError, align 8
-  call void @PyErr_SetString(ptr %11, ptr nonnull @.str.4) nounwind
+  call void @PyErr_SetString(ptr %11, ptr nonnull @.str.5) nounwind
   br label %cleanup18
 
 cleanup18:
@@ -844,6 +871,8 @@ return:
 declare ptr @PyErr_NoMemory() local_unnamed_addr
 
 declare ptr @realloc(ptr, i64) local_unnamed_addr
+
+declare ptr @PyObject_GetAttrString(ptr, ptr) local_unnamed_addr
 
 declare ptr @PyEval_SaveThread() local_unnamed_addr
 
@@ -1369,7 +1398,7 @@ if.then:
 
 if.else:
   %call = tail call i32 @PyGILState_Ensure() nounwind
-  %call2 = tail call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %reporter, ptr nonnull @.str.5, i64 %site, i64 %words) nounwind
+  %call2 = tail call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %reporter, ptr nonnull @.str.6, i64 %site, i64 %words) nounwind
   %tobool.not = icmp eq ptr %call2, null
   br i1 %tobool.not, label %if.else4, label %if.then3
 

@@ -208,8 +208,8 @@ def _load() -> _Native:
             os.register_at_fork(after_in_child=lambda: reset(threading.get_ident()))
             slots = (View, "descriptor"), (Buffer, "address"), (Buffer, "nbytes")
             offsets = struct.pack("=4q", tuple.__basicsize__, *[offset_of(*each) for each in slots])
-            start = ctypes.PYFUNCTYPE(None, python, python, ctypes.c_char_p)(at["start"])
-            start(num_threads, _stack_floor, offsets)
+            start = ctypes.PYFUNCTYPE(None, python, python, python, ctypes.c_char_p)(at["start"])
+            start(num_threads, _stack_floor, View, offsets)
             method = ctypes.PYFUNCTYPE(python, ctypes.c_int64)(at["method"])
             _native = _Native(
                 method(0),

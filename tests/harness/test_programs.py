@@ -34,7 +34,7 @@ if TEST_DEVICE == "cpu":
 else:
     SEEDS = {"reverse": TINY[:5] + first(1, "chain"), "forward": TINY[:1], "hvp": TINY[:1]}
 SEEDS["nested"] = SEEDS["hvp"]  # whose kernels with tangents it shares
-SEEDS["graph"] = SEEDS["reverse"][:3]
+SEEDS["graph"] = [seed for seed in TINY[:4] if seed != 7]  # whose second run has no derivative
 CASES = [(seed, mode) for mode, seeds in SEEDS.items() for seed in seeds]
 
 

@@ -607,10 +607,14 @@ def count_up(steps):
 def test_ctrl_c_stops_a_replay_between_two_steps():
     first, second = kg.zeros(1, kg.i64), kg.zeros(1, kg.i64)
     graph = recorded(lambda: [count_up[1](each) for each in [first] * 50 + [second] * 50])
-    (timer := threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))).start()
-    with pytest.raises(KeyboardInterrupt):
-        graph.replay(10**15)
-    timer.join()
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        (timer := threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))).start()
+        with pytest.raises(KeyboardInterrupt):
+            graph.replay(10**15)
+        timer.join()
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert first.item() == second.item() > 50
 
 

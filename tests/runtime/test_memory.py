@@ -77,7 +77,7 @@ class Keeping(kg.CustomOp):
 
 def small_arrays(w, y):
     for _ in range(60):
-        y = y * w
+        weigh[4](y, w, y := kg.zeros(4))
 
 
 def many_launches(w, y):
@@ -153,5 +153,5 @@ def test_the_records_of_many_small_arrays_are_counted():
     w = y = kg.ones(16, requires_grad=True)
     with kg.Tape() as tape:
         for _ in range(1000):
-            y = y * w
+            weigh[16](y, w, y := kg.zeros(16))
     assert tape.nbytes > 20 * 1000 * w.numpy().nbytes and "records of launches" in tape.summary()

@@ -56,7 +56,7 @@ PyObject *PyObject_CallFunctionObjArgs(PyObject *callable, ...);
 PyObject *PyObject_CallMethod(PyObject *object, const char *name, const char *format, ...);
 PyObject *PyObject_CallNoArgs(PyObject *callable);
 PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
-int PyObject_SetAttrString(PyObject *object, const char *name, PyObject *value);
+PyObject *PyObject_GetAttrString(PyObject *object, const char *name);
 void PyObject_GC_UnTrack(PyObject *object);
 int PyObject_IsTrue(PyObject *object);
 PyObject *PyType_GenericAlloc(PyObject *type, Py_ssize_t items);

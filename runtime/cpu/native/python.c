@@ -13,7 +13,8 @@ int64_t pool_limit;
 static PyObject *get_limit;       // () -> the most workers that a launch may use
 static PyObject *get_stack_floor; // () -> the lowest address of the calling thread's stack
 
-// Where slots lie: that of a View, and those of a Buffer.
+// The class of views, and where slots lie: that of a View, and those of a Buffer.
+static PyObject *View;
 static int64_t descriptor_offset, address_offset, nbytes_offset;
 
 static pthread_key_t stack_floor_key, collector_key;
@@ -82,6 +83,15 @@ static bool pack_bytes(JobList *list, PyObject *bytes) {
     return PyBytes_AsStringAndSize(bytes, &data, &size) == 0 && pack(list, data, size);
 }
 
+static bool pack_descriptor(JobList *list, PyObject *view) {
+    if (view->ob_type == View)
+        return pack_bytes(list, SLOT(view, descriptor_offset));
+    PyObject *descriptor = PyObject_GetAttrString(view, "descriptor");
+    bool is_packed = descriptor && pack_bytes(list, descriptor);
+    Py_DecRef(descriptor);
+    return is_packed;
+}
+
 // Appends the PackedJob that is a header, then each view's descriptor, then the scalars, and sets its size.
 NOINLINE
 static bool pack_launch(JobList *list, PyObject *header, PyObject *views, PyObject *scalars) {
@@ -92,7 +102,7 @@ static bool pack_launch(JobList *list, PyObject *header, PyObject *views, PyObje
         return false;
     }
     for (int64_t n = 0; is_packed && views && n < length(views); n++)
-        is_packed = pack_bytes(list, SLOT(item(views, n), descriptor_offset));
+        is_packed = pack_descriptor(list, item(views, n));
     if (!is_packed || (scalars && !pack_bytes(list, scalars)))
         return false;
     ((PackedJob *)(list->data + start))->size = list->size - start;
@@ -209,8 +219,10 @@ void pool_reset(pthread_t main_thread) {
     reset_pool();
 }
 
-// Called once, with the functions for `get_limit` and `get_stack_floor`, and the four offsets.
-void pool_start(PyObject *limit_function, PyObject *stack_floor_function, const int64_t *offsets) {
+// Called once, with the functions for `get_limit` and `get_stack_floor`, the class `View` and four offsets.
+void pool_start(PyObject *limit_function, PyObject *stack_floor_function, PyObject *view,
+                const int64_t *offsets) {
+    Py_IncRef(View = view);
     pthread_key_create(&stack_floor_key, NULL);
     pthread_key_create(&collector_key, NULL);
     Py_IncRef(get_limit = limit_function);

@@ -366,3 +366,19 @@ def test_a_checkpointed_tape_keeps_the_copy_of_a_broadcast_batch(rng):
         loss = kg.sum(a @ kg.array(right))
     tape.backward(loss)
     np.testing.assert_allclose(a.grad.numpy(), np.broadcast_to(right.sum((0, 2)), left.shape))
+
+
+def test_a_failed_expression_raises_when_it_is_read_and_at_no_other_line():
+    kept = []
+
+    def energy(x):
+        kept.append(kg.length(x))
+        kept.append(kept[0] * 2.0)
+        return kg.sum(kept[1] ** 2)
+
+    with pytest.raises(kg.GradientError, match="length"):
+        kg.hvp(energy, [kg.zeros(1, kg.vec3d)], [[[1.0, 2.0, 3.0]]])
+    with kg.Tape():
+        assert (kg.ones(2) + 1.0).numpy().tolist() == [2, 2]
+    with pytest.raises(kg.GradientError, match="length"):
+        kept[1].numpy()
