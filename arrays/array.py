@@ -463,8 +463,8 @@ class _ArrayOfStructs(Array):
 
 def allocate(shape: tuple[int, ...], dtype: DType, device: Device, zero: bool, layout: str = AOS) -> Array:
     """A new contiguous array of a checked shape and a pinned type."""
-    result = _allocate(shape, dtype, device, zero, layout)
-    if ((block := recorders.thread.block) and block.needs_allocs) or recorders.thread.base:
+    result, thread = _allocate(shape, dtype, device, zero, layout), recorders.thread
+    if ((block := thread.block) and block.needs_allocs) or thread.base:
         for view in result.views:
             recorders.submit(Alloc(view, zero))
     return result

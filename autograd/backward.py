@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import signal
 import sys
@@ -38,7 +39,10 @@ class BackwardPass(Cotangents):
         self._samples: dict[int, int] = {}
         """How many sampled nodes have added to a shadow since it was widened, by its buffer's identity."""
         for view, seed in seeds:
-            untracked.add(self.shadow(view), seed)
+            is_first = (
+                view.buffer not in self.shadows and not view.layout.overlapping and view.shape == seed.shape
+            )
+            (untracked.copy if is_first else untracked.add)(self.shadow(view), seed)
 
     def sweep(self, entries: list[Node | Saved], memory: RestoredMemory) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
@@ -112,6 +116,10 @@ def accumulate_grads(found: Mapping[Buffer, Buffer], cleared: Sequence[View]) ->
     """
     with write_hooks.lock:
         commands = _updates(found, cleared)
+        swaps = [(each.owner, each.name, each.value) for each in commands if type(each) is Rebind]
+        if len(swaps) == len(commands) and recorders.thread.base is None:
+            list(itertools.starmap(setattr, swaps))  # No Python runs between these, and so no signal handler.
+            return
         for command in commands:
             for view in command.writes:
                 if view.buffer.hooks:

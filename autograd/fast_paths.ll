@@ -2,7 +2,7 @@
 ;   autograd/native/record.c
 ;   autograd/native/backward.c
 ;   autograd/native/module.c
-; Checksum of the sources and of the IR: e3939c944807737cfd1798c8e4b67e3c27916183900c0a0ed023e359c938045e
+; Checksum of the sources and of the IR: 6ec3d3b099e28322d8ab83fba552ae6f2da67d56ede31811d231ffe661797cb2
 
 %struct.anon = type { ptr, ptr, ptr }
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
@@ -11,121 +11,136 @@
 
 @tuple_items_offset = internal unnamed_addr global i64 0, align 8
 @.str = private unnamed_addr constant [3 x i8] c"ss\00", align 1
-@slots = internal unnamed_addr constant [43 x %struct.anon] [%struct.anon { ptr @.str.4, ptr @.str.5, ptr @Buffer_device }, %struct.anon { ptr @.str.4, ptr @.str.6, ptr @Buffer_hooks }, %struct.anon { ptr @.str.4, ptr @.str.7, ptr @Buffer_nbytes }, %struct.anon { ptr @.str.4, ptr @.str.8, ptr @Buffer_requires_grad }, %struct.anon { ptr @.str.4, ptr @.str.9, ptr @Buffer_source_geometry }, %struct.anon { ptr @.str.10, ptr @.str.11, ptr @View_buffer }, %struct.anon { ptr @.str.10, ptr @.str.12, ptr @View_geometry }, %struct.anon { ptr @.str.10, ptr @.str.13, ptr @View_offset }, %struct.anon { ptr @.str.14, ptr @.str.15, ptr @KernelLaunch_bound }, %struct.anon { ptr @.str.14, ptr @.str.16, ptr @KernelLaunch_program }, %struct.anon { ptr @.str.14, ptr @.str.17, ptr @KernelLaunch_scalars }, %struct.anon { ptr @.str.14, ptr @.str.18, ptr @KernelLaunch_sink }, %struct.anon { ptr @.str.14, ptr @.str.19, ptr @KernelLaunch_views }, %struct.anon { ptr @.str.20, ptr @.str.21, ptr @ErrorSink_failure }, %struct.anon { ptr @.str.22, ptr @.str.23, ptr @BoundLaunch_autograd_cache }, %struct.anon { ptr @.str.22, ptr @.str.24, ptr @BoundLaunch_call }, %struct.anon { ptr @.str.22, ptr @.str.5, ptr @BoundLaunch_device }, %struct.anon { ptr @.str.22, ptr @.str.25, ptr @BoundLaunch_disjoint }, %struct.anon { ptr @.str.22, ptr @.str.26, ptr @BoundLaunch_writes }, %struct.anon { ptr @.str.22, ptr @.str.27, ptr @BoundLaunch_written }, %struct.anon { ptr @.str.28, ptr @.str.29, ptr @AnalysisCache__results }, %struct.anon { ptr @.str.30, ptr @.str.31, ptr @CallsByScalars_known }, %struct.anon { ptr @.str.32, ptr @.str.33, ptr @LaunchActivity__spans }, %struct.anon { ptr @.str.32, ptr @.str.34, ptr @LaunchActivity_has_residuals }, %struct.anon { ptr @.str.32, ptr @.str.35, ptr @LaunchActivity_is_active }, %struct.anon { ptr @.str.32, ptr @.str.36, ptr @LaunchActivity_keys }, %struct.anon { ptr @.str.32, ptr @.str.37, ptr @LaunchActivity_outputs }, %struct.anon { ptr @.str.32, ptr @.str.38, ptr @LaunchActivity_reads }, %struct.anon { ptr @.str.32, ptr @.str.39, ptr @LaunchActivity_receivers }, %struct.anon { ptr @.str.32, ptr @.str.40, ptr @LaunchActivity_spans }, %struct.anon { ptr @.str.41, ptr @.str.42, ptr @AdjointKey_adjoint }, %struct.anon { ptr @.str.41, ptr @.str.43, ptr @AdjointKey_sources }, %struct.anon { ptr @.str.44, ptr @.str.24, ptr @BoundAdjoint_call }, %struct.anon { ptr @.str.44, ptr @.str.45, ptr @BoundAdjoint_shadowed }, %struct.anon { ptr @.str.44, ptr @.str.27, ptr @BoundAdjoint_written }, %struct.anon { ptr @.str.46, ptr @.str.47, ptr @LaunchNode_activity }, %struct.anon { ptr @.str.46, ptr @.str.48, ptr @LaunchNode_actual }, %struct.anon { ptr @.str.46, ptr @.str.49, ptr @LaunchNode_key }, %struct.anon { ptr @.str.46, ptr @.str.50, ptr @LaunchNode_killed }, %struct.anon { ptr @.str.46, ptr @.str.51, ptr @LaunchNode_launch }, %struct.anon { ptr @.str.46, ptr @.str.52, ptr @LaunchNode_planned }, %struct.anon { ptr @.str.46, ptr @.str.53, ptr @LaunchNode_residuals }, %struct.anon { ptr @.str.46, ptr @.str.2, ptr @LaunchNode_site }], align 16
+@slots = internal unnamed_addr constant [49 x %struct.anon] [%struct.anon { ptr @.str.5, ptr @.str.6, ptr @Buffer_foreign }, %struct.anon { ptr @.str.5, ptr @.str.7, ptr @Buffer_has_readers }, %struct.anon { ptr @.str.5, ptr @.str.8, ptr @Buffer_suspended }, %struct.anon { ptr @.str.5, ptr @.str.9, ptr @Buffer_taint }, %struct.anon { ptr @.str.5, ptr @.str.10, ptr @Buffer_device }, %struct.anon { ptr @.str.5, ptr @.str.11, ptr @Buffer_hooks }, %struct.anon { ptr @.str.5, ptr @.str.12, ptr @Buffer_nbytes }, %struct.anon { ptr @.str.5, ptr @.str.13, ptr @Buffer_requires_grad }, %struct.anon { ptr @.str.5, ptr @.str.14, ptr @Buffer_source_geometry }, %struct.anon { ptr @.str.15, ptr @.str.16, ptr @View_buffer }, %struct.anon { ptr @.str.15, ptr @.str.17, ptr @View_geometry }, %struct.anon { ptr @.str.15, ptr @.str.18, ptr @View_offset }, %struct.anon { ptr @.str.19, ptr @.str.20, ptr @KernelLaunch_bound }, %struct.anon { ptr @.str.19, ptr @.str.21, ptr @KernelLaunch_program }, %struct.anon { ptr @.str.19, ptr @.str.22, ptr @KernelLaunch_scalars }, %struct.anon { ptr @.str.19, ptr @.str.23, ptr @KernelLaunch_sink }, %struct.anon { ptr @.str.19, ptr @.str.24, ptr @KernelLaunch_views }, %struct.anon { ptr @.str.25, ptr @.str.26, ptr @ErrorSink_failure }, %struct.anon { ptr @.str.27, ptr @.str.28, ptr @BoundLaunch_autograd_cache }, %struct.anon { ptr @.str.27, ptr @.str.29, ptr @BoundLaunch_call }, %struct.anon { ptr @.str.27, ptr @.str.10, ptr @BoundLaunch_device }, %struct.anon { ptr @.str.27, ptr @.str.30, ptr @BoundLaunch_disjoint }, %struct.anon { ptr @.str.27, ptr @.str.31, ptr @BoundLaunch_writes }, %struct.anon { ptr @.str.27, ptr @.str.32, ptr @BoundLaunch_written }, %struct.anon { ptr @.str.27, ptr @.str.33, ptr @BoundLaunch_may_need_order }, %struct.anon { ptr @.str.27, ptr @.str.34, ptr @BoundLaunch_may_race }, %struct.anon { ptr @.str.35, ptr @.str.36, ptr @AnalysisCache__results }, %struct.anon { ptr @.str.37, ptr @.str.38, ptr @CallsByScalars_known }, %struct.anon { ptr @.str.39, ptr @.str.40, ptr @LaunchActivity__spans }, %struct.anon { ptr @.str.39, ptr @.str.41, ptr @LaunchActivity_has_residuals }, %struct.anon { ptr @.str.39, ptr @.str.42, ptr @LaunchActivity_is_active }, %struct.anon { ptr @.str.39, ptr @.str.43, ptr @LaunchActivity_keys }, %struct.anon { ptr @.str.39, ptr @.str.44, ptr @LaunchActivity_outputs }, %struct.anon { ptr @.str.39, ptr @.str.45, ptr @LaunchActivity_reads }, %struct.anon { ptr @.str.39, ptr @.str.46, ptr @LaunchActivity_receivers }, %struct.anon { ptr @.str.39, ptr @.str.47, ptr @LaunchActivity_spans }, %struct.anon { ptr @.str.48, ptr @.str.49, ptr @AdjointKey_adjoint }, %struct.anon { ptr @.str.48, ptr @.str.50, ptr @AdjointKey_sources }, %struct.anon { ptr @.str.51, ptr @.str.29, ptr @BoundAdjoint_call }, %struct.anon { ptr @.str.51, ptr @.str.52, ptr @BoundAdjoint_shadowed }, %struct.anon { ptr @.str.51, ptr @.str.32, ptr @BoundAdjoint_written }, %struct.anon { ptr @.str.53, ptr @.str.54, ptr @LaunchNode_activity }, %struct.anon { ptr @.str.53, ptr @.str.55, ptr @LaunchNode_actual }, %struct.anon { ptr @.str.53, ptr @.str.56, ptr @LaunchNode_key }, %struct.anon { ptr @.str.53, ptr @.str.57, ptr @LaunchNode_killed }, %struct.anon { ptr @.str.53, ptr @.str.58, ptr @LaunchNode_launch }, %struct.anon { ptr @.str.53, ptr @.str.59, ptr @LaunchNode_planned }, %struct.anon { ptr @.str.53, ptr @.str.60, ptr @LaunchNode_residuals }, %struct.anon { ptr @.str.53, ptr @.str.3, ptr @LaunchNode_site }], align 16
 @KernelLaunch = internal unnamed_addr global ptr null, align 8
 @LaunchNode = internal unnamed_addr global ptr null, align 8
 @SavedBuffer = internal unnamed_addr global ptr null, align 8
 @CallsByScalars = internal unnamed_addr global ptr null, align 8
 @.str.1 = private unnamed_addr constant [5 x i8] c"base\00", align 1
 @base_name = internal unnamed_addr global ptr null, align 8
-@.str.2 = private unnamed_addr constant [5 x i8] c"site\00", align 1
+@.str.2 = private unnamed_addr constant [8 x i8] c"no_grad\00", align 1
+@no_grad_name = internal unnamed_addr global ptr null, align 8
+@.str.3 = private unnamed_addr constant [5 x i8] c"site\00", align 1
 @site_name = internal unnamed_addr global ptr null, align 8
-@methods = internal global [3 x %struct.PyMethodDef] [%struct.PyMethodDef { ptr @.str.54, ptr @recorder, i32 8, ptr null }, %struct.PyMethodDef { ptr @.str.55, ptr @plan, i32 128, ptr null }, %struct.PyMethodDef { ptr @.str.56, ptr @sweep, i32 128, ptr null }], align 16
-@.str.3 = private unnamed_addr constant [4 x i8] c"NNN\00", align 1
-@.str.4 = private unnamed_addr constant [7 x i8] c"Buffer\00", align 1
-@.str.5 = private unnamed_addr constant [7 x i8] c"device\00", align 1
+@methods = internal global [3 x %struct.PyMethodDef] [%struct.PyMethodDef { ptr @.str.61, ptr @recorder, i32 8, ptr null }, %struct.PyMethodDef { ptr @.str.62, ptr @plan, i32 128, ptr null }, %struct.PyMethodDef { ptr @.str.63, ptr @sweep, i32 128, ptr null }], align 16
+@.str.4 = private unnamed_addr constant [4 x i8] c"NNN\00", align 1
+@.str.5 = private unnamed_addr constant [7 x i8] c"Buffer\00", align 1
+@.str.6 = private unnamed_addr constant [8 x i8] c"foreign\00", align 1
+@Buffer_foreign = internal global i64 0, align 8
+@.str.7 = private unnamed_addr constant [12 x i8] c"has_readers\00", align 1
+@Buffer_has_readers = internal global i64 0, align 8
+@.str.8 = private unnamed_addr constant [10 x i8] c"suspended\00", align 1
+@Buffer_suspended = internal global i64 0, align 8
+@.str.9 = private unnamed_addr constant [6 x i8] c"taint\00", align 1
+@Buffer_taint = internal global i64 0, align 8
+@.str.10 = private unnamed_addr constant [7 x i8] c"device\00", align 1
 @Buffer_device = internal global i64 0, align 8
-@.str.6 = private unnamed_addr constant [6 x i8] c"hooks\00", align 1
+@.str.11 = private unnamed_addr constant [6 x i8] c"hooks\00", align 1
 @Buffer_hooks = internal global i64 0, align 8
-@.str.7 = private unnamed_addr constant [7 x i8] c"nbytes\00", align 1
+@.str.12 = private unnamed_addr constant [7 x i8] c"nbytes\00", align 1
 @Buffer_nbytes = internal global i64 0, align 8
-@.str.8 = private unnamed_addr constant [14 x i8] c"requires_grad\00", align 1
+@.str.13 = private unnamed_addr constant [14 x i8] c"requires_grad\00", align 1
 @Buffer_requires_grad = internal global i64 0, align 8
-@.str.9 = private unnamed_addr constant [16 x i8] c"source_geometry\00", align 1
+@.str.14 = private unnamed_addr constant [16 x i8] c"source_geometry\00", align 1
 @Buffer_source_geometry = internal global i64 0, align 8
-@.str.10 = private unnamed_addr constant [5 x i8] c"View\00", align 1
-@.str.11 = private unnamed_addr constant [7 x i8] c"buffer\00", align 1
+@.str.15 = private unnamed_addr constant [5 x i8] c"View\00", align 1
+@.str.16 = private unnamed_addr constant [7 x i8] c"buffer\00", align 1
 @View_buffer = internal global i64 0, align 8
-@.str.12 = private unnamed_addr constant [9 x i8] c"geometry\00", align 1
+@.str.17 = private unnamed_addr constant [9 x i8] c"geometry\00", align 1
 @View_geometry = internal global i64 0, align 8
-@.str.13 = private unnamed_addr constant [7 x i8] c"offset\00", align 1
+@.str.18 = private unnamed_addr constant [7 x i8] c"offset\00", align 1
 @View_offset = internal global i64 0, align 8
-@.str.14 = private unnamed_addr constant [13 x i8] c"KernelLaunch\00", align 1
-@.str.15 = private unnamed_addr constant [6 x i8] c"bound\00", align 1
+@.str.19 = private unnamed_addr constant [13 x i8] c"KernelLaunch\00", align 1
+@.str.20 = private unnamed_addr constant [6 x i8] c"bound\00", align 1
 @KernelLaunch_bound = internal global i64 0, align 8
-@.str.16 = private unnamed_addr constant [8 x i8] c"program\00", align 1
+@.str.21 = private unnamed_addr constant [8 x i8] c"program\00", align 1
 @KernelLaunch_program = internal global i64 0, align 8
-@.str.17 = private unnamed_addr constant [8 x i8] c"scalars\00", align 1
+@.str.22 = private unnamed_addr constant [8 x i8] c"scalars\00", align 1
 @KernelLaunch_scalars = internal global i64 0, align 8
-@.str.18 = private unnamed_addr constant [5 x i8] c"sink\00", align 1
+@.str.23 = private unnamed_addr constant [5 x i8] c"sink\00", align 1
 @KernelLaunch_sink = internal global i64 0, align 8
-@.str.19 = private unnamed_addr constant [6 x i8] c"views\00", align 1
+@.str.24 = private unnamed_addr constant [6 x i8] c"views\00", align 1
 @KernelLaunch_views = internal global i64 0, align 8
-@.str.20 = private unnamed_addr constant [10 x i8] c"ErrorSink\00", align 1
-@.str.21 = private unnamed_addr constant [8 x i8] c"failure\00", align 1
+@.str.25 = private unnamed_addr constant [10 x i8] c"ErrorSink\00", align 1
+@.str.26 = private unnamed_addr constant [8 x i8] c"failure\00", align 1
 @ErrorSink_failure = internal global i64 0, align 8
-@.str.22 = private unnamed_addr constant [12 x i8] c"BoundLaunch\00", align 1
-@.str.23 = private unnamed_addr constant [15 x i8] c"autograd_cache\00", align 1
+@.str.27 = private unnamed_addr constant [12 x i8] c"BoundLaunch\00", align 1
+@.str.28 = private unnamed_addr constant [15 x i8] c"autograd_cache\00", align 1
 @BoundLaunch_autograd_cache = internal global i64 0, align 8
-@.str.24 = private unnamed_addr constant [5 x i8] c"call\00", align 1
+@.str.29 = private unnamed_addr constant [5 x i8] c"call\00", align 1
 @BoundLaunch_call = internal global i64 0, align 8
 @BoundLaunch_device = internal global i64 0, align 8
-@.str.25 = private unnamed_addr constant [9 x i8] c"disjoint\00", align 1
+@.str.30 = private unnamed_addr constant [9 x i8] c"disjoint\00", align 1
 @BoundLaunch_disjoint = internal global i64 0, align 8
-@.str.26 = private unnamed_addr constant [7 x i8] c"writes\00", align 1
+@.str.31 = private unnamed_addr constant [7 x i8] c"writes\00", align 1
 @BoundLaunch_writes = internal global i64 0, align 8
-@.str.27 = private unnamed_addr constant [8 x i8] c"written\00", align 1
+@.str.32 = private unnamed_addr constant [8 x i8] c"written\00", align 1
 @BoundLaunch_written = internal global i64 0, align 8
-@.str.28 = private unnamed_addr constant [14 x i8] c"AnalysisCache\00", align 1
-@.str.29 = private unnamed_addr constant [9 x i8] c"_results\00", align 1
+@.str.33 = private unnamed_addr constant [15 x i8] c"may_need_order\00", align 1
+@BoundLaunch_may_need_order = internal global i64 0, align 8
+@.str.34 = private unnamed_addr constant [9 x i8] c"may_race\00", align 1
+@BoundLaunch_may_race = internal global i64 0, align 8
+@.str.35 = private unnamed_addr constant [14 x i8] c"AnalysisCache\00", align 1
+@.str.36 = private unnamed_addr constant [9 x i8] c"_results\00", align 1
 @AnalysisCache__results = internal global i64 0, align 8
-@.str.30 = private unnamed_addr constant [15 x i8] c"CallsByScalars\00", align 1
-@.str.31 = private unnamed_addr constant [6 x i8] c"known\00", align 1
+@.str.37 = private unnamed_addr constant [15 x i8] c"CallsByScalars\00", align 1
+@.str.38 = private unnamed_addr constant [6 x i8] c"known\00", align 1
 @CallsByScalars_known = internal global i64 0, align 8
-@.str.32 = private unnamed_addr constant [15 x i8] c"LaunchActivity\00", align 1
-@.str.33 = private unnamed_addr constant [7 x i8] c"_spans\00", align 1
+@.str.39 = private unnamed_addr constant [15 x i8] c"LaunchActivity\00", align 1
+@.str.40 = private unnamed_addr constant [7 x i8] c"_spans\00", align 1
 @LaunchActivity__spans = internal global i64 0, align 8
-@.str.34 = private unnamed_addr constant [14 x i8] c"has_residuals\00", align 1
+@.str.41 = private unnamed_addr constant [14 x i8] c"has_residuals\00", align 1
 @LaunchActivity_has_residuals = internal global i64 0, align 8
-@.str.35 = private unnamed_addr constant [10 x i8] c"is_active\00", align 1
+@.str.42 = private unnamed_addr constant [10 x i8] c"is_active\00", align 1
 @LaunchActivity_is_active = internal global i64 0, align 8
-@.str.36 = private unnamed_addr constant [5 x i8] c"keys\00", align 1
+@.str.43 = private unnamed_addr constant [5 x i8] c"keys\00", align 1
 @LaunchActivity_keys = internal global i64 0, align 8
-@.str.37 = private unnamed_addr constant [8 x i8] c"outputs\00", align 1
+@.str.44 = private unnamed_addr constant [8 x i8] c"outputs\00", align 1
 @LaunchActivity_outputs = internal global i64 0, align 8
-@.str.38 = private unnamed_addr constant [6 x i8] c"reads\00", align 1
+@.str.45 = private unnamed_addr constant [6 x i8] c"reads\00", align 1
 @LaunchActivity_reads = internal global i64 0, align 8
-@.str.39 = private unnamed_addr constant [10 x i8] c"receivers\00", align 1
+@.str.46 = private unnamed_addr constant [10 x i8] c"receivers\00", align 1
 @LaunchActivity_receivers = internal global i64 0, align 8
-@.str.40 = private unnamed_addr constant [6 x i8] c"spans\00", align 1
+@.str.47 = private unnamed_addr constant [6 x i8] c"spans\00", align 1
 @LaunchActivity_spans = internal global i64 0, align 8
-@.str.41 = private unnamed_addr constant [11 x i8] c"AdjointKey\00", align 1
-@.str.42 = private unnamed_addr constant [8 x i8] c"adjoint\00", align 1
+@.str.48 = private unnamed_addr constant [11 x i8] c"AdjointKey\00", align 1
+@.str.49 = private unnamed_addr constant [8 x i8] c"adjoint\00", align 1
 @AdjointKey_adjoint = internal global i64 0, align 8
-@.str.43 = private unnamed_addr constant [8 x i8] c"sources\00", align 1
+@.str.50 = private unnamed_addr constant [8 x i8] c"sources\00", align 1
 @AdjointKey_sources = internal global i64 0, align 8
-@.str.44 = private unnamed_addr constant [13 x i8] c"BoundAdjoint\00", align 1
+@.str.51 = private unnamed_addr constant [13 x i8] c"BoundAdjoint\00", align 1
 @BoundAdjoint_call = internal global i64 0, align 8
-@.str.45 = private unnamed_addr constant [9 x i8] c"shadowed\00", align 1
+@.str.52 = private unnamed_addr constant [9 x i8] c"shadowed\00", align 1
 @BoundAdjoint_shadowed = internal global i64 0, align 8
 @BoundAdjoint_written = internal global i64 0, align 8
-@.str.46 = private unnamed_addr constant [11 x i8] c"LaunchNode\00", align 1
-@.str.47 = private unnamed_addr constant [9 x i8] c"activity\00", align 1
+@.str.53 = private unnamed_addr constant [11 x i8] c"LaunchNode\00", align 1
+@.str.54 = private unnamed_addr constant [9 x i8] c"activity\00", align 1
 @LaunchNode_activity = internal global i64 0, align 8
-@.str.48 = private unnamed_addr constant [7 x i8] c"actual\00", align 1
+@.str.55 = private unnamed_addr constant [7 x i8] c"actual\00", align 1
 @LaunchNode_actual = internal global i64 0, align 8
-@.str.49 = private unnamed_addr constant [4 x i8] c"key\00", align 1
+@.str.56 = private unnamed_addr constant [4 x i8] c"key\00", align 1
 @LaunchNode_key = internal global i64 0, align 8
-@.str.50 = private unnamed_addr constant [7 x i8] c"killed\00", align 1
+@.str.57 = private unnamed_addr constant [7 x i8] c"killed\00", align 1
 @LaunchNode_killed = internal global i64 0, align 8
-@.str.51 = private unnamed_addr constant [7 x i8] c"launch\00", align 1
+@.str.58 = private unnamed_addr constant [7 x i8] c"launch\00", align 1
 @LaunchNode_launch = internal global i64 0, align 8
-@.str.52 = private unnamed_addr constant [8 x i8] c"planned\00", align 1
+@.str.59 = private unnamed_addr constant [8 x i8] c"planned\00", align 1
 @LaunchNode_planned = internal global i64 0, align 8
-@.str.53 = private unnamed_addr constant [10 x i8] c"residuals\00", align 1
+@.str.60 = private unnamed_addr constant [10 x i8] c"residuals\00", align 1
 @LaunchNode_residuals = internal global i64 0, align 8
 @LaunchNode_site = internal global i64 0, align 8
 @PyList_Type = external global %struct.PyObject, align 8
-@.str.54 = private unnamed_addr constant [9 x i8] c"recorder\00", align 1
-@.str.55 = private unnamed_addr constant [5 x i8] c"plan\00", align 1
-@.str.56 = private unnamed_addr constant [6 x i8] c"sweep\00", align 1
-@record_method = internal global %struct.PyMethodDef { ptr @.str.57, ptr @record, i32 128, ptr null }, align 8
-@.str.57 = private unnamed_addr constant [7 x i8] c"record\00", align 1
+@.str.61 = private unnamed_addr constant [9 x i8] c"recorder\00", align 1
+@.str.62 = private unnamed_addr constant [5 x i8] c"plan\00", align 1
+@.str.63 = private unnamed_addr constant [6 x i8] c"sweep\00", align 1
+@record_method = internal global %struct.PyMethodDef { ptr @.str.64, ptr @record, i32 128, ptr null }, align 8
+@.str.64 = private unnamed_addr constant [7 x i8] c"record\00", align 1
 @_Py_NoneStruct = external global %struct.PyObject, align 8
-@_Py_TrueStruct = external global %struct.PyObject, align 8
-@.str.58 = private unnamed_addr constant [3 x i8] c"LO\00", align 1
 @_Py_FalseStruct = external global %struct.PyObject, align 8
-@.str.59 = private unnamed_addr constant [8 x i8] c"execute\00", align 1
+@PyTuple_Type = external global %struct.PyObject, align 8
+@_Py_TrueStruct = external global %struct.PyObject, align 8
+@.str.65 = private unnamed_addr constant [3 x i8] c"LO\00", align 1
+@.str.66 = private unnamed_addr constant [8 x i8] c"execute\00", align 1
 
 define ptr @fast_paths(ptr %offset_of, ptr %classes, i64 %tuple_size) local_unnamed_addr nounwind {
 entry:
@@ -134,8 +149,8 @@ entry:
   br label %for.body
 
 for.body:
-  %n.081 = phi i64 [ 0, %entry ], [ %inc, %if.end ]
-  %arrayidx = getelementptr [43 x %struct.anon], ptr @slots, i64 0, i64 %n.081
+  %n.082 = phi i64 [ 0, %entry ], [ %inc, %if.end ]
+  %arrayidx = getelementptr [49 x %struct.anon], ptr @slots, i64 0, i64 %n.082
   %0 = load ptr, ptr %arrayidx, align 8
   %slot = getelementptr inbounds i8, ptr %arrayidx, i64 8
   %1 = load ptr, ptr %slot, align 8
@@ -149,8 +164,8 @@ if.end:
   %2 = load ptr, ptr %offset4, align 8
   store i64 %call2, ptr %2, align 8
   tail call void @Py_DecRef(ptr nonnull %call) nounwind
-  %inc = add nuw nsw i64 %n.081, 1
-  %exitcond.not = icmp eq i64 %inc, 43
+  %inc = add nuw nsw i64 %n.082, 1
+  %exitcond.not = icmp eq i64 %inc, 49
   br i1 %exitcond.not, label %for.end, label %for.body
 
 for.end:
@@ -158,60 +173,62 @@ for.end:
   %ob_type.i = getelementptr inbounds i8, ptr %classes, i64 8
   %3 = load ptr, ptr %ob_type.i, align 8
   %cmp.not.i = icmp eq ptr %3, @PyList_Type
-  br i1 %cmp.not.i, label %if.end.i68, label %if.then.i64
+  br i1 %cmp.not.i, label %if.end.i69, label %if.then.i65
 
-if.then.i64:
+if.then.i65:
   %4 = load i64, ptr @tuple_items_offset, align 8
   %5 = getelementptr i8, ptr %classes, i64 %4
-  br label %item.exit71
+  br label %item.exit72
 
-if.end.i68:
+if.end.i69:
   %add.ptr1.i = getelementptr i8, ptr %classes, i64 24
   %6 = load ptr, ptr %add.ptr1.i, align 8
-  br label %item.exit71
+  br label %item.exit72
 
-item.exit71:
-  %retval.0.i.sink.in = phi ptr [ %6, %if.end.i68 ], [ %5, %if.then.i64 ]
-  %retval.0.i57.sink.in = getelementptr i8, ptr %retval.0.i.sink.in, i64 16
-  %retval.0.i57.sink = load ptr, ptr %retval.0.i57.sink.in, align 8
-  %retval.0.i48.sink.in = getelementptr i8, ptr %retval.0.i.sink.in, i64 8
-  %retval.0.i48.sink = load ptr, ptr %retval.0.i48.sink.in, align 8
+item.exit72:
+  %retval.0.i.sink.in = phi ptr [ %6, %if.end.i69 ], [ %5, %if.then.i65 ]
+  %retval.0.i58.sink.in = getelementptr i8, ptr %retval.0.i.sink.in, i64 16
+  %retval.0.i58.sink = load ptr, ptr %retval.0.i58.sink.in, align 8
+  %retval.0.i49.sink.in = getelementptr i8, ptr %retval.0.i.sink.in, i64 8
+  %retval.0.i49.sink = load ptr, ptr %retval.0.i49.sink.in, align 8
   %retval.0.i.sink = load ptr, ptr %retval.0.i.sink.in, align 8
   store ptr %retval.0.i.sink, ptr @KernelLaunch, align 8
-  store ptr %retval.0.i48.sink, ptr @LaunchNode, align 8
-  store ptr %retval.0.i57.sink, ptr @SavedBuffer, align 8
-  %retval.0.in.i66 = getelementptr i8, ptr %retval.0.i.sink.in, i64 24
-  %retval.0.i67 = load ptr, ptr %retval.0.in.i66, align 8
-  store ptr %retval.0.i67, ptr @CallsByScalars, align 8
+  store ptr %retval.0.i49.sink, ptr @LaunchNode, align 8
+  store ptr %retval.0.i58.sink, ptr @SavedBuffer, align 8
+  %retval.0.in.i67 = getelementptr i8, ptr %retval.0.i.sink.in, i64 24
+  %retval.0.i68 = load ptr, ptr %retval.0.in.i67, align 8
+  store ptr %retval.0.i68, ptr @CallsByScalars, align 8
   %call11 = tail call ptr @PyUnicode_InternFromString(ptr nonnull @.str.1) nounwind
   store ptr %call11, ptr @base_name, align 8
   %call12 = tail call ptr @PyUnicode_InternFromString(ptr nonnull @.str.2) nounwind
-  store ptr %call12, ptr @site_name, align 8
+  store ptr %call12, ptr @no_grad_name, align 8
+  %call13 = tail call ptr @PyUnicode_InternFromString(ptr nonnull @.str.3) nounwind
+  store ptr %call13, ptr @site_name, align 8
   call void @llvm.lifetime.start.p0(i64 24, ptr nonnull %functions) nounwind
-  br label %for.body17
+  br label %for.body18
 
-for.cond.cleanup16:
+for.cond.cleanup17:
   %7 = load ptr, ptr %functions, align 16
-  %arrayidx26 = getelementptr inbounds i8, ptr %functions, i64 8
-  %8 = load ptr, ptr %arrayidx26, align 8
-  %arrayidx27 = getelementptr inbounds i8, ptr %functions, i64 16
-  %9 = load ptr, ptr %arrayidx27, align 16
-  %call28 = tail call ptr (ptr, ...) @Py_BuildValue(ptr nonnull @.str.3, ptr %7, ptr %8, ptr %9) nounwind
+  %arrayidx27 = getelementptr inbounds i8, ptr %functions, i64 8
+  %8 = load ptr, ptr %arrayidx27, align 8
+  %arrayidx28 = getelementptr inbounds i8, ptr %functions, i64 16
+  %9 = load ptr, ptr %arrayidx28, align 16
+  %call29 = tail call ptr (ptr, ...) @Py_BuildValue(ptr nonnull @.str.4, ptr %7, ptr %8, ptr %9) nounwind
   call void @llvm.lifetime.end.p0(i64 24, ptr nonnull %functions) nounwind
   br label %return
 
-for.body17:
-  %n13.082 = phi i64 [ 0, %item.exit71 ], [ %inc22, %for.body17 ]
-  %arrayidx18 = getelementptr [3 x %struct.PyMethodDef], ptr @methods, i64 0, i64 %n13.082
-  %call19 = tail call ptr @PyCFunction_NewEx(ptr %arrayidx18, ptr null, ptr null) nounwind
-  %arrayidx20 = getelementptr [3 x ptr], ptr %functions, i64 0, i64 %n13.082
-  store ptr %call19, ptr %arrayidx20, align 8
-  %inc22 = add nuw nsw i64 %n13.082, 1
-  %exitcond83.not = icmp eq i64 %inc22, 3
-  br i1 %exitcond83.not, label %for.cond.cleanup16, label %for.body17
+for.body18:
+  %n14.083 = phi i64 [ 0, %item.exit72 ], [ %inc23, %for.body18 ]
+  %arrayidx19 = getelementptr [3 x %struct.PyMethodDef], ptr @methods, i64 0, i64 %n14.083
+  %call20 = tail call ptr @PyCFunction_NewEx(ptr %arrayidx19, ptr null, ptr null) nounwind
+  %arrayidx21 = getelementptr [3 x ptr], ptr %functions, i64 0, i64 %n14.083
+  store ptr %call20, ptr %arrayidx21, align 8
+  %inc23 = add nuw nsw i64 %n14.083, 1
+  %exitcond84.not = icmp eq i64 %inc23, 3
+  br i1 %exitcond84.not, label %for.cond.cleanup17, label %for.body18
 
 return:
-  %retval.3 = phi ptr [ %call28, %for.cond.cleanup16 ], [ null, %for.body ]
+  %retval.3 = phi ptr [ %call29, %for.cond.cleanup17 ], [ null, %for.body ]
   ret ptr %retval.3
 }
 
@@ -1294,129 +1311,468 @@ entry:
   %killed.i.i = alloca [62 x ptr], align 16
   %arrayidx = getelementptr i8, ptr %arguments, i64 8
   %1 = load ptr, ptr %arrayidx, align 8
-  %arrayidx1 = getelementptr i8, ptr %arguments, i64 16
+  %arrayidx1 = getelementptr i8, ptr %arguments, i64 24
   %2 = load ptr, ptr %arrayidx1, align 8
-  %arrayidx2 = getelementptr i8, ptr %arguments, i64 24
+  %arrayidx2 = getelementptr i8, ptr %arguments, i64 32
   %3 = load ptr, ptr %arrayidx2, align 8
-  %4 = load i64, ptr @tuple_items_offset, align 8
-  %5 = getelementptr i8, ptr %tape, i64 %4
-  %add.ptr = getelementptr i8, ptr %5, i64 88
-  %6 = load ptr, ptr %add.ptr, align 8
-  %7 = load ptr, ptr @base_name, align 8
-  %call = tail call ptr @PyObject_GetAttr(ptr %6, ptr %7) nounwind
-  %call3 = tail call fastcc zeroext i1 @succeeded(ptr %call)
-  br i1 %call3, label %if.end, label %cleanup41
-
-if.end:
-  %cmp = icmp eq ptr %call, @_Py_NoneStruct
-  br i1 %cmp, label %cond.true, label %if.then16
+  %4 = load ptr, ptr @base_name, align 8
+  %5 = load i64, ptr @tuple_items_offset, align 8
+  %6 = getelementptr i8, ptr %tape, i64 %5
+  %add.ptr.i = getelementptr i8, ptr %6, i64 88
+  %7 = load ptr, ptr %add.ptr.i, align 8
+  %call.i = tail call ptr @PyObject_GetAttr(ptr %7, ptr %4) nounwind
+  %call1.i = tail call fastcc zeroext i1 @succeeded(ptr %call.i)
+  %cmp.i = icmp eq ptr %call.i, @_Py_NoneStruct
+  %cmp = select i1 %call1.i, i1 %cmp.i, i1 false
+  br i1 %cmp, label %cond.true, label %cond.end
 
 cond.true:
-  %8 = load i64, ptr @tuple_items_offset, align 8
-  %9 = getelementptr i8, ptr %tape, i64 %8
-  %add.ptr.i = getelementptr i8, ptr %9, i64 8
-  %10 = load ptr, ptr %add.ptr.i, align 8
-  %add.ptr2.i = getelementptr i8, ptr %9, i64 24
-  %11 = load ptr, ptr %add.ptr2.i, align 8
-  %ob_size.i.i = getelementptr inbounds i8, ptr %2, i64 16
-  %12 = load i64, ptr %ob_size.i.i, align 8
-  %cmp.i = icmp sgt i64 %12, 62
-  br i1 %cmp.i, label %if.then16, label %lor.lhs.false.i
+  %8 = load ptr, ptr @no_grad_name, align 8
+  %9 = load i64, ptr @tuple_items_offset, align 8
+  %10 = getelementptr i8, ptr %tape, i64 %9
+  %add.ptr.i94 = getelementptr i8, ptr %10, i64 88
+  %11 = load ptr, ptr %add.ptr.i94, align 8
+  %call.i95 = tail call ptr @PyObject_GetAttr(ptr %11, ptr %8) nounwind
+  %call1.i96 = tail call fastcc zeroext i1 @succeeded(ptr %call.i95)
+  br i1 %call1.i96, label %if.end, label %cleanup51
+
+cond.end:
+  br i1 %call1.i, label %if.then9, label %cleanup51
+
+if.end:
+  %cmp.i97.not = icmp eq ptr %call.i95, @_Py_FalseStruct
+  br i1 %cmp.i97.not, label %lor.lhs.false, label %if.then9
+
+lor.lhs.false:
+  %arrayidx5 = getelementptr i8, ptr %arguments, i64 16
+  %12 = load ptr, ptr %arrayidx5, align 8
+  %arrayidx6 = getelementptr i8, ptr %arguments, i64 40
+  %13 = load ptr, ptr %arrayidx6, align 8
+  %cmp7 = icmp ne ptr %13, @_Py_FalseStruct
+  %ob_size.i.i = getelementptr inbounds i8, ptr %1, i64 16
+  %14 = load i64, ptr %ob_size.i.i, align 8
+  %ob_size.i116.i = getelementptr inbounds i8, ptr %2, i64 16
+  %15 = load i64, ptr %ob_size.i116.i, align 8
+  %mul.i = shl i64 %15, 1
+  %add.i = add i64 %mul.i, 2
+  %cmp.not.i = icmp eq i64 %14, %add.i
+  br i1 %cmp.not.i, label %lor.lhs.false.i, label %if.then9
 
 lor.lhs.false.i:
-  %add.ptr4.i = getelementptr i8, ptr %9, i64 40
-  %13 = load ptr, ptr %add.ptr4.i, align 8
-  %14 = load i64, ptr @BoundLaunch_device, align 8
-  %add.ptr5.i = getelementptr i8, ptr %1, i64 %14
-  %15 = load ptr, ptr %add.ptr5.i, align 8
-  %call.i.i = tail call i32 @PySet_Contains(ptr %13, ptr %15) nounwind
-  %cmp.i.i = icmp sgt i32 %call.i.i, 0
-  br i1 %cmp.i.i, label %for.cond.preheader.i, label %if.then16
+  %ob_type.i = getelementptr inbounds i8, ptr %12, i64 8
+  %16 = load ptr, ptr %ob_type.i, align 8
+  %cmp2.not.i = icmp eq ptr %16, @PyTuple_Type
+  br i1 %cmp2.not.i, label %lor.lhs.false3.i, label %if.then9
+
+lor.lhs.false3.i:
+  %ob_type.i.i = getelementptr inbounds i8, ptr %1, i64 8
+  %17 = load ptr, ptr %ob_type.i.i, align 8
+  %cmp.not.i.i = icmp eq ptr %17, @PyList_Type
+  br i1 %cmp.not.i.i, label %if.end.i.i, label %if.then.i.i
+
+if.then.i.i:
+  %18 = load i64, ptr @tuple_items_offset, align 8
+  %19 = getelementptr i8, ptr %1, i64 %18
+  br label %item.exit.i
+
+if.end.i.i:
+  %add.ptr1.i.i = getelementptr i8, ptr %1, i64 24
+  %20 = load ptr, ptr %add.ptr1.i.i, align 8
+  br label %item.exit.i
+
+item.exit.i:
+  %.pn.i = phi ptr [ %19, %if.then.i.i ], [ %20, %if.end.i.i ]
+  %retval.0.in.i.i = getelementptr i8, ptr %.pn.i, i64 8
+  %retval.0.i.i = load ptr, ptr %retval.0.in.i.i, align 8
+  %call5.i = tail call i32 @PyObject_RichCompareBool(ptr nonnull %12, ptr %retval.0.i.i, i32 2) nounwind
+  %cmp6.not.i = icmp eq i32 %call5.i, 1
+  br i1 %cmp6.not.i, label %for.cond.preheader.i, label %if.then9
 
 for.cond.preheader.i:
-  %invariant.gep.i = getelementptr i8, ptr %tape, i64 32
-  %16 = load i64, ptr %ob_size.i.i, align 8
-  %cmp8.not115.i = icmp sgt i64 %16, 0
-  br i1 %cmp8.not115.i, label %for.body.lr.ph.i, label %if.then16
+  %21 = load i64, ptr %ob_size.i116.i, align 8
+  %cmp8196.i = icmp sgt i64 %21, 0
+  %.pre.i = load ptr, ptr %ob_type.i.i, align 8
+  br i1 %cmp8196.i, label %for.body.lr.ph.i, label %for.end46.i
 
 for.body.lr.ph.i:
   %ob_type.i.i.i = getelementptr inbounds i8, ptr %2, i64 8
+  %22 = load ptr, ptr %ob_type.i.i.i, align 8
+  %cmp.not.i.i.i = icmp eq ptr %22, @PyList_Type
+  %23 = load i64, ptr @tuple_items_offset, align 8
+  %24 = getelementptr i8, ptr %2, i64 %23
   %add.ptr1.i.i.i = getelementptr i8, ptr %2, i64 24
+  %25 = load i64, ptr @View_buffer, align 8
+  %26 = load i64, ptr @Buffer_device, align 8
+  %cmp.not.i120.i = icmp eq ptr %.pre.i, @PyList_Type
+  %27 = getelementptr i8, ptr %1, i64 %23
+  %add.ptr1.i126.i = getelementptr i8, ptr %1, i64 24
+  %28 = load i64, ptr @View_geometry, align 8
+  %29 = load i64, ptr @Buffer_foreign, align 8
+  %30 = load i64, ptr @Buffer_suspended, align 8
+  %31 = load i64, ptr @Buffer_taint, align 8
   br label %for.body.i
 
 for.body.i:
-  %active.0117.i = phi i64 [ 0, %for.body.lr.ph.i ], [ %or.i, %for.inc.i ]
-  %n.0116.i = phi i64 [ 0, %for.body.lr.ph.i ], [ %inc.i, %for.inc.i ]
-  %17 = load ptr, ptr %ob_type.i.i.i, align 8
-  %cmp.not.i.i.i = icmp eq ptr %17, @PyList_Type
+  %n.0197.i = phi i64 [ 0, %for.body.lr.ph.i ], [ %inc43.i, %for.inc42.i ]
   br i1 %cmp.not.i.i.i, label %if.end.i.i.i, label %if.then.i.i.i
 
 if.then.i.i.i:
-  %18 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i.i = shl i64 %n.0116.i, 3
-  %19 = getelementptr i8, ptr %2, i64 %18
-  %add.ptr.i.i.i = getelementptr i8, ptr %19, i64 %mul.i.i.i
+  %mul.i.i.i = shl i64 %n.0197.i, 3
+  %add.ptr.i.i.i = getelementptr i8, ptr %24, i64 %mul.i.i.i
   br label %buffer_at.exit.i
 
 if.end.i.i.i:
-  %20 = load ptr, ptr %add.ptr1.i.i.i, align 8
-  %arrayidx.i.i.i = getelementptr ptr, ptr %20, i64 %n.0116.i
+  %32 = load ptr, ptr %add.ptr1.i.i.i, align 8
+  %arrayidx.i.i.i = getelementptr ptr, ptr %32, i64 %n.0197.i
   br label %buffer_at.exit.i
 
 buffer_at.exit.i:
   %retval.0.in.i.i.i = phi ptr [ %add.ptr.i.i.i, %if.then.i.i.i ], [ %arrayidx.i.i.i, %if.end.i.i.i ]
   %retval.0.i.i.i = load ptr, ptr %retval.0.in.i.i.i, align 8
-  %21 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i.i = getelementptr i8, ptr %retval.0.i.i.i, i64 %21
-  %22 = load ptr, ptr %add.ptr.i.i, align 8
-  %23 = load i64, ptr @Buffer_requires_grad, align 8
-  %add.ptr10.i = getelementptr i8, ptr %22, i64 %23
-  %24 = load ptr, ptr %add.ptr10.i, align 8
-  %cmp11.i = icmp eq ptr %24, @_Py_TrueStruct
-  br i1 %cmp11.i, label %land.lhs.true.i, label %lor.rhs.i
+  %add.ptr.i118.i = getelementptr i8, ptr %retval.0.i.i.i, i64 %25
+  %33 = load ptr, ptr %add.ptr.i118.i, align 8
+  %add.ptr.i100 = getelementptr i8, ptr %33, i64 %26
+  %34 = load ptr, ptr %add.ptr.i100, align 8
+  %mul10.i = shl nuw i64 %n.0197.i, 1
+  %add11.i = add nuw i64 %mul10.i, 2
+  br i1 %cmp.not.i120.i, label %if.end.i125.i, label %if.then.i121.i
 
-lor.rhs.i:
-  %call12.i = tail call ptr @PyDict_GetItem(ptr %11, ptr nonnull %22) nounwind
-  %tobool.not.i = icmp eq ptr %call12.i, null
-  br i1 %tobool.not.i, label %for.inc.i, label %land.lhs.true.i
+if.then.i121.i:
+  %mul.i.i = shl i64 %add11.i, 3
+  %add.ptr.i122.i = getelementptr i8, ptr %27, i64 %mul.i.i
+  br label %item.exit128.i
+
+if.end.i125.i:
+  %35 = load ptr, ptr %add.ptr1.i126.i, align 8
+  %arrayidx.i127.i = getelementptr ptr, ptr %35, i64 %add11.i
+  br label %item.exit128.i
+
+item.exit128.i:
+  %retval.0.in.i123.i = phi ptr [ %add.ptr.i122.i, %if.then.i121.i ], [ %arrayidx.i127.i, %if.end.i125.i ]
+  %retval.0.i124.i = load ptr, ptr %retval.0.in.i123.i, align 8
+  %cmp13.not.i = icmp eq ptr %34, %retval.0.i124.i
+  br i1 %cmp13.not.i, label %lor.lhs.false14.i, label %if.then9
+
+lor.lhs.false14.i:
+  br i1 %cmp.not.i.i.i, label %if.end.i136.i, label %if.then.i131.i
+
+if.then.i131.i:
+  %mul.i132.i = shl i64 %n.0197.i, 3
+  %add.ptr.i133.i = getelementptr i8, ptr %24, i64 %mul.i132.i
+  br label %item.exit139.i
+
+if.end.i136.i:
+  %36 = load ptr, ptr %add.ptr1.i.i.i, align 8
+  %arrayidx.i138.i = getelementptr ptr, ptr %36, i64 %n.0197.i
+  br label %item.exit139.i
+
+item.exit139.i:
+  %retval.0.in.i134.i = phi ptr [ %add.ptr.i133.i, %if.then.i131.i ], [ %arrayidx.i138.i, %if.end.i136.i ]
+  %retval.0.i135.i = load ptr, ptr %retval.0.in.i134.i, align 8
+  %add.ptr16.i = getelementptr i8, ptr %retval.0.i135.i, i64 %28
+  %37 = load ptr, ptr %add.ptr16.i, align 8
+  %add18.i = add nuw i64 %mul10.i, 3
+  br i1 %cmp.not.i120.i, label %if.end.i147.i, label %if.then.i142.i
+
+if.then.i142.i:
+  %mul.i143.i = shl i64 %add18.i, 3
+  %add.ptr.i144.i = getelementptr i8, ptr %27, i64 %mul.i143.i
+  br label %item.exit150.i
+
+if.end.i147.i:
+  %38 = load ptr, ptr %add.ptr1.i126.i, align 8
+  %arrayidx.i149.i = getelementptr ptr, ptr %38, i64 %add18.i
+  br label %item.exit150.i
+
+item.exit150.i:
+  %retval.0.in.i145.i = phi ptr [ %add.ptr.i144.i, %if.then.i142.i ], [ %arrayidx.i149.i, %if.end.i147.i ]
+  %retval.0.i146.i = load ptr, ptr %retval.0.in.i145.i, align 8
+  %cmp20.not.i = icmp eq ptr %37, %retval.0.i146.i
+  br i1 %cmp20.not.i, label %lor.lhs.false21.i, label %if.then9
+
+lor.lhs.false21.i:
+  %add.ptr22.i = getelementptr i8, ptr %33, i64 %29
+  %39 = load ptr, ptr %add.ptr22.i, align 8
+  %cmp23.not.i = icmp eq ptr %39, @_Py_FalseStruct
+  br i1 %cmp23.not.i, label %lor.lhs.false24.i, label %if.then9
+
+lor.lhs.false24.i:
+  %add.ptr25.i = getelementptr i8, ptr %33, i64 %30
+  %40 = load ptr, ptr %add.ptr25.i, align 8
+  %cmp26.not.i = icmp eq ptr %40, @_Py_FalseStruct
+  br i1 %cmp26.not.i, label %lor.lhs.false27.i, label %if.then9
+
+lor.lhs.false27.i:
+  %add.ptr28.i = getelementptr i8, ptr %33, i64 %31
+  %41 = load ptr, ptr %add.ptr28.i, align 8
+  %cmp29.not.i = icmp eq ptr %41, @_Py_NoneStruct
+  br i1 %cmp29.not.i, label %for.cond32.preheader.i, label %if.then9
+
+for.cond32.preheader.i:
+  %cmp33.not194.not.i = icmp eq i64 %n.0197.i, 0
+  br i1 %cmp33.not194.not.i, label %for.inc42.i, label %for.body35.i
+
+for.cond32.i:
+  %inc.i = add nuw nsw i64 %earlier.0195.i, 1
+  %exitcond.not.i = icmp eq i64 %inc.i, %n.0197.i
+  br i1 %exitcond.not.i, label %for.inc42.i, label %for.body35.i
+
+for.body35.i:
+  %earlier.0195.i = phi i64 [ %inc.i, %for.cond32.i ], [ 0, %for.cond32.preheader.i ]
+  br i1 %cmp.not.i.i.i, label %if.end.i.i159.i, label %if.then.i.i153.i
+
+if.then.i.i153.i:
+  %mul.i.i154.i = shl i64 %earlier.0195.i, 3
+  %add.ptr.i.i155.i = getelementptr i8, ptr %24, i64 %mul.i.i154.i
+  br label %buffer_at.exit162.i
+
+if.end.i.i159.i:
+  %42 = load ptr, ptr %add.ptr1.i.i.i, align 8
+  %arrayidx.i.i161.i = getelementptr ptr, ptr %42, i64 %earlier.0195.i
+  br label %buffer_at.exit162.i
+
+buffer_at.exit162.i:
+  %retval.0.in.i.i156.i = phi ptr [ %add.ptr.i.i155.i, %if.then.i.i153.i ], [ %arrayidx.i.i161.i, %if.end.i.i159.i ]
+  %retval.0.i.i157.i = load ptr, ptr %retval.0.in.i.i156.i, align 8
+  %add.ptr.i158.i = getelementptr i8, ptr %retval.0.i.i157.i, i64 %25
+  %43 = load ptr, ptr %add.ptr.i158.i, align 8
+  %cmp37.i = icmp eq ptr %43, %33
+  br i1 %cmp37.i, label %if.then9, label %for.cond32.i
+
+for.inc42.i:
+  %inc43.i = add nuw nsw i64 %n.0197.i, 1
+  %exitcond202.not.i = icmp eq i64 %inc43.i, %21
+  br i1 %exitcond202.not.i, label %for.end46.i, label %for.body.i
+
+for.end46.i:
+  %cmp.not.i164.i = icmp eq ptr %.pre.i, @PyList_Type
+  br i1 %cmp.not.i164.i, label %if.end.i169.i, label %if.then.i165.i
+
+if.then.i165.i:
+  %44 = load i64, ptr @tuple_items_offset, align 8
+  %45 = getelementptr i8, ptr %1, i64 %44
+  br label %item.exit172.i
+
+if.end.i169.i:
+  %add.ptr1.i170.i = getelementptr i8, ptr %1, i64 24
+  %46 = load ptr, ptr %add.ptr1.i170.i, align 8
+  br label %item.exit172.i
+
+item.exit172.i:
+  %retval.0.in.i167.i = phi ptr [ %45, %if.then.i165.i ], [ %46, %if.end.i169.i ]
+  %retval.0.i168.i = load ptr, ptr %retval.0.in.i167.i, align 8
+  %47 = load i64, ptr @BoundLaunch_written, align 8
+  %add.ptr48.i = getelementptr i8, ptr %retval.0.i168.i, i64 %47
+  %48 = load ptr, ptr %add.ptr48.i, align 8
+  %ob_size.i173.i = getelementptr inbounds i8, ptr %48, i64 16
+  %49 = load i64, ptr %ob_size.i173.i, align 8
+  %cmp52.not198.i = icmp sgt i64 %49, 0
+  br i1 %cmp52.not198.i, label %for.body54.lr.ph.i, label %for.end65.i
+
+for.body54.lr.ph.i:
+  %ob_type.i.i174.i = getelementptr inbounds i8, ptr %2, i64 8
+  %add.ptr1.i.i183.i = getelementptr i8, ptr %2, i64 24
+  br label %for.body54.i
+
+for.cond50.i:
+  %inc62.i = add nuw nsw i64 %n49.0199.i, 1
+  %50 = load i64, ptr %ob_size.i173.i, align 8
+  %cmp52.not.i = icmp slt i64 %inc62.i, %50
+  br i1 %cmp52.not.i, label %for.body54.i, label %for.end65.i
+
+for.body54.i:
+  %n49.0199.i = phi i64 [ 0, %for.body54.lr.ph.i ], [ %inc62.i, %for.cond50.i ]
+  %call55.i = tail call fastcc i64 @integer(ptr nonnull %48, i64 %n49.0199.i)
+  %51 = load ptr, ptr %ob_type.i.i174.i, align 8
+  %cmp.not.i.i175.i = icmp eq ptr %51, @PyList_Type
+  br i1 %cmp.not.i.i175.i, label %if.end.i.i182.i, label %if.then.i.i176.i
+
+if.then.i.i176.i:
+  %52 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i177.i = shl i64 %call55.i, 3
+  %53 = getelementptr i8, ptr %2, i64 %52
+  %add.ptr.i.i178.i = getelementptr i8, ptr %53, i64 %mul.i.i177.i
+  br label %buffer_at.exit185.i
+
+if.end.i.i182.i:
+  %54 = load ptr, ptr %add.ptr1.i.i183.i, align 8
+  %arrayidx.i.i184.i = getelementptr ptr, ptr %54, i64 %call55.i
+  br label %buffer_at.exit185.i
+
+buffer_at.exit185.i:
+  %retval.0.in.i.i179.i = phi ptr [ %add.ptr.i.i178.i, %if.then.i.i176.i ], [ %arrayidx.i.i184.i, %if.end.i.i182.i ]
+  %retval.0.i.i180.i = load ptr, ptr %retval.0.in.i.i179.i, align 8
+  %55 = load i64, ptr @View_buffer, align 8
+  %add.ptr.i181.i = getelementptr i8, ptr %retval.0.i.i180.i, i64 %55
+  %56 = load ptr, ptr %add.ptr.i181.i, align 8
+  %57 = load i64, ptr @Buffer_has_readers, align 8
+  %add.ptr57.i = getelementptr i8, ptr %56, i64 %57
+  %58 = load ptr, ptr %add.ptr57.i, align 8
+  %cmp58.not.i = icmp eq ptr %58, @_Py_FalseStruct
+  br i1 %cmp58.not.i, label %for.cond50.i, label %if.then9
+
+for.end65.i:
+  %59 = load i64, ptr @BoundLaunch_may_race, align 8
+  %add.ptr66.i = getelementptr i8, ptr %retval.0.i168.i, i64 %59
+  %60 = load ptr, ptr %add.ptr66.i, align 8
+  %cmp67.not.i = icmp eq ptr %60, @_Py_NoneStruct
+  br i1 %cmp67.not.i, label %if.end75.i, label %land.lhs.true.i
 
 land.lhs.true.i:
-  %25 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i = getelementptr i8, ptr %invariant.gep.i, i64 %25
-  %26 = load ptr, ptr %gep.i, align 8
-  %call.i103.i = tail call i32 @PySet_Contains(ptr %26, ptr nonnull %22) nounwind
+  %61 = load i64, ptr @AnalysisCache__results, align 8
+  %add.ptr68.i = getelementptr i8, ptr %60, i64 %61
+  %62 = load ptr, ptr %add.ptr68.i, align 8
+  %call69.i = tail call ptr @PyDict_GetItem(ptr %62, ptr %3) nounwind
+  %tobool.not.i = icmp eq ptr %call69.i, null
+  br i1 %tobool.not.i, label %if.then9, label %lor.lhs.false70.i
+
+lor.lhs.false70.i:
+  %cmp71.i = icmp eq ptr %call69.i, @_Py_NoneStruct
+  %cmp73.i = icmp eq ptr %call69.i, @_Py_FalseStruct
+  %or.cond.not191.i = or i1 %cmp71.i, %cmp73.i
+  %brmerge.not.i = select i1 %or.cond.not191.i, i1 %cmp7, i1 false
+  br i1 %brmerge.not.i, label %lor.rhs.i, label %is_usual_launch.exit
+
+if.end75.i:
+  br i1 %cmp7, label %lor.rhs.i, label %if.end11
+
+lor.rhs.i:
+  %63 = load i64, ptr @BoundLaunch_may_need_order, align 8
+  %add.ptr76.i = getelementptr i8, ptr %retval.0.i168.i, i64 %63
+  %64 = load ptr, ptr %add.ptr76.i, align 8
+  %cmp77.i = icmp eq ptr %64, @_Py_FalseStruct
+  br i1 %cmp77.i, label %if.end11, label %if.then9
+
+is_usual_launch.exit:
+  br i1 %or.cond.not191.i, label %if.end11, label %if.then9
+
+if.then9:
+  %call10 = tail call ptr @PyBool_FromLong(i64 0) nounwind
+  br label %cleanup51
+
+if.end11:
+  %65 = load ptr, ptr %ob_type.i.i, align 8
+  %cmp.not.i102 = icmp eq ptr %65, @PyList_Type
+  br i1 %cmp.not.i102, label %if.end.i, label %if.then.i
+
+if.then.i:
+  %66 = load i64, ptr @tuple_items_offset, align 8
+  %67 = getelementptr i8, ptr %1, i64 %66
+  br label %item.exit
+
+if.end.i:
+  %add.ptr1.i = getelementptr i8, ptr %1, i64 24
+  %68 = load ptr, ptr %add.ptr1.i, align 8
+  %.pre = load i64, ptr @tuple_items_offset, align 8
+  br label %item.exit
+
+item.exit:
+  %69 = phi i64 [ %66, %if.then.i ], [ %.pre, %if.end.i ]
+  %retval.0.in.i = phi ptr [ %67, %if.then.i ], [ %68, %if.end.i ]
+  %retval.0.i = load ptr, ptr %retval.0.in.i, align 8
+  %70 = getelementptr i8, ptr %tape, i64 %69
+  %add.ptr.i104 = getelementptr i8, ptr %70, i64 8
+  %71 = load ptr, ptr %add.ptr.i104, align 8
+  %add.ptr2.i = getelementptr i8, ptr %70, i64 24
+  %72 = load ptr, ptr %add.ptr2.i, align 8
+  %73 = load i64, ptr %ob_size.i116.i, align 8
+  %cmp.i106 = icmp sgt i64 %73, 62
+  br i1 %cmp.i106, label %if.then25, label %lor.lhs.false.i107
+
+lor.lhs.false.i107:
+  %add.ptr4.i = getelementptr i8, ptr %70, i64 40
+  %74 = load ptr, ptr %add.ptr4.i, align 8
+  %75 = load i64, ptr @BoundLaunch_device, align 8
+  %add.ptr5.i = getelementptr i8, ptr %retval.0.i, i64 %75
+  %76 = load ptr, ptr %add.ptr5.i, align 8
+  %call.i.i = tail call i32 @PySet_Contains(ptr %74, ptr %76) nounwind
+  %cmp.i.i = icmp sgt i32 %call.i.i, 0
+  br i1 %cmp.i.i, label %for.cond.preheader.i108, label %if.then25
+
+for.cond.preheader.i108:
+  %invariant.gep.i = getelementptr i8, ptr %tape, i64 32
+  %77 = load i64, ptr %ob_size.i116.i, align 8
+  %cmp8.not115.i = icmp sgt i64 %77, 0
+  br i1 %cmp8.not115.i, label %for.body.lr.ph.i109, label %if.then25
+
+for.body.lr.ph.i109:
+  %ob_type.i.i.i110 = getelementptr inbounds i8, ptr %2, i64 8
+  %add.ptr1.i.i.i111 = getelementptr i8, ptr %2, i64 24
+  br label %for.body.i112
+
+for.body.i112:
+  %active.0117.i = phi i64 [ 0, %for.body.lr.ph.i109 ], [ %or.i, %for.inc.i ]
+  %n.0116.i = phi i64 [ 0, %for.body.lr.ph.i109 ], [ %inc.i124, %for.inc.i ]
+  %78 = load ptr, ptr %ob_type.i.i.i110, align 8
+  %cmp.not.i.i.i113 = icmp eq ptr %78, @PyList_Type
+  br i1 %cmp.not.i.i.i113, label %if.end.i.i.i128, label %if.then.i.i.i114
+
+if.then.i.i.i114:
+  %79 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i.i115 = shl i64 %n.0116.i, 3
+  %80 = getelementptr i8, ptr %2, i64 %79
+  %add.ptr.i.i.i116 = getelementptr i8, ptr %80, i64 %mul.i.i.i115
+  br label %buffer_at.exit.i117
+
+if.end.i.i.i128:
+  %81 = load ptr, ptr %add.ptr1.i.i.i111, align 8
+  %arrayidx.i.i.i129 = getelementptr ptr, ptr %81, i64 %n.0116.i
+  br label %buffer_at.exit.i117
+
+buffer_at.exit.i117:
+  %retval.0.in.i.i.i118 = phi ptr [ %add.ptr.i.i.i116, %if.then.i.i.i114 ], [ %arrayidx.i.i.i129, %if.end.i.i.i128 ]
+  %retval.0.i.i.i119 = load ptr, ptr %retval.0.in.i.i.i118, align 8
+  %82 = load i64, ptr @View_buffer, align 8
+  %add.ptr.i.i = getelementptr i8, ptr %retval.0.i.i.i119, i64 %82
+  %83 = load ptr, ptr %add.ptr.i.i, align 8
+  %84 = load i64, ptr @Buffer_requires_grad, align 8
+  %add.ptr10.i = getelementptr i8, ptr %83, i64 %84
+  %85 = load ptr, ptr %add.ptr10.i, align 8
+  %cmp11.i = icmp eq ptr %85, @_Py_TrueStruct
+  br i1 %cmp11.i, label %land.lhs.true.i122, label %lor.rhs.i120
+
+lor.rhs.i120:
+  %call12.i = tail call ptr @PyDict_GetItem(ptr %72, ptr nonnull %83) nounwind
+  %tobool.not.i121 = icmp eq ptr %call12.i, null
+  br i1 %tobool.not.i121, label %for.inc.i, label %land.lhs.true.i122
+
+land.lhs.true.i122:
+  %86 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i = getelementptr i8, ptr %invariant.gep.i, i64 %86
+  %87 = load ptr, ptr %gep.i, align 8
+  %call.i103.i = tail call i32 @PySet_Contains(ptr %87, ptr nonnull %83) nounwind
   %cmp.i104.i = icmp sgt i32 %call.i103.i, 0
-  br i1 %cmp.i104.i, label %for.inc.i, label %if.then16
+  br i1 %cmp.i104.i, label %for.inc.i, label %if.then25
 
 for.inc.i:
-  %call.i105.i = tail call i32 @PySet_Contains(ptr %10, ptr nonnull %22) nounwind
+  %call.i105.i = tail call i32 @PySet_Contains(ptr %71, ptr nonnull %83) nounwind
   %cmp.i106.i = icmp sgt i32 %call.i105.i, 0
-  %conv.i = zext i1 %cmp.i106.i to i64
-  %shl.i = shl nuw i64 %conv.i, %n.0116.i
+  %conv.i123 = zext i1 %cmp.i106.i to i64
+  %shl.i = shl nuw i64 %conv.i123, %n.0116.i
   %or.i = or i64 %shl.i, %active.0117.i
-  %inc.i = add nuw nsw i64 %n.0116.i, 1
-  %27 = load i64, ptr %ob_size.i.i, align 8
-  %cmp8.not.i = icmp slt i64 %inc.i, %27
-  br i1 %cmp8.not.i, label %for.body.i, label %for.end.i
+  %inc.i124 = add nuw nsw i64 %n.0116.i, 1
+  %88 = load i64, ptr %ob_size.i116.i, align 8
+  %cmp8.not.i = icmp slt i64 %inc.i124, %88
+  br i1 %cmp8.not.i, label %for.body.i112, label %for.end.i
 
 for.end.i:
-  %28 = load i64, ptr @BoundLaunch_disjoint, align 8
-  %add.ptr22.i = getelementptr i8, ptr %1, i64 %28
-  %29 = load ptr, ptr %add.ptr22.i, align 8
+  %89 = load i64, ptr @BoundLaunch_disjoint, align 8
+  %add.ptr22.i125 = getelementptr i8, ptr %retval.0.i, i64 %89
+  %90 = load ptr, ptr %add.ptr22.i125, align 8
   %cmp23.i = icmp eq i64 %or.i, 0
-  br i1 %cmp23.i, label %if.then16, label %lor.lhs.false25.i
+  br i1 %cmp23.i, label %if.then25, label %lor.lhs.false25.i
 
 lor.lhs.false25.i:
-  %cmp26.not.i = icmp eq ptr %29, @_Py_NoneStruct
-  br i1 %cmp26.not.i, label %cond.true.i, label %land.lhs.true28.i
+  %cmp26.not.i126 = icmp eq ptr %90, @_Py_NoneStruct
+  br i1 %cmp26.not.i126, label %cond.true.i, label %land.lhs.true28.i
 
 land.lhs.true28.i:
-  %30 = load i64, ptr @AnalysisCache__results, align 8
-  %add.ptr29.i = getelementptr i8, ptr %29, i64 %30
-  %31 = load ptr, ptr %add.ptr29.i, align 8
-  %call30.i = tail call ptr @PyDict_GetItem(ptr %31, ptr %3) nounwind
+  %91 = load i64, ptr @AnalysisCache__results, align 8
+  %add.ptr29.i = getelementptr i8, ptr %90, i64 %91
+  %92 = load ptr, ptr %add.ptr29.i, align 8
+  %call30.i = tail call ptr @PyDict_GetItem(ptr %92, ptr %3) nounwind
   %tobool31.not.i = icmp eq ptr %call30.i, null
-  br i1 %tobool31.not.i, label %if.then16, label %if.end33.i
+  br i1 %tobool31.not.i, label %if.then25, label %if.end33.i
 
 if.end33.i:
   %cmp34.i = icmp eq ptr %call30.i, @_Py_NoneStruct
@@ -1424,8 +1780,8 @@ if.end33.i:
 
 lor.rhs36.i:
   %ob_size.i107.i = getelementptr inbounds i8, ptr %call30.i, i64 16
-  %32 = load i64, ptr %ob_size.i107.i, align 8
-  %cmp38.i = icmp eq i64 %32, 0
+  %93 = load i64, ptr %ob_size.i107.i, align 8
+  %cmp38.i = icmp eq i64 %93, 0
   br i1 %cmp38.i, label %cond.true.i, label %cond.false.i
 
 cond.true.i:
@@ -1433,238 +1789,238 @@ cond.true.i:
   br label %cond.end.i
 
 cond.false.i:
-  %call45.i = tail call ptr (ptr, ...) @Py_BuildValue(ptr nonnull @.str.58, i64 %or.i, ptr nonnull %call30.i) nounwind
+  %call45.i = tail call ptr (ptr, ...) @Py_BuildValue(ptr nonnull @.str.65, i64 %or.i, ptr nonnull %call30.i) nounwind
   br label %cond.end.i
 
 cond.end.i:
-  %cond.i = phi ptr [ %call44.i, %cond.true.i ], [ %call45.i, %cond.false.i ]
-  %tobool46.not.i = icmp eq ptr %cond.i, null
+  %cond.i127 = phi ptr [ %call44.i, %cond.true.i ], [ %call45.i, %cond.false.i ]
+  %tobool46.not.i = icmp eq ptr %cond.i127, null
   br i1 %tobool46.not.i, label %if.then47.i, label %if.end48.i
 
 if.then47.i:
   tail call void @PyErr_Clear() nounwind
-  br label %if.then16
+  br label %if.then25
 
 if.end48.i:
-  %33 = load i64, ptr @BoundLaunch_autograd_cache, align 8
-  %add.ptr49.i = getelementptr i8, ptr %1, i64 %33
-  %34 = load ptr, ptr %add.ptr49.i, align 8
-  %call50.i = tail call ptr @PyDict_GetItem(ptr %34, ptr nonnull %cond.i) nounwind
-  tail call void @Py_DecRef(ptr nonnull %cond.i) nounwind
+  %94 = load i64, ptr @BoundLaunch_autograd_cache, align 8
+  %add.ptr49.i = getelementptr i8, ptr %retval.0.i, i64 %94
+  %95 = load ptr, ptr %add.ptr49.i, align 8
+  %call50.i = tail call ptr @PyDict_GetItem(ptr %95, ptr nonnull %cond.i127) nounwind
+  tail call void @Py_DecRef(ptr nonnull %cond.i127) nounwind
   %tobool51.not.i = icmp eq ptr %call50.i, null
-  br i1 %tobool51.not.i, label %if.then16, label %land.lhs.true52.i
+  br i1 %tobool51.not.i, label %if.then25, label %land.lhs.true52.i
 
 land.lhs.true52.i:
-  %35 = load i64, ptr @LaunchActivity_is_active, align 8
-  %add.ptr53.i = getelementptr i8, ptr %call50.i, i64 %35
-  %36 = load ptr, ptr %add.ptr53.i, align 8
-  %cmp54.i = icmp eq ptr %36, @_Py_TrueStruct
-  br i1 %cmp54.i, label %land.rhs.i, label %if.then16
+  %96 = load i64, ptr @LaunchActivity_is_active, align 8
+  %add.ptr53.i = getelementptr i8, ptr %call50.i, i64 %96
+  %97 = load ptr, ptr %add.ptr53.i, align 8
+  %cmp54.i = icmp eq ptr %97, @_Py_TrueStruct
+  br i1 %cmp54.i, label %land.rhs.i, label %if.then25
 
 land.rhs.i:
-  %37 = load i64, ptr @LaunchActivity_has_residuals, align 8
-  %add.ptr56.i = getelementptr i8, ptr %call50.i, i64 %37
-  %38 = load ptr, ptr %add.ptr56.i, align 8
-  %cmp57.i = icmp eq ptr %38, @_Py_FalseStruct
-  br i1 %cmp57.i, label %cond.end8, label %if.then16
+  %98 = load i64, ptr @LaunchActivity_has_residuals, align 8
+  %add.ptr56.i = getelementptr i8, ptr %call50.i, i64 %98
+  %99 = load ptr, ptr %add.ptr56.i, align 8
+  %cmp57.i = icmp eq ptr %99, @_Py_FalseStruct
+  br i1 %cmp57.i, label %cond.end17, label %if.then25
 
-cond.end8:
-  %39 = load i64, ptr @LaunchActivity_spans, align 8
-  %add.ptr6 = getelementptr i8, ptr %call50.i, i64 %39
-  %40 = load ptr, ptr %add.ptr6, align 8
-  %cmp10 = icmp eq ptr %40, @_Py_NoneStruct
-  br i1 %cmp10, label %if.then11, label %if.end14
+cond.end17:
+  %100 = load i64, ptr @LaunchActivity_spans, align 8
+  %add.ptr = getelementptr i8, ptr %call50.i, i64 %100
+  %101 = load ptr, ptr %add.ptr, align 8
+  %cmp19 = icmp eq ptr %101, @_Py_NoneStruct
+  br i1 %cmp19, label %if.then20, label %if.end23
 
-if.then11:
-  %41 = load i64, ptr @LaunchActivity__spans, align 8
-  %add.ptr12 = getelementptr i8, ptr %call50.i, i64 %41
-  %42 = load ptr, ptr %add.ptr12, align 8
-  %call13 = tail call ptr @PyDict_GetItem(ptr %42, ptr %3) nounwind
-  br label %if.end14
+if.then20:
+  %102 = load i64, ptr @LaunchActivity__spans, align 8
+  %add.ptr21 = getelementptr i8, ptr %call50.i, i64 %102
+  %103 = load ptr, ptr %add.ptr21, align 8
+  %call22 = tail call ptr @PyDict_GetItem(ptr %103, ptr %3) nounwind
+  br label %if.end23
 
-if.end14:
-  %spans.0 = phi ptr [ %call13, %if.then11 ], [ %40, %cond.end8 ]
-  %tobool15.not = icmp eq ptr %spans.0, null
-  br i1 %tobool15.not, label %if.then16, label %if.end18
+if.end23:
+  %spans.0 = phi ptr [ %call22, %if.then20 ], [ %101, %cond.end17 ]
+  %tobool24.not = icmp eq ptr %spans.0, null
+  br i1 %tobool24.not, label %if.then25, label %if.end27
 
-if.then16:
-  %call17 = tail call ptr @PyBool_FromLong(i64 0) nounwind
-  br label %cleanup41
+if.then25:
+  %call26 = tail call ptr @PyBool_FromLong(i64 0) nounwind
+  br label %cleanup51
 
-if.end18:
+if.end27:
   tail call void @Py_IncRef(ptr nonnull %spans.0) nounwind
   tail call void @Py_IncRef(ptr nonnull %call50.i) nounwind
-  %43 = load ptr, ptr @KernelLaunch, align 8
-  %call19 = tail call ptr @PyType_GenericAlloc(ptr %43, i64 0) nounwind
-  %tobool20.not = icmp eq ptr %call19, null
-  br i1 %tobool20.not, label %if.then32, label %if.then21
+  %104 = load ptr, ptr @KernelLaunch, align 8
+  %call28 = tail call ptr @PyType_GenericAlloc(ptr %104, i64 0) nounwind
+  %tobool29.not = icmp eq ptr %call28, null
+  br i1 %tobool29.not, label %if.then41, label %if.then30
 
-if.then21:
-  tail call void @PyObject_GC_UnTrack(ptr nonnull %call19) nounwind
-  %44 = load i64, ptr @KernelLaunch_program, align 8
-  %add.ptr22 = getelementptr i8, ptr %call19, i64 %44
-  %45 = load ptr, ptr %arguments, align 8
-  tail call fastcc void @replace(ptr %add.ptr22, ptr %45)
-  %46 = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr24 = getelementptr i8, ptr %call19, i64 %46
-  tail call fastcc void @replace(ptr %add.ptr24, ptr nonnull %1)
-  %47 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr25 = getelementptr i8, ptr %call19, i64 %47
-  tail call fastcc void @replace(ptr %add.ptr25, ptr nonnull %2)
-  %48 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr26 = getelementptr i8, ptr %call19, i64 %48
-  tail call fastcc void @replace(ptr %add.ptr26, ptr %3)
-  %49 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr27 = getelementptr i8, ptr %call19, i64 %49
-  tail call fastcc void @replace(ptr %add.ptr27, ptr nonnull @_Py_NoneStruct)
-  %50 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr.i77 = getelementptr i8, ptr %call19, i64 %50
-  %51 = load ptr, ptr %add.ptr.i77, align 8
-  %52 = load ptr, ptr @LaunchNode, align 8
-  %call.i = tail call ptr @PyType_GenericAlloc(ptr %52, i64 0) nounwind
-  %tobool.not.i78 = icmp eq ptr %call.i, null
-  br i1 %tobool.not.i78, label %if.then32.sink.split, label %land.lhs.true.i79
+if.then30:
+  tail call void @PyObject_GC_UnTrack(ptr nonnull %call28) nounwind
+  %105 = load i64, ptr @KernelLaunch_program, align 8
+  %add.ptr31 = getelementptr i8, ptr %call28, i64 %105
+  %106 = load ptr, ptr %arguments, align 8
+  tail call fastcc void @replace(ptr %add.ptr31, ptr %106)
+  %107 = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr33 = getelementptr i8, ptr %call28, i64 %107
+  tail call fastcc void @replace(ptr %add.ptr33, ptr nonnull %retval.0.i)
+  %108 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr34 = getelementptr i8, ptr %call28, i64 %108
+  tail call fastcc void @replace(ptr %add.ptr34, ptr nonnull %2)
+  %109 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr35 = getelementptr i8, ptr %call28, i64 %109
+  tail call fastcc void @replace(ptr %add.ptr35, ptr %3)
+  %110 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr36 = getelementptr i8, ptr %call28, i64 %110
+  tail call fastcc void @replace(ptr %add.ptr36, ptr nonnull @_Py_NoneStruct)
+  %111 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr.i130 = getelementptr i8, ptr %call28, i64 %111
+  %112 = load ptr, ptr %add.ptr.i130, align 8
+  %113 = load ptr, ptr @LaunchNode, align 8
+  %call.i131 = tail call ptr @PyType_GenericAlloc(ptr %113, i64 0) nounwind
+  %tobool.not.i132 = icmp eq ptr %call.i131, null
+  br i1 %tobool.not.i132, label %if.then41.sink.split, label %land.lhs.true.i133
 
-land.lhs.true.i79:
-  %call1.i = tail call ptr @PyTuple_New(i64 0) nounwind
-  %53 = load i64, ptr @LaunchNode_residuals, align 8
-  %add.ptr2.i80 = getelementptr i8, ptr %call.i, i64 %53
-  store ptr %call1.i, ptr %add.ptr2.i80, align 8
-  %tobool3.not.i = icmp eq ptr %call1.i, null
-  br i1 %tobool3.not.i, label %if.then32.sink.split, label %land.lhs.true4.i
+land.lhs.true.i133:
+  %call1.i134 = tail call ptr @PyTuple_New(i64 0) nounwind
+  %114 = load i64, ptr @LaunchNode_residuals, align 8
+  %add.ptr2.i135 = getelementptr i8, ptr %call.i131, i64 %114
+  store ptr %call1.i134, ptr %add.ptr2.i135, align 8
+  %tobool3.not.i = icmp eq ptr %call1.i134, null
+  br i1 %tobool3.not.i, label %if.then41.sink.split, label %land.lhs.true4.i
 
 land.lhs.true4.i:
-  %54 = load i64, ptr @tuple_items_offset, align 8
-  %55 = getelementptr i8, ptr %tape, i64 %54
-  %add.ptr5.i81 = getelementptr i8, ptr %55, i64 96
-  %56 = load ptr, ptr %add.ptr5.i81, align 8
-  %57 = load ptr, ptr @site_name, align 8
-  %call6.i = tail call ptr @PyObject_GetAttr(ptr %56, ptr %57) nounwind
-  %58 = load i64, ptr @LaunchNode_site, align 8
-  %add.ptr7.i = getelementptr i8, ptr %call.i, i64 %58
+  %115 = load i64, ptr @tuple_items_offset, align 8
+  %116 = getelementptr i8, ptr %tape, i64 %115
+  %add.ptr5.i136 = getelementptr i8, ptr %116, i64 96
+  %117 = load ptr, ptr %add.ptr5.i136, align 8
+  %118 = load ptr, ptr @site_name, align 8
+  %call6.i = tail call ptr @PyObject_GetAttr(ptr %117, ptr %118) nounwind
+  %119 = load i64, ptr @LaunchNode_site, align 8
+  %add.ptr7.i = getelementptr i8, ptr %call.i131, i64 %119
   store ptr %call6.i, ptr %add.ptr7.i, align 8
   %tobool8.not.i = icmp eq ptr %call6.i, null
-  br i1 %tobool8.not.i, label %if.then32.sink.split, label %land.rhs.i82
+  br i1 %tobool8.not.i, label %if.then41.sink.split, label %land.rhs.i137
 
-land.rhs.i82:
-  %59 = load i64, ptr @LaunchActivity_outputs, align 8
-  %add.ptr.i.i83 = getelementptr i8, ptr %call50.i, i64 %59
-  %60 = load ptr, ptr %add.ptr.i.i83, align 8
-  %61 = load i64, ptr @LaunchActivity_receivers, align 8
-  %add.ptr1.i.i = getelementptr i8, ptr %call50.i, i64 %61
-  %62 = load ptr, ptr %add.ptr1.i.i, align 8
+land.rhs.i137:
+  %120 = load i64, ptr @LaunchActivity_outputs, align 8
+  %add.ptr.i.i138 = getelementptr i8, ptr %call50.i, i64 %120
+  %121 = load ptr, ptr %add.ptr.i.i138, align 8
+  %122 = load i64, ptr @LaunchActivity_receivers, align 8
+  %add.ptr1.i.i139 = getelementptr i8, ptr %call50.i, i64 %122
+  %123 = load ptr, ptr %add.ptr1.i.i139, align 8
   call void @llvm.lifetime.start.p0(i64 496, ptr nonnull %killed.i.i) nounwind
-  %ob_size.i.i.i = getelementptr inbounds i8, ptr %60, i64 16
+  %ob_size.i.i.i = getelementptr inbounds i8, ptr %121, i64 16
   %invariant.gep.i.i = getelementptr i8, ptr %tape, i64 16
-  %63 = load i64, ptr %ob_size.i.i.i, align 8
-  %cmp.not93.i.i = icmp sgt i64 %63, 0
+  %124 = load i64, ptr %ob_size.i.i.i, align 8
+  %cmp.not93.i.i = icmp sgt i64 %124, 0
   br i1 %cmp.not93.i.i, label %for.body.lr.ph.i.i, label %for.cond8.preheader.i.i
 
 for.body.lr.ph.i.i:
-  %ob_type.i.i.i.i = getelementptr inbounds i8, ptr %51, i64 8
-  %add.ptr1.i.i.i.i = getelementptr i8, ptr %51, i64 24
+  %ob_type.i.i.i.i = getelementptr inbounds i8, ptr %112, i64 8
+  %add.ptr1.i.i.i.i = getelementptr i8, ptr %112, i64 24
   br label %for.body.i.i
 
 for.cond.i.i:
   %inc.i.i = add nuw nsw i64 %n.094.i.i, 1
-  %64 = load i64, ptr %ob_size.i.i.i, align 8
-  %cmp.not.i.i = icmp slt i64 %inc.i.i, %64
-  br i1 %cmp.not.i.i, label %for.body.i.i, label %for.cond8.preheader.i.i
+  %125 = load i64, ptr %ob_size.i.i.i, align 8
+  %cmp.not.i.i160 = icmp slt i64 %inc.i.i, %125
+  br i1 %cmp.not.i.i160, label %for.body.i.i, label %for.cond8.preheader.i.i
 
 for.cond8.preheader.i.i:
-  %ob_size.i73.i.i = getelementptr inbounds i8, ptr %62, i64 16
+  %ob_size.i73.i.i = getelementptr inbounds i8, ptr %123, i64 16
   %invariant.gep95.i.i = getelementptr i8, ptr %tape, i64 8
-  %65 = load i64, ptr %ob_size.i73.i.i, align 8
-  %cmp10.not99.i.i = icmp sgt i64 %65, 0
+  %126 = load i64, ptr %ob_size.i73.i.i, align 8
+  %cmp10.not99.i.i = icmp sgt i64 %126, 0
   br i1 %cmp10.not99.i.i, label %for.body12.lr.ph.i.i, label %for.end31.i.i
 
 for.body12.lr.ph.i.i:
-  %ob_type.i.i74.i.i = getelementptr inbounds i8, ptr %51, i64 8
-  %add.ptr1.i.i83.i.i = getelementptr i8, ptr %51, i64 24
+  %ob_type.i.i74.i.i = getelementptr inbounds i8, ptr %112, i64 8
+  %add.ptr1.i.i83.i.i = getelementptr i8, ptr %112, i64 24
   br label %for.body12.i.i
 
 for.body.i.i:
   %n.094.i.i = phi i64 [ 0, %for.body.lr.ph.i.i ], [ %inc.i.i, %for.cond.i.i ]
-  %66 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i.i = getelementptr i8, ptr %invariant.gep.i.i, i64 %66
-  %67 = load ptr, ptr %gep.i.i, align 8
-  %call3.i.i = tail call fastcc i64 @integer(ptr nonnull %60, i64 %n.094.i.i)
-  %68 = load ptr, ptr %ob_type.i.i.i.i, align 8
-  %cmp.not.i.i.i.i = icmp eq ptr %68, @PyList_Type
+  %127 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i.i = getelementptr i8, ptr %invariant.gep.i.i, i64 %127
+  %128 = load ptr, ptr %gep.i.i, align 8
+  %call3.i.i = tail call fastcc i64 @integer(ptr nonnull %121, i64 %n.094.i.i)
+  %129 = load ptr, ptr %ob_type.i.i.i.i, align 8
+  %cmp.not.i.i.i.i = icmp eq ptr %129, @PyList_Type
   br i1 %cmp.not.i.i.i.i, label %if.end.i.i.i.i, label %if.then.i.i.i.i
 
 if.then.i.i.i.i:
-  %69 = load i64, ptr @tuple_items_offset, align 8
+  %130 = load i64, ptr @tuple_items_offset, align 8
   %mul.i.i.i.i = shl i64 %call3.i.i, 3
-  %70 = getelementptr i8, ptr %51, i64 %69
-  %add.ptr.i.i.i.i = getelementptr i8, ptr %70, i64 %mul.i.i.i.i
+  %131 = getelementptr i8, ptr %112, i64 %130
+  %add.ptr.i.i.i.i = getelementptr i8, ptr %131, i64 %mul.i.i.i.i
   br label %buffer_at.exit.i.i
 
 if.end.i.i.i.i:
-  %71 = load ptr, ptr %add.ptr1.i.i.i.i, align 8
-  %arrayidx.i.i.i.i = getelementptr ptr, ptr %71, i64 %call3.i.i
+  %132 = load ptr, ptr %add.ptr1.i.i.i.i, align 8
+  %arrayidx.i.i.i.i = getelementptr ptr, ptr %132, i64 %call3.i.i
   br label %buffer_at.exit.i.i
 
 buffer_at.exit.i.i:
   %retval.0.in.i.i.i.i = phi ptr [ %add.ptr.i.i.i.i, %if.then.i.i.i.i ], [ %arrayidx.i.i.i.i, %if.end.i.i.i.i ]
   %retval.0.i.i.i.i = load ptr, ptr %retval.0.in.i.i.i.i, align 8
-  %72 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i.i.i93 = getelementptr i8, ptr %retval.0.i.i.i.i, i64 %72
-  %73 = load ptr, ptr %add.ptr.i.i.i93, align 8
-  %call5.i.i = tail call i32 @PySet_Add(ptr %67, ptr %73) nounwind
+  %133 = load i64, ptr @View_buffer, align 8
+  %add.ptr.i.i.i159 = getelementptr i8, ptr %retval.0.i.i.i.i, i64 %133
+  %134 = load ptr, ptr %add.ptr.i.i.i159, align 8
+  %call5.i.i = tail call i32 @PySet_Add(ptr %128, ptr %134) nounwind
   %cmp6.not.i.i = icmp eq i32 %call5.i.i, 0
   br i1 %cmp6.not.i.i, label %for.cond.i.i, label %land.end.thread84.i
 
 for.body12.i.i:
   %count.0101.i.i = phi i64 [ 0, %for.body12.lr.ph.i.i ], [ %count.288.i.i, %for.inc27.i.i ]
   %n7.0100.i.i = phi i64 [ 0, %for.body12.lr.ph.i.i ], [ %inc28.i.i, %for.inc27.i.i ]
-  %call13.i.i = tail call fastcc i64 @integer(ptr nonnull %62, i64 %n7.0100.i.i)
-  %74 = load ptr, ptr %ob_type.i.i74.i.i, align 8
-  %cmp.not.i.i75.i.i = icmp eq ptr %74, @PyList_Type
+  %call13.i.i = tail call fastcc i64 @integer(ptr nonnull %123, i64 %n7.0100.i.i)
+  %135 = load ptr, ptr %ob_type.i.i74.i.i, align 8
+  %cmp.not.i.i75.i.i = icmp eq ptr %135, @PyList_Type
   br i1 %cmp.not.i.i75.i.i, label %if.end.i.i82.i.i, label %if.then.i.i76.i.i
 
 if.then.i.i76.i.i:
-  %75 = load i64, ptr @tuple_items_offset, align 8
+  %136 = load i64, ptr @tuple_items_offset, align 8
   %mul.i.i77.i.i = shl i64 %call13.i.i, 3
-  %76 = getelementptr i8, ptr %51, i64 %75
-  %add.ptr.i.i78.i.i = getelementptr i8, ptr %76, i64 %mul.i.i77.i.i
+  %137 = getelementptr i8, ptr %112, i64 %136
+  %add.ptr.i.i78.i.i = getelementptr i8, ptr %137, i64 %mul.i.i77.i.i
   br label %buffer_at.exit85.i.i
 
 if.end.i.i82.i.i:
-  %77 = load ptr, ptr %add.ptr1.i.i83.i.i, align 8
-  %arrayidx.i.i84.i.i = getelementptr ptr, ptr %77, i64 %call13.i.i
+  %138 = load ptr, ptr %add.ptr1.i.i83.i.i, align 8
+  %arrayidx.i.i84.i.i = getelementptr ptr, ptr %138, i64 %call13.i.i
   %.pre.i.i = load i64, ptr @tuple_items_offset, align 8
   br label %buffer_at.exit85.i.i
 
 buffer_at.exit85.i.i:
-  %78 = phi i64 [ %75, %if.then.i.i76.i.i ], [ %.pre.i.i, %if.end.i.i82.i.i ]
+  %139 = phi i64 [ %136, %if.then.i.i76.i.i ], [ %.pre.i.i, %if.end.i.i82.i.i ]
   %retval.0.in.i.i79.i.i = phi ptr [ %add.ptr.i.i78.i.i, %if.then.i.i76.i.i ], [ %arrayidx.i.i84.i.i, %if.end.i.i82.i.i ]
   %retval.0.i.i80.i.i = load ptr, ptr %retval.0.in.i.i79.i.i, align 8
-  %79 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i81.i.i = getelementptr i8, ptr %retval.0.i.i80.i.i, i64 %79
-  %80 = load ptr, ptr %add.ptr.i81.i.i, align 8
-  %gep96.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %78
-  %81 = load ptr, ptr %gep96.i.i, align 8
-  %call.i.i.i = tail call i32 @PySet_Contains(ptr %81, ptr %80) nounwind
+  %140 = load i64, ptr @View_buffer, align 8
+  %add.ptr.i81.i.i = getelementptr i8, ptr %retval.0.i.i80.i.i, i64 %140
+  %141 = load ptr, ptr %add.ptr.i81.i.i, align 8
+  %gep96.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %139
+  %142 = load ptr, ptr %gep96.i.i, align 8
+  %call.i.i.i = tail call i32 @PySet_Contains(ptr %142, ptr %141) nounwind
   %cmp.i.i.i = icmp sgt i32 %call.i.i.i, 0
   br i1 %cmp.i.i.i, label %for.inc27.i.i, label %cleanup25.i.i
 
 cleanup25.i.i:
-  %82 = load i64, ptr @tuple_items_offset, align 8
-  %gep98.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %82
-  %83 = load ptr, ptr %gep98.i.i, align 8
+  %143 = load i64, ptr @tuple_items_offset, align 8
+  %gep98.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %143
+  %144 = load ptr, ptr %gep98.i.i, align 8
   %inc20.i.i = add i64 %count.0101.i.i, 1
   %arrayidx.i.i = getelementptr [62 x ptr], ptr %killed.i.i, i64 0, i64 %count.0101.i.i
-  store ptr %80, ptr %arrayidx.i.i, align 8
-  %call21.i.i = tail call i32 @PySet_Add(ptr %83, ptr %80) nounwind
+  store ptr %141, ptr %arrayidx.i.i, align 8
+  %call21.i.i = tail call i32 @PySet_Add(ptr %144, ptr %141) nounwind
   %cmp22.not.i.i = icmp eq i32 %call21.i.i, 0
   br i1 %cmp22.not.i.i, label %for.inc27.i.i, label %land.end.thread84.i
 
 for.inc27.i.i:
   %count.288.i.i = phi i64 [ %inc20.i.i, %cleanup25.i.i ], [ %count.0101.i.i, %buffer_at.exit85.i.i ]
   %inc28.i.i = add nuw nsw i64 %n7.0100.i.i, 1
-  %84 = load i64, ptr %ob_size.i73.i.i, align 8
-  %cmp10.not.i.i = icmp slt i64 %inc28.i.i, %84
+  %145 = load i64, ptr %ob_size.i73.i.i, align 8
+  %cmp10.not.i.i = icmp slt i64 %inc28.i.i, %145
   br i1 %cmp10.not.i.i, label %for.body12.i.i, label %for.end31.i.i
 
 for.end31.i.i:
@@ -1672,132 +2028,132 @@ for.end31.i.i:
   %call32.i.i = tail call ptr @PyTuple_New(i64 %count.0.lcssa.i.i) nounwind
   %tobool.i.i = icmp ne ptr %call32.i.i, null
   %cmp35102.i.i = icmp sgt i64 %count.0.lcssa.i.i, 0
-  %85 = select i1 %tobool.i.i, i1 %cmp35102.i.i, i1 false
-  br i1 %85, label %for.body37.i.i, label %land.end.i
+  %146 = select i1 %tobool.i.i, i1 %cmp35102.i.i, i1 false
+  br i1 %146, label %for.body37.i.i, label %land.end.i
 
 for.body37.i.i:
   %n33.0103.i.i = phi i64 [ %inc42.i.i, %for.body37.i.i ], [ 0, %for.end31.i.i ]
   %arrayidx38.i.i = getelementptr [62 x ptr], ptr %killed.i.i, i64 0, i64 %n33.0103.i.i
-  %86 = load ptr, ptr %arrayidx38.i.i, align 8
-  tail call void @Py_IncRef(ptr %86) nounwind
-  %call40.i.i = tail call i32 @PyTuple_SetItem(ptr nonnull %call32.i.i, i64 %n33.0103.i.i, ptr %86) nounwind
+  %147 = load ptr, ptr %arrayidx38.i.i, align 8
+  tail call void @Py_IncRef(ptr %147) nounwind
+  %call40.i.i = tail call i32 @PyTuple_SetItem(ptr nonnull %call32.i.i, i64 %n33.0103.i.i, ptr %147) nounwind
   %inc42.i.i = add nuw nsw i64 %n33.0103.i.i, 1
-  %exitcond.not.i = icmp eq i64 %inc42.i.i, %count.0.lcssa.i.i
-  br i1 %exitcond.not.i, label %land.end.i, label %for.body37.i.i
+  %exitcond.not.i158 = icmp eq i64 %inc42.i.i, %count.0.lcssa.i.i
+  br i1 %exitcond.not.i158, label %land.end.i, label %for.body37.i.i
 
 land.end.thread84.i:
   call void @llvm.lifetime.end.p0(i64 496, ptr nonnull %killed.i.i) nounwind
-  %87 = load i64, ptr @LaunchNode_killed, align 8
-  %add.ptr1086.i = getelementptr i8, ptr %call.i, i64 %87
+  %148 = load i64, ptr @LaunchNode_killed, align 8
+  %add.ptr1086.i = getelementptr i8, ptr %call.i131, i64 %148
   store ptr null, ptr %add.ptr1086.i, align 8
-  br label %if.then32.sink.split
+  br label %if.then41.sink.split
 
 land.end.i:
   call void @llvm.lifetime.end.p0(i64 496, ptr nonnull %killed.i.i) nounwind
-  %88 = load i64, ptr @LaunchNode_killed, align 8
-  %add.ptr10.i84 = getelementptr i8, ptr %call.i, i64 %88
-  store ptr %call32.i.i, ptr %add.ptr10.i84, align 8
+  %149 = load i64, ptr @LaunchNode_killed, align 8
+  %add.ptr10.i140 = getelementptr i8, ptr %call.i131, i64 %149
+  store ptr %call32.i.i, ptr %add.ptr10.i140, align 8
   %tobool11.not.i = icmp eq ptr %call32.i.i, null
-  br i1 %tobool11.not.i, label %if.then32.sink.split, label %if.end.i
+  br i1 %tobool11.not.i, label %if.then41.sink.split, label %if.end.i141
 
-if.end.i:
-  %89 = load i64, ptr @LaunchNode_launch, align 8
-  %add.ptr12.i = getelementptr i8, ptr %call.i, i64 %89
-  tail call fastcc void @replace(ptr %add.ptr12.i, ptr nonnull %call19)
-  %90 = load i64, ptr @LaunchNode_actual, align 8
-  %add.ptr13.i = getelementptr i8, ptr %call.i, i64 %90
-  tail call fastcc void @replace(ptr %add.ptr13.i, ptr nonnull %call19)
-  %91 = load i64, ptr @LaunchNode_activity, align 8
-  %add.ptr14.i = getelementptr i8, ptr %call.i, i64 %91
+if.end.i141:
+  %150 = load i64, ptr @LaunchNode_launch, align 8
+  %add.ptr12.i = getelementptr i8, ptr %call.i131, i64 %150
+  tail call fastcc void @replace(ptr %add.ptr12.i, ptr nonnull %call28)
+  %151 = load i64, ptr @LaunchNode_actual, align 8
+  %add.ptr13.i = getelementptr i8, ptr %call.i131, i64 %151
+  tail call fastcc void @replace(ptr %add.ptr13.i, ptr nonnull %call28)
+  %152 = load i64, ptr @LaunchNode_activity, align 8
+  %add.ptr14.i = getelementptr i8, ptr %call.i131, i64 %152
   tail call fastcc void @replace(ptr %add.ptr14.i, ptr nonnull %call50.i)
-  tail call void @PyObject_GC_UnTrack(ptr nonnull %call.i) nounwind
-  %92 = load i64, ptr @tuple_items_offset, align 8
-  %add.ptr16.i = getelementptr i8, ptr %tape, i64 %92
-  %93 = load ptr, ptr %add.ptr16.i, align 8
-  %call17.i = tail call i32 @PyList_Append(ptr %93, ptr nonnull %call.i) nounwind
-  %cmp.i85 = icmp eq i32 %call17.i, 0
-  tail call void @Py_DecRef(ptr nonnull %call.i) nounwind
-  %ob_size.i.i86 = getelementptr inbounds i8, ptr %spans.0, i64 16
-  %invariant.gep.i87 = getelementptr i8, ptr %tape, i64 56
+  tail call void @PyObject_GC_UnTrack(ptr nonnull %call.i131) nounwind
+  %153 = load i64, ptr @tuple_items_offset, align 8
+  %add.ptr16.i142 = getelementptr i8, ptr %tape, i64 %153
+  %154 = load ptr, ptr %add.ptr16.i142, align 8
+  %call17.i = tail call i32 @PyList_Append(ptr %154, ptr nonnull %call.i131) nounwind
+  %cmp.i143 = icmp eq i32 %call17.i, 0
+  tail call void @Py_DecRef(ptr nonnull %call.i131) nounwind
+  %ob_size.i.i144 = getelementptr inbounds i8, ptr %spans.0, i64 16
+  %invariant.gep.i145 = getelementptr i8, ptr %tape, i64 56
   %invariant.gep89.i = getelementptr i8, ptr %tape, i64 72
   %invariant.gep91.i = getelementptr i8, ptr %tape, i64 64
-  br i1 %cmp.i85, label %land.rhs20.lr.ph.i, label %if.then32
+  br i1 %cmp.i143, label %land.rhs20.lr.ph.i, label %if.then41
 
 land.rhs20.lr.ph.i:
-  %ob_type.i.i = getelementptr inbounds i8, ptr %spans.0, i64 8
+  %ob_type.i.i146 = getelementptr inbounds i8, ptr %spans.0, i64 8
   %add.ptr1.i64.i = getelementptr i8, ptr %spans.0, i64 24
-  %ob_type.i66.i = getelementptr inbounds i8, ptr %51, i64 8
-  %add.ptr1.i74.i = getelementptr i8, ptr %51, i64 24
-  %94 = load i64, ptr %ob_size.i.i86, align 8
-  %cmp22.not.i140 = icmp sgt i64 %94, 0
-  br i1 %cmp22.not.i140, label %for.body.i88, label %land.rhs
+  %ob_type.i66.i = getelementptr inbounds i8, ptr %112, i64 8
+  %add.ptr1.i74.i = getelementptr i8, ptr %112, i64 24
+  %155 = load i64, ptr %ob_size.i.i144, align 8
+  %cmp22.not.i224 = icmp sgt i64 %155, 0
+  br i1 %cmp22.not.i224, label %for.body.i147, label %land.rhs
 
-for.body.i88:
-  %n.093.i141 = phi i64 [ %n.093.be.i, %land.rhs20.backedge.i ], [ 0, %land.rhs20.lr.ph.i ]
-  %95 = load ptr, ptr %ob_type.i.i, align 8
-  %cmp.not.i62.i = icmp eq ptr %95, @PyList_Type
-  br i1 %cmp.not.i62.i, label %if.end.i.i, label %if.then.i.i
+for.body.i147:
+  %n.093.i225 = phi i64 [ %n.093.be.i, %land.rhs20.backedge.i ], [ 0, %land.rhs20.lr.ph.i ]
+  %156 = load ptr, ptr %ob_type.i.i146, align 8
+  %cmp.not.i62.i = icmp eq ptr %156, @PyList_Type
+  br i1 %cmp.not.i62.i, label %if.end.i.i157, label %if.then.i.i148
 
-if.then.i.i:
-  %96 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i = shl i64 %n.093.i141, 3
-  %97 = getelementptr i8, ptr %spans.0, i64 %96
-  %add.ptr.i63.i = getelementptr i8, ptr %97, i64 %mul.i.i
-  br label %item.exit.i
+if.then.i.i148:
+  %157 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i149 = shl i64 %n.093.i225, 3
+  %158 = getelementptr i8, ptr %spans.0, i64 %157
+  %add.ptr.i63.i = getelementptr i8, ptr %158, i64 %mul.i.i149
+  br label %item.exit.i150
 
-if.end.i.i:
-  %98 = load ptr, ptr %add.ptr1.i64.i, align 8
-  %arrayidx.i65.i = getelementptr ptr, ptr %98, i64 %n.093.i141
-  br label %item.exit.i
+if.end.i.i157:
+  %159 = load ptr, ptr %add.ptr1.i64.i, align 8
+  %arrayidx.i65.i = getelementptr ptr, ptr %159, i64 %n.093.i225
+  br label %item.exit.i150
 
-item.exit.i:
-  %retval.0.in.i.i = phi ptr [ %add.ptr.i63.i, %if.then.i.i ], [ %arrayidx.i65.i, %if.end.i.i ]
-  %retval.0.i.i = load ptr, ptr %retval.0.in.i.i, align 8
-  %call25.i = tail call fastcc i64 @integer(ptr %retval.0.i.i, i64 0)
-  %99 = load ptr, ptr %ob_type.i66.i, align 8
-  %cmp.not.i67.i = icmp eq ptr %99, @PyList_Type
+item.exit.i150:
+  %retval.0.in.i.i151 = phi ptr [ %add.ptr.i63.i, %if.then.i.i148 ], [ %arrayidx.i65.i, %if.end.i.i157 ]
+  %retval.0.i.i152 = load ptr, ptr %retval.0.in.i.i151, align 8
+  %call25.i = tail call fastcc i64 @integer(ptr %retval.0.i.i152, i64 0)
+  %160 = load ptr, ptr %ob_type.i66.i, align 8
+  %cmp.not.i67.i = icmp eq ptr %160, @PyList_Type
   br i1 %cmp.not.i67.i, label %if.end.i73.i, label %if.then.i68.i
 
 if.then.i68.i:
-  %100 = load i64, ptr @tuple_items_offset, align 8
+  %161 = load i64, ptr @tuple_items_offset, align 8
   %mul.i69.i = shl i64 %call25.i, 3
-  %101 = getelementptr i8, ptr %51, i64 %100
-  %add.ptr.i70.i = getelementptr i8, ptr %101, i64 %mul.i69.i
+  %162 = getelementptr i8, ptr %112, i64 %161
+  %add.ptr.i70.i = getelementptr i8, ptr %162, i64 %mul.i69.i
   br label %item.exit76.i
 
 if.end.i73.i:
-  %102 = load ptr, ptr %add.ptr1.i74.i, align 8
-  %arrayidx.i75.i = getelementptr ptr, ptr %102, i64 %call25.i
+  %163 = load ptr, ptr %add.ptr1.i74.i, align 8
+  %arrayidx.i75.i = getelementptr ptr, ptr %163, i64 %call25.i
   br label %item.exit76.i
 
 item.exit76.i:
   %retval.0.in.i71.i = phi ptr [ %add.ptr.i70.i, %if.then.i68.i ], [ %arrayidx.i75.i, %if.end.i73.i ]
   %retval.0.i72.i = load ptr, ptr %retval.0.in.i71.i, align 8
-  %103 = load i64, ptr @View_offset, align 8
-  %add.ptr27.i = getelementptr i8, ptr %retval.0.i72.i, i64 %103
-  %104 = load ptr, ptr %add.ptr27.i, align 8
-  %call28.i = tail call i64 @PyLong_AsLongLong(ptr %104) nounwind
-  %105 = load i64, ptr @View_buffer, align 8
-  %add.ptr29.i89 = getelementptr i8, ptr %retval.0.i72.i, i64 %105
-  %106 = load ptr, ptr %add.ptr29.i89, align 8
-  %call30.i90 = tail call fastcc i64 @integer(ptr %retval.0.i.i, i64 1)
-  %add31.i = add i64 %call30.i90, %call28.i
-  %call32.i = tail call fastcc i64 @integer(ptr %retval.0.i.i, i64 2)
+  %164 = load i64, ptr @View_offset, align 8
+  %add.ptr27.i = getelementptr i8, ptr %retval.0.i72.i, i64 %164
+  %165 = load ptr, ptr %add.ptr27.i, align 8
+  %call28.i = tail call i64 @PyLong_AsLongLong(ptr %165) nounwind
+  %166 = load i64, ptr @View_buffer, align 8
+  %add.ptr29.i153 = getelementptr i8, ptr %retval.0.i72.i, i64 %166
+  %167 = load ptr, ptr %add.ptr29.i153, align 8
+  %call30.i154 = tail call fastcc i64 @integer(ptr %retval.0.i.i152, i64 1)
+  %add31.i = add i64 %call30.i154, %call28.i
+  %call32.i = tail call fastcc i64 @integer(ptr %retval.0.i.i152, i64 2)
   %add33.i = add i64 %call32.i, %call28.i
-  %107 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i91 = getelementptr i8, ptr %invariant.gep.i87, i64 %107
-  %108 = load ptr, ptr %gep.i91, align 8
-  %call.i.i92 = tail call ptr @PyDict_GetItem(ptr %108, ptr %106) nounwind
-  %tobool.i78.i = icmp eq ptr %call.i.i92, null
+  %168 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i155 = getelementptr i8, ptr %invariant.gep.i145, i64 %168
+  %169 = load ptr, ptr %gep.i155, align 8
+  %call.i.i156 = tail call ptr @PyDict_GetItem(ptr %169, ptr %167) nounwind
+  %tobool.i78.i = icmp eq ptr %call.i.i156, null
   br i1 %tobool.i78.i, label %cond.end16.thread.i.i, label %land.lhs.true.i.i
 
 land.lhs.true.i.i:
-  %call1.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i92, i64 0)
-  %call4.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i92, i64 1)
+  %call1.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i156, i64 0)
+  %call4.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i156, i64 1)
   %cmp.not.i79.i = icmp sle i64 %call1.i.i, %add31.i
   %cmp10.not.i80.i = icmp sge i64 %call4.i.i, %add33.i
   %or.cond109.not134.i.i = select i1 %cmp.not.i79.i, i1 %cmp10.not.i80.i, i1 false
-  %cmp11.i.i = icmp eq i64 %call30.i90, %call32.i
+  %cmp11.i.i = icmp eq i64 %call30.i154, %call32.i
   %or.cond110.i.i = select i1 %or.cond109.not134.i.i, i1 true, i1 %cmp11.i.i
   br i1 %or.cond110.i.i, label %land.rhs20.backedge.i, label %if.end.i81.i
 
@@ -1822,56 +2178,56 @@ cond.end23.i.i:
   %tobool26.i.i = icmp ne ptr %call18127.i.i, null
   %tobool28.i.i = icmp ne ptr %call25.i.i, null
   %or.cond.i.i = select i1 %tobool26.i.i, i1 %tobool28.i.i, i1 false
-  br i1 %or.cond.i.i, label %cond.end32.i.i, label %if.then32.critedge
+  br i1 %or.cond.i.i, label %cond.end32.i.i, label %if.then41.critedge
 
 cond.end32.i.i:
   %call30.i.i = tail call ptr (i64, ...) @PyTuple_Pack(i64 2, ptr nonnull %call18127.i.i, ptr nonnull %call25.i.i) nounwind
   %tobool34.not.i.i = icmp eq ptr %call30.i.i, null
-  br i1 %tobool34.not.i.i, label %if.then32.critedge, label %land.lhs.true35.i.i
+  br i1 %tobool34.not.i.i, label %if.then41.critedge, label %land.lhs.true35.i.i
 
 land.lhs.true35.i.i:
   br i1 %tobool.i78.i, label %cond.false40.i.i, label %cond.true37.i.i
 
 cond.true37.i.i:
-  %call38.i.i = tail call ptr @PyDict_GetItem(ptr %108, ptr %106) nounwind
-  %cmp39.i.i = icmp eq ptr %call38.i.i, %call.i.i92
+  %call38.i.i = tail call ptr @PyDict_GetItem(ptr %169, ptr %167) nounwind
+  %cmp39.i.i = icmp eq ptr %call38.i.i, %call.i.i156
   br i1 %cmp39.i.i, label %if.then44.thread.i.i, label %if.then57.i.i
 
 if.then44.thread.i.i:
-  %call45131.i.i = tail call i32 @PyDict_SetItem(ptr %108, ptr %106, ptr nonnull %call30.i.i) nounwind
+  %call45131.i.i = tail call i32 @PyDict_SetItem(ptr %169, ptr %167, ptr nonnull %call30.i.i) nounwind
   %cmp46132.i.i = icmp eq i32 %call45131.i.i, 0
   br label %if.end64.i.i
 
 cond.false40.i.i:
-  %109 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr41.i.i = getelementptr i8, ptr %106, i64 %109
-  %110 = load ptr, ptr %add.ptr41.i.i, align 8
-  %call42.i.i = tail call i32 @PyObject_IsTrue(ptr %110) nounwind
+  %170 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr41.i.i = getelementptr i8, ptr %167, i64 %170
+  %171 = load ptr, ptr %add.ptr41.i.i, align 8
+  %call42.i.i = tail call i32 @PyObject_IsTrue(ptr %171) nounwind
   %tobool43.not.i.i = icmp eq i32 %call42.i.i, 0
   br i1 %tobool43.not.i.i, label %if.then44.i.i, label %if.then57.i.i
 
 if.then44.i.i:
-  %call45.i.i = tail call i32 @PyDict_SetItem(ptr %108, ptr nonnull %106, ptr nonnull %call30.i.i) nounwind
+  %call45.i.i = tail call i32 @PyDict_SetItem(ptr %169, ptr nonnull %167, ptr nonnull %call30.i.i) nounwind
   %cmp46.i.i = icmp eq i32 %call45.i.i, 0
-  br i1 %cmp46.i.i, label %if.then51.i.i, label %if.then32.critedge
+  br i1 %cmp46.i.i, label %if.then51.i.i, label %if.then41.critedge
 
 if.then51.i.i:
-  %111 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr52.i.i = getelementptr i8, ptr %106, i64 %111
-  %112 = load i64, ptr @tuple_items_offset, align 8
-  %gep92.i = getelementptr i8, ptr %invariant.gep91.i, i64 %112
-  %113 = load ptr, ptr %gep92.i, align 8
-  tail call fastcc void @replace(ptr %add.ptr52.i.i, ptr %113)
+  %172 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr52.i.i = getelementptr i8, ptr %167, i64 %172
+  %173 = load i64, ptr @tuple_items_offset, align 8
+  %gep92.i = getelementptr i8, ptr %invariant.gep91.i, i64 %173
+  %174 = load ptr, ptr %gep92.i, align 8
+  tail call fastcc void @replace(ptr %add.ptr52.i.i, ptr %174)
   tail call void @Py_DecRef(ptr nonnull %call18127.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call25.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call30.i.i) nounwind
   br label %land.rhs20.backedge.i
 
 if.then57.i.i:
-  %114 = load i64, ptr @tuple_items_offset, align 8
-  %gep90.i = getelementptr i8, ptr %invariant.gep89.i, i64 %114
-  %115 = load ptr, ptr %gep90.i, align 8
-  %call60.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %115, ptr %106, ptr nonnull %call18127.i.i, ptr nonnull %call25.i.i, ptr null) nounwind
+  %175 = load i64, ptr @tuple_items_offset, align 8
+  %gep90.i = getelementptr i8, ptr %invariant.gep89.i, i64 %175
+  %176 = load ptr, ptr %gep90.i, align 8
+  %call60.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %176, ptr %167, ptr nonnull %call18127.i.i, ptr nonnull %call25.i.i, ptr null) nounwind
   %call61.i.i = tail call fastcc zeroext i1 @succeeded(ptr %call60.i.i)
   br label %if.end64.i.i
 
@@ -1880,284 +2236,275 @@ if.end64.i.i:
   tail call void @Py_DecRef(ptr nonnull %call18127.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call25.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call30.i.i) nounwind
-  br i1 %ok.0.in.i.i, label %land.rhs20.backedge.i, label %if.then32
+  br i1 %ok.0.in.i.i, label %land.rhs20.backedge.i, label %if.then41
 
 land.rhs20.backedge.i:
-  %n.093.be.i = add nuw nsw i64 %n.093.i141, 1
-  %116 = load i64, ptr %ob_size.i.i86, align 8
-  %cmp22.not.i = icmp slt i64 %n.093.be.i, %116
-  br i1 %cmp22.not.i, label %for.body.i88, label %land.rhs
+  %n.093.be.i = add nuw nsw i64 %n.093.i225, 1
+  %177 = load i64, ptr %ob_size.i.i144, align 8
+  %cmp22.not.i = icmp slt i64 %n.093.be.i, %177
+  br i1 %cmp22.not.i, label %for.body.i147, label %land.rhs
 
 land.rhs:
-  %117 = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr.i.i94 = getelementptr i8, ptr %call19, i64 %117
-  %118 = load ptr, ptr %add.ptr.i.i94, align 8
-  %119 = load i64, ptr @BoundLaunch_written, align 8
-  %add.ptr1.i.i95 = getelementptr i8, ptr %118, i64 %119
-  %120 = load ptr, ptr %add.ptr1.i.i95, align 8
-  %ob_size.i.i.i96 = getelementptr inbounds i8, ptr %120, i64 16
+  %178 = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr.i.i161 = getelementptr i8, ptr %call28, i64 %178
+  %179 = load ptr, ptr %add.ptr.i.i161, align 8
+  %180 = load i64, ptr @BoundLaunch_written, align 8
+  %add.ptr1.i.i162 = getelementptr i8, ptr %179, i64 %180
+  %181 = load ptr, ptr %add.ptr1.i.i162, align 8
+  %ob_size.i.i.i163 = getelementptr inbounds i8, ptr %181, i64 16
   %invariant.gep111.i.i = getelementptr i8, ptr %tape, i64 80
-  %121 = load i64, ptr %ob_size.i.i.i96, align 8
-  %cmp.not113.i.i = icmp sgt i64 %121, 0
-  br i1 %cmp.not113.i.i, label %for.body.lr.ph.i.i102, label %if.end.i98
+  %182 = load i64, ptr %ob_size.i.i.i163, align 8
+  %cmp.not113.i.i = icmp sgt i64 %182, 0
+  br i1 %cmp.not113.i.i, label %for.body.lr.ph.i.i169, label %if.end.i165
 
-for.body.lr.ph.i.i102:
-  %ob_type.i96.i.i = getelementptr inbounds i8, ptr %120, i64 8
-  %add.ptr1.i104.i.i = getelementptr i8, ptr %120, i64 24
-  br label %for.body.i.i103
+for.body.lr.ph.i.i169:
+  %ob_type.i96.i.i = getelementptr inbounds i8, ptr %181, i64 8
+  %add.ptr1.i104.i.i = getelementptr i8, ptr %181, i64 24
+  br label %for.body.i.i170
 
-for.body.i.i103:
-  %n.0114.i.i = phi i64 [ 0, %for.body.lr.ph.i.i102 ], [ %inc.i.i116, %for.inc.i.i ]
-  %122 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr2.i.i = getelementptr i8, ptr %call19, i64 %122
-  %123 = load ptr, ptr %add.ptr2.i.i, align 8
-  %call3.i.i104 = tail call fastcc i64 @integer(ptr nonnull %120, i64 %n.0114.i.i)
-  %ob_type.i.i.i105 = getelementptr inbounds i8, ptr %123, i64 8
-  %124 = load ptr, ptr %ob_type.i.i.i105, align 8
-  %cmp.not.i.i.i106 = icmp eq ptr %124, @PyList_Type
-  br i1 %cmp.not.i.i.i106, label %if.end.i.i.i118, label %if.then.i.i.i107
+for.body.i.i170:
+  %n.0114.i.i = phi i64 [ 0, %for.body.lr.ph.i.i169 ], [ %inc.i.i184, %for.inc.i.i ]
+  %183 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr2.i.i = getelementptr i8, ptr %call28, i64 %183
+  %184 = load ptr, ptr %add.ptr2.i.i, align 8
+  %call3.i.i171 = tail call fastcc i64 @integer(ptr nonnull %181, i64 %n.0114.i.i)
+  %ob_type.i.i.i172 = getelementptr inbounds i8, ptr %184, i64 8
+  %185 = load ptr, ptr %ob_type.i.i.i172, align 8
+  %cmp.not.i.i.i173 = icmp eq ptr %185, @PyList_Type
+  br i1 %cmp.not.i.i.i173, label %if.end.i.i.i186, label %if.then.i.i.i174
 
-if.then.i.i.i107:
-  %125 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i.i108 = shl i64 %call3.i.i104, 3
-  %126 = getelementptr i8, ptr %123, i64 %125
-  %add.ptr.i.i.i109 = getelementptr i8, ptr %126, i64 %mul.i.i.i108
+if.then.i.i.i174:
+  %186 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i.i175 = shl i64 %call3.i.i171, 3
+  %187 = getelementptr i8, ptr %184, i64 %186
+  %add.ptr.i.i.i176 = getelementptr i8, ptr %187, i64 %mul.i.i.i175
   br label %item.exit.i.i
 
-if.end.i.i.i118:
-  %add.ptr1.i.i.i119 = getelementptr i8, ptr %123, i64 24
-  %127 = load ptr, ptr %add.ptr1.i.i.i119, align 8
-  %arrayidx.i.i.i120 = getelementptr ptr, ptr %127, i64 %call3.i.i104
+if.end.i.i.i186:
+  %add.ptr1.i.i.i187 = getelementptr i8, ptr %184, i64 24
+  %188 = load ptr, ptr %add.ptr1.i.i.i187, align 8
+  %arrayidx.i.i.i188 = getelementptr ptr, ptr %188, i64 %call3.i.i171
   br label %item.exit.i.i
 
 item.exit.i.i:
-  %retval.0.in.i.i.i110 = phi ptr [ %add.ptr.i.i.i109, %if.then.i.i.i107 ], [ %arrayidx.i.i.i120, %if.end.i.i.i118 ]
-  %retval.0.i.i.i111 = load ptr, ptr %retval.0.in.i.i.i110, align 8
-  %128 = load i64, ptr @View_buffer, align 8
-  %add.ptr5.i.i = getelementptr i8, ptr %retval.0.i.i.i111, i64 %128
-  %129 = load ptr, ptr %add.ptr5.i.i, align 8
-  %130 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr6.i.i = getelementptr i8, ptr %129, i64 %130
-  %131 = load ptr, ptr %add.ptr6.i.i, align 8
-  %call7.i.i = tail call i32 @PyObject_IsTrue(ptr %131) nounwind
+  %retval.0.in.i.i.i177 = phi ptr [ %add.ptr.i.i.i176, %if.then.i.i.i174 ], [ %arrayidx.i.i.i188, %if.end.i.i.i186 ]
+  %retval.0.i.i.i178 = load ptr, ptr %retval.0.in.i.i.i177, align 8
+  %189 = load i64, ptr @View_buffer, align 8
+  %add.ptr5.i.i = getelementptr i8, ptr %retval.0.i.i.i178, i64 %189
+  %190 = load ptr, ptr %add.ptr5.i.i, align 8
+  %191 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr6.i.i = getelementptr i8, ptr %190, i64 %191
+  %192 = load ptr, ptr %add.ptr6.i.i, align 8
+  %call7.i.i = tail call i32 @PyObject_IsTrue(ptr %192) nounwind
   %tobool.not.i.i = icmp eq i32 %call7.i.i, 0
-  br i1 %tobool.not.i.i, label %for.inc.i.i, label %if.end.i.i112
+  br i1 %tobool.not.i.i, label %for.inc.i.i, label %if.end.i.i179
 
-if.end.i.i112:
-  %132 = load i64, ptr @BoundLaunch_writes, align 8
-  %add.ptr8.i.i = getelementptr i8, ptr %118, i64 %132
-  %133 = load ptr, ptr %add.ptr8.i.i, align 8
-  %134 = load i64, ptr @AnalysisCache__results, align 8
-  %add.ptr9.i.i = getelementptr i8, ptr %133, i64 %134
-  %135 = load ptr, ptr %add.ptr9.i.i, align 8
-  %136 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr10.i.i = getelementptr i8, ptr %call19, i64 %136
-  %137 = load ptr, ptr %add.ptr10.i.i, align 8
-  %call11.i.i = tail call ptr @PyDict_GetItem(ptr %135, ptr %137) nounwind
-  %138 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i.i113 = getelementptr i8, ptr %invariant.gep.i87, i64 %138
-  %139 = load ptr, ptr %gep.i.i113, align 8
-  %call13.i.i114 = tail call ptr @PyDict_GetItem(ptr %139, ptr nonnull %129) nounwind
-  %140 = load i64, ptr @tuple_items_offset, align 8
-  %gep110.i.i = getelementptr i8, ptr %invariant.gep91.i, i64 %140
-  %141 = load ptr, ptr %gep110.i.i, align 8
-  %cmp16.not.i.i = icmp eq ptr %131, %141
+if.end.i.i179:
+  %193 = load i64, ptr @BoundLaunch_writes, align 8
+  %add.ptr8.i.i = getelementptr i8, ptr %179, i64 %193
+  %194 = load ptr, ptr %add.ptr8.i.i, align 8
+  %195 = load i64, ptr @AnalysisCache__results, align 8
+  %add.ptr9.i.i = getelementptr i8, ptr %194, i64 %195
+  %196 = load ptr, ptr %add.ptr9.i.i, align 8
+  %197 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr10.i.i = getelementptr i8, ptr %call28, i64 %197
+  %198 = load ptr, ptr %add.ptr10.i.i, align 8
+  %call11.i.i = tail call ptr @PyDict_GetItem(ptr %196, ptr %198) nounwind
+  %199 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i.i180 = getelementptr i8, ptr %invariant.gep.i145, i64 %199
+  %200 = load ptr, ptr %gep.i.i180, align 8
+  %call13.i.i181 = tail call ptr @PyDict_GetItem(ptr %200, ptr nonnull %190) nounwind
+  %201 = load i64, ptr @tuple_items_offset, align 8
+  %gep110.i.i = getelementptr i8, ptr %invariant.gep91.i, i64 %201
+  %202 = load ptr, ptr %gep110.i.i, align 8
+  %cmp16.not.i.i = icmp eq ptr %192, %202
   br i1 %cmp16.not.i.i, label %lor.lhs.false.i.i, label %if.end.loopexit.i
 
 lor.lhs.false.i.i:
-  %ob_size.i95.i.i = getelementptr inbounds i8, ptr %131, i64 16
-  %142 = load i64, ptr %ob_size.i95.i.i, align 8
-  %cmp18.i.i = icmp eq i64 %142, 1
+  %ob_size.i95.i.i = getelementptr inbounds i8, ptr %192, i64 16
+  %203 = load i64, ptr %ob_size.i95.i.i, align 8
+  %cmp18.i.i = icmp eq i64 %203, 1
   %tobool20.i.i = icmp ne ptr %call11.i.i, null
-  %or.cond.i.i115 = select i1 %cmp18.i.i, i1 %tobool20.i.i, i1 false
-  %tobool22.i.i = icmp ne ptr %call13.i.i114, null
-  %or.cond67.i.i = select i1 %or.cond.i.i115, i1 %tobool22.i.i, i1 false
+  %or.cond.i.i183 = select i1 %cmp18.i.i, i1 %tobool20.i.i, i1 false
+  %tobool22.i.i = icmp ne ptr %call13.i.i181, null
+  %or.cond67.i.i = select i1 %or.cond.i.i183, i1 %tobool22.i.i, i1 false
   br i1 %or.cond67.i.i, label %if.end24.i.i, label %if.end.loopexit.i
 
 if.end24.i.i:
-  %143 = load ptr, ptr %ob_type.i96.i.i, align 8
-  %cmp.not.i97.i.i = icmp eq ptr %143, @PyList_Type
+  %204 = load ptr, ptr %ob_type.i96.i.i, align 8
+  %cmp.not.i97.i.i = icmp eq ptr %204, @PyList_Type
   br i1 %cmp.not.i97.i.i, label %if.end.i103.i.i, label %if.then.i98.i.i
 
 if.then.i98.i.i:
   %mul.i99.i.i = shl i64 %n.0114.i.i, 3
-  %144 = getelementptr i8, ptr %120, i64 %140
-  %add.ptr.i100.i.i = getelementptr i8, ptr %144, i64 %mul.i99.i.i
+  %205 = getelementptr i8, ptr %181, i64 %201
+  %add.ptr.i100.i.i = getelementptr i8, ptr %205, i64 %mul.i99.i.i
   br label %item.exit106.i.i
 
 if.end.i103.i.i:
-  %145 = load ptr, ptr %add.ptr1.i104.i.i, align 8
-  %arrayidx.i105.i.i = getelementptr ptr, ptr %145, i64 %n.0114.i.i
+  %206 = load ptr, ptr %add.ptr1.i104.i.i, align 8
+  %arrayidx.i105.i.i = getelementptr ptr, ptr %206, i64 %n.0114.i.i
   br label %item.exit106.i.i
 
 item.exit106.i.i:
   %retval.0.in.i101.i.i = phi ptr [ %add.ptr.i100.i.i, %if.then.i98.i.i ], [ %arrayidx.i105.i.i, %if.end.i103.i.i ]
   %retval.0.i102.i.i = load ptr, ptr %retval.0.in.i101.i.i, align 8
   %call26.i.i = tail call ptr @PyDict_GetItem(ptr nonnull %call11.i.i, ptr %retval.0.i102.i.i) nounwind
-  %146 = load i64, ptr @View_offset, align 8
-  %add.ptr27.i.i = getelementptr i8, ptr %retval.0.i.i.i111, i64 %146
-  %147 = load ptr, ptr %add.ptr27.i.i, align 8
-  %call28.i.i = tail call i64 @PyLong_AsLongLong(ptr %147) nounwind
+  %207 = load i64, ptr @View_offset, align 8
+  %add.ptr27.i.i = getelementptr i8, ptr %retval.0.i.i.i178, i64 %207
+  %208 = load ptr, ptr %add.ptr27.i.i, align 8
+  %call28.i.i = tail call i64 @PyLong_AsLongLong(ptr %208) nounwind
   %call29.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 0)
   %add30.i.i = add i64 %call29.i.i, %call28.i.i
   %call31.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 1)
-  %call33.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i114, i64 1)
+  %call33.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i181, i64 1)
   %cmp34.not.i.i = icmp sgt i64 %call33.i.i, %add30.i.i
   br i1 %cmp34.not.i.i, label %lor.lhs.false35.i.i, label %for.inc.i.i
 
 lor.lhs.false35.i.i:
   %add32.i.i = add i64 %call31.i.i, %call28.i.i
-  %call36.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i114, i64 0)
+  %call36.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i181, i64 0)
   %cmp37.not.i.i = icmp sgt i64 %add32.i.i, %call36.i.i
   br i1 %cmp37.not.i.i, label %if.end39.i.i, label %for.inc.i.i
 
 if.end39.i.i:
   %sub.i.i = sub i64 %call31.i.i, %call29.i.i
-  %148 = load i64, ptr @Buffer_nbytes, align 8
-  %add.ptr40.i.i = getelementptr i8, ptr %129, i64 %148
-  %149 = load ptr, ptr %add.ptr40.i.i, align 8
-  %call41.i.i = tail call i64 @PyLong_AsLongLong(ptr %149) nounwind
+  %209 = load i64, ptr @Buffer_nbytes, align 8
+  %add.ptr40.i.i = getelementptr i8, ptr %190, i64 %209
+  %210 = load ptr, ptr %add.ptr40.i.i, align 8
+  %call41.i.i = tail call i64 @PyLong_AsLongLong(ptr %210) nounwind
   %cmp42.not.i.i = icmp ne i64 %sub.i.i, %call41.i.i
   %cmp45.i.i = icmp sgt i64 %sub.i.i, 8191
   %or.cond94.i.i = or i1 %cmp45.i.i, %cmp42.not.i.i
   br i1 %or.cond94.i.i, label %if.end.loopexit.i, label %if.end47.i.i
 
 if.end47.i.i:
-  %150 = load i64, ptr @tuple_items_offset, align 8
-  %gep112.i.i = getelementptr i8, ptr %invariant.gep111.i.i, i64 %150
-  %151 = load ptr, ptr %gep112.i.i, align 8
-  %call50.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %151, ptr nonnull %129, ptr null) nounwind
+  %211 = load i64, ptr @tuple_items_offset, align 8
+  %gep112.i.i = getelementptr i8, ptr %invariant.gep111.i.i, i64 %211
+  %212 = load ptr, ptr %gep112.i.i, align 8
+  %call50.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %212, ptr nonnull %190, ptr null) nounwind
   %call51.i.i = tail call fastcc zeroext i1 @succeeded(ptr %call50.i.i)
-  br i1 %call51.i.i, label %for.inc.i.i, label %if.then32
+  br i1 %call51.i.i, label %for.inc.i.i, label %if.then41
 
 for.inc.i.i:
-  %inc.i.i116 = add nuw nsw i64 %n.0114.i.i, 1
-  %152 = load i64, ptr %ob_size.i.i.i96, align 8
-  %cmp.not.i.i117 = icmp slt i64 %inc.i.i116, %152
-  br i1 %cmp.not.i.i117, label %for.body.i.i103, label %if.end.loopexit.i
+  %inc.i.i184 = add nuw nsw i64 %n.0114.i.i, 1
+  %213 = load i64, ptr %ob_size.i.i.i163, align 8
+  %cmp.not.i.i185 = icmp slt i64 %inc.i.i184, %213
+  br i1 %cmp.not.i.i185, label %for.body.i.i170, label %if.end.loopexit.i
 
 if.end.loopexit.i:
-  %tobool.ph.i = phi i1 [ true, %for.inc.i.i ], [ false, %lor.lhs.false.i.i ], [ false, %if.end.i.i112 ], [ false, %if.end39.i.i ]
-  %.pre.i = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr.phi.trans.insert.i = getelementptr i8, ptr %call19, i64 %.pre.i
+  %tobool.ph.i = phi i1 [ true, %for.inc.i.i ], [ false, %lor.lhs.false.i.i ], [ false, %if.end.i.i179 ], [ false, %if.end39.i.i ]
+  %.pre.i182 = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr.phi.trans.insert.i = getelementptr i8, ptr %call28, i64 %.pre.i182
   %.pre37.i = load ptr, ptr %add.ptr.phi.trans.insert.i, align 8
-  br label %if.end.i98
+  br label %if.end.i165
 
-if.end.i98:
-  %153 = phi ptr [ %118, %land.rhs ], [ %.pre37.i, %if.end.loopexit.i ]
+if.end.i165:
+  %214 = phi ptr [ %179, %land.rhs ], [ %.pre37.i, %if.end.loopexit.i ]
   %tobool.i = phi i1 [ true, %land.rhs ], [ %tobool.ph.i, %if.end.loopexit.i ]
-  %154 = load i64, ptr @BoundLaunch_call, align 8
-  %add.ptr2.i99 = getelementptr i8, ptr %153, i64 %154
-  %155 = load ptr, ptr %add.ptr2.i99, align 8
-  %cmp3.i = icmp ne ptr %155, @_Py_NoneStruct
+  %215 = load i64, ptr @BoundLaunch_call, align 8
+  %add.ptr2.i166 = getelementptr i8, ptr %214, i64 %215
+  %216 = load ptr, ptr %add.ptr2.i166, align 8
+  %cmp3.i = icmp ne ptr %216, @_Py_NoneStruct
   %or.cond.i = and i1 %tobool.i, %cmp3.i
   br i1 %or.cond.i, label %if.end10.i, label %if.then4.i
 
 if.then4.i:
-  %156 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr5.i100 = getelementptr i8, ptr %call19, i64 %156
-  %157 = load i64, ptr @tuple_items_offset, align 8
-  %158 = getelementptr i8, ptr %tape, i64 %157
-  %add.ptr6.i = getelementptr i8, ptr %158, i64 48
-  %159 = load ptr, ptr %add.ptr6.i, align 8
-  tail call fastcc void @replace(ptr %add.ptr5.i100, ptr %159)
-  %call7.i = tail call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr nonnull %call19, ptr nonnull @.str.59, ptr null) nounwind
-  %160 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr8.i = getelementptr i8, ptr %call19, i64 %160
+  %217 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr5.i167 = getelementptr i8, ptr %call28, i64 %217
+  %218 = load i64, ptr @tuple_items_offset, align 8
+  %219 = getelementptr i8, ptr %tape, i64 %218
+  %add.ptr6.i = getelementptr i8, ptr %219, i64 48
+  %220 = load ptr, ptr %add.ptr6.i, align 8
+  tail call fastcc void @replace(ptr %add.ptr5.i167, ptr %220)
+  %call7.i = tail call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr nonnull %call28, ptr nonnull @.str.66, ptr null) nounwind
+  %221 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr8.i = getelementptr i8, ptr %call28, i64 %221
   tail call fastcc void @replace(ptr %add.ptr8.i, ptr nonnull @_Py_NoneStruct)
   br label %execute.exit
 
 if.end10.i:
-  %161 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr11.i = getelementptr i8, ptr %call19, i64 %161
-  %162 = load ptr, ptr %add.ptr11.i, align 8
-  %163 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr12.i101 = getelementptr i8, ptr %call19, i64 %163
-  %164 = load ptr, ptr %add.ptr12.i101, align 8
-  %call13.i = tail call fastcc ptr @resolved(ptr %155, ptr %164)
+  %222 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr11.i = getelementptr i8, ptr %call28, i64 %222
+  %223 = load ptr, ptr %add.ptr11.i, align 8
+  %224 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr12.i168 = getelementptr i8, ptr %call28, i64 %224
+  %225 = load ptr, ptr %add.ptr12.i168, align 8
+  %call13.i = tail call fastcc ptr @resolved(ptr %216, ptr %225)
   tail call void @Py_IncRef(ptr %call13.i) nounwind
-  %165 = load i64, ptr @tuple_items_offset, align 8
-  %166 = getelementptr i8, ptr %tape, i64 %165
-  %add.ptr15.i = getelementptr i8, ptr %166, i64 48
-  %167 = load ptr, ptr %add.ptr15.i, align 8
-  %call16.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %call13.i, ptr %162, ptr %164, ptr %167, ptr null) nounwind
+  %226 = load i64, ptr @tuple_items_offset, align 8
+  %227 = getelementptr i8, ptr %tape, i64 %226
+  %add.ptr15.i = getelementptr i8, ptr %227, i64 48
+  %228 = load ptr, ptr %add.ptr15.i, align 8
+  %call16.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %call13.i, ptr %223, ptr %225, ptr %228, ptr null) nounwind
   tail call void @Py_DecRef(ptr %call13.i) nounwind
   br label %execute.exit
 
 execute.exit:
   %call7.sink.i = phi ptr [ %call7.i, %if.then4.i ], [ %call16.i, %if.end10.i ]
   %call9.i = tail call fastcc zeroext i1 @succeeded(ptr %call7.sink.i)
-  br i1 %call9.i, label %cond.true35.critedge, label %if.then32
+  br i1 %call9.i, label %cond.true44.critedge, label %if.then41
 
-if.then32.critedge:
+if.then41.critedge:
   %cond33130.i.i.ph = phi ptr [ null, %cond.end23.i.i ], [ null, %cond.end32.i.i ], [ %call30.i.i, %if.then44.i.i ]
   tail call void @Py_DecRef(ptr %call18127.i.i) nounwind
   tail call void @Py_DecRef(ptr %call25.i.i) nounwind
-  br label %if.then32.sink.split
+  br label %if.then41.sink.split
 
-if.then32.sink.split:
-  %cond33130.i.i.ph.sink = phi ptr [ %cond33130.i.i.ph, %if.then32.critedge ], [ %call.i, %land.end.i ], [ %call.i, %land.end.thread84.i ], [ %call.i, %land.lhs.true4.i ], [ %call.i, %land.lhs.true.i79 ], [ %call.i, %if.then21 ]
+if.then41.sink.split:
+  %cond33130.i.i.ph.sink = phi ptr [ %cond33130.i.i.ph, %if.then41.critedge ], [ %call.i131, %land.end.i ], [ %call.i131, %land.end.thread84.i ], [ %call.i131, %land.lhs.true4.i ], [ %call.i131, %land.lhs.true.i133 ], [ %call.i131, %if.then30 ]
   tail call void @Py_DecRef(ptr %cond33130.i.i.ph.sink) nounwind
-  br label %if.then32
+  br label %if.then41
 
-if.then32:
+if.then41:
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %type.i) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %value.i) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %traceback.i) nounwind
   call void @PyErr_Fetch(ptr nonnull %type.i, ptr nonnull %value.i, ptr nonnull %traceback.i) nounwind
   call void @PyErr_NormalizeException(ptr nonnull %type.i, ptr nonnull %value.i, ptr nonnull %traceback.i) nounwind
-  %168 = load i64, ptr @tuple_items_offset, align 8
-  %169 = getelementptr i8, ptr %tape, i64 %168
-  %add.ptr.i121 = getelementptr i8, ptr %169, i64 48
-  %170 = load ptr, ptr %add.ptr.i121, align 8
-  %171 = load i64, ptr @ErrorSink_failure, align 8
-  %add.ptr1.i = getelementptr i8, ptr %170, i64 %171
-  %172 = load ptr, ptr %add.ptr1.i, align 8
-  %cmp.i122 = icmp eq ptr %172, @_Py_NoneStruct
-  br i1 %cmp.i122, label %if.then.i, label %note_failure.exit
+  %229 = load i64, ptr @tuple_items_offset, align 8
+  %230 = getelementptr i8, ptr %tape, i64 %229
+  %add.ptr.i189 = getelementptr i8, ptr %230, i64 48
+  %231 = load ptr, ptr %add.ptr.i189, align 8
+  %232 = load i64, ptr @ErrorSink_failure, align 8
+  %add.ptr1.i190 = getelementptr i8, ptr %231, i64 %232
+  %233 = load ptr, ptr %add.ptr1.i190, align 8
+  %cmp.i191 = icmp eq ptr %233, @_Py_NoneStruct
+  br i1 %cmp.i191, label %if.then.i193, label %note_failure.exit
 
-if.then.i:
-  %173 = load ptr, ptr %value.i, align 8
-  call fastcc void @replace(ptr nonnull %add.ptr1.i, ptr %173)
+if.then.i193:
+  %234 = load ptr, ptr %value.i, align 8
+  call fastcc void @replace(ptr nonnull %add.ptr1.i190, ptr %234)
   br label %note_failure.exit
 
 note_failure.exit:
-  %174 = load ptr, ptr %type.i, align 8
-  %175 = load ptr, ptr %value.i, align 8
-  %176 = load ptr, ptr %traceback.i, align 8
-  call void @PyErr_Restore(ptr %174, ptr %175, ptr %176) nounwind
+  %235 = load ptr, ptr %type.i, align 8
+  %236 = load ptr, ptr %value.i, align 8
+  %237 = load ptr, ptr %traceback.i, align 8
+  call void @PyErr_Restore(ptr %235, ptr %236, ptr %237) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %traceback.i) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %value.i) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %type.i) nounwind
-  call void @Py_DecRef(ptr %call19) nounwind
+  call void @Py_DecRef(ptr %call28) nounwind
   call void @Py_DecRef(ptr nonnull %call50.i) nounwind
   call void @Py_DecRef(ptr nonnull %spans.0) nounwind
-  br label %cleanup41
+  br label %cleanup51
 
-cond.true35.critedge:
-  tail call void @Py_DecRef(ptr nonnull %call19) nounwind
+cond.true44.critedge:
+  tail call void @Py_DecRef(ptr nonnull %call28) nounwind
   tail call void @Py_DecRef(ptr nonnull %call50.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %spans.0) nounwind
-  %call36 = tail call ptr @PyBool_FromLong(i64 1) nounwind
-  br label %cleanup41
+  %call45 = tail call ptr @PyBool_FromLong(i64 1) nounwind
+  br label %cleanup51
 
-cleanup41:
-  %retval.1 = phi ptr [ null, %entry ], [ %call17, %if.then16 ], [ %call36, %cond.true35.critedge ], [ null, %note_failure.exit ]
+cleanup51:
+  %retval.1 = phi ptr [ %call10, %if.then9 ], [ null, %cond.end ], [ %call26, %if.then25 ], [ %call45, %cond.true44.critedge ], [ null, %note_failure.exit ], [ null, %cond.true ]
   ret ptr %retval.1
 }
 
-declare ptr @PyObject_GetAttr(ptr, ptr) local_unnamed_addr
-
-define internal fastcc zeroext i1 @succeeded(ptr %result) unnamed_addr noinline nounwind {
-entry:
-  tail call void @Py_DecRef(ptr %result) nounwind
-  %cmp = icmp ne ptr %result, null
-  ret i1 %cmp
-}
+declare ptr @PyBool_FromLong(i64) local_unnamed_addr
 
 declare ptr @PyDict_GetItem(ptr, ptr) local_unnamed_addr
-
-declare ptr @PyBool_FromLong(i64) local_unnamed_addr
 
 declare ptr @PyType_GenericAlloc(ptr, i64) local_unnamed_addr
 
@@ -2172,15 +2519,16 @@ entry:
   ret void
 }
 
-declare ptr @PyLong_FromLongLong(i64) local_unnamed_addr
+declare ptr @PyObject_GetAttr(ptr, ptr) local_unnamed_addr
 
-declare void @PyErr_Clear() local_unnamed_addr
+define internal fastcc zeroext i1 @succeeded(ptr %result) unnamed_addr noinline nounwind {
+entry:
+  tail call void @Py_DecRef(ptr %result) nounwind
+  %cmp = icmp ne ptr %result, null
+  ret i1 %cmp
+}
 
-declare i32 @PySet_Contains(ptr, ptr) local_unnamed_addr
-
-declare ptr @PyTuple_New(i64) local_unnamed_addr
-
-declare i32 @PyList_Append(ptr, ptr) local_unnamed_addr
+declare i32 @PyObject_RichCompareBool(ptr, ptr, i32) local_unnamed_addr
 
 define internal fastcc i64 @integer(ptr nocapture readonly %sequence, i64 %n) unnamed_addr noinline nounwind {
 entry:
@@ -2208,6 +2556,16 @@ item.exit:
   %call1 = tail call i64 @PyLong_AsLongLong(ptr %retval.0.i) nounwind
   ret i64 %call1
 }
+
+declare ptr @PyLong_FromLongLong(i64) local_unnamed_addr
+
+declare void @PyErr_Clear() local_unnamed_addr
+
+declare i32 @PySet_Contains(ptr, ptr) local_unnamed_addr
+
+declare ptr @PyTuple_New(i64) local_unnamed_addr
+
+declare i32 @PyList_Append(ptr, ptr) local_unnamed_addr
 
 declare i32 @PySet_Add(ptr, ptr) local_unnamed_addr
 

@@ -315,7 +315,7 @@ def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
             raise TypeError(f"only a kg.Array that holds floats can have a seed, not {describe(array)}")
         seed = buffers.keep(allocate(array.shape, array.dtype, array.views[0].buffer.device, zero=False))
         try:
-            seed.assign(data)
+            seed.fill(data) if type(data) is float else seed.assign(data)
         except (TypeError, ValueError) as error:
             raise type(error)(f"the seed in `grads` does not suit {describe(array)}: {error}") from None
         seeds += zip(float_views(array), float_views(seed), strict=True)

@@ -28,6 +28,7 @@ _RUNTIME = {
     "blocks": blocks,
     "builtins": vars(builtins),
     "determinism": determinism,
+    "latest": (),
     "profiling": profiling,
     "thread": recorders.thread,
 }
@@ -41,23 +42,32 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
     """The usual case of `launcher.launch`, for a guard that is given a `program` and its `bound_launches`.
 
     With no recorder on the stack and no write hook to tell, it makes no command, and calls the code itself.
+    A long tape's `fast_path` comes first, and tests the launch against the `latest` bound launch and its key.
     """
     lines, key, not_plain = classification(count)
     hooked = "".join(f"buffer{n}.hooks or " for n in written)
     read = "".join(f"buffer{n}.has_readers or " for n in written)
+    fast_path = "block.fast_path(program, latest, dim, views, scalars, determinism.enabled)"
     return [
+        "global latest",
+        "block = thread.block",
+        "if block is not None and block.fast_path and not (blocks.alert or profiling.running):",
+        f"    if {fast_path}: return ()",
         *lines,
-        f"bound = bound_launches.get({key})",
+        f"bound = bound_launches.get(key := {key})",
         f"if bound is None or {not_plain} or {read}profiling.running: return views, scalars",
         "if bound.may_race and bound.may_race.of(views, scalars): return views, scalars",
         "if bound.may_need_order and determinism.enabled and bound.needs_order(views, scalars):",
         "    return views, scalars",
-        "if (block := thread.block) is None:",
+        "if block is None:",
         f"    if blocks.open or thread.base or {hooked}(call := bound.call) is None: return views, scalars",
         "    if type(call) is CallsByScalars: call = call.known.get(scalars, call)",
         "    call(views, scalars, None)",
         "elif thread.no_grad or blocks.alert: return views, scalars",
-        "elif not ((fast_path := block.fast_path) and fast_path(program, bound, views, scalars)):",
+        "else:",
+        "    if block.fast_path and not (latest and latest[0] is bound):",
+        "        latest = bound, *key",
+        f"        if {fast_path}: return ()",
         "    block.handle(KernelLaunch(program, bound, views, scalars))",
         "return ()",
     ]

@@ -22,14 +22,15 @@ _enabled_traps = getattr(_libm, "fegetexcept", int)  # macOS has no call that en
 
 _ULP = sys.float_info.epsilon
 _QUARTER_ULP, _SMALLEST = _ULP / 4, sys.float_info.min
+_THREE_QUARTERS, _ABOVE_SMALLEST = 3 * _QUARTER_ULP, 1.5 * _SMALLEST
 
 
 def is_default() -> bool:
     """Whether results are rounded to nearest, subnormals are kept, and nothing traps."""
     if _enabled_traps() > 0:
         return False
-    rounds_to_nearest = (1.0 + 3 * _QUARTER_ULP) - (1.0 + _QUARTER_ULP) == _ULP
-    return rounds_to_nearest and (1.5 * _SMALLEST - _SMALLEST) + _SMALLEST > _SMALLEST
+    rounds_to_nearest = (1.0 + _THREE_QUARTERS) - (1.0 + _QUARTER_ULP) == _ULP
+    return rounds_to_nearest and _ABOVE_SMALLEST - _SMALLEST > 0.0
 
 
 def reset() -> None:

@@ -76,7 +76,7 @@ class BlockRecorder:
     """False if it only passes each `Alloc` on, so that none need be made for it."""
     has_ended = False
     fast_path: Callable[..., bool] | None = None
-    """Given the parts of a launch on plain views, it handles the launch and says so, or does nothing."""
+    """Given the parts of a launch by a guard, it handles the launch and says so, or else does nothing."""
 
     def __init__(self, outer: BlockRecorder | None = None) -> None:
         self.outer = outer

@@ -1,6 +1,7 @@
 """Single numbers in host memory, which the host loads and stores itself when no command would be seen."""
 
 import ctypes
+import functools
 from typing import Any
 
 from kerngrad.runtime import fenv, profiling
@@ -20,18 +21,14 @@ def is_unobserved() -> bool:
     return not (blocks.open or thread.block or thread.base or profiling.running) and fenv.is_default()
 
 
+@functools.lru_cache(maxsize=1024)
+def _cell_at(scalar: str, descriptor: bytes) -> Any:
+    return _AT[scalar](int.from_bytes(descriptor, "little"))
+
+
 def cell(view: View) -> Any:
-    """An object whose `value` is the number in a 0-d view on the CPU. It does not keep that alive."""
-    return _AT[view.buffer.scalar.name](view.buffer.address + view.offset)
+    """An object whose `value` is the number in a 0-d view on the CPU. It does not keep that alive.
 
-
-def load(view: View) -> Any:
-    """The float or the boolean in a 0-d view on the CPU."""
-    buffer = view.buffer
-    return _AT[buffer.scalar.name](buffer.address + view.offset).value
-
-
-def store(view: View, number: float) -> None:
-    """Store a number in such a view, whose buffer is writable and has no hooks and no pending readers."""
-    buffer = view.buffer
-    _AT[buffer.scalar.name](buffer.address + view.offset).value = number
+    Store in it only if the buffer is writable, and has no hooks and no pending readers.
+    """
+    return _cell_at(view.buffer.scalar.name, view.descriptor)

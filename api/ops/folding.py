@@ -49,7 +49,7 @@ def _known(operand: Any) -> tuple[float, object] | None:
     if type(operand) is Array and not operand.shape and ((dtype := operand.dtype) is f32 or dtype is f64):
         buffer = (view := operand.views[0]).buffer
         if buffer.device is CPU and buffer.taint is None:
-            return scalars.load(view), dtype
+            return scalars.cell(view).value, dtype
     return None
 
 
@@ -181,5 +181,5 @@ def store(target: Array, value: float, dtype: object) -> bool:
         deferred.before_change(buffer)
     if buffer.hooks:
         return False
-    scalars.store(view, value)
+    scalars.cell(view).value = value
     return True

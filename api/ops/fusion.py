@@ -407,7 +407,7 @@ def _evaluate(roots: Sequence[Pending]) -> None:
             _thread.state, thread.block, thread.no_grad, thread.base, thread.opaque_call = present
     if last.value is not None and len(roots) == 1:
         result = allocate((), last.dtype, CPU, False)
-        scalars.store(result.views[0], last.value)
+        scalars.cell(result.views[0]).value = last.value
         return last.settle(result)
     listing, name = Listing(), last.operation.name
     for root in roots:

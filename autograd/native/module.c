@@ -39,6 +39,7 @@ PyObject *fast_paths(PyObject *offset_of, PyObject *classes, int64_t tuple_size)
     SavedBuffer = item(classes, 2);
     CallsByScalars = item(classes, 3);
     base_name = PyUnicode_InternFromString("base");
+    no_grad_name = PyUnicode_InternFromString("no_grad");
     site_name = PyUnicode_InternFromString("site");
     PyObject *functions[3];
     for (int64_t n = 0; n < 3; n++)

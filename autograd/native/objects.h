@@ -7,6 +7,7 @@
 #define MOST_ARRAYS 62 // so that a mask of a launch's arrays fits in an integer
 
 #define SLOTS(X)                                                                                             \
+    X(Buffer, foreign) X(Buffer, has_readers) X(Buffer, suspended) X(Buffer, taint)                          \
     X(Buffer, device) X(Buffer, hooks) X(Buffer, nbytes) X(Buffer, requires_grad)                            \
     X(Buffer, source_geometry)                                                                               \
     X(View, buffer) X(View, geometry) X(View, offset)                                                        \
@@ -14,6 +15,7 @@
     X(KernelLaunch, views) X(ErrorSink, failure)                                                             \
     X(BoundLaunch, autograd_cache) X(BoundLaunch, call) X(BoundLaunch, device) X(BoundLaunch, disjoint)      \
     X(BoundLaunch, writes) X(BoundLaunch, written)                                                           \
+    X(BoundLaunch, may_need_order) X(BoundLaunch, may_race)                                                  \
     X(AnalysisCache, _results) X(CallsByScalars, known)                                                      \
     X(LaunchActivity, _spans) X(LaunchActivity, has_residuals) X(LaunchActivity, is_active)                  \
     X(LaunchActivity, keys) X(LaunchActivity, outputs) X(LaunchActivity, reads)                              \

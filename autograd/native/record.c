@@ -12,7 +12,42 @@ enum {
 
 #define SMALLEST_REGION 8192 // As in autograd/sparse_undo.py.
 
-static PyObject *base_name, *site_name;
+static PyObject *base_name, *no_grad_name, *site_name;
+
+// The tests of `shortcut` in jit/guards.py: whether a launch on plain views, which needs no check, is one of
+// the BoundLaunch that `latest` starts with. The key of that follows it.
+static bool is_usual_launch(PyObject *latest, PyObject *dim, PyObject *views, PyObject *scalars,
+                            bool is_ordered) {
+    if (length(latest) != 2 + 2 * length(views) || dim->ob_type != &PyTuple_Type ||
+        PyObject_RichCompareBool(dim, item(latest, 1), Py_EQ) != 1)
+        return false;
+    for (int64_t n = 0; n < length(views); n++) {
+        PyObject *buffer = buffer_at(views, n);
+        if (GET(buffer, Buffer, device) != item(latest, 2 + 2 * n) ||
+            GET(item(views, n), View, geometry) != item(latest, 3 + 2 * n) ||
+            GET(buffer, Buffer, foreign) != False || GET(buffer, Buffer, suspended) != False ||
+            GET(buffer, Buffer, taint) != None)
+            return false;
+        for (int64_t earlier = 0; earlier < n; earlier++)
+            if (buffer_at(views, earlier) == buffer)
+                return false;
+    }
+    PyObject *bound = item(latest, 0), *written = GET(bound, BoundLaunch, written);
+    for (int64_t n = 0; n < length(written); n++)
+        if (GET(buffer_at(views, integer(written, n)), Buffer, has_readers) != False)
+            return false;
+    PyObject *race = GET(bound, BoundLaunch, may_race);
+    if (race != None && (!(race = PyDict_GetItem(GET(race, AnalysisCache, _results), scalars)) ||
+                         (race != None && race != False)))
+        return false;
+    return !is_ordered || GET(bound, BoundLaunch, may_need_order) == False;
+}
+
+// Whether an attribute of the thread's state is `value`, or -1 if asking raises.
+static int thread_has(PyObject *tape, PyObject *name, PyObject *value) {
+    PyObject *found = PyObject_GetAttr(TAPE(THREAD), name);
+    return succeeded(found) ? found == value : -1;
+}
 
 // The LaunchActivity of a launch that is active and needs nothing unusual, if it has been cached, or NULL.
 static PyObject *usual_activity(PyObject *tape, PyObject *bound, PyObject *views, PyObject *scalars) {
@@ -169,17 +204,19 @@ static void note_failure(PyObject *tape) {
     PyErr_Restore(type, value, traceback);
 }
 
-// record(program, bound, views, scalars) records a launch on plain views, and executes it. It gives False,
-// and does nothing, if the launch is unusual.
+// record(program, latest, dim, views, scalars, is_deterministic) records a launch and executes it. It gives
+// False, and does nothing, if the launch is unusual.
 //
 // The collector need not track the launch or its node, which saves a tenth of the time. Only a sink could
 // lead from them back to the tape, by a failure's traceback, and this launch keeps none.
 static PyObject *record(PyObject *tape, PyObject *const *arguments, Py_ssize_t) {
-    PyObject *bound = arguments[1], *views = arguments[2], *scalars = arguments[3];
-    PyObject *base = PyObject_GetAttr(TAPE(THREAD), base_name);
-    if (!succeeded(base))
+    PyObject *latest = arguments[1], *views = arguments[3], *scalars = arguments[4];
+    int is_direct = thread_has(tape, base_name, None);
+    if ((is_direct = is_direct == 1 ? thread_has(tape, no_grad_name, False) : is_direct) < 0)
         return NULL;
-    PyObject *activity = base == None ? usual_activity(tape, bound, views, scalars) : NULL;
+    if (!is_direct || !is_usual_launch(latest, arguments[2], views, scalars, arguments[5] != False))
+        return PyBool_FromLong(false);
+    PyObject *bound = item(latest, 0), *activity = usual_activity(tape, bound, views, scalars);
     PyObject *spans = activity ? GET(activity, LaunchActivity, spans) : NULL;
     if (spans == None)
         spans = PyDict_GetItem(GET(activity, LaunchActivity, _spans), scalars);

@@ -17,6 +17,8 @@ _MOST_OPS = 1000
 """The most ops in a kernel that gets more than one register to a value."""
 _OPS_PER_ACCESS = 8
 """The float ops for each scalar accessed above which a kernel counts as compute-bound."""
+_DIVIDER_OPS = 3
+"""How much longer than another op a division or a square root makes its users wait, in ops."""
 _SHORT = 100
 """The ops of a kernel that is short enough for the counting and addressing of each group to show."""
 _FORMULA = 200
@@ -43,7 +45,7 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
         return register
     if 2 * register > _MOST_DIVERGING and any(loop.regroup is None for loop in diverging):
         return register
-    work = looped = trips = arithmetic = doubles = accesses = 0
+    work = looped = trips = arithmetic = divisions = doubles = accesses = 0
     for op, times in counted:
         if type(op) is k.YieldOp:
             trips += times * (type(op.parent_op()) is k.LoopOp)
@@ -51,6 +53,7 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
             work, looped = work + times, looped + times * (times > 1)
             if isinstance(op, k.ElementwiseOp) and is_float(op.output.type):
                 arithmetic += times
+                divisions += times * (type(op) in (k.DivOp, k.SqrtOp))
                 doubles += times * (info(op.inputs[-1].type).bits == 64)
             elif isinstance(op, machine.MemoryOp) and op.inputs[0] in varies:
                 accesses += times * (len(op.inputs) - 1 + len(op.outputs))
@@ -60,7 +63,8 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
         return register * (4 if tight else 2)
     is_heavy = arithmetic > _OPS_PER_ACCESS * accesses
     # Polynomials wait on their own results. Only on AVX2 has it been measured that four registers pay.
-    if broad and register == 8 and is_heavy and not trips and work <= _FORMULA and is_single:
+    waits = arithmetic + _DIVIDER_OPS * divisions > _OPS_PER_ACCESS * accesses
+    if broad and register == 8 and waits and not trips and work <= _FORMULA and is_single:
         return register * 4
     # In a stencil's adjoint, each addition loads part of what the last has stored, and so waits for that.
     in_place = [op for op, _ in counted if type(op) is machine.AddToOp and op.inputs[1].type is f32]

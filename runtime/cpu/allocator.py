@@ -24,6 +24,8 @@ _OBJECT_BYTES = 420
 
 Bytes = NDArray[np.uint8]
 
+_BYTE = np.dtype(np.uint8)
+_HEADER = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 # Arrays that start at the same place in a page compete for the same lines of the cache, and a load from
 # one waits for a store to another. An odd number of lines visits every place.
@@ -44,7 +46,7 @@ def address_of(data: NDArray[Any]) -> int:
     NumPy's C ABI puts it right after the object header. Reading it there is ten times as fast as
     `data.ctypes.data`, and each NumPy argument of each launch pays for it.
     """
-    return _word_at(id(data) + object.__basicsize__).value
+    return _word_at(id(data) + _HEADER).value
 
 
 class _FreeList:
@@ -130,10 +132,10 @@ def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
     It is aligned and has `PADDING` on either side. NumPy's views of it refer to the owner.
     """
     if nbytes < _LARGE:
-        block = (np.zeros if zero else np.empty)(nbytes + ALIGNMENT + 2 * PADDING, np.uint8)
-        address = address_of(block)
+        block = (np.zeros if zero else np.empty)(nbytes + ALIGNMENT + 2 * PADDING, _BYTE)
+        address = _word_at(id(block) + _HEADER).value  # `address_of` and `_owner`, without their calls
         skipped = PADDING + -address % ALIGNMENT
-        return _owner(block, skipped), address + skipped
+        return np.frombuffer(block.data, _BYTE, -1, skipped), address + skipped
     size = _large_size(nbytes)
     spare = _free_list.take(size)
     block = _new(size, zero) if spare is None else spare

@@ -7,7 +7,7 @@
 ;   runtime/cpu/native/accumulator_cache.c
 ;   runtime/cpu/native/callbacks.c
 ;   runtime/cpu/native/move.c
-; Checksum of the sources and of the IR: d287410d94c04c6b9b953fec33a85beaa320cca9116b88f0ce9294731197b8b5
+; Checksum of the sources and of the IR: f1431760e9e51aee8eecf72b1dc8c2eee10986121305421090b0ac029540e8c2
 
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
 %struct.PyObject = type { i64, ptr }

@@ -58,6 +58,8 @@ PyObject *PyObject_CallNoArgs(PyObject *callable);
 PyObject *PyObject_GetAttr(PyObject *object, PyObject *name);
 PyObject *PyObject_GetAttrString(PyObject *object, const char *name);
 void PyObject_GC_UnTrack(PyObject *object);
+#define Py_EQ 2
+int PyObject_RichCompareBool(PyObject *a, PyObject *b, int comparison);
 int PyObject_IsTrue(PyObject *object);
 PyObject *PyType_GenericAlloc(PyObject *type, Py_ssize_t items);
 PyObject *Py_BuildValue(const char *format, ...);
