@@ -54,6 +54,8 @@ class Program(NamedTuple):
         lines = [*self._taped(), *self.after, backward(self.seeds, self.after)]
         # A graph refuses NumPy's own writes, which are those to the arrays whose names start with h.
         lines = [re.sub(r"^(\s*)h\d+\[:\] = .*", r"\1pass", line, flags=re.MULTILINE) for line in lines]
+        # Nor does a replay bind a name to another array.
+        lines = [re.sub(r"(\w+) = \1\.copy\(\)", r"\1.assign(\1.copy())", line) for line in lines]
         lines = [f"for _ in replayed({_dictionary(self.direction)}):", *indented(lines)]
         return self._script([*self.parameters, *self.others, *lines], self.bits)
 
