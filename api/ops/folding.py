@@ -88,7 +88,7 @@ class _Evaluator(recorders.BaseRecorder):
 
     def __init__(self, typed: Operation, operands: Sequence[Any], result: Array) -> None:
         self._inputs = [scalars.cell(each.views[0]) for each in operands if isinstance(each, Array)]
-        self._output, self.dtype = scalars.cell(result.views[0]), result.dtype
+        self._output, self.dtype = scalars.cell(result.views[0]), result.views[0].buffer.scalar
         floats = [each for each in operands if type(each) is float]
         self._pack = struct.Struct(f"<{len(floats)}d").pack
         self._arrays = operands, result
