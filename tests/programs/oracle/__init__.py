@@ -43,7 +43,7 @@ def expect(
         "inner": host.inner,
         "replayed": host.replayed,
         "like": like,
-        "nested_hvp": lambda function, inputs, vectors, *blocks: modes.hvp(function, inputs, vectors),
+        "nested_hvp": modes.nested_hvp,
     }
     names: dict[str, Any] = {"np": np, **kernels.HELPERS, **own}
     names["kg"] = host.stand_in(names)

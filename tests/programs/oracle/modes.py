@@ -111,3 +111,17 @@ def hvp(function: Callable[..., Array], inputs: list[Array], vectors: list[Any])
             if cell.read().origin:
                 raise Invalid("the function changes an array that is only in part an input")
     return [array.holding({cell: found[x] for cell, x in variables.items()}) for array in inputs]
+
+
+def nested_hvp(
+    function: Callable[..., Array], inputs: list[Array], vectors: list[Any], *_: Any
+) -> list[Array]:
+    """`hvp` by nested blocks, which refuse a constant loss as `Tape.backward` does."""
+
+    def checked(*arrays: Array) -> Array:
+        loss = function(*arrays)
+        if not any(cell.read().origin for cell in loss.flat):
+            raise Invalid("the loss depends on no parameter")
+        return loss
+
+    return hvp(checked, inputs, vectors)
