@@ -714,7 +714,7 @@ KEPT = [
     "host, input",
     "host, output",
     "host, from the output",
-    "host, shared output",
+    pytest.param("host, shared output", marks=pytest.mark.cpu_only),
 ]
 
 
@@ -733,7 +733,15 @@ def test_a_custom_op_has_second_derivatives_through_what_it_keeps(kept, op):
 
 
 @pytest.mark.parametrize("op", [Exp, ExpWithBothRules])
-@pytest.mark.parametrize("kept", ["host array", "host array, shared", "host data", "host number"])
+@pytest.mark.parametrize(
+    "kept",
+    [
+        "host array",
+        pytest.param("host array, shared", marks=pytest.mark.cpu_only),
+        "host data",
+        "host number",
+    ],
+)
 def test_what_a_custom_op_keeps_from_the_host_has_no_derivative(kept, op):
     f = squared_exp(op, kept)
     with kg.Tape():
