@@ -174,6 +174,7 @@ def test_an_outer_block_follows_what_the_inner_tape_takes_for_constants(outer):
 
 @pytest.mark.parametrize("inner", ["tape", "forward"])
 @pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.heavy
 def test_perturbations_are_not_confused(inner, outer):
     def f(x):  # x * d/dy (x y + x x), at y = 1
         return times(x, derivative(lambda y: times(x, y) + times(x, x), inner)(parameter(ONES)))
@@ -471,6 +472,7 @@ def test_an_inner_tape_keeps_no_intermediate_alive():
 
 @pytest.mark.parametrize("outer", ["tape", "forward"])
 @pytest.mark.parametrize("switch", ["detach", "no_grad", "suspend", "disable"])
+@pytest.mark.heavy
 def test_a_constant_is_one_at_every_level(switch, outer):
     def f(x):
         c = x.copy()
@@ -720,6 +722,7 @@ KEPT = [
 
 @pytest.mark.parametrize("op", [Exp, ExpWithBothRules])
 @pytest.mark.parametrize("kept", KEPT)
+@pytest.mark.heavy
 def test_a_custom_op_has_second_derivatives_through_what_it_keeps(kept, op):
     f = squared_exp(op, kept)
     for inner, outer in (
@@ -742,6 +745,7 @@ def test_a_custom_op_has_second_derivatives_through_what_it_keeps(kept, op):
         "host number",
     ],
 )
+@pytest.mark.heavy
 def test_what_a_custom_op_keeps_from_the_host_has_no_derivative(kept, op):
     f = squared_exp(op, kept)
     with kg.Tape():
@@ -763,6 +767,7 @@ class Scale(kg.CustomOp):
 @pytest.mark.parametrize(
     "place", ["dict", "closure", "class", "object", "queue", "data", "input", "another op", "static"]
 )
+@pytest.mark.heavy
 def test_floats_from_the_host_are_refused_wherever_eval_leaves_them(place):
     table, number, holder, box, data = {"other": 1}, None, SimpleNamespace(), queue.LifoQueue(), np.zeros(1)
     context = {}
@@ -929,6 +934,7 @@ def test_scratch_space_that_a_later_call_overwrites_keeps_its_derivative():
     ],
     ids=["numpy", "item", "clipped", "captured"],
 )
+@pytest.mark.heavy
 def test_a_rule_that_cannot_be_differentiated_is_refused(rule, reason):
     class Square(kg.CustomOp):
         def eval(self, x):

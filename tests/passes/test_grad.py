@@ -242,6 +242,7 @@ def test_branches_and_sums_over_arrays_have_mixed_derivatives(rng):
 
 
 @pytest.mark.parametrize("size", [2, heavy(5)])
+@pytest.mark.heavy
 def test_a_recurrence(size, rng, device):
     # Either count outruns the checkpoints. The simulated GPU is slow at loops.
     vector, trips = kg.vector(size, kg.f64), [0, 1, 7, 300 if device == "cpu" else 45]
@@ -323,6 +324,7 @@ def test_a_load_sees_what_the_thread_wrote_before(rng):
     check_modes(program, reference, rng.uniform(0.5, 1, (2, 3)))
 
 
+@pytest.mark.heavy
 def test_stress_from_an_energy_of_decompositions(rng):
     @kg.func
     def energy(f: kg.mat22):

@@ -128,6 +128,7 @@ def numpy_kirchhoff(m):
 
 
 @pytest.mark.parametrize(("scalar", "mode"), [(kg.f32, "reverse"), heavy(kg.f64, "forward")], ids=str)
+@pytest.mark.heavy
 def test_a_clamp_of_singular_values_at_rest(scalar, mode, rng):
     @kg.func
     def clamped(m):
@@ -138,6 +139,7 @@ def test_a_clamp_of_singular_values_at_rest(scalar, mode, rng):
 
 
 @pytest.mark.parametrize("mode", ["reverse", "checkpoint", "forward"])
+@pytest.mark.heavy
 def test_values_that_are_coupled_and_the_same_vectors_on_both_sides(mode, rng):
     check(kirchhoff, numpy_kirchhoff, near_ties(rng, 2), rng, kg.f32, mode)
 
@@ -239,6 +241,7 @@ def by_two_calls(m):
     ],
     ids=lambda f: f.name,
 )
+@pytest.mark.heavy
 def test_it_does_not_matter_how_the_product_is_written(f, rng):
     check(f, of_singular_values(np.log), near_ties(rng, 2), rng)
 
@@ -316,6 +319,7 @@ def test_the_curvature_of_a_symmetric_function_of_three_values(mode, rng):
 
 
 @pytest.mark.parametrize("mode", [heavy("hvp"), heavy("reverse"), "forward"])
+@pytest.mark.heavy
 def test_the_curvature_of_a_corotated_energy(mode, rng):
     @kg.func
     def energy(m):

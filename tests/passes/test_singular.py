@@ -85,6 +85,7 @@ def shrunk(d):
     return kg.length_sq(d)
 
 
+@pytest.mark.heavy
 def test_a_length_in_a_recurrence_has_its_curvature_or_is_refused_at_zero():
     point = np.array([0.6, 0.0, 0.8])  # The function is the length to the power of 16.
     np.testing.assert_allclose(curvature(shrunk, [point]), [16 * V + 16 * 14 * (point @ V) * point])
@@ -102,6 +103,7 @@ def test_a_length_that_stays_zero_has_no_curvature():
 
 
 @both_modes
+@pytest.mark.heavy
 def test_the_derivative_of_a_gradient_through_a_zero_length(mode):
     assert kg.map(kg.grad(bump), kg.zeros(1, kg.vec3d)).numpy().tolist() == [[0, 0, 0]]
     with pytest.raises(kg.GradientError, match=r"second derivative.*length"):

@@ -1,9 +1,8 @@
 """`CudaDevice.capture`: what a CUDA graph does, owns, and skips after a failure."""
 
 import gc
-import os
+import itertools
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gpusim
@@ -160,13 +159,25 @@ def test_prints_come_out_before_a_run_returns(capsys):
     assert capsys.readouterr().out == "step 1\nstep 2\nstep 3\n"
 
 
-def test_ctrl_c_stops_a_run_between_replays():
+def test_ctrl_c_stops_a_run_between_replays(monkeypatch):
     first, second = kg.zeros(1, int), kg.zeros(1, int)
     graph = capture(lambda: (step[1](first), step[1](second)))
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        graph.run(10**12)
-    assert first.item() == second.item() > 1
+    # A timer's signal could land in the simulated driver's Python, where the real driver has none.
+    launch, launches = type(graph)._launch, itertools.count(1)
+
+    def launch_and_interrupt(*arguments):
+        launch(*arguments)
+        if next(launches) == 20:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(type(graph), "_launch", launch_and_interrupt)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            graph.run(10**12)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    assert first.item() == second.item() == 1 + 20  # The block ran once itself.
 
 
 def test_a_failure_stops_a_graph_that_the_host_feeds():

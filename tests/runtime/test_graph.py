@@ -691,6 +691,7 @@ def test_a_checkpointed_tape_saves_memory_in_a_graph_too():
 SCALARS = ["f32", "f64", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "bool"]
 
 
+@pytest.mark.heavy
 def test_casts_are_those_of_a_plain_run():
     floats = [
         0.0,
