@@ -30,6 +30,7 @@ from kerngrad.autograd.opaque.reachable import GENERATORS, MODULE_TABLES, PLAIN,
 from kerngrad.autograd.opaque.trace import TraceDigest
 from kerngrad.language.bytecode import nested
 from kerngrad.language.errors import Error, Frame
+from kerngrad.language.lazy import cached_property
 
 
 class CapturedValues(Reachable):
@@ -53,6 +54,16 @@ class CapturedValues(Reachable):
     def named_values(self) -> list[tuple[str, Any]]:
         return [(entry.name, entry.value) for entry in self._entries.values()]
 
+    def may_assign(self, name: str) -> bool:
+        """Whether the code assigns or deletes an attribute or an outer variable of some name."""
+        return name in self._assigned_names
+
+    @cached_property
+    def _assigned_names(self) -> set[str]:
+        codes = [value.__code__ for value in self.values() if isinstance(value, FunctionType)]
+        opnames = [f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "DEREF", "GLOBAL")]
+        return {name for code in codes for opname in opnames for name in _assigned(code, opname)}
+
     def holders(self) -> dict[int, str]:
         """By its id, a name for each object in which an assignment could change these values."""
         found: dict[int, str] = {}
@@ -68,7 +79,7 @@ class CapturedValues(Reachable):
         return found
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def _assigned(code: CodeType, opname: str) -> set[str]:
     """The names to which some code, or code nested in it, stores with one opcode."""
     return {

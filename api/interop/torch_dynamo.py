@@ -16,7 +16,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -29,17 +29,21 @@ from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 
 from kerngrad.arrays.array import Array
-from kerngrad.arrays.pytree import mapped
+from kerngrad.arrays.pytree import mapped, parts
 from kerngrad.interop import in_torch
 from kerngrad.interop.calls import FlatCall
 from kerngrad.interop.captures import CapturedValues
 from kerngrad.interop.torch_library import Meta, StagedCall, call_staged
 from kerngrad.interop.torch_runs import Tensors
 from kerngrad.interop.torch_shapes import declared_shapes, inferred_shapes
+from kerngrad.interop.torch_state import StateLog, UsedState, contents
 from kerngrad.language.errors import Error, Frame
 
-_Recipe = Callable[[], Any]
-"""Gives an argument at run time. It does not keep alive the objects whose identity is guarded."""
+_Recipe = Callable[[list[Any]], Any]
+"""Gives an argument at run time, and appends to a list the mutable objects that it makes for that.
+
+It does not keep alive the objects whose identity is guarded.
+"""
 
 
 # What Dynamo traces
@@ -67,7 +71,7 @@ def apply(
     data = [torch.ones((), dtype=torch.float64, device="cpu") * leaves[n] for n in floats]
     data += [torch.from_numpy(leaves[n]) for n in arrays]
     outputs = call_staged(key, [leaves[n] for n in tensors], [leaves[n] for n in integers], data)
-    return _unflatten(result_treedef, outputs)
+    return _unflatten(result_treedef, outputs, [])
 
 
 def _flatten(value: Any, leaves: list[Any]) -> Any:
@@ -77,16 +81,16 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     if value is None:
         return None
     if kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
-        parts = list(value)
+        items = list(value)
     elif kind in (dict, collections.OrderedDict):
-        keys, parts = tuple(value), list(value.values())
+        keys, items = tuple(value), list(value.values())
     elif _is_plain_dataclass(value):
         keys = tuple([field.name for field in dataclasses.fields(value)])
-        parts = [getattr(value, name) for name in keys]
+        items = [getattr(value, name) for name in keys]
     else:
         leaves.append(value)
         return len(leaves) - 1
-    return kind, keys, tuple([_flatten(part, leaves) for part in parts])
+    return kind, keys, tuple([_flatten(part, leaves) for part in items])
 
 
 def _is_plain_dataclass(value: Any) -> bool:
@@ -98,18 +102,21 @@ def _is_plain_dataclass(value: Any) -> bool:
     return all([name in type(value).__dataclass_fields__ for name in names])
 
 
-def _unflatten(treedef: Any, leaves: Sequence[Any]) -> Any:
+def _unflatten(treedef: Any, leaves: Sequence[Any], made: list[Any]) -> Any:
+    """The inverse of `_flatten`. It appends to `made` each container that is not a tuple."""
     if treedef is None or isinstance(treedef, int):
         return None if treedef is None else leaves[treedef]
     kind, keys, children = treedef
-    parts = [_unflatten(child, leaves) for child in children]
-    if issubclass(kind, (list, tuple)):
-        return kind(parts) if kind in (list, tuple) else kind(*parts)
-    if issubclass(kind, dict):
-        return kind(zip(keys, parts, strict=True))
-    value = object.__new__(kind)
-    for name, part in zip(keys, parts, strict=True):
-        object.__setattr__(value, name, part)  # It may be frozen.
+    items = [_unflatten(child, leaves, made) for child in children]
+    if issubclass(kind, tuple):
+        return tuple(items) if kind is tuple else kind(*items)
+    if issubclass(kind, (list, dict)):
+        value = items if kind is list else kind(zip(keys, items, strict=True))
+    else:
+        value = object.__new__(kind)
+        for name, part in zip(keys, items, strict=True):
+            object.__setattr__(value, name, part)  # It may be frozen.
+    made.append(value)
     return value
 
 
@@ -136,7 +143,7 @@ def _set_plan(context: Any) -> None:
         if tx.output.export:
             raise _CannotStage("an exported program cannot call Python")
         leaves = [each.realize() for each in local("leaves").items]
-        plan = _stage(tx, _recipe(tx, local("treedef"))(), leaves, local("checkpoint").as_python_constant())
+        plan = _stage(tx, _recipe(tx, local("treedef"))([]), leaves, local("checkpoint").as_python_constant())
     except (_CannotStage, NotImplementedError) as reason:  # The second is Dynamo's, for what it cannot tell.
         if local("is_fullgraph").as_python_constant():
             context.graph_break(f"this call of a kg.torch_op cannot be in the graph: {reason}")
@@ -176,20 +183,45 @@ class _Arguments:
         self.integers = where(lambda leaf: is_symbolic(leaf, int))
         self.floats = where(lambda leaf: is_symbolic(leaf, float))
         inputs = {*self.arrays, *self.tensors, *self.integers, *self.floats}
-        self._recipes = [_Slot if n in inputs else _recipe(tx, leaf) for n, leaf in enumerate(leaves)]
+        self._recipes = [
+            (lambda _: _Slot()) if n in inputs else _recipe(tx, leaf) for n, leaf in enumerate(leaves)
+        ]
         self._treedef = treedef
 
-    def rebuild(self, integers: Sequence[Any], data: Sequence[Any]) -> Any:
-        """The function, its `result_shapes`, and the positional and keyword arguments."""
-        leaves = [recipe() for recipe in self._recipes]
+    def rebuild(self, integers: Sequence[Any], data: Sequence[Any], made: list[Any]) -> Any:
+        """The function, its `result_shapes`, and the positional and keyword arguments. See `_Recipe`."""
+        leaves = [recipe(made) for recipe in self._recipes]
         for n, value in zip(self.integers + self.floats + self.arrays, [*integers, *data], strict=True):
             leaves[n] = value
-        return _unflatten(self._treedef, leaves)
+        return _unflatten(self._treedef, leaves, made)
 
-    def make_call(self, integers: Sequence[Any], data: Tensors) -> FlatCall:
+    @contextlib.contextmanager
+    def make_call(self, state: UsedState, integers: Sequence[Any], data: Tensors) -> Iterator[FlatCall]:
+        """A context for a call's first run, which refuses the changes that the compiled code would miss."""
         count = len(self.floats)  # The arrays are copied since the graph may reuse their memory.
         values = [each.item() for each in data[:count]] + [each.numpy().copy()[()] for each in data[count:]]
-        return _flat_call(self.rebuild(integers, values))
+        copies = values[count:]
+        call = _flat_call(self.rebuild(integers, values, copies))
+        before = [*map(_held, copies)]
+        with state.unchanged():
+            yield call
+        for copy, old in zip(copies, before, strict=True):
+            if _held(copy) != old:
+                raise Error(
+                    f"{call.name} changes a {type(copy).__name__} that torch.compile has copied for it",
+                    [state.frame],
+                    "Return the new value as a result, or keep it in an object that is made outside the "
+                    "compiled code and is no list, dict or dataclass.",
+                )
+
+
+def _held(copy: Any) -> object:
+    """Something that changes with what one of a call's copies holds directly."""
+    if isinstance(copy, CellType):
+        return contents(copy.cell_contents, depth=0)
+    if dataclasses.is_dataclass(copy):
+        copy = getattr(copy, "__dict__", None) or parts(copy)
+    return contents(copy, depth=1)
 
 
 def _flat_call(rebuilt: Any) -> FlatCall:
@@ -201,6 +233,7 @@ def _flat_call(rebuilt: Any) -> FlatCall:
 
 def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tuple[Any, ...]:
     """Make a `StagedCall` that lives as long as the compiled code, and return the plan of `apply`."""
+    start = len(log := StateLog.of(tx))
     arguments = _Arguments(tx, treedef, leaves)
     inputs = [Meta.of(_example(leaves[n])) for n in arguments.tensors]
     integers = [leaves[n].sym_num for n in arguments.integers]
@@ -208,12 +241,12 @@ def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tu
     for each in (_example(leaves[n]) for n in arguments.arrays):
         data.append(torch.zeros([int(extent) for extent in each.shape], dtype=each.dtype).numpy()[()])
 
-    fn, result_shapes, *rest = arguments.rebuild(integers, data)
+    fn, result_shapes, *rest = arguments.rebuild(integers, data, [])
     mapped(lambda _: _refuse("a tensor lies in a container that Dynamo cannot open"), rest, torch.Tensor)
     _refuse_pending_writes(tx, captured := CapturedValues(fn, rest))
 
     def rebuild(integers: Sequence[Any]) -> tuple[FlatCall, Any]:
-        rebuilt = arguments.rebuild(integers, data)
+        rebuilt = arguments.rebuild(integers, data, [])
         return _flat_call(rebuilt), rebuilt[1]
 
     try:
@@ -232,7 +265,9 @@ def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tu
         _refuse(f"{call.name} returns a container that Dynamo cannot build")
 
     is_ordered = tx.output.current_tracer.parent is None
-    staged = StagedCall(arguments.make_call, shapes, checkpoint, is_ordered, _user_frame(tx))
+    state = log.used_from(start, captured, _user_frame(tx))
+    make_call = functools.partial(arguments.make_call, state)
+    staged = StagedCall(make_call, shapes, checkpoint, is_ordered, state.frame)
     tx.output.add_graph_finalizer(functools.partial(_check_shared_memory, captured, staged))
     tx.output.cleanups.append(lambda: staged)  # Dynamo keeps these until it drops the code.
     positions = arguments.tensors, arguments.integers, arguments.floats, arguments.arrays
@@ -267,9 +302,9 @@ def _recipe(tx: Any, variable: Any) -> _Recipe:
         return _applied(MethodType, _constant(variable.fn), _recipe(tx, variable.obj))
     if isinstance(variable, variables.FunctoolsPartialVariable):
         keywords = {name: _recipe(tx, each) for name, each in variable.keywords.items()}
-        function, *parts = [_recipe(tx, each) for each in (variable.func, *variable.args)]
-        return lambda: functools.partial(
-            function(), *[part() for part in parts], **{name: each() for name, each in keywords.items()}
+        positional = [_recipe(tx, each) for each in (variable.func, *variable.args)]
+        return lambda made: functools.partial(
+            *[each(made) for each in positional], **{name: each(made) for name, each in keywords.items()}
         )
     effects = tx.output.side_effects
     for each in effects.keepalive if variable.source is not None else ():
@@ -286,30 +321,39 @@ def _recipe(tx: Any, variable: Any) -> _Recipe:
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
         value = variable.fn if isinstance(variable, variables.UserFunctionVariable) else variable.value
         with contextlib.suppress(TypeError):
-            return weakref.ref(value)
+            return _applied(weakref.ref(value))
         return _constant(value)
     if not variable.is_python_constant():
         _refuse(
             f"it is given a {variable.python_type_name()} that the compiled code makes. Make that outside"
         )
-    return _constant(variable.as_python_constant())
+    value = variable.as_python_constant()
+    return _applied(value.copy) if type(value) in (dict, set) else _constant(value)
 
 
 def _constant(value: Any) -> _Recipe:
-    return lambda: value
+    return lambda _: value
 
 
-def _applied(function: Callable[..., Any], *parts: _Recipe) -> _Recipe:
-    return lambda: function(*[part() for part in parts])
+def _applied(function: Callable[..., Any], *arguments: _Recipe) -> _Recipe:
+    def make(made: list[Any]) -> Any:
+        value = function(*[each(made) for each in arguments])
+        made += [value] if type(value) in (list, dict, set, CellType) else []
+        return value
+
+    return make
 
 
 def _function_recipe(tx: Any, variable: Any) -> _Recipe:
     """The recipe of a function that the compiled code defines, with its closure as that is now."""
     code, scope = variable.get_code(), variable.f_globals
-    contents = [tx.output.side_effects.load_cell(c) for c in getattr(variable.closure, "items", ())]
-    if any(each is variable for each in contents):
+    closure = getattr(variable.closure, "items", ())
+    for cell, name in zip(closure, code.co_freevars, strict=True):
+        StateLog.of(tx).note_cell(cell, name)
+    values = [tx.output.side_effects.load_cell(cell) for cell in closure]
+    if any(each is variable for each in values):
         _refuse("its function calls itself. Define that outside the compiled code")
-    cells = [_recipe(tx, each) for each in contents]
+    cells = [_applied(CellType, _recipe(tx, each)) for each in values]
     given = {
         "__defaults__": variable.defaults,
         "__kwdefaults__": variable.kwdefaults,
@@ -317,10 +361,10 @@ def _function_recipe(tx: Any, variable: Any) -> _Recipe:
     }
     attributes = {name: _recipe(tx, each) for name, each in given.items() if each is not None}
 
-    def make() -> Any:
-        function = FunctionType(code, scope, closure=tuple(CellType(cell()) for cell in cells))
+    def make(made: list[Any]) -> Any:
+        function = FunctionType(code, scope, closure=tuple(cell(made) for cell in cells))
         for name, recipe in attributes.items():
-            setattr(function, name, recipe())
+            setattr(function, name, recipe(made))
         return function
 
     return make

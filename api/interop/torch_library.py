@@ -16,6 +16,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +60,8 @@ class StagedCall:
     """One call in a compiled graph. Its `key` finds it for as long as the compiled code keeps it alive.
 
     Args:
-        make_call: gives the flat call, from the integers and the other data that vary from run to run.
+        make_call: gives the flat call, from the integers and the other data that vary from run to run. It is
+            a context for the first run, which refuses changes that the compiled code would miss.
         result_shapes: gives those from the inputs' and from the integers.
         is_ordered: whether its runs are effects, which a region such as a checkpoint cannot have.
         frame: the user's line.
@@ -67,7 +69,7 @@ class StagedCall:
 
     def __init__(
         self,
-        make_call: Callable[[Sequence[int], Tensors], FlatCall],
+        make_call: Callable[[Sequence[int], Tensors], AbstractContextManager[FlatCall]],
         result_shapes: Callable[[Sequence[Meta], Sequence[Any]], list[Meta]],
         checkpoint: bool,
         is_ordered: bool,
@@ -88,7 +90,8 @@ def call_staged(key: int, tensors: Tensors, integers: Sequence[Any], data: Tenso
     """The node of a call in Dynamo's graph. A backend traces it into operators, or else just runs it."""
     staged = _calls[key]
     if torch._guards.active_fake_mode() is None:
-        return in_torch.call_flat(staged.make_call(integers, data), tensors, staged.checkpoint)
+        with staged.make_call(integers, data) as call:
+            return in_torch.call_flat(call, tensors, staged.checkpoint)
     staged.records |= torch.is_grad_enabled()
     staged.is_differentiable |= in_torch.is_differentiable()
     outputs, staged.is_shared = in_torch.bind(_Tracer(staged, integers, data), tensors)
@@ -232,20 +235,15 @@ def _run(
     """`Runs.run`, whose results are followed by a token. `first` is that of the call's first run, if any."""
     staged, before = _find(_calls, key), rng.save()
     if first is None:
-        call = staged.make_call(integers, data)
-        call.frame = staged.frame
-        runs = Runs(call, staged.checkpoint, staged.records, staged.is_differentiable)
         if staged.runs_again:  # It may be repeated, after the graph has reused the memory of its inputs.
             inputs = [each.clone() for each in inputs]
+        with staged.make_call(integers, data) as call:
+            call.frame = staged.frame
+            runs = Runs(call, staged.checkpoint, staged.records, staged.is_differentiable)
+            outputs, tape = _guarded_run(staged, runs, transform, inputs, wanted)
     else:
         runs, _ = _find(_tokens, first.item())
-    # An operator runs below autograd, which would hide what the function computes from parameters.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
-        if any(unpacked(each)[1] is not None for each in inputs):
-            message = "a dual tensor has entered a compiled graph, where a kg.torch_op would drop its tangent"
-            raise GradientError(message, [staged.frame], "Call torch.func.jvp inside the compiled function.")
-        with recorders.stacked(_WriteGuard(staged)) if staged.read_by_graph else contextlib.nullcontext():
-            outputs, tape = runs.run(_decode(transform, inputs), inputs, wanted)
+        outputs, tape = _guarded_run(staged, runs, transform, inputs, wanted)
     if staged.is_shared and rng.has_drawn_since(before):
         raise rng.repeated_draws("each slice of a vmap")
     if (found := [*map(Meta.of, outputs)]) != (expected := _unpack(extents, types)):
@@ -256,6 +254,18 @@ def _run(
             "values, use neither that nor fullgraph=True.",
         )
     return [*(each.contiguous() for each in outputs), _new_token(runs, tape)]
+
+
+def _guarded_run(
+    staged: StagedCall, runs: Runs, transform: str, inputs: Tensors, wanted: Sequence[int]
+) -> tuple[Tensors, RecordedRun | None]:
+    # An operator runs below autograd, which would hide what the function computes from parameters.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+        if any(unpacked(each)[1] is not None for each in inputs):
+            message = "a dual tensor has entered a compiled graph, where a kg.torch_op would drop its tangent"
+            raise GradientError(message, [staged.frame], "Call torch.func.jvp inside the compiled function.")
+        with recorders.stacked(_WriteGuard(staged)) if staged.read_by_graph else contextlib.nullcontext():
+            return runs.run(_decode(transform, inputs), inputs, wanted)
 
 
 def _gradients(token: Any, chosen: Sequence[int], outputs: Sequence[int], seeds: Tensors, *_: Any) -> Tensors:

@@ -21,6 +21,7 @@ from kerngrad.interop import symbolic_shapes, torch_library
 pytestmark = pytest.mark.cpu_only
 
 GAIN = 2.0
+CALLS = 0
 
 
 @pytest.fixture(autouse=True)
@@ -270,6 +271,154 @@ def test_a_function_may_read_but_not_write_a_tensor_that_the_compiled_code_reads
     with pytest.raises(kg.Error, match="writes `alias`, which the compiled code reads"):
         whole(lambda x: (state + 1) * write(x))(torch.ones(1))
     assert state.item() == 2
+
+
+class Tally:
+    """Its op changes Python state of each kind."""
+
+    shared = 0
+
+    def __init__(self):
+        self.count, self.gain, self.log, self.seen = 0, 2.0, [], set()
+        self.stats, self.rows = {"calls": 0, "gain": 2.0}, [[0], [2]]
+        self.tensor, self.written, self.data = torch.zeros(1), torch.zeros(1), np.zeros(1, np.float32)
+
+    def step(self, x):
+        global CALLS
+        CALLS += 1
+        self.count += 1
+        self.shared += 1
+        self.late = 1
+        self.log.append(1)
+        self.seen.add(len(self.log))
+        self.stats["calls"] += 1
+        self.rows[0][0] += 1
+        self.tensor = self.tensor + 1
+        self.written.add_(1)
+        self.data += 1
+        return x * 3.0
+
+    op = kg.torch_op(step, result_shapes=lambda self, x: x)
+
+    @property
+    def twice(self):
+        return 2 * self.count
+
+    def bump(self):
+        self.count += 1
+        return 0
+
+
+CHANGED = {
+    "attribute": lambda t: t.count,
+    "class attribute": lambda t: t.shared,
+    "new attribute": lambda t: hasattr(t, "late"),
+    "default": lambda t: getattr(t, "late", 0),
+    "property": lambda t: t.twice,
+    "vars": lambda t: t.__dict__["count"],
+    "length": lambda t: len(t.log),
+    "set": lambda t: 1 in t.seen,
+    "item": lambda t: t.stats["calls"],
+    "get": lambda t: t.stats.get("calls"),
+    "values": lambda t: sum(t.stats.values()),
+    "nested": lambda t: torch.tensor(t.rows).sum(),
+    "in a tuple": lambda t: torch.tensor((t.rows[0], t.rows[1])).sum(),
+    "global": lambda t: CALLS,
+    "tensor": lambda t: t.tensor,
+    "tensor's memory": lambda t: t.written * 1,
+    "NumPy": lambda t: torch.from_numpy(t.data),
+    "increment": Tally.bump,
+    "append": lambda t: t.log.append(2) or 0,
+}
+
+
+@pytest.mark.parametrize("read", CHANGED)
+def test_state_that_the_function_changes_is_refused_after_the_call(read):
+    read = CHANGED[read]
+    with pytest.raises(kg.Error, match=r"changes `.*`, which the compiled code uses") as raised:
+        whole(lambda t, x: t.op(x) + read(t), "eager")(Tally(), torch.ones(1))
+    assert raised.value.filename == __file__
+
+
+def test_state_that_was_also_read_before_the_call_is_refused():
+    def attribute(t, x):
+        return x * t.count + t.op(x) + t.count
+
+    def alias(t, x):
+        log = t.log
+        return x * len(log) + t.op(x) + len(log)
+
+    for f, name in (attribute, "t.count"), (alias, "t.log"):
+        with pytest.raises(kg.Error, match=f"changes `{name}`"):
+            torch.compile(f, backend="aot_eager")(Tally(), leaf(1))
+
+
+def test_a_changed_cell_is_refused_in_the_compiled_code_and_in_a_later_op():
+    k = 1.0
+
+    def double(x):
+        nonlocal k
+        k *= 2
+        return x
+
+    op = kg.torch_op(double, result_shapes=lambda x: x)
+
+    def later_op(x):
+        return kg.torch_op(lambda y: y * k)(op(x))
+
+    for f in lambda x: op(x) * k, later_op:
+        with pytest.raises(kg.Error, match="changes `k`"):
+            whole(f, "eager")(torch.ones(1))
+
+
+def test_state_is_checked_on_the_objects_of_each_call():
+    mine, other = Tally(), Tally()
+    compiled = whole(lambda t, x: mine.op(x) + t.count, "eager")
+    assert compiled(other, torch.ones(1)).item() == 3
+    mine.count = 0
+    with pytest.raises(kg.Error, match=r"changes `t\.count`"):
+        compiled(mine, torch.ones(1))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_state_may_change_if_the_compiled_code_reads_it_only_before_the_call(backend):
+    def f(t, x):
+        count, kept, tensor = t.count, [t.shared], t.tensor
+        y = t.op(t.op(x)) * t.gain * t.stats["gain"] * t.stats.get("gain") * t.rows[1][0]
+        t.late = 5
+        return y + max(count, 0) + kept[0] + t.late, count, tensor, t.log
+
+    t, compiled = Tally(), whole(f, backend)
+    for n in 0, 2:
+        y, count, tensor, log = compiled(t, torch.ones(1))
+        assert (y.item(), count, tensor.item()) == (9 * 16 + 2 * n + 5, n, n) and log is t.log
+    assert (t.count, len(t.log), t.stats["calls"], t.late) == (4, 4, 4, 5)
+
+
+def test_a_change_to_a_copy_is_refused():
+    def op(f):
+        return kg.torch_op(f, result_shapes=lambda x, *_: x)
+
+    append, fill = op(lambda x, log: log.append(1) or x), op(lambda x, data: data.fill(1) or x)
+
+    def cell(x):
+        calls = 0
+
+        def count(y):
+            nonlocal calls
+            calls += 1
+            return y
+
+        return op(count)(x) + calls
+
+    def captured_list(x):
+        log = []
+        return op(lambda y: log.append(1) or y)(x) + len(log)
+
+    log, data = [], np.zeros(1)
+    for f in lambda x: append(x, log), lambda x: fill(x, data), cell, captured_list:
+        with pytest.raises(kg.Error, match="copied for it"):
+            whole(f, "eager")(torch.ones(1))
 
 
 def test_a_function_that_shape_inference_would_disturb_is_refused():
