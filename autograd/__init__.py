@@ -15,6 +15,7 @@
     functional      pullbacks, pushforwards and `kg.hvp`
     controls        `kg.no_grad`, `kg.get_grad` and the like
     custom_op       `kg.CustomOp`; `opaque/` and `taint` refuse derivatives that one would lose
+    op_methods      calls its methods; `nested_op` makes it a primitive, for second derivatives
     batching/       runs a function on a whole batch at once, for `vmap`
     op_recorder     traces a `CustomOp` for second derivatives; `linearity` tests a rule before its transposal
     masks           sets of a buffer's scalars for `taint`; `checksums` show writes that no command announced
