@@ -4,8 +4,9 @@ One trace has `eval` and then a rule. So it gives the rule's results as a functi
 op's inputs and outputs, whatever `eval` has kept for it and wherever.
 
 A value that has been through the host has lost its derivative. Once a method has read a varied array there,
-all floats that come from the host are suspect, and a rule whose results depend on one is refused. After
-`eval` they are trusted again if it has left none within the rules' reach (`opaque/host_floats.py`).
+all floats that come from the host are suspect, and so are integers that are wide enough to stand for one. A
+rule whose results depend on any is refused. After `eval` they are trusted again if it has left none within
+the rules' reach (`opaque/host_floats.py`).
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any
 
-from kerngrad.autograd.opaque.host_floats import HostFloats
+import numpy as np
+
+from kerngrad.autograd.opaque.host_floats import HostFloats, are_counts
 from kerngrad.autograd.opaque.monitor import PlaceholderRecorder
 from kerngrad.autograd.primitives import Application
 from kerngrad.autograd.tracer import Tracer
@@ -56,6 +60,8 @@ class OpRecorder(BlockRecorder):
         """The buffers whose derivative is unknown, and which no traced command has used yet."""
         self._tracer = Tracer(None, self._varied)
         self._inputs: list[Input] = []
+        self._size = 0
+        """How many scalars the largest of the op's own buffers has."""
         self._in_rule = False
         self._has_escaped = False
         """Whether another thread has read a varied buffer, which leaves a gap in the trace."""
@@ -65,7 +71,7 @@ class OpRecorder(BlockRecorder):
 
     def use(self, buffer: Buffer) -> bool:
         if self._distrusts_host and buffer.foreign and buffer not in self._own:
-            self._suspect_host_data(buffer)
+            self._suspect_contents(buffer)
         elif self._in_rule and self._is_captured_parameter(buffer):
             self._suspects[buffer] = GradientError(
                 f"a rule of {self._name} reads a captured array that carries a derivative",
@@ -83,9 +89,32 @@ class OpRecorder(BlockRecorder):
         blocks = [block for each in self._around if (block := each()) is not None]
         return any(each.is_live(buffer) and buffer not in each.monitor.lost for each in blocks)
 
-    def _suspect_host_data(self, buffer: Buffer) -> None:
-        if buffer.scalar.kind == "f":
-            self._suspects[buffer] = self.host_error(self._host_read or self._eval_host_read)
+    def _suspect(self, buffer: Buffer) -> None:
+        self._suspects[buffer] = self.host_error(self._host_read or self._eval_host_read)
+
+    def _suspect_contents(self, buffer: Buffer) -> None:
+        if self._may_be_floats(buffer.whole()):
+            self._suspect(buffer)
+
+    def _may_be_floats(self, view: View, data: Any = None) -> bool:
+        """Whether a view's values, or some `data` for it, are floats or integers that may stand for them."""
+        if (kind := view.buffer.scalar.kind) not in "iu":
+            return kind == "f"
+        with recorders.unstacked_to(None):  # This read is not the op's.
+            return not are_counts(untracked.peek(view) if data is None else data, self._size)
+
+    def _takes_floats(self, launch: KernelLaunch) -> bool:
+        """Whether a launch may take a float from the host, as a scalar or compiled in."""
+        if not isinstance(info := launch.program.info, Bindings):
+            return bool(launch.scalars)
+        if info.has_static_floats or any(name.startswith("f") for name in info.scalar_types):
+            return True
+        integers = np.frombuffer(launch.scalars, np.int64, len(info.scalar_types)).tolist()
+        return not are_counts([*integers, info.largest_static_integer], self._size)
+
+    def _add_own(self, buffer: Buffer) -> None:
+        self._own.add(buffer)
+        self._size = max(self._size, buffer.nbytes // buffer.scalar.numpy.itemsize)
 
     def host_error(self, host_read: Frame | None) -> GradientError:
         """The refusal of a derivative that has been lost where an array was read on the host."""
@@ -127,18 +156,19 @@ class OpRecorder(BlockRecorder):
             self._varied.update(written)
         else:
             self.pass_on(launch)
-        for buffer in written if self._distrusts_host and _takes_floats(launch) else ():
-            self._suspect_host_data(buffer)
+        for buffer in written if self._distrusts_host and self._takes_floats(launch) else ():
+            self._suspect_contents(buffer)
 
     def observe(self, command: Command) -> None:
         """Note a command of the methods on its way to the device. No block recorder need have seen it."""
         if isinstance(command, Alloc):
-            self._own.add(command.view.buffer)
+            self._add_own(command.view.buffer)
         elif isinstance(command, Fill) and self._distrusts_host:
-            self._suspect_host_data(command.target.buffer)
+            if self._may_be_floats(command.target, command.data):
+                self._suspect(command.target.buffer)
         elif isinstance(command, Readback | Export):
             buffer = command.reads[0].buffer
-            if buffer.scalar.kind == "f" and (buffer in self._varied or buffer in self._suspects):
+            if (buffer in self._varied or buffer in self._suspects) and self._may_be_floats(command.reads[0]):
                 self._note_host_read()
             if isinstance(command, Export) and buffer.writable:  # The host may write it from now on.
                 self._own.discard(buffer)
@@ -156,7 +186,7 @@ class OpRecorder(BlockRecorder):
     def note_opaque_results(self, results: Sequence[Buffer]) -> None:
         """Note the results of an op that a method has applied, which may have used any float of the host."""
         for buffer in results if self._distrusts_host else ():
-            self._suspect_host_data(buffer)
+            self._suspect_contents(buffer)
 
     # The methods
 
@@ -165,7 +195,8 @@ class OpRecorder(BlockRecorder):
         self, copies: Sequence[Buffer], live: Sequence[Buffer], host_floats: Callable[[], HostFloats]
     ) -> Iterator[None]:
         """Trace `eval`, which is given `copies`. The `live` ones become the trace's first inputs."""
-        self._own.update(copies)
+        for buffer in copies:
+            self._add_own(buffer)
         self._inputs += [self._declare(buffer) for buffer in live]
         noted: list[HostFloats] = []
         self._before_host_read = lambda: noted.append(host_floats())
@@ -174,10 +205,11 @@ class OpRecorder(BlockRecorder):
                 yield
         finally:
             self._before_host_read = None
-        changes = [value for each in noted for value in each.changes()]
+        changes = [value for each in noted for value in each.changes(self._size)]
         self._distrusts_host = not all(isinstance(value, Buffer) for value in changes)
         for buffer in [value for value in changes if isinstance(value, Buffer)]:
-            self._suspect_host_data(buffer)
+            if buffer.foreign or buffer not in self._varied:
+                self._suspect_contents(buffer)
         self._eval_host_read, self._host_read = self._host_read, None
 
     @contextlib.contextmanager
@@ -239,13 +271,6 @@ class OpRecorder(BlockRecorder):
                 self._varied.clear()
                 self._varied.update(varied)
                 self._suspects = weakref.WeakKeyDictionary(suspects)
-
-
-def _takes_floats(launch: KernelLaunch) -> bool:
-    """Whether a launch may take a float from the host, as a scalar or compiled in."""
-    if isinstance(info := launch.program.info, Bindings):
-        return info.has_static_floats or any(name.startswith("f") for name in info.scalar_types)
-    return bool(launch.scalars)
 
 
 class _Observer(BaseRecorder):

@@ -63,7 +63,7 @@ class Captures:
         """The arguments that stand for sparse grids."""
         self._scalars: dict[str, tuple[Scalar, str]] = {}
         self._first_seen: dict[int, Host] = {}
-        self._has_static_floats = False
+        self._has_static_floats, self._largest_static_integer = False, 0
 
     def bindings(self) -> Bindings:
         texts = []
@@ -77,7 +77,8 @@ class Captures:
                 path = f"fitted({path}, {low}, {high}, {complaint!r})"
             texts.append(path)
         held = [_held(x.dtype).name for x, _ in self._scalars.values()]
-        return Bindings([*self.arrays], texts, held, bool(self.grids), self._has_static_floats)
+        static = self._has_static_floats, self._largest_static_integer
+        return Bindings([*self.arrays], texts, held, bool(self.grids), *static)
 
     # Reads
 
@@ -240,6 +241,8 @@ class Captures:
             return self._scalar(host, dtype, name)
         self._has_static_floats |= dtype.kind == "f" and not host.fixed
         number = float(value) if dtype.kind == "f" else bool(value) if dtype.kind == "b" else int(value)
+        if isinstance(number, int) and not host.fixed:
+            self._largest_static_integer = max(self._largest_static_integer, abs(number))
         if isinstance(dtype, Weak) or dtype.kind == "b":
             return number
         return Scalar(dtype, self.b.constant(number, ir_type(dtype)))

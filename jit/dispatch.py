@@ -94,7 +94,7 @@ class Specialization:
     )
 
     def __init__(self, program: Program[Bindings], rank: int, captures: Sequence[Capture]) -> None:
-        arrays, scalars, self._types, self.has_domains, _ = program.info
+        arrays, scalars, self._types, self.has_domains, *_ = program.info
         self.program = program
         self.rank = rank
         self.guard: guards.Guard = _no_guard

@@ -22,6 +22,8 @@ class Bindings(NamedTuple):
     """Whether some of the arrays are sparse grids."""
     has_static_floats: bool = False
     """Whether a float of the user's Python has been compiled in, as by `kg.static`."""
+    largest_static_integer: int = 0
+    """The greatest magnitude of an integer that has been."""
 
 
 class Interface(NamedTuple):

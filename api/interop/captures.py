@@ -51,9 +51,6 @@ class CapturedValues(Reachable):
                 found.append(entry)
         return found
 
-    def named_values(self) -> list[tuple[str, Any]]:
-        return [(entry.name, entry.value) for entry in self._entries.values()]
-
     def may_assign(self, name: str) -> bool:
         """Whether the code assigns or deletes an attribute or an outer variable of some name."""
         return name in self._assigned_names

@@ -38,6 +38,12 @@ class Entry(NamedTuple):
     """What is compared. If it is None, that is the value's identity."""
 
 
+class Alias(str):
+    """Stands for a value that has been found before, and has the hash of that first path."""
+
+    __slots__ = ()
+
+
 class Reachable:
     """The values that a call can reach: its closure, globals, defaults and arguments, and what those hold.
 
@@ -58,6 +64,9 @@ class Reachable:
     def values(self) -> list[Any]:
         return [entry.value for entry in self._entries.values()]
 
+    def named_values(self) -> list[tuple[str, Any]]:
+        return [(entry.name, entry.value) for entry in self._entries.values()]
+
     def may_read(self, name: str) -> bool:
         """Whether the code names a global or an attribute."""
         return name in self._names
@@ -74,7 +83,7 @@ class Reachable:
                 self._names.add(value)
             elif not isinstance(value, PLAIN):
                 if (first := paths.setdefault(id(value), path)) is not path:
-                    entries[path] = Entry(name, value if isinstance(value, Array) else f"as {first}")
+                    entries[path] = Entry(name, value if isinstance(value, Array) else Alias(first))
                     continue
                 for key, part in self._parts(value):
                     inner = name + key if key[:1] in ".[" else key

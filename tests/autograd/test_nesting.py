@@ -1,8 +1,12 @@
 """Blocks inside blocks: an outer tape or forward mode differentiates an inner gradient or dual."""
 
+import functools
 import gc
 import itertools
+import math
+import os
 import queue
+import struct
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -814,6 +818,172 @@ def test_floats_from_the_host_are_refused_wherever_eval_leaves_them(place):
     assert_close(derivative(f, "tape")(parameter([0.5])), [1.5 * np.exp(0.5)])
     with refused("no second derivative"):
         second(f, "tape", [0.5])
+
+
+def host_exp(keep, rule):
+    """`x exp(x)` for one element, by an op that gives `keep` the exponential from NumPy."""
+
+    class HostExp(kg.CustomOp):
+        def eval(self, x):
+            y = np.exp(x.numpy())
+            keep(self, y)
+            return kg.array(y)
+
+        def vjp(self, g):
+            return rule(self, g)
+
+    return lambda x: times(HostExp.apply(x), x)
+
+
+def on_self(encode):
+    return lambda op, y: setattr(op, "y", encode(y))
+
+
+@kg.kernel
+def scale_by_fixed_point(x, factor, out):
+    out[0] = x[0] * kg.f64(factor) / 2.0**40
+
+
+def by_fixed_point(g, factor):
+    scale_by_fixed_point[1](g, factor, out := kg.zeros_like(g))
+    return out
+
+
+def by_captured_fixed_point(op, g):
+    @kg.kernel
+    def scale(x, out):
+        out[0] = x[0] * kg.f64(op.y) / 2.0**40
+
+    scale[1](g, out := kg.zeros_like(g))
+    return out
+
+
+def fixed_point(y):
+    return (y * 2.0**40).astype(np.int64)
+
+
+ENCODINGS = {
+    "text": (lambda y: str(y[0]), lambda op, g: g * float(op.y)),
+    "texts": (lambda y: y.astype(str), lambda op, g: g * kg.array(op.y.astype(float))),
+    "bytes": (lambda y: y.tobytes(), lambda op, g: g * struct.unpack("d", op.y)[0]),
+    "bits": (lambda y: y.view(np.int64), lambda op, g: g * kg.array(op.y.view(float))),
+    "small integers": (lambda y: y.view(np.uint8), lambda op, g: g * kg.array(op.y.view(float))),
+    "fixed point": (lambda y: int(y[0] * 1e9 + 0.5), lambda op, g: g * (op.y / 1e9)),
+    "range": (lambda y: range(int(y[0] * 1e12)), lambda op, g: g * (len(op.y) / 1e12)),
+    "scalar": (lambda y: fixed_point(y)[0], lambda op, g: by_fixed_point(g, op.y)),
+    "compiled in": (lambda y: fixed_point(y)[0], by_captured_fixed_point),
+    "array": (lambda y: kg.array(fixed_point(y)), lambda op, g: g * op.y.astype(kg.f64) * 2.0**-40),
+}
+
+
+def assert_has_only_a_first_derivative(f):
+    assert_close(derivative(f, "tape")(parameter([0.5])), [1.5 * np.exp(0.5)], 1e-9)
+    with refused("no second derivative"):
+        second(f, "tape", [0.5])
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.heavy
+def test_floats_from_the_host_are_refused_in_any_encoding(encoding):
+    encode, rule = ENCODINGS[encoding]
+    assert_has_only_a_first_derivative(host_exp(on_self(encode), rule))
+
+
+@pytest.mark.parametrize("way", ["open", "path", "numpy", "import", "environment"])
+@pytest.mark.heavy
+def test_floats_from_the_host_are_refused_if_they_pass_outside_of_python(way, tmp_path, monkeypatch):
+    path = tmp_path / "y.txt"
+    name = str(path)
+    monkeypatch.setenv("EXPONENTIAL", "0")
+
+    def keep(op, y):
+        path.write_text(str(y[0]))
+        os.environ["EXPONENTIAL"] = str(y[0])
+
+    def by_open():
+        with open(name) as file:
+            return file.read()
+
+    def by_import():
+        from numpy import loadtxt
+
+        return loadtxt(name)
+
+    read = {
+        "open": by_open,
+        "path": lambda: path.read_text(),
+        "numpy": lambda: np.loadtxt(name),
+        "import": by_import,
+        "environment": lambda: os.getenv("EXPONENTIAL"),
+    }[way]
+    assert_has_only_a_first_derivative(host_exp(keep, lambda op, g: g * float(read())))
+
+
+@pytest.mark.parametrize("cache", ["dict", "lru_cache", "last", "array"])
+@pytest.mark.heavy
+def test_floats_from_the_host_are_refused_if_an_earlier_call_has_left_them(cache):
+    table, last, cached = {}, None, functools.lru_cache(lambda y: y)
+
+    def in_variable(op, y):
+        nonlocal last
+        last = last if last == y[0] else y[0]
+
+    keep, rule = {
+        "dict": (on_self(lambda y: table.setdefault(y[0], y[0])), lambda op, g: g * op.y),
+        "lru_cache": (on_self(lambda y: cached(y[0])), lambda op, g: g * op.y),
+        "last": (in_variable, lambda op, g: g * last),
+        "array": (on_self(lambda y: table.setdefault(y[0], kg.array(y))), lambda op, g: g * op.y),
+    }[cache]
+    assert_has_only_a_first_derivative(host_exp(keep, rule))
+
+
+def test_floats_from_the_host_are_refused_if_another_op_takes_them_for_the_rule():
+    table = {}
+
+    class ScaleByTable(kg.CustomOp):
+        def eval(self, x):
+            return x * table["y"]
+
+        vjp = eval
+
+    f = host_exp(lambda op, y: table.update(y=y[0]), lambda op, g: ScaleByTable.apply(g))
+    assert_has_only_a_first_derivative(f)
+
+
+def test_bits_that_a_launch_gives_the_host_are_a_read_of_the_floats():
+    class Cube(kg.CustomOp):
+        def eval(self, x):
+            self.square = (times(x, x) * 2.0**40).astype(kg.i64).numpy() / 2.0**40
+            return times(times(x, x), x)
+
+        def vjp(self, g):
+            return times(g, kg.array(self.square)) * 3.0
+
+    with refused("no second derivative"):
+        second(Cube.apply, "tape")
+
+
+def test_indices_counts_and_flags_from_the_host_are_constants():
+    log = []
+
+    class Largest(kg.CustomOp):
+        """The square of the largest element, times the number of positive ones."""
+
+        def eval(self, x):
+            data = x.numpy()
+            self.x, self.shape, self.dtype, self.device = x, x.shape, x.dtype, str(x.device)
+            self.order, self.count, self.mode = np.argsort(data), int(np.sum(data > 0)), "square"
+            self.is_finite, self.residual = np.isfinite(data).all(), float(data.sum())
+            log.append(f"{self.residual}")
+            return constant([self.count * data.max() ** 2])
+
+        def vjp(self, g):
+            assert self.is_finite and self.mode == "square"
+            k, slope = int(self.order[-1]), kg.zeros(self.shape, self.dtype, device=self.device)
+            slope[k : k + 1] = g * self.x[k : k + 1] * (math.sqrt(4.0) * self.count)
+            return slope
+
+    assert_close(second(Largest.apply, "tape", [1.0, 3.0, -2.0]), [0, 4, 0])
 
 
 @pytest.mark.cpu_only
