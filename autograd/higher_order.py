@@ -162,6 +162,7 @@ def _with_tangents(function: Function, moved: Sequence[int]) -> Function:
     def pushed(inputs: Sequence[Buffer]) -> list[Buffer]:
         arity = len(inputs) - len(moved)
         recorder = TangentRecorder(recorders.thread.block, is_private=True)
+        recorder.replaces_vjp = True
         recorder.duals.update(zip([inputs[n] for n in moved], inputs[arity:], strict=True))
         with recorders.block(recorder):
             results = function(inputs[:arity])

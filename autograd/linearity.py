@@ -1,6 +1,6 @@
-"""A test of whether a function is linear, which a rule must be if it is to be transposed."""
+"""Tests of whether a rule is linear, as it must be to be transposed, and whether another is its transpose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from kerngrad.autograd import buffers
 from kerngrad.jit.kernel import kernel
 from kerngrad.language import intrinsics as kg
 from kerngrad.language.errors import KernelError
+from kerngrad.language.types import f64
 from kerngrad.runtime import untracked
 from kerngrad.runtime.memory import Buffer
 
@@ -18,11 +19,18 @@ _SCALE = 2.0**20
 _TOLERANCE = 2.0**-10
 
 
-def probes(like: Sequence[Buffer], scale: float = 1.0) -> list[Buffer]:
-    """Buffers like some others, with fixed values that have no pattern."""
+_AGREEMENT = 2.0**-7
+"""By how much two rules may differ, since either may be an iteration that stops early."""
+_ROUNDING = 64
+"""How many ulps of 1 a slope may be off, however small cancellation has made it."""
+
+
+def probes(like: Sequence[Buffer], scale: float = 1.0, is_signed: bool = False) -> list[Buffer]:
+    """Buffers like some others, with fixed values that have no pattern. The two kinds are independent."""
     found = [untracked.zeros_like(buffer) for buffer in like]
     for n, whole in enumerate(buffer.whole() for buffer in found):
-        untracked.fill(whole, scale * np.random.default_rng(n).uniform(0.5, 1.0, whole.shape))
+        values = np.random.default_rng([n, is_signed]).uniform(-1.0 if is_signed else 0.5, 1.0, whole.shape)
+        untracked.fill(whole, scale * values)
     return found
 
 
@@ -50,6 +58,54 @@ def is_linear(function: buffers.Function, like: Sequence[Buffer]) -> bool:
                 _measure[len(pair[0])](pair[0], largest)
                 _compare[len(pair[0])](*pair, largest)
             large.device.synchronize()
+    except KernelError:
+        return False
+    return True
+
+
+@kernel
+def _add_products(probe: Any, pushed: Any, sums: Any) -> None:
+    i = kg.tid()
+    term = f64(probe[i]) * f64(pushed[i])
+    sums[0] += term
+    sums[1] += term * term
+
+
+@kernel
+def _subtract_products(pulled: Any, tangent: Any, rounding: float, sums: Any) -> None:
+    i = kg.tid()
+    term = f64(pulled[i]) * f64(tangent[i])
+    sums[0] -= term
+    sums[1] += term * term + (rounding * f64(tangent[i])) ** 2
+
+
+@kernel
+def _compare_products(sums: Any) -> None:
+    assert not sums[0] ** 2 > _AGREEMENT**2 * sums[1], "the rules of a CustomOp disagree"
+
+
+def is_transpose(vjp: buffers.Function, tangents: Sequence[Buffer], pushed: Sequence[Buffer]) -> bool:
+    """The dot-product test: whether `<u, pushed> = <vjp(u), tangents>` for a probe `u`. No block may be open.
+
+    The probe has both signs, so that any mismatch and the 2-norm of the terms grow alike with their number.
+    """
+    seeds = probes(pushed, is_signed=True)
+    pulled, device = vjp(seeds), tangents[0].device
+    rounding = _ROUNDING * max(float(np.finfo(each.scalar.numpy).eps) for each in (*tangents, *pushed))
+    sums = Array(f64, (untracked.dense(device, f64, (2,), 1, zero=True),))
+
+    def pairs(first: Sequence[Buffer], second: Sequence[Buffer]) -> Iterator[tuple[Array, ...]]:
+        for one, other in zip(first, second, strict=True):
+            for pair in zip(buffers.flat_arrays(one), buffers.flat_arrays(other), strict=True):
+                yield tuple([each if one.device is device else each.to(device.name) for each in pair])
+
+    for pair in pairs(seeds, pushed):
+        _add_products[len(pair[0])](*pair, sums)
+    for pair in pairs(pulled, tangents):
+        _subtract_products[len(pair[0])](*pair, rounding / _AGREEMENT, sums)
+    try:
+        _compare_products[1](sums)
+        device.synchronize()
     except KernelError:
         return False
     return True

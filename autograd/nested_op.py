@@ -30,6 +30,7 @@ from kerngrad.autograd.op_recorder import OpRecorder
 from kerngrad.autograd.opaque.host_floats import HostFloats
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
 from kerngrad.autograd.primitives import Derivatives, Primitive, announce, bind
+from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.autograd.traces import CopyOnWrite
 from kerngrad.language.errors import GradientError
 from kerngrad.runtime import recorders, tracked, untracked
@@ -55,6 +56,7 @@ class NestedApplication(Primitive):
         self._shared_data: list[tuple[NDArray[Any], NDArray[Any]]] = []
         """What others may overwrite of the instance's attributes, each with what it held after `eval`."""
         self._is_linear = self._was_reversed = False
+        self._replaces_vjp = any(isinstance(each, TangentRecorder) and each.replaces_vjp for each in around)
 
     @property
     def copies(self) -> list[Array]:
@@ -120,6 +122,8 @@ class NestedApplication(Primitive):
             found = self._traced("jvp", arguments)
             if self._was_reversed:  # This replay is for the derivative of what `vjp` gave.
                 self._require_linear_vjp()
+            if self._was_reversed or (self._replaces_vjp and has_rule(self._op, "vjp")):
+                self._require_transposes(arguments[: len(inputs)], found)
             return dict(enumerate(found))
         return dict(enumerate(self._untraced("jvp", arguments[: len(inputs)])))
 
@@ -144,6 +148,17 @@ class NestedApplication(Primitive):
                 f"{self.name} has no second derivative, since its vjp is not linear in its arguments",
                 [frame_of(self._op, "vjp")],
                 "Clip or normalize the gradients after backward, and not in the rule.",
+            )
+
+    def _require_transposes(self, tangents: Sequence[Buffer], pushed: Sequence[Buffer]) -> None:
+        """Raise unless the transpose of `vjp` would have given what `jvp` gave for some tangents."""
+        with recorders.hidden():
+            agrees = linearity.is_transpose(functools.partial(self._untraced, "vjp"), tangents, pushed)
+        if not agrees:
+            raise GradientError(
+                f"{self.name} has no second derivative, since its jvp and its vjp disagree",
+                [frame_of(self._op, "jvp")],
+                "Make each the transpose of the other, or drop jvp.",
             )
 
     # The rules, as functions of buffers

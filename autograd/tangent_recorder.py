@@ -32,9 +32,12 @@ class TangentRecorder(BlockRecorder):
 
     Attributes:
         inner_duals: what the last block of forward mode inside this one left, which `dual` shows first.
+        replaces_vjp: whether its tangents stand for a gradient that is to be differentiated. A jvp rule is
+            then refused unless it is the transpose of its vjp rule.
     """
 
     differentiates = True
+    replaces_vjp = False
 
     def __init__(
         self, outer: BlockRecorder | None = None, inherits: bool = False, is_private: bool = False
@@ -128,7 +131,9 @@ class TangentRecorder(BlockRecorder):
         if not active:
             return self.pass_on(launch)
         with recorders.recorded_by(self.outer):
-            receivers = launch_with_tangents(launch, active, self.tangent, self.tangent_order)
+            receivers = launch_with_tangents(
+                launch, active, self.tangent, self.tangent_order, self.replaces_vjp
+            )
         for n in receivers:
             if views[n].buffer.scalar.kind != "f":
                 self.duals[views[n].buffer] = None

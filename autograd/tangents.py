@@ -15,7 +15,11 @@ from kerngrad.runtime.memory import View
 
 
 def launch_with_tangents(
-    launch: KernelLaunch, active: Positions, tangent_of: Callable[[View], View], order: int
+    launch: KernelLaunch,
+    active: Positions,
+    tangent_of: Callable[[View], View],
+    order: int,
+    replaces_vjp: bool = False,
 ) -> Positions:
     """Do a launch's work, and update the tangents of what it writes. Return which arrays get any.
 
@@ -25,8 +29,9 @@ def launch_with_tangents(
         active: the arrays that have tangents.
         tangent_of: gives the tangent of a view of floats, which it allocates if there is none.
         order: 2 if an outer block will differentiate these commands, and otherwise 1.
+        replaces_vjp: as in `TangentRecorder`.
     """
-    cache, key = launch.bound.autograd_cache, (active, launch.disjoint(), order)
+    cache, key = launch.bound.autograd_cache, (active, launch.disjoint(), order, replaces_vjp)
     if key not in cache:
         cache[key] = launch.program.derive(WithTangents(launch.analyses.aliasing, *key))
     program: Program[TangentSummary] = cache[key]

@@ -254,7 +254,8 @@ def _with_tangents(request: r.WithTangents, compiler: Compiler) -> tuple[ModuleO
     func = kernel_in(module)
     activity, arrays = Activity(func), func.arrays
     receivers = [n for n in sorted(compiler.interface.writes) if activity.receives_derivative(arrays[n])]
-    pipelines.run(f"tangent{{order={request.order}}}", module)
+    options = f"order={request.order} replaces_vjp={str(request.replaces_vjp).lower()}"
+    pipelines.run(f"tangent{{{options}}}", module)
     summary = TangentSummary(tuple(receivers), extra_arrays(func))
     pipelines.run("make-standalone", module)
     return module, summary

@@ -196,6 +196,8 @@ class WithTangents(Derivation[TangentSummary]):
     active: Positions
     disjoint: Positions
     order: int
+    replaces_vjp: bool = False
+    """Whether the tangents stand for a gradient, so that each jvp rule must agree with its vjp rule."""
 
 
 @dataclass(frozen=True)

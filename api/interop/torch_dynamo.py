@@ -302,15 +302,17 @@ def _recipe(tx: Any, variable: Any) -> _Recipe:
         return _applied(MethodType, _constant(variable.fn), _recipe(tx, variable.obj))
     if isinstance(variable, variables.FunctoolsPartialVariable):
         keywords = {name: _recipe(tx, each) for name, each in variable.keywords.items()}
-        positional = [_recipe(tx, each) for each in (variable.func, *variable.args)]
+        function, *positional = [_recipe(tx, each) for each in (variable.func, *variable.args)]
         return lambda made: functools.partial(
-            *[each(made) for each in positional], **{name: each(made) for name, each in keywords.items()}
+            function(made),
+            *[each(made) for each in positional],
+            **{name: each(made) for name, each in keywords.items()},
         )
     effects = tx.output.side_effects
-    for each in effects.keepalive if variable.source is not None else ():
-        if type(each) in (list, dict, set) and effects.id_to_variable.get(id(each)) is variable:
+    for value in effects.keepalive if variable.source is not None else ():
+        if type(value) in (list, dict, set) and effects.id_to_variable.get(id(value)) is variable:
             install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))  # The function may change it.
-            return _constant(each)
+            return _constant(value)
     if type(variable) in (variables.TupleVariable, variables.ListVariable):
         kind = variable.python_type()
         return _applied(lambda *items: kind(items), *[_recipe(tx, each) for each in variable.items])

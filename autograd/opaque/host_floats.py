@@ -17,6 +17,7 @@ Running `eval` again on perturbed inputs would need no search. But it would repe
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import gc
@@ -167,6 +168,7 @@ class _Search(Reachable):
 
     def _is_way_out(self, value: Any) -> bool:
         """Whether a value is a library's means of getting at data that the search does not find."""
+        owner: Any
         if isinstance(value, ModuleType):
             names = [name for name in vars(value) if self.may_read(name)]
             module, owner = value.__name__, value
@@ -202,7 +204,7 @@ def _builtins_and_imports(function: FunctionType) -> Iterator[Any]:
     """The built-ins that a function names, and the modules that it imports."""
     for name, *_ in mentions(function.__code__)[1]:
         if name not in function.__globals__:
-            yield function.__builtins__.get(name)
+            yield getattr(builtins, name, None)
     for name in _imports(function.__code__):
         yield sys.modules.get(name, sys)  # Nothing is known of one that has not been loaded.
 

@@ -7,6 +7,7 @@ which still have their derivatives. So the adjoint can be differentiated again, 
 derivative of the rule.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -14,10 +15,20 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value, walk
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rebuilder
+from kerngrad.dialects.types import info
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.linear import derivatives
+from kerngrad.passes.autodiff.singular import refuse_derivative
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Replay, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
+
+_TOLERANCE = 2.0**-8
+"""By how much of their terms two rules may differ, since either may be an approximation."""
+_ROUNDING = {32: 2.0**-14, 64: 2.0**-30}
+_NOT_TRANSPOSES = (
+    "a gradient through this call has no derivative, since the function's defjvp and defvjp rules disagree\n"
+    "Make each the transpose of the other, or drop defvjp. To scale a gradient, do so afterwards."
+)
 
 
 def activity(graph: ActivityGraph, op: k.CustomOp) -> None:
@@ -33,6 +44,35 @@ def tangent(forward: TangentBuilder, op: k.CustomOp) -> None:
     arguments = [*forward.new(rule_operands(op)), *forward.dense(op.arguments)]
     tangents = Rebuilder(forward.b, {}).block(rule.block, arguments)
     forward.tangents.update(zip(op.outputs, tangents, strict=True))
+    if forward.replaces_vjp and op.rule("vjp"):
+        _check_transpose(forward, op, tangents)
+
+
+def _check_transpose(forward: TangentBuilder, op: k.CustomOp, pushed: Sequence[Value]) -> None:
+    """Emit a dot-product test: that `<u, jvp(v)> = <vjp(u), v>`, for the call's tangents `v` and a fixed `u`.
+
+    It takes the actual tangents, since rules may agree only on those that occur, such as symmetric ones.
+    """
+    b, rule = forward.b, op.rule("vjp")
+    assert rule is not None
+    narrowest = min((value.type for value in (*op.arguments, *op.outputs)), key=lambda type: info(type).bits)
+
+    def total(values: Sequence[Expr]) -> Expr:
+        return reduce(Expr.__add__, [value.convert(narrowest) for value in values])
+
+    def size(values: Sequence[Value]) -> Expr:
+        return total([abs(Expr(b, value)) for value in values])
+
+    probes = [b.constant(math.cos(2.0 * n + 1.0), result.type) for n, result in enumerate(op.outputs)]
+    pulled = Rebuilder(b, {}).block(rule.block, [*forward.new(rule_operands(op)), *probes])
+    tangents = forward.dense(op.arguments)
+    terms = [Expr(b, u) * Expr(b, jv) for u, jv in zip(probes, pushed, strict=True)]
+    terms += [-Expr(b, uj) * Expr(b, v) for uj, v in zip(pulled, tangents, strict=True)]
+    # Where a slope is small by cancellation, its error goes by the function's typical slope.
+    slope = (1.0 + size(forward.new(op.outputs))) / (1.0 + size(forward.new(op.arguments)))
+    rounding = _ROUNDING[info(narrowest).bits] * (1.0 + slope) * size(tangents)
+    differs = abs(total(terms)) > _TOLERANCE * size([term.value for term in terms]) + rounding
+    refuse_derivative(op, differs, _NOT_TRANSPOSES)
 
 
 def adjoint(sweep: Sweep, op: k.CustomOp) -> OpPullback | None:

@@ -33,6 +33,8 @@ class AutodiffForward(ThreadPass):
 
     order: int = 1
     """Set to 2 if the tangents will be differentiated again, to refuse points with no second derivative."""
+    replaces_vjp: bool = False
+    """Set if the tangents stand for a gradient, to refuse a jvp rule that is not its vjp rule's transpose."""
 
     def run(self, func: k.FuncOp) -> None:
         activity, arrays = Activity(func), func.arrays
@@ -51,6 +53,7 @@ class AutodiffForward(ThreadPass):
                 op.attributes.pop("resolved", None)
         forward = Forward(fresh_body(func), activity)
         forward.tangent_arrays, forward.order = tangent_arrays, self.order
+        forward.replaces_vjp = self.replaces_vjp
         forward.block(func.block, forward.b.entry.args)
         set_body(func, forward.b)
 

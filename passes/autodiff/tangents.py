@@ -21,6 +21,8 @@ class TangentBuilder(Rebuilder):
 
     order = 1
     """The highest order of derivative that the tangents must be good for."""
+    replaces_vjp = False
+    """Whether a jvp rule stands for the transpose of its function's vjp rule, which must be checked."""
 
     def __init__(self, b: Builder, activity: ActivityGraph) -> None:
         super().__init__(b, {})

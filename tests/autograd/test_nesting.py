@@ -652,6 +652,82 @@ def test_a_gradient_that_a_rule_has_clipped_is_not_differentiated_by_the_other_r
         second(lambda x: fourth((Clip.apply if kind == "op" else clip)(x)), outer)
 
 
+@pytest.mark.parametrize("outer", ["tape", "forward"])
+@pytest.mark.parametrize("kind", ["op", heavy("func")])
+def test_a_gradient_is_not_differentiated_by_a_rule_that_is_not_its_own_rules_transpose(kind, outer):
+    class Halve(kg.CustomOp):
+        def eval(self, x):
+            return x
+
+        def vjp(self, g):
+            return g * 0.5
+
+        def jvp(self, dx):
+            return dx
+
+    halve = kg.func(lambda x: x)
+    halve.defjvp(lambda x, dx: dx)
+    halve.defvjp(lambda x, g: 0.5 * g)
+
+    def f(x):
+        return fourth((Halve.apply if kind == "op" else halve)(x))
+
+    with refused(r"(?s)disagree.*test_nesting.py"):
+        second(f, outer)
+    with kg.Tape():
+        assert_close(derivative(f, "tape")(parameter(X)), 2 * X**3)
+    assert_close(derivative(derivative(f, "forward"), "forward")(parameter(X)), 12 * X**2)
+
+
+def test_a_vjp_that_forgets_to_transpose_is_found_among_many_elements():
+    def shifted(x, by):
+        y = kg.zeros_like(x)
+        y[by:], y[:by] = x[:-by], x[-by:]
+        return y
+
+    class Shift(kg.CustomOp):
+        def eval(self, x):
+            return shifted(x, 1)
+
+        vjp = jvp = eval
+
+    class RightShift(Shift):
+        def vjp(self, g):
+            return shifted(g, -1)
+
+    x = np.linspace(1.0, 2.0, 100_000)
+    assert_close(second(lambda x: fourth(RightShift.apply(x)), "forward", x), 12 * x**2)
+    with refused("disagree"):
+        second(lambda x: fourth(Shift.apply(x)), "forward", x)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["op", "func"])
+def test_rules_that_differ_by_rounding_agree(kind):
+    class Tanh(kg.CustomOp):
+        def eval(self, x):
+            self.x, self.y = x, kg.tanh(x)
+            return self.y
+
+        def vjp(self, g):
+            return g * (1.0 - self.y * self.y)
+
+        def jvp(self, dx):
+            return dx / kg.cosh(self.x) ** 2
+
+    tanh = kg.func(lambda x: kg.tanh(x))
+    tanh.defjvp(lambda x, dx: dx / kg.cosh(x) ** 2)
+    tanh.defvjp(lambda x, g: g * (1.0 - kg.tanh(x) ** 2))
+    for x in np.linspace(-12, 12, 49, dtype=np.float32), np.array([8.0, 9.5], np.float32):
+        source = kg.array(x, requires_grad=True)
+        with kg.Tape() as outer:
+            with kg.Tape() as inner:
+                loss = kg.sum((Tanh.apply if kind == "op" else tanh)(source))
+            loss = kg.sum(inner.gradient(loss, [source])[0])
+        expected = -2 * np.tanh(x) / np.cosh(x) ** 2
+        assert np.allclose(outer.gradient(loss, [source])[0].numpy(), expected, atol=1e-6)
+
+
 def test_a_graph_replays_a_gradient_penalty():
     x, c = parameter(X), constant(ONES)
     with kg.Graph() as graph, kg.Tape(loss=(loss := doubles())):
