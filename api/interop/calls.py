@@ -146,8 +146,8 @@ class FlatCall:
         result = _flatten(function(*args, **kwargs), kind, found)
         if (stray := _non_array_leaf(result)) is not None or not found:
             raise TypeError(
-                f"{self.name} must return a {kind.__name__}, or a tuple, list or dict of them, "
-                f"not {describe(stray)}"
+                f"{self.name} must return a {'kg.Array' if kind is Array else kind.__name__}, or a tuple, "
+                f"list or dict of them, not {describe(stray)}"
             )
         self._result_treedef = result
         return found

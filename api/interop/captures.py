@@ -71,6 +71,8 @@ class CapturedValues(Reachable):
                 found[id(sys.modules.get(value.__module__))] = value.__module__
             elif not isinstance(value, PLAIN):
                 found[id(value)] = name
+                classes = (value if isinstance(value, type) else type(value)).__mro__
+                found |= {id(each): each.__name__ for each in classes if not self.is_library(each)}
                 if isinstance(attributes := getattr(value, "__dict__", None), dict):
                     found |= {id(attributes[table]): name for table in MODULE_TABLES if table in attributes}
         return found

@@ -8,7 +8,7 @@ all draw the random numbers that were next. One that JAX stages may be run many 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from kerngrad.interop.calls import FlatCall, FlatFunction
 from kerngrad.interop.transforms import Jvp, Transform, Vjp
 from kerngrad.jit import rng
 from kerngrad.language.errors import Error, GradientError
+from kerngrad.language.values import refuse_masked
 from kerngrad.runtime import recorders
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.devices import get_device
@@ -40,19 +41,34 @@ def apply(
 ) -> Any:
     """Make one call of a `kg.jax_op`, by binding the primitive to the arrays among its arguments."""
     call = FlatCall(fn, args, kwargs)
-    # NumPy data is copied, since it may change before the run.
     tensors = call.flatten_arguments((jax.Array, np.ndarray, np.floating))
-    inputs = [x if isinstance(x, jax.Array) else jax.numpy.asarray(np.array(x)) for x in tensors]
+    inputs = [x if isinstance(x, jax.Array) else _from_numpy(x) for x in tensors]
     for each in inputs:
         if each.dtype not in (np.float32, np.float64, bool) and not jax.dtypes.issubdtype(
             each.dtype, np.integer
         ):
             raise TypeError(f"kerngrad has no type for an array of {each.dtype}; convert it with astype")
+    # In a `shard_map`, each result differs between shards if any input does. The cast's transpose sums them.
+    axes = _varying_axes(map(jax.typeof, inputs))
+    for n, each in enumerate(inputs if axes else ()):
+        if missing := axes - _varying_axes([jax.typeof(each)]):
+            inputs[n] = jax.lax.pcast(each, tuple(missing), to="varying")
     site = _Site(call, checkpoint, result_shapes)
     results = _primitive.bind(*inputs, stage=_Stage(site, Transform(len(inputs))))
     if site.draws and set(map(id, site.unmapped)) - set(map(id, site.columns)):
         raise rng.repeated_draws("each slice of a vmap")
     return call.unflatten_result(results)
+
+
+def _from_numpy(data: Any) -> Any:
+    """A copy of NumPy data, which may change before the run."""
+    refuse_masked(data)
+    return jax.numpy.asarray(_narrowed(np.array(data)))
+
+
+def _varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
+    """The axes of a `shard_map`'s mesh along which any of some values differs."""
+    return frozenset(axis for each in avals for axis in each.manual_axis_type.varying)
 
 
 class _Site:
@@ -149,7 +165,8 @@ class _Stage:
 
     def run(self, inputs: Values, expected: Values | None) -> list[NDArray[Any]]:
         running = self.site.running(bool(self.varied or self.transform.derivatives), self.varied)
-        results = [*map(_on_host, self.transform.run(running, _shared(inputs), self.site.checkpoint)[0])]
+        arrays, _ = self.transform.run(running, _shared(inputs), self.site.checkpoint)
+        results = [_narrowed(np.asarray(each)) for each in arrays]
         if expected is not None and _types(results) != _types(expected):
             raise ValueError(
                 f"{self} returned {[*map(_shape, results)]}, but {list(expected)} when it was traced. JAX "
@@ -184,9 +201,12 @@ def _shared(values: Values) -> list[Array]:
         return [(asarray if get_device() is CPU else array)(np.asarray(value)) for value in values]
 
 
-def _on_host(result: Array) -> NDArray[Any]:
-    data = np.asarray(result)
-    return data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)
+def _narrowed(data: NDArray[Any]) -> NDArray[Any]:
+    """Data in the type that JAX has for it, which has 32 bits unless `jax_enable_x64` is set."""
+    narrow = data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)
+    if narrow is not data and data.dtype.kind in "iu" and (lost := data[narrow != data]).size:
+        raise OverflowError(f"{lost[0]} does not fit in JAX's {narrow.dtype}; set jax_enable_x64")
+    return narrow
 
 
 # The rules of the primitive
@@ -198,7 +218,13 @@ def _impl(*inputs: Any, stage: _Stage) -> Values:
 
 
 def _abstract_eval(*inputs: Any, stage: _Stage) -> Values:
-    return [jax.core.ShapedArray(each.shape, each.dtype) for each in stage.shapes(inputs)]
+    sharded = {}
+    if axes := _varying_axes(inputs):
+        sharded = {
+            "sharding": inputs[0].sharding.update(spec=jax.sharding.PartitionSpec()),
+            "manual_axis_type": jax.sharding.ManualAxisType(varying=axes),
+        }
+    return [jax.core.ShapedArray(each.shape, each.dtype, **sharded) for each in stage.shapes(inputs)]
 
 
 def _call_back(*inputs: Any, stage: _Stage) -> Any:
@@ -215,7 +241,9 @@ def _jvp(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Va
     varied = () if transform.derivatives else (*stage.varied, *chosen)
     results = _primitive.bind(*inputs, stage=replace(stage, varied=varied))
     floats = tuple(n for n, each in enumerate(results) if _is_float(each))
-    first_linear = len(inputs) - (transform.derivatives[-1].operands if transform.derivatives else 0)
+    # A vjp is left to the nested blocks, which refuse one that a custom rule has made nonlinear.
+    last = transform.derivatives[-1] if transform.derivatives else None
+    first_linear = len(inputs) - (last.operands if isinstance(last, Jvp) else 0)
     if not chosen or not floats:
         found = {}
     elif chosen[0] >= first_linear:  # A linear map is its own derivative.
@@ -232,7 +260,7 @@ def _jvp(inputs: Values, tangents: Values, *, stage: _Stage) -> tuple[Values, Va
 
 
 def _transpose(seeds: Values, *inputs: Any, stage: _Stage) -> Values:
-    """The transpose rule, which turns a jvp into a vjp, and back. It leaves out seeds that are zero."""
+    """The transpose rule, which turns a jvp into a vjp. It leaves out seeds that are zero."""
     last = stage.transform.derivatives[-1] if stage.transform.derivatives else None
     first = len(inputs) - (last.operands if last else 0)
     if last is None or any(map(ad.is_undefined_primal, inputs[:first])):
@@ -242,14 +270,16 @@ def _transpose(seeds: Values, *inputs: Any, stage: _Stage) -> Values:
     unknown = [k for k, each in enumerate(inputs[first:]) if ad.is_undefined_primal(each)]
     if not given or not unknown:
         return [None] * len(inputs)
-    transposed: Jvp | Vjp
     if isinstance(last, Jvp):
-        transposed = Vjp(tuple(last.chosen[k] for k in unknown), tuple(last.outputs[k] for k in given))
-    else:
-        transposed = Jvp(tuple(last.chosen[k] for k in given), tuple(last.outputs[k] for k in unknown))
-    transform = stage.transform.without_last().then(transposed)
+        vjp = Vjp(tuple(last.chosen[k] for k in unknown), tuple(last.outputs[k] for k in given))
+        transform, kept = stage.transform.without_last().then(vjp), inputs[:first]
+    else:  # A jvp is not its transpose if custom rules disagree, so it is differentiated by its seeds.
+        transform = stage.transform.then(Vjp(tuple(first + k for k in unknown), tuple(given)))
+        kept = tuple(
+            ad.instantiate_zeros(ad.Zero(x.aval)) if ad.is_undefined_primal(x) else x for x in inputs
+        )
     linear = stage.derivative(transform, [inputs[first + k].aval for k in unknown])
-    results = _primitive.bind(*inputs[:first], *[seeds[k] for k in given], stage=linear)
+    results = _primitive.bind(*kept, *[seeds[k] for k in given], stage=linear)
     found = dict(zip(unknown, results, strict=True))
     return [found.get(n - first) for n in range(len(inputs))]
 

@@ -201,9 +201,9 @@ class _Arguments:
         count = len(self.floats)  # The arrays are copied since the graph may reuse their memory.
         values = [each.item() for each in data[:count]] + [each.numpy().copy()[()] for each in data[count:]]
         copies = values[count:]
-        call = _flat_call(self.rebuild(integers, values, copies))
+        call = _flat_call(rebuilt := self.rebuild(integers, values, copies))
         before = [*map(_held, copies)]
-        with state.unchanged():
+        with state.unchanged(rebuilt[0], rebuilt[2:]):
             yield call
         for copy, old in zip(copies, before, strict=True):
             if _held(copy) != old:
@@ -243,7 +243,7 @@ def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tu
 
     fn, result_shapes, *rest = arguments.rebuild(integers, data, [])
     mapped(lambda _: _refuse("a tensor lies in a container that Dynamo cannot open"), rest, torch.Tensor)
-    _refuse_pending_writes(tx, captured := CapturedValues(fn, rest))
+    others = _refuse_pending_writes(tx, captured := CapturedValues(fn, rest))
 
     def rebuild(integers: Sequence[Any]) -> tuple[FlatCall, Any]:
         rebuilt = arguments.rebuild(integers, data, [])
@@ -266,6 +266,7 @@ def _stage(tx: Any, treedef: Any, leaves: Sequence[Any], checkpoint: bool) -> tu
 
     is_ordered = tx.output.current_tracer.parent is None
     state = log.used_from(start, captured, _user_frame(tx))
+    log.keep_apart(state, others, captured)
     make_call = functools.partial(arguments.make_call, state)
     staged = StagedCall(make_call, shapes, checkpoint, is_ordered, state.frame)
     tx.output.add_graph_finalizer(functools.partial(_check_shared_memory, captured, staged))
@@ -372,25 +373,30 @@ def _function_recipe(tx: Any, variable: Any) -> _Recipe:
     return make
 
 
-def _refuse_pending_writes(tx: Any, captured: CapturedValues) -> None:
-    """Refuse a function that reads what the compiled code has changed, which takes effect only at its end."""
-    effects, holders = tx.output.side_effects, captured.holders()
+def _refuse_pending_writes(tx: Any, captured: CapturedValues) -> list[Any]:
+    """Refuse a function that reads what the compiled code has changed, which takes effect only at its end.
+
+    Return the variables of the other objects with such changes, which the function does not reach for now.
+    """
+    effects, holders, others = tx.output.side_effects, captured.holders(), []
     changed = [name for name in tx.output.root_tx.symbolic_globals if captured.may_read(name)]
     changed += _captured_inputs(tx.output.root_tracer.graph, captured, written=True).values()
     for identity, variable in effects.id_to_variable.items():
-        if identity not in holders:
-            continue
         if isinstance(variable, variables.TensorVariable):
             continue
         if isinstance(variable, variables.CellVariable) or variable not in effects.store_attr_mutations:
             is_changed = variable.mutation_type is not None and effects.is_modified(variable)
         else:
             is_changed = any(map(captured.may_read, effects.store_attr_mutations[variable]))
-        changed += [holders[identity]] if is_changed else []
+        if is_changed and identity in holders:
+            changed.append(holders[identity])
+        elif is_changed:
+            others.append(variable)
     if changed:
         _refuse(
             f"the compiled code changes `{changed[0]}`, which its function reads. Pass that as an argument"
         )
+    return others
 
 
 def _check_shared_memory(captured: CapturedValues, staged: StagedCall, module: Any) -> None:

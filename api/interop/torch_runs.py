@@ -20,7 +20,7 @@ from kerngrad.arrays.creation import from_dlpack
 from kerngrad.interop.calls import FlatCall, FlatFunction
 from kerngrad.interop.transforms import RecordedRun, Transform, Vjp
 from kerngrad.jit import rng
-from kerngrad.language.errors import GradientError, calling_frame
+from kerngrad.language.errors import Error, GradientError, calling_frame
 from kerngrad.runtime import recorders
 
 Tensors = Sequence[Any]
@@ -29,6 +29,7 @@ _DTYPES = {
     getattr(torch, name)
     for name in ("float32", "float64", "bool", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 }
+_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _backward_pass = torch._C._current_graph_task_id
 
 
@@ -50,6 +51,7 @@ class Runs:
         self, transform: Transform, tensors: Tensors, wanted: Collection[int]
     ) -> tuple[Tensors, RecordedRun | None]:
         """The results of a transform of the function, and a tape if gradients are `wanted` for any inputs."""
+        self._refuse_tracing()
         is_first = self._first is None
         if is_first:
             self._state, self._first = rng.save(), (transform, tensors, wanted)
@@ -67,11 +69,22 @@ class Runs:
 
     def gradients(self, tape: RecordedRun, vjp: Vjp, inputs: Tensors, seeds: Tensors) -> Tensors:
         """The results of a vjp, from the tape of a run on `inputs`."""
+        self._refuse_tracing()
         return tuple(map(torch.from_dlpack, tape.gradients(vjp, [*map(shared, seeds)])))
 
     def depends(self, tape: RecordedRun, output: int) -> bool:
         """Whether an output of a run may have a gradient."""
         return tape.depends(output)
+
+    def _refuse_tracing(self) -> None:
+        """Raise under a tracer of PyTorch's operators, which would take the results for constants."""
+        if any(map(torch._C._get_dispatch_mode, _TRACING_MODES)) or torch._C._is_tracing():
+            raise Error(
+                f"{self._call.name} runs Python, which make_fx, torch.func.linearize, torch.export and "
+                "torch.jit.trace cannot record",
+                [calling_frame()],
+                "Use torch.compile for a graph, and torch.func.jvp for a tangent.",
+            )
 
     @contextlib.contextmanager
     def _running(self, is_first: bool) -> Iterator[FlatFunction]:

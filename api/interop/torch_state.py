@@ -73,12 +73,25 @@ class UsedState:
 
     def __init__(self, code: CodeType, frame: Frame) -> None:
         self.places: list[_Place] = []
+        self.written: list[_Place] = []
+        """The objects that the code changes before the call, and that the function must not reach."""
+        self.reached: set[int] = set()
+        """The ids of those that the function reached when it was traced."""
         self._code, self.frame = code, frame
 
     @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def unchanged(self, fn: Any, arguments: Any) -> Iterator[None]:
         """A context for a run of the function, which raises at its end if any of the places has changed."""
-        frame = self._compiled_frame() if self.places else None
+        frame = self._compiled_frame() if self.places or self.written else None
+        for place in self.written if frame else ():
+            assert frame is not None
+            identity = id(place.holder(frame))
+            if identity in self.reached and identity in CapturedValues(fn, arguments).holders():
+                raise Error(
+                    f"the compiled code changes `{place.name}`, which the function of a kg.torch_op reads",
+                    [self.frame],
+                    "Pass that as an argument, or change it outside the compiled code.",
+                )
         found = [(place, place.holder(frame)) for place in self.places] if frame else []
         before = [place.read(holder) for place, holder in found]
         yield
@@ -204,6 +217,12 @@ class StateLog:
         self._output.add_graph_finalizer(lambda _: state.places.extend(self._places(start, captured)))
         return state
 
+    def keep_apart(self, state: UsedState, written: Sequence[Any], captured: CapturedValues) -> None:
+        """Have each run check that some changed objects are still not the function's, as no guard does."""
+        texts = [_expression(each.source) for each in written if self._is_from_entry(each.source)]
+        state.written = [_Place(_name(text), _getter(text), _key) for text in texts]
+        state.reached = {*captured.holders()} if texts else set()
+
     def note_cell(self, cell: Any, name: str) -> None:
         """Note a read of a cell, unless the compiled code has made or written that."""
         source = getattr(cell.pre_existing_contents, "source", None)
@@ -307,8 +326,7 @@ class StateLog:
                 text = _expression(source.base if isinstance(source, NumpyTensorSource) else source)
                 holder = _evaluate(text, self._output.local_scope, self._output.global_scope)
                 for suffix, read in _parts_used(entry, text, holder, id(holder) in reached, captured):
-                    name = re.sub(r"^[LG]\['(\w+)'\]", r"\1", text) + suffix
-                    found[text, suffix] = _Place(name, _getter(text), read)
+                    found[text, suffix] = _Place(_name(text) + suffix, _getter(text), read)
         return list(found.values())
 
 
@@ -367,6 +385,11 @@ def _constant_key(variable: Any) -> list[str | int]:
 def _expression(source: Any) -> str:
     """One of Dynamo's sources, as Python on the frame's locals `L` and globals `G`."""
     return str(source.name() if callable(source.name) else source.name)
+
+
+def _name(text: str) -> str:
+    """An expression for a source, as the user would write it."""
+    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", text)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,5 +1,9 @@
 """`kg.jax_op`, with the real JAX."""
 
+import ast
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,3 +191,50 @@ def test_a_batch_of_gradients_through_a_scan_takes_the_launches_of_one():
         return sum(times.launches for times in timings.times.values())
 
     assert 0 < slopes(jnp.linspace(0, 1, 40).reshape(20, 2)) == slopes(jnp.array([0.5, 1.0]))
+
+
+def test_numbers_that_jax_would_change_are_refused():
+    with pytest.raises(OverflowError, match="jax_enable_x64"):
+        kg.jax_op(lambda x: kg.full(1, 2**40, kg.i64))(jnp.ones(1))
+    with pytest.raises(OverflowError, match="jax_enable_x64"):
+        cube(np.array([2**40]))
+    with pytest.raises(TypeError, match="mask"):
+        cube(np.ma.array([1.0, 2.0], mask=[False, True]))
+    assert cube(np.array([-3])).tolist() == [-27]
+
+
+SHARDED = """
+import jax
+jax.config.update("jax_num_cpu_devices", 2)
+import kerngrad as kg
+from jax.sharding import AxisType, PartitionSpec as P
+
+mesh = jax.make_mesh((2,), ("i",), axis_types=(AxisType.Auto,))
+op = jax.shard_map(kg.jax_op(lambda x, w: x * w), mesh=mesh, in_specs=(P("i"), P()), out_specs=P("i"))
+gradient = jax.jit(jax.grad(lambda x, w: (op(x, w) ** 2).sum(), (0, 1)))
+print([each.tolist() for each in gradient(jax.numpy.arange(1.0, 5.0), jax.numpy.array([1.0, 5.0]))])
+"""
+
+
+def test_the_gradient_of_what_all_shards_share_is_their_sum():
+    result = subprocess.run([sys.executable, "-c", SHARDED], capture_output=True, text=True, check=True)
+    assert ast.literal_eval(result.stdout) == [[2, 100, 6, 200], [2 * (1 + 9), 2 * 5 * (4 + 16)]]
+
+
+def test_a_gradient_is_differentiated_by_its_seed_only_if_its_rules_agree():
+    halve = kg.func(lambda x: x)
+    halve.defjvp(lambda x, dx: dx)
+    halve.defvjp(lambda x, g: 0.5 * g)
+    x = jnp.array([1.0, 2.0])
+
+    def pullback(op):
+        return lambda seed: jax.vjp(op, x)[1](seed)[0]
+
+    for by_seed in (
+        jax.jacfwd,
+        jax.jacrev,
+        lambda f: lambda seed: jnp.diag(jax.linear_transpose(f, x)(seed)[0]),
+    ):
+        assert by_seed(pullback(cube))(jnp.ones(2)).tolist() == [[3, 0], [0, 12]]
+        with pytest.raises(kg.GradientError, match="disagree"):
+            by_seed(pullback(kg.jax_op(lambda x: halve(x))))(jnp.ones(2))

@@ -10,6 +10,7 @@ import pytest
 import torch
 from simulations import AT, RATE, X, reference, simulate, with_noise
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import kerngrad as kg
@@ -302,3 +303,11 @@ def test_the_optimizers_take_the_steps_of_pytorch(rng):
             for optimizer in optimizers:
                 optimizer.step()
         np.testing.assert_allclose(ours.numpy(), theirs.detach(), rtol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tracer_that_would_take_results_for_constants_is_refused():
+    op, x = kg.torch_op(lambda x: x * x), torch.ones(2)
+    for trace in torch.func.linearize, torch.jit.trace, lambda f, x: make_fx(f)(x):
+        with pytest.raises(kg.Error, match="cannot record"):
+            trace(lambda x: op(x), x)

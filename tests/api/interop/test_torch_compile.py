@@ -395,6 +395,23 @@ def test_state_may_change_if_the_compiled_code_reads_it_only_before_the_call(bac
     assert (t.count, len(t.log), t.stats["calls"], t.late) == (4, 4, 4, 5)
 
 
+def test_a_write_before_the_call_is_refused_by_way_of_a_class_or_a_later_alias():
+    class Settings:
+        gain = 1.0
+
+    mine, other = Settings(), Settings()
+    op = kg.torch_op(lambda x: x * mine.gain, result_shapes=lambda x: x)
+
+    def f(settings, x):
+        settings.gain = 5.0
+        return op(x)
+
+    assert whole(f, "eager")(other, torch.ones(1)).item() == 1
+    for settings in mine, Settings:
+        with pytest.raises(Exception, match="the compiled code changes"):
+            whole(f, "eager")(settings, torch.ones(1))
+
+
 def test_a_change_to_a_copy_is_refused():
     def op(f):
         return kg.torch_op(f, result_shapes=lambda x, *_: x)
