@@ -163,10 +163,10 @@ class Array(Operators, Generic[Element]):
     @property
     def dual(self) -> Array:
         """The tangent that `kg.FwdMode` gave the present value, or zeros if it has none."""
-        block, views = recorders.thread.block, []
+        views = []
         for view in self.views:
             buffer = view.buffer
-            if dual := recorders.published_dual(buffer) if block is None else block.dual(view):
+            if dual := recorders.dual(view):
                 views.append(view.on(dual))
             else:
                 views.append(untracked.dense(buffer.device, buffer.scalar, view.shape, view.rank, zero=True))

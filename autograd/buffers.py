@@ -19,11 +19,8 @@ Function = Callable[[Sequence[Buffer]], list[Buffer]]
 
 def copy(target: View, source: View) -> None:
     """Store one view in another, with its derivatives even if it is suspended."""
-    suspended, source.buffer.suspended = source.buffer.suspended, False
-    try:
+    with recorders.suspension(source.buffer, False):
         recorders.submit(Copy(target, source))
-    finally:
-        source.buffer.suspended = suspended
 
 
 def keep(array: Array) -> Array:

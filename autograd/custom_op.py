@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, float_views, mapped
+from kerngrad.autograd.batching.custom_ops import BatchedOp
+from kerngrad.autograd.batching.inner_blocks import open_batches
 from kerngrad.autograd.cotangents import Cotangents
 from kerngrad.autograd.nested_op import NestedApplication
 from kerngrad.autograd.nodes import HostCall, Node, is_finite
@@ -62,9 +64,7 @@ class CustomOp(Op):
         monitor = OpaqueCallMonitor(f"{cls.__name__}.eval", in_framework=False) if chain else None
         private: list[Array] = []
         if is_nested:
-            application = NestedApplication(op, chain)
-            result = application.apply(inputs, {view.buffer for view in live}, monitor)
-            private += application.copies
+            result, private = _apply_nested(op, inputs, live, monitor)
         else:
             with recorders.hidden():
                 copies, pairs = read_only_copies(inputs)
@@ -78,7 +78,7 @@ class CustomOp(Op):
             ]
             monitor.taint_writes({view.buffer for array in private for view in array.views})
         if live and not is_nested:
-            recorders.submit(_Application(op, inputs, live, result))
+            _announce(op, inputs, live, result)
         for each in chain:
             if isinstance(each, OpRecorder):
                 each.note_opaque_results([v.buffer for array in arrays_in(result) for v in array.views])
@@ -87,6 +87,33 @@ class CustomOp(Op):
                 sources, [v.buffer for each in float_arrays(result) for v in float_views(each)]
             )
         return result
+
+
+def _announce(op: Op, inputs: Any, live: list[View], result: Any) -> None:
+    """Tell the open block of an evaluated op. Under `vmap` it is told of an op on the whole batch."""
+    if recorders.thread.batch is None or not (batches := open_batches().innermost()):
+        return recorders.submit(_Application(op, inputs, live, result))
+    batched = BatchedOp(op, batches.batches[0], inputs, live)
+    outputs = batched.evaluated(result)
+    with batches.beneath():
+        _announce(batched, batched.arguments, [each.views[0] for each in batched.arguments], outputs)
+
+
+def _apply_nested(
+    op: Op, inputs: Any, live: list[View], monitor: OpaqueCallMonitor | None
+) -> tuple[Any, list[Array]]:
+    """Apply an op inside nested blocks, and give its result and the arrays that `eval` was given."""
+    if not (batches := open_batches().innermost()):
+        application = NestedApplication(op, list(recorders.block_recorders()))
+        return application.apply(inputs, {view.buffer for view in live}, monitor), application.copies
+    batched = BatchedOp(op, batches.batches[0], inputs, live)
+    with recorders.hidden():
+        copies, _ = read_only_copies(inputs)
+    batched.defer_eval(batches, copies, monitor)
+    with batches.beneath():
+        views = [each.views[0] for each in batched.arguments]
+        outputs, _ = _apply_nested(batched, batched.arguments, views, None)
+    return batched.result_with(outputs), arrays_in(copies)
 
 
 class _SavedAttribute:

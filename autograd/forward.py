@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
 from kerngrad.autograd import buffers
+from kerngrad.autograd.batching.inner_blocks import OpenBatches, open_batches
 from kerngrad.autograd.duals import InnerDuals, PublishDuals, WithdrawDuals
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
@@ -58,13 +60,25 @@ class FwdMode:
         self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
         self._clear_gradients = clear_gradients
         self._recorder: TangentRecorder | None = None
+        self._batches: OpenBatches | None = None
         self._entered = False
 
     def __enter__(self) -> FwdMode:
-        outer, inherits = recorders.enclosing_block(), not self._clear_gradients
         if self._entered:
             raise GradientError("this FwdMode has been entered before", hint="Make a new kg.FwdMode(...).")
-        self._entered = True
+        self._entered, self._batches = True, open_batches()
+        if not self._batches:
+            self._enter(self._parameters, self._seeds)
+        else:
+            parameters, seeds = (
+                [*map(self._batches.lower_array, x)] for x in (self._parameters, self._seeds)
+            )
+            with self._batches.entering():
+                self._enter(parameters, seeds)
+        return self
+
+    def _enter(self, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
+        outer, inherits = recorders.enclosing_block(), not self._clear_gradients
         if around := _forward_mode_around(outer):
             recorder, earlier, around.inner_duals = TangentRecorder(outer), around.inner_duals, None
             recorder.written = weakref.WeakSet()
@@ -82,12 +96,16 @@ class FwdMode:
                 recorder.monitor.lost.update(recorders.thread.lost_duals)
             recorders.thread.lost_duals.clear()
         with recorders.recorded_by(outer, no_grad=False):
-            set_tangents(recorder, self._parameters, self._seeds)
+            set_tangents(recorder, parameters, seeds)
         recorders.enter(recorder)
         self._recorder, self._parameters, self._seeds = recorder, [], []
-        return self
 
     def __exit__(self, *_: object) -> None:
+        batches, self._batches = self._batches, None
+        with batches.leaving() if batches else contextlib.nullcontext():
+            self._leave()
+
+    def _leave(self) -> None:
         assert self._recorder is not None
         recorder, self._recorder = self._recorder, None
         recorders.leave(recorder)

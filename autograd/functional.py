@@ -16,6 +16,7 @@ from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import BackwardPass
+from kerngrad.autograd.batching.inner_blocks import open_batches
 from kerngrad.autograd.duals import HiddenDuals
 from kerngrad.autograd.forward import seeds_for
 from kerngrad.autograd.nested_tape import NestedTapeRecorder, tape_recorder
@@ -122,7 +123,7 @@ def restoring(values: Any) -> Iterator[None]:
         copies = [(view, buffers.dense_copy(view)) for view in kept.values()]
     duals = HiddenDuals()
     for view in views:
-        duals.hide(view.buffer)
+        duals.hide(recorders.all_slices(view).buffer)
     try:
         yield
     finally:
@@ -151,18 +152,43 @@ def hvp(fn: Callable[..., Array], inputs: Any, vectors: Any) -> list[Array]:
         ]
         vectors = [each for v, found in pairs if found for each in (arrays_in(v) if len(found) > 1 else [v])]
     with recorders.hidden() if recorders.thread.no_grad else contextlib.nullcontext(), restoring(inputs):
-        seeds = [view for seed in seeds_for(parameters, vectors, "vectors") for view in float_views(seed)]
-        pullback = Pullback(parameters)
-        views = [view for array in parameters for view in float_views(array)]
-        # Backward, so that where inputs overlap the first one's vector counts, as in FwdMode.
-        push = Pushforward(list(zip(views, seeds, strict=True))[::-1], pullback.recorder)
-        with push.recording():
-            loss = fn(*inputs)
-        if not isinstance(loss, Array) or not isinstance(loss.dtype, ScalarType) or loss.dtype.kind != "f":
-            raise TypeError(f"`fn` must return a kg.Array of floats, not {describe(loss)}")
-        if math.prod(loss.shape) != 1:
-            raise ValueError(f"`fn` must return one number, not {describe(loss)}")
-        one = zeros_like(loss)
-        one.fill(1)
-        # The gradient of the slope along `vectors` is the product, since a Hessian is symmetric.
-        return pullback([(push(loss), one)], retain=False)
+        seeds, batches = seeds_for(parameters, vectors, "vectors"), open_batches()
+        if not batches:
+            return _hessian_times(lambda: _one_number(fn(*inputs)), parameters, seeds)
+
+        def lowered_loss() -> Array:
+            with batches.resumed():
+                loss = _one_number(fn(*inputs))
+                tracked.check_use(loss.views)
+                return batches.lower_array(loss)
+
+        products = [zeros_like(array) for array in parameters]
+        targets, *arguments = ([*map(batches.lower_array, each)] for each in (products, parameters, seeds))
+        with batches.beneath():
+            for target, product in zip(targets, _hessian_times(lowered_loss, *arguments), strict=True):
+                target.assign(product)
+        return products
+
+
+def _hessian_times(loss: Callable[[], Array], parameters: list[Array], seeds: list[Array]) -> list[Array]:
+    """The Hessian of the sum of what `loss` gives, times some vectors."""
+    pullback = Pullback(parameters)
+    views, tangents = (
+        [view for array in each for view in float_views(array)] for each in (parameters, seeds)
+    )
+    # Backward, so that where inputs overlap the first one's vector counts, as in FwdMode.
+    push = Pushforward(list(zip(views, tangents, strict=True))[::-1], pullback.recorder)
+    with push.recording():
+        value = loss()
+    one = zeros_like(value)
+    one.fill(1)
+    # The gradient of the slope along the vectors is the product, since a Hessian is symmetric.
+    return pullback([(push(value), one)], retain=False)
+
+
+def _one_number(loss: object) -> Array:
+    if not isinstance(loss, Array) or not isinstance(loss.dtype, ScalarType) or loss.dtype.kind != "f":
+        raise TypeError(f"`fn` must return a kg.Array of floats, not {describe(loss)}")
+    if math.prod(loss.shape) != 1:
+        raise ValueError(f"`fn` must return one number, not {describe(loss)}")
+    return loss

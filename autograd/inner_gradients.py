@@ -5,11 +5,8 @@ Those that were open around the tape differentiate it. Any other has not seen ho
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from kerngrad.arrays.array import Array
-from kerngrad.arrays.pytree import arrays_in, float_views
 from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import accumulate_grads
 from kerngrad.autograd.duals import lose_dual
@@ -29,10 +26,10 @@ _ASKED_LATER = Cause(
 )
 
 
-def unaware_blocks(tape: TapeRecorder, grads: Mapping[Array, Any] | None = None) -> list[BlockRecorder]:
+def unaware_blocks(tape: TapeRecorder, seeds: Iterable[Buffer] = ()) -> list[BlockRecorder]:
     """The blocks in which the gradients that a tape is about to find would lack their derivative.
 
-    `grads` are the user's seeds. `note_gradients` deals with the tape's own block.
+    `seeds` are the user's arrays of them. `note_gradients` deals with the tape's own block.
     """
     if (tape.outer is None and recorders.thread.block is None) or recorders.thread.no_grad:
         return []
@@ -42,7 +39,6 @@ def unaware_blocks(tape: TapeRecorder, grads: Mapping[Array, Any] | None = None)
     ]
     if not others:
         return []
-    seeds = [view.buffer for array in arrays_in(list((grads or {}).values())) for view in float_views(array)]
     sources = [buffer for buffer in (*tape.buffers(), *seeds) if buffer.scalar.kind == "f"]
     return [each for each in others if any(map(each.is_live, sources))]
 

@@ -65,7 +65,6 @@ class NestedApplication(Primitive):
 
     def apply(self, inputs: Any, live: Collection[Buffer], monitor: OpaqueCallMonitor | None) -> Any:
         """Run `eval`, and tell the open blocks."""
-        recorders.enclosing_block()
         with recorders.hidden():
             copies, pairs = read_only_copies(inputs)
         pairs = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import threading
@@ -11,9 +12,10 @@ from typing import Any, NoReturn
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.creation import zeros_like
-from kerngrad.arrays.pytree import describe, float_views
+from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import BackwardPass, accumulate_grads
+from kerngrad.autograd.batching.inner_blocks import OpenBatches, open_batches
 from kerngrad.autograd.inner_gradients import accumulate_in_block, lose_gradients, unaware_blocks
 from kerngrad.autograd.nested_tape import NestedTapeRecorder, tape_recorder
 from kerngrad.autograd.nodes import is_finite
@@ -58,24 +60,31 @@ class Tape:
         self._checkpoint = checkpoint
         self._clear_gradients = clear_gradients
         self._recorder: TapeRecorder | None = None
-        self._open: list[TapeRecorder] = []
+        self._open: list[tuple[TapeRecorder, OpenBatches | None]] = []
         """The recorder while the block lasts, which a `backward` inside it does not cut short."""
         self._watched: list[View] = []
         """The views whose gradients `zero` clears once the recorder is gone."""
+        self._batches: OpenBatches | None = None
+        """Those of the `vmap` in which it was entered. Its recorder lies beneath them."""
 
     def __enter__(self) -> Tape:
         if self._recorder is not None:
             raise GradientError("this tape already holds a recording", hint="Make a new kg.Tape().")
-        recorder = tape_recorder(self._checkpoint)
         if self._loss is not None:
             self._loss.fill(0)
-        self._recorder, self._watched = recorder, []
-        self._open.append(recorder)
-        recorders.enter(recorder)
+        batches = self._batches = (recorders.thread.batch and open_batches()) or None
+        with batches.entering() if batches else _NOTHING:
+            self._recorder, self._watched = (recorder := tape_recorder(self._checkpoint)), []
+            self._open.append((recorder, batches))
+            recorders.enter(recorder)
+        if batches:
+            batches.batches[0].tapes.add(self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        recorders.leave(self._open.pop())
+        recorder, batches = self._open.pop()
+        with batches.leaving() if batches else _NOTHING:
+            recorders.leave(recorder)
         if self._loss is None and self._recorder:
             self._recorder.await_backward()
         if self._loss is not None:
@@ -95,25 +104,22 @@ class Tape:
     def watch(self, *arrays: Array) -> None:
         """Ask for the derivative with respect to what the arrays hold now. It goes to their `grad`."""
         recorder = self._recorder
-        chain = list(recorders.block_recorders())
-        if recorder is None or recorder not in chain:
+        if recorder is None or recorder not in recorders.block_recorders():
             raise GradientError("watch() must be called inside the tape's block")
+        views = []
         for array in arrays:
-            if not isinstance(array, Array) or not (views := float_views(array)):
+            if not isinstance(array, Array) or not float_views(array):
                 raise TypeError(f"only a kg.Array that holds floats can be watched, not {describe(array)}")
+            views += float_views(array)
+        for view in views:
+            deferred.before_change(view.buffer)
+            if not view.buffer.requires_grad:
+                tracked.gradient(view.buffer)
+        batches = self._open_batches()
+        views = [*map(batches.lower, views)] if batches else views
+        with batches.beneath() if batches else _NOTHING:
             for view in views:
-                deferred.before_change(view.buffer)
-                if not view.buffer.requires_grad:
-                    recorder.watch(view)
-                    for inner in chain[: chain.index(recorder)]:
-                        if isinstance(inner, NestedTapeRecorder):
-                            inner.note_outer_watch(recorder, view)
-                    tracked.gradient(view.buffer)
-                elif not recorder.use(view.buffer) or view.buffer in recorder.overwritten:
-                    raise GradientError(
-                        "this array has requires_grad, so its grad is for what it held before it was written",
-                        hint="Go on with a copy() of it, and watch that.",
-                    )
+                _watch(recorder, view)
 
     def backward(
         self,
@@ -132,6 +138,10 @@ class Tape:
                 and thread where that began. The gradients and the recording then stay as they were.
         """
         deferred.flush()
+        if loss is None and not grads:
+            raise TypeError("backward needs a loss, or seeds as grads={array: seed}")
+        if loss is not None:
+            _check_loss(loss)
         self._backward(self._seeds(loss, grads), retain_graph, False, check_nan, grads)
 
     def gradient(self, loss: Array, sources: Sequence[Array], retain_graph: bool = False) -> list[Array]:
@@ -146,36 +156,41 @@ class Tape:
         """
         deferred.flush()
         _check_loss(loss)
-        wanted = self._check_sources(sources)
-        recorder, seeds = self._recording(), self._seeds(loss, None)
-        # A loss with no derivative was more likely computed outside the block, if that has used a source.
-        is_unused = not recorder.overwritten or wanted.isdisjoint([w.view.buffer for w in recorder.watches])
-        seeds = self._checked(seeds, may_be_constant=is_unused and bool(recorder.devices))
-        missing = unaware_blocks(recorder)
-        found = self._gradients(seeds, retain_graph, False, wanted)
-        with _recorded_if_nested(recorder):
+        self._check_sources(sources)
+        batches, seeds = self._open_batches(), self._seeds(loss, None)
+        with _recorded_if_nested(self._recorder):
             results = [zeros_like(source) for source in sources]
-            for source, result in zip(sources, results, strict=True):
-                for view, target in zip(float_views(source), float_views(result), strict=True):
-                    if view.buffer in found:
-                        buffers.copy(target, view.on(found[view.buffer]))
-        gradients = [view.buffer for result in results for view in float_views(result)]
-        recorder.note_gradients([view for view, _ in seeds], gradients, retain_graph)
-        lose_gradients(missing, gradients)
+        views, targets = ([view for x in each for view in float_views(x)] for each in (sources, results))
+        pairs = list(zip(views, targets, strict=True))
+        if batches:
+            seeds, pairs = _lowered(batches, seeds), _lowered(batches, pairs)
+        with batches.beneath() if batches else _NOTHING:
+            self._store_gradients(seeds, pairs, retain_graph)
         return results
 
     def zero(self) -> None:
         """Clear the gradients of the arrays that this tape differentiates by."""
-        with _lock:
+        batches = self._open_batches(changes_gradients=True)
+        with _lock, batches.beneath() if batches else _NOTHING:
             for view in self._watched if self._recorder is None else [w.view for w in self._recorder.watches]:
                 tracked.zero_gradient(view)
 
     def summary(self) -> str:
         """A table of the launches, with what the tape has saved for each and why. Ask before `backward`."""
-        recorder = self._recording()
-        return summary(
-            recorder.as_plain_tape([])[0] if isinstance(recorder, NestedTapeRecorder) else recorder
-        )
+        recorder, batches = self._recording(), self._open_batches()
+        with batches.beneath() if batches else _NOTHING:
+            return summary(
+                recorder.as_plain_tape([])[0] if isinstance(recorder, NestedTapeRecorder) else recorder
+            )
+
+    def _open_batches(self, changes_gradients: bool = False) -> OpenBatches | None:
+        """The batches to go beneath. If they are not the tape's own, the slices run one by one."""
+        if self._batches is None:
+            return recorders.unbatch()
+        batches, innermost = open_batches(), self._batches.batches[0]
+        if batches.batches != self._batches.batches or (changes_gradients and innermost.has_shared_gradient):
+            innermost.abandon()
+        return batches
 
     def _recording(self) -> TapeRecorder:
         if self._recorder is None:
@@ -185,29 +200,48 @@ class Tape:
             )
         return self._recorder
 
-    def _check_sources(self, sources: object) -> set[Buffer]:
-        """Refuse sources that the tape does not differentiate by, and give the buffers of their floats."""
+    def _check_sources(self, sources: object) -> None:
+        """Refuse sources that the tape does not differentiate by."""
         if not isinstance(sources, list | tuple):
             raise TypeError(f"`sources` must be a list of arrays, as in [x], not {describe(sources)}")
-        watched, wanted = {watch.view.buffer for watch in self._recording().watches}, set[Buffer]()
+        watched = {watch.view.buffer for watch in self._recording().watches}
         for n, source in enumerate(sources):
             if not isinstance(source, Array) or not (views := float_views(source)):
                 raise TypeError(f"sources[{n}] must be a kg.Array that holds floats, not {describe(source)}")
-            if not all(view.buffer.requires_grad or view.buffer in watched for view in views):
+            if not all(v.buffer.requires_grad or recorders.all_slices(v).buffer in watched for v in views):
                 raise GradientError(
                     f"the tape has not followed sources[{n}], which has no requires_grad",
                     [calling_frame()],
                     "Set requires_grad before the block uses it, or call tape.watch(...) on it in the block.",
                 )
-            wanted.update([view.buffer for view in views])
-        return wanted
 
     def _seeds(self, loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
         with _recorded_if_nested(self._recorder):
             seeds = _seeds(loss, grads)
         if loss is not None:
             self._recording().check_loss(loss.views[0])
+        for view, _ in seeds if self._batches else ():  # `_checked` sees only the lowered views.
+            self._recording().monitor.check(view)
         return seeds
+
+    def _backward(
+        self,
+        seeds: Seeds,
+        retain: bool,
+        replace: bool,
+        check_nan: bool = False,
+        grads: Mapping[Array, Any] | None = None,
+    ) -> None:
+        """Run one backward pass, and add its gradients to the user's, or `replace` those."""
+        arrays = arrays_in(list(grads.values())) if grads else ()
+        given = [recorders.all_slices(view).buffer for array in arrays for view in float_views(array)]
+        if (batches := self._open_batches(changes_gradients=True)) is None:
+            return self._accumulate(seeds, retain, replace, check_nan, given)
+        seeds = _lowered(batches, seeds)
+        with batches.beneath():
+            self._accumulate(seeds, retain, replace, check_nan, given)
+
+    # The rest sees only lowered views, beneath any batches.
 
     def _checked(self, seeds: Seeds, may_be_constant: bool = False) -> Seeds:
         """The seeds of the arrays that have a derivative. It raises if there are none, or if one is lost."""
@@ -223,17 +257,11 @@ class Tape:
             raise GradientError("the loss does not depend on any array with requires_grad", hint=hint)
         return seeds
 
-    def _backward(
-        self,
-        seeds: Seeds,
-        retain: bool,
-        replace: bool,
-        check_nan: bool = False,
-        grads: Mapping[Array, Any] | None = None,
+    def _accumulate(
+        self, seeds: Seeds, retain: bool, replace: bool, check_nan: bool, given: Sequence[Buffer]
     ) -> None:
-        """Run one backward pass, and add its gradients to the user's, or `replace` those."""
         seeds, recorder = self._checked(seeds), self._recording()
-        missing = unaware_blocks(recorder, grads)
+        missing = unaware_blocks(recorder, given)
         with _lock:
             found = self._gradients(seeds, retain, check_nan)
             cleared = [watch.view for watch in recorder.watches] if replace else ()
@@ -243,6 +271,22 @@ class Tape:
                 accumulate_in_block(found, cleared)
             gradients = [buffer.grad for buffer in found if buffer.grad]
             recorder.note_gradients([view for view, _ in seeds], gradients, retain)
+        lose_gradients(missing, gradients)
+
+    def _store_gradients(self, seeds: Seeds, pairs: Sequence[tuple[View, View]], retain: bool) -> None:
+        """Run one backward pass. Each of `pairs` is a source, and the zeros that get its gradient."""
+        recorder, wanted = self._recording(), {view.buffer for view, _ in pairs}
+        # A loss with no derivative was more likely computed outside the block, if that has used a source.
+        is_unused = not recorder.overwritten or wanted.isdisjoint([w.view.buffer for w in recorder.watches])
+        seeds = self._checked(seeds, may_be_constant=is_unused and bool(recorder.devices))
+        missing = unaware_blocks(recorder)
+        found = self._gradients(seeds, retain, False, wanted)
+        with _recorded_if_nested(recorder):
+            for view, target in pairs:
+                if view.buffer in found:
+                    buffers.copy(target, view.on(found[view.buffer]))
+        gradients = [target.buffer for _, target in pairs]
+        recorder.note_gradients([view for view, _ in seeds], gradients, retain)
         lose_gradients(missing, gradients)
 
     def _gradients(
@@ -273,6 +317,26 @@ class Tape:
         """Drop the recorder, and keep only the views that it watched."""
         if recorder := self._recorder:
             self._watched, self._recorder = [watch.view for watch in recorder.watches], None
+        if self._batches:
+            self._batches.batches[0].tapes.discard(self)
+
+
+def _lowered(batches: OpenBatches, pairs: Sequence[tuple[View, View]]) -> list[tuple[View, View]]:
+    return [(batches.lower(first), batches.lower(second)) for first, second in pairs]
+
+
+def _watch(recorder: TapeRecorder, view: View) -> None:
+    """Have an open tape differentiate by what a view holds now."""
+    if not view.buffer.requires_grad:
+        recorder.watch(view)
+        for inner in itertools.takewhile(lambda each: each is not recorder, recorders.block_recorders()):
+            if isinstance(inner, NestedTapeRecorder):
+                inner.note_outer_watch(recorder, view)
+    elif not recorder.use(view.buffer) or view.buffer in recorder.overwritten:
+        raise GradientError(
+            "this array has requires_grad, so its grad is for what it held before it was written",
+            hint="Go on with a copy() of it, and watch that.",
+        )
 
 
 def _recorded_if_nested(recorder: TapeRecorder | None) -> contextlib.AbstractContextManager[None]:
@@ -303,11 +367,8 @@ def _locate_non_finite(recorder: TapeRecorder, seeds: Seeds) -> NoReturn:
 
 def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
     """Each seeded view of floats, with a copy of its seed."""
-    if loss is None and not grads:
-        raise TypeError("backward needs a loss, or seeds as grads={array: seed}")
     pairs = list((grads or {}).items())
     if loss is not None:
-        _check_loss(loss)
         pairs.append((loss, 1.0))
     seeds: Seeds = []
     for array, data in pairs:

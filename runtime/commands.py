@@ -282,6 +282,10 @@ class Rebind(Command):
     def execute(self) -> None:
         setattr(self.owner, self.name, self.value)
 
+    def replaced(self) -> Sequence[Buffer] | None:
+        """The buffers through which alone the attribute's present value can be used, if that is known."""
+        return () if getattr(self.owner, self.name) is None else None
+
     def inverse(self) -> "Rebind":
         """The command that would give the attribute its present value back."""
         return Rebind(self.owner, self.name, getattr(self.owner, self.name))

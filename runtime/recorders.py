@@ -152,6 +152,12 @@ class Batch(Protocol):
     def first_slice(self, view: View) -> View:
         """A view of the memory that has what another view holds in the first slice."""
 
+    def all_slices(self, view: View) -> View:
+        """A view of the memory that has what another view holds in any slice."""
+
+    def dual(self, view: View) -> Buffer | None:
+        """The buffer that stands for a view's tangent in each slice."""
+
     def unbatch_all(self) -> None:
         """Go on with the first slice alone, and leave the stack. Each array then holds its own values."""
 
@@ -281,8 +287,13 @@ def unbatch() -> None:
         thread.batch.unbatch_all()
 
 
+def all_slices(view: View) -> View:
+    """A view of the memory that has what a view holds. Under `vmap` it may have more axes."""
+    return view if thread.batch is None else thread.batch.all_slices(view)
+
+
 def enclosing_block() -> BlockRecorder | None:
-    """The `outer` of a block that is about to open. A batch goes on as its first slice, which that needs."""
+    """The `outer` of a block that is about to open. Any batch that it has not gone beneath unbatches."""
     unbatch()
     return thread.block
 
@@ -308,6 +319,16 @@ def leave(recorder: BlockRecorder) -> None:
         )
 
 
+@contextlib.contextmanager
+def suspension(buffer: Buffer, is_suspended: bool) -> Iterator[None]:
+    """Set a buffer's `suspended` for the length of the `with` statement."""
+    before, buffer.suspended = buffer.suspended, is_suspended
+    try:
+        yield
+    finally:
+        buffer.suspended = before
+
+
 def is_constant(buffer: Buffer) -> bool:
     """Whether what is read from a buffer now has no derivative, whatever it depends on."""
     return thread.no_grad or buffer.suspended
@@ -331,6 +352,12 @@ def cut(buffer: Buffer) -> None:
     """Make a buffer's contents constants in all of the thread's open blocks."""
     for recorder in block_recorders():
         recorder.cut(buffer)
+
+
+def dual(view: View) -> Buffer | None:
+    """The buffer of the tangent that `Array.dual` shows now."""
+    recorder = thread.block or thread.batch
+    return published_dual(view.buffer) if recorder is None else recorder.dual(view)
 
 
 def published_dual(buffer: Buffer) -> Buffer | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
 
 from kerngrad.arrays.array import Array, allocate, converted
 from kerngrad.arrays.layouts import AOS
+from kerngrad.autograd.batching.batch import Batch
 from kerngrad.autograd.batching.draws import SliceDraws
 from kerngrad.autograd.batching.recorder import BatchRecorder
 from kerngrad.interop.calls import FlatFunction
@@ -53,24 +55,20 @@ def _run_batched(
 
     If the first slice may have overwritten a shared input, a copy from before takes its place in `arrays`.
     """
-    recorder = BatchRecorder(size, draws)
-    slices = [recorder.slice_of(x) if n in mapped else recorder.share(x) for n, x in enumerate(arrays)]
-    try:
-        with recorder.recording():
+    with contextlib.closing(batch := Batch(size, draws)):
+        slices = [batch.slice_of(x) if n in mapped else batch.share(x) for n, x in enumerate(arrays)]
+        with BatchRecorder(batch).recording():
             outputs = flat(slices)
-    except Exception as error:
-        if recorder.is_genuine(error):
-            raise
-    if recorder.is_batched and not recorder.is_abandoned:
-        results = recorder.batches_of(outputs)
-        del slices, outputs
-        recorder.finish()
-        return results, size
-    for n, array in enumerate(arrays):
-        if n not in mapped:
-            originals = [recorder.originals.get(view.buffer, view.buffer) for view in array.views]
-            arrays[n] = Array(array.dtype, tuple(map(_moved, array.views, originals)))
-    return ([], 0) if recorder.is_abandoned else (_stack([], outputs, 0, size), 1)
+        if batch.is_batched and not batch.is_abandoned:
+            results = batch.batches_of(outputs)
+            del slices, outputs
+            batch.finish()
+            return results, size
+        for n, array in enumerate(arrays):
+            if n not in mapped:
+                originals = [batch.originals.get(view.buffer, view.buffer) for view in array.views]
+                arrays[n] = Array(array.dtype, tuple(map(_moved, array.views, originals)))
+        return ([], 0) if batch.is_abandoned else (_stack([], outputs, 0, size), 1)
 
 
 def _moved(view: View, buffer: Buffer) -> View:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
-from torch._functorch.pyfunctorch import VmapInterpreter, retrieve_all_functorch_interpreters
+from torch._functorch.pyfunctorch import JvpInterpreter, VmapInterpreter, retrieve_all_functorch_interpreters
 from torch.autograd import forward_ad
 
 from kerngrad.interop.calls import FlatCall
@@ -113,12 +113,19 @@ def _is_plain() -> bool:
     return forward_ad._current_level < 0 and not _is_transformed()
 
 
+def _is_forward_mode_innermost() -> bool:
+    """Whether results can be made duals, which those of a transform inside forward mode cannot."""
+    return forward_ad._current_level >= 0 and all(
+        isinstance(each, JvpInterpreter) for each in retrieve_all_functorch_interpreters()[-1:]
+    )
+
+
 def _apply(site: _Site, transform: Transform, tensors: Tensors, source: Any = None) -> Tensors:
     """Compute a transform of the function, as an operation that PyTorch can transform further."""
     if any(map(_is_legacy_batch, tensors)) and (outputs := _over_legacy_batch(site, transform, tensors)):
         return outputs
     # One run gives values and tangents, unless a backward pass may need the inputs with their tangents.
-    if forward_ad._current_level >= 0 and not (
+    if _is_forward_mode_innermost() and not (
         torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     ):
         primals, tangents = zip(*map(unpacked, tensors), strict=True) if tensors else ((), ())

@@ -201,6 +201,7 @@ class Transform:
         wanted: Collection[int],
         exports: bool,
     ) -> tuple[list[Array], RecordedRun | None]:
+        recorders.unbatch()  # The framework's memory is no part of a batch that is open around it.
         replays = checkpoint and (bool(wanted) or self.has_vjp)  # Commands then outlive a buffer's move.
         with running as flat, recorders.hidden(), copy_on_write(shared, copy=replays) as arrays:
             for batch in self.batches:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from kerngrad.arrays import creation
@@ -15,7 +16,7 @@ from kerngrad.language.types import ScalarType, TensorType
 from kerngrad.runtime import determinism, graph, recorders, untracked
 from kerngrad.runtime.callsites import CallSite
 from kerngrad.runtime.commands import Rebind
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Buffer, View
 
 _MOST_POINTS = 2**29
 """The most points in a grid, so that positions and buckets, which wrap around, stay within i32."""
@@ -105,6 +106,10 @@ class _Replace(Rebind):
                 each.outdated = "a HashGrid that it queries has been built anew, in other arrays"
         super().execute()
 
+    def replaced(self) -> Sequence[Buffer]:
+        old = getattr(self.owner, self.name)
+        return () if old is None else [each.views[0].buffer for each in (old.starts, old.points, old.order)]
+
 
 def _as_vectors(data: Any) -> Array:
     """Check the points of a build, and view them as a 1-d array of vectors."""
@@ -131,8 +136,12 @@ def _sorted(points: Array, cells_per_unit: float) -> Table:
     starts = creation.zeros(buckets + 1, int, device)
     places, first_bad = creation.empty(count, types.vec2i, device), creation.full((), count, int, device)
     _count[count](points, cells_per_unit, starts, places, first_bad)
+    with recorders.unstacked_to(None):  # This check is no part of a graph, and covers all slices of a vmap.
+        is_bad = untracked.peek(recorders.all_slices(first_bad.views[0])).min() < count
+    if is_bad:
+        recorders.unbatch()
     with graph.unrecorded():
-        if (bad := first_bad.item()) < count:
+        if is_bad and (bad := first_bad.item()) < count:
             point = points[bad].numpy().tolist()
             raise ValueError(f"a HashGrid needs finite points, but point {bad} is {point}")
     if recorders.is_repeated():

@@ -1,8 +1,11 @@
 """Runs a function that is written for one slice on a whole batch at once, for `vmap`.
 
-    recorder   shows the function arrays of one slice, and rewrites its commands into commands on the batch
-    launches   the launch of a kernel over all slices
-    draws      the random numbers of each slice
+    batch         which of the function's buffers stand for buffers with all slices
+    recorder      rewrites the commands of one slice into commands on the batch
+    launches      the launch of a kernel over all slices
+    draws         the random numbers of each slice
+    inner_blocks  puts a `Tape` or a `FwdMode` of the function's own beneath the batch
+    custom_ops    a `CustomOp` on the batch, whose rules call those of one slice
 
 It may import `language`, `protocol`, `runtime`, `arrays`, `jit` and the rest of `autograd`.
 """

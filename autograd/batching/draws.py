@@ -26,7 +26,7 @@ class SliceDraws:
     """The streams of the slices of one batch. The first is the thread's own. Use it in a `with` statement."""
 
     def __init__(self, are_same: bool) -> None:
-        self._start = rng.save()
+        self.are_same, self._start = are_same, rng.save()
         self._step = 0 if are_same else pow(_GOLDEN_RATIO, _thread.depth + 1, 2**64)
         self._launches = self._start.launches
 

@@ -100,7 +100,7 @@ class TraceDigest:
         for view in views:
             if not self.knows(view.buffer):
                 self._add(self._number(view.buffer))
-                self._contents.append(_Contents(view.buffer))
+                self._contents.append(_Contents(recorders.all_slices(view).buffer))
 
     def add_scratch(self, buffers: Iterable[Buffer]) -> None:
         """Number each buffer that the run meets for the first time by writing it."""
