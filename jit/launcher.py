@@ -77,12 +77,18 @@ def launch(
 
 def with_program(launch: KernelLaunch, program: Program[Any]) -> KernelLaunch:
     """The launch, with the same arguments and random key, of a program that was derived from its own."""
-    dim, views = launch.dim, launch.views
+    return unchecked(program, launch.dim, launch.views, launch.scalars)
+
+
+def unchecked(
+    program: Program[Any], dim: tuple[int, ...], views: Sequence[View], scalars: bytes
+) -> KernelLaunch:
+    """The command for a launch that takes the place of one which has been checked."""
     key, plain = program.classify(dim, views)
     if placement := None if plain else placement_of(views) or None:
         key += (placement,)
     bound = program.bound_launches.get(key) or _bind(program, key, dim, views, placement, False)
-    return KernelLaunch(program, bound, views, launch.scalars)
+    return KernelLaunch(program, bound, views, scalars)
 
 
 def _bind(

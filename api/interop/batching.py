@@ -85,7 +85,13 @@ def _prepared(arrays: Sequence[Array], mapped: Collection[int]) -> list[Array]:
                 suits = view.strides[1:] == dense_strides(view.shape[1:], buffer.scalar.numpy.itemsize)
             else:
                 suits = view.nbytes == buffer.nbytes and buffer.writable and buffers.count(buffer) == 1
-            if not suits or view.layout.overlapping or buffer.suspended:
+            if (
+                not suits
+                or view.layout.overlapping
+                or buffer.suspended
+                or buffer.requires_grad
+                or buffer.grad
+            ):
                 array = converted(array, array.dtype, buffer.device, AOS)
                 break
         prepared.append(array)

@@ -44,6 +44,7 @@ def copy_on_write(shared: Sequence[Array], copy: bool) -> Iterator[list[Array]]:
         for buffer in hooked:
             if buffer.views is not None:  # Whoever has kept the array may still read it.
                 buffer.views, buffer.writable = None, False
+                buffer.requires_grad = False  # or a later call's tape would take it for an alias
                 write_hooks.detach(buffer, _copy_on_write)
 
 

@@ -21,7 +21,7 @@ from kerngrad.runtime.cpu import command_list
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.fenv import in_default_environment
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import MAX_EXTENT, View
 
 _CPU_TILE, _GPU_TILE = (4, 1), (4, 4)
 """The rows and the columns of one thread. On the CPU, the lanes of a vector are the tile's columns."""
@@ -34,6 +34,8 @@ _GPU_THREADS = 1 << 16
 _LONGEST_BLAS_SUM = 1 << 15
 """BLAS sums f32 in f32. Longer sums are split, and their parts are added in f64."""
 _MOST_CALLS = 1024
+_COMMON_AXES = (0, 2, 1), (2, 0, 2), (1, 1, 0)
+"""If the target, the left or the right matrix is shared, the axis in each other one that those two share."""
 
 
 class Product(NamedTuple):
@@ -63,9 +65,39 @@ def multiply(products: Sequence[Product], views: Sequence[View], _: bytes, sink:
         right = _transposed(right) if product.transposed[1] else right
         if 0 in target.shape:
             continue
+        target, left, right = _as_one(target, left, right) or (target, left, right)
         has_blas = is_plain and target.buffer.device is CPU and target.buffer.scalar.kind == "f"
         if not (has_blas and _by_blas(product, target, left, right)):
             _by_tiles(product, target, left, right, sink)
+
+
+def _as_one(target: View, left: View, right: View) -> tuple[View, View, View] | None:
+    """A stack of products that share a matrix, as one larger product, if the strides of the others allow."""
+    views = target, left, right
+    shared = [n for n, view in enumerate(views) if not view.strides[0]]
+    if target.shape[0] == 1 or len(shared) != 1:
+        return None
+    stacks = []
+    for view, axis in zip(views, _COMMON_AXES[shared[0]], strict=True):
+        one = (
+            merged(view, axis)
+            if axis
+            else View(view.buffer, view.offset, view.shape[1:], view.strides[1:], 2)
+        )
+        if one is None:
+            return None
+        stacks.append(View(one.buffer, one.offset, (1, *one.shape), (0, *one.strides), 3))
+    return stacks[0], stacks[1], stacks[2]
+
+
+def merged(view: View, axis: int) -> View | None:
+    """A view without its first axis, which has become the outer part of another. None if no stride does."""
+    (count, *shape), (step, *strides) = view.shape, view.strides
+    extent, stride = shape[axis - 1], strides[axis - 1]
+    if (count > 1 and extent > 1 and step != extent * stride) or count * extent > MAX_EXTENT:
+        return None
+    shape[axis - 1], strides[axis - 1] = count * extent, stride if extent > 1 else step
+    return View(view.buffer, view.offset, tuple(shape), tuple(strides), view.rank - 1)
 
 
 def _transposed(stack: View) -> View:

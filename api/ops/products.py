@@ -15,15 +15,17 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.indexing import Shape, check_extents
+from kerngrad.autograd.batching.launches import StackedProgram
 from kerngrad.jit import launcher
 from kerngrad.jit.kernel import kernel, resolve
+from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.language.function import LibraryFunction
 from kerngrad.language.intrinsics import tid
 from kerngrad.language.types import DType
 from kerngrad.ops.broadcasting import broadcast
-from kerngrad.ops.gemm import Product, multiply
+from kerngrad.ops.gemm import Product, merged, multiply
 from kerngrad.protocol.code import ExtraArray, Role
 from kerngrad.protocol.requests import Adjoint, Derivation, Detached, Primal, Variant, WithTangents
 from kerngrad.protocol.summaries import Aliasing, TangentSummary
@@ -59,22 +61,23 @@ def matrix_product(left: Array, right: Array, dtype: DType) -> Array:
     # These arrays must outlive the launch, or a checkpointed tape would take their memory to be dropped.
     left, first = _stack(left if rows else left[None], batch)
     right, second = _stack(right if columns else right[:, None], batch)
-    count, height, _ = first.shape
-    is_tall = count > 1 and not second.strides[0] and first.strides[0] == height * first.strides[1]
-    if is_tall and count * height <= MAX_EXTENT:  # All of the left matrices are the rows of one.
-        first, second = _single(first, count * height), _single(second, second.shape[1])
     dim, size = (*first.shape[:2], second.shape[2]), result.views[0].buffer.scalar.numpy.itemsize
     views = (
         View(result.views[0].buffer, 0, dim, (dim[1] * dim[2] * size, dim[2] * size, size), 3),
         first,
         second,
     )
-    if (program := _programs.get(key := tuple([view.layout for view in views]))) is None:
-        defined, _ = resolve(matmul, 3, *[Array(dtype, (view,)) for view in views])
-        program = _programs[key] = _SumsOfProducts(defined, {0: [_Term(1, 2, False)]}, frozenset())
     with CallSite() if thread.block else contextlib.nullcontext():
-        launcher.launch(program, dim, views, b"", False)
+        launcher.launch(_program(views), dim, views, b"", False)
     return result
+
+
+def _program(views: Sequence[View]) -> _SumsOfProducts:
+    """The product for the layouts of a result and its operands."""
+    if (program := _programs.get(key := tuple([view.layout for view in views]))) is None:
+        defined, _ = resolve(matmul, 3, *[Array(view.buffer.scalar, (view,)) for view in views])
+        program = _programs[key] = _SumsOfProducts(defined, {0: [_Term(1, 2, False)]}, frozenset())
+    return program
 
 
 def _stack(matrices: Array, batch: Shape) -> tuple[Array, View]:
@@ -101,11 +104,6 @@ def _stack(matrices: Array, batch: Shape) -> tuple[Array, View]:
     )
 
 
-def _single(stack: View, rows: int) -> View:
-    """The stack of one matrix that starts as another stack does, and has so many rows."""
-    return View(stack.buffer, stack.offset, (1, rows, stack.shape[2]), stack.strides, 3)
-
-
 class _Term(NamedTuple):
     """The product of two of a launch's arrays. If it is a derivative, a zero beats an infinity in it."""
 
@@ -114,7 +112,7 @@ class _Term(NamedTuple):
     is_derivative: bool
 
 
-class _SumsOfProducts(Program[Any]):
+class _SumsOfProducts(StackedProgram):
     """A kernel that stores a sum of matrix products in each of some new arrays. Its tangent is another.
 
     Args:
@@ -154,6 +152,18 @@ class _SumsOfProducts(Program[Any]):
                 )
             found = self._derived_sums.setdefault(derivation, found)
         return found
+
+    def restacked(self, views: Sequence[View], size: int) -> KernelLaunch | None:
+        stacks = []
+        for view in views:
+            shared = View(view.buffer, view.offset, (size, *view.shape), (0, *view.strides), 4)
+            if (stack := merged(shared if view.rank == 3 else view, 1)) is None:
+                return None
+            stacks.append(stack)
+        program: Program[Any] = _program(stacks)
+        if self._constants:
+            program = program.derive(Detached(tuple(sorted(self._constants))))
+        return launcher.unchecked(program, stacks[0].shape, stacks, b"")
 
     def _positions(self, extras: Sequence[ExtraArray]) -> dict[int, int]:
         """For each array that has a shadow or a tangent, the position of that."""

@@ -53,6 +53,10 @@ class Stack:
         finally:
             thread.block, thread.base, thread.batch = before
 
+    def holder(self, buffer: Buffer) -> Buffer:
+        """The buffer that holds another's contents beneath all of these batches."""
+        return buffer if self.batch is None else self.batch.all_slices(flat(buffer)).buffer
+
     def is_live(self, buffer: Buffer) -> bool:
         return any(each.is_live(buffer) for each in self.blocks)
 
@@ -98,7 +102,6 @@ class Batch:
         is_batched: whether the run is still that of all slices, and not of the first alone.
         is_abandoned: whether its results mean nothing.
         can_unbatch: False once anything but its recorders knows of its batched buffers.
-        has_rules: whether runs of rules may follow, which read its buffers.
         has_shared_gradient: whether it has lowered a buffer whose `grad` all slices would add to.
         originals: a copy of the buffer of each shared input that the first slice may have changed.
         tapes: the function's own that hold a recording.
@@ -109,7 +112,7 @@ class Batch:
         self.size, self.draws, self._parent = size, draws, parent
         self.stacks = [Stack()]
         self.is_batched, self.is_abandoned, self.can_unbatch = True, False, parent is None
-        self.has_rules = self.has_shared_gradient = False
+        self.has_shared_gradient = False
         self.originals: dict[Buffer, Buffer] = {}
         self.tapes: weakref.WeakSet[object] = weakref.WeakSet()
         self.repeats: dict[object, Command] = {}
@@ -155,19 +158,18 @@ class Batch:
                 for each in self.stacks[-1].blocks:
                     each.monitor.check(view)
                     each.monitor.check(batch)
-                if batch is view or batch.buffer in taken or not (state and state.is_private):
+                if batch is view or batch.buffer in taken or not self.can_unbatch:  # A rule may yet use it.
                     source = batch
                     batch = self._allocate(view.buffer, (self.size, *view.shape), view.rank + 1)
                     self.move(batch, source)
                     made.append(batch.buffer)
-                elif not state.is_input:
-                    batch.buffer.user, batch.buffer.last_slice = None, 0
-                    made += [] if self.has_rules else [batch.buffer]
+                elif state is not None and not state.is_input:
+                    made.append(batch.buffer)
                 taken.add(batch.buffer)
                 views.append(batch)
             results.append(Array(output.dtype, tuple(views)))
             for buffer in made:
-                buffer.user = weakref.ref(results[-1])
+                buffer.user, buffer.last_slice = weakref.ref(results[-1]), 0
         return results
 
     def finish(self) -> None:
@@ -285,8 +287,8 @@ class Batch:
         self.repeats.clear()
         old, stack = self.holder(buffer), self.stacks[-1]
         for each in [block for other in self.stacks[:-1] for block in other.blocks]:
-            if each not in stack.blocks and each.is_live(old):  # It is hidden, and would miss the move.
-                self.abandon()
+            if each.differentiates and each not in stack.blocks and each.is_live(stack.holder(old)):
+                self.abandon()  # That block is hidden, and would miss the move.
         if old.requires_grad:  # Only the function's own tapes have a gradient for each slice.
             for each in self.stacks[0].blocks:
                 each.use(old)

@@ -47,7 +47,7 @@ class BatchedOp(WrappedOp):
     """
 
     def __init__(self, op: Op, batch: Batch, inputs: Any, live: Sequence[View]) -> None:
-        self.op, self._batch, batch.has_rules = op, batch, True
+        self.op, self._batch = op, batch
         self._inputs = mapped(lambda x: Array(x.dtype, tuple([v.on(v.buffer) for v in x.views])), inputs)
         """They give the shapes of derivatives. Each has views of its own, even if it was given twice."""
         views = _floats(inputs)

@@ -28,11 +28,21 @@ _with_keys: weakref.WeakSet[Program[Any]] = weakref.WeakSet()
 """The batched programs whose scalars end with a random key, which an enclosing batch must vary too."""
 
 
+class StackedProgram(Program[Any]):
+    """A program that works on a stack of problems already, and so may need no further axis for a batch."""
+
+    def restacked(self, views: Sequence[View], size: int) -> KernelLaunch | None:
+        """The launch on the stacks of all slices as one, if there is one. See `over_batch` for `views`."""
+        raise NotImplementedError
+
+
 def over_batch(launch: KernelLaunch, views: Sequence[View], size: int, seed_step: int) -> KernelLaunch | None:
     """The launch that does for `size` slices what `launch` does for one, or None if there is no such launch.
 
     `views` are the launch's own where all slices share them, and otherwise have one more axis.
     """
+    if isinstance(launch.program, StackedProgram) and (restacked := launch.program.restacked(views, size)):
+        return restacked
     cache, key = launch.bound.autograd_cache, (Batched, size, seed_step, *[view.geometry for view in views])
     if (found := cache.get(key)) is None:
         found = cache[key] = _bind(launch, views, size, seed_step) or ()

@@ -4,43 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from batches import Mapped, close, gradients
 
 import kerngrad as kg
 from kerngrad.autograd.functional import Pushforward
-from kerngrad.interop.batching import batched
 
 RANDOM = np.random.default_rng(0)
-
-
-class Mapped:
-    """A function over a batch, which counts how often Python runs it."""
-
-    def __init__(self, function, size, mapped=(0,), same_draws=False):
-        def flat(arrays):
-            self.runs += 1
-            result = function(*arrays)
-            return list(result) if isinstance(result, tuple) else [result]
-
-        self.runs = 0
-        self._flat = batched(flat, size, mapped, same_draws)
-
-    def __call__(self, *inputs):
-        results = self._flat([x if isinstance(x, kg.Array) else kg.array(x) for x in inputs])
-        return results[0] if len(results) == 1 else tuple(results)
-
-
-def close(found, expected, tolerance=1e-12):
-    assert found.shape == np.shape(expected)
-    np.testing.assert_allclose(found.numpy(), expected, rtol=tolerance, atol=tolerance)
-
-
-def gradients(function, *data, checkpoint=False):
-    """The value of a function, and the gradients of the sum of its squares."""
-    inputs = [kg.array(each, requires_grad=True) for each in data]
-    with kg.Tape(checkpoint=checkpoint) as tape:
-        value = function(*inputs)
-    tape.backward(grads={value: 2 * value.numpy()})
-    return value, *[each.grad for each in inputs]
 
 
 @kg.kernel
@@ -482,66 +451,6 @@ def test_lines_are_printed_once_and_in_order(capsys):
     assert capsys.readouterr().out.split() == list("012345")
 
 
-@pytest.mark.heavy
-def test_a_custom_op_gets_one_slice_at_a_time():
-    class Cube(kg.CustomOp):
-        def eval(self, x):
-            self.x = x.numpy()
-            return kg.array(self.x**3)
-
-        def vjp(self, seed):
-            return 3 * self.x**2 * seed.numpy()
-
-    x = RANDOM.normal(size=(3, 2))
-    value, gradient = gradients(Mapped(lambda x: Cube.apply(2 * x), 3), x)
-    close(value, 8 * x**3)
-    close(gradient, 384 * x**5)
-
-
-@pytest.mark.heavy
-def test_a_tape_of_the_functions_own():
-    def slope(x, k):
-        x = 2 * x
-        x.requires_grad = True
-        with kg.Tape() as tape:
-            loss = ring(x.copy(), k)
-        tape.backward(loss)
-        return x.grad
-
-    x = RANDOM.normal(size=(3, 40))
-    value, by_x, _ = ring_reference(2 * x, 0.5)
-    close(Mapped(slope, 3)(x, np.array(0.5)), by_x / (2 * value[:, None]), 1e-10)
-
-
-@pytest.mark.heavy
-def test_a_gradient_of_the_functions_own_is_differentiated():
-    def slope(x):
-        with kg.Tape() as tape:
-            tape.watch(x)
-            y = x.copy()
-            scaled_square[len(x)](y, 1.0)
-            scaled_square[len(x)](y, 1.0)
-        tape.backward(grads={y: 1.0})
-        return x.grad
-
-    x = RANDOM.normal(size=(3, 40))
-    value, gradient = gradients(Mapped(slope, 3), x)
-    close(value, 4 * x**3)
-    close(gradient, 96 * x**5, 1e-10)
-
-
-@pytest.mark.heavy
-def test_forward_mode_of_the_functions_own():
-    def slope(x):
-        y = 2 * x
-        with kg.FwdMode(param=y, seed=np.ones(40)):
-            scaled_square[40](z := y.copy(), 1.0)
-        return z.dual
-
-    x = RANDOM.normal(size=(3, 40))
-    close(Mapped(slope, 3)(x), 4 * x)
-
-
 def test_a_graph_is_replayed_for_each_slice():
     state = kg.ones(40, kg.f64)
     with kg.Graph() as graph:
@@ -579,25 +488,51 @@ def test_a_sparse_grid_is_read_at_once_and_written_slice_by_slice():
     close(Mapped(lambda x: weigh[20](grid_of(x), x) or x, 3)(x), x * x)
 
 
+@kg.kernel
+def count_neighbours(cells, queries, counts):
+    i = kg.tid()
+    for _ in cells.query(kg.vec2(queries[i, 0], queries[i, 1]), 0.3):
+        counts[i] += 1
+
+
+def neighbours(cells, queries):
+    count_neighbours[len(queries)](cells, queries, counts := kg.zeros(len(queries), int))
+    return counts
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("moving", [False, True])
-def test_a_hash_grid_is_built_for_each_slice_that_has_its_own_points(moving):
-    @kg.kernel
-    def count(cells, queries, counts):
-        i = kg.tid()
-        for _ in cells.query(kg.vec2(queries[i, 0], queries[i, 1]), 0.3):
-            counts[i] += 1
+def test_a_hash_grid_is_built_for_all_slices_at_once(moving):
+    cells = kg.HashGrid(0.3)
 
     def f(queries, points):
-        (cells := kg.HashGrid(0.3)).build(points)
-        count[len(queries)](cells, queries, counts := kg.zeros(len(queries), int))
-        return counts
+        cells.build(points)
+        return neighbours(cells, queries)
 
     queries, points = RANDOM.random((2, 3, 20, 2), np.float32)
     points = points if moving else points[0]
     distances = np.linalg.norm(queries[:, :, None] - points[..., None, :, :], axis=-1)
-    close((mapped := Mapped(f, 3, range(1 + moving)))(queries, points), (distances <= 0.3).sum(-1))
-    assert mapped.runs == (3 if moving else 1)
+    mapped, expected = Mapped(f, 3, range(1 + moving)), (distances <= 0.3).sum(-1)
+    for _ in range(2):  # The second call replaces a build from before it.
+        close(mapped(queries, points), expected)
+    assert mapped.runs == 2
+    close(neighbours(cells, kg.array(queries[-1])), expected[-1])
+
+
+@pytest.mark.heavy
+def test_a_slice_may_query_the_build_of_the_last_and_is_told_of_its_own_bad_point():
+    def f(points):
+        found = neighbours(cells, points)
+        cells.build(points)
+        return found
+
+    points = RANDOM.random((4, 20, 2), np.float32)
+    (cells := kg.HashGrid(0.3)).build(points[0])
+    distances = np.linalg.norm(points[1:, :, None] - points[:-1, None], axis=-1)
+    close(Mapped(f, 3)(points[1:]), (distances <= 0.3).sum(-1))
+    points[2, 7] = np.nan
+    with pytest.raises(ValueError, match="point 7 is"):
+        Mapped(lambda x: kg.HashGrid(0.3).build(x) or x, 3)(points[1:])
 
 
 @pytest.mark.parametrize("work", [lambda y: kg.array(y.numpy() + 1), lambda y: y + 1], ids=["read", "launch"])
@@ -634,3 +569,24 @@ def test_products_and_operations_on_single_numbers_are_batched():
     close(by_x, by_y @ w.T, 1e-9)
     close(by_w, np.einsum("bij,bik->jk", x, by_y), 1e-9)
     assert mapped.runs == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("left", "right", "mapped", "formula"),
+    [
+        ((3, 5, 4), (4, 2), [0], "bij,jk->bik"),
+        ((5, 4), (3, 4), [1], "ij,bj->bi"),
+        ((5, 4), (3, 4, 2), [1], "ij,bjk->bik"),
+        ((3, 2, 5, 4), (3, 2, 4, 2), [0, 1], "bsij,bsjk->bsik"),
+        ((3, 2, 5, 4), (2, 4, 2), [0], "bsij,sjk->bsik"),
+    ],
+)
+def test_a_product_may_have_either_operand_mapped(left, right, mapped, formula):
+    x, w = RANDOM.normal(size=left), RANDOM.normal(size=right)
+    first, second, result = formula.replace("->", ",").split(",")
+    y = np.einsum(formula, x, w)
+    value, by_x, by_w = gradients(Mapped(lambda x, w: x @ w, 3, mapped), x, w)
+    close(value, y)
+    close(by_x, np.einsum(f"{result},{second}->{first}", 2 * y, w), 1e-10)
+    close(by_w, np.einsum(f"{result},{first}->{second}", 2 * y, x), 1e-10)

@@ -311,3 +311,23 @@ def test_a_tracer_that_would_take_results_for_constants_is_refused():
     for trace in torch.func.linearize, torch.jit.trace, lambda f, x: make_fx(f)(x):
         with pytest.raises(kg.Error, match="cannot record"):
             trace(lambda x: op(x), x)
+
+
+def test_forward_mode_around_a_vmap_that_shares_an_argument():
+    x, w = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([2.0, -1.0])
+    mapped = torch.vmap(kg.torch_op(lambda x, w: x * w), (0, None))
+    assert torch.equal(torch.func.jvp(mapped, (x, w), (x, w))[1], 2 * x * w)
+
+
+def test_a_function_may_set_requires_grad_on_a_tensor_that_an_earlier_call_still_holds():
+    def slope(x, w):
+        w.requires_grad = True
+        with kg.Tape() as tape:
+            loss = kg.sum(x * w * w)
+        return tape.gradient(loss, [w])[0] * x
+
+    x, w = torch.tensor([[1.0, 2.0], [3.0, 4.0]], requires_grad=True), torch.tensor([2.0, -1.0])
+    y = torch.vmap(kg.torch_op(slope), (0, None))(x, w)
+    (by_x,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert torch.equal(by_x, 4 * x * w)
+    assert torch.equal(torch.autograd.grad(by_x.sum(), x)[0], 4 * w.expand(2, 2))
