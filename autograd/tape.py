@@ -186,7 +186,8 @@ class Tape:
     def _open_batches(self, changes_gradients: bool = False) -> OpenBatches | None:
         """The batches to go beneath. If they are not the tape's own, the slices run one by one."""
         if self._batches is None:
-            return recorders.unbatch()
+            recorders.unbatch()
+            return None
         batches, innermost = open_batches(), self._batches.batches[0]
         if batches.batches != self._batches.batches or (changes_gradients and innermost.has_shared_gradient):
             innermost.abandon()

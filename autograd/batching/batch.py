@@ -113,6 +113,8 @@ class Batch:
         self.stacks = [Stack()]
         self.is_batched, self.is_abandoned, self.can_unbatch = True, False, parent is None
         self.has_shared_gradient = False
+        self.failure = 0
+        """The id of the error of a launch that has failed. A reference would make a cycle."""
         self.originals: dict[Buffer, Buffer] = {}
         self.tapes: weakref.WeakSet[object] = weakref.WeakSet()
         self.repeats: dict[object, Command] = {}

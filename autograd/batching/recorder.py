@@ -30,7 +30,7 @@ class BatchRecorder(BlockRecorder):
     def __init__(self, batch: Batch, first: BatchRecorder | None = None) -> None:
         self.batch, self._stack = batch, Stack()
         self.outer, self._first = thread.block, first
-        self.monitor: _BatchMonitor = first.monitor if first else _BatchMonitor(thread.block)
+        self.monitor = first.monitor if first else _BatchMonitor(thread.block)
         self._untracked = _UntrackedCommands(self)
 
     # The thread's stack
@@ -47,7 +47,7 @@ class BatchRecorder(BlockRecorder):
             if thread.batch is not self or batch.tapes:  # What is left would be used as one slice's.
                 batch.unbatch()
         except (Exception, Abandoned) as error:
-            is_a_slices_own = id(error) == self.monitor.failure and isinstance(error, KernelError)
+            is_a_slices_own = id(error) == batch.failure and isinstance(error, KernelError)
             if is_a_slices_own or not batch.is_abandoned:
                 raise
         finally:
@@ -131,7 +131,7 @@ class BatchRecorder(BlockRecorder):
             else:
                 self._stack.submit(rewritten, is_tracked)
         except KernelError as error:  # If the function handles it, it does so for all slices.
-            batch.is_abandoned, self.monitor.failure = True, id(error)
+            batch.is_abandoned, batch.failure = True, id(error)
             raise
         return True
 
@@ -328,8 +328,6 @@ class _BatchMonitor(Monitor):
     def __init__(self, outer: BlockRecorder | None) -> None:
         super().__init__()
         self._outer = outer
-        self.failure = 0
-        """The id of the error of a launch that has failed. A reference would make a cycle."""
 
     def lose(self, buffer: Buffer, cause: Cause) -> None:
         pass
