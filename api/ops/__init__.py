@@ -12,5 +12,5 @@ code cache are those of any kernel, and no rule is repeated here.
     stencils        shifted slices of one array, which a kernel takes as one
     host_calls      calls that Python makes of a `@kg.func` with rules, and `host_gradients` of `kg.grad`
 
-It may import `language`, `protocol`, `runtime`, `arrays` and `jit`.
+It may import `language`, `protocol`, `runtime`, `arrays`, `jit` and `autograd`.
 """
