@@ -137,7 +137,7 @@ def test_only_the_runtime_touches_a_devices_memory_directly():
     assert found == [
         "kerngrad.arrays.array: device.dense",  # A new array's `Alloc` is submitted once it has its layout.
         "kerngrad.jit.race_check: device.read",  # A check is no part of the program.
-        "kerngrad.autograd.batching.recorder: device.dense",  # Its `Alloc` goes to the block beneath.
+        "kerngrad.autograd.batching.batch: device.dense",  # Its `Alloc` goes to the block beneath.
     ]
 
 
