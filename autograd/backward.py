@@ -47,7 +47,7 @@ class BackwardPass(Cotangents):
     def sweep(self, entries: list[Node | Saved], memory: RestoredMemory) -> None:
         """Take the entries from last to first, out of the list, so that each is freed as soon as may be."""
         self.memory, totals, shadows = memory, self.totals, self.shadows
-        is_long = len(entries) >= fast_paths.SHORTEST_TAPE and not self.check_nan
+        is_long = len(entries) >= fast_paths.shortest_tape and not self.check_nan
         parts = (
             entries,
             self.queue,

@@ -2,7 +2,7 @@
 ;   autograd/native/record.c
 ;   autograd/native/backward.c
 ;   autograd/native/module.c
-; Checksum of the sources and of the IR: 6ec3d3b099e28322d8ab83fba552ae6f2da67d56ede31811d231ffe661797cb2
+; Checksum of the sources and of the IR: 7b019a1ee81a71e7cba6d9f65b998c08af97ecfd39c186348389664fb354c285
 
 %struct.anon = type { ptr, ptr, ptr }
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
@@ -139,8 +139,7 @@
 @_Py_FalseStruct = external global %struct.PyObject, align 8
 @PyTuple_Type = external global %struct.PyObject, align 8
 @_Py_TrueStruct = external global %struct.PyObject, align 8
-@.str.65 = private unnamed_addr constant [3 x i8] c"LO\00", align 1
-@.str.66 = private unnamed_addr constant [8 x i8] c"execute\00", align 1
+@.str.65 = private unnamed_addr constant [8 x i8] c"execute\00", align 1
 
 define ptr @fast_paths(ptr %offset_of, ptr %classes, i64 %tuple_size) local_unnamed_addr nounwind {
 entry:
@@ -819,8 +818,8 @@ lor.rhs:
   %76 = load ptr, ptr %add.ptr8.i, align 8
   %ob_size.i.i117 = getelementptr inbounds i8, ptr %74, i64 16
   %77 = load i64, ptr %ob_size.i.i117, align 8
-  %ob_size.i89.i = getelementptr inbounds i8, ptr %76, i64 16
-  %78 = load i64, ptr %ob_size.i89.i, align 8
+  %ob_size.i95.i = getelementptr inbounds i8, ptr %76, i64 16
+  %78 = load i64, ptr %ob_size.i95.i, align 8
   %add.i = add i64 %78, %77
   %call11.i = tail call ptr @PyList_New(i64 %add.i) nounwind
   %tobool.not.i118 = icmp eq ptr %call11.i, null
@@ -834,21 +833,21 @@ land.rhs.lr.ph.i:
   br i1 %cmp.i122195, label %for.body.i133, label %land.rhs19.i.preheader
 
 for.body.i133:
-  %n.0142.i196 = phi i64 [ %inc.i141, %item.exit101.i ], [ 0, %land.rhs.lr.ph.i ]
+  %n.0148.i196 = phi i64 [ %inc.i141, %item.exit107.i ], [ 0, %land.rhs.lr.ph.i ]
   %80 = load ptr, ptr %ob_type.i.i119, align 8
   %cmp.not.i.i134 = icmp eq ptr %80, @PyList_Type
   br i1 %cmp.not.i.i134, label %if.end.i.i142, label %if.then.i.i135
 
 if.then.i.i135:
   %81 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i136 = shl i64 %n.0142.i196, 3
+  %mul.i.i136 = shl i64 %n.0148.i196, 3
   %82 = getelementptr i8, ptr %74, i64 %81
   %add.ptr.i.i137 = getelementptr i8, ptr %82, i64 %mul.i.i136
   br label %item.exit.i138
 
 if.end.i.i142:
   %83 = load ptr, ptr %add.ptr1.i.i120, align 8
-  %arrayidx.i.i143 = getelementptr ptr, ptr %83, i64 %n.0142.i196
+  %arrayidx.i.i143 = getelementptr ptr, ptr %83, i64 %n.0148.i196
   br label %item.exit.i138
 
 item.exit.i138:
@@ -856,26 +855,26 @@ item.exit.i138:
   %retval.0.i.i140 = load ptr, ptr %retval.0.in.i.i139, align 8
   tail call void @Py_IncRef(ptr %retval.0.i.i140) nounwind
   %84 = load ptr, ptr %ob_type.i.i119, align 8
-  %cmp.not.i92.i = icmp eq ptr %84, @PyList_Type
-  br i1 %cmp.not.i92.i, label %if.end.i98.i, label %if.then.i93.i
+  %cmp.not.i98.i = icmp eq ptr %84, @PyList_Type
+  br i1 %cmp.not.i98.i, label %if.end.i104.i, label %if.then.i99.i
 
-if.then.i93.i:
+if.then.i99.i:
   %85 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i94.i = shl i64 %n.0142.i196, 3
+  %mul.i100.i = shl i64 %n.0148.i196, 3
   %86 = getelementptr i8, ptr %74, i64 %85
-  %add.ptr.i95.i = getelementptr i8, ptr %86, i64 %mul.i94.i
-  br label %item.exit101.i
+  %add.ptr.i101.i = getelementptr i8, ptr %86, i64 %mul.i100.i
+  br label %item.exit107.i
 
-if.end.i98.i:
+if.end.i104.i:
   %87 = load ptr, ptr %add.ptr1.i.i120, align 8
-  %arrayidx.i100.i = getelementptr ptr, ptr %87, i64 %n.0142.i196
-  br label %item.exit101.i
+  %arrayidx.i106.i = getelementptr ptr, ptr %87, i64 %n.0148.i196
+  br label %item.exit107.i
 
-item.exit101.i:
-  %retval.0.in.i96.i = phi ptr [ %add.ptr.i95.i, %if.then.i93.i ], [ %arrayidx.i100.i, %if.end.i98.i ]
-  %retval.0.i97.i = load ptr, ptr %retval.0.in.i96.i, align 8
-  %call15.i = tail call i32 @PyList_SetItem(ptr nonnull %call11.i, i64 %n.0142.i196, ptr %retval.0.i97.i) nounwind
-  %inc.i141 = add nuw nsw i64 %n.0142.i196, 1
+item.exit107.i:
+  %retval.0.in.i102.i = phi ptr [ %add.ptr.i101.i, %if.then.i99.i ], [ %arrayidx.i106.i, %if.end.i104.i ]
+  %retval.0.i103.i = load ptr, ptr %retval.0.in.i102.i, align 8
+  %call15.i = tail call i32 @PyList_SetItem(ptr nonnull %call11.i, i64 %n.0148.i196, ptr %retval.0.i103.i) nounwind
+  %inc.i141 = add nuw nsw i64 %n.0148.i196, 1
   %88 = load i64, ptr %ob_size.i.i117, align 8
   %cmp.i122 = icmp slt i64 %inc.i141, %88
   br i1 %cmp.i122, label %for.body.i133, label %land.rhs19.i.preheader
@@ -884,40 +883,40 @@ land.rhs19.i.preheader:
   br label %land.rhs19.i
 
 land.rhs19.i:
-  %n17.0144.i = phi i64 [ %inc38.i, %land.end35.i ], [ 0, %land.rhs19.i.preheader ]
-  %89 = load i64, ptr %ob_size.i89.i, align 8
-  %cmp21.i = icmp slt i64 %n17.0144.i, %89
+  %n17.0150.i = phi i64 [ %inc38.i, %land.end35.i ], [ 0, %land.rhs19.i.preheader ]
+  %89 = load i64, ptr %ob_size.i95.i, align 8
+  %cmp21.i = icmp slt i64 %n17.0150.i, %89
   br i1 %cmp21.i, label %for.body24.i, label %land.lhs.true.i
 
 for.body24.i:
   %90 = load i64, ptr @KernelLaunch_views, align 8
   %add.ptr25.i = getelementptr i8, ptr %62, i64 %90
   %91 = load ptr, ptr %add.ptr25.i, align 8
-  %call26.i = tail call fastcc i64 @integer(ptr nonnull %76, i64 %n17.0144.i)
-  %ob_type.i103.i = getelementptr inbounds i8, ptr %91, i64 8
-  %92 = load ptr, ptr %ob_type.i103.i, align 8
-  %cmp.not.i104.i = icmp eq ptr %92, @PyList_Type
-  br i1 %cmp.not.i104.i, label %if.end.i110.i, label %if.then.i105.i
+  %call26.i = tail call fastcc i64 @integer(ptr nonnull %76, i64 %n17.0150.i)
+  %ob_type.i109.i = getelementptr inbounds i8, ptr %91, i64 8
+  %92 = load ptr, ptr %ob_type.i109.i, align 8
+  %cmp.not.i110.i = icmp eq ptr %92, @PyList_Type
+  br i1 %cmp.not.i110.i, label %if.end.i116.i, label %if.then.i111.i
 
-if.then.i105.i:
+if.then.i111.i:
   %93 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i106.i = shl i64 %call26.i, 3
+  %mul.i112.i = shl i64 %call26.i, 3
   %94 = getelementptr i8, ptr %91, i64 %93
-  %add.ptr.i107.i = getelementptr i8, ptr %94, i64 %mul.i106.i
-  br label %item.exit113.i
+  %add.ptr.i113.i = getelementptr i8, ptr %94, i64 %mul.i112.i
+  br label %item.exit119.i
 
-if.end.i110.i:
-  %add.ptr1.i111.i = getelementptr i8, ptr %91, i64 24
-  %95 = load ptr, ptr %add.ptr1.i111.i, align 8
-  %arrayidx.i112.i = getelementptr ptr, ptr %95, i64 %call26.i
-  br label %item.exit113.i
+if.end.i116.i:
+  %add.ptr1.i117.i = getelementptr i8, ptr %91, i64 24
+  %95 = load ptr, ptr %add.ptr1.i117.i, align 8
+  %arrayidx.i118.i = getelementptr ptr, ptr %95, i64 %call26.i
+  br label %item.exit119.i
 
-item.exit113.i:
-  %retval.0.in.i108.i = phi ptr [ %add.ptr.i107.i, %if.then.i105.i ], [ %arrayidx.i112.i, %if.end.i110.i ]
-  %retval.0.i109.i = load ptr, ptr %retval.0.in.i108.i, align 8
+item.exit119.i:
+  %retval.0.in.i114.i = phi ptr [ %add.ptr.i113.i, %if.then.i111.i ], [ %arrayidx.i118.i, %if.end.i116.i ]
+  %retval.0.i115.i = load ptr, ptr %retval.0.in.i114.i, align 8
   %96 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i114.i = getelementptr i8, ptr %retval.0.i109.i, i64 %96
-  %97 = load ptr, ptr %add.ptr.i114.i, align 8
+  %add.ptr.i120.i = getelementptr i8, ptr %retval.0.i115.i, i64 %96
+  %97 = load ptr, ptr %add.ptr.i120.i, align 8
   %98 = load ptr, ptr %shadows.i.i, align 8
   %call.i.i = tail call ptr @PyDict_GetItem(ptr %98, ptr %97) nounwind
   %tobool.not.i.i = icmp eq ptr %call.i.i, null
@@ -927,7 +926,7 @@ land.lhs.true.i.i:
   %99 = load i64, ptr @View_geometry, align 8
   %add.ptr.i.i.i131 = getelementptr i8, ptr %call.i.i, i64 %99
   %100 = load ptr, ptr %add.ptr.i.i.i131, align 8
-  %add.ptr1.i.i.i132 = getelementptr i8, ptr %retval.0.i109.i, i64 %99
+  %add.ptr1.i.i.i132 = getelementptr i8, ptr %retval.0.i115.i, i64 %99
   %101 = load ptr, ptr %add.ptr1.i.i.i132, align 8
   %cmp.i.i.i = icmp eq ptr %100, %101
   br i1 %cmp.i.i.i, label %is_alike.exit.i.i, label %accumulator.exit.i
@@ -938,13 +937,13 @@ is_alike.exit.i.i:
   %103 = load ptr, ptr %add.ptr2.i.i.i, align 8
   %call.i.i.i = tail call i64 @PyLong_AsLongLong(ptr %103) nounwind
   %104 = load i64, ptr @View_offset, align 8
-  %add.ptr3.i.i.i = getelementptr i8, ptr %retval.0.i109.i, i64 %104
+  %add.ptr3.i.i.i = getelementptr i8, ptr %retval.0.i115.i, i64 %104
   %105 = load ptr, ptr %add.ptr3.i.i.i, align 8
   %call4.i.i.i = tail call i64 @PyLong_AsLongLong(ptr %105) nounwind
   %cmp5.i.i.i = icmp eq i64 %call.i.i.i, %call4.i.i.i
-  br i1 %cmp5.i.i.i, label %if.then.i115.i, label %accumulator.exit.i
+  br i1 %cmp5.i.i.i, label %if.then.i121.i, label %accumulator.exit.i
 
-if.then.i115.i:
+if.then.i121.i:
   tail call void @Py_IncRef(ptr nonnull %call.i.i) nounwind
   br label %land.end35.i
 
@@ -956,15 +955,15 @@ cond.end.i.i:
 for.body.i.i:
   %dec83.in.i.i = phi i64 [ %dec83.i.i, %cleanup.i.i ], [ %106, %cond.end.i.i ]
   %dec83.i.i = add nsw i64 %dec83.in.i.i, -1
-  %arrayidx.i116.i = getelementptr [16 x ptr], ptr %spares, i64 0, i64 %dec83.i.i
-  %107 = load ptr, ptr %arrayidx.i116.i, align 8
+  %arrayidx.i122.i = getelementptr [16 x ptr], ptr %spares, i64 0, i64 %dec83.i.i
+  %107 = load ptr, ptr %arrayidx.i122.i, align 8
   %108 = load i64, ptr @View_buffer, align 8
   %add.ptr3.i.i = getelementptr i8, ptr %107, i64 %108
   %109 = load ptr, ptr %add.ptr3.i.i, align 8
   %110 = load i64, ptr @View_geometry, align 8
   %add.ptr.i67.i.i = getelementptr i8, ptr %107, i64 %110
   %111 = load ptr, ptr %add.ptr.i67.i.i, align 8
-  %add.ptr1.i68.i.i = getelementptr i8, ptr %retval.0.i109.i, i64 %110
+  %add.ptr1.i68.i.i = getelementptr i8, ptr %retval.0.i115.i, i64 %110
   %112 = load ptr, ptr %add.ptr1.i68.i.i, align 8
   %cmp.i69.i.i = icmp eq ptr %111, %112
   br i1 %cmp.i69.i.i, label %is_alike.exit76.i.i, label %cleanup.i.i
@@ -975,7 +974,7 @@ is_alike.exit76.i.i:
   %114 = load ptr, ptr %add.ptr2.i71.i.i, align 8
   %call.i72.i.i = tail call i64 @PyLong_AsLongLong(ptr %114) nounwind
   %115 = load i64, ptr @View_offset, align 8
-  %add.ptr3.i73.i.i = getelementptr i8, ptr %retval.0.i109.i, i64 %115
+  %add.ptr3.i73.i.i = getelementptr i8, ptr %retval.0.i115.i, i64 %115
   %116 = load ptr, ptr %add.ptr3.i73.i.i, align 8
   %call4.i74.i.i = tail call i64 @PyLong_AsLongLong(ptr %116) nounwind
   %cmp5.i75.i.i = icmp eq i64 %call.i72.i.i, %call4.i74.i.i
@@ -1024,7 +1023,7 @@ if.end23.i.i:
   store i64 %dec28.i.i, ptr %count, align 8
   %arrayidx29.i.i = getelementptr [16 x ptr], ptr %spares, i64 0, i64 %dec28.i.i
   %128 = load ptr, ptr %arrayidx29.i.i, align 8
-  store ptr %128, ptr %arrayidx.i116.i, align 8
+  store ptr %128, ptr %arrayidx.i122.i, align 8
   br label %land.end35.i
 
 cleanup.i.i:
@@ -1033,26 +1032,26 @@ cleanup.i.i:
 
 accumulator.exit.i:
   %129 = load ptr, ptr %accumulator.i.i, align 8
-  %call35.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %129, ptr nonnull %retval.0.i109.i, ptr nonnull @_Py_TrueStruct, ptr null) nounwind
+  %call35.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %129, ptr nonnull %retval.0.i115.i, ptr nonnull @_Py_TrueStruct, ptr null) nounwind
   %tobool29.not.i = icmp eq ptr %call35.i.i, null
   br i1 %tobool29.not.i, label %cleanup.critedge, label %land.end35.i
 
 land.end35.i:
-  %retval.3.i132.i = phi ptr [ %call35.i.i, %accumulator.exit.i ], [ %107, %if.end23.i.i ], [ %call.i.i, %if.then.i115.i ]
+  %retval.3.i138.i = phi ptr [ %call35.i.i, %accumulator.exit.i ], [ %107, %if.end23.i.i ], [ %call.i.i, %if.then.i121.i ]
   %130 = load i64, ptr %ob_size.i.i117, align 8
-  %add32.i = add i64 %130, %n17.0144.i
-  %call33.i = tail call i32 @PyList_SetItem(ptr nonnull %call11.i, i64 %add32.i, ptr nonnull %retval.3.i132.i) nounwind
+  %add32.i = add i64 %130, %n17.0150.i
+  %call33.i = tail call i32 @PyList_SetItem(ptr nonnull %call11.i, i64 %add32.i, ptr nonnull %retval.3.i138.i) nounwind
   %cmp34.i = icmp eq i32 %call33.i, 0
-  %inc38.i = add nuw i64 %n17.0144.i, 1
+  %inc38.i = add nuw i64 %n17.0150.i, 1
   br i1 %cmp34.i, label %land.rhs19.i, label %cleanup.critedge
 
 land.lhs.true.i:
   %131 = load i64, ptr @LaunchNode_activity, align 8
-  %add.ptr.i118.i = getelementptr i8, ptr %retval.0.i, i64 %131
-  %132 = load ptr, ptr %add.ptr.i118.i, align 8
+  %add.ptr.i124.i = getelementptr i8, ptr %retval.0.i, i64 %131
+  %132 = load ptr, ptr %add.ptr.i124.i, align 8
   %133 = load i64, ptr @LaunchActivity_reads, align 8
-  %add.ptr1.i119.i = getelementptr i8, ptr %132, i64 %133
-  %134 = load ptr, ptr %add.ptr1.i119.i, align 8
+  %add.ptr1.i125.i = getelementptr i8, ptr %132, i64 %133
+  %134 = load ptr, ptr %add.ptr1.i125.i, align 8
   %ob_size.i.i.i = getelementptr inbounds i8, ptr %134, i64 16
   %135 = load i64, ptr %ob_size.i.i.i, align 8
   %cmp.not36.i.i = icmp slt i64 %135, 1
@@ -1061,9 +1060,9 @@ land.lhs.true.i:
 for.body.lr.ph.i.i:
   %ob_type.i.i.i.i = getelementptr inbounds i8, ptr %call11.i, i64 8
   %add.ptr1.i.i.i.i = getelementptr i8, ptr %call11.i, i64 24
-  br label %for.body.i120.i
+  br label %for.body.i126.i
 
-for.body.i120.i:
+for.body.i126.i:
   %n.037.i.i = phi i64 [ 0, %for.body.lr.ph.i.i ], [ %inc.i.i, %if.end12.i.i ]
   %call2.i.i = tail call fastcc i64 @integer(ptr nonnull %134, i64 %n.037.i.i)
   %136 = load ptr, ptr %ob_type.i.i.i.i, align 8
@@ -1086,20 +1085,20 @@ buffer_at.exit.i.i:
   %retval.0.in.i.i.i.i = phi ptr [ %add.ptr.i.i.i.i, %if.then.i.i.i.i ], [ %arrayidx.i.i.i.i, %if.end.i.i.i.i ]
   %retval.0.i.i.i.i = load ptr, ptr %retval.0.in.i.i.i.i, align 8
   %140 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i.i121.i = getelementptr i8, ptr %retval.0.i.i.i.i, i64 %140
-  %141 = load ptr, ptr %add.ptr.i.i121.i, align 8
+  %add.ptr.i.i127.i = getelementptr i8, ptr %retval.0.i.i.i.i, i64 %140
+  %141 = load ptr, ptr %add.ptr.i.i127.i, align 8
   %142 = load ptr, ptr %saved.i.i, align 8
   %call4.i.i = tail call ptr @PyDict_GetItem(ptr %142, ptr %141) nounwind
-  %tobool.not.i122.i = icmp eq ptr %call4.i.i, null
-  br i1 %tobool.not.i122.i, label %lor.lhs.false.i125.i, label %if.then.i123.i
+  %tobool.not.i128.i = icmp eq ptr %call4.i.i, null
+  br i1 %tobool.not.i128.i, label %lor.lhs.false.i131.i, label %if.then.i129.i
 
-lor.lhs.false.i125.i:
+lor.lhs.false.i131.i:
   %143 = load ptr, ptr %clones.i.i, align 8
   %call5.i.i = tail call ptr @PyDict_GetItem(ptr %143, ptr %141) nounwind
   %tobool6.not.i.i = icmp eq ptr %call5.i.i, null
-  br i1 %tobool6.not.i.i, label %if.end12.i.i, label %if.then.i123.i
+  br i1 %tobool6.not.i.i, label %if.end12.i.i, label %if.then.i129.i
 
-if.then.i123.i:
+if.then.i129.i:
   %144 = load ptr, ptr %restored_view.i.i, align 8
   %145 = load ptr, ptr %ob_type.i.i.i.i, align 8
   %cmp.not.i.i.i123 = icmp eq ptr %145, @PyList_Type
@@ -1122,9 +1121,9 @@ item.exit.i.i:
   %retval.0.i.i.i127 = load ptr, ptr %retval.0.in.i.i.i126, align 8
   %call8.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %144, ptr %retval.0.i.i.i127, ptr null) nounwind
   %tobool9.not.not.i.i = icmp eq ptr %call8.i.i, null
-  br i1 %tobool9.not.not.i.i, label %cleanup.critedge, label %if.end.i124.i
+  br i1 %tobool9.not.not.i.i, label %cleanup.critedge, label %if.end.i130.i
 
-if.end.i124.i:
+if.end.i130.i:
   %call11.i.i = tail call i32 @PyList_SetItem(ptr nonnull %call11.i, i64 %call2.i.i, ptr nonnull %call8.i.i) nounwind
   br label %if.end12.i.i
 
@@ -1132,7 +1131,7 @@ if.end12.i.i:
   %inc.i.i = add nuw nsw i64 %n.037.i.i, 1
   %149 = load i64, ptr %ob_size.i.i.i, align 8
   %cmp.not.not.i.i = icmp slt i64 %inc.i.i, %149
-  br i1 %cmp.not.not.i.i, label %for.body.i120.i, label %if.end.i128
+  br i1 %cmp.not.not.i.i, label %for.body.i126.i, label %if.end.i128
 
 if.end.i128:
   %150 = load i64, ptr @BoundAdjoint_written, align 8
@@ -1140,20 +1139,22 @@ if.end.i128:
   %151 = load ptr, ptr %add.ptr42.i, align 8
   %call43.i = tail call ptr (i64, ...) @PyTuple_Pack(i64 5, ptr %call5.i115, ptr nonnull %call11.i, ptr %64, ptr %retval.0.i, ptr %151) nounwind
   %tobool44.not.i = icmp eq ptr %call43.i, null
-  br i1 %tobool44.not.i, label %cleanup.critedge, label %land.rhs45.i
+  br i1 %tobool44.not.i, label %cleanup.critedge, label %if.then45.i
 
-land.rhs45.i:
+if.then45.i:
+  tail call void @PyObject_GC_UnTrack(ptr nonnull %call43.i) nounwind
+  tail call void @PyObject_GC_UnTrack(ptr nonnull %call11.i) nounwind
   %152 = load ptr, ptr %queue.i.i, align 8
-  %call46.i = tail call i32 @PyList_Append(ptr %152, ptr nonnull %call43.i) nounwind
-  %cmp47.i = icmp eq i32 %call46.i, 0
+  %call49.i = tail call i32 @PyList_Append(ptr %152, ptr nonnull %call43.i) nounwind
+  %cmp50.i = icmp eq i32 %call49.i, 0
   tail call void @Py_DecRef(ptr nonnull %call43.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call11.i) nounwind
   tail call void @Py_DecRef(ptr %call5.i115) nounwind
   tail call void @Py_DecRef(ptr nonnull %68) nounwind
-  br i1 %cmp47.i, label %if.then23, label %while.end
+  br i1 %cmp50.i, label %if.then23, label %while.end
 
 if.then23:
-  %add231 = phi i64 [ %add, %if.then14 ], [ %add, %land.rhs45.i ], [ %reversed.0199, %for.end.i ]
+  %add231 = phi i64 [ %add, %if.then14 ], [ %add, %if.then45.i ], [ %reversed.0199, %for.end.i ]
   %153 = load i64, ptr @LaunchNode_killed, align 8
   %add.ptr24 = getelementptr i8, ptr %retval.0.i, i64 %153
   %154 = load ptr, ptr %add.ptr24, align 8
@@ -1256,8 +1257,8 @@ cleanup:
   br i1 %or.cond, label %land.rhs, label %while.end
 
 while.end:
-  %ok.0.off0194.ph = phi i1 [ false, %cleanup.critedge ], [ true, %buffer_at.exit.i ], [ true, %item.exit.i105 ], [ true, %item.exit70.i ], [ false, %land.rhs45.i ], [ false, %restore.exit ], [ true, %for.end32.i ], [ true, %if.else ], [ true, %is_usual.exit ], [ %cmp.i168, %cleanup ], [ true, %land.rhs ]
-  %reversed.0191.ph = phi i64 [ %add, %cleanup.critedge ], [ %reversed.0199, %buffer_at.exit.i ], [ %reversed.0199, %item.exit.i105 ], [ %reversed.0199, %item.exit70.i ], [ %add, %land.rhs45.i ], [ %reversed.0199, %restore.exit ], [ %reversed.0199, %for.end32.i ], [ %reversed.0199, %if.else ], [ %reversed.0199, %is_usual.exit ], [ %reversed.1174, %cleanup ], [ %reversed.0199, %land.rhs ]
+  %ok.0.off0194.ph = phi i1 [ false, %cleanup.critedge ], [ true, %buffer_at.exit.i ], [ true, %item.exit.i105 ], [ true, %item.exit70.i ], [ false, %if.then45.i ], [ false, %restore.exit ], [ true, %for.end32.i ], [ true, %if.else ], [ true, %is_usual.exit ], [ %cmp.i168, %cleanup ], [ true, %land.rhs ]
+  %reversed.0191.ph = phi i64 [ %add, %cleanup.critedge ], [ %reversed.0199, %buffer_at.exit.i ], [ %reversed.0199, %item.exit.i105 ], [ %reversed.0199, %item.exit70.i ], [ %add, %if.then45.i ], [ %reversed.0199, %restore.exit ], [ %reversed.0199, %for.end32.i ], [ %reversed.0199, %if.else ], [ %reversed.0199, %is_usual.exit ], [ %reversed.1174, %cleanup ], [ %reversed.0199, %land.rhs ]
   %.pr = load i64, ptr %count, align 8
   %cmp37209 = icmp sgt i64 %.pr, 0
   br i1 %cmp37209, label %for.body, label %for.cond.cleanup
@@ -1330,18 +1331,18 @@ cond.true:
   %8 = load ptr, ptr @no_grad_name, align 8
   %9 = load i64, ptr @tuple_items_offset, align 8
   %10 = getelementptr i8, ptr %tape, i64 %9
-  %add.ptr.i94 = getelementptr i8, ptr %10, i64 88
-  %11 = load ptr, ptr %add.ptr.i94, align 8
-  %call.i95 = tail call ptr @PyObject_GetAttr(ptr %11, ptr %8) nounwind
-  %call1.i96 = tail call fastcc zeroext i1 @succeeded(ptr %call.i95)
-  br i1 %call1.i96, label %if.end, label %cleanup51
+  %add.ptr.i99 = getelementptr i8, ptr %10, i64 88
+  %11 = load ptr, ptr %add.ptr.i99, align 8
+  %call.i100 = tail call ptr @PyObject_GetAttr(ptr %11, ptr %8) nounwind
+  %call1.i101 = tail call fastcc zeroext i1 @succeeded(ptr %call.i100)
+  br i1 %call1.i101, label %if.end, label %cleanup54
 
 cond.end:
-  br i1 %call1.i, label %if.then9, label %cleanup51
+  br i1 %call1.i, label %if.then9, label %cleanup54
 
 if.end:
-  %cmp.i97.not = icmp eq ptr %call.i95, @_Py_FalseStruct
-  br i1 %cmp.i97.not, label %lor.lhs.false, label %if.then9
+  %cmp.i102.not = icmp eq ptr %call.i100, @_Py_FalseStruct
+  br i1 %cmp.i102.not, label %lor.lhs.false, label %if.then9
 
 lor.lhs.false:
   %arrayidx5 = getelementptr i8, ptr %arguments, i64 16
@@ -1431,8 +1432,8 @@ buffer_at.exit.i:
   %retval.0.i.i.i = load ptr, ptr %retval.0.in.i.i.i, align 8
   %add.ptr.i118.i = getelementptr i8, ptr %retval.0.i.i.i, i64 %25
   %33 = load ptr, ptr %add.ptr.i118.i, align 8
-  %add.ptr.i100 = getelementptr i8, ptr %33, i64 %26
-  %34 = load ptr, ptr %add.ptr.i100, align 8
+  %add.ptr.i105 = getelementptr i8, ptr %33, i64 %26
+  %34 = load ptr, ptr %add.ptr.i105, align 8
   %mul10.i = shl nuw i64 %n.0197.i, 1
   %add11.i = add nuw i64 %mul10.i, 2
   br i1 %cmp.not.i120.i, label %if.end.i125.i, label %if.then.i121.i
@@ -1648,12 +1649,12 @@ is_usual_launch.exit:
 
 if.then9:
   %call10 = tail call ptr @PyBool_FromLong(i64 0) nounwind
-  br label %cleanup51
+  br label %cleanup54
 
 if.end11:
   %65 = load ptr, ptr %ob_type.i.i, align 8
-  %cmp.not.i102 = icmp eq ptr %65, @PyList_Type
-  br i1 %cmp.not.i102, label %if.end.i, label %if.then.i
+  %cmp.not.i107 = icmp eq ptr %65, @PyList_Type
+  br i1 %cmp.not.i107, label %if.end.i, label %if.then.i
 
 if.then.i:
   %66 = load i64, ptr @tuple_items_offset, align 8
@@ -1671,15 +1672,15 @@ item.exit:
   %retval.0.in.i = phi ptr [ %67, %if.then.i ], [ %68, %if.end.i ]
   %retval.0.i = load ptr, ptr %retval.0.in.i, align 8
   %70 = getelementptr i8, ptr %tape, i64 %69
-  %add.ptr.i104 = getelementptr i8, ptr %70, i64 8
-  %71 = load ptr, ptr %add.ptr.i104, align 8
+  %add.ptr.i109 = getelementptr i8, ptr %70, i64 8
+  %71 = load ptr, ptr %add.ptr.i109, align 8
   %add.ptr2.i = getelementptr i8, ptr %70, i64 24
   %72 = load ptr, ptr %add.ptr2.i, align 8
   %73 = load i64, ptr %ob_size.i116.i, align 8
-  %cmp.i106 = icmp sgt i64 %73, 62
-  br i1 %cmp.i106, label %if.then25, label %lor.lhs.false.i107
+  %cmp.i111 = icmp sgt i64 %73, 62
+  br i1 %cmp.i111, label %if.then25, label %lor.lhs.false.i112
 
-lor.lhs.false.i107:
+lor.lhs.false.i112:
   %add.ptr4.i = getelementptr i8, ptr %70, i64 40
   %74 = load ptr, ptr %add.ptr4.i, align 8
   %75 = load i64, ptr @BoundLaunch_device, align 8
@@ -1687,84 +1688,84 @@ lor.lhs.false.i107:
   %76 = load ptr, ptr %add.ptr5.i, align 8
   %call.i.i = tail call i32 @PySet_Contains(ptr %74, ptr %76) nounwind
   %cmp.i.i = icmp sgt i32 %call.i.i, 0
-  br i1 %cmp.i.i, label %for.cond.preheader.i108, label %if.then25
+  br i1 %cmp.i.i, label %for.cond.preheader.i113, label %if.then25
 
-for.cond.preheader.i108:
+for.cond.preheader.i113:
   %invariant.gep.i = getelementptr i8, ptr %tape, i64 32
   %77 = load i64, ptr %ob_size.i116.i, align 8
-  %cmp8.not115.i = icmp sgt i64 %77, 0
-  br i1 %cmp8.not115.i, label %for.body.lr.ph.i109, label %if.then25
+  %cmp8.not122.i = icmp sgt i64 %77, 0
+  br i1 %cmp8.not122.i, label %for.body.lr.ph.i114, label %if.then25
 
-for.body.lr.ph.i109:
-  %ob_type.i.i.i110 = getelementptr inbounds i8, ptr %2, i64 8
-  %add.ptr1.i.i.i111 = getelementptr i8, ptr %2, i64 24
-  br label %for.body.i112
+for.body.lr.ph.i114:
+  %ob_type.i.i.i115 = getelementptr inbounds i8, ptr %2, i64 8
+  %add.ptr1.i.i.i116 = getelementptr i8, ptr %2, i64 24
+  br label %for.body.i117
 
-for.body.i112:
-  %active.0117.i = phi i64 [ 0, %for.body.lr.ph.i109 ], [ %or.i, %for.inc.i ]
-  %n.0116.i = phi i64 [ 0, %for.body.lr.ph.i109 ], [ %inc.i124, %for.inc.i ]
-  %78 = load ptr, ptr %ob_type.i.i.i110, align 8
-  %cmp.not.i.i.i113 = icmp eq ptr %78, @PyList_Type
-  br i1 %cmp.not.i.i.i113, label %if.end.i.i.i128, label %if.then.i.i.i114
+for.body.i117:
+  %active.0124.i = phi i64 [ 0, %for.body.lr.ph.i114 ], [ %or.i, %for.inc.i ]
+  %n.0123.i = phi i64 [ 0, %for.body.lr.ph.i114 ], [ %inc.i129, %for.inc.i ]
+  %78 = load ptr, ptr %ob_type.i.i.i115, align 8
+  %cmp.not.i.i.i118 = icmp eq ptr %78, @PyList_Type
+  br i1 %cmp.not.i.i.i118, label %if.end.i.i.i132, label %if.then.i.i.i119
 
-if.then.i.i.i114:
+if.then.i.i.i119:
   %79 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i.i115 = shl i64 %n.0116.i, 3
+  %mul.i.i.i120 = shl i64 %n.0123.i, 3
   %80 = getelementptr i8, ptr %2, i64 %79
-  %add.ptr.i.i.i116 = getelementptr i8, ptr %80, i64 %mul.i.i.i115
-  br label %buffer_at.exit.i117
+  %add.ptr.i.i.i121 = getelementptr i8, ptr %80, i64 %mul.i.i.i120
+  br label %buffer_at.exit.i122
 
-if.end.i.i.i128:
-  %81 = load ptr, ptr %add.ptr1.i.i.i111, align 8
-  %arrayidx.i.i.i129 = getelementptr ptr, ptr %81, i64 %n.0116.i
-  br label %buffer_at.exit.i117
+if.end.i.i.i132:
+  %81 = load ptr, ptr %add.ptr1.i.i.i116, align 8
+  %arrayidx.i.i.i133 = getelementptr ptr, ptr %81, i64 %n.0123.i
+  br label %buffer_at.exit.i122
 
-buffer_at.exit.i117:
-  %retval.0.in.i.i.i118 = phi ptr [ %add.ptr.i.i.i116, %if.then.i.i.i114 ], [ %arrayidx.i.i.i129, %if.end.i.i.i128 ]
-  %retval.0.i.i.i119 = load ptr, ptr %retval.0.in.i.i.i118, align 8
+buffer_at.exit.i122:
+  %retval.0.in.i.i.i123 = phi ptr [ %add.ptr.i.i.i121, %if.then.i.i.i119 ], [ %arrayidx.i.i.i133, %if.end.i.i.i132 ]
+  %retval.0.i.i.i124 = load ptr, ptr %retval.0.in.i.i.i123, align 8
   %82 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i.i = getelementptr i8, ptr %retval.0.i.i.i119, i64 %82
+  %add.ptr.i.i = getelementptr i8, ptr %retval.0.i.i.i124, i64 %82
   %83 = load ptr, ptr %add.ptr.i.i, align 8
   %84 = load i64, ptr @Buffer_requires_grad, align 8
   %add.ptr10.i = getelementptr i8, ptr %83, i64 %84
   %85 = load ptr, ptr %add.ptr10.i, align 8
   %cmp11.i = icmp eq ptr %85, @_Py_TrueStruct
-  br i1 %cmp11.i, label %land.lhs.true.i122, label %lor.rhs.i120
+  br i1 %cmp11.i, label %land.lhs.true.i127, label %lor.rhs.i125
 
-lor.rhs.i120:
+lor.rhs.i125:
   %call12.i = tail call ptr @PyDict_GetItem(ptr %72, ptr nonnull %83) nounwind
-  %tobool.not.i121 = icmp eq ptr %call12.i, null
-  br i1 %tobool.not.i121, label %for.inc.i, label %land.lhs.true.i122
+  %tobool.not.i126 = icmp eq ptr %call12.i, null
+  br i1 %tobool.not.i126, label %for.inc.i, label %land.lhs.true.i127
 
-land.lhs.true.i122:
+land.lhs.true.i127:
   %86 = load i64, ptr @tuple_items_offset, align 8
   %gep.i = getelementptr i8, ptr %invariant.gep.i, i64 %86
   %87 = load ptr, ptr %gep.i, align 8
-  %call.i103.i = tail call i32 @PySet_Contains(ptr %87, ptr nonnull %83) nounwind
-  %cmp.i104.i = icmp sgt i32 %call.i103.i, 0
-  br i1 %cmp.i104.i, label %for.inc.i, label %if.then25
+  %call.i105.i = tail call i32 @PySet_Contains(ptr %87, ptr nonnull %83) nounwind
+  %cmp.i106.i = icmp sgt i32 %call.i105.i, 0
+  br i1 %cmp.i106.i, label %for.inc.i, label %if.then25
 
 for.inc.i:
-  %call.i105.i = tail call i32 @PySet_Contains(ptr %71, ptr nonnull %83) nounwind
-  %cmp.i106.i = icmp sgt i32 %call.i105.i, 0
-  %conv.i123 = zext i1 %cmp.i106.i to i64
-  %shl.i = shl nuw i64 %conv.i123, %n.0116.i
-  %or.i = or i64 %shl.i, %active.0117.i
-  %inc.i124 = add nuw nsw i64 %n.0116.i, 1
+  %call.i107.i = tail call i32 @PySet_Contains(ptr %71, ptr nonnull %83) nounwind
+  %cmp.i108.i = icmp sgt i32 %call.i107.i, 0
+  %conv.i128 = zext i1 %cmp.i108.i to i64
+  %shl.i = shl nuw i64 %conv.i128, %n.0123.i
+  %or.i = or i64 %shl.i, %active.0124.i
+  %inc.i129 = add nuw nsw i64 %n.0123.i, 1
   %88 = load i64, ptr %ob_size.i116.i, align 8
-  %cmp8.not.i = icmp slt i64 %inc.i124, %88
-  br i1 %cmp8.not.i, label %for.body.i112, label %for.end.i
+  %cmp8.not.i = icmp slt i64 %inc.i129, %88
+  br i1 %cmp8.not.i, label %for.body.i117, label %for.end.i
 
 for.end.i:
   %89 = load i64, ptr @BoundLaunch_disjoint, align 8
-  %add.ptr22.i125 = getelementptr i8, ptr %retval.0.i, i64 %89
-  %90 = load ptr, ptr %add.ptr22.i125, align 8
+  %add.ptr22.i130 = getelementptr i8, ptr %retval.0.i, i64 %89
+  %90 = load ptr, ptr %add.ptr22.i130, align 8
   %cmp23.i = icmp eq i64 %or.i, 0
   br i1 %cmp23.i, label %if.then25, label %lor.lhs.false25.i
 
 lor.lhs.false25.i:
-  %cmp26.not.i126 = icmp eq ptr %90, @_Py_NoneStruct
-  br i1 %cmp26.not.i126, label %cond.true.i, label %land.lhs.true28.i
+  %cmp26.not.i131 = icmp eq ptr %90, @_Py_NoneStruct
+  br i1 %cmp26.not.i131, label %lor.end40.thread.i, label %land.lhs.true28.i
 
 land.lhs.true28.i:
   %91 = load i64, ptr @AnalysisCache__results, align 8
@@ -1776,64 +1777,68 @@ land.lhs.true28.i:
 
 if.end33.i:
   %cmp34.i = icmp eq ptr %call30.i, @_Py_NoneStruct
-  br i1 %cmp34.i, label %cond.true.i, label %lor.rhs36.i
+  br i1 %cmp34.i, label %lor.end40.thread.i, label %lor.end40.i
 
-lor.rhs36.i:
-  %ob_size.i107.i = getelementptr inbounds i8, ptr %call30.i, i64 16
-  %93 = load i64, ptr %ob_size.i107.i, align 8
+lor.end40.thread.i:
+  %call42118.i = tail call ptr @PyLong_FromLongLong(i64 %or.i) nounwind
+  br label %if.end48.i
+
+lor.end40.i:
+  %ob_size.i109.i = getelementptr inbounds i8, ptr %call30.i, i64 16
+  %93 = load i64, ptr %ob_size.i109.i, align 8
   %cmp38.i = icmp eq i64 %93, 0
-  br i1 %cmp38.i, label %cond.true.i, label %cond.false.i
+  %call42.i = tail call ptr @PyLong_FromLongLong(i64 %or.i) nounwind
+  %tobool43.not.i = icmp eq ptr %call42.i, null
+  %brmerge.i = select i1 %tobool43.not.i, i1 true, i1 %cmp38.i
+  br i1 %brmerge.i, label %if.end48.i, label %if.then46.i
 
-cond.true.i:
-  %call44.i = tail call ptr @PyLong_FromLongLong(i64 %or.i) nounwind
-  br label %cond.end.i
+if.then46.i:
+  %call47.i = tail call ptr (i64, ...) @PyTuple_Pack(i64 2, ptr nonnull %call42.i, ptr nonnull %call30.i) nounwind
+  tail call void @Py_DecRef(ptr nonnull %call42.i) nounwind
+  br label %if.end48.i
 
-cond.false.i:
-  %call45.i = tail call ptr (ptr, ...) @Py_BuildValue(ptr nonnull @.str.65, i64 %or.i, ptr nonnull %call30.i) nounwind
-  br label %cond.end.i
+if.end48.i:
+  %key.0.i = phi ptr [ %call47.i, %if.then46.i ], [ %call42.i, %lor.end40.i ], [ %call42118.i, %lor.end40.thread.i ]
+  %tobool49.not.i = icmp eq ptr %key.0.i, null
+  br i1 %tobool49.not.i, label %if.then50.i, label %if.end51.i
 
-cond.end.i:
-  %cond.i127 = phi ptr [ %call44.i, %cond.true.i ], [ %call45.i, %cond.false.i ]
-  %tobool46.not.i = icmp eq ptr %cond.i127, null
-  br i1 %tobool46.not.i, label %if.then47.i, label %if.end48.i
-
-if.then47.i:
+if.then50.i:
   tail call void @PyErr_Clear() nounwind
   br label %if.then25
 
-if.end48.i:
+if.end51.i:
   %94 = load i64, ptr @BoundLaunch_autograd_cache, align 8
-  %add.ptr49.i = getelementptr i8, ptr %retval.0.i, i64 %94
-  %95 = load ptr, ptr %add.ptr49.i, align 8
-  %call50.i = tail call ptr @PyDict_GetItem(ptr %95, ptr nonnull %cond.i127) nounwind
-  tail call void @Py_DecRef(ptr nonnull %cond.i127) nounwind
-  %tobool51.not.i = icmp eq ptr %call50.i, null
-  br i1 %tobool51.not.i, label %if.then25, label %land.lhs.true52.i
+  %add.ptr52.i = getelementptr i8, ptr %retval.0.i, i64 %94
+  %95 = load ptr, ptr %add.ptr52.i, align 8
+  %call53.i = tail call ptr @PyDict_GetItem(ptr %95, ptr nonnull %key.0.i) nounwind
+  tail call void @Py_DecRef(ptr nonnull %key.0.i) nounwind
+  %tobool54.not.i = icmp eq ptr %call53.i, null
+  br i1 %tobool54.not.i, label %if.then25, label %land.lhs.true55.i
 
-land.lhs.true52.i:
+land.lhs.true55.i:
   %96 = load i64, ptr @LaunchActivity_is_active, align 8
-  %add.ptr53.i = getelementptr i8, ptr %call50.i, i64 %96
-  %97 = load ptr, ptr %add.ptr53.i, align 8
-  %cmp54.i = icmp eq ptr %97, @_Py_TrueStruct
-  br i1 %cmp54.i, label %land.rhs.i, label %if.then25
+  %add.ptr56.i = getelementptr i8, ptr %call53.i, i64 %96
+  %97 = load ptr, ptr %add.ptr56.i, align 8
+  %cmp57.i = icmp eq ptr %97, @_Py_TrueStruct
+  br i1 %cmp57.i, label %land.rhs.i, label %if.then25
 
 land.rhs.i:
   %98 = load i64, ptr @LaunchActivity_has_residuals, align 8
-  %add.ptr56.i = getelementptr i8, ptr %call50.i, i64 %98
-  %99 = load ptr, ptr %add.ptr56.i, align 8
-  %cmp57.i = icmp eq ptr %99, @_Py_FalseStruct
-  br i1 %cmp57.i, label %cond.end17, label %if.then25
+  %add.ptr59.i = getelementptr i8, ptr %call53.i, i64 %98
+  %99 = load ptr, ptr %add.ptr59.i, align 8
+  %cmp60.i = icmp eq ptr %99, @_Py_FalseStruct
+  br i1 %cmp60.i, label %cond.end17, label %if.then25
 
 cond.end17:
   %100 = load i64, ptr @LaunchActivity_spans, align 8
-  %add.ptr = getelementptr i8, ptr %call50.i, i64 %100
+  %add.ptr = getelementptr i8, ptr %call53.i, i64 %100
   %101 = load ptr, ptr %add.ptr, align 8
   %cmp19 = icmp eq ptr %101, @_Py_NoneStruct
   br i1 %cmp19, label %if.then20, label %if.end23
 
 if.then20:
   %102 = load i64, ptr @LaunchActivity__spans, align 8
-  %add.ptr21 = getelementptr i8, ptr %call50.i, i64 %102
+  %add.ptr21 = getelementptr i8, ptr %call53.i, i64 %102
   %103 = load ptr, ptr %add.ptr21, align 8
   %call22 = tail call ptr @PyDict_GetItem(ptr %103, ptr %3) nounwind
   br label %if.end23
@@ -1845,182 +1850,191 @@ if.end23:
 
 if.then25:
   %call26 = tail call ptr @PyBool_FromLong(i64 0) nounwind
-  br label %cleanup51
+  br label %cleanup54
 
 if.end27:
   tail call void @Py_IncRef(ptr nonnull %spans.0) nounwind
-  tail call void @Py_IncRef(ptr nonnull %call50.i) nounwind
+  tail call void @Py_IncRef(ptr nonnull %call53.i) nounwind
   %104 = load ptr, ptr @KernelLaunch, align 8
   %call28 = tail call ptr @PyType_GenericAlloc(ptr %104, i64 0) nounwind
   %tobool29.not = icmp eq ptr %call28, null
-  br i1 %tobool29.not, label %if.then41, label %if.then30
+  br i1 %tobool29.not, label %if.then44, label %if.then30
 
 if.then30:
   tail call void @PyObject_GC_UnTrack(ptr nonnull %call28) nounwind
-  %105 = load i64, ptr @KernelLaunch_program, align 8
-  %add.ptr31 = getelementptr i8, ptr %call28, i64 %105
-  %106 = load ptr, ptr %arguments, align 8
-  tail call fastcc void @replace(ptr %add.ptr31, ptr %106)
-  %107 = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr33 = getelementptr i8, ptr %call28, i64 %107
-  tail call fastcc void @replace(ptr %add.ptr33, ptr nonnull %retval.0.i)
-  %108 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr34 = getelementptr i8, ptr %call28, i64 %108
-  tail call fastcc void @replace(ptr %add.ptr34, ptr nonnull %2)
-  %109 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr35 = getelementptr i8, ptr %call28, i64 %109
-  tail call fastcc void @replace(ptr %add.ptr35, ptr %3)
-  %110 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr36 = getelementptr i8, ptr %call28, i64 %110
-  tail call fastcc void @replace(ptr %add.ptr36, ptr nonnull @_Py_NoneStruct)
-  %111 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr.i130 = getelementptr i8, ptr %call28, i64 %111
-  %112 = load ptr, ptr %add.ptr.i130, align 8
-  %113 = load ptr, ptr @LaunchNode, align 8
-  %call.i131 = tail call ptr @PyType_GenericAlloc(ptr %113, i64 0) nounwind
-  %tobool.not.i132 = icmp eq ptr %call.i131, null
-  br i1 %tobool.not.i132, label %if.then41.sink.split, label %land.lhs.true.i133
+  %105 = load i64, ptr %2, align 8
+  %cmp31 = icmp eq i64 %105, 1
+  br i1 %cmp31, label %if.then32, label %land.lhs.true
 
-land.lhs.true.i133:
-  %call1.i134 = tail call ptr @PyTuple_New(i64 0) nounwind
-  %114 = load i64, ptr @LaunchNode_residuals, align 8
-  %add.ptr2.i135 = getelementptr i8, ptr %call.i131, i64 %114
-  store ptr %call1.i134, ptr %add.ptr2.i135, align 8
-  %tobool3.not.i = icmp eq ptr %call1.i134, null
-  br i1 %tobool3.not.i, label %if.then41.sink.split, label %land.lhs.true4.i
+if.then32:
+  tail call void @PyObject_GC_UnTrack(ptr nonnull %2) nounwind
+  br label %land.lhs.true
+
+land.lhs.true:
+  %106 = load i64, ptr @KernelLaunch_program, align 8
+  %add.ptr34 = getelementptr i8, ptr %call28, i64 %106
+  %107 = load ptr, ptr %arguments, align 8
+  tail call fastcc void @replace(ptr %add.ptr34, ptr %107)
+  %108 = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr36 = getelementptr i8, ptr %call28, i64 %108
+  tail call fastcc void @replace(ptr %add.ptr36, ptr nonnull %retval.0.i)
+  %109 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr37 = getelementptr i8, ptr %call28, i64 %109
+  tail call fastcc void @replace(ptr %add.ptr37, ptr nonnull %2)
+  %110 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr38 = getelementptr i8, ptr %call28, i64 %110
+  tail call fastcc void @replace(ptr %add.ptr38, ptr %3)
+  %111 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr39 = getelementptr i8, ptr %call28, i64 %111
+  tail call fastcc void @replace(ptr %add.ptr39, ptr nonnull @_Py_NoneStruct)
+  %112 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr.i134 = getelementptr i8, ptr %call28, i64 %112
+  %113 = load ptr, ptr %add.ptr.i134, align 8
+  %114 = load ptr, ptr @LaunchNode, align 8
+  %call.i135 = tail call ptr @PyType_GenericAlloc(ptr %114, i64 0) nounwind
+  %tobool.not.i136 = icmp eq ptr %call.i135, null
+  br i1 %tobool.not.i136, label %if.then44.sink.split, label %land.lhs.true.i137
+
+land.lhs.true.i137:
+  %call1.i138 = tail call ptr @PyTuple_New(i64 0) nounwind
+  %115 = load i64, ptr @LaunchNode_residuals, align 8
+  %add.ptr2.i139 = getelementptr i8, ptr %call.i135, i64 %115
+  store ptr %call1.i138, ptr %add.ptr2.i139, align 8
+  %tobool3.not.i = icmp eq ptr %call1.i138, null
+  br i1 %tobool3.not.i, label %if.then44.sink.split, label %land.lhs.true4.i
 
 land.lhs.true4.i:
-  %115 = load i64, ptr @tuple_items_offset, align 8
-  %116 = getelementptr i8, ptr %tape, i64 %115
-  %add.ptr5.i136 = getelementptr i8, ptr %116, i64 96
-  %117 = load ptr, ptr %add.ptr5.i136, align 8
-  %118 = load ptr, ptr @site_name, align 8
-  %call6.i = tail call ptr @PyObject_GetAttr(ptr %117, ptr %118) nounwind
-  %119 = load i64, ptr @LaunchNode_site, align 8
-  %add.ptr7.i = getelementptr i8, ptr %call.i131, i64 %119
+  %116 = load i64, ptr @tuple_items_offset, align 8
+  %117 = getelementptr i8, ptr %tape, i64 %116
+  %add.ptr5.i140 = getelementptr i8, ptr %117, i64 96
+  %118 = load ptr, ptr %add.ptr5.i140, align 8
+  %119 = load ptr, ptr @site_name, align 8
+  %call6.i = tail call ptr @PyObject_GetAttr(ptr %118, ptr %119) nounwind
+  %120 = load i64, ptr @LaunchNode_site, align 8
+  %add.ptr7.i = getelementptr i8, ptr %call.i135, i64 %120
   store ptr %call6.i, ptr %add.ptr7.i, align 8
   %tobool8.not.i = icmp eq ptr %call6.i, null
-  br i1 %tobool8.not.i, label %if.then41.sink.split, label %land.rhs.i137
+  br i1 %tobool8.not.i, label %if.then44.sink.split, label %land.rhs.i141
 
-land.rhs.i137:
-  %120 = load i64, ptr @LaunchActivity_outputs, align 8
-  %add.ptr.i.i138 = getelementptr i8, ptr %call50.i, i64 %120
-  %121 = load ptr, ptr %add.ptr.i.i138, align 8
-  %122 = load i64, ptr @LaunchActivity_receivers, align 8
-  %add.ptr1.i.i139 = getelementptr i8, ptr %call50.i, i64 %122
-  %123 = load ptr, ptr %add.ptr1.i.i139, align 8
+land.rhs.i141:
+  %121 = load i64, ptr @LaunchActivity_outputs, align 8
+  %add.ptr.i.i142 = getelementptr i8, ptr %call53.i, i64 %121
+  %122 = load ptr, ptr %add.ptr.i.i142, align 8
+  %123 = load i64, ptr @LaunchActivity_receivers, align 8
+  %add.ptr1.i.i143 = getelementptr i8, ptr %call53.i, i64 %123
+  %124 = load ptr, ptr %add.ptr1.i.i143, align 8
   call void @llvm.lifetime.start.p0(i64 496, ptr nonnull %killed.i.i) nounwind
-  %ob_size.i.i.i = getelementptr inbounds i8, ptr %121, i64 16
+  %ob_size.i.i.i = getelementptr inbounds i8, ptr %122, i64 16
   %invariant.gep.i.i = getelementptr i8, ptr %tape, i64 16
-  %124 = load i64, ptr %ob_size.i.i.i, align 8
-  %cmp.not93.i.i = icmp sgt i64 %124, 0
+  %125 = load i64, ptr %ob_size.i.i.i, align 8
+  %cmp.not93.i.i = icmp sgt i64 %125, 0
   br i1 %cmp.not93.i.i, label %for.body.lr.ph.i.i, label %for.cond8.preheader.i.i
 
 for.body.lr.ph.i.i:
-  %ob_type.i.i.i.i = getelementptr inbounds i8, ptr %112, i64 8
-  %add.ptr1.i.i.i.i = getelementptr i8, ptr %112, i64 24
+  %ob_type.i.i.i.i = getelementptr inbounds i8, ptr %113, i64 8
+  %add.ptr1.i.i.i.i = getelementptr i8, ptr %113, i64 24
   br label %for.body.i.i
 
 for.cond.i.i:
   %inc.i.i = add nuw nsw i64 %n.094.i.i, 1
-  %125 = load i64, ptr %ob_size.i.i.i, align 8
-  %cmp.not.i.i160 = icmp slt i64 %inc.i.i, %125
-  br i1 %cmp.not.i.i160, label %for.body.i.i, label %for.cond8.preheader.i.i
+  %126 = load i64, ptr %ob_size.i.i.i, align 8
+  %cmp.not.i.i164 = icmp slt i64 %inc.i.i, %126
+  br i1 %cmp.not.i.i164, label %for.body.i.i, label %for.cond8.preheader.i.i
 
 for.cond8.preheader.i.i:
-  %ob_size.i73.i.i = getelementptr inbounds i8, ptr %123, i64 16
+  %ob_size.i73.i.i = getelementptr inbounds i8, ptr %124, i64 16
   %invariant.gep95.i.i = getelementptr i8, ptr %tape, i64 8
-  %126 = load i64, ptr %ob_size.i73.i.i, align 8
-  %cmp10.not99.i.i = icmp sgt i64 %126, 0
+  %127 = load i64, ptr %ob_size.i73.i.i, align 8
+  %cmp10.not99.i.i = icmp sgt i64 %127, 0
   br i1 %cmp10.not99.i.i, label %for.body12.lr.ph.i.i, label %for.end31.i.i
 
 for.body12.lr.ph.i.i:
-  %ob_type.i.i74.i.i = getelementptr inbounds i8, ptr %112, i64 8
-  %add.ptr1.i.i83.i.i = getelementptr i8, ptr %112, i64 24
+  %ob_type.i.i74.i.i = getelementptr inbounds i8, ptr %113, i64 8
+  %add.ptr1.i.i83.i.i = getelementptr i8, ptr %113, i64 24
   br label %for.body12.i.i
 
 for.body.i.i:
   %n.094.i.i = phi i64 [ 0, %for.body.lr.ph.i.i ], [ %inc.i.i, %for.cond.i.i ]
-  %127 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i.i = getelementptr i8, ptr %invariant.gep.i.i, i64 %127
-  %128 = load ptr, ptr %gep.i.i, align 8
-  %call3.i.i = tail call fastcc i64 @integer(ptr nonnull %121, i64 %n.094.i.i)
-  %129 = load ptr, ptr %ob_type.i.i.i.i, align 8
-  %cmp.not.i.i.i.i = icmp eq ptr %129, @PyList_Type
+  %128 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i.i = getelementptr i8, ptr %invariant.gep.i.i, i64 %128
+  %129 = load ptr, ptr %gep.i.i, align 8
+  %call3.i.i = tail call fastcc i64 @integer(ptr nonnull %122, i64 %n.094.i.i)
+  %130 = load ptr, ptr %ob_type.i.i.i.i, align 8
+  %cmp.not.i.i.i.i = icmp eq ptr %130, @PyList_Type
   br i1 %cmp.not.i.i.i.i, label %if.end.i.i.i.i, label %if.then.i.i.i.i
 
 if.then.i.i.i.i:
-  %130 = load i64, ptr @tuple_items_offset, align 8
+  %131 = load i64, ptr @tuple_items_offset, align 8
   %mul.i.i.i.i = shl i64 %call3.i.i, 3
-  %131 = getelementptr i8, ptr %112, i64 %130
-  %add.ptr.i.i.i.i = getelementptr i8, ptr %131, i64 %mul.i.i.i.i
+  %132 = getelementptr i8, ptr %113, i64 %131
+  %add.ptr.i.i.i.i = getelementptr i8, ptr %132, i64 %mul.i.i.i.i
   br label %buffer_at.exit.i.i
 
 if.end.i.i.i.i:
-  %132 = load ptr, ptr %add.ptr1.i.i.i.i, align 8
-  %arrayidx.i.i.i.i = getelementptr ptr, ptr %132, i64 %call3.i.i
+  %133 = load ptr, ptr %add.ptr1.i.i.i.i, align 8
+  %arrayidx.i.i.i.i = getelementptr ptr, ptr %133, i64 %call3.i.i
   br label %buffer_at.exit.i.i
 
 buffer_at.exit.i.i:
   %retval.0.in.i.i.i.i = phi ptr [ %add.ptr.i.i.i.i, %if.then.i.i.i.i ], [ %arrayidx.i.i.i.i, %if.end.i.i.i.i ]
   %retval.0.i.i.i.i = load ptr, ptr %retval.0.in.i.i.i.i, align 8
-  %133 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i.i.i159 = getelementptr i8, ptr %retval.0.i.i.i.i, i64 %133
-  %134 = load ptr, ptr %add.ptr.i.i.i159, align 8
-  %call5.i.i = tail call i32 @PySet_Add(ptr %128, ptr %134) nounwind
+  %134 = load i64, ptr @View_buffer, align 8
+  %add.ptr.i.i.i163 = getelementptr i8, ptr %retval.0.i.i.i.i, i64 %134
+  %135 = load ptr, ptr %add.ptr.i.i.i163, align 8
+  %call5.i.i = tail call i32 @PySet_Add(ptr %129, ptr %135) nounwind
   %cmp6.not.i.i = icmp eq i32 %call5.i.i, 0
   br i1 %cmp6.not.i.i, label %for.cond.i.i, label %land.end.thread84.i
 
 for.body12.i.i:
   %count.0101.i.i = phi i64 [ 0, %for.body12.lr.ph.i.i ], [ %count.288.i.i, %for.inc27.i.i ]
   %n7.0100.i.i = phi i64 [ 0, %for.body12.lr.ph.i.i ], [ %inc28.i.i, %for.inc27.i.i ]
-  %call13.i.i = tail call fastcc i64 @integer(ptr nonnull %123, i64 %n7.0100.i.i)
-  %135 = load ptr, ptr %ob_type.i.i74.i.i, align 8
-  %cmp.not.i.i75.i.i = icmp eq ptr %135, @PyList_Type
+  %call13.i.i = tail call fastcc i64 @integer(ptr nonnull %124, i64 %n7.0100.i.i)
+  %136 = load ptr, ptr %ob_type.i.i74.i.i, align 8
+  %cmp.not.i.i75.i.i = icmp eq ptr %136, @PyList_Type
   br i1 %cmp.not.i.i75.i.i, label %if.end.i.i82.i.i, label %if.then.i.i76.i.i
 
 if.then.i.i76.i.i:
-  %136 = load i64, ptr @tuple_items_offset, align 8
+  %137 = load i64, ptr @tuple_items_offset, align 8
   %mul.i.i77.i.i = shl i64 %call13.i.i, 3
-  %137 = getelementptr i8, ptr %112, i64 %136
-  %add.ptr.i.i78.i.i = getelementptr i8, ptr %137, i64 %mul.i.i77.i.i
+  %138 = getelementptr i8, ptr %113, i64 %137
+  %add.ptr.i.i78.i.i = getelementptr i8, ptr %138, i64 %mul.i.i77.i.i
   br label %buffer_at.exit85.i.i
 
 if.end.i.i82.i.i:
-  %138 = load ptr, ptr %add.ptr1.i.i83.i.i, align 8
-  %arrayidx.i.i84.i.i = getelementptr ptr, ptr %138, i64 %call13.i.i
+  %139 = load ptr, ptr %add.ptr1.i.i83.i.i, align 8
+  %arrayidx.i.i84.i.i = getelementptr ptr, ptr %139, i64 %call13.i.i
   %.pre.i.i = load i64, ptr @tuple_items_offset, align 8
   br label %buffer_at.exit85.i.i
 
 buffer_at.exit85.i.i:
-  %139 = phi i64 [ %136, %if.then.i.i76.i.i ], [ %.pre.i.i, %if.end.i.i82.i.i ]
+  %140 = phi i64 [ %137, %if.then.i.i76.i.i ], [ %.pre.i.i, %if.end.i.i82.i.i ]
   %retval.0.in.i.i79.i.i = phi ptr [ %add.ptr.i.i78.i.i, %if.then.i.i76.i.i ], [ %arrayidx.i.i84.i.i, %if.end.i.i82.i.i ]
   %retval.0.i.i80.i.i = load ptr, ptr %retval.0.in.i.i79.i.i, align 8
-  %140 = load i64, ptr @View_buffer, align 8
-  %add.ptr.i81.i.i = getelementptr i8, ptr %retval.0.i.i80.i.i, i64 %140
-  %141 = load ptr, ptr %add.ptr.i81.i.i, align 8
-  %gep96.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %139
-  %142 = load ptr, ptr %gep96.i.i, align 8
-  %call.i.i.i = tail call i32 @PySet_Contains(ptr %142, ptr %141) nounwind
+  %141 = load i64, ptr @View_buffer, align 8
+  %add.ptr.i81.i.i = getelementptr i8, ptr %retval.0.i.i80.i.i, i64 %141
+  %142 = load ptr, ptr %add.ptr.i81.i.i, align 8
+  %gep96.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %140
+  %143 = load ptr, ptr %gep96.i.i, align 8
+  %call.i.i.i = tail call i32 @PySet_Contains(ptr %143, ptr %142) nounwind
   %cmp.i.i.i = icmp sgt i32 %call.i.i.i, 0
   br i1 %cmp.i.i.i, label %for.inc27.i.i, label %cleanup25.i.i
 
 cleanup25.i.i:
-  %143 = load i64, ptr @tuple_items_offset, align 8
-  %gep98.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %143
-  %144 = load ptr, ptr %gep98.i.i, align 8
+  %144 = load i64, ptr @tuple_items_offset, align 8
+  %gep98.i.i = getelementptr i8, ptr %invariant.gep95.i.i, i64 %144
+  %145 = load ptr, ptr %gep98.i.i, align 8
   %inc20.i.i = add i64 %count.0101.i.i, 1
   %arrayidx.i.i = getelementptr [62 x ptr], ptr %killed.i.i, i64 0, i64 %count.0101.i.i
-  store ptr %141, ptr %arrayidx.i.i, align 8
-  %call21.i.i = tail call i32 @PySet_Add(ptr %144, ptr %141) nounwind
+  store ptr %142, ptr %arrayidx.i.i, align 8
+  %call21.i.i = tail call i32 @PySet_Add(ptr %145, ptr %142) nounwind
   %cmp22.not.i.i = icmp eq i32 %call21.i.i, 0
   br i1 %cmp22.not.i.i, label %for.inc27.i.i, label %land.end.thread84.i
 
 for.inc27.i.i:
   %count.288.i.i = phi i64 [ %inc20.i.i, %cleanup25.i.i ], [ %count.0101.i.i, %buffer_at.exit85.i.i ]
   %inc28.i.i = add nuw nsw i64 %n7.0100.i.i, 1
-  %145 = load i64, ptr %ob_size.i73.i.i, align 8
-  %cmp10.not.i.i = icmp slt i64 %inc28.i.i, %145
+  %146 = load i64, ptr %ob_size.i73.i.i, align 8
+  %cmp10.not.i.i = icmp slt i64 %inc28.i.i, %146
   br i1 %cmp10.not.i.i, label %for.body12.i.i, label %for.end31.i.i
 
 for.end31.i.i:
@@ -2028,132 +2042,132 @@ for.end31.i.i:
   %call32.i.i = tail call ptr @PyTuple_New(i64 %count.0.lcssa.i.i) nounwind
   %tobool.i.i = icmp ne ptr %call32.i.i, null
   %cmp35102.i.i = icmp sgt i64 %count.0.lcssa.i.i, 0
-  %146 = select i1 %tobool.i.i, i1 %cmp35102.i.i, i1 false
-  br i1 %146, label %for.body37.i.i, label %land.end.i
+  %147 = select i1 %tobool.i.i, i1 %cmp35102.i.i, i1 false
+  br i1 %147, label %for.body37.i.i, label %land.end.i
 
 for.body37.i.i:
   %n33.0103.i.i = phi i64 [ %inc42.i.i, %for.body37.i.i ], [ 0, %for.end31.i.i ]
   %arrayidx38.i.i = getelementptr [62 x ptr], ptr %killed.i.i, i64 0, i64 %n33.0103.i.i
-  %147 = load ptr, ptr %arrayidx38.i.i, align 8
-  tail call void @Py_IncRef(ptr %147) nounwind
-  %call40.i.i = tail call i32 @PyTuple_SetItem(ptr nonnull %call32.i.i, i64 %n33.0103.i.i, ptr %147) nounwind
+  %148 = load ptr, ptr %arrayidx38.i.i, align 8
+  tail call void @Py_IncRef(ptr %148) nounwind
+  %call40.i.i = tail call i32 @PyTuple_SetItem(ptr nonnull %call32.i.i, i64 %n33.0103.i.i, ptr %148) nounwind
   %inc42.i.i = add nuw nsw i64 %n33.0103.i.i, 1
-  %exitcond.not.i158 = icmp eq i64 %inc42.i.i, %count.0.lcssa.i.i
-  br i1 %exitcond.not.i158, label %land.end.i, label %for.body37.i.i
+  %exitcond.not.i162 = icmp eq i64 %inc42.i.i, %count.0.lcssa.i.i
+  br i1 %exitcond.not.i162, label %land.end.i, label %for.body37.i.i
 
 land.end.thread84.i:
   call void @llvm.lifetime.end.p0(i64 496, ptr nonnull %killed.i.i) nounwind
-  %148 = load i64, ptr @LaunchNode_killed, align 8
-  %add.ptr1086.i = getelementptr i8, ptr %call.i131, i64 %148
+  %149 = load i64, ptr @LaunchNode_killed, align 8
+  %add.ptr1086.i = getelementptr i8, ptr %call.i135, i64 %149
   store ptr null, ptr %add.ptr1086.i, align 8
-  br label %if.then41.sink.split
+  br label %if.then44.sink.split
 
 land.end.i:
   call void @llvm.lifetime.end.p0(i64 496, ptr nonnull %killed.i.i) nounwind
-  %149 = load i64, ptr @LaunchNode_killed, align 8
-  %add.ptr10.i140 = getelementptr i8, ptr %call.i131, i64 %149
-  store ptr %call32.i.i, ptr %add.ptr10.i140, align 8
+  %150 = load i64, ptr @LaunchNode_killed, align 8
+  %add.ptr10.i144 = getelementptr i8, ptr %call.i135, i64 %150
+  store ptr %call32.i.i, ptr %add.ptr10.i144, align 8
   %tobool11.not.i = icmp eq ptr %call32.i.i, null
-  br i1 %tobool11.not.i, label %if.then41.sink.split, label %if.end.i141
+  br i1 %tobool11.not.i, label %if.then44.sink.split, label %if.end.i145
 
-if.end.i141:
-  %150 = load i64, ptr @LaunchNode_launch, align 8
-  %add.ptr12.i = getelementptr i8, ptr %call.i131, i64 %150
+if.end.i145:
+  %151 = load i64, ptr @LaunchNode_launch, align 8
+  %add.ptr12.i = getelementptr i8, ptr %call.i135, i64 %151
   tail call fastcc void @replace(ptr %add.ptr12.i, ptr nonnull %call28)
-  %151 = load i64, ptr @LaunchNode_actual, align 8
-  %add.ptr13.i = getelementptr i8, ptr %call.i131, i64 %151
+  %152 = load i64, ptr @LaunchNode_actual, align 8
+  %add.ptr13.i = getelementptr i8, ptr %call.i135, i64 %152
   tail call fastcc void @replace(ptr %add.ptr13.i, ptr nonnull %call28)
-  %152 = load i64, ptr @LaunchNode_activity, align 8
-  %add.ptr14.i = getelementptr i8, ptr %call.i131, i64 %152
-  tail call fastcc void @replace(ptr %add.ptr14.i, ptr nonnull %call50.i)
-  tail call void @PyObject_GC_UnTrack(ptr nonnull %call.i131) nounwind
-  %153 = load i64, ptr @tuple_items_offset, align 8
-  %add.ptr16.i142 = getelementptr i8, ptr %tape, i64 %153
-  %154 = load ptr, ptr %add.ptr16.i142, align 8
-  %call17.i = tail call i32 @PyList_Append(ptr %154, ptr nonnull %call.i131) nounwind
-  %cmp.i143 = icmp eq i32 %call17.i, 0
-  tail call void @Py_DecRef(ptr nonnull %call.i131) nounwind
-  %ob_size.i.i144 = getelementptr inbounds i8, ptr %spans.0, i64 16
-  %invariant.gep.i145 = getelementptr i8, ptr %tape, i64 56
+  %153 = load i64, ptr @LaunchNode_activity, align 8
+  %add.ptr14.i = getelementptr i8, ptr %call.i135, i64 %153
+  tail call fastcc void @replace(ptr %add.ptr14.i, ptr nonnull %call53.i)
+  tail call void @PyObject_GC_UnTrack(ptr nonnull %call.i135) nounwind
+  %154 = load i64, ptr @tuple_items_offset, align 8
+  %add.ptr16.i146 = getelementptr i8, ptr %tape, i64 %154
+  %155 = load ptr, ptr %add.ptr16.i146, align 8
+  %call17.i = tail call i32 @PyList_Append(ptr %155, ptr nonnull %call.i135) nounwind
+  %cmp.i147 = icmp eq i32 %call17.i, 0
+  tail call void @Py_DecRef(ptr nonnull %call.i135) nounwind
+  %ob_size.i.i148 = getelementptr inbounds i8, ptr %spans.0, i64 16
+  %invariant.gep.i149 = getelementptr i8, ptr %tape, i64 56
   %invariant.gep89.i = getelementptr i8, ptr %tape, i64 72
   %invariant.gep91.i = getelementptr i8, ptr %tape, i64 64
-  br i1 %cmp.i143, label %land.rhs20.lr.ph.i, label %if.then41
+  br i1 %cmp.i147, label %land.rhs20.lr.ph.i, label %if.then44
 
 land.rhs20.lr.ph.i:
-  %ob_type.i.i146 = getelementptr inbounds i8, ptr %spans.0, i64 8
+  %ob_type.i.i150 = getelementptr inbounds i8, ptr %spans.0, i64 8
   %add.ptr1.i64.i = getelementptr i8, ptr %spans.0, i64 24
-  %ob_type.i66.i = getelementptr inbounds i8, ptr %112, i64 8
-  %add.ptr1.i74.i = getelementptr i8, ptr %112, i64 24
-  %155 = load i64, ptr %ob_size.i.i144, align 8
-  %cmp22.not.i224 = icmp sgt i64 %155, 0
-  br i1 %cmp22.not.i224, label %for.body.i147, label %land.rhs
+  %ob_type.i66.i = getelementptr inbounds i8, ptr %113, i64 8
+  %add.ptr1.i74.i = getelementptr i8, ptr %113, i64 24
+  %156 = load i64, ptr %ob_size.i.i148, align 8
+  %cmp22.not.i228 = icmp sgt i64 %156, 0
+  br i1 %cmp22.not.i228, label %for.body.i151, label %land.rhs
 
-for.body.i147:
-  %n.093.i225 = phi i64 [ %n.093.be.i, %land.rhs20.backedge.i ], [ 0, %land.rhs20.lr.ph.i ]
-  %156 = load ptr, ptr %ob_type.i.i146, align 8
-  %cmp.not.i62.i = icmp eq ptr %156, @PyList_Type
-  br i1 %cmp.not.i62.i, label %if.end.i.i157, label %if.then.i.i148
+for.body.i151:
+  %n.093.i229 = phi i64 [ %n.093.be.i, %land.rhs20.backedge.i ], [ 0, %land.rhs20.lr.ph.i ]
+  %157 = load ptr, ptr %ob_type.i.i150, align 8
+  %cmp.not.i62.i = icmp eq ptr %157, @PyList_Type
+  br i1 %cmp.not.i62.i, label %if.end.i.i161, label %if.then.i.i152
 
-if.then.i.i148:
-  %157 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i149 = shl i64 %n.093.i225, 3
-  %158 = getelementptr i8, ptr %spans.0, i64 %157
-  %add.ptr.i63.i = getelementptr i8, ptr %158, i64 %mul.i.i149
-  br label %item.exit.i150
+if.then.i.i152:
+  %158 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i153 = shl i64 %n.093.i229, 3
+  %159 = getelementptr i8, ptr %spans.0, i64 %158
+  %add.ptr.i63.i = getelementptr i8, ptr %159, i64 %mul.i.i153
+  br label %item.exit.i154
 
-if.end.i.i157:
-  %159 = load ptr, ptr %add.ptr1.i64.i, align 8
-  %arrayidx.i65.i = getelementptr ptr, ptr %159, i64 %n.093.i225
-  br label %item.exit.i150
+if.end.i.i161:
+  %160 = load ptr, ptr %add.ptr1.i64.i, align 8
+  %arrayidx.i65.i = getelementptr ptr, ptr %160, i64 %n.093.i229
+  br label %item.exit.i154
 
-item.exit.i150:
-  %retval.0.in.i.i151 = phi ptr [ %add.ptr.i63.i, %if.then.i.i148 ], [ %arrayidx.i65.i, %if.end.i.i157 ]
-  %retval.0.i.i152 = load ptr, ptr %retval.0.in.i.i151, align 8
-  %call25.i = tail call fastcc i64 @integer(ptr %retval.0.i.i152, i64 0)
-  %160 = load ptr, ptr %ob_type.i66.i, align 8
-  %cmp.not.i67.i = icmp eq ptr %160, @PyList_Type
+item.exit.i154:
+  %retval.0.in.i.i155 = phi ptr [ %add.ptr.i63.i, %if.then.i.i152 ], [ %arrayidx.i65.i, %if.end.i.i161 ]
+  %retval.0.i.i156 = load ptr, ptr %retval.0.in.i.i155, align 8
+  %call25.i = tail call fastcc i64 @integer(ptr %retval.0.i.i156, i64 0)
+  %161 = load ptr, ptr %ob_type.i66.i, align 8
+  %cmp.not.i67.i = icmp eq ptr %161, @PyList_Type
   br i1 %cmp.not.i67.i, label %if.end.i73.i, label %if.then.i68.i
 
 if.then.i68.i:
-  %161 = load i64, ptr @tuple_items_offset, align 8
+  %162 = load i64, ptr @tuple_items_offset, align 8
   %mul.i69.i = shl i64 %call25.i, 3
-  %162 = getelementptr i8, ptr %112, i64 %161
-  %add.ptr.i70.i = getelementptr i8, ptr %162, i64 %mul.i69.i
+  %163 = getelementptr i8, ptr %113, i64 %162
+  %add.ptr.i70.i = getelementptr i8, ptr %163, i64 %mul.i69.i
   br label %item.exit76.i
 
 if.end.i73.i:
-  %163 = load ptr, ptr %add.ptr1.i74.i, align 8
-  %arrayidx.i75.i = getelementptr ptr, ptr %163, i64 %call25.i
+  %164 = load ptr, ptr %add.ptr1.i74.i, align 8
+  %arrayidx.i75.i = getelementptr ptr, ptr %164, i64 %call25.i
   br label %item.exit76.i
 
 item.exit76.i:
   %retval.0.in.i71.i = phi ptr [ %add.ptr.i70.i, %if.then.i68.i ], [ %arrayidx.i75.i, %if.end.i73.i ]
   %retval.0.i72.i = load ptr, ptr %retval.0.in.i71.i, align 8
-  %164 = load i64, ptr @View_offset, align 8
-  %add.ptr27.i = getelementptr i8, ptr %retval.0.i72.i, i64 %164
-  %165 = load ptr, ptr %add.ptr27.i, align 8
-  %call28.i = tail call i64 @PyLong_AsLongLong(ptr %165) nounwind
-  %166 = load i64, ptr @View_buffer, align 8
-  %add.ptr29.i153 = getelementptr i8, ptr %retval.0.i72.i, i64 %166
-  %167 = load ptr, ptr %add.ptr29.i153, align 8
-  %call30.i154 = tail call fastcc i64 @integer(ptr %retval.0.i.i152, i64 1)
-  %add31.i = add i64 %call30.i154, %call28.i
-  %call32.i = tail call fastcc i64 @integer(ptr %retval.0.i.i152, i64 2)
+  %165 = load i64, ptr @View_offset, align 8
+  %add.ptr27.i = getelementptr i8, ptr %retval.0.i72.i, i64 %165
+  %166 = load ptr, ptr %add.ptr27.i, align 8
+  %call28.i = tail call i64 @PyLong_AsLongLong(ptr %166) nounwind
+  %167 = load i64, ptr @View_buffer, align 8
+  %add.ptr29.i157 = getelementptr i8, ptr %retval.0.i72.i, i64 %167
+  %168 = load ptr, ptr %add.ptr29.i157, align 8
+  %call30.i158 = tail call fastcc i64 @integer(ptr %retval.0.i.i156, i64 1)
+  %add31.i = add i64 %call30.i158, %call28.i
+  %call32.i = tail call fastcc i64 @integer(ptr %retval.0.i.i156, i64 2)
   %add33.i = add i64 %call32.i, %call28.i
-  %168 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i155 = getelementptr i8, ptr %invariant.gep.i145, i64 %168
-  %169 = load ptr, ptr %gep.i155, align 8
-  %call.i.i156 = tail call ptr @PyDict_GetItem(ptr %169, ptr %167) nounwind
-  %tobool.i78.i = icmp eq ptr %call.i.i156, null
+  %169 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i159 = getelementptr i8, ptr %invariant.gep.i149, i64 %169
+  %170 = load ptr, ptr %gep.i159, align 8
+  %call.i.i160 = tail call ptr @PyDict_GetItem(ptr %170, ptr %168) nounwind
+  %tobool.i78.i = icmp eq ptr %call.i.i160, null
   br i1 %tobool.i78.i, label %cond.end16.thread.i.i, label %land.lhs.true.i.i
 
 land.lhs.true.i.i:
-  %call1.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i156, i64 0)
-  %call4.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i156, i64 1)
+  %call1.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i160, i64 0)
+  %call4.i.i = tail call fastcc i64 @integer(ptr nonnull %call.i.i160, i64 1)
   %cmp.not.i79.i = icmp sle i64 %call1.i.i, %add31.i
   %cmp10.not.i80.i = icmp sge i64 %call4.i.i, %add33.i
   %or.cond109.not134.i.i = select i1 %cmp.not.i79.i, i1 %cmp10.not.i80.i, i1 false
-  %cmp11.i.i = icmp eq i64 %call30.i154, %call32.i
+  %cmp11.i.i = icmp eq i64 %call30.i158, %call32.i
   %or.cond110.i.i = select i1 %or.cond109.not134.i.i, i1 true, i1 %cmp11.i.i
   br i1 %or.cond110.i.i, label %land.rhs20.backedge.i, label %if.end.i81.i
 
@@ -2178,56 +2192,56 @@ cond.end23.i.i:
   %tobool26.i.i = icmp ne ptr %call18127.i.i, null
   %tobool28.i.i = icmp ne ptr %call25.i.i, null
   %or.cond.i.i = select i1 %tobool26.i.i, i1 %tobool28.i.i, i1 false
-  br i1 %or.cond.i.i, label %cond.end32.i.i, label %if.then41.critedge
+  br i1 %or.cond.i.i, label %cond.end32.i.i, label %if.then44.critedge
 
 cond.end32.i.i:
   %call30.i.i = tail call ptr (i64, ...) @PyTuple_Pack(i64 2, ptr nonnull %call18127.i.i, ptr nonnull %call25.i.i) nounwind
   %tobool34.not.i.i = icmp eq ptr %call30.i.i, null
-  br i1 %tobool34.not.i.i, label %if.then41.critedge, label %land.lhs.true35.i.i
+  br i1 %tobool34.not.i.i, label %if.then44.critedge, label %land.lhs.true35.i.i
 
 land.lhs.true35.i.i:
   br i1 %tobool.i78.i, label %cond.false40.i.i, label %cond.true37.i.i
 
 cond.true37.i.i:
-  %call38.i.i = tail call ptr @PyDict_GetItem(ptr %169, ptr %167) nounwind
-  %cmp39.i.i = icmp eq ptr %call38.i.i, %call.i.i156
+  %call38.i.i = tail call ptr @PyDict_GetItem(ptr %170, ptr %168) nounwind
+  %cmp39.i.i = icmp eq ptr %call38.i.i, %call.i.i160
   br i1 %cmp39.i.i, label %if.then44.thread.i.i, label %if.then57.i.i
 
 if.then44.thread.i.i:
-  %call45131.i.i = tail call i32 @PyDict_SetItem(ptr %169, ptr %167, ptr nonnull %call30.i.i) nounwind
+  %call45131.i.i = tail call i32 @PyDict_SetItem(ptr %170, ptr %168, ptr nonnull %call30.i.i) nounwind
   %cmp46132.i.i = icmp eq i32 %call45131.i.i, 0
   br label %if.end64.i.i
 
 cond.false40.i.i:
-  %170 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr41.i.i = getelementptr i8, ptr %167, i64 %170
-  %171 = load ptr, ptr %add.ptr41.i.i, align 8
-  %call42.i.i = tail call i32 @PyObject_IsTrue(ptr %171) nounwind
+  %171 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr41.i.i = getelementptr i8, ptr %168, i64 %171
+  %172 = load ptr, ptr %add.ptr41.i.i, align 8
+  %call42.i.i = tail call i32 @PyObject_IsTrue(ptr %172) nounwind
   %tobool43.not.i.i = icmp eq i32 %call42.i.i, 0
   br i1 %tobool43.not.i.i, label %if.then44.i.i, label %if.then57.i.i
 
 if.then44.i.i:
-  %call45.i.i = tail call i32 @PyDict_SetItem(ptr %169, ptr nonnull %167, ptr nonnull %call30.i.i) nounwind
+  %call45.i.i = tail call i32 @PyDict_SetItem(ptr %170, ptr nonnull %168, ptr nonnull %call30.i.i) nounwind
   %cmp46.i.i = icmp eq i32 %call45.i.i, 0
-  br i1 %cmp46.i.i, label %if.then51.i.i, label %if.then41.critedge
+  br i1 %cmp46.i.i, label %if.then51.i.i, label %if.then44.critedge
 
 if.then51.i.i:
-  %172 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr52.i.i = getelementptr i8, ptr %167, i64 %172
-  %173 = load i64, ptr @tuple_items_offset, align 8
-  %gep92.i = getelementptr i8, ptr %invariant.gep91.i, i64 %173
-  %174 = load ptr, ptr %gep92.i, align 8
-  tail call fastcc void @replace(ptr %add.ptr52.i.i, ptr %174)
+  %173 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr52.i.i = getelementptr i8, ptr %168, i64 %173
+  %174 = load i64, ptr @tuple_items_offset, align 8
+  %gep92.i = getelementptr i8, ptr %invariant.gep91.i, i64 %174
+  %175 = load ptr, ptr %gep92.i, align 8
+  tail call fastcc void @replace(ptr %add.ptr52.i.i, ptr %175)
   tail call void @Py_DecRef(ptr nonnull %call18127.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call25.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call30.i.i) nounwind
   br label %land.rhs20.backedge.i
 
 if.then57.i.i:
-  %175 = load i64, ptr @tuple_items_offset, align 8
-  %gep90.i = getelementptr i8, ptr %invariant.gep89.i, i64 %175
-  %176 = load ptr, ptr %gep90.i, align 8
-  %call60.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %176, ptr %167, ptr nonnull %call18127.i.i, ptr nonnull %call25.i.i, ptr null) nounwind
+  %176 = load i64, ptr @tuple_items_offset, align 8
+  %gep90.i = getelementptr i8, ptr %invariant.gep89.i, i64 %176
+  %177 = load ptr, ptr %gep90.i, align 8
+  %call60.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %177, ptr %168, ptr nonnull %call18127.i.i, ptr nonnull %call25.i.i, ptr null) nounwind
   %call61.i.i = tail call fastcc zeroext i1 @succeeded(ptr %call60.i.i)
   br label %if.end64.i.i
 
@@ -2236,269 +2250,269 @@ if.end64.i.i:
   tail call void @Py_DecRef(ptr nonnull %call18127.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call25.i.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %call30.i.i) nounwind
-  br i1 %ok.0.in.i.i, label %land.rhs20.backedge.i, label %if.then41
+  br i1 %ok.0.in.i.i, label %land.rhs20.backedge.i, label %if.then44
 
 land.rhs20.backedge.i:
-  %n.093.be.i = add nuw nsw i64 %n.093.i225, 1
-  %177 = load i64, ptr %ob_size.i.i144, align 8
-  %cmp22.not.i = icmp slt i64 %n.093.be.i, %177
-  br i1 %cmp22.not.i, label %for.body.i147, label %land.rhs
+  %n.093.be.i = add nuw nsw i64 %n.093.i229, 1
+  %178 = load i64, ptr %ob_size.i.i148, align 8
+  %cmp22.not.i = icmp slt i64 %n.093.be.i, %178
+  br i1 %cmp22.not.i, label %for.body.i151, label %land.rhs
 
 land.rhs:
-  %178 = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr.i.i161 = getelementptr i8, ptr %call28, i64 %178
-  %179 = load ptr, ptr %add.ptr.i.i161, align 8
-  %180 = load i64, ptr @BoundLaunch_written, align 8
-  %add.ptr1.i.i162 = getelementptr i8, ptr %179, i64 %180
-  %181 = load ptr, ptr %add.ptr1.i.i162, align 8
-  %ob_size.i.i.i163 = getelementptr inbounds i8, ptr %181, i64 16
+  %179 = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr.i.i165 = getelementptr i8, ptr %call28, i64 %179
+  %180 = load ptr, ptr %add.ptr.i.i165, align 8
+  %181 = load i64, ptr @BoundLaunch_written, align 8
+  %add.ptr1.i.i166 = getelementptr i8, ptr %180, i64 %181
+  %182 = load ptr, ptr %add.ptr1.i.i166, align 8
+  %ob_size.i.i.i167 = getelementptr inbounds i8, ptr %182, i64 16
   %invariant.gep111.i.i = getelementptr i8, ptr %tape, i64 80
-  %182 = load i64, ptr %ob_size.i.i.i163, align 8
-  %cmp.not113.i.i = icmp sgt i64 %182, 0
-  br i1 %cmp.not113.i.i, label %for.body.lr.ph.i.i169, label %if.end.i165
+  %183 = load i64, ptr %ob_size.i.i.i167, align 8
+  %cmp.not113.i.i = icmp sgt i64 %183, 0
+  br i1 %cmp.not113.i.i, label %for.body.lr.ph.i.i173, label %if.end.i169
 
-for.body.lr.ph.i.i169:
-  %ob_type.i96.i.i = getelementptr inbounds i8, ptr %181, i64 8
-  %add.ptr1.i104.i.i = getelementptr i8, ptr %181, i64 24
-  br label %for.body.i.i170
+for.body.lr.ph.i.i173:
+  %ob_type.i96.i.i = getelementptr inbounds i8, ptr %182, i64 8
+  %add.ptr1.i104.i.i = getelementptr i8, ptr %182, i64 24
+  br label %for.body.i.i174
 
-for.body.i.i170:
-  %n.0114.i.i = phi i64 [ 0, %for.body.lr.ph.i.i169 ], [ %inc.i.i184, %for.inc.i.i ]
-  %183 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr2.i.i = getelementptr i8, ptr %call28, i64 %183
-  %184 = load ptr, ptr %add.ptr2.i.i, align 8
-  %call3.i.i171 = tail call fastcc i64 @integer(ptr nonnull %181, i64 %n.0114.i.i)
-  %ob_type.i.i.i172 = getelementptr inbounds i8, ptr %184, i64 8
-  %185 = load ptr, ptr %ob_type.i.i.i172, align 8
-  %cmp.not.i.i.i173 = icmp eq ptr %185, @PyList_Type
-  br i1 %cmp.not.i.i.i173, label %if.end.i.i.i186, label %if.then.i.i.i174
+for.body.i.i174:
+  %n.0114.i.i = phi i64 [ 0, %for.body.lr.ph.i.i173 ], [ %inc.i.i188, %for.inc.i.i ]
+  %184 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr2.i.i = getelementptr i8, ptr %call28, i64 %184
+  %185 = load ptr, ptr %add.ptr2.i.i, align 8
+  %call3.i.i175 = tail call fastcc i64 @integer(ptr nonnull %182, i64 %n.0114.i.i)
+  %ob_type.i.i.i176 = getelementptr inbounds i8, ptr %185, i64 8
+  %186 = load ptr, ptr %ob_type.i.i.i176, align 8
+  %cmp.not.i.i.i177 = icmp eq ptr %186, @PyList_Type
+  br i1 %cmp.not.i.i.i177, label %if.end.i.i.i190, label %if.then.i.i.i178
 
-if.then.i.i.i174:
-  %186 = load i64, ptr @tuple_items_offset, align 8
-  %mul.i.i.i175 = shl i64 %call3.i.i171, 3
-  %187 = getelementptr i8, ptr %184, i64 %186
-  %add.ptr.i.i.i176 = getelementptr i8, ptr %187, i64 %mul.i.i.i175
+if.then.i.i.i178:
+  %187 = load i64, ptr @tuple_items_offset, align 8
+  %mul.i.i.i179 = shl i64 %call3.i.i175, 3
+  %188 = getelementptr i8, ptr %185, i64 %187
+  %add.ptr.i.i.i180 = getelementptr i8, ptr %188, i64 %mul.i.i.i179
   br label %item.exit.i.i
 
-if.end.i.i.i186:
-  %add.ptr1.i.i.i187 = getelementptr i8, ptr %184, i64 24
-  %188 = load ptr, ptr %add.ptr1.i.i.i187, align 8
-  %arrayidx.i.i.i188 = getelementptr ptr, ptr %188, i64 %call3.i.i171
+if.end.i.i.i190:
+  %add.ptr1.i.i.i191 = getelementptr i8, ptr %185, i64 24
+  %189 = load ptr, ptr %add.ptr1.i.i.i191, align 8
+  %arrayidx.i.i.i192 = getelementptr ptr, ptr %189, i64 %call3.i.i175
   br label %item.exit.i.i
 
 item.exit.i.i:
-  %retval.0.in.i.i.i177 = phi ptr [ %add.ptr.i.i.i176, %if.then.i.i.i174 ], [ %arrayidx.i.i.i188, %if.end.i.i.i186 ]
-  %retval.0.i.i.i178 = load ptr, ptr %retval.0.in.i.i.i177, align 8
-  %189 = load i64, ptr @View_buffer, align 8
-  %add.ptr5.i.i = getelementptr i8, ptr %retval.0.i.i.i178, i64 %189
-  %190 = load ptr, ptr %add.ptr5.i.i, align 8
-  %191 = load i64, ptr @Buffer_hooks, align 8
-  %add.ptr6.i.i = getelementptr i8, ptr %190, i64 %191
-  %192 = load ptr, ptr %add.ptr6.i.i, align 8
-  %call7.i.i = tail call i32 @PyObject_IsTrue(ptr %192) nounwind
+  %retval.0.in.i.i.i181 = phi ptr [ %add.ptr.i.i.i180, %if.then.i.i.i178 ], [ %arrayidx.i.i.i192, %if.end.i.i.i190 ]
+  %retval.0.i.i.i182 = load ptr, ptr %retval.0.in.i.i.i181, align 8
+  %190 = load i64, ptr @View_buffer, align 8
+  %add.ptr5.i.i = getelementptr i8, ptr %retval.0.i.i.i182, i64 %190
+  %191 = load ptr, ptr %add.ptr5.i.i, align 8
+  %192 = load i64, ptr @Buffer_hooks, align 8
+  %add.ptr6.i.i = getelementptr i8, ptr %191, i64 %192
+  %193 = load ptr, ptr %add.ptr6.i.i, align 8
+  %call7.i.i = tail call i32 @PyObject_IsTrue(ptr %193) nounwind
   %tobool.not.i.i = icmp eq i32 %call7.i.i, 0
-  br i1 %tobool.not.i.i, label %for.inc.i.i, label %if.end.i.i179
+  br i1 %tobool.not.i.i, label %for.inc.i.i, label %if.end.i.i183
 
-if.end.i.i179:
-  %193 = load i64, ptr @BoundLaunch_writes, align 8
-  %add.ptr8.i.i = getelementptr i8, ptr %179, i64 %193
-  %194 = load ptr, ptr %add.ptr8.i.i, align 8
-  %195 = load i64, ptr @AnalysisCache__results, align 8
-  %add.ptr9.i.i = getelementptr i8, ptr %194, i64 %195
-  %196 = load ptr, ptr %add.ptr9.i.i, align 8
-  %197 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr10.i.i = getelementptr i8, ptr %call28, i64 %197
-  %198 = load ptr, ptr %add.ptr10.i.i, align 8
-  %call11.i.i = tail call ptr @PyDict_GetItem(ptr %196, ptr %198) nounwind
-  %199 = load i64, ptr @tuple_items_offset, align 8
-  %gep.i.i180 = getelementptr i8, ptr %invariant.gep.i145, i64 %199
-  %200 = load ptr, ptr %gep.i.i180, align 8
-  %call13.i.i181 = tail call ptr @PyDict_GetItem(ptr %200, ptr nonnull %190) nounwind
-  %201 = load i64, ptr @tuple_items_offset, align 8
-  %gep110.i.i = getelementptr i8, ptr %invariant.gep91.i, i64 %201
-  %202 = load ptr, ptr %gep110.i.i, align 8
-  %cmp16.not.i.i = icmp eq ptr %192, %202
+if.end.i.i183:
+  %194 = load i64, ptr @BoundLaunch_writes, align 8
+  %add.ptr8.i.i = getelementptr i8, ptr %180, i64 %194
+  %195 = load ptr, ptr %add.ptr8.i.i, align 8
+  %196 = load i64, ptr @AnalysisCache__results, align 8
+  %add.ptr9.i.i = getelementptr i8, ptr %195, i64 %196
+  %197 = load ptr, ptr %add.ptr9.i.i, align 8
+  %198 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr10.i.i = getelementptr i8, ptr %call28, i64 %198
+  %199 = load ptr, ptr %add.ptr10.i.i, align 8
+  %call11.i.i = tail call ptr @PyDict_GetItem(ptr %197, ptr %199) nounwind
+  %200 = load i64, ptr @tuple_items_offset, align 8
+  %gep.i.i184 = getelementptr i8, ptr %invariant.gep.i149, i64 %200
+  %201 = load ptr, ptr %gep.i.i184, align 8
+  %call13.i.i185 = tail call ptr @PyDict_GetItem(ptr %201, ptr nonnull %191) nounwind
+  %202 = load i64, ptr @tuple_items_offset, align 8
+  %gep110.i.i = getelementptr i8, ptr %invariant.gep91.i, i64 %202
+  %203 = load ptr, ptr %gep110.i.i, align 8
+  %cmp16.not.i.i = icmp eq ptr %193, %203
   br i1 %cmp16.not.i.i, label %lor.lhs.false.i.i, label %if.end.loopexit.i
 
 lor.lhs.false.i.i:
-  %ob_size.i95.i.i = getelementptr inbounds i8, ptr %192, i64 16
-  %203 = load i64, ptr %ob_size.i95.i.i, align 8
-  %cmp18.i.i = icmp eq i64 %203, 1
+  %ob_size.i95.i.i = getelementptr inbounds i8, ptr %193, i64 16
+  %204 = load i64, ptr %ob_size.i95.i.i, align 8
+  %cmp18.i.i = icmp eq i64 %204, 1
   %tobool20.i.i = icmp ne ptr %call11.i.i, null
-  %or.cond.i.i183 = select i1 %cmp18.i.i, i1 %tobool20.i.i, i1 false
-  %tobool22.i.i = icmp ne ptr %call13.i.i181, null
-  %or.cond67.i.i = select i1 %or.cond.i.i183, i1 %tobool22.i.i, i1 false
+  %or.cond.i.i187 = select i1 %cmp18.i.i, i1 %tobool20.i.i, i1 false
+  %tobool22.i.i = icmp ne ptr %call13.i.i185, null
+  %or.cond67.i.i = select i1 %or.cond.i.i187, i1 %tobool22.i.i, i1 false
   br i1 %or.cond67.i.i, label %if.end24.i.i, label %if.end.loopexit.i
 
 if.end24.i.i:
-  %204 = load ptr, ptr %ob_type.i96.i.i, align 8
-  %cmp.not.i97.i.i = icmp eq ptr %204, @PyList_Type
+  %205 = load ptr, ptr %ob_type.i96.i.i, align 8
+  %cmp.not.i97.i.i = icmp eq ptr %205, @PyList_Type
   br i1 %cmp.not.i97.i.i, label %if.end.i103.i.i, label %if.then.i98.i.i
 
 if.then.i98.i.i:
   %mul.i99.i.i = shl i64 %n.0114.i.i, 3
-  %205 = getelementptr i8, ptr %181, i64 %201
-  %add.ptr.i100.i.i = getelementptr i8, ptr %205, i64 %mul.i99.i.i
+  %206 = getelementptr i8, ptr %182, i64 %202
+  %add.ptr.i100.i.i = getelementptr i8, ptr %206, i64 %mul.i99.i.i
   br label %item.exit106.i.i
 
 if.end.i103.i.i:
-  %206 = load ptr, ptr %add.ptr1.i104.i.i, align 8
-  %arrayidx.i105.i.i = getelementptr ptr, ptr %206, i64 %n.0114.i.i
+  %207 = load ptr, ptr %add.ptr1.i104.i.i, align 8
+  %arrayidx.i105.i.i = getelementptr ptr, ptr %207, i64 %n.0114.i.i
   br label %item.exit106.i.i
 
 item.exit106.i.i:
   %retval.0.in.i101.i.i = phi ptr [ %add.ptr.i100.i.i, %if.then.i98.i.i ], [ %arrayidx.i105.i.i, %if.end.i103.i.i ]
   %retval.0.i102.i.i = load ptr, ptr %retval.0.in.i101.i.i, align 8
   %call26.i.i = tail call ptr @PyDict_GetItem(ptr nonnull %call11.i.i, ptr %retval.0.i102.i.i) nounwind
-  %207 = load i64, ptr @View_offset, align 8
-  %add.ptr27.i.i = getelementptr i8, ptr %retval.0.i.i.i178, i64 %207
-  %208 = load ptr, ptr %add.ptr27.i.i, align 8
-  %call28.i.i = tail call i64 @PyLong_AsLongLong(ptr %208) nounwind
+  %208 = load i64, ptr @View_offset, align 8
+  %add.ptr27.i.i = getelementptr i8, ptr %retval.0.i.i.i182, i64 %208
+  %209 = load ptr, ptr %add.ptr27.i.i, align 8
+  %call28.i.i = tail call i64 @PyLong_AsLongLong(ptr %209) nounwind
   %call29.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 0)
   %add30.i.i = add i64 %call29.i.i, %call28.i.i
   %call31.i.i = tail call fastcc i64 @integer(ptr %call26.i.i, i64 1)
-  %call33.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i181, i64 1)
+  %call33.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i185, i64 1)
   %cmp34.not.i.i = icmp sgt i64 %call33.i.i, %add30.i.i
   br i1 %cmp34.not.i.i, label %lor.lhs.false35.i.i, label %for.inc.i.i
 
 lor.lhs.false35.i.i:
   %add32.i.i = add i64 %call31.i.i, %call28.i.i
-  %call36.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i181, i64 0)
+  %call36.i.i = tail call fastcc i64 @integer(ptr nonnull %call13.i.i185, i64 0)
   %cmp37.not.i.i = icmp sgt i64 %add32.i.i, %call36.i.i
   br i1 %cmp37.not.i.i, label %if.end39.i.i, label %for.inc.i.i
 
 if.end39.i.i:
   %sub.i.i = sub i64 %call31.i.i, %call29.i.i
-  %209 = load i64, ptr @Buffer_nbytes, align 8
-  %add.ptr40.i.i = getelementptr i8, ptr %190, i64 %209
-  %210 = load ptr, ptr %add.ptr40.i.i, align 8
-  %call41.i.i = tail call i64 @PyLong_AsLongLong(ptr %210) nounwind
+  %210 = load i64, ptr @Buffer_nbytes, align 8
+  %add.ptr40.i.i = getelementptr i8, ptr %191, i64 %210
+  %211 = load ptr, ptr %add.ptr40.i.i, align 8
+  %call41.i.i = tail call i64 @PyLong_AsLongLong(ptr %211) nounwind
   %cmp42.not.i.i = icmp ne i64 %sub.i.i, %call41.i.i
   %cmp45.i.i = icmp sgt i64 %sub.i.i, 8191
   %or.cond94.i.i = or i1 %cmp45.i.i, %cmp42.not.i.i
   br i1 %or.cond94.i.i, label %if.end.loopexit.i, label %if.end47.i.i
 
 if.end47.i.i:
-  %211 = load i64, ptr @tuple_items_offset, align 8
-  %gep112.i.i = getelementptr i8, ptr %invariant.gep111.i.i, i64 %211
-  %212 = load ptr, ptr %gep112.i.i, align 8
-  %call50.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %212, ptr nonnull %190, ptr null) nounwind
+  %212 = load i64, ptr @tuple_items_offset, align 8
+  %gep112.i.i = getelementptr i8, ptr %invariant.gep111.i.i, i64 %212
+  %213 = load ptr, ptr %gep112.i.i, align 8
+  %call50.i.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %213, ptr nonnull %191, ptr null) nounwind
   %call51.i.i = tail call fastcc zeroext i1 @succeeded(ptr %call50.i.i)
-  br i1 %call51.i.i, label %for.inc.i.i, label %if.then41
+  br i1 %call51.i.i, label %for.inc.i.i, label %if.then44
 
 for.inc.i.i:
-  %inc.i.i184 = add nuw nsw i64 %n.0114.i.i, 1
-  %213 = load i64, ptr %ob_size.i.i.i163, align 8
-  %cmp.not.i.i185 = icmp slt i64 %inc.i.i184, %213
-  br i1 %cmp.not.i.i185, label %for.body.i.i170, label %if.end.loopexit.i
+  %inc.i.i188 = add nuw nsw i64 %n.0114.i.i, 1
+  %214 = load i64, ptr %ob_size.i.i.i167, align 8
+  %cmp.not.i.i189 = icmp slt i64 %inc.i.i188, %214
+  br i1 %cmp.not.i.i189, label %for.body.i.i174, label %if.end.loopexit.i
 
 if.end.loopexit.i:
-  %tobool.ph.i = phi i1 [ true, %for.inc.i.i ], [ false, %lor.lhs.false.i.i ], [ false, %if.end.i.i179 ], [ false, %if.end39.i.i ]
-  %.pre.i182 = load i64, ptr @KernelLaunch_bound, align 8
-  %add.ptr.phi.trans.insert.i = getelementptr i8, ptr %call28, i64 %.pre.i182
+  %tobool.ph.i = phi i1 [ true, %for.inc.i.i ], [ false, %lor.lhs.false.i.i ], [ false, %if.end.i.i183 ], [ false, %if.end39.i.i ]
+  %.pre.i186 = load i64, ptr @KernelLaunch_bound, align 8
+  %add.ptr.phi.trans.insert.i = getelementptr i8, ptr %call28, i64 %.pre.i186
   %.pre37.i = load ptr, ptr %add.ptr.phi.trans.insert.i, align 8
-  br label %if.end.i165
+  br label %if.end.i169
 
-if.end.i165:
-  %214 = phi ptr [ %179, %land.rhs ], [ %.pre37.i, %if.end.loopexit.i ]
+if.end.i169:
+  %215 = phi ptr [ %180, %land.rhs ], [ %.pre37.i, %if.end.loopexit.i ]
   %tobool.i = phi i1 [ true, %land.rhs ], [ %tobool.ph.i, %if.end.loopexit.i ]
-  %215 = load i64, ptr @BoundLaunch_call, align 8
-  %add.ptr2.i166 = getelementptr i8, ptr %214, i64 %215
-  %216 = load ptr, ptr %add.ptr2.i166, align 8
-  %cmp3.i = icmp ne ptr %216, @_Py_NoneStruct
+  %216 = load i64, ptr @BoundLaunch_call, align 8
+  %add.ptr2.i170 = getelementptr i8, ptr %215, i64 %216
+  %217 = load ptr, ptr %add.ptr2.i170, align 8
+  %cmp3.i = icmp ne ptr %217, @_Py_NoneStruct
   %or.cond.i = and i1 %tobool.i, %cmp3.i
   br i1 %or.cond.i, label %if.end10.i, label %if.then4.i
 
 if.then4.i:
-  %217 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr5.i167 = getelementptr i8, ptr %call28, i64 %217
-  %218 = load i64, ptr @tuple_items_offset, align 8
-  %219 = getelementptr i8, ptr %tape, i64 %218
-  %add.ptr6.i = getelementptr i8, ptr %219, i64 48
-  %220 = load ptr, ptr %add.ptr6.i, align 8
-  tail call fastcc void @replace(ptr %add.ptr5.i167, ptr %220)
-  %call7.i = tail call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr nonnull %call28, ptr nonnull @.str.66, ptr null) nounwind
-  %221 = load i64, ptr @KernelLaunch_sink, align 8
-  %add.ptr8.i = getelementptr i8, ptr %call28, i64 %221
+  %218 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr5.i171 = getelementptr i8, ptr %call28, i64 %218
+  %219 = load i64, ptr @tuple_items_offset, align 8
+  %220 = getelementptr i8, ptr %tape, i64 %219
+  %add.ptr6.i = getelementptr i8, ptr %220, i64 48
+  %221 = load ptr, ptr %add.ptr6.i, align 8
+  tail call fastcc void @replace(ptr %add.ptr5.i171, ptr %221)
+  %call7.i = tail call ptr (ptr, ptr, ptr, ...) @PyObject_CallMethod(ptr nonnull %call28, ptr nonnull @.str.65, ptr null) nounwind
+  %222 = load i64, ptr @KernelLaunch_sink, align 8
+  %add.ptr8.i = getelementptr i8, ptr %call28, i64 %222
   tail call fastcc void @replace(ptr %add.ptr8.i, ptr nonnull @_Py_NoneStruct)
   br label %execute.exit
 
 if.end10.i:
-  %222 = load i64, ptr @KernelLaunch_views, align 8
-  %add.ptr11.i = getelementptr i8, ptr %call28, i64 %222
-  %223 = load ptr, ptr %add.ptr11.i, align 8
-  %224 = load i64, ptr @KernelLaunch_scalars, align 8
-  %add.ptr12.i168 = getelementptr i8, ptr %call28, i64 %224
-  %225 = load ptr, ptr %add.ptr12.i168, align 8
-  %call13.i = tail call fastcc ptr @resolved(ptr %216, ptr %225)
+  %223 = load i64, ptr @KernelLaunch_views, align 8
+  %add.ptr11.i = getelementptr i8, ptr %call28, i64 %223
+  %224 = load ptr, ptr %add.ptr11.i, align 8
+  %225 = load i64, ptr @KernelLaunch_scalars, align 8
+  %add.ptr12.i172 = getelementptr i8, ptr %call28, i64 %225
+  %226 = load ptr, ptr %add.ptr12.i172, align 8
+  %call13.i = tail call fastcc ptr @resolved(ptr %217, ptr %226)
   tail call void @Py_IncRef(ptr %call13.i) nounwind
-  %226 = load i64, ptr @tuple_items_offset, align 8
-  %227 = getelementptr i8, ptr %tape, i64 %226
-  %add.ptr15.i = getelementptr i8, ptr %227, i64 48
-  %228 = load ptr, ptr %add.ptr15.i, align 8
-  %call16.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %call13.i, ptr %223, ptr %225, ptr %228, ptr null) nounwind
+  %227 = load i64, ptr @tuple_items_offset, align 8
+  %228 = getelementptr i8, ptr %tape, i64 %227
+  %add.ptr15.i = getelementptr i8, ptr %228, i64 48
+  %229 = load ptr, ptr %add.ptr15.i, align 8
+  %call16.i = tail call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %call13.i, ptr %224, ptr %226, ptr %229, ptr null) nounwind
   tail call void @Py_DecRef(ptr %call13.i) nounwind
   br label %execute.exit
 
 execute.exit:
   %call7.sink.i = phi ptr [ %call7.i, %if.then4.i ], [ %call16.i, %if.end10.i ]
   %call9.i = tail call fastcc zeroext i1 @succeeded(ptr %call7.sink.i)
-  br i1 %call9.i, label %cond.true44.critedge, label %if.then41
+  br i1 %call9.i, label %cond.true47.critedge, label %if.then44
 
-if.then41.critedge:
+if.then44.critedge:
   %cond33130.i.i.ph = phi ptr [ null, %cond.end23.i.i ], [ null, %cond.end32.i.i ], [ %call30.i.i, %if.then44.i.i ]
   tail call void @Py_DecRef(ptr %call18127.i.i) nounwind
   tail call void @Py_DecRef(ptr %call25.i.i) nounwind
-  br label %if.then41.sink.split
+  br label %if.then44.sink.split
 
-if.then41.sink.split:
-  %cond33130.i.i.ph.sink = phi ptr [ %cond33130.i.i.ph, %if.then41.critedge ], [ %call.i131, %land.end.i ], [ %call.i131, %land.end.thread84.i ], [ %call.i131, %land.lhs.true4.i ], [ %call.i131, %land.lhs.true.i133 ], [ %call.i131, %if.then30 ]
+if.then44.sink.split:
+  %cond33130.i.i.ph.sink = phi ptr [ %cond33130.i.i.ph, %if.then44.critedge ], [ %call.i135, %land.end.i ], [ %call.i135, %land.end.thread84.i ], [ %call.i135, %land.lhs.true4.i ], [ %call.i135, %land.lhs.true.i137 ], [ %call.i135, %land.lhs.true ]
   tail call void @Py_DecRef(ptr %cond33130.i.i.ph.sink) nounwind
-  br label %if.then41
+  br label %if.then44
 
-if.then41:
+if.then44:
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %type.i) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %value.i) nounwind
   call void @llvm.lifetime.start.p0(i64 8, ptr nonnull %traceback.i) nounwind
   call void @PyErr_Fetch(ptr nonnull %type.i, ptr nonnull %value.i, ptr nonnull %traceback.i) nounwind
   call void @PyErr_NormalizeException(ptr nonnull %type.i, ptr nonnull %value.i, ptr nonnull %traceback.i) nounwind
-  %229 = load i64, ptr @tuple_items_offset, align 8
-  %230 = getelementptr i8, ptr %tape, i64 %229
-  %add.ptr.i189 = getelementptr i8, ptr %230, i64 48
-  %231 = load ptr, ptr %add.ptr.i189, align 8
-  %232 = load i64, ptr @ErrorSink_failure, align 8
-  %add.ptr1.i190 = getelementptr i8, ptr %231, i64 %232
-  %233 = load ptr, ptr %add.ptr1.i190, align 8
-  %cmp.i191 = icmp eq ptr %233, @_Py_NoneStruct
-  br i1 %cmp.i191, label %if.then.i193, label %note_failure.exit
+  %230 = load i64, ptr @tuple_items_offset, align 8
+  %231 = getelementptr i8, ptr %tape, i64 %230
+  %add.ptr.i193 = getelementptr i8, ptr %231, i64 48
+  %232 = load ptr, ptr %add.ptr.i193, align 8
+  %233 = load i64, ptr @ErrorSink_failure, align 8
+  %add.ptr1.i194 = getelementptr i8, ptr %232, i64 %233
+  %234 = load ptr, ptr %add.ptr1.i194, align 8
+  %cmp.i195 = icmp eq ptr %234, @_Py_NoneStruct
+  br i1 %cmp.i195, label %if.then.i197, label %note_failure.exit
 
-if.then.i193:
-  %234 = load ptr, ptr %value.i, align 8
-  call fastcc void @replace(ptr nonnull %add.ptr1.i190, ptr %234)
+if.then.i197:
+  %235 = load ptr, ptr %value.i, align 8
+  call fastcc void @replace(ptr nonnull %add.ptr1.i194, ptr %235)
   br label %note_failure.exit
 
 note_failure.exit:
-  %235 = load ptr, ptr %type.i, align 8
-  %236 = load ptr, ptr %value.i, align 8
-  %237 = load ptr, ptr %traceback.i, align 8
-  call void @PyErr_Restore(ptr %235, ptr %236, ptr %237) nounwind
+  %236 = load ptr, ptr %type.i, align 8
+  %237 = load ptr, ptr %value.i, align 8
+  %238 = load ptr, ptr %traceback.i, align 8
+  call void @PyErr_Restore(ptr %236, ptr %237, ptr %238) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %traceback.i) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %value.i) nounwind
   call void @llvm.lifetime.end.p0(i64 8, ptr nonnull %type.i) nounwind
   call void @Py_DecRef(ptr %call28) nounwind
-  call void @Py_DecRef(ptr nonnull %call50.i) nounwind
+  call void @Py_DecRef(ptr nonnull %call53.i) nounwind
   call void @Py_DecRef(ptr nonnull %spans.0) nounwind
-  br label %cleanup51
+  br label %cleanup54
 
-cond.true44.critedge:
+cond.true47.critedge:
   tail call void @Py_DecRef(ptr nonnull %call28) nounwind
-  tail call void @Py_DecRef(ptr nonnull %call50.i) nounwind
+  tail call void @Py_DecRef(ptr nonnull %call53.i) nounwind
   tail call void @Py_DecRef(ptr nonnull %spans.0) nounwind
-  %call45 = tail call ptr @PyBool_FromLong(i64 1) nounwind
-  br label %cleanup51
+  %call48 = tail call ptr @PyBool_FromLong(i64 1) nounwind
+  br label %cleanup54
 
-cleanup51:
-  %retval.1 = phi ptr [ %call10, %if.then9 ], [ null, %cond.end ], [ %call26, %if.then25 ], [ %call45, %cond.true44.critedge ], [ null, %note_failure.exit ], [ null, %cond.true ]
+cleanup54:
+  %retval.1 = phi ptr [ %call10, %if.then9 ], [ null, %cond.end ], [ %call26, %if.then25 ], [ %call48, %cond.true47.critedge ], [ null, %note_failure.exit ], [ null, %cond.true ]
   ret ptr %retval.1
 }
 
@@ -2559,6 +2573,8 @@ item.exit:
 
 declare ptr @PyLong_FromLongLong(i64) local_unnamed_addr
 
+declare ptr @PyTuple_Pack(i64, ...) local_unnamed_addr
+
 declare void @PyErr_Clear() local_unnamed_addr
 
 declare i32 @PySet_Contains(ptr, ptr) local_unnamed_addr
@@ -2570,8 +2586,6 @@ declare i32 @PyList_Append(ptr, ptr) local_unnamed_addr
 declare i32 @PySet_Add(ptr, ptr) local_unnamed_addr
 
 declare i32 @PyTuple_SetItem(ptr, i64, ptr) local_unnamed_addr
-
-declare ptr @PyTuple_Pack(i64, ...) local_unnamed_addr
 
 declare i32 @PyObject_IsTrue(ptr) local_unnamed_addr
 

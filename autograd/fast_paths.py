@@ -6,6 +6,7 @@ objects as the Python does, and leaves anything unusual to that, so the Python i
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +24,11 @@ from kerngrad.runtime.executable import ErrorSink
 from kerngrad.runtime.isolation import isolated
 from kerngrad.runtime.memory import Buffer, View
 
-SHORTEST_TAPE = 32
-"""A tape with fewer launches is no reason to load the native code."""
+shortest_tape = 32
+"""The fewest launches for which a tape uses the native code. A short one is no reason to load that."""
+_SHORTEST_ONCE_LOADED = 3
+_LAUNCHES_WORTH_LOADING = 1000
+_launches = itertools.count(1)
 
 _CLASSES = (
     *(Buffer, View, KernelLaunch, BoundLaunch, AnalysisCache, CallsByScalars),
@@ -38,6 +42,14 @@ class FastPaths(NamedTuple):
     recorder: Callable[[tuple[object, ...]], Callable[..., bool]]
     plan: Callable[[list[Node], set[Buffer], list[LaunchNode]], object]
     sweep: Callable[..., int]
+
+
+def suits(length: int) -> bool:
+    """Count a launch that Python records, and say whether its tape should now use the native code."""
+    global shortest_tape
+    if next(_launches) == _LAUNCHES_WORTH_LOADING or length >= shortest_tape:
+        shortest_tape = min(shortest_tape, _SHORTEST_ONCE_LOADED)
+    return length >= shortest_tape
 
 
 def _offset_of(name: str, slot: str) -> int:

@@ -129,7 +129,7 @@ class TapeRecorder(BlockRecorder):
         if node is None:
             self.entries.append(InactiveLaunch(launch))
         else:
-            if self.fast_path is None and len(self.entries) >= fast_paths.SHORTEST_TAPE:
+            if self.fast_path is None and fast_paths.suits(len(self.entries)):
                 self._take_fast_path()
             self.entries.append(node)
             node.protect_inputs(self.undo_log)
@@ -281,7 +281,7 @@ class TapeRecorder(BlockRecorder):
             self.monitor.check(view)
         needed = {view.buffer for view in seeded}
         nodes, launches = self.nodes(), list[LaunchNode]()
-        plan_usual = fast_paths.load().plan if len(nodes) >= fast_paths.SHORTEST_TAPE else None
+        plan_usual = fast_paths.load().plan if len(nodes) >= fast_paths.shortest_tape else None
         while nodes:
             if plan_usual and type(nodes[-1]) is LaunchNode:
                 plan_usual(nodes, needed, launches)

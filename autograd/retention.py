@@ -67,8 +67,8 @@ def _exclusive(roots: Iterable[object]) -> list[object]:
 def _referents(holder: object) -> list[object]:
     """The objects to which an object refers, with a NumPy array's base, which the collector does not see.
 
-    A base that is a memoryview is left out, since a `Buffer` already counts that memory.
+    A base that is a memoryview or a bytearray is left out, since a `Buffer` already counts that memory.
     """
     if isinstance(holder, np.ndarray):
-        return [] if isinstance(holder.base, memoryview | None) else [holder.base]
+        return [] if isinstance(holder.base, memoryview | bytearray | None) else [holder.base]
     return gc.get_referents(holder)

@@ -74,7 +74,8 @@ class Captures:
             for dtype in dict.fromkeys(_held(t).name for t in dtypes):
                 low, high = types.scalar_named(dtype).limits
                 complaint = f"`{escaped(name)}` is {{}}, which does not fit in {dtype}"
-                path = f"fitted({path}, {low}, {high}, {complaint!r})"
+                # Each launch evaluates this, so the call is made only to raise.
+                path = f"(n if {low} <= (n := {path}) <= {high} else fitted(n, {low}, {high}, {complaint!r}))"
             texts.append(path)
         held = [_held(x.dtype).name for x, _ in self._scalars.values()]
         static = self._has_static_floats, self._largest_static_integer

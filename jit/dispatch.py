@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from kerngrad.jit import guards
+from kerngrad.jit import guards, launcher
+from kerngrad.jit.domains import domain_of
 from kerngrad.jit.program import Program, compiling
 from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
@@ -74,8 +75,19 @@ def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled,
         return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.captures
 
 
-def _no_guard(*arguments: object) -> None:
-    """The guard of a specialization that has none yet. No launch passes it."""
+def submit(
+    program: Program[Bindings],
+    has_domains: bool,
+    check_races: bool | None,
+    dim: Any,
+    views: Sequence[View],
+    scalars: bytes,
+) -> None:
+    """Launch a program on arrays, or on the sparse grids among its arguments."""
+    if (has_domains or type(dim) is not tuple) and (domain := domain_of(dim, views)) is not None:
+        domain._launch(program, dim, views, scalars, check_races)
+    else:
+        launcher.launch(program, dim, views, scalars, check_races)
 
 
 class Specialization:
@@ -97,11 +109,7 @@ class Specialization:
         arrays, scalars, self._types, self.has_domains, *_ = program.info
         self.program = program
         self.rank = rank
-        self.guard: guards.Guard = _no_guard
-        """Takes a kernel's function, its arguments and `dim`, and gives None if they need other code.
-
-        Otherwise it makes the launch and gives (), or for an unusual launch gives what `arguments` would.
-        """
+        self.guard: guards.Guard | None = None
         views = [f"{array}.views" for array in arrays]
         joined = " + ".join(views) if 0 < len(views) <= _FEW else f"({''.join(f'*{v}, ' for v in views)})"
         self._arguments = joined, ", ".join(scalars)
@@ -124,19 +132,20 @@ class Specialization:
 
     def make_guard(self, values: list[Any], check_races: bool | None) -> None:
         """Make the guard, given the values of a launch that this suits."""
-        if self.guard is not _no_guard:
+        if self.guard is not None:
             return
-        program, then = self.program, ["return views, scalars"]
+        program, then = self.program, ["return submit(dim, views, scalars)"]
         given: dict[str, object] = {"pack": self._words.pack, "host": host, "float_type": host.float_type}
+        given["submit"] = functools.partial(submit, program, self.has_domains, check_races)
         if not self.has_domains and (count := len(program.interface.names)):
             given |= {"program": program, "bound_launches": program.bound_launches}
             then = then if check_races or program.interface.draws else guards.shortcut(count, program.writes)
         views, scalars = self._arguments
         checked = [
-            "if host.float_type is not float_type: return",
+            "if host.float_type is not float_type: break",
             f"views, scalars = {views}, " + (f"pack({scalars})" if scalars else 'b""'),
         ]
-        self.guard = guards.guard(values, self._captures, checked, then, **given)
+        self.guard = guards.guard(values, self.rank, self._captures, checked, then, **given)
 
 
 def _saturated(number: float, dtype: str) -> float:

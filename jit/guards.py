@@ -23,6 +23,7 @@ from kerngrad.runtime.monitor import blocks
 NAMES = {**HELPERS, "borrow": borrow}
 """What the text of a capture may use."""
 _RUNTIME = {
+    "__name__": __name__,  # so that no error takes a guard for the user's code
     "CallsByScalars": CallsByScalars,
     "KernelLaunch": KernelLaunch,
     "blocks": blocks,
@@ -35,7 +36,8 @@ _RUNTIME = {
 _VALUE = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|(?<![\w.])v\[(\d+)\]""")
 """Finds each `v[n]`, and the strings in which that is mere text."""
 
-Guard = Callable[[Function, tuple[Any, ...], Any], Any]
+Guard = Callable[..., None]
+"""The body of `kernel[dim](*args)`. It first takes the kernel, `dim`, its rank, and another such body."""
 
 
 def shortcut(count: int, written: Sequence[int]) -> list[str]:
@@ -47,58 +49,63 @@ def shortcut(count: int, written: Sequence[int]) -> list[str]:
     lines, key, not_plain = classification(count)
     hooked = "".join(f"buffer{n}.hooks or " for n in written)
     read = "".join(f"buffer{n}.has_readers or " for n in written)
+    submit = "return submit(dim, views, scalars)"
     fast_path = "block.fast_path(program, latest, dim, views, scalars, determinism.enabled)"
     return [
-        "global latest",
         "block = thread.block",
         "if block is not None and block.fast_path and not (blocks.alert or profiling.running):",
-        f"    if {fast_path}: return ()",
+        f"    if {fast_path}: return",
         *lines,
         f"bound = bound_launches.get(key := {key})",
-        f"if bound is None or {not_plain} or {read}profiling.running: return views, scalars",
-        "if bound.may_race and bound.may_race.of(views, scalars): return views, scalars",
+        f"if bound is None or {not_plain} or {read}profiling.running: {submit}",
+        f"if bound.may_race and bound.may_race.of(views, scalars): {submit}",
         "if bound.may_need_order and determinism.enabled and bound.needs_order(views, scalars):",
-        "    return views, scalars",
+        f"    {submit}",
         "if block is None:",
-        f"    if blocks.open or thread.base or {hooked}(call := bound.call) is None: return views, scalars",
+        f"    if blocks.open or thread.base or {hooked}(call := bound.call) is None: {submit}",
         "    if type(call) is CallsByScalars: call = call.known.get(scalars, call)",
         "    call(views, scalars, None)",
-        "elif thread.no_grad or blocks.alert: return views, scalars",
+        f"elif thread.no_grad or blocks.alert: {submit}",
         "else:",
         "    if block.fast_path and not (latest and latest[0] is bound):",
         "        latest = bound, *key",
-        f"        if {fast_path}: return ()",
+        f"        if {fast_path}: return",
         "    block.handle(KernelLaunch(program, bound, views, scalars))",
-        "return ()",
+        "return",
     ]
 
 
 def guard(
     values: Sequence[Any],
+    rank: int,
     captures: Sequence[Capture],
     try_lines: Sequence[str],
     final_lines: Sequence[str],
     **more_names: Any,
 ) -> Guard:
-    """A function that evaluates the captures, and gives None unless all keys are those of `values`.
+    """A function that evaluates the captures, and calls `miss` unless all keys are those of `values`.
 
     If they are, it goes on with `try_lines`, which may fail as a capture may, and `final_lines`.
     `values` are those of one launch, and of its captures. The function keeps none of the user's alive.
     A capture that raises is left to the frontend, which evaluates it again and explains what is wrong.
 
-        def function(v0, args, dim):
-            try:
-                [v1] = args
-                if not (type(v1) is type1 and v1.dispatch_key is expected1 or ...): return
-                v2 = v0.python.__closure__[0].cell_contents
-                if not (type(v2) is type2 or capture_key(v2) == key2): return
-                views, scalars = v1.views, pack(v2)
-            except Exception: return
-            return views, scalars
+        def function(given, /, *args, **kwargs):
+            kernel, dim, rank, miss = given
+            while rank == 1 and not kwargs:
+                try:
+                    v0 = kernel._function
+                    [v1] = args
+                    if not (type(v1) is type1 and v1.dispatch_key is expected1 or ...): break
+                    v2 = v0.python.__closure__[0].cell_contents
+                    if not (type(v2) is type2 or capture_key(v2) == key2): break
+                    views, scalars = v1.views, pack(v2)
+                except Exception: break
+                return submit(dim, views, scalars)
+            miss(given, *args, **kwargs)
     """
     names = {**NAMES, **_RUNTIME, **more_names, **{f"{mode}_key": f for mode, f in KEY_OF.items()}}
     passed, pinned = len(values) - len(captures), set[int]()
-    body = [f"[{', '.join(f'v[{n}]' for n in range(1, passed))}] = args"]
+    body = ["v0 = kernel._function", f"[{', '.join(f'v[{n}]' for n in range(1, passed))}] = args"]
     for n, value in enumerate(values):
         capture = captures[n - passed] if n >= passed else Capture("", "argument", argument_key(value))
         quick, names[f"expected{n}"] = _quick_test(value, capture.mode, n)
@@ -114,10 +121,12 @@ def guard(
             body.append(f"v[{n}] = expected{n}")  # such as `range(3)`, which cannot have changed
             continue
         body += [f"v[{n}] = {_inlined(capture.text, values)}"] if capture.text else []
-        body.append(f"if not ({quick or False} or {capture.mode}_key(v[{n}]) == key{n}): return")
+        body.append(f"if not ({quick or False} or {capture.mode}_key(v[{n}]) == key{n}): break")
     body = [f"    {_VALUE.sub(lambda m: f'v{m[1]}' if m[1] else m[0], line)}" for line in (*body, *try_lines)]
+    once = [f"    {line}" for line in ("try:", *body, "except Exception: break", *final_lines)]
+    head = ["def function(given, /, *args, **kwargs):", "global latest", "kernel, dim, rank, miss = given"]
     return define(
-        ["def function(v0, args, dim):", "try:", *body, "except Exception: return", *final_lines], names
+        [*head, f"while rank == {rank} and not kwargs:", *once, "miss(given, *args, **kwargs)"], names
     )
 
 

@@ -11,9 +11,10 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from kerngrad.arrays.array import allocate
-from kerngrad.jit import inspection, launcher, rng
-from kerngrad.jit.dispatch import DispatchTree, Options, Specialization, translate
+from kerngrad.jit import inspection, rng
+from kerngrad.jit.dispatch import DispatchTree, Options, Specialization, submit, translate
 from kerngrad.jit.domains import Expansion, LaunchDomain, domain_of
+from kerngrad.jit.guards import Guard
 from kerngrad.jit.program import Program
 from kerngrad.language import types
 from kerngrad.language.captures import argument_key
@@ -49,6 +50,8 @@ class Kernel(KernelBase):
         self._trees: dict[tuple[object, ...], DispatchTree] = {}
         self._latest: list[Specialization | None] = [None]
         """The specialization of the last launch, in a list that bound methods share."""
+        self._entry: list[Guard] = [_launch]
+        """What a launch calls first. That is its guard, which saves a call, if arguments need no binding."""
         self._owner: tuple[Any, ...] = ()
         """The instance, if this is a bound method, and otherwise nothing."""
         code = function.code
@@ -64,6 +67,7 @@ class Kernel(KernelBase):
             return self
         bound = object.__new__(Kernel)
         bound.__dict__ = {**self.__dict__, "_owner": (instance,), "_arity": self._arity - 1}
+        bound._entry = [_launch]
         return bound
 
     def __repr__(self) -> str:
@@ -83,13 +87,13 @@ class Kernel(KernelBase):
     def __getitem__(self, dim: Any) -> Callable[..., None]:
         """The launch with one thread for each point of `dim`: an int, up to four, or a sparse grid."""
         if type(dim) is int and 0 <= dim <= MAX_EXTENT:
-            return MethodType(_launch, (self, (dim,), 1))  # the quickest way to bind an argument
+            return MethodType(self._entry[0], (self, (dim,), 1, _launch))  # the quickest way to bind
         if type(dim) is not tuple and isinstance(dim, LaunchDomain):
-            return MethodType(_launch, (self, dim, len(dim.shape)))
-        return MethodType(_launch, (self, grid := _grid(dim), len(grid)))
+            return MethodType(self._entry[0], (self, dim, len(dim.shape), _launch))
+        return MethodType(self._entry[0], (self, grid := _grid(dim), len(grid), _launch))
 
-    def _search(self, values: list[Any], rank: int) -> tuple[Specialization, tuple[tuple[View, ...], bytes]]:
-        """The slow path of a launch that failed the last guard: its specialization and its arguments."""
+    def _search(self, values: list[Any], rank: int) -> Specialization:
+        """The specialization of a launch that failed the last guard. Captures are appended to `values`."""
         try:
             found = self._specialization(values, rank)
         except CompileError as error:
@@ -97,7 +101,9 @@ class Kernel(KernelBase):
         if found is self._latest[0]:  # A guard pays only if launches repeat.
             found.make_guard(values, self._check_races)
         self._latest[0] = found
-        return found, found.arguments(values)
+        if self._arity >= 0 and not self._owner:
+            self._entry[0] = found.guard or _launch
+        return found
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The function, and the value of each of its parameters."""
@@ -176,26 +182,22 @@ class Kernel(KernelBase):
         return _with_enough_axes(attempt)
 
 
-def _launch(bound: tuple[Kernel, Any, int], /, *args: Any, **kwargs: Any) -> None:
-    """The body of `kernel[dim](*args)`. `bound` has the kernel, `dim` and the launch's rank."""
-    kernel, grid, rank = bound
+def _launch(given: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> None:
+    """The body of `kernel[dim](*args)` for any arguments. It binds them, and tries the latest guard."""
+    kernel, dim, rank, _ = given
     if kwargs or len(args) != kernel._arity:
         args = tuple(kernel._values(args, kwargs)[1:])
     elif kernel._owner:
         args = kernel._owner + args
     found = kernel._latest[0]
-    if (
-        found is None
-        or found.rank != rank
-        or (arguments := found.guard(kernel._function, args, grid)) is None
-    ):
-        found, arguments = kernel._search([kernel._function, *args], rank)
-    if arguments:
-        views, scalars = arguments
-        if (found.has_domains or type(grid) is not tuple) and (domain := domain_of(grid, views)) is not None:
-            domain._launch(found.program, grid, views, scalars, kernel._check_races)
-        else:
-            launcher.launch(found.program, grid, views, scalars, kernel._check_races)
+    ((found and found.guard) or _search_and_launch)((kernel, dim, rank, _search_and_launch), *args)
+
+
+def _search_and_launch(given: tuple[Any, ...], /, *args: Any) -> None:
+    """A launch that has passed no guard. `args` has a value for each parameter."""
+    kernel, dim, rank, _ = given
+    found = kernel._search(values := [kernel._function, *args], rank)
+    submit(found.program, found.has_domains, kernel._check_races, dim, *found.arguments(values))
 
 
 def resolve(kernel: Kernel, rank: int, *args: Any) -> tuple[Program[Any], bytes]:

@@ -145,6 +145,10 @@ static bool reverse(const Pass *pass, Spares *spares, PyObject *node) {
     PyObject *queued = NULL;
     if (ok && restore_views(pass, node, views))
         queued = PyTuple_Pack(5, call, views, scalars, node, GET(adjoint, BoundAdjoint, written));
+    if (queued) { // Nothing leads from these back to the queue, so the collector need not track them.
+        PyObject_GC_UnTrack(queued);
+        PyObject_GC_UnTrack(views);
+    }
     ok = queued && PyList_Append(pass->queue, queued) == 0;
     Py_DecRef(queued);
     Py_DecRef(views);

@@ -67,7 +67,11 @@ static PyObject *usual_activity(PyObject *tape, PyObject *bound, PyObject *views
         (disjoint != None && !(disjoint = PyDict_GetItem(GET(disjoint, AnalysisCache, _results), scalars))))
         return NULL;
     bool is_plain = disjoint == None || length(disjoint) == 0;
-    PyObject *key = is_plain ? PyLong_FromLongLong(active) : Py_BuildValue("LO", active, disjoint);
+    PyObject *key = PyLong_FromLongLong(active), *mask = key;
+    if (mask && !is_plain) {
+        key = PyTuple_Pack(2, mask, disjoint);
+        Py_DecRef(mask);
+    }
     if (!key) {
         PyErr_Clear();
         return NULL;
@@ -227,6 +231,8 @@ static PyObject *record(PyObject *tape, PyObject *const *arguments, Py_ssize_t) 
     PyObject *launch = PyType_GenericAlloc(KernelLaunch, 0);
     if (launch) {
         PyObject_GC_UnTrack(launch);
+        if (views->ob_refcnt == 1) // Only the launch will refer to it.
+            PyObject_GC_UnTrack(views);
         SET(launch, KernelLaunch, program, arguments[0]);
         SET(launch, KernelLaunch, bound, bound);
         SET(launch, KernelLaunch, views, views);

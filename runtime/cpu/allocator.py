@@ -19,14 +19,14 @@ SPARE_BYTES = 64 << 20
 """The most memory that the free list keeps."""
 _LARGE = 1 << 16
 _PAGE = 4096
-_OBJECT_BYTES = 420
-"""About the size of the array object and the memoryview that stand behind an owner."""
+_SMALL_OBJECT_BYTES, _LARGE_OBJECT_BYTES = 60, 420
+"""About the size of what stands behind an owner: a bytearray, or an array object and a memoryview."""
 
 Bytes = NDArray[np.uint8]
 
 _BYTE = np.dtype(np.uint8)
 _HEADER = object.__basicsize__
-_word_at = ctypes.c_size_t.from_address
+_word_at, _first_byte, _address = ctypes.c_size_t.from_address, ctypes.c_char.from_buffer, ctypes.addressof
 # Arrays that start at the same place in a page compete for the same lines of the cache, and a load from
 # one waits for a store to another. An odd number of lines visits every place.
 _page_offsets = itertools.count(0, 17 * ALIGNMENT)
@@ -132,10 +132,11 @@ def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
     It is aligned and has `PADDING` on either side. NumPy's views of it refer to the owner.
     """
     if nbytes < _LARGE:
-        block = (np.zeros if zero else np.empty)(nbytes + ALIGNMENT + 2 * PADDING, _BYTE)
-        address = _word_at(id(block) + _HEADER).value  # `address_of` and `_owner`, without their calls
+        # Unlike a memoryview, a bytearray gives the collector no work, and NumPy's views stop at its array.
+        zeros = bytearray(nbytes + ALIGNMENT + 2 * PADDING)
+        address = _address(_first_byte(zeros))
         skipped = PADDING + -address % ALIGNMENT
-        return np.frombuffer(block.data, _BYTE, -1, skipped), address + skipped
+        return np.ndarray(nbytes + PADDING, _BYTE, zeros, skipped), address + skipped
     size = _large_size(nbytes)
     spare = _free_list.take(size)
     block = _new(size, zero) if spare is None else spare
@@ -156,7 +157,9 @@ def _large_size(nbytes: int) -> int:
 
 def overhead(nbytes: int) -> int:
     """What the memory from `take` occupies beyond the bytes that were asked for."""
-    return _OBJECT_BYTES + (ALIGNMENT + 2 * PADDING if nbytes < _LARGE else _large_size(nbytes) - nbytes)
+    if nbytes < _LARGE:
+        return _SMALL_OBJECT_BYTES + ALIGNMENT + 2 * PADDING
+    return _LARGE_OBJECT_BYTES + _large_size(nbytes) - nbytes
 
 
 def take_scratch(nbytes: int) -> Bytes:

@@ -18,7 +18,8 @@ START, RATES = np.linspace(0.1, 1, 5), np.linspace(0.5, 1.5, 5)
 @pytest.fixture(params=["native", "python"], autouse=True)
 def way(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(fast_paths, "SHORTEST_TAPE", sys.maxsize)
+        for name in ("shortest_tape", "_SHORTEST_ONCE_LOADED"):
+            monkeypatch.setattr(fast_paths, name, sys.maxsize)
     return request.param
 
 

@@ -99,7 +99,9 @@ def _execute(script: Script) -> dict[str, Any]:
     path.write_text(IMPORTS + script.text(), encoding="utf-8")
     linecache.clearcache()
     # Few tapes here are long enough for the native code, so half of the scripts use it from the start.
-    with mock.patch.object(fast_paths, "SHORTEST_TAPE", len(script.body) % 2 * fast_paths.SHORTEST_TAPE):
+    with mock.patch.multiple(
+        fast_paths, shortest_tape=(n := len(script.body) % 2 * 32), _SHORTEST_ONCE_LOADED=n
+    ):
         names = runpy.run_path(str(path))
     kg.synchronize()
     return names
