@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-import os
 import sys
 import threading
 import weakref
@@ -37,6 +36,7 @@ from kerngrad.ops.operands import device_of
 from kerngrad.protocol.expressions import Call
 from kerngrad.runtime import deferred, determinism, scalars
 from kerngrad.runtime.callsites import Position, calling_position
+from kerngrad.runtime.cpu.allocator import PHYSICAL_BYTES
 from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.deferred import pending
 from kerngrad.runtime.memory import Buffer, Device
@@ -55,7 +55,6 @@ _CHEAP = 8
 _LARGE_BYTES = 1 << 20
 _MOST_RETAINED_BYTES = 64 << 20
 """How much memory that the user has dropped may be kept alive by pending arrays, beyond one buffer."""
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _LEAST_IRREGULAR, _MOST_ORDERS, _MOST_REMEMBERED = 6, 8, 4096
 """One line fuses a set of operations, in DAGs of at least so many steps, in at most so many orders."""
 
@@ -211,7 +210,7 @@ def defer(untyped: Operation, operands: Sequence[Any]) -> Array | None:
             typing.check([None, *operands])
         if is_mixed:
             device, shape = device_of(operands), shape_of(operands)
-            if _nbytes(shape, typing.dtypes[0]) > _MEMORY:  # The error belongs to this line.
+            if _nbytes(shape, typing.dtypes[0]) > PHYSICAL_BYTES:  # The error belongs to this line.
                 return None
             for term in terms:
                 if type(term) is Pending and not _may_inline(term, shape):

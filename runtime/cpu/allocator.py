@@ -15,6 +15,7 @@ from kerngrad.runtime.cpu import pool
 
 ALIGNMENT = 64
 """The alignment of the memory that we allocate: a cache line, and the widest vector."""
+PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 SPARE_BYTES = 64 << 20
 """The most memory that the free list keeps."""
 _LARGE = 1 << 16

@@ -64,7 +64,7 @@ class CpuDevice(Device):
             pool.move(buffer.address, None, buffer.nbytes)
 
     def reserve(self, scalar: ScalarType, nbytes: int) -> Buffer:
-        most = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        most = allocator.PHYSICAL_BYTES // 2
         is_sparse, nbytes = nbytes < most and hasattr(mmap, "MADV_NOHUGEPAGE"), min(nbytes, most)
         while True:
             try:
