@@ -7,6 +7,7 @@ an update of an array that `grads=` seeds, which is usually a state, and is seed
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import defaultdict
 
 from kerngrad.autograd.undo import UndoLog
@@ -20,10 +21,8 @@ _LARGEST = 1 << 12
 """An array of more bytes is no list of losses but a state, which is not worth a copy."""
 
 
-def _is_another_evaluation() -> bool:
-    """Whether this thread is in a block, or in a call such as `kg.jacobian`."""
-    is_in_a_block = any(each.monitor.thread == threading.get_ident() for each in blocks.open)
-    return is_in_a_block or recorders.is_rolled_back()
+def _is_small(buffer: Buffer) -> bool:
+    return buffer.nbytes - buffer.last_slice <= _LARGEST
 
 
 class LossUpdates(write_hooks.BulkHook):
@@ -31,6 +30,8 @@ class LossUpdates(write_hooks.BulkHook):
 
     def __init__(self, written: set[Buffer], undo_log: UndoLog) -> None:
         self._written = written
+        self._around = weakref.WeakSet(blocks.open)
+        """The blocks that were open around the tape's."""
         self._before: dict[Buffer, Buffer] = {}
         """What each updated buffer held before its first update."""
         self._updated: dict[Buffer, set[range]] = defaultdict(set)
@@ -38,16 +39,23 @@ class LossUpdates(write_hooks.BulkHook):
         self._overwritten: dict[Buffer, set[range]] = defaultdict(set)
         """The bytes that were plainly overwritten, or written by another evaluation."""
         rest = undo_log.share_hooks(self, written)
-        super().__init__([each for each in rest if each.nbytes <= _LARGEST and not each.is_dropped()])
+        super().__init__([each for each in rest if _is_small(each) and not each.is_dropped()])
 
     def is_affected(self, buffer: Buffer, start: int, stop: int) -> bool:
-        return buffer.nbytes <= _LARGEST and buffer in self._written
+        return _is_small(buffer) and buffer in self._written
+
+    def _is_another_evaluation(self) -> bool:
+        """Whether this thread is in a later block, or in a call such as `kg.jacobian`."""
+        later = [each for each in blocks.open if each not in self._around]
+        return (
+            any(each.monitor.thread == threading.get_ident() for each in later) or recorders.is_rolled_back()
+        )
 
     def before_write(self, view: View, command: object, position: int) -> None:
         if not self.is_affected(buffer := view.buffer, view.start, view.stop):
             return
         is_update = isinstance(command, KernelLaunch) and position in command.analyses.reads.arrays
-        if is_update and not recorders.thread.no_grad and not _is_another_evaluation():
+        if is_update and not recorders.thread.no_grad and not self._is_another_evaluation():
             if buffer not in self._before:
                 self._before[buffer] = untracked.copy_range(buffer, 0, buffer.nbytes)
             self._updated[buffer].add(range(view.start, view.stop))

@@ -172,7 +172,7 @@ class Tape:
         """Clear the gradients of the arrays that this tape differentiates by."""
         batches = self._open_batches(changes_gradients=True)
         with _lock, batches.beneath() if batches else _NOTHING:
-            for view in self._watched if self._recorder is None else [w.view for w in self._recorder.watches]:
+            for view in self._watched_views():
                 tracked.zero_gradient(view)
 
     def summary(self) -> str:
@@ -189,9 +189,16 @@ class Tape:
             recorders.unbatch()
             return None
         batches, innermost = open_batches(), self._batches.batches[0]
-        if batches.batches != self._batches.batches or (changes_gradients and innermost.has_shared_gradient):
+        if batches.batches != self._batches.batches:
             innermost.abandon()
+        if changes_gradients and innermost.shared_gradients:
+            watched = {view.buffer for view in self._watched_views()}
+            if any(recorders.all_slices(x.whole()).buffer in watched for x in innermost.shared_gradients):
+                innermost.abandon()
         return batches
+
+    def _watched_views(self) -> list[View]:
+        return self._watched if self._recorder is None else [watch.view for watch in self._recorder.watches]
 
     def _recording(self) -> TapeRecorder:
         if self._recorder is None:
@@ -219,8 +226,12 @@ class Tape:
     def _seeds(self, loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
         with _recorded_if_nested(self._recorder):
             seeds = _seeds(loss, grads)
-        if loss is not None:
+        if loss is not None and self._batches is None:
             self._recording().check_loss(loss.views[0])
+        elif loss is not None and (batches := self._open_batches()):
+            lowered = batches.lower(loss.views[0])
+            with batches.beneath():
+                self._recording().check_loss(lowered)
         for view, _ in seeds if self._batches else ():  # `_checked` sees only the lowered views.
             self._recording().monitor.check(view)
         return seeds

@@ -37,8 +37,8 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
     repeats = Repeats(accesses)
     position = {array: n for n, array in enumerate(func.arrays)}
     maybe_colliding, colliding, sums, repeatable = list[k.AccessOp](), set[int](), set[int](), True
-    ties = False
-    for group in accesses.by_group:
+    ties, accumulators = False, set[int]()
+    for group, members in accesses.by_group.items():
         stores = accesses.with_effect(group, EffectKind.WRITE)
         if not are_resolved(stores) and not accesses.are_owned(stores):
             if len(arrays := {op.array for op in stores}) == 1 and not k.layout(stores[0].array).overlapping:
@@ -46,6 +46,8 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
             if len(stores) > 1 or not accesses.invariant.issuperset(stores[0].values):
                 colliding.update(position[array] for array in arrays)
         updates = accesses.with_effect(group, EffectKind.UPDATE)
+        if len(updates) == len(members) and commute(updates):
+            accumulators.update(position[op.array] for op in updates if update_kind(op) == "add")
         if updates and not accesses.are_owned(updates):
             kinds = set(map(update_kind, updates))
             repeatable, ties = repeatable and commute(updates), ties or may_tie(updates)
@@ -77,6 +79,7 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
         ties=ties,
         sequential=bool(func.sequential),
         sums=tuple(sorted(sums)),
+        accumulators=tuple(sorted(accumulators)),
         prints=any(type(op) is k.PrintOp for op in walk(func.block)),
         certain_stores=footprints.of((op for op in writes if op.array not in uncertain), guarded=True),
     )

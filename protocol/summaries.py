@@ -83,6 +83,8 @@ class MemorySummary(NamedTuple):
     """Whether the threads run in order: see the derivation `InOrder`."""
     sums: Positions
     """The arrays of floats that several threads may add to."""
+    accumulators: Positions
+    """The arrays that are only added to, so that the kernel never sees what they hold."""
     prints: bool
     certain_stores: AccessSet
     """The stores, with their conditions, to each array in which no data decides what is overwritten."""

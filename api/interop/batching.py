@@ -12,8 +12,9 @@ from kerngrad.autograd.batching.draws import SliceDraws
 from kerngrad.autograd.batching.recorder import BatchRecorder
 from kerngrad.interop.calls import FlatFunction
 from kerngrad.jit.shape_inference import infer_shapes
+from kerngrad.runtime import recorders
 from kerngrad.runtime.geometry import dense_strides
-from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.memory import View
 
 
 def batched(flat: FlatFunction, size: int, mapped: Collection[int], same_draws: bool = False) -> FlatFunction:
@@ -59,6 +60,7 @@ def _run_batched(
         slices = [batch.slice_of(x) if n in mapped else batch.share(x) for n, x in enumerate(arrays)]
         with BatchRecorder(batch).recording():
             outputs = flat(slices)
+            batch.note_results(outputs)
         if batch.is_batched and not batch.is_abandoned:
             results = batch.batches_of(outputs)
             del slices, outputs
@@ -67,12 +69,9 @@ def _run_batched(
         for n, array in enumerate(arrays):
             if n not in mapped:
                 originals = [batch.originals.get(view.buffer, view.buffer) for view in array.views]
-                arrays[n] = Array(array.dtype, tuple(map(_moved, array.views, originals)))
+                # As its base, the old array keeps a checkpointed tape from freeing a buffer that stays.
+                arrays[n] = Array(array.dtype, tuple(map(View.on, array.views, originals)), array)
         return ([], 0) if batch.is_abandoned else (_stack([], outputs, 0, size), 1)
-
-
-def _moved(view: View, buffer: Buffer) -> View:
-    return View(buffer, view.offset, view.shape, view.strides, view.rank)
 
 
 def _prepared(arrays: Sequence[Array], mapped: Collection[int]) -> list[Array]:
@@ -105,7 +104,10 @@ def _stack(results: list[Array], outputs: Sequence[Array], number: int, size: in
     elif [(each.shape, each.dtype) for each in outputs] != [(each.shape[1:], each.dtype) for each in results]:
         raise ValueError("the slices of a vmap gave results of different shapes or types")
     for result, output in zip(results, outputs, strict=True):
-        result[number].assign(output)
+        with contextlib.ExitStack() as stack:  # A result has its derivative even if it is suspended.
+            for view in output.views:
+                stack.enter_context(recorders.suspension(view.buffer, False))
+            result[number].assign(output)
     return results
 
 

@@ -18,11 +18,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from kerngrad.arrays.array import Array
+from kerngrad.autograd.batching.captured import Footprint, Uses, reduction
 from kerngrad.autograd.batching.draws import SliceDraws
 from kerngrad.language.errors import Error, calling_frame
 from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.commands import Alloc, Command, Copy
-from kerngrad.runtime.memory import Buffer, View
+from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
 from kerngrad.runtime.recorders import thread
 
 
@@ -102,7 +103,10 @@ class Batch:
         is_batched: whether the run is still that of all slices, and not of the first alone.
         is_abandoned: whether its results mean nothing.
         can_unbatch: False once anything but its recorders knows of its batched buffers.
-        has_shared_gradient: whether it has lowered a buffer whose `grad` all slices would add to.
+        has_rules: whether it is the run of a `CustomOp`'s rule, or has applied an op whose rules may run.
+        shared_gradients: the lowered buffers whose `grad` all slices would add to.
+        footprints: those of the captured buffers that are private, although they were not replaced at once.
+        partial_sums: for each captured buffer that is only added to, the one that a slice adds to instead.
         originals: a copy of the buffer of each shared input that the first slice may have changed.
         tapes: the function's own that hold a recording.
         repeats: what a recorder has rewritten since a buffer was last allocated or batched.
@@ -112,13 +116,18 @@ class Batch:
         self.size, self.draws, self._parent = size, draws, parent
         self.stacks = [Stack()]
         self.is_batched, self.is_abandoned, self.can_unbatch = True, False, parent is None
-        self.has_shared_gradient = False
+        self.has_rules = parent is not None
+        self.shared_gradients: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.footprints: dict[Buffer, Footprint] = {}
+        self.partial_sums: dict[Buffer, Buffer] = {}
         self.failure = 0
         """The id of the error of a launch that has failed. A reference would make a cycle."""
         self.originals: dict[Buffer, Buffer] = {}
         self.tapes: weakref.WeakSet[object] = weakref.WeakSet()
         self.repeats: dict[object, Command] = {}
         self.states: weakref.WeakKeyDictionary[Buffer, BufferState] = weakref.WeakKeyDictionary()
+        self._inputs: list[Array] = []
+        """The mapped ones. A rule may read them after a checkpointed tape would have freed them."""
         self._shared: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._aliases: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
 
@@ -126,6 +135,7 @@ class Batch:
 
     def slice_of(self, batch: Array) -> Array:
         """The array that stands for each slice of an input. The slices must be C-contiguous."""
+        self._inputs.append(batch)
         views = []
         for view in batch.views:
             own = self._allocate(view.buffer, view.shape[1:], view.rank - 1)
@@ -149,6 +159,11 @@ class Batch:
     def is_shared(self, buffer: Buffer) -> bool:
         """Whether a buffer is that of an input which all slices share, so that its memory is the caller's."""
         return buffer in self._shared or (self._parent is not None and self._parent.is_shared(buffer))
+
+    def note_results(self, outputs: Sequence[Array]) -> None:
+        """Note that the function returns some arrays, which is a use of them."""
+        for view in [view for output in outputs for view in output.views]:
+            self._check_not_summed(view.buffer)
 
     def batches_of(self, outputs: Sequence[Array]) -> list[Array]:
         """What some arrays hold in each slice, along a new first axis. No two results share a buffer."""
@@ -175,7 +190,11 @@ class Batch:
         return results
 
     def finish(self) -> None:
-        """Leave the last slice in each batched array that outlives the run, as a loop would have."""
+        """Leave in each array that outlives the run what a loop over the slices would have."""
+        for buffer, partial in self.partial_sums.items():
+            self.stacks[-1].submit(
+                reduction(flat(buffer), self.states.pop(partial).all_slices(flat(partial)))
+            )
         self._keep_slice(self.size - 1, has_ended=True)
 
     def commit(self, may_add_batches: bool) -> None:
@@ -194,6 +213,16 @@ class Batch:
                         parent.abandon()  # Its blocks have missed the move to another holder.
                     parent.repeats.clear()
                     parent.states[buffer] = state
+
+    def expect_rules(self) -> None:
+        """Note that an op's rules may run on the batch. They know of no footprints and no partial sums."""
+        if self.footprints or self.partial_sums:
+            self.abandon()
+        self.has_rules = True
+
+    def is_running(self) -> bool:
+        """Whether the run has yet to end. The rules of its ops may be called before that, or after."""
+        return bool(self.stacks)
 
     def close(self) -> None:
         """Let go of the recorders, which may refer to the batch through their rules."""
@@ -214,7 +243,7 @@ class Batch:
 
     def abandon(self) -> NoReturn:
         """End the run by an exception, so that its caller runs the slices one by one."""
-        if not self.stacks:
+        if not self.is_running():
             raise Error("this belongs to a run under vmap, which has ended", [calling_frame()])
         self.is_abandoned = True
         raise Abandoned
@@ -248,12 +277,13 @@ class Batch:
     def state(self, buffer: Buffer) -> BufferState:
         """The state of a buffer that is being used."""
         if (state := self.find(buffer)) is None:
+            self._check_not_summed(buffer)
             state = self.states[buffer] = BufferState(is_local=False)
         return state
 
     def is_private(self, buffer: Buffer) -> bool:
         """Whether each slice has a buffer of its own in this one's place."""
-        state = self.find(buffer)
+        state = self.find(self.partial_sums.get(buffer, buffer))
         return state is not None and (state.is_private or state.batch is not None)
 
     def owns(self, buffer: Buffer) -> bool:
@@ -262,11 +292,12 @@ class Batch:
 
     def holder(self, buffer: Buffer) -> Buffer:
         """The buffer that holds another's contents: its batch, or itself."""
-        state = self.find(buffer)
+        state = self.find(self.partial_sums.get(buffer, buffer))
         return buffer if state is None or state.batch is None else state.batch.buffer
 
     def all_slices(self, view: View) -> View:
         """A view in all slices, or the view itself if it is uniform."""
+        self._check_not_summed(view.buffer)
         state = self.find(view.buffer)
         return view if state is None or state.batch is None else state.all_slices(view)
 
@@ -276,11 +307,33 @@ class Batch:
         state = self.states[buffer] = BufferState(is_local=True)
         state.is_new, state.zeroed = True, zeroed
 
-    def adopt(self, buffer: Buffer) -> None:
-        """Privatize a captured buffer whose first use overwrites it: no slice sees what another has left."""
-        if not buffer.foreign and not ((state := self.find(buffer)) and state.is_local):
-            state = self.states[buffer] = BufferState(is_local=False)
-            state.is_private = state.is_new = True
+    def privatize(self, buffer: Buffer, command: Command) -> None:
+        """Give each slice a captured buffer of its own, if the command that is its first use allows that."""
+        if buffer.foreign or buffer in self.partial_sums or ((state := self.find(buffer)) and state.is_local):
+            return
+        theirs = self._parent.find(buffer) if self._parent and self._parent.is_running() else None
+        if theirs and not theirs.is_private:  # The function has read it, and so will its next slice.
+            return
+        if not (is_new := (uses := Uses.of(command, buffer)).replace_all()):
+            if self.has_rules or buffer.requires_grad or not (footprint := Footprint(buffer)).add(uses):
+                return
+            self.footprints[buffer] = footprint
+        state = self.states[buffer] = BufferState(is_local=False)
+        state.is_private, state.is_new = True, is_new
+
+    def start_sum(self, buffer: Buffer) -> None:
+        """Give each slice zeros to add to, in place of a captured buffer that nothing has used."""
+        (length,) = flat(buffer).shape
+        if not (self.has_rules or buffer.foreign or buffer.requires_grad) and 0 < length <= MAX_EXTENT:
+            self.can_unbatch = False
+            partial = self.partial_sums[buffer] = self._allocate(buffer, (length,), 1).buffer
+            self.note_new(partial, zeroed=True)
+            self.make_batch(partial, self.states[partial])
+
+    def _check_not_summed(self, buffer: Buffer) -> None:
+        """Abandon the run if a buffer lacks what has been added to it, since each slice must see that."""
+        if buffer in self.partial_sums:
+            self.abandon()
 
     def make_batch(
         self, buffer: Buffer, state: BufferState, is_tracked: bool = True, keeps_contents: bool = True
@@ -331,7 +384,7 @@ class Batch:
         if buffer.grad is not None and (theirs := self.find(buffer.grad)) and theirs.is_private:
             holder.grad = self.lower(flat(buffer.grad)).buffer
         elif buffer.requires_grad or buffer.grad is not None:
-            self.has_shared_gradient = True
+            self.shared_gradients.add(buffer)
         return state.all_slices(view)
 
     def alias(self, like: Buffer, holder: Buffer) -> Buffer:

@@ -7,6 +7,7 @@ the batch too. If that cannot stay batched, the rule is called for each slice, o
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Mapping, Sequence
 from copy import copy as shallow_copy
 from typing import Any
@@ -17,7 +18,6 @@ from kerngrad.arrays.indexing import select
 from kerngrad.arrays.pytree import float_views, mapped
 from kerngrad.autograd import buffers
 from kerngrad.autograd.batching.batch import Batch, flat
-from kerngrad.autograd.batching.draws import SliceDraws
 from kerngrad.autograd.batching.inner_blocks import OpenBatches
 from kerngrad.autograd.batching.recorder import BatchRecorder
 from kerngrad.autograd.op_methods import (
@@ -33,7 +33,7 @@ from kerngrad.autograd.op_methods import (
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
 from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.runtime import recorders
-from kerngrad.runtime.commands import Command
+from kerngrad.runtime.commands import Alloc, Command
 from kerngrad.runtime.memory import Buffer, View
 from kerngrad.runtime.recorders import BaseRecorder
 
@@ -48,6 +48,7 @@ class BatchedOp(WrappedOp):
 
     def __init__(self, op: Op, batch: Batch, inputs: Any, live: Sequence[View]) -> None:
         self.op, self._batch = op, batch
+        batch.expect_rules()
         self._inputs = mapped(lambda x: Array(x.dtype, tuple([v.on(v.buffer) for v in x.views])), inputs)
         """They give the shapes of derivatives. Each has views of its own, even if it was given twice."""
         views = _floats(inputs)
@@ -111,7 +112,7 @@ class BatchedOp(WrappedOp):
     def _run(self, rule: str, given: Mapping[int, Array]) -> list[Array]:
         """Call a rule. `given` has derivatives in all slices, by the position of their views of floats."""
         size = self._batch.size
-        with SliceDraws(self._batch.draws.are_same) as draws:
+        with self._batch.draws.for_rule(is_inside=self._batch.is_running()) as draws:
             with contextlib.closing(batch := Batch(size, draws, self._batch)):
                 results = self._zeros(rule)
                 with BatchRecorder(batch).recording():
@@ -123,7 +124,10 @@ class BatchedOp(WrappedOp):
             with contextlib.closing(batch := Batch(size, draws, self._batch)):
                 results = self._zeros(rule)
                 for number in range(size):
-                    with draws.of_slice(number), recorders.stacked(one := _OneSlice(batch, number)):
+                    with (
+                        draws.of_slice(number),
+                        recorders.stacked(one := _OneSlice(batch, number, self._batch)),
+                    ):
                         op = self._call(rule, given, results, one)
                     one.write_back()
                 self._keep(op, batch)
@@ -175,7 +179,7 @@ class BatchedOp(WrappedOp):
         recorders.unbatch()
         if recorders.thread.block is None:
             return
-        if self._batch.stacks:
+        if self._batch.is_running():
             self._batch.abandon()
         raise GradientError(
             f"{class_of(self).__name__} has no second derivative under vmap, since its {rule} reads an array "
@@ -201,27 +205,37 @@ class _AllSlices:
 class _OneSlice(BaseRecorder):
     """The same for a run on one slice. It also gives each batched buffer that slice, at its first use."""
 
-    def __init__(self, batch: Batch, number: int) -> None:
-        self._batch, self._number = batch, number
+    def __init__(self, batch: Batch, number: int, parent: Batch) -> None:
+        self._batch, self._number, self._parent = batch, number, parent
         self._loaded, self._written = set[Buffer](), set[Buffer]()
+        self._own: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
     def load(self, view: View, source: View) -> None:
         buffers.copy(view, select(source, (self._number,)))
 
     def store(self, target: View, view: View) -> None:
+        self._own.add(target.buffer)
         buffers.copy(select(target, (self._number,)), view)
 
     def handle(self, command: Command) -> None:
         batch = self._batch
+        if type(command) is Alloc:
+            self._own.add(command.view.buffer)
         for buffer in [view.buffer for view in command.writes]:
             if (state := batch.find(buffer)) is not None and state.is_private:
                 if state.is_input:
                     batch.make_batch(buffer, state, is_tracked=False)
                 self._written.add(buffer)
+            elif self._parent.is_running() and buffer not in self._own:  # Its slices must see that in turn.
+                self._parent.abandon()
         for buffer in [view.buffer for view in (*command.reads, *command.writes)]:
             if buffer not in self._loaded and batch.holder(buffer) is not buffer:
                 self._fetch(buffer)
         self.pass_on(command)
+
+    def note_new_gradient(self, buffer: Buffer) -> None:
+        if buffer in self._own and buffer.grad is not None:
+            self._own.add(buffer.grad)
 
     def _fetch(self, buffer: Buffer) -> None:
         if self._batch.is_shared(buffer):

@@ -26,9 +26,18 @@ class SliceDraws:
     """The streams of the slices of one batch. The first is the thread's own. Use it in a `with` statement."""
 
     def __init__(self, are_same: bool) -> None:
-        self.are_same, self._start = are_same, rng.save()
+        self._start = rng.save()
         self._step = 0 if are_same else pow(_GOLDEN_RATIO, _thread.depth + 1, 2**64)
         self._launches = self._start.launches
+
+    @contextlib.contextmanager
+    def for_rule(self, is_inside: bool) -> Iterator["SliceDraws"]:
+        """The streams of a rule of an op that these slices applied. It `is_inside` their run, or later."""
+        draws, is_seeded = SliceDraws(True), is_inside and rng.save().restarts != self._start.restarts
+        draws._step = 0 if is_seeded else self._step
+        with draws:
+            yield draws
+        self._launches = rng.save().launches
 
     def __enter__(self) -> "SliceDraws":
         _thread.depth += bool(self._step)

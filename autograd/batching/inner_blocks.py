@@ -46,7 +46,10 @@ class OpenBatches:
 
     @contextlib.contextmanager
     def beneath(self) -> Iterator[None]:
-        """Run the body of a `with` statement under the recorders that lie beneath the batches."""
+        """Run the body of a `with` statement under the recorders that lie beneath the batches.
+
+        An error there abandons the run. It may concern only some slices, and the function may handle it.
+        """
         deferred.flush()
         before = Stack()
         try:
@@ -54,6 +57,8 @@ class OpenBatches:
                 each.step_down()
             yield
             deferred.flush()
+        except Exception:
+            self.batches[0].abandon()
         finally:
             before.install()
 
@@ -96,7 +101,7 @@ class OpenBatches:
                 yield
         finally:
             (self._outside if is_in_order else before).install()
-        if not is_in_order and self.batches[0].stacks:  # It was opened in a generator.
+        if not is_in_order and self.batches[0].is_running():  # It was opened in a generator.
             self.batches[0].abandon()
 
 

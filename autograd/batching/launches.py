@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerngrad.jit.analysis.assumptions import NARROW, WORTH_A_VERSION, is_narrow
-from kerngrad.jit.analysis.intervals import CompleteStores
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
@@ -94,14 +93,3 @@ def _batch_axis(launch: KernelLaunch, size: int) -> tuple[BatchAxis, tuple[int, 
 def _occupancy(row: int) -> float:
     """The share of lanes that a row of so many threads keeps busy."""
     return row / (-(-row // _LANES) * _LANES)
-
-
-def overwrites_all(launch: KernelLaunch, position: int) -> bool:
-    """Whether a launch is sure to replace each element of one of its arrays, and reads none."""
-    if position in launch.analyses.reads.arrays:
-        return False
-    cache = launch.bound.autograd_cache
-    if (analysis := cache.get(CompleteStores)) is None:
-        stores = CompleteStores(launch.analyses.memory.certain_stores)
-        analysis = cache[CompleteStores] = stores.at(launch.dim, launch.views)
-    return position in analysis.of(launch.views, launch.scalars)

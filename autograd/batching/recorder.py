@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from kerngrad.autograd.batching.batch import Abandoned, Batch, Stack, flat
-from kerngrad.autograd.batching.launches import over_batch, overwrites_all
+from kerngrad.autograd.batching.captured import Uses, only_adds
+from kerngrad.autograd.batching.launches import over_batch
 from kerngrad.autograd.nodes import covers
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language.errors import Error, KernelError
@@ -136,22 +137,29 @@ class BatchRecorder(BlockRecorder):
         return True
 
     def _rewrite(self, command: Command, is_tracked: bool) -> Command | None:
+        if self.batch.footprints and not self._keeps_private(command):
+            return None
         if type(command) is KernelLaunch:
             return self._launch(command, is_tracked)
         if type(command) is Alloc:
             self.batch.note_new(command.view.buffer, command.zeroed)
             return command
         if type(command) is Fill:
-            target = self._target(command.target, False, covers(command.target), is_tracked)
+            target = self._target(command, False, covers(command.target), is_tracked)
             return None if target is None else Fill(target, command.data)
         if type(command) is Copy or type(command) is Add:
             return self._transfer(command, is_tracked)
         return command if not is_tracked and self._is_uniform(command) else None
 
+    def _keeps_private(self, command: Command) -> bool:
+        """Add a command to the footprints, and say whether the slices are still independent."""
+        footprints = self.batch.footprints
+        used = footprints.keys() & [view.buffer for view in _views(command)]
+        return all(footprints[buffer].add(Uses.of(command, buffer)) for buffer in used)
+
     def _prepare_for_blocks(self, command: Command) -> None:
         """Batch the parameters of the function's own tapes, and refuse a read of what a block has lost."""
-        views = command.views if type(command) is KernelLaunch else [*command.reads, *command.writes]
-        for view in views if self._first else ():
+        for view in _views(command) if self._first else ():
             self._mirror(view.buffer)
         for monitor in [each.monitor for each in self._stack.blocks if each.monitor.lost]:
             for view in command.reads:
@@ -181,13 +189,11 @@ class BatchRecorder(BlockRecorder):
         batch, views, written = self.batch, launch.views, launch.program.writes
         if launch.analyses.memory.prints:  # Lines must come slice by slice, and cannot be taken back.
             return None
-        for position in written:
-            view = views[position]
-            is_first_use = (
-                view.buffer not in batch.states and sum(v.buffer is view.buffer for v in views) == 1
-            )
-            if is_first_use and covers(view) and overwrites_all(launch, position):
-                batch.adopt(view.buffer)
+        for buffer in [views[n].buffer for n in written]:
+            if buffer not in batch.states and buffer not in batch.partial_sums:
+                batch.start_sum(buffer) if only_adds(launch, buffer) else batch.privatize(buffer, launch)
+        if sums := {old: new for old, new in batch.partial_sums.items() if only_adds(launch, old)}:
+            views = [view.on(sums[view.buffer]) if view.buffer in sums else view for view in views]
         states, varies = [], bool(seed_step)
         for view in views:
             states.append(state := batch.states.get(view.buffer) or batch.state(view.buffer))
@@ -214,17 +220,19 @@ class BatchRecorder(BlockRecorder):
         if len(source.shape) > len(target.shape):
             return command if self._is_uniform(command) else None
         replaces = type(command) is Copy and covers(target) and source.buffer is not target.buffer
-        if (rewritten := self._target(target, read.batch is not None, replaces, is_tracked)) is None:
+        if (rewritten := self._target(command, read.batch is not None, replaces, is_tracked)) is None:
             return None
         if read.batch is not None:
             source = read.all_slices(source, padding=len(target.shape) - len(source.shape))
         return type(command)(rewritten, source)
 
-    def _target(self, view: View, varies: bool, replaces: bool, is_tracked: bool) -> View | None:
-        """Where a write to a view must go. It `varies` with batched data, and `replaces` a whole buffer."""
-        batch, buffer = self.batch, view.buffer
-        if replaces and buffer not in batch.states:
-            batch.adopt(buffer)
+    def _target(
+        self, command: Fill | Copy | Add, varies: bool, replaces: bool, is_tracked: bool
+    ) -> View | None:
+        """Where a command must write. Its data may vary between slices, and may replace a whole buffer."""
+        batch, view, buffer = self.batch, command.target, command.target.buffer
+        if buffer not in batch.states:
+            batch.privatize(buffer, command)
         if not (state := batch.state(buffer)).is_private:
             return None
         if state.is_input or (varies and state.batch is None):
@@ -304,6 +312,10 @@ class BatchRecorder(BlockRecorder):
             return recorders.dual(view)
         finally:
             before.install()
+
+
+def _views(command: Command) -> Sequence[View]:
+    return command.views if type(command) is KernelLaunch else [*command.reads, *command.writes]
 
 
 class _UntrackedCommands(BaseRecorder):

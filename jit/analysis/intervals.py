@@ -228,25 +228,26 @@ class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
         )
 
 
-class CompleteStores(LaunchAnalysis[tuple[int, ...]]):
-    """Finds the arrays in which a launch is sure to store to each element, as in `y[i, j] = ...`.
+class StoredRegions(LaunchAnalysis[list[tuple[int, Region]]]):
+    """Finds regions in which a launch is sure to store to each element, as in `y[t + 1, i] = ...`.
 
-    It takes stores whose indices and conditions are exact.
+    It takes stores whose indices and conditions are exact, and gives each region with its array.
     """
 
-    def compute(self, params: LaunchParams) -> tuple[int, ...]:
-        values = intervals_of(self.nodes, params)
+    is_literal = True
 
-        def is_complete(access: Access) -> bool:
-            shape, indices = params.views[access.array].shape, [values[n] for n in access.indices]
+    def compute(self, params: LaunchParams) -> list[tuple[int, Region]]:
+        values, found = intervals_of(self.nodes, params), []
+        for access in self.accesses:
+            view, indices = params.views[access.array], [values[n] for n in access.indices]
             axes = [name for index in indices for name, _ in index.terms]
             are_threads = min(axes, default=0) >= 0 and len(set(axes)) == len(axes)
-            return (values[access.certain].least == 1 and are_threads) and all(
-                (index.low, index.high, index.most) == (0, 0, extent - 1) and set(index.terms.values()) <= {1}
-                for index, extent in zip(indices, shape, strict=False)
-            )
-
-        return tuple({access.array for access in self.accesses if is_complete(access)})
+            if (values[access.certain].least == 1 and are_threads) and all(
+                0 <= index.low == index.high and index.most < extent and set(index.terms.values()) <= {1}
+                for index, extent in zip(indices, view.shape, strict=False)
+            ):
+                found.append((access.array, region(view, tuple((x.least, x.most) for x in indices))))
+        return found
 
 
 def are_disjoint(accesses: Sequence[Access], values: Sequence[AffineInterval], view: View, dim: Dim) -> bool:

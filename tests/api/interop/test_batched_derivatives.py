@@ -165,6 +165,52 @@ def test_an_inner_gradient_that_no_block_has_followed_is_refused():
         Mapped(f, 3)(X, W)
 
 
+def test_a_slice_that_handles_an_error_of_its_tape_does_so_alone():
+    def slope_or_zero(x):
+        with kg.Tape() as tape:
+            tape.watch(x)
+            y = kg.sqrt(x)
+        try:
+            tape.backward(grads={y: 2.0}, check_nan=True)
+        except kg.GradientError:
+            return kg.zeros_like(x)
+        return x.grad
+
+    close(Mapped(slope_or_zero, 3)(np.array([[4.0], [0], [16]])), [[0.5], [0], [0.25]])
+
+
+@pytest.mark.parametrize("size", [1, 3, 600])
+def test_a_loss_that_is_updated_after_its_block_is_refused(size):
+    def doubled(x):
+        with kg.Tape() as tape:
+            tape.watch(x)
+            loss = times(x, x)
+        multiply[1](loss, kg.full_like(x, 2), loss)
+        return tape.gradient(loss, [x])[0]
+
+    with pytest.raises(kg.GradientError, match="the loss was updated"), kg.Tape():
+        Mapped(doubled, size)(np.ones((size, 1)))
+
+
+def test_a_checkpointed_tape_keeps_a_shared_input_for_the_later_slices():
+    def scaled(x, w):
+        with kg.Tape() as tape:
+            tape.watch(w)
+            loss = kg.sum(times(w, w))
+        return x * kg.detach(tape.gradient(loss, [w])[0])[0].item()
+
+    close(gradients(Mapped(scaled, 3), X, W, checkpoint=True)[0], 2 * W[0] * X)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_suspended_result_has_its_derivative(reads):
+    def product(x, w):
+        kg.suspend_grad(y := times(x, w))
+        return y if not reads or x.numpy().any() else None
+
+    check(product, X * W, W, X, runs=3 if reads else 1)
+
+
 # Custom ops
 
 
@@ -314,6 +360,35 @@ def test_second_derivatives_through_a_custom_op():
     close(Mapped(slope_through(ReadsInItsRule), 3)(X, W), 5 * X**4 * W**2)
     with pytest.raises(kg.GradientError, match="ReadsInItsRule has no second derivative"):
         gradients(Mapped(slope_through(ReadsInItsRule), 3), X, W)
+
+
+@kg.kernel
+def draw(y):
+    y[kg.tid()] = kg.random()
+
+
+def test_a_rule_draws_the_same_numbers_whether_or_not_the_slices_run_together():
+    class Noisy(SquareTimes):
+        def vjp(self, seed):
+            draw[4](noise := kg.zeros_like(seed))
+            return noise, None
+
+    def noise(x, reads):
+        if reads:
+            x.numpy()
+        with kg.Tape() as tape:
+            tape.watch(x)
+            y = Noisy.apply(x, x)
+        tape.backward(grads={y: 1.0})
+        return times(x.grad, x)
+
+    def run(reads):
+        kg.seed(1)
+        found = (mapped := Mapped(lambda x: noise(x, reads), 3))(np.ones((3, 4))).numpy()
+        assert mapped.runs == (3 if reads else 1)
+        return found
+
+    assert (run(False) == run(True)).all() and len(np.unique(run(False))) == 12
 
 
 def test_errors_name_the_users_op():
