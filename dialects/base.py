@@ -7,7 +7,7 @@ Operand types are not repeated, since every value is defined before it is used.
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from typing import ClassVar, Self, cast
+from typing import TYPE_CHECKING, ClassVar, Self, cast
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -16,6 +16,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from kerngrad.dialects import creation
 from kerngrad.dialects.interfaces import (
     SOURCE,
     UNKNOWN_EFFECTS,
@@ -43,6 +44,9 @@ class Op(IRDLOperation):
     """The effects of every op of this class. By default, an op may do anything."""
     STAGES: ClassVar[Stages] = SOURCE
     """The stages of lowering at which the op is legal."""
+
+    if not TYPE_CHECKING:  # The signature is the inherited one.
+        create = classmethod(creation.create)
 
     def memory_effects(self) -> list[MemoryEffect]:
         """What the op may read, write and update, apart from what the ops in its regions do."""
@@ -194,10 +198,10 @@ def _listed(types: Sequence[Attribute]) -> str:
 def ops(block: Block) -> list[Op]:
     """The ops of a block, as a list that stays valid while the block changes."""
     found: list[Operation] = []
-    op = block.first_op
+    op = block._first_op
     while op is not None:
         found.append(op)
-        op = op.next_op
+        op = op._next_op
     return cast(list[Op], found)
 
 
@@ -207,9 +211,10 @@ def walk(block: Block) -> Iterator[Op]:
     while pending:
         op = pending.pop()
         yield op
-        for region in reversed(op.regions):
-            for inner in reversed(region.blocks):
-                pending += ops(inner)[::-1]
+        if op.regions:
+            for region in reversed(op.regions):
+                for inner in reversed(region.blocks):
+                    pending += ops(inner)[::-1]
 
 
 def producer(value: Value) -> Op | None:

@@ -12,6 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, Region
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
+from kerngrad.dialects.creation import append, create
 from kerngrad.dialects.folding import fit, fold
 from kerngrad.dialects.kernel import Number, constant_value
 from kerngrad.dialects.locations import UNKNOWN
@@ -57,7 +58,7 @@ class Builder:
     def insert(self, op: OpT) -> OpT:
         """Place an existing op at the insertion point, without folding or CSE."""
         if self.anchor is None:
-            self.block.add_op(op)
+            append(self.block, op)
         else:
             self.block.insert_op_before(op, self.anchor)
         return op
@@ -76,7 +77,8 @@ class Builder:
             key = (op, *map(id, operands), *map(id, types), *attributes.values())
             if (known := self._shared.get(key)) is not None:
                 return known
-        made = op.create(
+        made = create(
+            op,
             operands=operands,
             result_types=types,
             attributes=attributes,

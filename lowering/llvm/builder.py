@@ -22,6 +22,7 @@ from xdsl.ir import Attribute, Block, Operation
 
 from kerngrad.dialects import llvmx
 from kerngrad.dialects.base import Value, integer_attr, string_attr
+from kerngrad.dialects.creation import append, create
 from kerngrad.dialects.folding import fit
 from kerngrad.dialects.kernel import Number
 from kerngrad.dialects.locations import frames
@@ -87,7 +88,8 @@ class LLVMBuilder:
         successors: Sequence[Block] = (),
     ) -> Operation:
         """Append any op to the present block."""
-        made = op.create(
+        made = create(
+            op,
             operands=operands,
             result_types=types,
             properties=properties,
@@ -95,7 +97,7 @@ class LLVMBuilder:
             successors=successors,
             location=self.location,
         )
-        self.block.add_op(made)
+        append(self.block, made)
         return made
 
     def op(self, op: type[Operation], *operands: Value, type: Attribute | None = None) -> Value:
@@ -106,8 +108,8 @@ class LLVMBuilder:
         self, op: type[Operation], operands: Sequence[Value], type: Attribute, **properties: Attribute
     ) -> Value:
         """Add an op at the top of the entry block, where it dominates every use, and give its result."""
-        made = op.create(
-            operands=operands, result_types=[type], properties=properties, location=self.location
+        made = create(
+            op, operands=operands, result_types=[type], properties=properties, location=self.location
         )
         if self._prologue_end is not None:
             self.entry.insert_op_after(made, self._prologue_end)

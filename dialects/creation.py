@@ -1,0 +1,79 @@
+"""Quick equivalents of xDSL's `Operation.create` and `Block.add_op`, on which every pass spends much time.
+
+They set xDSL's private fields, so a test compares their results with xDSL's own, field by field.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from types import MappingProxyType
+from typing import TypeVar
+
+from xdsl.dialects.builtin import LocationAttr
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
+from xdsl.irdl import IRDLOperation
+
+from kerngrad.dialects.locations import UNKNOWN
+
+OpT = TypeVar("OpT", bound=Operation)
+
+_NONE: Mapping[str, Attribute] = MappingProxyType({})
+
+
+def create(
+    cls: type[OpT],
+    *,
+    operands: Sequence[SSAValue] = (),
+    result_types: Sequence[Attribute] = (),
+    properties: Mapping[str, Attribute] = _NONE,
+    attributes: Mapping[str, Attribute] = _NONE,
+    location: LocationAttr | None = None,
+    successors: Sequence[Block] = (),
+    regions: Sequence[Region] = (),
+) -> OpT:
+    """A new op that is in no block."""
+    op = object.__new__(cls)
+    op._operands = SSAValues(operands)
+    uses: list[Use] = []
+    for operand in op._operands:
+        following = operand.first_use
+        operand.first_use = use = Use(op, len(uses), None, following)
+        if following is not None:
+            following._prev_use = use
+        uses.append(use)
+    op._operand_uses = tuple(uses)
+    results: list[OpResult] = []
+    for type in result_types:
+        results.append(OpResult(type, op, len(results)))
+    op.results = SSAValues(results)
+    op.properties = {**properties} if properties else {}
+    op.attributes = {**attributes} if attributes else {}
+    op.location = UNKNOWN if location is None else location
+    if successors:
+        op.successors = successors
+    for region in regions:
+        op.add_region(region)
+    if _has_defaults(cls):
+        op.__post_init__()  # type: ignore[no-untyped-call]
+    return op
+
+
+@cache
+def _has_defaults(cls: type[Operation]) -> bool:
+    """Whether `__post_init__` may have anything to fill in."""
+    if not issubclass(cls, IRDLOperation) or cls.__post_init__ is not IRDLOperation.__post_init__:
+        return True
+    definition = cls.get_irdl_definition()
+    fields = [*definition.properties.values(), *definition.attributes.values()]
+    return any(field.default_value is not None for field in fields)
+
+
+def append(block: Block, op: Operation) -> None:
+    """Add an op that is in no block to the end of one."""
+    assert op.parent is None
+    op.parent = block
+    last = op._prev_op = block._last_op
+    if last is None:
+        block._first_op = op
+    else:
+        last._next_op = op
+    block._last_op = op
