@@ -16,13 +16,18 @@ from kerngrad.lowering.remarks import remarks
 from kerngrad.passes.analysis import cost
 from kerngrad.protocol.code import Assumptions, Code, Target
 from kerngrad.protocol.requests import Remark
+from kerngrad.runtime import cache
 from kerngrad.runtime.cpu import jit
 
 
 def code(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
     """An object file or PTX, with what a device must know to launch it."""
     text, described = _to_llvm(module, target, assumptions)
-    return described._replace(image=generate(text, target))
+    # The text has no source positions, so it is the same for a kernel that has only moved in its file.
+    key = cache.key("image", text, target.kind, target.architecture)
+    if (image := cache.load(key)) is None:
+        cache.store(key, image := generate(text, target))
+    return described._replace(image=image)
 
 
 def listings(module: ModuleOp, target: Target) -> tuple[str, str]:

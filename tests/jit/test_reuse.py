@@ -1,12 +1,14 @@
 """What launches and tapes use again: analyses, adjoints and memory. None of it may change a result."""
 
 import logging
+import runpy
 import signal
 
 import numpy as np
 import pytest
 
 import kerngrad as kg
+from kerngrad.compiler import backend
 from kerngrad.jit.analysis.intervals import DisjointStores, Regions
 from kerngrad.jit.analysis.memo import LaunchParams
 from kerngrad.protocol.index_expr import Access, AccessSet, IndexExpr
@@ -183,3 +185,21 @@ def test_the_unused_memory_is_bounded():
     arrays = [kg.empty(1 << 20) for _ in range(40)]
     arrays.clear()
     assert allocator.SPARE_BYTES // 2 < sum(map(len, allocator._free_list.blocks)) <= allocator.SPARE_BYTES
+
+
+def test_a_kernel_that_has_only_moved_shares_machine_code_but_not_its_errors(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNGRAD_CACHE_DIR", str(tmp_path))
+    texts, generate = [], backend.generate
+    monkeypatch.setattr(backend, "generate", lambda text, *rest: texts.append(text) or generate(text, *rest))
+    source = "import kerngrad as kg\n@kg.kernel\ndef put(x, at):\n    x[at[0]] = {}\n"
+    counts = []
+    for blank_lines, number in [(0, 1.0), (10, 1.0), (20, 2.0)]:
+        (path := tmp_path / f"after_{blank_lines}.py").write_text("\n" * blank_lines + source.format(number))
+        put, x = runpy.run_path(str(path))["put"], kg.zeros(2)
+        put[1](x, kg.array([1]))
+        assert x.numpy().tolist() == [0, number]
+        with pytest.raises(IndexError, match=f"line {blank_lines + 4}"):
+            put[1](x, kg.array([2]))
+            x.numpy()
+        counts.append(len(texts))
+    assert 0 < counts[0] == counts[1] < counts[2]
