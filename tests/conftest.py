@@ -8,6 +8,7 @@ import tempfile
 import gpusim
 import numpy as np
 import pytest
+from gpusim import assembler
 
 from kerngrad.runtime.devices import get_device, set_default_device
 
@@ -20,6 +21,7 @@ def heavy(*values):
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000)
     # One code cache for the run, empty at its start. xdist's workers and subprocesses inherit it.
     if not hasattr(config, "workerinput"):
         folder = os.environ["KERNGRAD_CACHE_DIR"] = tempfile.mkdtemp(prefix="kerngrad-tests-")
@@ -32,10 +34,15 @@ def pytest_ignore_collect(collection_path, config):
         return "\npytestmark = pytest.mark.cpu_only\n" in collection_path.read_text(encoding="utf-8") or None
 
 
-def pytest_collection_finish():
-    """The collector would spend a tenth of the run walking PyTorch, JAX and xDSL over and over."""
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Hide from the collector what is alive before a test: the libraries, and the IR of each kernel so far.
+
+    It would spend over a tenth of the run walking those.
+    """
+    gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
+    return (yield)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,6 +59,7 @@ def allocations_in_use():
     """Those on the simulated GPU, other than each device's status block, which it keeps for good."""
     if not (driver := gpusim.driver()):
         return set()
+    gc.unfreeze()
     gc.collect()
     live = driver.live_allocations()
     return {
@@ -66,6 +74,25 @@ def no_leaks_on_the_simulated_gpu(request):
     if not request.session.testsfailed:  # pytest keeps the frames of a failure, with their arrays.
         leaked = sorted(each.nbytes for each in allocations_in_use() - before)
         assert not leaked, f"the tests leaked {len(leaked)} device allocations, of these sizes: {leaked}"
+
+
+def assemble_deferred(leave_small_batch):
+    if refusals := assembler.check_deferred(leave_small_batch):
+        pytest.fail("ptxas refuses what these tests loaded:\n" + "\n".join(refusals), pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def the_last_batch_of_ptx_assembles():
+    yield
+    assemble_deferred(leave_small_batch=False)
+
+
+@pytest.fixture(autouse=True)
+def ptx_assembles(request):
+    """ptxas takes the modules in batches, but for the tests of the driver, which may expect it to refuse."""
+    with assembler.deferring(None if request.node.get_closest_marker("simulated") else request.node.nodeid):
+        yield
+    assemble_deferred(leave_small_batch=True)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """A simulated GPU: an interpreter for PTX (`ptx`) behind a strict stand-in for NVIDIA's driver (`libcuda`).
 
+NVIDIA's own ptxas checks each module too (`assembler`).
+
     python tests/gpusim ARGS...
 
 runs `python ARGS...` so that it, and every process it starts, finds the stand-in as `libcuda.so.1` and

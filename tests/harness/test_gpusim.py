@@ -14,6 +14,7 @@ from pathlib import Path
 import gpusim
 import numpy as np
 import pytest
+from gpusim import assembler
 
 pytestmark = pytest.mark.simulated
 if gpusim.active():
@@ -451,6 +452,27 @@ def test_a_module_is_assembled_for_each_gpu_that_it_allows(gpu, monkeypatch, tmp
     monkeypatch.setattr(subprocess, "Popen", spy)
     gpu.load(PTX.replace("sm_75", f"sm_{target}"))
     assert sorted(asked) == expected
+
+
+@pytest.mark.parametrize("faulty", [None, 0, 2])
+def test_deferred_modules_are_assembled_together_and_a_bad_one_is_named(gpu, monkeypatch, tmp_path, faulty):
+    runs, start = [], subprocess.Popen
+    monkeypatch.setenv("GPUSIM_HOME", str(tmp_path))
+    monkeypatch.setattr(assembler, "_deferred", {})
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: runs.append(a) or start(*a, **k))
+    for number in range(3):
+        text = PTX.replace("%r1, 4", f"%r1, {number}").replace("// data", ".global .align 4 .b8 table[8]; //")
+        with assembler.deferring(f"loader {number}"):
+            assert not assembler.check(
+                assembler.Unit(text.replace("add.s64", "add.s32") if number == faulty else text, 90)
+            )
+    assert not runs
+    refusals = assembler.check_deferred()
+    if faulty is None:
+        assert not refusals and len(runs) == len(assembler.ARCHITECTURES)
+    else:
+        (refusal,) = refusals
+        assert refusal.startswith(f"loader {faulty}: for sm_90") and "Arguments mismatch" in refusal
 
 
 def test_a_module_that_only_the_devices_own_architecture_takes_is_refused(gpu, driver):

@@ -99,10 +99,10 @@ def test_pass_has_a_lit_file_that_runs_it(name):
     assert "expected-error" in text
 
 
-@pytest.mark.parametrize("pipeline", PIPELINES)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_every_stage_parses_back_and_can_be_finished(kernel, pipeline):
-    for name, text in stages(kernel, pipeline):
+def test_every_stage_parses_back_and_can_be_finished(kernel):
+    # The pipelines have their first stages in common.
+    for text, name in {text: name for each in PIPELINES for name, text in stages(kernel, each)}.items():
         module = parse_module(text)
         verify(module)
         assert print_module(module, locations=True) == text, name

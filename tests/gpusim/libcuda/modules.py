@@ -1,21 +1,15 @@
 """Loading PTX, and launching its kernels."""
 
 import ctypes
-import functools
-import hashlib
 import math
-import os
 import re
-import subprocess
-import tempfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
-from gpusim import ptx
+from gpusim import assembler, ptx
 from gpusim.libcuda.abi import Ints, Refusal, Result, Text, UInt, Word, Words, export, require, write_text
 from gpusim.libcuda.contexts import MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_THREADS
 from gpusim.libcuda.state import Allocation, Driver, Launch, Resource, Stream
@@ -25,8 +19,6 @@ Shape = tuple[int, int, int]
 
 ERROR_LOG, ERROR_LOG_SIZE = 5, 6
 BUFFER_POINTER, BUFFER_SIZE = 1, 2
-ARCHITECTURES = (75, 90, 120)
-"""A module must assemble for each of these that its `.target` allows, besides the device's own."""
 
 
 @dataclass(eq=False)
@@ -44,39 +36,6 @@ class Function(Resource):
     """Picks its next schedule, if they alternate. It starts from its text, not from what else has run."""
 
 
-@functools.cache
-def _ptxas() -> str:
-    from cuda.pathfinder import find_nvidia_binary_utility
-
-    path = find_nvidia_binary_utility("ptxas")
-    require(path, "ptxas is missing: install nvidia-cuda-nvcc, or set GPUSIM_PTXAS=0", Result.UNKNOWN)
-    return str(path)
-
-
-def _assemble(text: str, arch: int) -> None:
-    """Have ptxas judge the text, unless an empty file in the cache says that it has passed."""
-    oldest = max(map(int, re.findall(r"^\s*\.target\s+sm_(\d+)", text, re.MULTILINE)), default=0)
-    # Only the device's own is optimized. The others then take about two thirds of its time each.
-    levels = {arch: 3} | {other: 0 for other in ARCHITECTURES if other != arch and other >= oldest}
-    key = hashlib.sha256(f"{_ptxas()} {os.path.getmtime(_ptxas())} {levels} {text}".encode()).hexdigest()
-    passed = Path(os.environ["GPUSIM_HOME"], "assembled.d", key)
-    if not passed.exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "module.ptx").write_text(text)
-            commands = [
-                [_ptxas(), f"-arch=sm_{each}", f"-O{level}", "-o", f"{each}.cubin", "module.ptx"]
-                for each, level in levels.items()
-            ]
-            runs = [
-                subprocess.Popen(each, cwd=scratch, stderr=subprocess.PIPE, text=True) for each in commands
-            ]
-            logs = [run.communicate()[1].strip() for run in runs]
-        for each, run, log in zip(levels, runs, logs, strict=True):
-            require(run.returncode == 0, f"for sm_{each}: {log or 'ptxas failed'}", Result.INVALID_PTX)
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
-
-
 @export
 def cuModuleLoadData(driver: Driver, module: Words, image: Text) -> None:
     context, text = driver.current(), (image or b"").decode(errors="replace")
@@ -86,7 +45,11 @@ def cuModuleLoadData(driver: Driver, module: Words, image: Text) -> None:
         reason = "Unsupported .version {}.{}; current version is '{}.{}'".format(*version.groups(), *newest)
         require(tuple(map(int, version.groups())) <= newest, reason, Result.UNSUPPORTED_PTX_VERSION)
     if driver.ptxas:
-        _assemble(text, driver.arch)
+        try:
+            reason = assembler.check(assembler.Unit(text, driver.arch))
+        except FileNotFoundError as error:
+            raise Refusal(Result.UNKNOWN, str(error)) from None
+        require(not reason, str(reason), Result.INVALID_PTX)
     try:
         code = ptx.Module(text, context.memory)
     except ptx.Fault as fault:
