@@ -28,6 +28,9 @@ unexport PYTHONDONTWRITEBYTECODE
 pytest simulated lit: export OMP_NUM_THREADS := 1
 pytest simulated lit: export OPENBLAS_NUM_THREADS := 1
 
+# Neighbouring tests often share kernels. With work stealing one process runs them, and compiles those once.
+PYTEST_OPTIONS := --quiet --numprocesses auto --dist worksteal
+
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 GPU_PIP := $(GPU_VENV)/bin/python -m pip install --quiet --disable-pip-version-check
@@ -56,12 +59,12 @@ types: setup
 	$(BIN)/mypy build/__editable__.kerngrad-*/kerngrad
 
 pytest: setup
-	$(BIN)/pytest --quiet --numprocesses auto
+	$(BIN)/pytest $(PYTEST_OPTIONS)
 
 # The same tests again, as PTX on the simulated GPU, with those that need one. HEAVY=1 adds the slowest.
 simulated: setup
 	KERNGRAD_TEST_DEVICE=cuda GPUSIM_SCHEDULE=alternate \
-		$(BIN)/python tests/gpusim -m pytest --quiet --numprocesses auto \
+		$(BIN)/python tests/gpusim -m pytest $(PYTEST_OPTIONS) \
 		-m 'not cpu_only$(if $(HEAVY),, and not heavy)'
 
 lit: setup
