@@ -47,10 +47,14 @@ def interrupted(action, ready=lambda: True):
         os.kill(os.getpid(), signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=press).start()
+    threading.Thread(target=press, daemon=True).start()
     try:
         action()
     except KeyboardInterrupt:
+        return True
+    except RuntimeError as error:  # Python 3.11 wraps what interrupts `__set_name__`, as in an import.
+        if not isinstance(error.__cause__, KeyboardInterrupt):
+            raise
         return True
 
 def pages(field):
