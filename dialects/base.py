@@ -5,6 +5,7 @@
 Operand types are not repeated, since every value is defined before it is used.
 """
 
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, ClassVar, Self, cast
@@ -131,7 +132,9 @@ def defined_ops(dialect: str, family: type[Op] = Op) -> list[type[Operation]]:
     """Every op that has been defined with this dialect's prefix, so that no list need repeat them."""
     found: list[type[Operation]] = []
     for member in family.__subclasses__():
-        if vars(member).get("name", "").startswith(f"{dialect}."):
+        # An import that Ctrl-C ended leaves its classes behind, beside those of the next attempt.
+        is_current = getattr(sys.modules.get(member.__module__), member.__name__, None) is member
+        if is_current and vars(member).get("name", "").startswith(f"{dialect}."):
             found.append(member)
         found += defined_ops(dialect, member)
     return found

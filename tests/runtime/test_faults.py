@@ -171,6 +171,29 @@ def test_a_signal_handler_that_raises_nothing_leaves_the_launch_running(run):
 
 
 @pytest.mark.cpu_only
+def test_the_compiler_works_after_ctrl_c_amid_the_definitions_of_its_ops(run):
+    run("""
+        import xdsl.irdl
+
+        def interrupting(cls):
+            if cls.name == "kernel.store":
+                xdsl.irdl.irdl_op_definition = define
+                raise KeyboardInterrupt
+            return define(cls)
+
+        @kg.kernel
+        def compiled_by_no_other_test(x):
+            x[0] = 2.0
+
+        gc.disable()
+        define, xdsl.irdl.irdl_op_definition = xdsl.irdl.irdl_op_definition, interrupting
+        assert interrupted(lambda: compiled_by_no_other_test[1](kg.zeros(1)), ready=lambda: False)
+        compiled_by_no_other_test[1](x := kg.zeros(1))
+        assert x.item() == 2
+    """)
+
+
+@pytest.mark.cpu_only
 def test_ctrl_c_stops_a_compile_at_any_stage(run):
     run("""
         import subprocess
