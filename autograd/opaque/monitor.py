@@ -293,9 +293,12 @@ class OpaqueCallMonitor(Monitor):
         writes: Mapping[int, _Write],
     ) -> None:
         """Add a launch to the digest. A captured array that it overwrites before reading is scratch space."""
-        for n in launch.analyses.reads.arrays:
+        for n in _loaded(launch):
             buffer = launch.views[n].buffer
             if n in writes and not (states[n].is_own or self._infers_shapes or trace.knows(buffer)):
+                read, written = (launch.region(x, n) for x in (launch.analyses.reads, launch.analyses.writes))
+                if read.stop <= written.start or written.stop <= read.start:
+                    continue
                 # The launch may well store each scalar before it loads it.
                 tainted = ScalarMask.full(buffer)
                 if buffer.scalar.kind == "f" and not self._trace_taint(launch, {buffer: tainted}):
@@ -309,7 +312,7 @@ class OpaqueCallMonitor(Monitor):
         views, reads = launch.views, launch.analyses.reads
         read = [
             n
-            for n in reads.arrays
+            for n in _loaded(launch)
             if states[n].tainted and not recorders.is_constant(views[n].buffer)
             if self._is_tainted(launch.region(reads, n))
         ]
@@ -317,7 +320,8 @@ class OpaqueCallMonitor(Monitor):
             read = []
         undecided = {views[n].buffer: tainted for n in read if (tainted := states[n].tainted)}
         for n, (part, key) in writes.items():
-            if (tainted := states[n].tainted) and tainted.intersects(part):
+            is_stored = n not in launch.analyses.memory.accumulators
+            if (tainted := states[n].tainted) and is_stored and tainted.intersects(part):
                 if key in tainted.store_keys and views[n].buffer not in undecided:
                     tainted.clear(part)  # It overwrites just what it wrote before.
                 else:
@@ -400,6 +404,11 @@ class OpaqueCallMonitor(Monitor):
             f"{self._name} wrote to this array, but only its results can carry derivatives",
             "Return the array as a result, or take kg.detach(...) of it for a constant.",
         )
+
+
+def _loaded(launch: KernelLaunch) -> list[int]:
+    """The arrays whose contents a launch may see. One that it only adds to needs no dry run."""
+    return [n for n in launch.analyses.reads.arrays if n not in launch.analyses.memory.accumulators]
 
 
 def _receivers(launch: KernelLaunch, sources: Sequence[int]) -> Sequence[int]:

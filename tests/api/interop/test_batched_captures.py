@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from batches import Mapped, close, gradients
 
 import kerngrad as kg
@@ -102,6 +103,25 @@ def test_slices_add_to_a_captured_array_at_once():
     close(tape.gradient(total, [x])[0], 2 * X)
     close(total, 1 + (X**2).sum())
     assert count.item() == 1 + (X > 0.5).sum() and mapped.runs == 1
+
+
+@pytest.mark.heavy
+def test_an_op_stays_batched_when_it_finds_what_an_earlier_call_has_left():
+    states, runs = kg.array(START, device="cpu"), []
+    count, total = kg.zeros((), int, "cpu"), kg.zeros((), kg.f64, "cpu")
+
+    def simulate(x):
+        runs.append(len(x))
+        tally[4](x, count, total)
+        steps(states, x)
+        return states[2]
+
+    for calls in (1, 2):
+        x = torch.tensor(X, requires_grad=True)
+        torch.vmap(kg.torch_op(simulate))(x).sum().backward()
+        close(x.grad, 2 * START[0] * X)
+        close(total, calls * (X**2).sum())
+        assert len(runs) == calls
 
 
 @pytest.mark.parametrize("use", [kg.Array.copy, lambda total: total], ids=["read", "returned"])
