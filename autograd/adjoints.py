@@ -116,10 +116,10 @@ class BoundAdjoint:
         call: its packed call, once a launch has needed it.
     """
 
-    __slots__ = ("__weakref__", "call", "shadowed", "variant", "written")
+    __slots__ = ("__weakref__", "call", "shadowed", "summary", "variant", "written")
 
     def __init__(self, program: Program[Any], variant: CompiledVariant, summary: ActivitySummary) -> None:
-        self.variant = variant
+        self.variant, self.summary = variant, summary
         self.shadowed = [extra.source for extra in variant.extras[len(summary.extras) :]]
         first = len(program.interface.names) + len(summary.extras)
         self.written = range(first, first + len(self.shadowed))
@@ -137,6 +137,8 @@ def select_adjoints(program: Program[Any], uses: Mapping[AdjointKey, int]) -> No
     The first and last steps of a simulation ask for less than the others. They use the others' adjoint,
     since that does its needless work in far less time than another would take to compile.
     """
+    if len(uses) == 1 and all(key.adjoint and key.adjoint.summary is key.summary for key in uses):
+        return  # It has its own already, and there is no other to choose.
     kinds: dict[object, list[AdjointKey]] = {}
     for key in uses:
         kind = key.device, key.aliasing, key.summary.active, key.summary.disjoint, key.seeded

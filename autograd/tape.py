@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
+
+import numpy as np
 
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.creation import zeros_like
@@ -24,7 +27,8 @@ from kerngrad.autograd.report import summary
 from kerngrad.autograd.retention import retained_by
 from kerngrad.language.errors import GradientError, calling_frame
 from kerngrad.language.types import ScalarType
-from kerngrad.runtime import deferred, recorders, tracked
+from kerngrad.runtime import deferred, recorders, tracked, untracked
+from kerngrad.runtime.cpu.device import CPU
 from kerngrad.runtime.memory import Buffer, View
 
 Seeds = list[tuple[View, View]]
@@ -224,8 +228,16 @@ class Tape:
                 )
 
     def _seeds(self, loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
-        with _recorded_if_nested(self._recorder):
-            seeds = _seeds(loss, grads)
+        thread = recorders.thread
+        if (
+            loss is not None
+            and not (grads or thread.block or thread.base)
+            and loss.views[0].buffer.device is CPU
+        ):
+            seeds = [(loss.views[0], _one(loss.views[0].buffer.scalar, loss.shape))]
+        else:
+            with _recorded_if_nested(self._recorder):
+                seeds = _seeds(loss, grads)
         if loss is not None and self._batches is None:
             self._recording().check_loss(loss.views[0])
         elif loss is not None and (batches := self._open_batches()):
@@ -375,6 +387,13 @@ def _locate_non_finite(recorder: TapeRecorder, seeds: Seeds) -> NoReturn:
         "a gradient is infinite though each thread's share is finite: their sum overflowed",
         hint="Scale the loss down, or use f64.",
     )
+
+
+@functools.cache
+def _one(scalar: ScalarType, shape: tuple[int, ...]) -> View:
+    """The seed of a loss on the CPU. Making one would take a tenth of a short tape's time."""
+    untracked.fill(view := untracked.dense(CPU, scalar, shape, len(shape)), np.ones(()))
+    return view
 
 
 def _seeds(loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:

@@ -20,11 +20,18 @@ from typing import NoReturn
 from kerngrad.arrays.array import Array
 from kerngrad.autograd.batching.captured import Footprint, Uses, reduction
 from kerngrad.autograd.batching.draws import SliceDraws
+from kerngrad.autograd.duals import lose_dual
 from kerngrad.language.errors import Error, calling_frame
 from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.commands import Alloc, Command, Copy
 from kerngrad.runtime.memory import MAX_EXTENT, Buffer, View
+from kerngrad.runtime.monitor import Cause
 from kerngrad.runtime.recorders import thread
+
+_DUAL_OF_A_BATCH = Cause(
+    "this array got its dual from a FwdMode under vmap, which had one for each slice",
+    "Return the dual from the function.",
+)
 
 
 class Abandoned(BaseException):
@@ -196,6 +203,9 @@ class Batch:
                 reduction(flat(buffer), self.states.pop(partial).all_slices(flat(partial)))
             )
         self._keep_slice(self.size - 1, has_ended=True)
+        for buffer in list(self.states):
+            if (holder := self.holder(buffer)) is not buffer and holder.dual is not None:
+                lose_dual(buffer, _DUAL_OF_A_BATCH)
 
     def commit(self, may_add_batches: bool) -> None:
         """Have the parent's run, and its later rules, see what this one has written."""

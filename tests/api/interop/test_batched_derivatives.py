@@ -211,6 +211,19 @@ def test_a_suspended_result_has_its_derivative(reads):
     check(product, X * W, W, X, runs=3 if reads else 1)
 
 
+def test_the_dual_of_a_captured_array_is_refused_after_the_batch():
+    scratch = kg.zeros(4, kg.f64)
+
+    def f(x, w):
+        with kg.FwdMode(param=x, seed=w):
+            multiply[4](x, x, scratch)
+        return scratch.dual
+
+    close(Mapped(f, 3)(X, W), 2 * X * W)
+    with pytest.raises(kg.GradientError, match="one for each slice"):
+        _ = scratch.dual
+
+
 # Custom ops
 
 
