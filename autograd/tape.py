@@ -228,12 +228,8 @@ class Tape:
                 )
 
     def _seeds(self, loss: Array | None, grads: Mapping[Array, Any] | None) -> Seeds:
-        thread = recorders.thread
-        if (
-            loss is not None
-            and not (grads or thread.block or thread.base)
-            and loss.views[0].buffer.device is CPU
-        ):
+        is_plain = not (grads or recorders.thread.block or recorders.thread.base)
+        if loss is not None and is_plain and loss.views[0].buffer.device is CPU:
             seeds = [(loss.views[0], _one(loss.views[0].buffer.scalar, loss.shape))]
         else:
             with _recorded_if_nested(self._recorder):
