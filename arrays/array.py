@@ -245,7 +245,7 @@ class Array(Operators, Generic[Element]):
     def _components(self) -> Array:
         """The view of an array of vectors or matrices as scalars."""
         (view,) = self.views
-        scalars = View(view.buffer, view.offset, view.shape, view.strides, len(view.shape))
+        scalars = view.unfolded()
         return Array(view.buffer.scalar, (scalars,), self)
 
     # Writing

@@ -23,6 +23,7 @@ from kerngrad.autograd.op_methods import (
     evaluate,
     fingerprint,
     float_arrays,
+    floats_in,
     frame_of,
     has_rule,
     read_only_copies,
@@ -51,8 +52,8 @@ class CustomOp(Op):
     @classmethod
     def apply(cls, *inputs: Any) -> Any:
         """Run `eval`, and let the open `Tape` or `FwdMode` use the rules."""
-        chain, arrays = list(recorders.block_recorders()), float_arrays(inputs)
-        tracked.check_use(sources := [view for array in arrays for view in float_views(array)])
+        chain, sources = list(recorders.block_recorders()), floats_in(inputs)
+        tracked.check_use(sources)
         used = {view.buffer for each in chain for view in sources if each.use(view.buffer)}
         live = [view for view in sources if view.buffer in used and not recorders.is_constant(view.buffer)]
         op, levels = cls(), [each for each in chain if each.differentiates]
@@ -83,9 +84,7 @@ class CustomOp(Op):
             if isinstance(each, OpRecorder):
                 each.note_opaque_results([v.buffer for array in arrays_in(result) for v in array.views])
         if len(blocks.open) > bool(chain):
-            tracked.note_results(
-                sources, [v.buffer for each in float_arrays(result) for v in float_views(each)]
-            )
+            tracked.note_results(sources, [view.buffer for view in floats_in(result)])
         return result
 
 

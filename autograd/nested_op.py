@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from kerngrad.arrays.array import Array
-from kerngrad.arrays.pytree import arrays_in, float_views
+from kerngrad.arrays.pytree import arrays_in
 from kerngrad.autograd import buffers, linearity
 from kerngrad.autograd.higher_order import Transpose
 from kerngrad.autograd.op_methods import (
@@ -20,6 +20,7 @@ from kerngrad.autograd.op_methods import (
     class_of,
     evaluate,
     float_arrays,
+    floats_in,
     frame_of,
     has_rule,
     read_only_copies,
@@ -86,7 +87,7 @@ class NestedApplication(Primitive):
         host_floats = functools.partial(HostFloats, self._op, copies)
         with recorder.evaluating(given, [view.buffer for view in varied], host_floats):
             kept, result = evaluate(self._op, copies, varied, monitor)
-        own, outputs = ([v for each in float_arrays(x) for v in float_views(each)] for x in (kept, result))
+        own, outputs = floats_in(kept), floats_in(result)
         self._values = [buffers.clone(view.buffer) for view in outputs]
         for view, output, value in zip(own, outputs, self._values, strict=True):
             recorder.note_output(view, output.on(value))

@@ -91,6 +91,11 @@ def float_arrays(value: Any) -> list[Array]:
     return [array for array in found if float_views(array)]
 
 
+def floats_in(value: Any) -> list[View]:
+    """The views of floats in the `float_arrays`, in order."""
+    return [view for array in float_arrays(value) for view in float_views(array)]
+
+
 _copies: weakref.WeakValueDictionary[int, Array | NDArray[Any]] = weakref.WeakValueDictionary()
 """The latest copy of each array, by the array's id. All nodes that find the array unchanged share it."""
 

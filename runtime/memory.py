@@ -202,6 +202,10 @@ class View:
             buffer.views.append(view)
         return view
 
+    def unfolded(self) -> View:
+        """This view with scalars for elements: the axes of a vector or a matrix become its last ones."""
+        return View(self.buffer, self.offset, self.shape, self.strides, len(self.shape))
+
     @property
     def nbytes(self) -> int:
         """The bytes of the view's elements, without the gaps between them."""

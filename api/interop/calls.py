@@ -200,8 +200,7 @@ def _as_scalars(array: Array) -> Array:
     (view,) = array.views
     if view.rank == len(view.shape):
         return array
-    unfolded = View(view.buffer, view.offset, view.shape, view.strides, len(view.shape))
-    return Array(view.buffer.scalar, (unfolded,), array)
+    return Array(view.buffer.scalar, (view.unfolded(),), array)
 
 
 def _with_element_type(array: Array, element: TensorType, name: str) -> Array:

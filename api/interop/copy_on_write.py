@@ -53,7 +53,7 @@ def export_results(views: Sequence[View]) -> list[Array]:
     arrays, taken = [], set[Buffer]()
     for view in views:
         buffer = view.buffer
-        array = Array(buffer.scalar, (View(buffer, view.offset, view.shape, view.strides, len(view.shape)),))
+        array = Array(buffer.scalar, (view.unfolded(),))
         is_ours = buffer.is_dropped() and not buffer.foreign and buffer not in taken
         is_plain = view.is_whole() and min(view.strides, default=1) > 0
         with recorders.paused():

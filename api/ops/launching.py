@@ -15,8 +15,7 @@ import numpy as np
 from kerngrad.arrays.array import Array
 from kerngrad.arrays.indexing import Shape
 from kerngrad.jit import launcher
-from kerngrad.jit.dispatch import DispatchTree, Specialization
-from kerngrad.jit.domains import domain_of
+from kerngrad.jit.dispatch import DispatchTree, Specialization, submit
 from kerngrad.jit.expressions import dispatch_tree
 from kerngrad.jit.kernel import MAX_RANK
 from kerngrad.language.captures import argument_key
@@ -194,14 +193,12 @@ class Listing:
                 plan.prepare(values)
             found = plan.specialization or plan.find(values)
             views, scalars = found.arguments(values)
-            if found.has_domains and (domain := domain_of(plan.dim, views)) is not None:
-                with self._site():
-                    domain._launch(found.program, plan.dim, views, scalars, None)
-            elif views[0].buffer.device is CPU and thread.block is None and thread.base is None:
+            is_on_cpu = not found.has_domains and views[0].buffer.device is CPU
+            if is_on_cpu and thread.block is None and thread.base is None:
                 launcher.launch(found.program, plan.dim, views, scalars, None)
             else:  # An error may come later: from the adjoint, a replay or a GPU.
                 with self._site():
-                    launcher.launch(found.program, plan.dim, views, scalars, None)
+                    submit(found.program, found.has_domains, None, plan.dim, views, scalars)
         except CompileError as error:
             raise explained(error) from None
         except Error as error:

@@ -139,11 +139,11 @@ def _sorted(points: Array, cells_per_unit: float) -> Table:
     with recorders.unstacked_to(None):  # This check is no part of a graph, and covers all slices of a vmap.
         is_bad = untracked.peek(recorders.all_slices(first_bad.views[0])).min() < count
     if is_bad:
-        recorders.unbatch()
-    with graph.unrecorded():
-        if is_bad and (bad := first_bad.item()) < count:
-            point = points[bad].numpy().tolist()
-            raise ValueError(f"a HashGrid needs finite points, but point {bad} is {point}")
+        recorders.unbatch()  # The slice that has the point will raise.
+        with graph.unrecorded():
+            if (bad := first_bad.item()) < count:
+                point = points[bad].numpy().tolist()
+                raise ValueError(f"a HashGrid needs finite points, but point {bad} is {point}")
     if recorders.is_repeated():
         with CallSite():
             _check_finite[1](first_bad, count)

@@ -15,7 +15,7 @@ from typing import Any
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.indexing import select
-from kerngrad.arrays.pytree import float_views, mapped
+from kerngrad.arrays.pytree import mapped
 from kerngrad.autograd import buffers
 from kerngrad.autograd.batching.batch import Batch, flat
 from kerngrad.autograd.batching.inner_blocks import OpenBatches
@@ -28,6 +28,7 @@ from kerngrad.autograd.op_methods import (
     class_of,
     evaluate,
     float_arrays,
+    floats_in,
     frame_of,
 )
 from kerngrad.autograd.opaque.monitor import OpaqueCallMonitor
@@ -51,7 +52,7 @@ class BatchedOp(WrappedOp):
         batch.expect_rules()
         self._inputs = mapped(lambda x: Array(x.dtype, tuple([v.on(v.buffer) for v in x.views])), inputs)
         """They give the shapes of derivatives. Each has views of its own, even if it was given twice."""
-        views = _floats(inputs)
+        views = floats_in(inputs)
         self._live = [n for n, view in enumerate(views) if view in live]
         # What is uniform stays so, since other launches may read it.
         given = [buffers.dense_copy(v) if batch.all_slices(v) is v else v for v in views if v in live]
@@ -76,7 +77,7 @@ class BatchedOp(WrappedOp):
                 value = Array(value.dtype, tuple(map(batch.lower, value.views)), value)
             self._shared[name] = vars(self)[f"op.{name}"] = value
         self.result = result
-        return tuple([_scalars(batch.lower(view)) for view in _floats(result)])
+        return tuple([_scalars(batch.lower(view)) for view in floats_in(result)])
 
     # Inside nested blocks, whose trace of `eval` must be that of the batch
 
@@ -87,7 +88,7 @@ class BatchedOp(WrappedOp):
     def eval(self, *arguments: Array) -> tuple[Array, ...]:
         assert self._evaluation is not None
         (batches, copies, monitor), self._evaluation = self._evaluation, None
-        varied = [_floats(copies)[n] for n in self._live]
+        varied = [floats_in(copies)[n] for n in self._live]
         with batches.resumed():
             for view, argument in zip(varied, arguments, strict=True):
                 self._batch.move(self._batch.lower(view), argument.views[0])
@@ -97,7 +98,7 @@ class BatchedOp(WrappedOp):
 
     def result_with(self, outputs: Sequence[Array]) -> Any:
         """The result of one slice, with the derivatives of the arrays that applying this op has given."""
-        for view, output in zip(_floats(self.result), outputs, strict=True):
+        for view, output in zip(floats_in(self.result), outputs, strict=True):
             self._batch.move(self._batch.lower(view), output.views[0])
         return self.result
 
@@ -135,7 +136,7 @@ class BatchedOp(WrappedOp):
 
     def _targets(self, rule: str) -> list[View]:
         """The views of one slice whose derivatives a rule of this op gives."""
-        return [_floats(self._inputs)[n] for n in self._live] if rule == "vjp" else _floats(self.result)
+        return [floats_in(self._inputs)[n] for n in self._live] if rule == "vjp" else floats_in(self.result)
 
     def _zeros(self, rule: str) -> list[Array]:
         views, size = self._targets(rule), self._batch.size
@@ -156,7 +157,7 @@ class BatchedOp(WrappedOp):
                     slices.load(view, source)
         sources, wanted = (self.result, self._inputs) if rule == "vjp" else (self._inputs, self.result)
         arguments = [zeros_like(array) for array in float_arrays(sources)]
-        for n, view in enumerate(_floats(arguments)):
+        for n, view in enumerate(floats_in(arguments)):
             if n in given:
                 slices.load(view, given[n].views[0])
         found = dict(call_rule(op, rule, arguments, wanted))
@@ -260,11 +261,5 @@ class _OneSlice(BaseRecorder):
         return self._batch.state(buffer).one_slice(flat(buffer), self._number)
 
 
-def _floats(structure: Any) -> list[View]:
-    return [view for array in float_arrays(structure) for view in float_views(array)]
-
-
 def _scalars(view: View) -> Array:
-    return Array(
-        view.buffer.scalar, (View(view.buffer, view.offset, view.shape, view.strides, len(view.shape)),)
-    )
+    return Array(view.buffer.scalar, (view.unfolded(),))

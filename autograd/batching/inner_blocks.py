@@ -42,7 +42,7 @@ class OpenBatches:
         return view
 
     def lower_array(self, array: Array) -> Array:
-        return Array(array.dtype, tuple(map(self.lower, array.views)), array) if self else array
+        return Array(array.dtype, tuple(map(self.lower, array.views)), array)
 
     @contextlib.contextmanager
     def beneath(self) -> Iterator[None]:
