@@ -12,6 +12,10 @@ import os
 
 import torch
 
+# PyTorch would import this after `init_process_group`, and its default arguments would then keep the group
+# alive. Gloo's threads would outlive `destroy_process_group`, and could abort the process as Python exits.
+import torch.distributed.nn
+
 import kerngrad as kg
 
 STEPS, DT = 60, 0.025
