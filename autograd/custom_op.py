@@ -90,7 +90,7 @@ class CustomOp(Op):
 
 def _announce(op: Op, inputs: Any, live: list[View], result: Any) -> None:
     """Tell the open block of an evaluated op. Under `vmap` it is told of an op on the whole batch."""
-    if recorders.thread.batch is None or not (batches := open_batches().innermost()):
+    if not (batches := open_batches().innermost()):
         return recorders.submit(_Application(op, inputs, live, result))
     batched = BatchedOp(op, batches.batches[0], inputs, live)
     outputs = batched.evaluated(result)

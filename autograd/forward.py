@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from kerngrad.arrays.array import Array
 from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import describe, float_views
 from kerngrad.autograd import buffers
-from kerngrad.autograd.batching.inner_blocks import OpenBatches, open_batches
+from kerngrad.autograd.batching.inner_blocks import NO_BATCHES, open_batches
 from kerngrad.autograd.duals import InnerDuals, PublishDuals, WithdrawDuals
 from kerngrad.autograd.tangent_recorder import TangentRecorder
 from kerngrad.language.errors import GradientError
@@ -60,21 +59,16 @@ class FwdMode:
         self._seeds = seeds_for(self._parameters, seed if several or seed is None else [seed], "seed")
         self._clear_gradients = clear_gradients
         self._recorder: TangentRecorder | None = None
-        self._batches: OpenBatches | None = None
+        self._batches = NO_BATCHES
         self._entered = False
 
     def __enter__(self) -> FwdMode:
         if self._entered:
             raise GradientError("this FwdMode has been entered before", hint="Make a new kg.FwdMode(...).")
         self._entered, self._batches = True, open_batches()
-        if not self._batches:
-            self._enter(self._parameters, self._seeds)
-        else:
-            parameters, seeds = (
-                [*map(self._batches.lower_array, x)] for x in (self._parameters, self._seeds)
-            )
-            with self._batches.entering():
-                self._enter(parameters, seeds)
+        parameters, seeds = ([*map(self._batches.lower_array, x)] for x in (self._parameters, self._seeds))
+        with self._batches.entering():
+            self._enter(parameters, seeds)
         return self
 
     def _enter(self, parameters: Sequence[Array], seeds: Sequence[Array]) -> None:
@@ -101,8 +95,8 @@ class FwdMode:
         self._recorder, self._parameters, self._seeds = recorder, [], []
 
     def __exit__(self, *_: object) -> None:
-        batches, self._batches = self._batches, None
-        with batches.leaving() if batches else contextlib.nullcontext():
+        batches, self._batches = self._batches, NO_BATCHES
+        with batches.leaving():
             self._leave()
 
     def _leave(self) -> None:

@@ -18,7 +18,7 @@ from kerngrad.arrays.creation import zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import BackwardPass, accumulate_grads
-from kerngrad.autograd.batching.inner_blocks import OpenBatches, open_batches
+from kerngrad.autograd.batching.inner_blocks import NO_BATCHES, OpenBatches, open_batches
 from kerngrad.autograd.inner_gradients import accumulate_in_block, lose_gradients, unaware_blocks
 from kerngrad.autograd.nested_tape import NestedTapeRecorder, tape_recorder
 from kerngrad.autograd.nodes import is_finite
@@ -64,11 +64,11 @@ class Tape:
         self._checkpoint = checkpoint
         self._clear_gradients = clear_gradients
         self._recorder: TapeRecorder | None = None
-        self._open: list[tuple[TapeRecorder, OpenBatches | None]] = []
+        self._open: list[tuple[TapeRecorder, OpenBatches]] = []
         """The recorder while the block lasts, which a `backward` inside it does not cut short."""
         self._watched: list[View] = []
         """The views whose gradients `zero` clears once the recorder is gone."""
-        self._batches: OpenBatches | None = None
+        self._batches = NO_BATCHES
         """Those of the `vmap` in which it was entered. Its recorder lies beneath them."""
 
     def __enter__(self) -> Tape:
@@ -76,8 +76,8 @@ class Tape:
             raise GradientError("this tape already holds a recording", hint="Make a new kg.Tape().")
         if self._loss is not None:
             self._loss.fill(0)
-        batches = self._batches = (recorders.thread.batch and open_batches()) or None
-        with batches.entering() if batches else _NOTHING:
+        batches = self._batches = open_batches()
+        with batches.entering():
             self._recorder, self._watched = (recorder := tape_recorder(self._checkpoint)), []
             self._open.append((recorder, batches))
             recorders.enter(recorder)
@@ -87,7 +87,7 @@ class Tape:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         recorder, batches = self._open.pop()
-        with batches.leaving() if batches else _NOTHING:
+        with batches.leaving():
             recorders.leave(recorder)
         if self._loss is None and self._recorder:
             self._recorder.await_backward()
@@ -120,8 +120,8 @@ class Tape:
             if not view.buffer.requires_grad:
                 tracked.gradient(view.buffer)
         batches = self._open_batches()
-        views = [*map(batches.lower, views)] if batches else views
-        with batches.beneath() if batches else _NOTHING:
+        views = [*map(batches.lower, views)]
+        with batches.beneath():
             for view in views:
                 _watch(recorder, view)
 
@@ -165,33 +165,31 @@ class Tape:
         with _recorded_if_nested(self._recorder):
             results = [zeros_like(source) for source in sources]
         views, targets = ([view for x in each for view in float_views(x)] for each in (sources, results))
-        pairs = list(zip(views, targets, strict=True))
-        if batches:
-            seeds, pairs = _lowered(batches, seeds), _lowered(batches, pairs)
-        with batches.beneath() if batches else _NOTHING:
+        seeds, pairs = _lowered(batches, seeds), _lowered(batches, list(zip(views, targets, strict=True)))
+        with batches.beneath():
             self._store_gradients(seeds, pairs, retain_graph)
         return results
 
     def zero(self) -> None:
         """Clear the gradients of the arrays that this tape differentiates by."""
         batches = self._open_batches(changes_gradients=True)
-        with _lock, batches.beneath() if batches else _NOTHING:
+        with _lock, batches.beneath():
             for view in self._watched_views():
                 tracked.zero_gradient(view)
 
     def summary(self) -> str:
         """A table of the launches, with what the tape has saved for each and why. Ask before `backward`."""
         recorder, batches = self._recording(), self._open_batches()
-        with batches.beneath() if batches else _NOTHING:
+        with batches.beneath():
             return summary(
                 recorder.as_plain_tape([])[0] if isinstance(recorder, NestedTapeRecorder) else recorder
             )
 
-    def _open_batches(self, changes_gradients: bool = False) -> OpenBatches | None:
+    def _open_batches(self, changes_gradients: bool = False) -> OpenBatches:
         """The batches to go beneath. If they are not the tape's own, the slices run one by one."""
-        if self._batches is None:
+        if not self._batches:
             recorders.unbatch()
-            return None
+            return NO_BATCHES
         batches, innermost = open_batches(), self._batches.batches[0]
         if batches.batches != self._batches.batches:
             innermost.abandon()
@@ -234,7 +232,7 @@ class Tape:
         else:
             with _recorded_if_nested(self._recorder):
                 seeds = _seeds(loss, grads)
-        if loss is not None and self._batches is None:
+        if loss is not None and not self._batches:
             self._recording().check_loss(loss.views[0])
         elif loss is not None and (batches := self._open_batches()):
             lowered = batches.lower(loss.views[0])
@@ -255,8 +253,7 @@ class Tape:
         """Run one backward pass, and add its gradients to the user's, or `replace` those."""
         arrays = arrays_in(list(grads.values())) if grads else ()
         given = [recorders.all_slices(view).buffer for array in arrays for view in float_views(array)]
-        if (batches := self._open_batches(changes_gradients=True)) is None:
-            return self._accumulate(seeds, retain, replace, check_nan, given)
+        batches = self._open_batches(changes_gradients=True)
         seeds = _lowered(batches, seeds)
         with batches.beneath():
             self._accumulate(seeds, retain, replace, check_nan, given)

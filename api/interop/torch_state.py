@@ -83,8 +83,10 @@ class UsedState:
     def unchanged(self, fn: Any, arguments: Any) -> Iterator[None]:
         """A context for a run of the function, which raises at its end if any of the places has changed."""
         frame = self._compiled_frame() if self.places or self.written else None
-        for place in self.written if frame else ():
-            assert frame is not None
+        if frame is None:
+            yield
+            return
+        for place in self.written:
             identity = id(place.holder(frame))
             if identity in self.reached and identity in CapturedValues(fn, arguments).holders():
                 raise Error(
@@ -92,7 +94,7 @@ class UsedState:
                     [self.frame],
                     "Pass that as an argument, or change it outside the compiled code.",
                 )
-        found = [(place, place.holder(frame)) for place in self.places] if frame else []
+        found = [(place, place.holder(frame)) for place in self.places]
         before = [place.read(holder) for place, holder in found]
         yield
         for (place, holder), old in zip(found, before, strict=True):

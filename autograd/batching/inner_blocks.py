@@ -9,7 +9,9 @@ the batches, and records ordinary commands on all slices. Its methods work there
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from kerngrad.arrays.array import Array
 from kerngrad.autograd.batching.batch import Batch, Stack
@@ -18,9 +20,19 @@ from kerngrad.runtime import deferred, recorders
 from kerngrad.runtime.memory import View
 from kerngrad.runtime.recorders import thread
 
+_NOTHING = contextlib.nullcontext()
+
+
+def _context_if_batched(
+    method: Callable[[OpenBatches], Iterator[None]],
+) -> Callable[[OpenBatches], AbstractContextManager[None]]:
+    """`contextlib.contextmanager` for a method of `OpenBatches`, which is skipped if there are no batches."""
+    context = contextlib.contextmanager(method)
+    return functools.wraps(method)(lambda self: context(self) if self.batches else _NOTHING)
+
 
 class OpenBatches:
-    """The batches that a thread is running, innermost first."""
+    """The batches that a thread is running, innermost first. If there are none, its methods do nothing."""
 
     def __init__(self, open_recorders: list[BatchRecorder]) -> None:
         self._recorders = open_recorders
@@ -42,9 +54,9 @@ class OpenBatches:
         return view
 
     def lower_array(self, array: Array) -> Array:
-        return Array(array.dtype, tuple(map(self.lower, array.views)), array)
+        return Array(array.dtype, tuple(map(self.lower, array.views)), array) if self else array
 
-    @contextlib.contextmanager
+    @_context_if_batched
     def beneath(self) -> Iterator[None]:
         """Run the body of a `with` statement under the recorders that lie beneath the batches.
 
@@ -78,7 +90,7 @@ class OpenBatches:
             batch.can_unbatch = False
         return [each.resume() for each in reversed(self._recorders)][::-1]
 
-    @contextlib.contextmanager
+    @_context_if_batched
     def entering(self) -> Iterator[None]:
         """A context in which to enter a block beneath the batches. They then go on above that block."""
         self._outside = Stack()
@@ -87,7 +99,7 @@ class OpenBatches:
             self._resumed, inside = self._resume(), Stack()
         inside.install()
 
-    @contextlib.contextmanager
+    @_context_if_batched
     def leaving(self) -> Iterator[None]:
         """A context in which to leave the block that was entered by `entering`."""
         assert self._outside is not None
@@ -105,8 +117,13 @@ class OpenBatches:
             self.batches[0].abandon()
 
 
+NO_BATCHES = OpenBatches([])
+
+
 def open_batches() -> OpenBatches:
     """The thread's batches. If one of them cannot take a block, all unbatch, and there are none."""
+    if thread.batch is None:
+        return NO_BATCHES
     found, before = list[BatchRecorder](), Stack()
     try:
         while isinstance(recorder := thread.batch, BatchRecorder) and recorder.is_on_top():
@@ -115,6 +132,7 @@ def open_batches() -> OpenBatches:
         are_all_batched = thread.batch is None
     finally:
         before.install()
-    if not are_all_batched:
-        recorders.unbatch()
-    return OpenBatches(found if are_all_batched else [])
+    if are_all_batched:
+        return OpenBatches(found)
+    recorders.unbatch()
+    return NO_BATCHES
