@@ -62,14 +62,15 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
         tight = looped <= _TRIP_OPS_PER_LANE * register * trips and is_single
         return register * (4 if tight else 2)
     is_heavy = arithmetic > _OPS_PER_ACCESS * accesses
-    # Polynomials wait on their own results. Only on AVX2 has it been measured that four registers pay.
+    # Polynomials wait on their own results. Four registers pay on AVX2 and AVX-512; Neon is unmeasured.
+    may_take_four = broad and register >= 8 and not trips and is_single
     waits = arithmetic + _DIVIDER_OPS * divisions > _OPS_PER_ACCESS * accesses
-    if broad and register == 8 and waits and not trips and work <= _FORMULA and is_single:
+    if may_take_four and waits and work <= _FORMULA:
         return register * 4
     # In a stencil's adjoint, each addition loads part of what the last has stored, and so waits for that.
     in_place = [op for op, _ in counted if type(op) is machine.AddToOp and op.inputs[1].type is f32]
     is_stencil = sum(op.address in varies for op in in_place) > 1 and len(counted) <= _SHORT
-    if broad and register == 8 and is_stencil and not trips and is_single:
+    if may_take_four and is_stencil:
         return register * 4
     short = (register < _WIDE or long_rows) and not trips and len(counted) <= _SHORT
     return register * 2 if short or is_heavy else register

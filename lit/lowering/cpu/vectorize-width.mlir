@@ -19,10 +19,11 @@ kernel.func @streams(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel
   kernel.yield
 }
 
-// A formula of many ops for each access takes four registers on AVX2, if the launch is broad.
+// A formula of many ops for each access takes four registers, if the launch is broad.
 // CHECK-LABEL: @formula
 // CHECK-SAME:  lanes = 16
 // AVX2:        @formula{{.*}} lanes = 32
+// BROAD:       @formula{{.*}} lanes = 64
 kernel.func @formula(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
   %i = kernel.thread_id {axis = 0} : i32
   %at = kernel.address %x[%i] : i64
@@ -44,6 +45,7 @@ kernel.func @formula(%x: !kernel.array<f32[?], [4]>) attributes {stage = #kernel
 // CHECK-LABEL: @stencil
 // CHECK-SAME:  lanes = 16
 // AVX2:        @stencil{{.*}} lanes = 32
+// BROAD:       @stencil{{.*}} lanes = 64
 kernel.func @stencil(%x: !kernel.array<f32[?], [4]>, %v: f32) attributes {stage = #kernel.stage<addressed>} {
   %one = kernel.constant 1 : i32
   %i = kernel.thread_id {axis = 0} : i32
