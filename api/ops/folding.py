@@ -14,7 +14,7 @@ from typing import Any
 from kerngrad.arrays.array import Array, allocate
 from kerngrad.arrays.pending import PendingArray
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.language.types import bool_, f32, f64, host
+from kerngrad.language.types import SCALARS, bool_, f32, f64, host
 from kerngrad.ops import fusion
 from kerngrad.ops.fusion import constant
 from kerngrad.ops.inference import typing_of
@@ -39,7 +39,7 @@ _OPERATORS: dict[str, Callable[[float, float], Any]] = {
 }
 
 
-def _known(operand: Any) -> tuple[float, object] | None:
+def _known(operand: Any) -> tuple[float, Any] | None:
     """The value and the type of a Python float, or of a 0-d array of floats that takes no launch to read."""
     if type(operand) is float:
         return operand, None
@@ -53,8 +53,8 @@ def _known(operand: Any) -> tuple[float, object] | None:
     return None
 
 
-def _fold(symbol: str, left: Any, right: Any) -> tuple[Any, Any] | None:
-    """The value and the type of `left symbol right`, if the operands are known and of one type."""
+def binary(symbol: str, left: Any, right: Any) -> Array | None:
+    """`left symbol right` as a pending array whose value is known, if the operands are, and of one type."""
     if not (first := _known(left)) or not (second := _known(right)):
         return None
     if not (function := _OPERATORS.get(symbol)) or not scalars.is_unobserved():
@@ -69,16 +69,8 @@ def _fold(symbol: str, left: Any, right: Any) -> tuple[Any, Any] | None:
     if symbol == "/" and not y:
         return None
     if type(value := function(x, y)) is bool:
-        return value, bool_
-    return _single(value).value if dtype is f32 else value, dtype
-
-
-def binary(symbol: str, left: Any, right: Any) -> Array | None:
-    """The result of an operator, as a pending array whose value is known. None if it cannot be folded."""
-    if type(left) is PendingArray and left._deferred.value is None:  # the usual case, in a chain
-        return None
-    folded = _fold(symbol, left, right)
-    return None if folded is None else constant(*folded)
+        return constant(value, bool_)
+    return constant(_single(value).value if dtype is f32 else value, dtype)
 
 
 class _Evaluator(recorders.BaseRecorder):
@@ -116,9 +108,9 @@ class _Evaluator(recorders.BaseRecorder):
 
 @functools.lru_cache(maxsize=1024)
 def _evaluator(untyped: Operation, is_wide: bool, *kinds: Any) -> _Evaluator | None:
-    """The evaluator of an operation on built-ins, 0-d arrays of some types, and floats, shown as None."""
+    """The evaluator of an operation on built-ins, 0-d arrays (by their type's name) and floats (as None)."""
     operands = [
-        n + 0.5 if kind is None else kind if isinstance(kind, BUILT_IN) else allocate((), kind, CPU, True)
+        n + 0.5 if kind is None else allocate((), SCALARS[kind], CPU, True) if type(kind) is str else kind
         for n, kind in enumerate(kinds)
     ]
     typing = typing_of(untyped, operands)
@@ -134,11 +126,14 @@ def call(untyped: Operation, operands: Sequence[Any]) -> Array | None:
     elements: list[float] = []
     floats: list[float] = []
     for operand in operands:
-        if (known := _known(operand)) is not None:
-            kinds.append(known[1])
-            (floats if known[1] is None else elements).append(known[0])
+        if type(operand) is float:
+            kinds.append(None)
+            floats.append(operand)
         elif isinstance(operand, BUILT_IN):
             kinds.append(operand)
+        elif known := _known(operand):
+            kinds.append(known[1].name)
+            elements.append(known[0])
         else:
             return None
     if not elements or not scalars.is_unobserved():
@@ -150,7 +145,7 @@ def call(untyped: Operation, operands: Sequence[Any]) -> Array | None:
 def in_place(symbol: str, target: Array, right: Any) -> bool:
     """Make an augmented assignment if it can be folded, and say whether it could.
 
-    It repeats `_fold` and `store` for a plain target, since their calls would be a third of its cost.
+    It repeats `binary` and `store` for a plain target, since their calls would be a third of its cost.
     """
     buffer, dtype = (view := target.views[0]).buffer, target.dtype
     if (dtype is not f32 and dtype is not f64) or buffer.device is not CPU or not buffer.writable:
@@ -172,10 +167,10 @@ def in_place(symbol: str, target: Array, right: Any) -> bool:
     return True
 
 
-def store(target: Array, value: float, dtype: object) -> bool:
+def store(target: Array, value: float) -> bool:
     """Store a known value in a 0-d array of its type unless that takes a command, and say if it was done."""
     buffer = (view := target.views[0]).buffer
-    if target.dtype is not dtype or buffer.device is not CPU or not buffer.writable or buffer.taint:
+    if buffer.device is not CPU or not buffer.writable or buffer.taint:
         return False
     if buffer.has_readers:
         deferred.before_change(buffer)

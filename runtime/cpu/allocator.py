@@ -20,12 +20,14 @@ SPARE_BYTES = 64 << 20
 """The most memory that the free list keeps."""
 _LARGE = 1 << 16
 _PAGE = 4096
+_SLACK = ALIGNMENT + 2 * PADDING
+"""The bytes that are added to a small block."""
 _SMALL_OBJECT_BYTES, _LARGE_OBJECT_BYTES = 60, 420
 """About the size of what stands behind an owner: a bytearray, or an array object and a memoryview."""
 
 Bytes = NDArray[np.uint8]
 
-_BYTE = np.dtype(np.uint8)
+_BYTE, _ndarray = np.dtype(np.uint8), np.ndarray  # NumPy's `__getattr__` makes its attributes slow.
 _HEADER = object.__basicsize__
 _word_at, _first_byte, _address = ctypes.c_size_t.from_address, ctypes.c_char.from_buffer, ctypes.addressof
 # Arrays that start at the same place in a page compete for the same lines of the cache, and a load from
@@ -134,10 +136,10 @@ def take(nbytes: int, zero: bool) -> tuple[Bytes, int]:
     """
     if nbytes < _LARGE:
         # Unlike a memoryview, a bytearray gives the collector no work, and NumPy's views stop at its array.
-        zeros = bytearray(nbytes + ALIGNMENT + 2 * PADDING)
+        zeros = bytearray(nbytes + _SLACK)
         address = _address(_first_byte(zeros))
         skipped = PADDING + -address % ALIGNMENT
-        return np.ndarray(nbytes + PADDING, _BYTE, zeros, skipped), address + skipped
+        return _ndarray(nbytes + PADDING, _BYTE, zeros, skipped), address + skipped
     size = _large_size(nbytes)
     spare = _free_list.take(size)
     block = _new(size, zero) if spare is None else spare
@@ -159,7 +161,7 @@ def _large_size(nbytes: int) -> int:
 def overhead(nbytes: int) -> int:
     """What the memory from `take` occupies beyond the bytes that were asked for."""
     if nbytes < _LARGE:
-        return _SMALL_OBJECT_BYTES + ALIGNMENT + 2 * PADDING
+        return _SMALL_OBJECT_BYTES + _SLACK
     return _LARGE_OBJECT_BYTES + _large_size(nbytes) - nbytes
 
 
