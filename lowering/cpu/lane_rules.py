@@ -11,6 +11,9 @@ from kerngrad.dialects.types import f32, i1, i32, info, local_type, with_lanes
 from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
 
+_WIDE_MASK = 32
+"""The lanes from which a mask costs more than a branch. Larger kernels, with many sums, have fewer."""
+
 
 def _total(v: Lanes, old: Value) -> Value:
     """The sum of a value over the running lanes. A few f32 terms need no wider type."""
@@ -31,7 +34,14 @@ def _add_to(v: Lanes, op: machine.AddToOp) -> Sequence[Value]:
 
 
 def _sum(v: Lanes, op: machine.SumOp) -> Sequence[Value]:
-    return copy_op(v.b, op, [v.values[op.address], v.masked(v.vector(op.value).value)])
+    """Vectorize a `machine.sum`. A wide group masks its terms only if it is a row's last, and not full."""
+    b, terms = v.b, v.vector(op.value).value
+    if v.width >= _WIDE_MASK and (is_full := v.whole.get(v.mask)) is not None:
+        is_partial = b.op(k.UnlikelyOp, b.op(k.NotOp, is_full))
+        (masked,) = b.if_(is_partial, lambda: [v.masked(terms)], lambda: [terms])
+    else:
+        masked = v.masked(terms)
+    return copy_op(b, op, [v.values[op.address], masked])
 
 
 def scalarize(v: Lanes, op: Op) -> Sequence[Value]:

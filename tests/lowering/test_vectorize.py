@@ -92,6 +92,22 @@ def test_idle_lanes_neither_fail_nor_trap():
     assert out.tolist() == [0, -(2**31), 0, 4, -3]
 
 
+@pytest.mark.parametrize("shape", [(3, 63), (70, 131)])
+def test_a_wide_sum_leaves_out_idle_lanes(shape, rng, monkeypatch):
+    monkeypatch.setenv("KERNGRAD_LANES", "64")
+
+    @kg.kernel
+    def add_up(x, total):
+        total[()] += x[kg.tid()] + 1.0
+
+    rows, columns = shape
+    data = np.full((rows, columns + 64), np.nan, np.float32)
+    data[:, :columns] = rng.randint(0, 100, shape)
+    total = kg.zeros(())
+    add_up[shape](kg.array(data)[:, :columns], total)
+    assert total.item() == np.nansum(data + 1)
+
+
 def test_the_lane_that_failed_is_the_one_reported():
     @kg.kernel
     def shifted(x, out):

@@ -1,6 +1,7 @@
 // RUN: kopt %s -p 'vectorize{lanes=4}' --split-input-file --verify-diagnostics | filecheck %s
 // RUN: not kopt %s -p 'vectorize{lanes=3}' --split-input-file 2>&1 | filecheck %s --check-prefix=ODD
 // RUN: kopt %s -p 'vectorize{lanes=4 long_rows=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=LONG
+// RUN: kopt %s -p 'vectorize{lanes=32}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=WIDE
 
 // ODD: the number of lanes must be a power of two
 
@@ -242,6 +243,20 @@ kernel.func @effects_of_each_thread(%at: i64, %n: i32) attributes {stage = #kern
   %unused = machine.atomic %at, %n {kind = "add"} : i32
   %ticket = machine.atomic %at, %n {kind = "add"} : i32
   kernel.print %ticket {message = "{}"}
+  kernel.yield
+}
+
+// A wide group masks the terms of a sum only if it is not full.
+// WIDE-LABEL: @wide_sum
+// WIDE:       %[[TERMS:.*]] = simd.splat %term
+// WIDE:       %[[PARTIAL:.*]] = kernel.unlikely
+// WIDE-NEXT:  %[[SUMMED:.*]] = kernel.if %[[PARTIAL]]
+// WIDE:         %[[MASKED:.*]] = kernel.select %{{.*}}, %[[TERMS]],
+// WIDE-NEXT:    kernel.yield %[[MASKED]]
+// WIDE:         kernel.yield %[[TERMS]]
+// WIDE:       machine.sum %at, %[[SUMMED]]
+kernel.func @wide_sum(%at: i64, %term: f32) attributes {stage = #kernel.stage<addressed>} {
+  machine.sum %at, %term
   kernel.yield
 }
 
