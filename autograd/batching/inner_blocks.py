@@ -32,7 +32,7 @@ def _context_if_batched(
 
 
 class OpenBatches:
-    """The batches that a thread is running, innermost first. If there are none, its methods do nothing."""
+    """The batches that a thread is running, innermost first. With none, a block is entered as usual."""
 
     def __init__(self, open_recorders: list[BatchRecorder]) -> None:
         self._recorders = open_recorders

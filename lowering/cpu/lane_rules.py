@@ -12,7 +12,7 @@ from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
 
 _WIDE_MASK = 32
-"""The lanes from which a mask costs more than a branch. Larger kernels, with many sums, have fewer."""
+"""The width from which masking the terms of a sum costs more than testing whether the group is full."""
 
 
 def _total(v: Lanes, old: Value) -> Value:
@@ -34,7 +34,7 @@ def _add_to(v: Lanes, op: machine.AddToOp) -> Sequence[Value]:
 
 
 def _sum(v: Lanes, op: machine.SumOp) -> Sequence[Value]:
-    """Vectorize a `machine.sum`. A wide group masks its terms only if it is a row's last, and not full."""
+    """Vectorize a `machine.sum`. Where no lanes have diverged, a wide group masks only if it is not full."""
     b, terms = v.b, v.vector(op.value).value
     if v.width >= _WIDE_MASK and (is_full := v.whole.get(v.mask)) is not None:
         is_partial = b.op(k.UnlikelyOp, b.op(k.NotOp, is_full))

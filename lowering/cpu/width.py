@@ -62,8 +62,9 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
         tight = looped <= _TRIP_OPS_PER_LANE * register * trips and is_single
         return register * (4 if tight else 2)
     is_heavy = arithmetic > _OPS_PER_ACCESS * accesses
-    # Polynomials wait on their own results. Four registers pay on AVX2 and AVX-512; Neon is unmeasured.
+    # Four registers have been measured to pay on AVX2 and AVX-512, but not on narrower ones.
     may_take_four = broad and register >= 8 and not trips and is_single
+    # Polynomials wait on their own results.
     waits = arithmetic + _DIVIDER_OPS * divisions > _OPS_PER_ACCESS * accesses
     if may_take_four and waits and work <= _FORMULA:
         return register * 4
