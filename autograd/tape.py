@@ -232,9 +232,8 @@ class Tape:
         else:
             with _recorded_if_nested(self._recorder):
                 seeds = _seeds(loss, grads)
-        if loss is not None and not self._batches:
-            self._recording().check_loss(loss.views[0])
-        elif loss is not None and (batches := self._open_batches()):
+        if loss is not None:
+            batches = self._open_batches() if self._batches else NO_BATCHES
             lowered = batches.lower(loss.views[0])
             with batches.beneath():
                 self._recording().check_loss(lowered)

@@ -200,12 +200,9 @@ def cast(source: Array, dtype: Any) -> Array | None:
 
 def store(target: Array, source: Array) -> bool:
     """Compute a pending array straight into a target, if that means the same as a copy. Say if it did."""
+    pending = source._deferred
     # To a block, a copy of constants may set a parameter's value, and it clears what monitors have marked.
-    if (
-        blocks.open
-        or (pending := source._deferred).dtype is not target.dtype
-        or pending.shape != target.shape
-    ):
+    if blocks.open or pending.dtype is not target.dtype or pending.shape != target.shape:
         return False
     if pending.value is not None and is_unobserved():
         return folding.store(target, pending.value)
