@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import copysign, prod
 from types import MappingProxyType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from xdsl.dialects.builtin import ArrayAttr, LocationAttr, ModuleOp, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, Region
@@ -16,7 +16,7 @@ from kerngrad.dialects.creation import append, create
 from kerngrad.dialects.folding import fit, fold
 from kerngrad.dialects.kernel import Number, constant_value
 from kerngrad.dialects.locations import UNKNOWN
-from kerngrad.dialects.types import i1, i32, i64, like
+from kerngrad.dialects.types import FUNCTION, i1, i32, i64, like
 
 OpT = TypeVar("OpT", bound=Operation)
 Attributes = Mapping[str, Attribute]
@@ -229,6 +229,21 @@ class Builder:
     def for_(self, count: Value, initial: Sequence[Value], body: LoopBody) -> tuple[Value, ...]:
         """Add a loop that runs all of its trips. `body` returns only the next carried values."""
         return self.loop(count, initial, lambda i, carried: [self.constant(1, i1), *body(i, carried)])
+
+    def function(
+        self,
+        types: Sequence[Attribute],
+        attributes: Attributes,
+        body: Callable[[tuple[Value, ...]], Sequence[Value]],
+    ) -> Value:
+        """Add a `kernel.function` with arguments of these types. `body` returns what it yields."""
+        with self.inside(Block(arg_types=types)) as block:
+            self.yield_(body(block.args))
+        return self.make(k.FunctionOp, (), [FUNCTION], attributes, [Region(block)])[0]
+
+    def call(self, function: Value, arguments: Sequence[Value]) -> tuple[Value, ...]:
+        results = k.yielded(cast(k.FunctionOp, function.owner).block)
+        return self.make(k.CallOp, (function, *arguments), [value.type for value in results])
 
 
 def kernel_module(

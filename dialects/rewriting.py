@@ -169,6 +169,9 @@ class Rebuilder:
             return self.b.if_(operands[0], lambda: self.block(then), lambda: self.block(otherwise))
         if type(op) is k.LoopOp:
             return self.b.loop(operands[0], operands[1:], lambda i, rest: self.block(op.block, [i, *rest]))
+        if type(op) is k.FunctionOp:
+            types = [argument.type for argument in op.block.args]
+            return [self.b.function(types, op.attributes, lambda given: self.block(op.block, given))]
         return copy_op(self.b, op, operands)
 
 

@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import Float32Type, Float64Type, IntegerType, Signedness, VectorType
-from xdsl.ir import Attribute, Data, TypeAttribute
+from xdsl.ir import Attribute, Data, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
@@ -232,3 +232,13 @@ class LocalType(Data[Slots], TypeAttribute):
 def local_type(element: Attribute, size: int) -> Attribute:
     """The interned type of a local of `size` slots."""
     return intern(LocalType(Slots(element, size)))
+
+
+@irdl_attr_definition
+class FunctionType(ParametrizedAttribute, TypeAttribute):
+    """The type of what a `kernel.function` gives. The signature is that of the op's body."""
+
+    name = "kernel.callable"
+
+
+FUNCTION = intern(FunctionType())

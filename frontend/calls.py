@@ -8,7 +8,7 @@ from types import FunctionType, MethodType
 
 import numpy as np
 
-from kerngrad.frontend import gradient, liveness, methods
+from kerngrad.frontend import gradient, liveness, methods, outlining
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.constructors import construct
 from kerngrad.frontend.expressions import evaluate_all, named_type
@@ -71,7 +71,7 @@ def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) 
         arguments = bind(s, callee, args, kwargs)
         if value.rules:
             return s.shared.call_with_rules(s, callee, arguments)
-        return inline(s.shared, callee, arguments)
+        return outlining.call(s, callee, arguments, partial(inline, s.shared, callee))
     if (dtype := named_type(s, callee)) is not None:
         return construct(s, dtype, args, kwargs)
     if isinstance(value, Hashable) and callable(value) and (found := RULES.get(value)):

@@ -57,6 +57,7 @@ _HOMES = {
     "autodiff-forward": "passes.autodiff.forward.AutodiffForward",
     "detach-loads": "passes.autodiff.detach.DetachLoads",
     "simplify": "passes.optimize.simplify.Simplify",
+    "inline": "passes.optimize.inline.Inline",
     "unroll": "passes.optimize.unroll.Unroll",
     "form-fma": "passes.optimize.fma.FormFma",
     "elide-bounds-checks": "passes.optimize.bounds.ElideBoundsChecks",
@@ -82,7 +83,7 @@ _HOMES = {
 
 PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
-    "prepare": "expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
+    "prepare": "inline,expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
     "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
     "plan": "legalize-rules,differentiate-factors,resolve-write-conflicts,plan-residuals",

@@ -3,7 +3,8 @@
 Passes write `from kerngrad.dialects import kernel as k`, and then `k.AddOp`.
 
     arithmetic, functions      constants, element-wise ops and mathematical functions
-    control                    functions, `if`, the loop, thread indices, random numbers, checks and prints
+    control                    kernels, `if`, the loop, thread indices, random numbers, checks and prints
+    calls                      functions within a kernel, and their calls
     memory                     accesses to arrays, atomics, fences, and a thread's locals
     attributes                 a function's stage, the role of an extra array, and the plan of a `+=`
     custom, gradient           calls that have derivative rules of their own, and `kg.grad`
@@ -19,6 +20,7 @@ from kerngrad.dialects.kernel.arithmetic import *  # noqa: F403
 from kerngrad.dialects.kernel.arithmetic import NumberAttr
 from kerngrad.dialects.kernel.attributes import *  # noqa: F403
 from kerngrad.dialects.kernel.attributes import ExtraAttr, PlanAttr, StageAttr
+from kerngrad.dialects.kernel.calls import *  # noqa: F403
 from kerngrad.dialects.kernel.control import *  # noqa: F403
 from kerngrad.dialects.kernel.custom import *  # noqa: F403
 from kerngrad.dialects.kernel.decompositions import *  # noqa: F403
@@ -26,8 +28,10 @@ from kerngrad.dialects.kernel.functions import *  # noqa: F403
 from kerngrad.dialects.kernel.gradient import *  # noqa: F403
 from kerngrad.dialects.kernel.memory import *  # noqa: F403
 from kerngrad.dialects.kernel.singular import *  # noqa: F403
-from kerngrad.dialects.types import ArrayType, LocalType
+from kerngrad.dialects.types import ArrayType, FunctionType, LocalType
 
 Kernel = Dialect(
-    "kernel", defined_ops("kernel"), [ArrayType, LocalType, NumberAttr, StageAttr, PlanAttr, ExtraAttr]
+    "kernel",
+    defined_ops("kernel"),
+    [ArrayType, LocalType, FunctionType, NumberAttr, StageAttr, PlanAttr, ExtraAttr],
 )

@@ -1,0 +1,96 @@
+"""Functions within a kernel, and their calls.
+
+    %square = kernel.function {name = "square"} (%t: f32) {
+      %s = kernel.mul %t, %t : f32
+      kernel.yield %s
+    }
+    %y = kernel.call %square, %x : f32
+
+A function is a closure that stands in the kernel's top-level block. Its body may use the values before it, such
+as the kernel's arrays and earlier functions, so no function is recursive. Where it stands, it runs nothing.
+"""
+
+from typing import ClassVar, Self, cast
+
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Block
+from xdsl.irdl import (
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    region_def,
+    result_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from kerngrad.dialects.base import Op, Value, producer, require, require_kind, require_types
+from kerngrad.dialects.interfaces import ANY_STAGE, CONTROL_FLOW, Effects, Stages
+from kerngrad.dialects.kernel.control import FuncOp, YieldOp, yielded
+from kerngrad.dialects.types import FUNCTION, FunctionType
+
+
+@irdl_op_definition
+class FunctionOp(Op):
+    """A function of numbers that gives numbers. Only a `kernel.call` may use its result."""
+
+    name = "kernel.function"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = ANY_STAGE
+    label = attr_def(StringAttr, attr_name="name")
+    """What the user calls the function. Several may have the same name."""
+    result = result_def(FunctionType)
+    body = region_def("single_block")
+
+    @property
+    def block(self) -> Block:
+        return self.regions[0].block
+
+    def verify_(self) -> None:
+        require(type(self.parent_op()) is FuncOp, "it must stand in the top-level block of a kernel")
+        require(type(self.block.last_op) is YieldOp, "the body must end with kernel.yield")
+        for value in (*self.block.args, *yielded(self.block)):
+            require_kind(value, "fiub", "each argument and result")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" ")
+        with printer.in_parens():
+            printer.print_list(self.block.args, printer.print_block_argument)
+        printer.print_string(" ")
+        printer.print_region(self.body, print_entry_block_args=False)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        attributes = parser.parse_optional_attr_dict()
+        arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_argument)
+        body = parser.parse_region(arguments)
+        return cls.create(result_types=[FUNCTION], attributes=attributes, regions=[body])
+
+
+@irdl_op_definition
+class CallOp(Op):
+    """Run a `kernel.function` on some arguments, and give what it yields."""
+
+    name = "kernel.call"
+    EFFECTS: ClassVar[Effects] = CONTROL_FLOW
+    STAGES: ClassVar[Stages] = ANY_STAGE
+    function = operand_def(FunctionType)
+    passed = var_operand_def()
+    returned = var_result_def()
+
+    @property
+    def callee(self) -> FunctionOp:
+        return cast(FunctionOp, producer(self.inputs[0]))
+
+    @property
+    def arguments(self) -> tuple[Value, ...]:
+        return self.inputs[1:]
+
+    def verify_(self) -> None:
+        require(type(self.callee) is FunctionOp, "the first operand must come from a kernel.function")
+        block = self.callee.block
+        require_types(self.arguments, [argument.type for argument in block.args], "the arguments")
+        require_types(self.outputs, [value.type for value in yielded(block)], "the results")
