@@ -5,7 +5,8 @@ scalar ops for the rest: every call is inlined, and vectors, matrices and struct
 It builds SSA form directly, with the results of `if` and loop ops in place of phi nodes.
 
     compile, whole_arrays                 the entry points: for a kernel, and for an array expression
-    terms, promotion, operators, arrays   what expressions evaluate to, and the ops on those
+    terms, promotion, operators, arrays,
+    slices                                what expressions evaluate to, and the ops on those
     scope, branches, treedefs             the variables of one inlined call, and how paths merge
     expressions, places, statements,
     updates, loops, calls, methods,

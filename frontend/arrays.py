@@ -1,6 +1,7 @@
 """Indexing, loading and storing arrays.
 
-`insert-bounds-checks` checks every access later. Only a row that is taken without an access is checked here.
+`insert-bounds-checks` checks every access later. Only a row that is taken without an access is checked here,
+and an index into a slice.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from kerngrad.frontend.terms import (
     describe,
     escaped,
     is_number,
+    is_tuple,
     scalar_type,
 )
 from kerngrad.language import types
@@ -44,8 +46,6 @@ def as_index(b: Emitter, term: Term, extent: Term) -> Scalar:
     term = loaded(b, term)
     if not is_number(term) or scalar_type(term).kind == "f":
         hint = "Cast it with int(...), or divide with //." if is_number(term) else "Give one for each axis."
-        if isinstance(term, slice):
-            raise b.error("a kernel cannot slice an array", "Slice it on the host, and pass the view.")
         raise b.error(f"an index must be an integer, not {describe(term)}", hint)
     dtype = scalar_type(term)
     return cast(b, term, types.i32 if isinstance(dtype, Weak) or dtype.bits < 32 else dtype)
@@ -84,14 +84,39 @@ def _extent(b: Emitter, array: ArrayRef, axis: int) -> Scalar:
 
 def shape_of(b: Emitter, array: ArrayRef) -> ArrayShape:
     taken = len(array.indices)
-    shape = ArrayShape(_extent(b, array, axis) for axis in range(taken, taken + array.rank))
+    counts = [part[2] for part in array.view if is_tuple(part)]
+    shape = ArrayShape(counts or (_extent(b, array, axis) for axis in range(taken, taken + array.rank)))
     shape.array = array
     return shape
+
+
+def as_view(b: Emitter, array: ArrayRef, shape: Sequence[Term] | None = None) -> ArrayRef:
+    """An array or a row as the slice that holds all of it. A slice is kept."""
+    if array.view:
+        return array
+    start, step = (cast(b, n, types.i32) for n in (0, 1))
+    return replace(array, view=tuple((start, step, count) for count in shape or shape_of(b, array)))
+
+
+def with_view(array: ArrayRef, view: Sequence[Term]) -> ArrayRef:
+    """The array with another `view`, whose leading positions join its `indices`."""
+    fixed = next((n for n, part in enumerate(view) if is_tuple(part)), len(view))
+    return replace(array, indices=(*array.indices, *view[:fixed]), view=tuple(view[fixed:]))
+
+
+def position_in(
+    b: Emitter, window: tuple[Scalar, ...], term: Term, subject: str, shape: Sequence[Term]
+) -> Scalar:
+    """The position on an array's axis of an index into a window, which is checked against that window."""
+    start, step, count = window
+    check_index(b, position := as_index(b, term, count), count, subject, shape)
+    return operate(b, k.AddOp, types.i32, start, operate(b, k.MulOp, types.i32, step, position))
 
 
 def too_few_axes(b: Emitter, array: ArrayRef, wanted: int) -> Exception:
     """The error for code that uses `wanted` axes of an array, beyond those it has indexed already."""
     rank, wanted = k.layout(array.arrays[0]).rank, wanted + len(array.indices)
+    wanted += sum(not is_tuple(part) for part in array.view)
     return b.rank_error(
         array.name,
         wanted,
@@ -113,6 +138,11 @@ def index(b: Emitter, array: ArrayRef, indices: Sequence[Term]) -> ArrayRef:
             stored, dtype = (_part_type(t, len(indices)) for t in (stored, dtype))
     elif len(indices) > array.rank:
         raise too_few_axes(b, array, len(indices))
+    if array.view:
+        subject, shape = array.subject, shape_of(b, array)
+        for term in indices:
+            array = with_view(array, [position_in(b, array.view[0], term, subject, shape), *array.view[1:]])
+        return replace(array, element=not array.view)
     taken = len(array.indices)
     added = tuple(
         as_index(b, x, isinstance(x, FromEnd) and _extent(b, array, axis))
@@ -144,8 +174,8 @@ def field(b: Emitter, array: ArrayRef, name: str) -> ArrayRef:
         which = Scalar(types.i32, number)
     stored, dtype = (types.as_dtype(t.fields[name]) for t in (array.stored, array.dtype))
     first, *others = map(of, array.choices)
-    return ArrayRef(
-        array.name, first, stored, dtype, None, array.indices, array.element, tuple(others), which
+    return replace(
+        array, arrays=first, stored=stored, dtype=dtype, path=None, others=tuple(others), which=which
     )
 
 
@@ -154,7 +184,7 @@ def finish(b: Emitter, array: ArrayRef) -> Term:
     if array.element:
         return load(b, array)
     if array.indices:
-        shape = [_extent(b, array, axis) for axis in range(len(array.indices) + array.rank)]
+        shape = [_extent(b, array, axis) for axis in range(k.layout(array.arrays[0]).rank)]
         for position, extent in zip(array.indices, shape, strict=False):
             check_index(b, position, extent, array.name, shape)
     return array
@@ -208,6 +238,11 @@ def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence
 
 def require_element(b: Emitter, array: ArrayRef) -> None:
     """Refuse a write to an array that has axes left to index."""
+    if array.view:
+        raise b.error(
+            f"a kernel cannot write to {array.subject} as a whole",
+            "Loop over range(len(...)) of the slice, and write one element at a time.",
+        )
     if array.rank:
         rank = len(array.indices) + array.rank
         raise b.error(

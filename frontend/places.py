@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import producer
-from kerngrad.frontend import arrays
+from kerngrad.frontend import arrays, slices
 from kerngrad.frontend.arrays import FromEnd
 from kerngrad.frontend.operators import all_of, binary, select, shaped
 from kerngrad.frontend.promotion import concrete_scalar_type, convert, convert_field, operate, to_scalars
@@ -207,8 +207,10 @@ def _subscript(s: Scope, node: ast.Subscript, outer: Place | ArrayRef, base: Ter
         term = items_of(s, s.evaluate(part.value)) if isinstance(part, ast.Starred) else _index_term(s, part)
         indices += spread([term])
     if isinstance(base, ArrayRef):
-        if not (base.element and any(isinstance(x, slice) for x in indices)):
+        if not any(isinstance(x, slice) for x in indices):
             return arrays.index(b, base, indices)
+        if not base.element:
+            return slices.sliced(b, base, indices)
         element, base = base, arrays.load(b, base)
         outer = Place(lambda: base, lambda term: arrays.store(b, element, term))
     assert isinstance(outer, Place)

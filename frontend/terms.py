@@ -91,6 +91,11 @@ class ArrayRef:
     """The alternatives to `arrays`, if a run-time condition chose among several arrays."""
     which: Term = None
     """If there are `others`, the `array_number` of the array that was chosen."""
+    view: tuple[Term, ...] = ()
+    """For a slice, what it selects on each axis after `indices`: one position, or a *window*.
+
+    A window is a tuple of a start, a step and a count. The first item, if there is any, is a window.
+    """
 
     @property
     def choices(self) -> tuple[tuple[Value, ...], ...]:
@@ -99,7 +104,14 @@ class ArrayRef:
     @property
     def rank(self) -> int:
         """The number of axes that are left to index."""
+        if self.view:
+            return sum(map(is_tuple, self.view))
         return max(k.layout(self.arrays[0]).rank - len(self.indices), 0)
+
+    @property
+    def subject(self) -> str:
+        """How a message refers to the array."""
+        return f"a slice of {self.name}" if self.view else self.name
 
 
 def array_number(arrays: tuple[Value, ...]) -> int:
@@ -239,7 +251,7 @@ def term_key(term: Term) -> Hashable:
     if isinstance(term, Struct):
         return id(term.dtype), term_key(tuple(term.fields.values()))
     if isinstance(term, ArrayRef):
-        return id(term.stored), id(term.dtype), term.rank, term.choices
+        return id(term.stored), id(term.dtype), term.rank, term.choices, *map(is_tuple, term.view)
     if isinstance(term, Host):
         return id(term.value), term.path
     if isinstance(term, Method):

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kerngrad.dialects.base import Value
+from kerngrad.frontend.arrays import as_view
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.promotion import (
     NoJoin,
@@ -67,7 +68,7 @@ def children_of(term: Term) -> Sequence[Term] | None:
     if isinstance(term, Struct):
         return [*term.fields.values()]
     if isinstance(term, ArrayRef):
-        return (array_number(term.arrays) if term.which is None else term.which, *term.indices)
+        return (array_number(term.arrays) if term.which is None else term.which, *term.indices, *term.view)
     return [term.owner] if isinstance(term, Method) else term if is_tuple(term) else None
 
 
@@ -76,9 +77,9 @@ def with_children(term: Term, parts: Sequence[Term]) -> Term:
     if isinstance(term, Struct):
         return Struct(term.dtype, dict(zip(term.fields, parts, strict=True)))
     if isinstance(term, ArrayRef):
-        which, *indices = parts
+        which, taken = parts[0], 1 + len(term.indices)
         path = term.path if is_literal(which) else None
-        return replace(term, which=which, indices=tuple(indices), path=path)
+        return replace(term, which=which, indices=tuple(parts[1:taken]), view=tuple(parts[taken:]), path=path)
     return Method(term.function, *parts) if isinstance(term, Method) else tuple(parts)
 
 
@@ -101,6 +102,7 @@ def same_node(x: Term, y: Term) -> bool:
             x.stored is y.stored
             and x.dtype is y.dtype
             and (x.rank, len(x.indices)) == (y.rank, len(y.indices))
+            and [*map(is_tuple, x.view)] == [*map(is_tuple, y.view)]
         )
     if isinstance(x, Method):
         return same_node(x.function, y.function)
@@ -150,6 +152,9 @@ def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
         return treedef_of(y if x is UNSET else x, keep_constants=True)
     if x is y or isinstance(x, Unusable) or isinstance(y, Unusable):
         return y if isinstance(y, Unusable) else x
+    if isinstance(x, ArrayRef) and isinstance(y, ArrayRef) and (x.view or y.view):
+        # No slice has a count of -1, so this becomes a placeholder, for which `flatten` gives the extent.
+        x, y = (replace(as_view(b, array, [-1] * array.rank), path=None) for array in (x, y))
     if same_node(x, y):
         first, second = children_of(x), children_of(y)
         if first is None or second is None:
@@ -186,6 +191,8 @@ def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
         raise Mismatch
     if treedef is term or isinstance(treedef, Unusable):
         return []
+    if isinstance(treedef, ArrayRef) and treedef.view and isinstance(term, ArrayRef):
+        term = as_view(b, term)
     if term is not UNSET and not same_node(treedef, term):
         raise Mismatch
     if isinstance(term, ArrayRef) and not set(term.choices) <= set(treedef.choices):
