@@ -8,9 +8,14 @@ import sys
 import time
 
 import ba
+import det
 import gmm
 import hello
+import ht
+import kmeans
 import llsq
+import lse
+import lstm
 import ode
 
 import kerngrad as kg
@@ -26,9 +31,14 @@ def plain(result):
 # Each function, with what turns its result into the response's output.
 MODULES = {
     "ba": {"objective": (ba.objective, ba.abridge_errors), "jacobian": (ba.jacobian, ba.abridge_matrix)},
+    "det": {"primal": (det.primal, plain), "gradient": (det.gradient, plain)},
     "gmm": {"objective": (gmm.objective, plain), "jacobian": (gmm.jacobian, plain)},
     "hello": {"square": (hello.square, plain), "double": (hello.double, plain)},
+    "ht": {"objective": (ht.objective, ht.flatten), "jacobian": (ht.jacobian, ht.by_rows)},
+    "kmeans": {"cost": (kmeans.cost, plain), "dir": (kmeans.direction, plain)},
     "llsq": {"primal": (llsq.primal, plain), "gradient": (llsq.gradient, plain)},
+    "lse": {"primal": (lse.primal, plain), "gradient": (lse.gradient, plain)},
+    "lstm": {"objective": (lstm.objective, plain), "jacobian": (lstm.jacobian, lstm.concatenate)},
     "ode": {"primal": (ode.primal, plain), "gradient": (ode.gradient, plain)},
 }
 

@@ -63,14 +63,18 @@ def gmm(given):
     return np.sum(top) + np.sum(np.log(np.sum(np.exp(joint - top), 1))) + prior
 
 
+def rotation(turn):
+    """The matrix of a rotation vector, by the exponential's series, which has no special case at zero."""
+    skew, matrix = np.cross(np.eye(3), turn), np.eye(3)
+    for order in range(40, 0, -1):
+        matrix = np.eye(3) + skew @ matrix / order
+    return matrix
+
+
 def ba(given):
     """The three errors that all sightings share: two in the image, and one of the weight."""
     turn, centre, focal, principal, (k1, k2) = np.split(np.asarray(given["cam"]), [3, 6, 7, 9])
-    # The exponential's series has no special case at zero.
-    skew, rotation = np.cross(np.eye(3), turn), np.eye(3)
-    for order in range(40, 0, -1):
-        rotation = np.eye(3) + skew @ rotation / order
-    local = rotation @ (given["x"] - centre)
+    local = rotation(turn) @ (given["x"] - centre)
     flat = local[:2] / local[2]
     r2 = flat @ flat
     pixel = flat * (1 + k1 * r2 + k2 * r2**2) * focal + principal
@@ -81,6 +85,80 @@ def ba_nonzeros(given):
     """Those of the whole Jacobian, row by row."""
     block = np.vstack([derivative(ba, given, name) for name in ("cam", "x", "w")]).T
     return np.concatenate([np.tile(block[:2].ravel(), given["p"]), np.full(given["p"], block[2, -1])])
+
+
+def lse(given):
+    x = np.asarray(given["x"])
+    return x.real.max() + np.log(np.sum(np.exp(x - x.real.max())))
+
+
+def det(given):
+    return np.linalg.det(np.reshape(given["A"], (given["ell"], -1)))
+
+
+def assign(given):
+    """The index of each point's nearest centroid, and the offset from that."""
+    offsets = np.asarray(given["points"])[:, None] - given["centroids"]
+    nearest = np.sum(offsets.real**2, 2).argmin(1)
+    return nearest, offsets[np.arange(len(offsets)), nearest]
+
+
+def kmeans(given):
+    return np.sum(assign(given)[1] ** 2)
+
+
+def kmeans_direction(given):
+    """Newton's step takes each centroid to the mean of its points."""
+    nearest, offsets = assign(given)
+    return np.array([-offsets[nearest == j].mean(0) for j in range(len(given["centroids"]))])
+
+
+def lstm(given):
+    def sigmoid(x):
+        return 1 / (1 + np.exp(-x))
+
+    main, text = np.asarray(given["main_params"]), np.asarray(given["sequence"])
+    in_weight, out_weight, out_bias = np.asarray(given["extra_params"])
+    hidden, cell, logits = list(given["state"][::2]), list(given["state"][1::2]), []
+    for x in text[:-1] * in_weight:
+        for layer, (weight, bias) in enumerate(zip(main[::2], main[1::2], strict=True)):
+            gates = np.split(np.concatenate([x, hidden[layer]] * 2) * weight + bias, 4)
+            cell[layer] = cell[layer] * sigmoid(gates[0]) + sigmoid(gates[1]) * np.tanh(gates[3])
+            x = hidden[layer] = sigmoid(gates[2]) * np.tanh(cell[layer])
+        logits.append(x * out_weight + out_bias)
+    odds = np.exp(logits)
+    return -np.mean(text[1:] * np.log(odds / (2 + odds.sum(1, keepdims=True))))
+
+
+def ht(given):
+    theta, data, model = np.asarray(given["theta"]), given["data"], given["data"]["model"]
+    angles = np.zeros((len(model["parents"]), 2), theta.dtype)  # about x and about z
+    for finger, (bend, spread, middle, tip) in enumerate(theta[6:].reshape(5, 4)):
+        angles[2 + 4 * finger : 5 + 4 * finger] = [bend, spread], [middle, 0], [tip, 0]
+    absolutes = []
+    for parent, relative, (x, z) in zip(model["parents"], model["base_relatives"], angles, strict=True):
+        joint = np.eye(4, dtype=theta.dtype)
+        joint[:3, :3] = rotation([0, 0, z]) @ rotation([x, 0, 0])
+        absolutes.append((np.eye(4) if parent < 0 else absolutes[parent]) @ relative @ joint)
+    moves = np.array(absolutes) @ model["inverse_base_absolutes"]
+    vertices = np.einsum("vb,bij,vj->vi", model["weights"], moves[:, :3], model["base_positions"])
+    if model["is_mirrored"]:
+        vertices[:, 0] *= -1
+    if np.linalg.norm(theta[:3]) >= 1e-4:
+        vertices = vertices @ rotation(theta[:3]).T
+    vertices += theta[3:6]
+    if not len(given["us"]):
+        return np.ravel(data["points"] - vertices[data["correspondences"]])
+    corners = vertices[np.asarray(model["triangles"])[data["correspondences"]]]
+    shares = np.column_stack([given["us"], 1 - np.sum(given["us"], 1)])
+    return np.ravel(data["points"] - np.einsum("pc,pci->pi", shares, corners))
+
+
+def ht_jacobian(given):
+    """The first two columns, if there are `us`, are by each point's own."""
+    count = len(given["us"])
+    by_us = [slope(ht, given, {"us": np.tile(axis, (count, 1))}) for axis in np.eye(2) if count]
+    return np.transpose([*by_us, *derivative(ht, given, "theta")])
 
 
 def llsq_input(rng, n, m):
@@ -101,3 +179,39 @@ def gmm_input(rng, d, k, n, m=0, gamma=1.0):
 def ba_input(rng, n, m, p):
     camera = [*rng.uniform(-0.5, 0.5, 6).tolist(), 400.0, 3.0, -2.0, 0.1, 0.02]
     return {"n": n, "m": m, "p": p, "cam": camera, "x": [1.0, -2.0, 7.0], "w": 0.4, "feat": [50.0, -80.0]}
+
+
+def det_input(rng, ell):
+    return {"A": rng.uniform(size=ell * ell).tolist(), "ell": ell}
+
+
+def kmeans_input(rng, k, n, d):
+    points = rng.uniform(size=(n, d)).tolist()
+    return {"points": points, "centroids": points[-k:]}  # so no cluster is empty
+
+
+def lstm_input(rng, layers, length, bits):
+    shapes = {"main_params": (2 * layers, 4 * bits), "extra_params": (3, bits), "state": (2 * layers, bits)}
+    arrays = {name: rng.normal(size=shape).tolist() for name, shape in shapes.items()}
+    return arrays | {"sequence": rng.choice(2, size=(length, bits)).astype(float).tolist()}
+
+
+def ht_input(rng, vertices, points, with_us, mirrored=False):
+    """A hand of 22 bones: a wrist's two, and then four for each finger."""
+    transforms = np.eye(4) + 0.2 * rng.normal(size=(2, 22, 4, 4)) * [[1], [1], [1], [0]]
+    model = {
+        "parents": [-1, 0, *(1 if bone % 4 == 2 else bone - 1 for bone in range(2, 22))],
+        "base_relatives": transforms[0].tolist(),
+        "inverse_base_absolutes": transforms[1].tolist(),
+        "base_positions": np.column_stack([rng.normal(size=(vertices, 3)), np.ones(vertices)]).tolist(),
+        "weights": rng.dirichlet(np.ones(22), vertices).tolist(),
+        "triangles": rng.choice(vertices, size=(2 * vertices, 3)).tolist(),
+        "is_mirrored": mirrored,
+    }
+    data = {
+        "model": model,
+        "correspondences": rng.choice(2 * vertices if with_us else vertices, size=points).tolist(),
+        "points": rng.normal(size=(points, 3)).tolist(),
+    }
+    us = rng.uniform(0, 0.5, (points, 2)).tolist() if with_us else []
+    return {"theta": rng.uniform(-1, 1, 26).tolist(), "us": us, "data": data}

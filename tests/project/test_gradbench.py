@@ -116,6 +116,48 @@ def test_ba(evaluate, rng, turned):
     assert_allclose(matrix["vals"], [*vals[:30], vals[-1]], 1e-10, 1e-12)
 
 
+@pytest.mark.parametrize("offset", [0, 1000, -1000])  # the exponentials alone overflow and underflow
+def test_lse(evaluate, rng, offset):
+    given = {"x": (offset + rng.normal(size=37)).tolist()}
+    given["x"][0] = max(given["x"])  # a tie
+    assert_allclose(evaluate("lse", "primal", given), reference.lse(given), 1e-13)
+    assert_allclose(
+        evaluate("lse", "gradient", given), reference.derivative(reference.lse, given, "x"), 1e-12
+    )
+
+
+@pytest.mark.parametrize("ell", [2, 5, 8])  # from 6 on, several threads share the work
+def test_det(evaluate, rng, ell):
+    given = reference.det_input(rng, ell)
+    assert_allclose(evaluate("det", "primal", given), reference.det(given), 0, 1e-12)
+    cofactors = reference.det(given) * np.linalg.inv(np.reshape(given["A"], (ell, ell))).T
+    assert_allclose(evaluate("det", "gradient", given), cofactors.ravel(), 0, 1e-12)
+
+
+def test_kmeans(evaluate, rng):
+    given = reference.kmeans_input(rng, k=5, n=43, d=3)
+    assert_allclose(evaluate("kmeans", "cost", given), reference.kmeans(given), 1e-13)
+    assert_allclose(evaluate("kmeans", "dir", given), reference.kmeans_direction(given), 1e-12, 1e-15)
+
+
+def test_lstm(evaluate, rng):
+    given = reference.lstm_input(rng, layers=2, length=9, bits=3)
+    assert_allclose(evaluate("lstm", "objective", given), reference.lstm(given), 1e-13)
+    parts = [reference.derivative(reference.lstm, given, name) for name in ("main_params", "extra_params")]
+    assert_allclose(evaluate("lstm", "jacobian", given), np.concatenate(parts, axis=None), 1e-10, 1e-15)
+
+
+@pytest.mark.parametrize(
+    ("with_us", "mirrored", "turned"), [(True, False, True), (False, True, True), (True, False, False)]
+)
+def test_ht(evaluate, rng, with_us, mirrored, turned):
+    given = reference.ht_input(rng, vertices=11, points=7, with_us=with_us, mirrored=mirrored)
+    if not turned:
+        given["theta"][:3] = 0.0, 5e-5, 0.0
+    assert_allclose(evaluate("ht", "objective", given), reference.ht(given), 0, 1e-12)
+    assert_allclose(evaluate("ht", "jacobian", given), reference.ht_jacobian(given), 0, 1e-12)
+
+
 @pytest.mark.parametrize(("min_runs", "min_seconds"), [(0, 0), (5, 0), (1, 0.01)])
 def test_runs_stop_once_both_minimums_are_met(send, min_runs, min_seconds):
     given = {"x": [1.0, 2.0], "n": 4, "min_runs": min_runs, "min_seconds": min_seconds}
@@ -129,8 +171,8 @@ def test_runs_stop_once_both_minimums_are_met(send, min_runs, min_seconds):
 @pytest.mark.parametrize(
     ("kind", "fields", "reason"),
     [
-        ("define", {"module": "lstm"}, "no module 'lstm'"),
-        ("evaluate", {"module": "lstm", "function": "objective", "input": {}}, "no module 'lstm'"),
+        ("define", {"module": "gpt"}, "no module 'gpt'"),
+        ("evaluate", {"module": "gpt", "function": "objective", "input": {}}, "no module 'gpt'"),
         ("evaluate", {"module": "ode", "function": "solve", "input": {}}, "no function 'solve'"),
         ("evaluate", {"module": "llsq", "function": "primal", "input": {"x": [1.0]}}, "'n'"),
         ("evaluate", {"module": "hello", "function": "square", "input": 1e200}, "JSON"),
