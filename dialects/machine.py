@@ -13,7 +13,6 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_attr_def,
-    opt_operand_def,
     opt_result_def,
     result_def,
     successor_def,
@@ -76,6 +75,8 @@ class LoadOp(MemoryOp):
     EFFECTS: ClassVar[Effects] = Effects(reads=[Resource.MEMORY])
     address = operand_def(i64)
     loaded = var_result_def()
+    invariant = opt_attr_def(UnitAttr)
+    """Set if nothing writes the record while the kernel runs."""
 
     def verify_(self) -> None:
         self.verify_record(self.outputs)
@@ -245,11 +246,18 @@ class FunctionOp(ExternalOp):
 
 
 @irdl_op_definition
-class CallOp(ExternalOp):
-    """Call a function or an LLVM intrinsic by name."""
+class CallOp(Op):
+    """Call a function or an LLVM intrinsic by name. One of the module's own may also take locals."""
 
     name = "machine.call"
+    STAGES: ClassVar[Stages] = LOWERED
+    arguments = var_operand_def()
+    returned = var_result_def()
     callee = attr_def(StringAttr)
+
+    def verify_(self) -> None:
+        for value in (*(x for x in self.inputs if type(x.type) is not LocalType), *self.outputs):
+            require_kind(value, "fiub", "each argument and result")
 
 
 @irdl_op_definition
@@ -266,12 +274,15 @@ class CallbackOp(ExternalOp):
 
 @irdl_op_definition
 class ExitOp(Op):
-    """Return at once, from any depth. A CPU worker returns a status, which is 0 for success."""
+    """Return at once, from any depth. A CPU worker returns a status, which is 0 for success.
+
+    In a `kernel.function` it leaves the whole kernel.
+    """
 
     name = "machine.exit"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     STAGES: ClassVar[Stages] = MAPPED
-    status = opt_operand_def(i32)
+    values = var_operand_def()
 
 
 @irdl_op_definition
@@ -303,7 +314,7 @@ class ReturnOp(Op):
     name = "machine.return"
     EFFECTS: ClassVar[Effects] = CONTROL_FLOW
     STAGES: ClassVar[Stages] = MAPPED
-    status = opt_operand_def(i32)
+    values = var_operand_def()
     traits = traits_def(IsTerminator())
 
     def verify_(self) -> None:

@@ -6,6 +6,7 @@
     accesses, coalescing   from indices to addresses, and neighbouring additions as one record
     arrays                 from arrays to their addresses, extents and strides
     cpu/, cuda/            threads as SIMD lanes on a pool of workers, or as a CUDA grid
+    lifting, call_graph    from closures to functions of the module, and who calls and captures what
     control_flow           from loops and ifs to blocks, with the hints of `branch_prediction`
     llvm/                  to the llvm dialect, and to LLVM's own text
     reports, remarks       the table of checks and prints, and what `kernel.explain` shows

@@ -42,7 +42,7 @@ def _rows(accesses: Accesses, block: Block) -> Iterator[dict[int, k.AccumulateOp
                 (op.array, op.plan, others, frozenset(last.terms.items())),
             )
             rows.setdefault(key, {}).setdefault(last.offset, op)
-        elif op.regions or op.EFFECTS.orders:
+        elif op.regions or op.EFFECTS.orders or type(op) is k.CallOp:
             yield from map(rows.pop, list(rows))
         elif isinstance(op, k.AccessOp) and type(op) is not k.AccumulateOp:
             yield from map(rows.pop, [row for row in rows if row[0] == accesses.group[op.array]])

@@ -40,7 +40,7 @@ class LowerControlFlow(KernelPass):
     def run(self, func: k.FuncOp) -> None:
         end = func.block.last_op
         if len(func.body.blocks) == 1 and isinstance(end, k.YieldOp):
-            if [value.type for value in end.inputs] not in ([], [i32]):
+            if [value.type for value in end.inputs] not in ([], [i32]) and "internal" not in func.attributes:
                 raise self.refuse(end, "a function yields one i32 status or nothing")
             for op in func.walk():
                 if isinstance(op, machine.BranchOp):

@@ -76,6 +76,7 @@ _HOMES = {
     "lower-to-bins": "lowering.cuda.bins.LowerToBins",
     "merge-in-warps": "lowering.cuda.warps.MergeInWarps",
     "map-to-grid": "lowering.cuda.grid.MapToGrid",
+    "lift-functions": "lowering.lifting.LiftFunctions",
     "lower-control-flow": "lowering.control_flow.LowerControlFlow",
     "convert-to-llvm": "lowering.llvm.convert.ConvertToLLVM",
 }
@@ -105,7 +106,7 @@ PIPELINES = {
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
     "cuda-deterministic": "lower-to-bins,merge-in-warps,legalize-arithmetic,math-to-libdevice,lower-arrays,"
     "map-to-grid,to-llvm",
-    "to-llvm": "lower-control-flow,convert-to-llvm",
+    "to-llvm": "lift-functions,lower-control-flow,convert-to-llvm",
 }
 """The named pipelines. An option, as in `cpu{lanes=4}`, goes to each member that has one of that name."""
 

@@ -23,7 +23,7 @@ _NEXT_PASS = {
     Stage.THREAD: "expand-random",
     **dict.fromkeys([Stage.ADDRESSED, Stage.CPU_THREAD, Stage.CUDA_THREAD], "legalize-arithmetic"),
     Stage.SIMD: "lower-arrays",
-    **dict.fromkeys(MAPPED, "lower-control-flow"),
+    **dict.fromkeys(MAPPED, "lift-functions"),
 }
 """Where lowering resumes from each stage. A pass that has run already and comes again changes nothing."""
 

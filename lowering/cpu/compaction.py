@@ -1,6 +1,5 @@
 """Thread compaction: which loop is worth regrouping its threads for. `regrouping.py` carries it out."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -14,6 +13,7 @@ from kerngrad.dialects.interfaces import (
 )
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i64, info
+from kerngrad.lowering.call_graph import captures, reached
 from kerngrad.lowering.cpu import features
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.uniformity import varying
@@ -51,12 +51,12 @@ class PlanCompaction(KernelPass):
         loops = [op for op in ops(func.block) if type(op) is k.LoopOp]
         if not loops or (self.register or features.lanes(features.of_host())) < _PERMUTED_LANES:
             return
-        varies, work = varying(func), Counter[Op]()
-        for op, times in frequencies(func.block):
-            work[k.outermost(op)] += times
+        varies, counted = varying(func), dict(frequencies(func.block))
+        trips = {loop: counted[ops(loop.block)[-1]] for loop in loops}
+        work = {loop: 1 + sum(times for _, times in frequencies(loop.block, trips[loop])) for loop in loops}
         loop = max(loops, key=work.__getitem__)
-        nests = any(type(op) is k.LoopOp and op in varies for op in walk(loop.block))
-        if 2 * work[loop] < work.total() or nests or obstacle(func, loop, varies):
+        nests = any(type(op) is k.LoopOp and op in varies for op in reached(loop.block))
+        if 2 * work[loop] < sum(counted.values()) or nests or obstacle(func, loop, varies):
             return
         inside, after = live_ins(func, loop, varies)
         moved = [*inside.kept, *loop.outputs]
@@ -79,13 +79,20 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
     ):
         return "a kernel.common_bound, in it or before it, holds for only one group of lanes"
     placed: set[Value] = set()  # the values that follow from the thread's index, and so may run in order
-    for op in walk(func.block):
+    pending = list(walk(func.block))[::-1]
+    while pending:
+        op = pending.pop()
+        if type(op) is k.CallOp:
+            pairs = zip(op.arguments, op.callee.block.args, strict=True)
+            if passed := {parameter for argument, parameter in pairs if argument in placed} - placed:
+                placed |= passed
+                pending += list(walk(op.callee.block))[::-1]
         sources = [*op.inputs, *(value for region in op.regions for value in k.yielded(region.block))]
         follows = (op.EFFECTS.pure or type(op) is k.IfOp) and all(
             value in placed or value not in varies for value in sources
         )
         placed.update(value for value in op.outputs if follows and value in varies)
-    for op in walk(loop.block):
+    for op in reached(loop.block):
         if op.EFFECTS.updates and not isinstance(op, machine.AddToOp | machine.SumOp):  # Those commute.
             return f"it has a {op.name}"
         if isinstance(op, machine.MemoryOp) and op.inputs[0] in placed:
@@ -107,8 +114,9 @@ class LiveIns(NamedTuple):
 def live_ins(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[LiveIns, LiveIns]:
     """The live-in values of the loop, and those of the code that follows it.
 
-    What depends only on arguments and the thread's index is rematerialized, and so is every address. The
-    vectorizer then knows as much about them as ever. In the loop, a lane's index is no longer known.
+    What depends only on arguments and the thread's index is rematerialized, and so is every address and
+    function. The vectorizer then knows as much about them as ever. In the loop, a lane's index is no longer
+    known.
     """
     body = ops(func.block)
     before, rest = body[: body.index(loop)], body[body.index(loop) + 1 :]
@@ -123,7 +131,10 @@ def live_ins(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Liv
             if outputs := [value for value in op.outputs if value in wanted]:
                 first = outputs[0]
                 known = first in fixed and not (in_loop and first in varies)
-                if known or (op.EFFECTS.pure and first.type is i64):
+                if type(op) is k.FunctionOp:
+                    found.recomputed.append(op)
+                    wanted.update(captures(op))
+                elif known or (op.EFFECTS.pure and first.type is i64):
                     found.recomputed.append(op)
                     wanted.update(op.inputs)
                 else:

@@ -85,6 +85,13 @@ class Lanes:
         for facts in (self.strided, self.scattered, self.computed):
             facts.clear()
 
+    def forget(self, values: Sequence[Value]) -> None:
+        """Drop the facts about some old values, since their ops are to be vectorized again."""
+        for value in values:
+            self.strided.pop(value, None)
+            self.scattered.pop(value, None)
+        self.computed.difference_update(values)
+
     def source(self, old: Value) -> Op | None:
         """The op that made a value, if its operands have new values too. After a `restart` they may not."""
         op = producer(old)
@@ -134,6 +141,13 @@ class Lanes:
         if not info(value.type).lanes:
             return value
         return self.b.make(simd.ExtractOp, [value, lane], [with_lanes(value.type, 0)])[0]
+
+    def first_running(self, value: Value) -> Value:
+        """A new value as a scalar, if all running lanes are known to agree."""
+        if not info(value.type).lanes:
+            return value
+        (filled,) = self.b.make(simd.FillOp, [value, self.mask], [value.type])
+        return self.extract(filled, self.b.constant(0, i32))
 
     def insert(self, vector: Value, lane: Value, scalar: Value) -> Value:
         return self.b.make(simd.InsertOp, [vector, lane, scalar], [vector.type])[0]

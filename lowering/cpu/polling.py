@@ -6,7 +6,7 @@ from typing import ClassVar
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, ops
+from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.interfaces import (
@@ -47,15 +47,24 @@ class PollHost(KernelPass):
         b.anchor = func.block.first_op
         (fuel,) = b.make(k.LocalOp, (), [local_type(i64, 1)])
         b.set(fuel, b.constant(0, i32), b.constant(_FUEL, i64))
-        _instrument(b, fuel, func.block)
+        _instrument(b, fuel, func.block, {})
 
 
-def _instrument(b: Builder, fuel: Value, block: Block) -> int:
-    """Make the block's loops burn fuel, and give how many ops of one run of it they do not account for."""
+def _instrument(b: Builder, fuel: Value, block: Block, calls: dict[Op, int]) -> int:
+    """Make the block's loops burn fuel, and give how many ops of one run of it they do not account for.
+
+    `calls` has that number for each function, which its callers pay.
+    """
     unpaid = 0
     for op in ops(block):
-        inner = sum(_instrument(b, fuel, region.block) for region in op.regions)
-        if type(op) is k.LoopOp:
+        inner = sum(_instrument(b, fuel, region.block, calls) for region in op.regions)
+        if type(op) is k.FunctionOp:
+            if inner >= _FUEL:
+                _burn(b, fuel, op, inner)
+            calls[op], inner = inner * (inner < _FUEL), 0
+        elif type(op) is k.CallOp:
+            inner = calls[op.callee]
+        elif type(op) is k.LoopOp:
             count = k.constant_value(op.count)
             if count is not None and 0 <= count * inner < _FUEL:
                 inner *= int(count)
@@ -66,16 +75,16 @@ def _instrument(b: Builder, fuel: Value, block: Block) -> int:
     return unpaid
 
 
-def _burn(b: Builder, fuel: Value, loop: k.LoopOp, cost: int) -> None:
-    """Start each trip of a loop by spending `cost` units of fuel, and poll the host when none is left."""
+def _burn(b: Builder, fuel: Value, owner: k.LoopOp | k.FunctionOp, cost: int) -> None:
+    """Start each run of a body by spending `cost` units of fuel, and poll the host when none is left."""
     slot = b.constant(0, i32)
 
     def refuel() -> None:
         b.set(fuel, slot, b.constant(_FUEL, i64))
         b.if_(call_host(b, -1, b.constant(0, i64)), lambda: exit_with_failure(b))
 
-    with b.inside(loop.block):
-        b.anchor, b.location = loop.block.first_op, loop.location
-        left = Expr(b, b.get(fuel, slot)) - cost
+    with b.inside(owner.block):
+        b.anchor, b.location = owner.block.first_op, owner.location
+        left = Expr(b, b.get(fuel, slot)) - min(cost, 2 * _FUEL)
         b.set(fuel, slot, left.value)
         b.if_((left < 0).value, refuel)

@@ -17,6 +17,7 @@ from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import Op, Value, integer_attr, producer, walk
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i32, i64, info, local_type, with_lanes
+from kerngrad.lowering.call_graph import runners
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.passes.analysis.cost import frequencies
 
@@ -68,7 +69,9 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
             users[groups[address.array]].update(uses)
             if found := _locate(address, varying):
                 rows[found[0]] += [
-                    RowAccess(op, address, found[1]) for op in uses if _moves_scalar(op, address)
+                    RowAccess(op, address, found[1])
+                    for op in uses
+                    if _moves_scalar(op, address) and k.FunctionOp not in map(type, _around(op))
                 ]
     gains = {row: sum(times[site.op] for site in sites if _walks(site)) for row, sites in rows.items()}
     plans, room = {}, _MOST_SITES
@@ -78,7 +81,7 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
         own, all_users = {site.op for site in rows[row]}, users[groups[row.array]]
         written = any(op.EFFECTS.writes or not op.EFFECTS.reads for op in all_users)  # or it escapes
         others = all_users - own if written else set()
-        bypassing = set(map(k.outermost, others))
+        bypassing = set[Op]().union(*map(runners, others))
         direct = all(isinstance(op, machine.MemoryOp) for op in others)
         if direct and bypassing.isdisjoint(map(k.outermost, own)):
             plans[row], room = RowPlan(rows[row], bypassing), room - len(own)

@@ -22,7 +22,7 @@ from kerngrad.passes.analysis.uniformity import varying
 
 _SHARED = (k.ConstantOp, k.DimOp, k.LaunchDimOp, k.ScratchOp, k.FenceOp, k.PauseOp, machine.WorkerOp)
 """The ops that run once for a whole group of lanes."""
-_WITHOUT_RULES = (*_SHARED, k.ElementwiseOp, k.IfOp, k.LoopOp, k.YieldOp)
+_WITHOUT_RULES = (*_SHARED, k.ElementwiseOp, k.IfOp, k.LoopOp, k.YieldOp, k.FunctionOp, k.CallOp)
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ class Vectorize(KernelPass):
     It takes what `lower-accesses` gives. Values that all lanes share stay scalar, as do the branches
     and loops that depend only on those. Where lanes diverge, a mask says which are running. A loop
     that `plan-compaction` has marked closes its gaps instead, as `regrouping.py` tells. Threads
-    that walk along rows of their own reach those through a cache: see `rows.py`. A kernel whose threads
-    wait for one another stays as it is, and so does a sequential one that does not allow lockstep.
+    that walk along rows of their own reach those through a cache: see `rows.py`. Functions get masked
+    versions, by `callees.py`. A kernel whose threads wait for one another stays as it is, and so does a
+    sequential one that does not allow lockstep.
 
         %i = kernel.thread_id                 %i = kernel.thread_id         // of the first lane
         %a = kernel.address %x[%i]      ->    %a = kernel.address %x[%i]

@@ -1,16 +1,18 @@
 """The engine of `vectorize`: it copies a body for a group of lanes, and turns divergence into masks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, walk
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import i32
 from kerngrad.lowering.cpu.addressing import elementwise
+from kerngrad.lowering.cpu.callees import Callee
 from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.rows import RowCache, plan_rows
@@ -21,6 +23,10 @@ class Vectorizer(Lanes):
 
     cached: Mapping[Op, RowCache] = MappingProxyType({})
     """The cache of each access that goes through one."""
+
+    def __init__(self, b: Builder, width: int, varying: set[Hashable], axis: int, long_rows: bool) -> None:
+        super().__init__(b, width, varying, axis, long_rows)
+        self.callees: dict[k.FunctionOp, Callee] = {}
 
     def whole_body(self, func: k.FuncOp) -> None:
         """Vectorize the body of a kernel, with a cache for each row that is worth one."""
@@ -50,9 +56,12 @@ class Vectorizer(Lanes):
         """Vectorize a sequence of ops under the present mask."""
         for op in body:
             self.b.location = op.location
+            if type(op) is k.FunctionOp:
+                self.callees[op] = Callee(self, op, self.block)
+                continue
             self.values.update(zip(op.outputs, self.op(op), strict=True))
             sources = [*op.inputs, *(value for region in op.regions for value in k.yielded(region.block))]
-            if not (op.EFFECTS.reads or type(op) is k.LoopOp) and all(
+            if not (op.EFFECTS.reads or type(op) in (k.LoopOp, k.CallOp)) and all(
                 value in self.computed or value not in self.varying for value in sources
             ):
                 self.computed.update(op.outputs)
@@ -63,6 +72,8 @@ class Vectorizer(Lanes):
             return self.divergent_if(op) if op in self.varying else self.uniform_if(op)
         if type(op) is k.LoopOp:
             return self.divergent_loop(op) if op in self.varying else self.uniform_loop(op)
+        if type(op) is k.CallOp:
+            return self.callees[op.callee].call(op)
         if op in self.cached:
             return self.cached[op].access(op)
         # An update does more when more threads run it, even on uniform operands.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Block
 
 from kerngrad.dialects import kernel as k
@@ -35,6 +36,7 @@ from kerngrad.lowering.reports import number_sites, reported, to_word
 
 _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
 """The words of the arguments that follow the four launch dimensions."""
+_INVARIANT = {"invariant": UnitAttr()}
 _CHUNKS_PER_WORKER = 32
 _CHANGING = k.ThreadIdOp, machine.BatchOp
 """The pure ops whose results differ from one run of the body to the next."""
@@ -110,7 +112,7 @@ class _Worker:
         """Load a word of the arguments, as an i64 or in the type of `like_this`."""
         b, type = self.b, like_this.type if like_this else i64
         address = Expr(b, b.entry.args[0]) + 8 * position
-        (stored,) = b.make(machine.LoadOp, [address.value], [_PASSED_AS.get(type, type)])
+        (stored,) = b.make(machine.LoadOp, [address.value], [_PASSED_AS.get(type, type)], _INVARIANT)
         return Expr(b, stored).convert(type)
 
     def build(self) -> None:

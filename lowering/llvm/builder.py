@@ -18,6 +18,7 @@ from xdsl.dialects.builtin import (
     UnitAttr,
 )
 from xdsl.dialects.builtin import i32 as builtin_i32
+from xdsl.dialects.builtin import i64 as builtin_i64
 from xdsl.ir import Attribute, Block, Operation
 
 from kerngrad.dialects import llvmx
@@ -50,6 +51,18 @@ def pointer_type(space: int) -> Attribute:
 @lru_cache(maxsize=1 << 12)
 def i32_array(*numbers: int) -> Attribute:
     return DenseArrayBase.from_list(builtin_i32, numbers)
+
+
+def result_type(types: Sequence[Attribute]) -> Attribute | None:
+    """What a function with these results returns: nothing, the only one, or a structure of them."""
+    if len(types) > 1:
+        return intern(llvm.LLVMStructType.from_type_list(types))
+    return types[0] if types else None
+
+
+@cache
+def _position(number: int) -> Properties:
+    return {"position": DenseArrayBase.from_list(builtin_i64, [number])}
 
 
 _VOLATILE: dict[bool, Properties] = {False: _NONE, True: {"volatile": UnitAttr()}}
@@ -264,22 +277,36 @@ class LLVMBuilder:
 
     # Calls
 
+    def structure(self, members: Sequence[Value]) -> Value:
+        """Several values as one."""
+        type = result_type([member.type for member in members])
+        whole = self.op(llvm.UndefOp, type=type)
+        for number, member in enumerate(members):
+            whole = self.add(llvm.InsertValueOp, [whole, member], [whole.type], _position(number)).results[0]
+        return whole
+
+    def member(self, whole: Value, number: int, type: Attribute) -> Value:
+        """A member of a structure, or an element of an array."""
+        return self.add(llvm.ExtractValueOp, [whole], [type], _position(number)).results[0]
+
     def call(
         self, callee: str | Value, arguments: Sequence[Value], types: Sequence[Attribute]
     ) -> list[Value]:
         """Call an intrinsic (LLVM adds the types to its name), an external function or a pointer."""
         op: type[Operation] = llvm.CallOp
         properties: dict[str, Attribute] = {}
+        returned = result_type(types)
         if not isinstance(callee, str):
             arguments = [callee, *arguments]
         elif callee.startswith("llvm."):
             op, properties["intrin"] = llvm.CallIntrinsicOp, string_attr(callee)
         else:
             inputs = [value.type for value in arguments]
-            self._declare(callee, llvm.LLVMFunctionType(inputs, types[0] if types else None))
+            self._declare(callee, llvm.LLVMFunctionType(inputs, returned))
             properties["callee"] = SymbolRefAttr(callee)
         properties["operandSegmentSizes"] = i32_array(len(arguments), 0)
-        return list(self.add(op, arguments, types, properties).results)
+        results = self.add(op, arguments, [returned] if returned else [], properties).results
+        return [self.member(results[0], *each) for each in enumerate(types)] if types[1:] else list(results)
 
     def intrinsic(self, name: str, *arguments: Value, type: Attribute | None = None) -> Value:
         """Call an intrinsic of one result, which by default has the type of its first argument."""

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import DenseArrayBase, IntAttr, ModuleOp, UnitAttr
-from xdsl.dialects.builtin import i64 as builtin_i64
+from xdsl.dialects.builtin import IntAttr, ModuleOp, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.passes import ModulePass
 
@@ -19,7 +18,14 @@ from kerngrad.dialects.interfaces import (
 from kerngrad.dialects.types import i32, i64, info, intern, number_type
 from kerngrad.lowering.llvm import arithmetic, simd
 from kerngrad.lowering.llvm import machine as machine_rules
-from kerngrad.lowering.llvm.builder import LLVMBuilder, i32_array, signless
+from kerngrad.lowering.llvm.builder import (
+    GENERIC,
+    LLVMBuilder,
+    i32_array,
+    pointer_type,
+    result_type,
+    signless,
+)
 
 SYMBOL = "kernel"
 """The symbol of a module's first kernel, whatever the user called it. Later ones are numbered."""
@@ -32,6 +38,7 @@ _REMOVED_BY: list[tuple[tuple[type[Op], ...], str]] = [
     ((k.FloorDivOp, k.ModOp), "legalize-arithmetic"),
     ((k.ClassifyOp,), "legalize-isnan"),
     ((k.UnaryFunctionOp, k.BinaryFunctionOp), "expand-math or math-to-libdevice"),
+    ((k.FunctionOp, k.CallOp), "lift-functions"),
     ((k.IfOp, k.LoopOp, k.YieldOp, machine.ExitOp), "lower-control-flow"),
 ]
 """The pass that removes each family of ops that has no rule here, for error messages."""
@@ -57,8 +64,9 @@ class ConvertToLLVM(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         others = [other for other in op.ops if isinstance(other, llvm.FuncOp | llvm.GlobalOp)]
         symbols: dict[str, Operation] = {other.sym_name.data: other for other in others}
-        for func in [func for func in op.ops if isinstance(func, k.FuncOp)]:
-            name, number = SYMBOL, 0
+        funcs = [func for func in op.ops if isinstance(func, k.FuncOp)]
+        for func in sorted(funcs, key=lambda func: "internal" not in func.attributes):  # Callees go first.
+            name, number = func.sym_name.data if "internal" in func.attributes else SYMBOL, 0
             while name in symbols:
                 name, number = f"{SYMBOL}{number + 1}", number + 1
             symbols[name] = func
@@ -73,7 +81,8 @@ class _Converter:
     """Converts one function, op by op."""
 
     def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], fma: bool) -> None:
-        self.func = func
+        self.func, self.is_entry = func, "internal" not in func.attributes
+        self.returned: Attribute | None = None
         gpu = func.stage is Stage.CUDA_GRID
         self.b = LLVMBuilder(Block(), func.location, symbols, gpu)
         self.arithmetic = arithmetic.RULES if fma else arithmetic.RULES | {k.FmaOp: arithmetic.unfused_fma}
@@ -86,23 +95,29 @@ class _Converter:
             raise b.refuse("it takes a worker or a grid without arrays, as lower-control-flow gives")
         for old in func.body.blocks:
             new = self.blocks.setdefault(old, Block())
-            if not all(info(argument.type).bits for argument in old.args):
+            if not all(info(argument.type).bits for argument in old.args) and (
+                self.is_entry or new is not b.entry
+            ):
                 raise b.refuse("the arguments of a block must be numbers")
-            if new is b.entry and b.gpu:
+            if new is b.entry and b.gpu and self.is_entry:
                 self.unpack_arguments()
             else:
                 for position, argument in enumerate(old.args):
-                    self.values[argument] = new.insert_arg(signless(argument.type), position)
+                    type = signless(argument.type) if info(argument.type).bits else pointer_type(GENERIC)
+                    self.values[argument] = new.insert_arg(type, position)
         for old, b.block in self.blocks.items():
             for op in ops(old):
                 b.location = op.location
                 self.convert(op)
-        attributes: dict[str, Attribute] = {"kernel.name": string_attr(func.sym_name.data)}
+        attributes: dict[str, Attribute] = {}
+        if self.is_entry:
+            attributes["kernel.name"], self.returned = string_attr(func.sym_name.data), None if b.gpu else i32
         if b.gpu:
-            attributes["nvvm.kernel"] = UnitAttr()
-        type = llvm.LLVMFunctionType(b.entry.arg_types, None if b.gpu else i32)
+            attributes["nvvm.kernel" if self.is_entry else "nvvm.device"] = UnitAttr()
+        signature = llvm.LLVMFunctionType(b.entry.arg_types, self.returned)
+        linkage = llvm.LinkageAttr("external" if self.is_entry else "internal")
         body = Region(list(self.blocks.values()))
-        converted = llvm.FuncOp(name, type, llvm.LinkageAttr("external"), body=body, extra_attrs=attributes)
+        converted = llvm.FuncOp(name, signature, linkage, body=body, extra_attrs=attributes)
         converted.location = func.location
         return converted
 
@@ -112,8 +127,7 @@ class _Converter:
         words = b.entry.insert_arg(intern(llvm.LLVMArrayType(IntAttr(max(len(arguments), 1)), i64)), 0)
         for position, argument in enumerate(arguments):
             if argument.first_use is not None:
-                properties = {"position": DenseArrayBase.from_list(builtin_i64, [position])}
-                word: Value = b.add(llvm.ExtractValueOp, [words], [i64], properties).results[0]
+                word = b.member(words, position, i64)
                 if (bits := info(argument.type).bits) < 64:
                     word = b.op(llvm.TruncOp, word, type=number_type("i" if bits > 1 else "b", bits))
                 self.values[argument] = b.bit_cast(word, signless(argument.type))
@@ -138,9 +152,10 @@ class _Converter:
             properties = {"operandSegmentSizes": i32_array(1, 0, 0)}
             b.add(llvm.CondBrOp, operands, (), properties, hint, [self.blocks[s] for s in op.successors])
         elif type(op) is machine.ReturnOp:
-            if len(operands) != (not b.gpu):
+            if self.is_entry and [value.type for value in operands] != [i32] * (not b.gpu):
                 raise b.refuse("a CPU worker returns a status, and a CUDA entry point nothing")
-            b.add(llvm.ReturnOp, operands)
+            self.returned = result_type([value.type for value in operands])
+            b.add(llvm.ReturnOp, [b.structure(operands)] if len(operands) > 1 else operands)
         else:
             passes = [name for family, name in _REMOVED_BY if isinstance(op, family)]
             raise b.refuse(f"it cannot convert {op.name}" + (f": run {passes[0]} first" if passes else ""))

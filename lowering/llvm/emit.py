@@ -82,6 +82,8 @@ class _Emitter:
             )
         if isinstance(type, llvm.LLVMArrayType):
             return f"[{type.size.data} x {self.type(type.type)}]"
+        if isinstance(type, llvm.LLVMStructType):
+            return "{" + ", ".join(map(self.type, type.types)) + "}"
         if isinstance(type, llvm.LLVMVoidType):
             return "void"
         raise self.refuse(f"the type {type}")
@@ -111,6 +113,8 @@ class _Emitter:
             return f"<{self._numbers(op.value)}>"
         if kind is llvmx.SplatOp and isinstance(op.scalar.owner, llvm.ConstantOp):
             return f"splat ({self.typed(op.scalar)})"
+        if kind is llvm.UndefOp:
+            return "undef"
         if kind is llvm.AddressOfOp:
             return self.symbol(op.global_name.root_reference.data)
         return None
@@ -154,6 +158,9 @@ class _Emitter:
             # Unless told that one block at a time will do, ptxas spills registers to fit more.
             attributes = f'convergent nounwind "nvvm.reqntid"="{BLOCK_THREADS}" "nvvm.minctasm"="1"'
             self.lines.append(f"define ptx_kernel {head}({arguments}) {attributes} {{")
+        elif func.linkage.linkage.data == "internal":  # Whether to inline has been decided already.
+            attributes = "convergent " * ("nvvm.device" in func.attributes) + "noinline nounwind"
+            self.lines.append(f"define internal {head}({arguments}) {attributes} {{")
         else:
             self.lines.append(f"define {head}({arguments}) nounwind {{")
         for block in blocks:
@@ -211,6 +218,10 @@ def _mnemonic(op: Operation) -> str:
 
 def _plain(e: _Emitter, op: Operation, *operands: Value) -> str:
     return f"{_mnemonic(op)} {e.typed(*operands)}"
+
+
+def _at_position(e: _Emitter, op: llvm.ExtractValueOp | llvm.InsertValueOp, *operands: Value) -> str:
+    return ", ".join([_plain(e, op, *operands), *map(str, op.position.get_values())])
 
 
 def _binary(e: _Emitter, op: Operation, x: Value, y: Value) -> str:
@@ -313,7 +324,7 @@ _FORMATS: dict[type[Operation], Callable[..., str]] = {
     **dict.fromkeys((llvm.ICmpOp, llvm.FCmpOp, llvmx.FCmpOp), _compare),
     llvmx.SplatOp: _splat,
     llvm.ShuffleVectorOp: _shuffle,
-    llvm.ExtractValueOp: lambda e, op, x: ", ".join([_plain(e, op, x), *map(str, op.position.get_values())]),
+    **dict.fromkeys((llvm.ExtractValueOp, llvm.InsertValueOp), _at_position),
     llvm.AllocaOp: lambda e, op, size: f"alloca {e.type(op.elem_type)}, {e.typed(size)}{_align(op)}",
     llvm.GEPOp: _offset,
     llvm.LoadOp: _access,

@@ -6,7 +6,7 @@
 // CHECK-DAG:   %[[OFFSET:.*]] = kernel.constant 72 : i64
 // CHECK-DAG:   %[[FOUR:.*]] = kernel.constant 4 : i32
 // CHECK:       %[[WORD:.*]] = kernel.add %arguments, %[[OFFSET]]
-// CHECK-NEXT:  %at = machine.load %[[WORD]] : i64
+// CHECK-NEXT:  %at = machine.load %[[WORD]] {invariant} : i64
 // CHECK:       kernel.loop
 // CHECK-NEXT:    %[[TAKE:.*]] = machine.load %context
 // CHECK-NEXT:    machine.callback %[[TAKE]], %context,
