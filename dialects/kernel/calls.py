@@ -6,8 +6,8 @@
     }
     %y = kernel.call %square, %x : f32
 
-A function is a closure that stands in the kernel's top-level block. Its body may use the values before it, such
-as the kernel's arrays and earlier functions, so no function is recursive. Where it stands, it runs nothing.
+A function is a closure that stands in the kernel's top-level block. Its body may use the values before it,
+such as the kernel's arrays and earlier functions, so none is recursive. Where it stands, it runs nothing.
 """
 
 from typing import ClassVar, Self, cast
@@ -27,8 +27,8 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kerngrad.dialects.base import Op, Value, producer, require, require_kind, require_types
-from kerngrad.dialects.interfaces import ANY_STAGE, CONTROL_FLOW, Effects, Stages
-from kerngrad.dialects.kernel.control import FuncOp, YieldOp, yielded
+from kerngrad.dialects.interfaces import ANY_STAGE, CONTROL_FLOW, Effects, Stage, Stages
+from kerngrad.dialects.kernel.control import FuncOp, YieldOp, outermost, yielded
 from kerngrad.dialects.types import FUNCTION, FunctionType
 
 
@@ -49,7 +49,9 @@ class FunctionOp(Op):
         return self.regions[0].block
 
     def verify_(self) -> None:
-        require(type(self.parent_op()) is FuncOp, "it must stand in the top-level block of a kernel")
+        func = cast(FuncOp, outermost(self).parent_op())
+        is_placed = self.parent_op() is func or func.stage is not Stage.THREAD  # Lowering adds loops around.
+        require(is_placed, "it must stand in the top-level block of a kernel")
         require(type(self.block.last_op) is YieldOp, "the body must end with kernel.yield")
         for value in (*self.block.args, *yielded(self.block)):
             require_kind(value, "fiub", "each argument and result")

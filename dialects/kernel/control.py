@@ -134,6 +134,8 @@ class FuncOp(Op):
     """Set by `vectorize`: the body then runs this many threads, neighbours along `lane_axis`."""
     batch = opt_attr_def(IntegerAttr)
     """Set by `vectorize` if the body runs several groups of lanes in turn: the most groups that it can."""
+    internal = opt_attr_def(UnitAttr)
+    """Set by `lift-functions` on what is no kernel but a callee. It may take vectors and locals."""
     body = region_def()
     rule_table = opt_region_def("single_block")
     """The functions behind the property `rules`."""
@@ -221,7 +223,7 @@ class FuncOp(Op):
         require(1 <= self.integer("rank") <= most, f"the rank of a launch must be from 1 to {most}")
         require(self.lane_axis >= 0, "a launch of one axis cannot be folded")
         for argument in self.block.args:
-            if not isinstance(argument.type, ArrayType):
+            if not isinstance(argument.type, ArrayType) and not self.internal:
                 require_kind(argument, "fiub", "an argument that is not an array", scalar=True)
         named = self.names is None or len(self.names) == len(self.block.args)
         require(named, "it needs one name per argument")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 from xdsl.ir import Block
 
@@ -17,16 +18,28 @@ _ASSUMED_TRIPS = 32
 
 
 def frequencies(block: Block, times: int = 1) -> Iterator[tuple[Op, int]]:
-    """Each op, and about how often a thread runs it."""
+    """Each op of a block and of the functions that it calls, once, and about how often a thread runs it."""
+    calls: dict[Op, int] = {}
+    yield from _frequencies(block, times, calls)
+    if calls:  # Callers stand after their callees, so from last to first each has its whole count.
+        for function in reversed(list(walk(cast(Block, k.outermost(next(iter(calls))).parent)))):
+            if function in calls:
+                yield from _frequencies(function.regions[0].block, min(calls[function], 2**20), calls)
+
+
+def _frequencies(block: Block, times: int, calls: dict[Op, int]) -> Iterator[tuple[Op, int]]:
+    """The frequencies of a block's own ops. Those of its calls are added to their functions' in `calls`."""
     for op in ops(block):
         yield op, times
         trips = 1
+        if type(op) is k.CallOp:
+            calls[op.callee] = calls.get(op.callee, 0) + times
         if type(op) is k.LoopOp:
             count = k.constant_value(op.count)
             trips = _ASSUMED_TRIPS if count in (None, k.UNBOUNDED) else max(int(count or 0), 1)
-        for region in op.regions:
+        for region in op.regions if type(op) is not k.FunctionOp else ():
             rarity = period(op) if region is op.regions[0] else 1
-            yield from frequencies(region.block, min(max(times * trips // rarity, 1), 2**20))
+            yield from _frequencies(region.block, min(max(times * trips // rarity, 1), 2**20), calls)
 
 
 def period(op: Op) -> int:

@@ -21,7 +21,14 @@ def varying(func: k.FuncOp) -> set[Hashable]:
     graph = Graph()
     sources: list[Hashable] = []
     for op in walk(func.block):
-        if op.regions:
+        if type(op) is k.CallOp:  # All calls share one body, in which an argument varies if it does at any.
+            block = op.callee.block
+            for source, target in zip(op.arguments + k.yielded(block), block.args + op.outputs, strict=True):
+                graph.link([source], [target])
+            graph.link(_regions_between(op, func), [op.callee])
+        elif type(op) is k.FunctionOp:
+            pass
+        elif op.regions:
             graph.link_merges(op)
             graph.link(controls(op), [op])
             # Not a loop's arguments: the lanes that remain have all made as many trips.

@@ -128,7 +128,7 @@ def _verify_block(block: Block, visible: set[SSAValue]) -> list[SSAValue]:
     for op in block.ops:
         if op.next_op is not None and (type(op) is k.YieldOp or op.successors or op.name == "llvm.return"):
             raise _error(op, "it must be the last op of its block")
-        if op.regions and type(op) not in (k.IfOp, k.LoopOp):
+        if op.regions and type(op) not in (k.IfOp, k.LoopOp, k.FunctionOp):
             raise _error(op, "it cannot stand inside a function")
         _verify_op(op, visible)
         defined += op.results
