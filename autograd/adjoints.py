@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kerngrad.autograd.cotangents import Recorded
+from kerngrad.jit import precompile
 from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
@@ -61,6 +63,9 @@ class LaunchActivity:
         self.spans = None if reads.arguments else self.spans_of(launch.views, launch.scalars)
         self.keys: dict[int, AdjointKey] = {}
         self.augmented: dict[bool, CompiledVariant] = {}
+        if self.is_active:  # Usually each output that has a derivative will get cotangents.
+            seeded = tuple(n for n in self.outputs if n in self.receivers or n in summary.active)
+            precompile.guess(launch, AdjointKey(launch, summary, seeded).request())
 
     def spans_of(self, views: Sequence[View], scalars: bytes) -> Spans:
         """What the adjoint of a launch reads."""
@@ -131,19 +136,42 @@ def checking_adjoint(program: Program[Any], key: AdjointKey) -> BoundAdjoint:
     return BoundAdjoint(program, program.executable(key.device, key.request(check_nan=True)), key.summary)
 
 
-def select_adjoints(program: Program[Any], uses: Mapping[AdjointKey, int]) -> None:
-    """Give an adjoint to each key that a tape has for a program, given how many launches have that key.
+def select_adjoints(uses: Mapping[AdjointKey, int], examples: Mapping[AdjointKey, Recorded]) -> None:
+    """Give an adjoint to each key of a tape, given how many launches have that key, and the last of them."""
+    by_program: dict[Program[Any], list[AdjointKey]] = {}
+    for key in uses:
+        by_program.setdefault(examples[key].launch.program, []).append(key)
+    served: dict[AdjointKey, AdjointKey] = {}
+    for keys in by_program.values():
+        key = keys[0]
+        # If the only key has its own adjoint already, there is no other to choose.
+        if len(keys) > 1 or not key.adjoint or key.adjoint.summary is not key.summary:
+            served |= _serving_keys(keys, uses)
+    if not served:
+        return
+    if new := [key for key, served_by in served.items() if key is served_by and not key.adjoint]:
+        precompile.compile_all([(examples[key].launch, key.request()) for key in new])
+    variants: dict[AdjointKey, CompiledVariant] = {}
+    for key, served_by in served.items():
+        program = examples[key].launch.program
+        if (variant := variants.get(served_by)) is None:
+            variant = variants[served_by] = program.executable(served_by.device, served_by.request())
+        if key.adjoint is None or key.adjoint.variant is not variant:
+            key.adjoint = BoundAdjoint(program, variant, served_by.summary)
+
+
+def _serving_keys(keys: Sequence[AdjointKey], uses: Mapping[AdjointKey, int]) -> dict[AdjointKey, AdjointKey]:
+    """For each key of one program, the key whose adjoint it will run.
 
     The first and last steps of a simulation ask for less than the others. They use the others' adjoint,
     since that does its needless work in far less time than another would take to compile.
     """
-    if len(uses) == 1 and all(key.adjoint and key.adjoint.summary is key.summary for key in uses):
-        return  # It has its own already, and there is no other to choose.
     kinds: dict[object, list[AdjointKey]] = {}
-    for key in uses:
+    for key in keys:
         kind = key.device, key.aliasing, key.summary.active, key.summary.disjoint, key.seeded
         kinds.setdefault(kind, []).append(key)
     chosen: list[tuple[AdjointKey, int]] = []
+    served: dict[AdjointKey, AdjointKey] = {}
     for alike in sorted(
         kinds.values(), key=lambda a: len(a[0].seeded) + len(a[0].summary.active), reverse=True
     ):
@@ -151,7 +179,6 @@ def select_adjoints(program: Program[Any], uses: Mapping[AdjointKey, int]) -> No
         served_by = next((wider for wider, n in chosen if n >= count and wider.subsumes(first)), first)
         if served_by is first:
             chosen.append((first, count))
-        variant = program.executable(served_by.device, served_by.request())
         for key in alike:
-            if key.adjoint is None or key.adjoint.variant is not variant:
-                key.adjoint = BoundAdjoint(program, variant, served_by.summary)
+            served[key] = served_by
+    return served

@@ -18,12 +18,14 @@ _WORTH_A_FLUSH = 1 << 14
 """Before a shadow of so many bytes is allocated, the queue is carried out."""
 
 
-class _Recorded(Protocol):
+class Recorded(Protocol):
+    """The node of a launch."""
+
     launch: KernelLaunch
     site: callsites.CallSite | None
 
 
-QueuedAdjoint = tuple[Call, Sequence[View], bytes, _Recorded, Sequence[int]]
+QueuedAdjoint = tuple[Call, Sequence[View], bytes, Recorded, Sequence[int]]
 """A `Launch` that costs no more than a tuple: its call, views and scalars, its node, and what it writes."""
 
 

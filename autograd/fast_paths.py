@@ -14,10 +14,12 @@ from typing import NamedTuple
 from kerngrad.autograd.adjoints import AdjointKey, BoundAdjoint, LaunchActivity
 from kerngrad.autograd.nodes import LaunchNode, Node
 from kerngrad.autograd.restored import SavedBuffer
+from kerngrad.jit import precompile
 from kerngrad.jit.analysis.memo import AnalysisCache
 from kerngrad.jit.binding import BoundLaunch
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.variants import CallsByScalars
+from kerngrad.runtime import recorders
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.cpu.slots import offset_of
 from kerngrad.runtime.executable import ErrorSink
@@ -56,11 +58,18 @@ def _offset_of(name: str, slot: str) -> int:
     return offset_of(next(each for each in _CLASSES if each.__name__ == name), slot)
 
 
+def _modules() -> list[str]:
+    return [Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")]
+
+
+precompile.native_code.append(lambda: [_modules()] if recorders.thread.block else [])
+
+
 @functools.cache
 @isolated
 def load() -> FastPaths:
     """The native functions, which are loaded on first use."""
-    library = jit.load_for_good([Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")], "fast_paths")
+    library = jit.load_for_good(_modules(), "fast_paths")
     python = ctypes.py_object
     start = ctypes.PYFUNCTYPE(python, python, python, ctypes.c_int64)(library.address("fast_paths"))
     classes = KernelLaunch, LaunchNode, SavedBuffer, CallsByScalars

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from kerngrad.autograd import fast_paths
-from kerngrad.autograd.adjoints import AdjointKey, LaunchActivity, select_adjoints
+from kerngrad.autograd.adjoints import LaunchActivity, select_adjoints
 from kerngrad.autograd.backward import BackwardPass
 from kerngrad.autograd.loss_updates import LossUpdates
 from kerngrad.autograd.nodes import (
@@ -25,7 +24,6 @@ from kerngrad.autograd.taint import recover_lost
 from kerngrad.autograd.tangents import refuse_numpy_outputs
 from kerngrad.autograd.undo import UndoLog
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.jit.program import Program
 from kerngrad.language.errors import GradientError, GraphError, calling_frame
 from kerngrad.runtime import callsites, graph, tracked
 from kerngrad.runtime.commands import Alloc, Command, Copy, Fill
@@ -294,12 +292,7 @@ class TapeRecorder(BlockRecorder):
             if planned and type(node) is LaunchNode:
                 launches.append(node)
         keys = [node.key for node in launches]
-        examples = dict(zip(keys, launches, strict=True))
-        uses: dict[Program[Any], dict[AdjointKey, int]] = defaultdict(dict)
-        for key, count in Counter(keys).items():
-            uses[examples[key].launch.program][key] = count
-        for program, counts in uses.items():
-            select_adjoints(program, counts)
+        select_adjoints(Counter(keys), dict(zip(keys[::-1], launches[::-1], strict=True)))
 
     def reverse(self, backward: BackwardPass, retain: bool) -> None:
         """Sweep over the planned nodes. Unless it is to `retain` them, each is freed on the way."""

@@ -107,6 +107,11 @@ class Compiler:
         return module
 
 
+def import_passes() -> None:
+    """Import now what the first request for an adjoint's code would."""
+    pipelines.parse_pipeline("reverse,finish,cpu")
+
+
 # Variants
 
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from kerngrad.jit import guards, launcher
+from kerngrad.jit import guards, launcher, precompile
 from kerngrad.jit.domains import domain_of
 from kerngrad.jit.program import Program, compiling
 from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
@@ -202,6 +202,7 @@ class CaptureTree(abc.ABC, Generic[T]):
             if found is not None:
                 return found
         del values[count:]
+        precompile.start_native_code()
         made, captures = self._compile(values)
         self._insert(captures, made)
         others = [stored for stored in self._stored() if stored != captures]

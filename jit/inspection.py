@@ -37,7 +37,7 @@ def explain(
             text.append("The threads run in order, since deterministic mode cannot rule out that it matters.")
     variant, chosen = _variant(program, views, mode, disjoint), _target(target)
     signature = program.get_uncached(requests.SignatureOf(variant, chosen))
-    views = [*views, *workspace.placeholders(views, signature.extras)]
+    views = [*views, *workspace.placeholders(dim, views, signature.extras)]
     assumptions, _ = AssumptionChecker(signature, determinism.enabled, chosen.colors)(dim, views, scalars)
 
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}

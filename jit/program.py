@@ -16,7 +16,7 @@ from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import Assumptions, Target
 from kerngrad.protocol.requests import CodeOf, Derivation, Query, SignatureOf, Variant
 from kerngrad.protocol.summaries import Aliasing, Interface, Positions
-from kerngrad.runtime import cache, devices, profiling
+from kerngrad.runtime import background, cache, devices, profiling
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.executable import Executable
 from kerngrad.runtime.isolation import isolated
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Info = TypeVar("Info")
+Answers = dict[Query[Any], tuple[Any, float]]
+"""The results of some queries, each with the seconds that it took."""
 
 _log = logging.getLogger("kerngrad")
 
@@ -57,6 +59,8 @@ class Program(Generic[Info]):
         info: how to launch it: the frontend's `Bindings`, or what its `Derivation` promises.
         writes: the positions of the arrays that it may write.
         analyses, bound_launches, detached: what `launcher.py` has worked out for earlier launches.
+        tasks, ahead: what `precompile.py` has given to compile servers, and the results that nothing has
+            asked for yet.
     """
 
     def __init__(self, key: str, interface: Interface, text: str, info: Info) -> None:
@@ -68,10 +72,13 @@ class Program(Generic[Info]):
         self.analyses: dict[Aliasing | None, AccessAnalyses] = {}
         self.bound_launches: dict[tuple[object, ...], BoundLaunch] = {}
         self.detached: dict[Positions, Program[None]] = {}
-        self._text = text
+        self.tasks: dict[SignatureOf, background.Task[Answers]] = {}
+        self.ahead: Answers = {}
+        self.text = text
         self._compiler: Compiler | None = None
         self._results: dict[Query[Any], Any] = {}
         self._variants: dict[tuple[Device, Variant], CompiledVariant] = {}
+        self._answered: set[Query[Any]] = set()
         self._derived: dict[Derivation[Any], Program[Any]] = {}
 
     @staticmethod
@@ -79,6 +86,16 @@ class Program(Generic[Info]):
         """The program that `create` stored under a key, if the code cache still has it."""
         stored = cache.load(key)
         return None if stored is None else Program(key, *pickle.loads(stored))
+
+    @staticmethod
+    def parse(text: str) -> Program[None]:
+        """A program of some IR, which has no key in the code cache and so serves only `get_ahead`."""
+        from kerngrad.compiler.driver import Compiler
+
+        compiler = Compiler(text)
+        program = Program("", compiler.interface, text, None)
+        program._compiler = compiler
+        return program
 
     @staticmethod
     @isolated
@@ -120,6 +137,26 @@ class Program(Generic[Info]):
             found = self._derived[derivation] = Program.load(key) or self._derive(key, derivation)
         return found
 
+    @property
+    def has_missed(self) -> bool:
+        """Whether this process has had to compile anything for the program."""
+        return self._compiler is not None
+
+    def has(self, query: Query[Any]) -> bool:
+        """Whether a query has been answered, in this process or in one that filled the code cache."""
+        return query in self._answered or query in self.ahead or cache.has(self._key_of(query))
+
+    def get_ahead(self, query: Query[T]) -> T:
+        """Have the compiler answer a query now, and keep the result until it is asked for."""
+        result, _ = self.ahead[query] = self._timed(query)
+        return result
+
+    def await_task(self, query: SignatureOf) -> None:
+        """Take the results of a variant's task, if a compile server has begun it."""
+        if (task := self.tasks.pop(query, None)) is not None:
+            with profiling.span(self.interface.name, "compile", _label(query.variant)):
+                self.ahead.update(task.result() or {})
+
     @isolated
     def get_uncached(self, query: Query[T]) -> T:
         """The result of a query, straight from the compiler. It is not kept."""
@@ -136,22 +173,28 @@ class Program(Generic[Info]):
     def _get_from_disk(self, query: Query[T]) -> T:
         """The result of a query from the code cache, or else from the compiler, and then stored there."""
         key, name = self._key_of(query), self.interface.name
+        self._answered.add(query)
         if (stored := cache.load(key)) is not None:
             _log.debug("%s (%s): found in the cache", name, _label(query))
             return cast(T, pickle.loads(stored))
-        start = time.perf_counter()
-        result = self.get_uncached(query)
-        _log.info("%s (%s): compiled in %.3f s", name, _label(query), time.perf_counter() - start)
+        if isinstance(query, SignatureOf):
+            self.await_task(query)
+        result, seconds = self.ahead.pop(query, None) or self._timed(query)
+        _log.info("%s (%s): compiled in %.3f s", name, _label(query), seconds)
         cache.store(key, pickle.dumps(result))
-        return result
+        return cast(T, result)
+
+    def _timed(self, query: Query[T]) -> tuple[T, float]:
+        start = time.perf_counter()
+        return self.get_uncached(query), time.perf_counter() - start
 
     def _key_of(self, request: Query[Any] | Derivation[Any]) -> str:
-        return cache.key(self.key, self._text, repr(request))
+        return cache.key(self.key, self.text, repr(request))
 
     def _get_compiler(self) -> Compiler:
         from kerngrad.compiler.driver import Compiler
 
-        self._compiler = self._compiler or Compiler(self._text)
+        self._compiler = self._compiler or Compiler(self.text)
         return self._compiler
 
 

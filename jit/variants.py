@@ -92,27 +92,40 @@ class CompiledVariant:
             if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
                 return executable
         assumptions = Assumptions() if is_full else assumptions
-        target = self._hinted(assumptions, dim, pool.num_threads())
+        target = _hinted(self._target, assumptions, dim, False)
         return self._versions.setdefault(assumptions, self._load(target, assumptions))
 
     @cached_property
     def _deterministic_checker(self) -> AssumptionChecker:
-        return AssumptionChecker(
-            self._signature, deterministic=True, colors=self._target._replace(deterministic=True).colors
-        )
+        return _checker(self._signature, self._target, True)
 
     def _deterministic_version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """The version for exactly this launch. No other will do, since each rounds sums in its own way."""
-        key = self._hinted(assumptions, dim, _NOMINAL_WORKERS)._replace(deterministic=True), assumptions
+        key = _hinted(self._target, assumptions, dim, True), assumptions
         versions = self._deterministic_versions
         return versions.get(key) or versions.setdefault(key, self._load(*key))
 
-    def _hinted(self, assumptions: Assumptions, dim: Dim, workers: int) -> Target:
-        """The target, with the hints that a launch gives."""
-        if self._target.kind != "cpu":
-            return self._target
-        dim = dim[:-1] if assumptions.narrow else dim
-        return self._target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
+
+def first_version(
+    signature: Signature, target: Target, dim: Dim, views: Sequence[View], scalars: bytes, deterministic: bool
+) -> tuple[Target, Assumptions]:
+    """The version that a variant loads for its first launch."""
+    assumptions, _ = _checker(signature, target, deterministic)(dim, views, scalars)
+    return _hinted(target, assumptions, dim, deterministic), assumptions
+
+
+def _checker(signature: Signature, target: Target, deterministic: bool) -> AssumptionChecker:
+    return AssumptionChecker(signature, deterministic, target._replace(deterministic=deterministic).colors)
+
+
+def _hinted(target: Target, assumptions: Assumptions, dim: Dim, deterministic: bool) -> Target:
+    """The target in a mode, with the hints that a launch gives."""
+    target = target._replace(deterministic=deterministic)
+    if target.kind != "cpu":
+        return target
+    dim = dim[:-1] if assumptions.narrow else dim
+    workers = _NOMINAL_WORKERS if deterministic else pool.num_threads()
+    return target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
 
 
 def collapsed(dim: Dim) -> Dim:

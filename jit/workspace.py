@@ -67,12 +67,20 @@ def allocate(
     return views
 
 
-def placeholders(views: Sequence[View], extras: Sequence[ExtraArray]) -> list[View]:
+def placeholders(dim: tuple[int, ...], views: Sequence[View], extras: Sequence[ExtraArray]) -> list[View]:
     """Stand-ins for extra arrays, whose geometries are enough for a launch analysis."""
-    return [
-        views[source] if role.mirrors else untracked.dense(CPU, types.u32, (0,) * len(layout.shape))
-        for role, source, layout in extras
-    ]
+    found = []
+    for role, source, layout in extras:
+        shape = tuple(extent or 0 for extent in layout.shape)
+        if role is Role.SLOT:
+            shape = dim + shape[len(dim) :]
+        found.append(views[source] if role.mirrors else placeholder(layout.scalar, shape, (0,) * len(shape)))
+    return found
+
+
+def placeholder(scalar: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+    """A view that has no memory."""
+    return View(Buffer(CPU, types.SCALARS[scalar], 0, 0, None), 0, shape, strides, len(shape))
 
 
 def run_until_it_fits(attempt: Callable[[], T], grow: Callable[[], None], written: Iterable[View] = ()) -> T:

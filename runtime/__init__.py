@@ -13,6 +13,7 @@
     deferred        the array expressions that are yet to be evaluated, and when they must be
     scalars         single numbers in host memory, for arithmetic that needs no launch
     cache           compiled code on disk
+    background      a queue of compiles for other cores, which `servers` carry out in child processes
     callsites       the user's line for an array expression; `profiling` and `tables` report times
     isolation       shields the compiler from its caller's `stacks` and floating-point environment (`fenv`)
 

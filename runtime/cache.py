@@ -27,6 +27,9 @@ _OURS = r"[0-9a-f]{64}|\.[0-9a-f]{64}\.[0-9a-f]{16}"
 """Matches the names of entries and their drafts. The user may have chosen a folder with other files in it."""
 _unwritable: set[str] = set()
 
+withheld: dict[str, bytes] | None = None
+"""In a compile server, the entries that its client will store."""
+
 
 def directory() -> str:
     """The cache's folder, according to the environment as it is now."""
@@ -62,8 +65,16 @@ def load(key: str) -> bytes | None:
     return data if checksum == _checksum(key, data) else None
 
 
+def has(key: str) -> bool:
+    """Whether there is an entry under the key, which may yet turn out to be damaged."""
+    return os.path.exists(os.path.join(directory(), key))
+
+
 def store(key: str, data: bytes) -> None:
     """Store an entry. Readers, in any process, see all of it or none."""
+    if withheld is not None:
+        withheld[key] = data
+        return
     folder = directory()
     draft = os.path.join(folder, f".{key}.{os.urandom(8).hex()}")
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
+import math
 import os
 import threading
 import weakref
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from kerngrad.runtime import cache
+from kerngrad.runtime import background, cache
 from kerngrad.runtime.isolation import isolated
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ _library_numbers = itertools.count()
 _LIBRARIES_PER_ENGINE = 32
 _dropped: list[ResourceTracker] = []
 """Code that the next `load` unloads. That calls LLVM, and the garbage collector must not wait for `lock`."""
+_ahead: dict[str, background.Task[bytes]] = {}
+"""The tasks of `compile_ahead`, by their keys in the code cache."""
 
 
 class HostCpu(NamedTuple):
@@ -96,15 +99,31 @@ def link(modules: Sequence[str], triple: str) -> ModuleRef:
 
 def load_ir(modules: Sequence[str], *symbols: str) -> Library:
     """Link and load modules of LLVM IR, through the code cache. No optimization passes run."""
-    key = cache.key("llvm", *modules, *host())
+    key = _key_of(modules)
     code = cache.load(key)
     if code is None:
-        with lock:
-            module = link(modules, host().triple)
-            module.data_layout = str(machine(host()).target_data)
-            code = bytes(machine(host()).emit_object(module))
+        task = _ahead.pop(key, None)
+        code = (task and task.result()) or _compile_ir(modules)
         cache.store(key, code)
     return load(code, *symbols)
+
+
+def compile_ahead(modules: Sequence[str], servers: int) -> None:
+    """Start on what `load_ir` will need, in one of so many compile servers, unless the code cache has it."""
+    if not cache.has(key := _key_of(modules)):
+        task = _ahead[key] = background.Task(math.inf, host, _compile_ir, modules)
+        task.submit(servers)
+
+
+def _key_of(modules: Sequence[str]) -> str:
+    return cache.key("llvm", *modules, *host())
+
+
+def _compile_ir(modules: Sequence[str]) -> bytes:
+    with lock:
+        module = link(modules, host().triple)
+        module.data_layout = str(machine(host()).target_data)
+        return bytes(machine(host()).emit_object(module))
 
 
 def load_for_good(modules: Sequence[str], *symbols: str) -> Library:

@@ -195,6 +195,11 @@ def modules(triple: str) -> list[str]:
     return [_ir("pool"), _ir("fenv_x86_64" if triple.startswith("x86_64") else "fenv_aarch64")]
 
 
+def usual_code() -> list[list[str]]:
+    """The LLVM modules of each library that most programs load."""
+    return [modules(jit.host().triple), [_ir("merge_f32")]]
+
+
 @isolated
 def _load() -> _Native:
     global _native

@@ -1,0 +1,131 @@
+"""Compiles variants before a launch needs them, on other cores (`runtime/background.py`).
+
+Code depends on what a launch proves, so each variant comes with an example of a launch. The results wait in
+the program until it asks for them in the usual way. A wrong guess therefore changes nothing but the time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from kerngrad.jit import workspace
+from kerngrad.jit.launch import KernelLaunch
+from kerngrad.jit.program import Answers, Program
+from kerngrad.jit.variants import first_version
+from kerngrad.language.errors import Error
+from kerngrad.protocol.requests import CodeOf, SignatureOf, Variant
+from kerngrad.runtime import background, determinism, devices
+from kerngrad.runtime.cpu import jit, pool
+from kerngrad.runtime.cpu.device import CPU
+
+_SECONDS_PER_VARIANT, _SECONDS_PER_OP = 0.03, 0.0005
+
+native_code: list[Callable[[], Sequence[Sequence[str]]]] = [pool.usual_code]
+"""Functions that give the LLVM modules of each library which the first launches are likely to load."""
+
+
+class _Example(NamedTuple):
+    """All that decides which version of a variant a launch takes, as plain data."""
+
+    dim: tuple[int, ...]
+    arrays: Sequence[tuple[str, tuple[int, ...], tuple[int, ...]]]
+    """The scalar type, the shape and the strides of each array."""
+    scalars: bytes
+    threads: int
+    deterministic: bool
+
+    @staticmethod
+    def of(launch: KernelLaunch) -> _Example:
+        arrays = [(view.buffer.scalar.name, view.shape, view.strides) for view in launch.views]
+        return _Example(launch.dim, arrays, launch.scalars, pool.num_threads(), determinism.enabled)
+
+
+@functools.cache
+def start_native_code() -> None:
+    """Have the runtime's own native code compiled, if the cache lacks it, while the compiler is imported."""
+    if (limit := background.capacity(pool.num_threads())) and devices.get_device() is CPU:
+        for libraries in native_code:
+            for modules in libraries():
+                jit.compile_ahead(modules, limit)
+
+
+def guess(launch: KernelLaunch, variant: Variant) -> None:
+    """Start on a variant that a launch is likely to need, in place of earlier guesses for its program."""
+    program = launch.program
+    if program.has_missed and (limit := background.capacity(pool.num_threads())):
+        query = SignatureOf(variant, launch.device.target())
+        if query not in program.tasks and not program.has(query):
+            for other in [other for other, task in list(program.tasks.items()) if task.withdraw()]:
+                program.tasks.pop(other, None)
+            _submit(launch, query, limit)
+
+
+def compile_all(needs: Sequence[tuple[KernelLaunch, Variant]]) -> None:
+    """Compile the variants that some launches are about to run, on all cores, and drop all other guesses."""
+    queries = [(launch, SignatureOf(variant, launch.device.target())) for launch, variant in needs]
+    missing = [(launch, query) for launch, query in queries if not launch.program.has(query)]
+    if not missing or not (limit := background.capacity(pool.num_threads())):
+        return
+    wanted = [launch.program.tasks.get(query) for launch, query in missing]
+    background.cancel(
+        [task for task in background.pending() if task.prepare is _import and task not in wanted]
+    )
+    missing.sort(key=lambda each: _seconds(each[0].program), reverse=True)
+    tasks, own = [], True
+    for launch, query in missing:
+        if (task := launch.program.tasks.get(query)) is None or task.withdraw():
+            # This thread starts at once, so it takes the longest. And this launch is a better example.
+            task, own = None if own else _submit(launch, query, limit), False
+        tasks.append(task)
+    try:
+        for (launch, query), task in zip(missing, tasks, strict=True):
+            if task is None or task.withdraw():
+                launch.program.tasks.pop(query, None)
+                with contextlib.suppress(Error):  # It is raised again, in its turn.
+                    _compile(launch.program, query, _Example.of(launch))
+        for launch, query in missing:
+            launch.program.await_task(query)
+    except BaseException:
+        background.cancel([task for task in tasks if task])
+        raise
+
+
+def _seconds(program: Program[Any]) -> float:
+    return _SECONDS_PER_VARIANT + _SECONDS_PER_OP * program.text.count("\n")
+
+
+def _submit(launch: KernelLaunch, query: SignatureOf, limit: int) -> background.Task[Answers]:
+    program = launch.program
+    arguments = program.text, query, _Example.of(launch)
+    task = program.tasks[query] = background.Task(_seconds(program), _import, _compile_in_server, *arguments)
+    task.submit(limit)
+    return task
+
+
+def _compile(program: Program[Any], query: SignatureOf, example: _Example) -> None:
+    """Compile a variant's signature, and its code for the example."""
+    signature = program.get_ahead(query)
+    views = [workspace.placeholder(*each) for each in example.arrays]
+    views += workspace.placeholders(example.dim, views, signature.extras)
+    version = first_version(
+        signature, query.target, example.dim, views, example.scalars, example.deterministic
+    )
+    program.get_ahead(CodeOf(query.variant, *version))
+
+
+# The server's side
+
+
+def _import() -> None:
+    from kerngrad.compiler.driver import import_passes
+
+    import_passes()
+
+
+def _compile_in_server(text: str, query: SignatureOf, example: _Example) -> Answers:
+    pool.set_num_threads(example.threads)
+    _compile(program := Program.parse(text), query, example)
+    return program.ahead
