@@ -10,11 +10,11 @@ from typing import Any, ClassVar, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation
+from xdsl.ir import Attribute, Block, Operation
 from xdsl.passes import ModulePass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, ops, producer, walk
+from kerngrad.dialects.base import Op, Value, ops, producer, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.interfaces import (
@@ -87,21 +87,22 @@ def formula(function: Callable[..., Expr | None]) -> Rule:
 
 def rewrite(func: k.FuncOp, rules: Mapping[type[Op], Rule]) -> None:
     """Apply the rule for each op's class, in program order. The ops that rules add are not visited."""
-    b = Builder(func.block)
 
-    def visit(block: Block) -> None:
+    def visit(b: Builder, block: Block) -> None:
         for op in ops(block):
             for region in op.regions:
-                with b.inside(region.block):
-                    visit(region.block)
+                inner = Builder(func.block) if type(op) is k.FunctionOp else b  # so that it captures no more
+                with inner.inside(region.block):
+                    visit(inner, region.block)
             if rule := rules.get(type(op)):
                 b.anchor, b.location = op, op.location
                 if (results := rule(b, op)) is not None:
                     replace(op, results)
 
+    b = Builder(func.block)
     for block in func.body.blocks:
         with b.inside(block):
-            visit(block)
+            visit(b, block)
 
 
 def replace(op: Op, results: Sequence[Value]) -> None:
@@ -123,7 +124,8 @@ def dce(func: k.FuncOp) -> None:
         for op in reversed(ops(block)):
             for region in op.regions:
                 visit(region.block)
-            if not op.EFFECTS.writes and all(value.first_use is None for value in op.outputs):
+            is_idle = not op.EFFECTS.writes or type(op) is k.FunctionOp
+            if is_idle and all(value.first_use is None for value in op.outputs):
                 _erase(op)
 
     for block in reversed(func.body.blocks):
@@ -139,6 +141,12 @@ def copy_op(b: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:
     return b.make(type(op), operands, [value.type for value in op.outputs], op.attributes)
 
 
+class FunctionBuilder(Builder):
+    """The builder of one function's body. It has no ops of the caller's to reuse, so CSE captures nothing."""
+
+    arguments: Sequence[Value] = ()
+
+
 class Rebuilder:
     """Copies ops through a builder, and so does constant folding and CSE. Subclasses override `op`."""
 
@@ -146,6 +154,8 @@ class Rebuilder:
         self.b = b
         self.values = dict(values)
         """The new value of each old one."""
+        self.versions: dict[object, Any] = {}
+        """The functions that have been made on demand, each under a key of its maker's choice."""
 
     def new(self, old: Sequence[Value]) -> list[Value]:
         """The new values that stand for the `old` ones."""
@@ -170,38 +180,80 @@ class Rebuilder:
         if type(op) is k.LoopOp:
             return self.b.loop(operands[0], operands[1:], lambda i, rest: self.block(op.block, [i, *rest]))
         if type(op) is k.FunctionOp:
-            types = [argument.type for argument in op.block.args]
-            return [self.b.function(types, op.attributes, lambda given: self.block(op.block, given))]
+            return [self.function(op, op.block.args, lambda given: self.block(op.block, given))]
         return copy_op(self.b, op, operands)
+
+    def function(
+        self,
+        original: k.FunctionOp,
+        like: Sequence[Value],
+        body: Callable[[tuple[Value, ...]], Sequence[Value]],
+        version: str | None = None,
+    ) -> Value:
+        """Build a function in place of `original`, whose arguments have the types of the values `like`.
+
+        While `body` runs, `b` is a `FunctionBuilder`. A `version` is made on demand, so it goes to the
+        top-level block. That text is appended to its name.
+        """
+        outer, attributes = self.b, dict[str, Attribute](original.attributes)
+        self.b = b = FunctionBuilder(outer.entry, original.location)
+
+        def build(arguments: tuple[Value, ...]) -> Sequence[Value]:
+            b.arguments = arguments
+            return body(arguments)
+
+        if version is None:
+            b.block, b.anchor = outer.block, outer.anchor
+        else:
+            attributes["name"] = string_attr(original.label.data + version)
+        made = b.function([value.type for value in like], attributes, build)
+        self.b = outer
+        return made
+
+    def call_copy(self, op: k.CallOp) -> Sequence[Value]:
+        """Call a copy of the callee, which is made for its first call. `op` must then skip functions."""
+        callee, key = op.callee, (type(self), op.callee)
+        if key not in self.versions:
+            block = callee.block
+            self.versions[key] = self.function(callee, block.args, lambda given: self.block(block, given), "")
+        return self.b.call(self.versions[key], self.new(op.arguments))
 
 
 class Carrier(Rebuilder):
     """A `Rebuilder` with a variable, `carried`, which `op` may read and assign at any of the `users`.
 
-    This is SSA construction: the ifs and loops around the users get more results, so that the variable
-    follows the path that the thread takes.
+    This is SSA construction: the ifs, loops and functions around the users get more results, so that the
+    variable follows the path that the thread takes.
     """
 
     def __init__(self, b: Builder, users: Iterable[Op], initial: Sequence[Value]) -> None:
         super().__init__(b, {})
         self.carried = initial
         self._around: set[object] = set()
-        for user in users:
-            parent = user.parent_op()
-            while parent is not None and parent not in self._around:
-                self._around.add(parent)
-                parent = parent.parent_op()
+        pending = [user.parent_op() for user in users]
+        while pending:
+            if (op := pending.pop()) is not None and op not in self._around:
+                self._around.add(op)
+                pending += op.calls if type(op) is k.FunctionOp else [op.parent_op()]
 
     def op(self, op: Op) -> Sequence[Value]:
         if op not in self._around:
             return super().op(op)
-        b, before, own, (control, *initial) = self.b, self.carried, len(op.outputs), self.new(op.inputs)
+        b, before, own = self.b, self.carried, len(op.outputs)
 
         def region(block: Block, arguments: Sequence[Value], carried: Sequence[Value]) -> list[Value]:
             self.carried = carried
             return [*self.block(block, arguments), *self.carried]
 
-        if type(op) is k.IfOp:
+        if type(op) is k.FunctionOp:
+            callee, n = op.block, len(op.block.args)
+            made = self.function(op, [*callee.args, *before], lambda xs: region(callee, xs[:n], xs[n:]))
+            self.carried = before
+            return [made]
+        control, *initial = self.new(op.inputs)
+        if type(op) is k.CallOp:
+            results = b.call(control, [*initial, *before])
+        elif type(op) is k.IfOp:
             then, otherwise = op.blocks
             results = b.if_(control, lambda: region(then, (), before), lambda: region(otherwise, (), before))
         else:

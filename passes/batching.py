@@ -50,14 +50,9 @@ class AddBatchAxis(ThreadPass):
         types = {array: _batch_type(array, array in packed) for array in arrays_at(self, func, self.arrays)}
         for each in (func, *self._reachable_rules(func, types)):
             batcher = _Batcher(each, types, place, rank)
-            arguments: list[Value] = [*batcher.b.entry.args]
             if each is func and self.seed_step:
-                offset, seed = (
-                    Expr(batcher.b, batcher.slice).convert(u64) * self.seed_step,
-                    _seed_position(func),
-                )
-                arguments[seed] = (Expr(batcher.b, arguments[seed]) + offset).value
-            set_body(each, batcher.b, batcher.block(each.block, arguments))
+                batcher.seed = _seed_position(func), self.seed_step
+            set_body(each, batcher.b, batcher.block(each.block, batcher.b.entry.args))
             each.attributes["rank"] = integer_attr(rank + (place is not BatchAxis.ONLY))
             dce(each)
         earlier = [axis.value.data + (place is BatchAxis.FIRST) for axis in func.batch_axes or ()]
@@ -123,11 +118,20 @@ class _Batcher(Rebuilder):
             new.name_hint = old.name_hint
         super().__init__(Builder(block, func.location), {})
         self._types, self._place = types, place
-        self.slice = self.b.thread_id(rank if place is BatchAxis.LAST else 0)
+        self._arguments, self._axis = func.block.args, rank if place is BatchAxis.LAST else 0
+        self.seed: tuple[int, int] | None = None
+        """The position of the seed among the arguments, and its step from slice to slice."""
         self.slice.name_hint = "slice"
+
+    @property
+    def slice(self) -> Value:
+        return self.b.thread_id(self._axis)
 
     def op(self, op: Op) -> Sequence[Value]:
         b = self.b
+        if self.seed and self._arguments[position := self.seed[0]] in op.inputs:  # in a function too
+            offset = Expr(b, self.slice).convert(u64) * self.seed[1]
+            self.values[self._arguments[position]] = (Expr(b, b.entry.args[position]) + offset).value
         if isinstance(op, k.LaunchAxisOp):
             if self._place is BatchAxis.ONLY:
                 return [b.constant(int(type(op) is k.LaunchDimOp), i32)]

@@ -137,7 +137,7 @@ def _control_inputs(func: k.FuncOp, needed: set[Op | Value]) -> set[Value]:
     """The arrays whose contents may decide an index, a branch, a check or a message."""
     roots: list[Value] = []
     for op in walk(func.block):
-        if op not in needed or type(op) is k.YieldOp:
+        if op not in needed or type(op) in (k.YieldOp, k.CallOp):
             continue
         if isinstance(op, k.AccessOp):
             roots += op.indices

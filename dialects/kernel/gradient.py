@@ -11,8 +11,9 @@ from typing import ClassVar, cast
 
 from xdsl.irdl import irdl_op_definition, operand_def, var_operand_def, var_result_def
 
-from kerngrad.dialects.base import Op, producer, require, require_kind, require_types, walk
+from kerngrad.dialects.base import Op, producer, require, require_kind, require_types
 from kerngrad.dialects.interfaces import PINNED, Effects
+from kerngrad.dialects.kernel.calls import CallOp, FunctionOp, reached
 
 
 @irdl_op_definition
@@ -49,14 +50,12 @@ class GradientOp(Op):
         return found[::-1]
 
     def contents(self) -> list[Op]:
-        """The ops of `body`, together with all the ops nested in them."""
-        body = self.body()
-        nested = ([op, *(inner for region in op.regions for inner in walk(region.block))] for op in body)
-        return [op for each in nested for op in each]
+        """The ops of `body`, together with all the ops nested in them or called by them."""
+        return list(reached(op for op in self.body() if type(op) is not FunctionOp))
 
     def impurities(self) -> list[Op]:
         """The writes and random draws in `contents`. None is allowed, since the body is run again."""
-        return [op for op in self.contents() if not op.is_repeatable()]
+        return [op for op in self.contents() if type(op) is not CallOp and not op.is_repeatable()]
 
     def verify_(self) -> None:
         start = producer(self.inputs[1]) if len(self.inputs) > 1 else None

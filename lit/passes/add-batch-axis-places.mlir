@@ -5,10 +5,10 @@
 // LAST:       batch_axes = [1
 // LAST:       %[[STEP:.*]] = kernel.constant 7 : ui64
 // LAST:       %slice = kernel.thread_id {axis = 1 : i64}
+// LAST-NEXT:  %[[I:.*]] = kernel.thread_id {axis = 0 : i64}
 // LAST-NEXT:  %[[WIDE:.*]] = kernel.convert %slice : ui64
 // LAST-NEXT:  %[[OFFSET:.*]] = kernel.mul %[[WIDE]], %[[STEP]]
 // LAST-NEXT:  %[[SEED:.*]] = kernel.add %seed, %[[OFFSET]]
-// LAST-NEXT:  %[[I:.*]] = kernel.thread_id {axis = 0 : i64}
 // LAST-NEXT:  kernel.store %x[%slice, %[[I]]], %[[SEED]]
 
 // ONLY:       rank = 1

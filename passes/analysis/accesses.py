@@ -1,7 +1,8 @@
 """Dependence analysis: what a kernel's indices prove about which accesses can meet at one element.
 
 An index is read as a sum of multiples of atoms. The arithmetic wraps, but indices that differ by a
-small constant still differ, and one that has wrapped fails its bounds check first.
+small constant still differ, and one that has wrapped fails its bounds check first. The body of a function
+counts as that of a loop: it may run any number of times, with other arguments each time.
 """
 
 from collections import defaultdict
@@ -40,6 +41,7 @@ _MAX_TERMS = 16
 _MAX_WEIGHT = 1024
 """A thread's index times much more than this is a hash, which wraps around and so may collide."""
 _ANY_ARRAY = Resource.ANYTHING, Resource.MEMORY
+_REPEATING = k.LoopOp, k.FunctionOp
 
 
 def is_access(op: Op) -> TypeGuard[k.AccessOp]:
@@ -72,12 +74,14 @@ class Accesses:
 
     def _scan(self, block: Block, in_loop: bool) -> None:
         for op in ops(block):
-            if type(op) is k.LoopOp:
+            if type(op) is k.FunctionOp:
+                self._in_loop.update(op.block.args)
+            elif type(op) is k.LoopOp:
                 self._in_loop.update(op.block.args)
                 if (trips := k.constant_value(op.inputs[0])) is not None:
                     self._trips[op.block.args[0]] = int(trips)
             for region in op.regions:
-                self._scan(region.block, in_loop or type(op) is k.LoopOp)
+                self._scan(region.block, in_loop or type(op) in _REPEATING)
             self.fenced |= op.EFFECTS.orders
             if is_access(op):
                 self.by_group[self.group[op.array]].append(op)
@@ -192,6 +196,10 @@ class Accesses:
                     note([op])
                 elif op.regions:
                     inner = [write for region in op.regions for write in writes(region.block)]
+                    if type(op) is k.FunctionOp:  # Its calls may come anywhere later.
+                        note(inner)
+                        found.update(each for each in walk(op.block) if self._loads_written(each))
+                        continue
                     if type(op) is k.LoopOp:
                         note(inner)
                     for region in op.regions:
@@ -201,6 +209,9 @@ class Accesses:
 
         visit(self.func.block, {})
         return found
+
+    def _loads_written(self, op: Op) -> bool:
+        return type(op) is k.LoadOp and any(w.EFFECTS.writes for w in self.by_group[self.group[op.array]])
 
     def _shared_loads(self) -> set[Op]:
         """The loads that may see another thread's write without a race."""
@@ -214,10 +225,10 @@ class Accesses:
 
 
 def loop_depth(op: Op) -> int:
-    """The number of loops around an op."""
+    """The number of loops around an op. A function counts as one."""
     depth, parent = 0, op.parent_op()
     while parent is not None:
-        depth += type(parent) is k.LoopOp
+        depth += type(parent) in _REPEATING
         parent = parent.parent_op()
     return depth
 

@@ -94,11 +94,13 @@ def additions(func: k.FuncOp) -> list[int]:
 def most_scattered(func: k.FuncOp) -> list[int | None]:
     """For each array, the most scalars that a thread can add to it, after `plan-accumulation`.
 
-    It is None for an array that has a reduction, or an addition in a loop whose count is not a constant.
+    It is None for an array that has a reduction, or an addition in a function or in a loop whose count is
+    not a constant.
     """
     counts = dict.fromkeys(func.arrays, 0.0)
     for op in walk(func.block):
         if type(op) is k.AccumulateOp:
             trips = math.prod(most_trips(each) for each in enclosing(op) if type(each) is k.LoopOp)
-            counts[op.array] += math.inf if op.plan is AccumulationPlan.REDUCTION else trips * len(op.values)
+            is_unbounded = op.plan is AccumulationPlan.REDUCTION or k.function_around(op)
+            counts[op.array] += math.inf if is_unbounded else trips * len(op.values)
     return [int(count) if count < k.UNBOUNDED else None for count in counts.values()]

@@ -15,7 +15,7 @@ _NEW_VARIABLES = (k.CustomBeginOp, k.GradBeginOp, k.GradientOp, k.FactorsOp)
 
 
 def exponentials(func: k.FuncOp) -> set[Hashable]:
-    """The results of exponential functions, and what arithmetic, branches and loops make of them."""
+    """The results of exponential functions, and what arithmetic, branches, loops and calls make of them."""
     graph, sources = Graph(), []
     for op in walk(func.block):
         if isinstance(op, _EXPONENTIAL):
@@ -27,6 +27,8 @@ def exponentials(func: k.FuncOp) -> set[Hashable]:
             graph.link(op.values, op.outputs)
         elif type(op) is k.SingularOp:
             graph.link([op.value], op.outputs)
+        elif type(op) is k.CallOp:
+            graph.link_call(op)
         elif op.regions:
             graph.link_merges(op)
         elif not (op.EFFECTS.reads or isinstance(op, _NEW_VARIABLES)):

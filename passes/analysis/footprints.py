@@ -116,6 +116,8 @@ class Footprints:
                 self._branch(op, path)
             elif type(op) is k.LoopOp:
                 self._loop(op, path)
+            elif type(op) is k.FunctionOp:  # Its arguments, and whether it is called, are unknowns.
+                self._visit(op.block, _PathCondition(self._add(IndexExpr("unknown", "bool")), (), {}))
             elif type(op) is k.CheckOp:
                 self.checks.append(self._narrow(self.node(op.condition), path.narrowed))
                 # One that depends on data is taken to pass, since otherwise the launch fails anyway.

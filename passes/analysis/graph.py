@@ -1,10 +1,13 @@
 """Reachability, which is all that activity and uniformity need once their edges are listed."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value
+
+Within = Container[Hashable] | None
+"""The nodes through which a search may go on, if not all."""
 
 
 class Graph:
@@ -26,23 +29,32 @@ class Graph:
         for sources, targets in merges(op):
             self.link(sources, targets)
 
-    def downstream(self, starts: Iterable[Hashable]) -> set[Hashable]:
+    def link_call(self, op: k.CallOp) -> None:
+        """Add the edges into a call's function and out of it. A path may leave it by another call."""
+        block = op.callee.block
+        for source, target in zip(op.arguments + k.yielded(block), block.args + op.outputs, strict=True):
+            self.link([source], [target])
+
+    def downstream(self, starts: Iterable[Hashable], within: Within = None) -> set[Hashable]:
         """The nodes that can be reached from `starts`, including those."""
-        return _closure(starts, self._after)
+        return _closure(starts, self._after, within)
 
-    def upstream(self, starts: Iterable[Hashable]) -> set[Hashable]:
+    def upstream(self, starts: Iterable[Hashable], within: Within = None) -> set[Hashable]:
         """The nodes from which one of `starts` can be reached, including those."""
-        return _closure(starts, self._before)
+        return _closure(starts, self._before, within)
 
 
-def _closure(starts: Iterable[Hashable], edges: dict[Hashable, list[Hashable]]) -> set[Hashable]:
+def _closure(
+    starts: Iterable[Hashable], edges: dict[Hashable, list[Hashable]], within: Within
+) -> set[Hashable]:
     reached = set(starts)
     pending = list(reached)
     while pending:
         for node in edges.get(pending.pop(), ()):
             if node not in reached:
                 reached.add(node)
-                pending.append(node)
+                if within is None or node in within:
+                    pending.append(node)
     return reached
 
 

@@ -12,7 +12,7 @@ from kerngrad.dialects.base import Value, ops, walk
 class Numbering:
     """The value numbers of a kernel. Two values with the same number are equal wherever both are in scope.
 
-    Unlike the builder's CSE, this sees through loads, branches and loops, as in `h[bin(x[i])]`.
+    Unlike the builder's CSE, this sees through loads, branches, loops and calls, as in `h[bin(x[i])]`.
     """
 
     def __init__(self, func: k.FuncOp) -> None:
@@ -39,7 +39,11 @@ class Numbering:
                 for array in inner.written(self._group):
                     self._versions[self._group[array]] += 1
             key: Hashable = op
-            if op.regions:
+            if type(op) is k.FunctionOp:
+                self._visit(op.block, depth + 1)
+            elif type(op) is k.CallOp:
+                key = self.of(op.inputs)  # After `inline`, no function reads what the kernel writes.
+            elif op.regions:
                 for region in op.regions:
                     self._visit(region.block, depth + 1)
                 key = type(op), self.of(op.inputs), *(self.of(k.yielded(r.block)) for r in op.regions)

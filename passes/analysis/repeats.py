@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from math import inf, prod
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeGuard, cast
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, ops
+from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.types import f32
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.protocol.sums import MOST_ROUNDINGS
@@ -33,6 +33,8 @@ class Repeats:
     def __init__(self, accesses: Accesses) -> None:
         self.accesses = accesses
         self.nests: dict[k.AccumulateOp, Nest] = {}
+        self.called: set[Op] = set()
+        """The additions that stand in functions. They have no nest, and may return to any element."""
         self._depths: dict[object, int] = {}
         """For each value, how many of the loops around it may change it."""
         self._scan(accesses.func.block, [])
@@ -43,11 +45,14 @@ class Repeats:
         depths = self._depths
         depths.update(dict.fromkeys(block.args, len(loops)))
         for op in ops(block):
+            if type(op) is k.FunctionOp:
+                self.called.update(filter(_adds_f32, walk(op.block)))
+                continue
             for region in op.regions:
                 self._scan(region.block, [*loops, op] if type(op) is k.LoopOp else loops)
             depth = self._depth(op.inputs) if op.EFFECTS.pure else len(loops)
             depths.update(dict.fromkeys(op.outputs, depth))
-            if type(op) is k.AccumulateOp and op.values[0].type is f32:
+            if _adds_f32(op):
                 depth = self._depth(op.indices)
                 revisiting = [loop for n, loop in enumerate(loops[:depth]) if not self._advances(op, loop, n)]
                 self.nests[op] = Nest(loops, depth, revisiting)
@@ -66,11 +71,16 @@ class Repeats:
     def are_few(self, sums: Sequence[Op]) -> bool:
         """Whether the code alone shows that `sums` return to an element too seldom to lose accuracy."""
         nests = [self.nests[cast(k.AccumulateOp, op)] for op in sums if op in self.nests]
-        return all(prod(map(most_trips, nest.revisiting)) <= MOST_ROUNDINGS for nest in nests)
+        few = all(prod(map(most_trips, nest.revisiting)) <= MOST_ROUNDINGS for nest in nests)
+        return few and self.called.isdisjoint(sums)
 
     def are_private(self, updates: Sequence[k.AccessOp]) -> bool:
         """Whether `updates` may be made in place in any launch, with no race and no loss of accuracy."""
         return self.accesses.are_owned(updates) and self.are_few(updates)
+
+
+def _adds_f32(op: Op) -> TypeGuard[k.AccumulateOp]:
+    return type(op) is k.AccumulateOp and op.values[0].type is f32
 
 
 def most_trips(loop: k.LoopOp) -> float:

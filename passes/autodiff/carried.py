@@ -101,6 +101,9 @@ def _chain(activity: ActivityGraph, op: k.LoopOp, slot: int, ways: _Operands) ->
             elif isinstance(user, k.AccessOp):
                 if activity.needs_shadow(user.array):
                     return None
+            elif type(user) is k.CallOp:
+                if activity.inside(user).is_active(user.callee.block.args[use.index - 1]):
+                    return None
             elif any(map(activity.is_active, user.outputs)):
                 return None
             fresh = [

@@ -62,7 +62,7 @@ class Forward(TangentBuilder):
     """Copies ops, and gives them tangents by the rules of the registry."""
 
     def op(self, op: Op) -> Sequence[Value]:
-        if op.regions:
+        if op.regions or type(op) is k.CallOp:
             return self._apply_rule(op) or ()
         results = () if type(op) is k.MarkWinnerOp else super().op(op)  # Its tangent replaces a mark.
         self.values.update(zip(op.outputs, results, strict=True))

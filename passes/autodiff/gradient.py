@@ -147,6 +147,7 @@ class _Expander(Rebuilder):
     def _jvp(self, forward: Forward, op: k.GradientOp) -> Expr:
         """Copy the body of a gradient's function with `forward`, and give the tangent of its value."""
         forward.values.update(self.values)
+        forward.versions = self.versions
         for inner in op.body():
             self.b.location = inner.location
             forward.values.update(zip(inner.outputs, forward.op(inner), strict=True))
@@ -156,7 +157,7 @@ class _Expander(Rebuilder):
     def _slopes(self, op: k.GradientOp, contents: Sequence[Op]) -> Sequence[Value]:
         """Emit a gradient: as an adjoint, or for a recurrence in a form with no locals, or as both."""
         rules = _rules(contents, self._activity)
-        if not self._has_recurrence(contents, rules):
+        if not self._has_recurrence(op, rules):
             return self._adjoint(op, loops.adjoint)
         has_vjp = any(call.vjp for call, _ in rules)
         if not has_vjp and len(op.outputs) <= _FEW_VARIABLES:
@@ -166,13 +167,14 @@ class _Expander(Rebuilder):
         self._erase_reports(after=last)
         return [self.b.op(k.RecordedOp, *pair) for pair in zip(slower, values, strict=True)]
 
-    def _has_recurrence(self, contents: Sequence[Op], rules: Sequence[tuple[k.CustomOp, k.FuncOp]]) -> bool:
-        """Whether a derivative passes through a recurrence in `contents`, or a loop in a jvp rule."""
+    def _has_recurrence(self, gradient: k.GradientOp, rules: Sequence[tuple[k.CustomOp, k.FuncOp]]) -> bool:
+        """Whether a derivative passes through a recurrence in a gradient's body, or a loop in a jvp rule."""
         for call, rule in rules:
             carriers = set() if call.vjp else dependents(rule, derivatives(call, rule))
             if any(type(op) is k.LoopOp and not carriers.isdisjoint(op.outputs) for op in walk(rule.block)):
                 return True
-        return any(type(op) is k.LoopOp and is_recurrence(self._activity, op) for op in contents)
+        contents = self._activity.walk(gradient.body())
+        return any(type(op) is k.LoopOp and is_recurrence(activity, op) for op, activity in contents)
 
     def _adjoint(self, op: k.GradientOp, loop: AdjointRule) -> list[Value]:
         """Emit a gradient in reverse mode, with `loop` as the adjoint rule of loops."""
@@ -181,7 +183,7 @@ class _Expander(Rebuilder):
         sweep = Sweep(
             _DifferentiableReplay(self.b, self.values, set()), self._activity, {}, rules, _STACK_BYTES
         )
-        cotangents = sweep.cotangents()
+        sweep.replay.versions, cotangents = self.versions, sweep.cotangents()
         sweep.span(op.body(), [value], [self.b.constant(1.0, value.type)], cotangents)
         self.b.location = op.location
         return cotangents.dense(variables)

@@ -12,6 +12,7 @@ from kerngrad.dialects.base import Op, walk
 from kerngrad.passes.analysis.activity_graph import ActivityGraph, ActivityRule
 from kerngrad.passes.autodiff import (
     branches,
+    calls,
     custom,
     elementwise,
     local_slots,
@@ -117,6 +118,8 @@ _constant(k.IsNanOp, k.IsInfOp, k.IsFiniteOp, k.SignbitOp)
 # Control flow. What a block yields is linked by the op around it.
 _define(k.IfOp, activity=_through_regions, tangent=branches.tangent, adjoint=branches.adjoint)
 _define(k.LoopOp, activity=_through_regions, tangent=loops.tangent, adjoint=loops.adjoint)
+_define(k.CallOp, activity=ActivityGraph.link_call, tangent=calls.tangent, adjoint=calls.adjoint)
+_define(k.FunctionOp, activity=None, tangent=calls.function_tangent, adjoint=None)
 _constant(k.FuncOp, k.YieldOp)
 
 # The launch and the host. An adjoint needs no fence, since `verify-differentiable` refuses what one guards.

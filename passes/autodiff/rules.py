@@ -18,6 +18,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, Operand, where
+from kerngrad.dialects.rewriting import FunctionBuilder
 from kerngrad.dialects.types import info
 
 
@@ -81,9 +82,11 @@ def _product(x: Expr, y: Expr) -> Expr:
 def _is_loaded(x: Expr) -> bool:
     """Whether `x` comes straight from a load, or from the fence that stands for one in a fused expression.
 
-    An array expression loads its operands, and cannot see whether an earlier launch took an `exp`.
+    An array expression loads its operands, and cannot see whether an earlier launch took an `exp`. What
+    enters or leaves a function may come from a load too.
     """
-    return type(producer(x.value)) in (k.LoadOp, k.ArithmeticFenceOp)
+    is_argument = isinstance(x.builder, FunctionBuilder) and x.value in x.builder.arguments
+    return is_argument or type(producer(x.value)) in (k.LoadOp, k.ArithmeticFenceOp, k.CallOp)
 
 
 def _times(d: Derivative, factor: Expr) -> Derivative:

@@ -5,6 +5,7 @@ the region. The replay copies everything, and `simplify` later drops what no der
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from xdsl.ir import Block
@@ -41,6 +42,8 @@ class Replay(Rebuilder):
             placeholder = self.b.load(self.values[op.array], self.new(op.indices))
             self.placeholders[producer(placeholder[0])] = op
             return placeholder
+        if type(op) is k.FunctionOp or type(op) is k.CallOp:
+            return self.call_copy(op) if type(op) is k.CallOp else op.outputs
         if type(op) is k.RecordedOp:
             return self.new(op.inputs[-1:])
         if op.EFFECTS.writes and not op.regions and (effects := op.side_effects()):
@@ -116,6 +119,13 @@ class Sweep:
         self.shadows = shadows
         self.rules = rules
         self.stack_bytes = stack_bytes
+        self._accesses: dict[Op, list[k.AccessOp]] = {}
+
+    def within(self, activity: ActivityGraph) -> "Sweep":
+        """A sweep for the body of the function that the replay is building, which has this `activity`."""
+        inner = copy(self)
+        inner.b, inner.activity = self.replay.b, activity
+        return inner
 
     def repeat(self, op: Op) -> None:
         """Replay `op` as it stands."""
@@ -172,11 +182,18 @@ class Sweep:
         return [value for value in used if value not in inside and self.activity.is_active(value)]
 
     def shadowed_accesses(self, op: Op) -> list[k.AccessOp]:
-        """The accesses inside `op` to arrays that have shadows."""
-        inner = (nested for region in op.regions for nested in walk(region.block))
-        return [access for access in inner if isinstance(access, k.AccessOp) and access.array in self.shadows]
+        """The accesses to arrays that have shadows, inside `op` or in the functions that it calls."""
+        if (op := op.callee if type(op) is k.CallOp else op) not in self._accesses:
+            found: dict[k.AccessOp, None] = {}
+            for inner in (each for region in op.regions for each in ops(region.block)):
+                if inner.regions or type(inner) is k.CallOp:
+                    found |= dict.fromkeys(self.shadowed_accesses(inner))
+                elif isinstance(inner, k.AccessOp) and inner.array in self.shadows:
+                    found[inner] = None
+            self._accesses[op] = list(found)
+        return self._accesses[op]
 
     def is_inactive(self, op: Op) -> bool:
-        """Whether an op with regions has no adjoint."""
+        """Whether a branch, a loop or a call has no adjoint."""
         writes = any(access.EFFECTS.writes for access in self.shadowed_accesses(op))
         return not writes and not any(map(self.activity.is_active, op.outputs))

@@ -13,7 +13,7 @@ from kerngrad.passes.autodiff.rules import Derivative, primals, terms
 
 TangentRule = Callable[["TangentBuilder", Any], Sequence[Value] | None]
 """Gives tangents to what an op computes or writes. An op without regions has been copied already. One with
-regions is copied by its rule, which returns the new results."""
+regions, or a call, is copied by its rule, which returns the new results."""
 
 
 class TangentBuilder(Rebuilder):

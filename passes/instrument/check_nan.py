@@ -14,6 +14,7 @@ from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
 from kerngrad.dialects.types import i32, is_float, local_type
 from kerngrad.passes.autodiff.singular import refuse_derivative
+from kerngrad.passes.optimize.inline import inline
 from kerngrad.protocol.code import Role
 
 _MESSAGE = (
@@ -40,9 +41,10 @@ class CheckNan(ThreadPass):
     name = "check-nan"
 
     def run(self, func: k.FuncOp) -> None:
-        shadows = {array for array, extra in func.extra_arrays().items() if extra.role is Role.SHADOW}
-        if not shadows:
+        if all(extra.role is not Role.SHADOW for extra in func.extra_arrays().values()):
             raise self.refuse(func, "it takes an adjoint, with shadows: run autodiff-reverse first")
+        inline(func, k.functions_in(func.block))  # so that each line is known with its chain of calls
+        shadows = {array for array, extra in func.extra_arrays().items() if extra.role is Role.SHADOW}
         b = fresh_body(func)
         tracker = _OriginTracker(b, shadows)
         tracker.block(func.block, b.entry.args)

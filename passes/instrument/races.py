@@ -8,6 +8,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, walk
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, Operand, where
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body, unknown_effects
 from kerngrad.dialects.types import array_type, i1, i32, i64, info, like, u64
@@ -73,8 +74,12 @@ class _Words:
     """One of the instrumented run's own arrays of 64-bit words. Indexing it emits a load or a store."""
 
     def __init__(self, run: Rebuilder, array: Value) -> None:
-        self._b, self._array = run.b, run.values[array]
-        self.rows = Expr(self._b, self._b.dim(self._array, 0)).convert(i64)
+        self._run, self._array = run, run.values[array]
+        self.rows = Expr(run.b, run.b.dim(self._array, 0)).convert(i64)
+
+    @property
+    def _b(self) -> Builder:
+        return self._run.b
 
     def __getitem__(self, place: tuple[Operand, Operand]) -> Expr:
         return Expr(self._b, self._b.load(self._array, [self.rows.lift(n).value for n in place])[0])
@@ -146,8 +151,11 @@ class _InstrumentedRun(Rebuilder):
         self.spend(State.FUEL, cost)
 
     def op(self, op: Op) -> Sequence[Value]:
+        if type(op) is k.FunctionOp or type(op) is k.CallOp:  # No function may stand in the sample's loop.
+            return self.call_copy(op) if type(op) is k.CallOp else op.outputs
         if type(op) is k.ThreadIdOp:
-            return [self.sample[self.position, op.integer("axis")].convert(i32).value]
+            position = self.state[State.NEXT, 0] - 1 if k.function_around(op) else self.position
+            return [self.sample[position, op.integer("axis")].convert(i32).value]
         if type(op) is k.LaunchDimOp:
             return [self.state[State.DIM + op.integer("axis"), 0].convert(i32).value]
         if type(op) is k.LoopOp and op in self.needed:

@@ -143,7 +143,7 @@ class _Raiser(Rebuilder):
     def op(self, op: Op) -> Sequence[Value]:
         if type(op) is k.BitCastOp and is_float(op.output.type) and not is_float(op.operand.type):
             return [self.as_float(self.values[op.operand], op.output.type)]
-        if op.regions:
+        if op.regions and type(op) is not k.FunctionOp:
             return self.carry_as_floats(op)
         results = super().op(op)
         if isinstance(op, k.ElementwiseOp) and info(op.output.type).kind in "iu":

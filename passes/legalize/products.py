@@ -80,6 +80,7 @@ def _to_widen(func: k.FuncOp) -> set[Hashable]:
         if op.regions:
             graph.link_merges(op)
             data += op.block.args[:1] if type(op) is k.LoopOp else ()
+            data += op.block.args if type(op) is k.FunctionOp else ()
         elif isinstance(op, _ARITHMETIC) and all(map(_is_signed, (*_numbers(op), op.output))):
             graph.link(_numbers(op), op.outputs)
             multiplications += [op] * (type(op) is k.MulOp)
@@ -118,7 +119,7 @@ class _Widener(Rebuilder):
 
     def op(self, op: Op) -> Sequence[Value]:
         b = self.b
-        if op.regions:
+        if op.regions and type(op) is not k.FunctionOp:
             return self._structured(op)
         if op in self._widened:
             # Adding zero turns the -0.0 of `0 * -3` into the 0.0 that an integer gives.

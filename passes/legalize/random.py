@@ -59,19 +59,24 @@ class _Expander(Carrier):
         func.add_argument(u64, "launch")
         b = fresh_body(func)
         super().__init__(b, draws, [b.constant(0, u64)])
+        self._func, self._key_in_memory = func, key_in_memory
+        self._in_kernel = {b: self._key_and_thread()}
+
+    def _key_and_thread(self) -> tuple[list[Expr], list[Expr]]:
+        b = self.b
         seed, launch = (Expr(b, argument) for argument in b.entry.args[-2:])
-        if key_in_memory:
+        if self._key_in_memory:
             seed, earlier = (Expr(b, word) for word in b.load(seed.value, []))
             launch = earlier + launch
-        self._key = [*_words(seed), *_words(launch)]
-        self._thread = _words(thread_number(b, func, u64))
+        return [*_words(seed), *_words(launch)], _words(thread_number(b, self._func, u64))
 
     def op(self, op: Op) -> Sequence[Value]:
         if type(op) is not k.RandomOp:
             return super().op(op)
         earlier = Expr(self.b, self.carried[0])
         self.carried = [(earlier + 1).value]
-        words = threefry([*self._thread, *_words(earlier)], self._key)
+        key, thread = self._in_kernel.get(self.b) or self._key_and_thread()  # A function has its own.
+        words = threefry([*thread, *_words(earlier)], key)
         return [_DISTRIBUTIONS[op.string("kind")](words, op.output.type).value]
 
 

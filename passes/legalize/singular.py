@@ -99,7 +99,7 @@ class _Checker(Taint):
         self._sites = list(sites.values())
 
     def op(self, op: Op) -> Sequence[Value]:
-        passes_on = op.regions or type(op) in (k.GetOp, k.SetOp)  # A local keeps taints beside its values.
+        passes_on = op.regions or type(op) in (k.CallOp, k.GetOp, k.SetOp)  # A local keeps taints too.
         used = () if passes_on else [value for value in op.inputs if value not in _followed(op)]
         for taint in dict.fromkeys(self.tangents[value] for value in used if value in self.tangents):
             for site in self._sites:

@@ -37,22 +37,27 @@ class RaiseUpdates(ThreadPass):
     name = "raise-updates"
 
     def run(self, func: k.FuncOp) -> None:
-        kinds: dict[Value, set[type[Op]]] = defaultdict(set)
-        for op in walk(func.block):
-            if isinstance(op, k.AccessOp):
-                kinds[op.array].add(type(op))
-        if not (arrays := [array for array, found in kinds.items() if found >= {k.LoadOp, k.StoreOp}]):
-            return
-        accesses, shared = Accesses(func), []
-        for array in arrays:
-            own = [op for op in accesses.by_group[accesses.group[array]] if op.array is array]
-            writes = [op for op in own if op.EFFECTS.writes]
-            if not (accesses.are_owned(writes) or _indices_identify_thread(accesses, writes)):
-                shared += own
-        if shared and (updates := _Finder(accesses, shared).updates()):
+        if (shared := shared_accesses(func)) and (updates := _Finder(Accesses(func), shared).updates()):
             raiser = _Raiser(func, updates)
             set_body(func, raiser.b, raiser.block(func.block, raiser.b.entry.args))
             dce(func)
+
+
+def shared_accesses(func: k.FuncOp) -> list[k.AccessOp]:
+    """The accesses to each array that is both loaded and stored, perhaps by two threads at one element."""
+    kinds: dict[Value, set[type[Op]]] = defaultdict(set)
+    for op in walk(func.block):
+        if isinstance(op, k.AccessOp):
+            kinds[op.array].add(type(op))
+    if not (arrays := [array for array, found in kinds.items() if found >= {k.LoadOp, k.StoreOp}]):
+        return []
+    accesses, shared = Accesses(func), []
+    for array in arrays:
+        own = [op for op in accesses.by_group[accesses.group[array]] if op.array is array]
+        writes = [op for op in own if op.EFFECTS.writes]
+        if not (accesses.are_owned(writes) or _indices_identify_thread(accesses, writes)):
+            shared += own
+    return shared
 
 
 def _indices_identify_thread(accesses: Accesses, writes: Sequence[k.AccessOp]) -> bool:
@@ -96,7 +101,7 @@ class _Update:
     """For each store, the sums since its load. It undoes those that turn out to be on its own element."""
 
 
-def _carriers(op: Op) -> Sequence[Value]:
+def carriers(op: Op) -> Sequence[Value]:
     """The operands of an op through which an element's value may pass on its way to an update's store."""
     if type(op) is k.ConvertOp:
         source, target = info(op.inputs[0].type), info(op.output.type)
@@ -139,7 +144,7 @@ class _Finder:
             for sources, targets in merges(op):
                 self._graph.link(sources, targets)
                 self._merged.update(dict.fromkeys(targets, sources))
-            self._graph.link(_carriers(op), op.outputs)
+            self._graph.link(carriers(op), op.outputs)
             if type(op) is k.SelectOp:
                 self._merged[op.output] = op.inputs[1:]
 
@@ -216,7 +221,7 @@ class _Finder:
     @staticmethod
     def _passes(operand: int, user: Op) -> bool:
         """Whether an element's value can pass through `user` as the operand at this position."""
-        return bool(_carriers(user)) and not (type(user) is k.SelectOp and operand == 0)
+        return bool(carriers(user)) and not (type(user) is k.SelectOp and operand == 0)
 
     def _find_overwritten(self, update: _Update, store: _Scalar) -> bool:
         """Note the writes between a store and its loads. Tells whether each is made once, if the store is."""

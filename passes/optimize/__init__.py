@@ -1,5 +1,6 @@
 """Passes that make a kernel faster.
 
+    inline, always_inline    the inliner with its cost model, and the functions that cannot stay
     simplify                 folding, CSE, store-to-load forwarding, if-conversion and dead code elimination
     unroll, fma, bounds      loop unrolling, fused multiply-adds, and the removal of redundant bounds checks
     assume                   specialization on what a launch has proved

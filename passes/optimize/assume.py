@@ -32,7 +32,8 @@ def launch_queries(func: k.FuncOp) -> AccessSet:
         if not sums or sums != accesses.with_effect(group, EffectKind.UPDATE) or repeats.are_private(sums):
             continue
         alone = all(op.array is sums[0].array for op in sums) and not k.layout(sums[0].array).overlapping
-        if alone and not any(accesses.invariant.issuperset(op.indices) for op in sums):
+        is_counted = repeats.called.isdisjoint(sums)
+        if alone and is_counted and not any(accesses.invariant.issuperset(op.indices) for op in sums):
             unproved += sums
     conditions = footprints.checks + [footprints.negation(op.condition) for op in _rare_branches(func)]
     checks = [Access(n, "check", (node,), -1, (), ()) for n, node in enumerate(conditions)]

@@ -55,6 +55,8 @@ def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:
         if type(op) is k.ConstantOp:
             if op.number.data < 0:
                 negated.add(op.output)
+        elif type(op) is k.CallOp:
+            products.update(op.outputs)
         elif type(op) is k.IfOp:
             products.update(result for sources, (result,) in merges(op) if not products.isdisjoint(sources))
         elif type(op) in (k.AddOp, k.SubOp):
@@ -69,6 +71,7 @@ def _classify(func: k.FuncOp) -> tuple[set[Value], set[Value]]:
 
     def visit_block(block: Block) -> None:
         for op in ops(block):
+            products.update(op.block.args if type(op) is k.FunctionOp else ())
             for region in op.regions:
                 visit_block(region.block)
             visit(op)

@@ -53,6 +53,10 @@ class _Simplifier(Rebuilder):
         """For each alias group, the scalars whose contents are known here."""
         self.checked: set[Value] = set()
         self.costs: dict[Op, float] = {}
+        self.returned: dict[k.FunctionOp, list[int]] = {}
+        """For each function, the positions of the results that some call needs."""
+        self.effects: dict[k.FunctionOp, list[Op]] = {}
+        """For each function, the ops in it and in its callees that change what is known of memory."""
 
     def block(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         self.values.update(zip(block.args, arguments, strict=True))
@@ -67,6 +71,10 @@ class _Simplifier(Rebuilder):
                     self.branch(op)
                 elif type(op) is k.LoopOp:
                     self.loop(op)
+                elif type(op) is k.FunctionOp:
+                    self.callee(op)
+                elif type(op) is k.CallOp:
+                    self.call(op)
                 else:
                     self.values.update(zip(op.outputs, self.op(op), strict=False))
         return self.new(wanted)
@@ -113,6 +121,8 @@ class _Simplifier(Rebuilder):
     def forget_writes(self, inside: Iterable[Op]) -> None:
         """Forget what some ops may write. After a fence, that includes what other threads may have."""
         for op in inside:
+            if type(op) is k.CallOp:
+                self.forget_writes(self.effects.get(op.callee, ()))
             if op.EFFECTS.orders:
                 self.memory = {
                     group: cells for group, cells in self.memory.items() if group not in self.written
@@ -154,6 +164,30 @@ class _Simplifier(Rebuilder):
             new = b.if_(condition, lambda: self.scoped(then, chosen), lambda: self.scoped(otherwise, other))
             self.forget_writes([*walk(then), *walk(otherwise)])
         self.values.update(zip(results, new, strict=True))
+
+    def callee(self, op: k.FunctionOp) -> None:
+        """Copy a function without its dead arguments and results."""
+        results, calls = k.yielded(op.block), op.calls
+        taken = [argument for argument in op.block.args if argument in self.live]
+        returned = [n for n in range(len(results)) if any(call.outputs[n] in self.live for call in calls)]
+
+        def body(arguments: Sequence[Value]) -> list[Value]:
+            self.values.update(zip(taken, arguments, strict=True))
+            return self.contents(op.block, [results[n] for n in returned])
+
+        outer, self.memory, self.checked = (self.memory, self.checked), {}, set()
+        self.values[op.output], self.returned[op] = self.function(op, taken, body), returned
+        self.memory, self.checked = outer
+        effects = [each for each in walk(op.block) if each.EFFECTS.orders or each.written(self.group)]
+        callees = {each.callee for each in walk(op.block) if type(each) is k.CallOp}
+        self.effects[op] = list(set(effects).union(*(self.effects.get(each, ()) for each in callees)))
+
+    def call(self, op: k.CallOp) -> None:
+        pairs = zip(op.arguments, op.callee.block.args, strict=True)
+        passed = self.new([argument for argument, parameter in pairs if parameter in self.live])
+        results = self.b.call(self.values[op.inputs[0]], passed)
+        self.values.update(zip([op.outputs[n] for n in self.returned[op.callee]], results, strict=True))
+        self.forget_writes([op])
 
     def loop(self, op: k.LoopOp) -> None:
         """Copy a loop without its dead and its unchanging carried values, or drop it if it has no trips."""

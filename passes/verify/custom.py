@@ -3,18 +3,20 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import cast
 
+from xdsl.ir import Block
+
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, walk
+from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import is_float
 from kerngrad.language.errors import Frame, GradientError
-from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.analysis.graph import merges
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.autodiff.linear import dependents, derivatives
 
 
-def verify_call(op: k.CustomOp, activity: Activity, kinds: Sequence[str]) -> None:
+def verify_call(op: k.CustomOp, activity: ActivityGraph, kinds: Sequence[str]) -> None:
     """Refuse a call with an active result unless it has a valid rule that the mode can use.
 
     `kinds` are the kinds of rule that the mode can use, the best first.
@@ -23,10 +25,10 @@ def verify_call(op: k.CustomOp, activity: Activity, kinds: Sequence[str]) -> Non
     if kind is None or (rule := op.rule(kind)) is None:
         if op.refusal:
             message, _, hint = op.refusal.data.partition("\n")
-            raise GradientError(message, frames(op.location), hint)
+            raise GradientError(message, activity.frames(op), hint)
         raise GradientError(
             "a derivative passes through this call, but the function has no rule for this mode",
-            frames(op.location),
+            activity.frames(op),
             "Give it one with defjvp, which serves both modes.",
         )
     _verify_covered(op, activity)
@@ -46,19 +48,19 @@ def nonlinear_vjp(func: k.FuncOp) -> Sequence[Frame]:
     return ()
 
 
-def _verify_covered(op: k.CustomOp, activity: Activity) -> None:
+def _verify_covered(op: k.CustomOp, activity: ActivityGraph) -> None:
     """Refuse a call whose body gets a derivative from anything but its arguments.
 
     The arguments are detached, so a derivative that reaches the body's values has come by another way.
     """
     if not any(map(activity.is_active, op.values)):
         return
-    call, sources = frames(op.location), activity.sources_of(op.values)
+    call, sources = activity.frames(op), activity.sources_of(op.values)
     loads = (
-        frames(access.location)
-        for access in walk(activity.accesses.func.block)
+        context.frames(access)
+        for access, context in activity.walk(ops(cast(Block, op.parent)))
         if isinstance(access, k.AccessOp)
-        and any(v in sources and activity.on_path(v) for v in access.outputs)
+        and any(context.on_path(v) and (v in sources or context is not activity) for v in access.outputs)
     )
     raise GradientError(
         "a function with a derivative rule uses a value that has a derivative and is not one of its float "
@@ -69,7 +71,7 @@ def _verify_covered(op: k.CustomOp, activity: Activity) -> None:
     )
 
 
-def _verify_reads(op: k.CustomOp, rule: k.FuncOp, activity: Activity) -> None:
+def _verify_reads(op: k.CustomOp, rule: k.FuncOp, activity: ActivityGraph) -> None:
     """Refuse a rule that reads what the launch may have written before the call.
 
     In an adjoint, a rule sees the memory that the launch started with.
