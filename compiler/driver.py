@@ -20,6 +20,7 @@ from kerngrad.compiler.interfaces import (
     kernel_in,
     signature_of,
 )
+from kerngrad.dialects.arena import Arena, discard
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.language.errors import CompileError, Frame
 from kerngrad.lowering import pipelines
@@ -66,6 +67,8 @@ class Compiler:
         self._prepared: dict[Aliasing | None, ModuleOp] = {}
         self._kept: dict[tuple[r.Variant, str], ModuleOp] = {}
         """The modules that were made for a signature, each of which serves the next request for code."""
+        self._arena = Arena()
+        self._clones: list[ModuleOp] = []
 
     def text(self) -> str:
         """The source, in the form that the constructor takes."""
@@ -73,11 +76,29 @@ class Compiler:
 
     def query(self, query: r.Query[T]) -> T:
         """The result of a query about the kernel."""
-        return cast(T, _handle(query, self))
+        with self._arena:
+            result = cast(T, _handle(query, self))
+            self._discard_clones()
+        return result
 
     def derive(self, derivation: r.Derivation[T]) -> tuple[ModuleOp, T]:
         """The IR of a kernel that is derived from this one, and the derivation's info."""
-        return cast(tuple[ModuleOp, T], _handle(derivation, self))
+        with self._arena:
+            module, info = cast(tuple[ModuleOp, T], _handle(derivation, self))
+            self._clones = [clone for clone in self._clones if clone is not module]
+            self._discard_clones()
+        return module, info
+
+    def clone(self, module: ModuleOp) -> ModuleOp:
+        """A copy of a module, which is freed when the request ends unless it is kept or derived."""
+        self._clones.append(clone := module.clone())
+        return clone
+
+    def _discard_clones(self) -> None:
+        clones, self._clones = self._clones, list(self._kept.values())
+        for clone in clones:
+            if not any(clone is kept for kept in self._clones):
+                discard(clone)
 
     def prepared(self, aliasing: Aliasing | None) -> ModuleOp:
         """The kernel after `prepare`. It is shared, so clone it to change it."""
@@ -91,7 +112,7 @@ class Compiler:
 
     def activated(self, aliasing: Aliasing | None, active: Positions, disjoint: Positions) -> ModuleOp:
         """A clone of the prepared kernel, ready for either mode of differentiation."""
-        module = self.prepared(aliasing).clone()
+        module = self.clone(self.prepared(aliasing))
         pipelines.run([SetActivity(active=active), MarkDisjoint(disjoint)], module)
         return module
 
@@ -123,7 +144,7 @@ def _build(variant: r.Variant, compiler: Compiler, target: Target) -> ModuleOp:
 
 @_build.register
 def _primal(variant: r.Primal, compiler: Compiler, target: Target) -> ModuleOp:
-    module = compiler.prepared(variant.aliasing).clone()
+    module = compiler.clone(compiler.prepared(variant.aliasing))
     if variant.quiet:
         pipelines.run("drop-prints", module)
     return module
@@ -159,14 +180,14 @@ def _forward(variant: r.Forward, compiler: Compiler, target: Target) -> ModuleOp
 
 @_build.register
 def _inspector(variant: r.Inspector, compiler: Compiler, target: Target | None) -> ModuleOp:
-    module = compiler.prepared(variant.aliasing).clone()
+    module = compiler.clone(compiler.prepared(variant.aliasing))
     pipelines.run(f"inspect-writes{{arrays={variant.position}}}", module)
     return module
 
 
 @_build.register
 def _race_instrumented(variant: r.RaceInstrumented, compiler: Compiler, target: Target) -> ModuleOp:
-    module = compiler.prepared(variant.aliasing).clone()
+    module = compiler.clone(compiler.prepared(variant.aliasing))
     pipelines.run("drop-prints,mark-accesses", module)
     return module
 
@@ -268,21 +289,24 @@ def _with_tangents(request: r.WithTangents, compiler: Compiler) -> tuple[ModuleO
 
 @_handles_derivation(r.Detached)
 def _detached(request: r.Detached, compiler: Compiler) -> tuple[ModuleOp, None]:
-    module = compiler.source.clone()
+    module = compiler.clone(compiler.source)
     pipelines.run([DetachLoads(request.positions)], module)
     return module, None
 
 
 @_handles_derivation(r.InOrder)
 def _in_order(request: r.InOrder, compiler: Compiler) -> tuple[ModuleOp, None]:
-    module, accesses = compiler.source.clone(), Accesses(kernel_in(compiler.prepared(request.aliasing)))
+    module, accesses = (
+        compiler.clone(compiler.source),
+        Accesses(kernel_in(compiler.prepared(request.aliasing))),
+    )
     pipelines.run([MakeSequential(lockstep=not request.racy and allows_lockstep(accesses))], module)
     return module, None
 
 
 @_handles_derivation(r.Batched)
 def _batched(request: r.Batched, compiler: Compiler) -> tuple[ModuleOp, None]:
-    module = compiler.prepared(request.aliasing).clone()
+    module = compiler.clone(compiler.prepared(request.aliasing))
     pipelines.run([AddBatchAxis(request.arrays, request.packed, request.axis, request.seed_step)], module)
     pipelines.run("make-standalone", module)
     return module, None
@@ -290,18 +314,18 @@ def _batched(request: r.Batched, compiler: Compiler) -> tuple[ModuleOp, None]:
 
 @_handles_derivation(r.KeyInMemory)
 def _key_in_memory(request: r.KeyInMemory, compiler: Compiler) -> tuple[ModuleOp, None]:
-    module = compiler.source.clone()
+    module = compiler.clone(compiler.source)
     pipelines.run("expand-random{key_in_memory=true}", module)
     return module, None
 
 
 @_handles_derivation(r.Quiet)
 def _quiet(request: r.Quiet, compiler: Compiler) -> tuple[ModuleOp, None]:
-    module = compiler.source.clone()
+    module = compiler.clone(compiler.source)
     pipelines.run("drop-prints", module)
     return module, None
 
 
 @_handles_derivation(r.OnGrids)
 def _on_grids(request: r.OnGrids, compiler: Compiler) -> tuple[ModuleOp, bool]:
-    return sparse.lower_grids(compiler.source.clone(), request.arguments, request.mode)
+    return sparse.lower_grids(compiler.clone(compiler.source), request.arguments, request.mode)

@@ -6,6 +6,7 @@
     types, locations       interned types, and the user's source location on every op
     builder, folding       the one way to make ops, with constant folding and CSE
     creation               what the builders call in place of xDSL's slower constructor
+    arena                  frees dead ops, in place of Python's slower collector
     expr                   values with Python's operators, for formulas
     rewriting              the base classes of passes, and the two ways to change a function
     text                   printing and parsing

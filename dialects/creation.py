@@ -12,11 +12,13 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
 from xdsl.irdl import IRDLOperation
 
+from kerngrad.dialects import arena
 from kerngrad.dialects.locations import UNKNOWN
 
 OpT = TypeVar("OpT", bound=Operation)
 
 _NONE: Mapping[str, Attribute] = MappingProxyType({})
+_new = object.__new__
 
 
 def create(
@@ -31,19 +33,23 @@ def create(
     regions: Sequence[Region] = (),
 ) -> OpT:
     """A new op that is in no block."""
-    op = object.__new__(cls)
-    op._operands = SSAValues(operands)
+    op = _new(cls)
+    op._operands = values = SSAValues(operands)
     uses: list[Use] = []
-    for operand in op._operands:
-        following = operand.first_use
-        operand.first_use = use = Use(op, len(uses), None, following)
+    for operand in values:
+        use = _new(Use)  # Its constructor would take as long as all the rest.
+        use._operation, use._index, use._prev_use = op, len(uses), None
+        following = use._next_use = operand.first_use
+        operand.first_use = use
         if following is not None:
             following._prev_use = use
         uses.append(use)
     op._operand_uses = tuple(uses)
     results: list[OpResult] = []
     for type in result_types:
-        results.append(OpResult(type, op, len(results)))
+        result = _new(OpResult)
+        result.first_use, result._type, result.op, result.index = None, type, op, len(results)
+        results.append(result)
     op.results = SSAValues(results)
     op.properties = {**properties} if properties else {}
     op.attributes = {**attributes} if attributes else {}
@@ -54,6 +60,8 @@ def create(
         op.add_region(region)
     if _has_defaults(cls):
         op.__post_init__()  # type: ignore[no-untyped-call]
+    if (listed := arena.thread.ops) is not None:
+        listed.append(op)
     return op
 
 

@@ -6,6 +6,7 @@ import contextlib
 import gc
 import logging
 import pickle
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ Answers = dict[Query[Any], tuple[Any, float]]
 """The results of some queries, each with the seconds that it took."""
 
 _log = logging.getLogger("kerngrad")
+_MANY_MODULES = 10
 
 
 @contextlib.contextmanager
@@ -40,11 +42,15 @@ def compiling(kernel: str, what: str) -> Iterator[None]:
     Use it in an `isolated` function.
     """
     with profiling.span(kernel, "compile", what), jit.lock:
-        was_enabled = gc.isenabled()
+        was_enabled, modules = gc.isenabled(), len(sys.modules)
         try:
             gc.disable()
             yield
         finally:
+            # What imports make is there for good. This moves it to the oldest generation, unexamined.
+            if len(sys.modules) > modules + _MANY_MODULES and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             if was_enabled:
                 gc.enable()
 
