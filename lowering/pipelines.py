@@ -71,6 +71,7 @@ _HOMES = {
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
     "map-to-workers": "lowering.cpu.workers.MapToWorkers",
+    "hoist-invariants": "lowering.cpu.invariants.HoistInvariants",
     "poll-host": "lowering.cpu.polling.PollHost",
     "math-to-libdevice": "lowering.cuda.libdevice.MathToLibdevice",
     "lower-to-bins": "lowering.cuda.bins.LowerToBins",
@@ -101,7 +102,7 @@ PIPELINES = {
     # From what `finish` gives to the LLVM dialect.
     "cpu-threads": "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"
     "plan-compaction,vectorize",
-    "cpu": "cpu-threads,lower-arrays,map-to-workers,poll-host,to-llvm",
+    "cpu": "cpu-threads,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
     "cuda-deterministic": "lower-to-bins,merge-in-warps,legalize-arithmetic,math-to-libdevice,lower-arrays,"
@@ -120,6 +121,7 @@ OPTIONAL = frozenset(
         "plan-accumulation",
         "fold-last-axis",
         "plan-compaction",
+        "hoist-invariants",
         "merge-in-warps",
     ]
 )

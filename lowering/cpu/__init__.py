@@ -8,6 +8,7 @@
     addressing, rows         vector accesses, and caches for threads that walk along rows
     compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that
     workers, polling         the loops of a pool worker, and the polls that make them interruptible
+    invariants               loop-invariant code motion
     partial_sums             how a deterministic worker combines the totals of its chunks
     features, codegen        what a CPU offers, and machine code from LLVM text
 

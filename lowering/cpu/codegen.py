@@ -18,12 +18,14 @@ _CALLEES = loading.INTRINSICS.union(
     (f"llvm.{name}" for name in _VECTOR.split()),
     ["sched_yield"],
 )
+_PASSES = "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg"
+"""What kerngrad's own passes leave for LLVM's. Its `O2` takes far longer, and gives no faster code."""
 
 
 def optimize(llvm_text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     """The module, checked and optimized for `machine`."""
     module = loading.load(llvm_text, machine, _CALLEES, "a CPU")
-    loading.optimize(module, machine, level=2)
+    loading.optimize(module, machine, _PASSES)
     return module
 
 

@@ -38,7 +38,7 @@ def emit_ptx(llvm_text: str, architecture: str) -> str:
         for native in (additions, bins):
             if native.CALLEES.intersection(loading.declared(module)):
                 _link(module, llvm.parse_assembly(native.source()))
-        loading.optimize(module, machine, level=3)
+        loading.optimize(module, machine)
         return str(machine.emit_assembly(module))
 
 

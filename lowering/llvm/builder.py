@@ -238,7 +238,7 @@ class LLVMBuilder:
 
     def stack_slots(self, element: Attribute, count: int) -> Value:
         """Memory in the function's frame. LLVM keeps it in registers only if the entry block makes it."""
-        alignment = integer_attr(32 if info(element).lanes else 8)
+        alignment = integer_attr(64 if info(element).lanes else 8)
         size, type = self.constant(count, i32), pointer_type(GENERIC)
         return self._in_prologue(llvm.AllocaOp, [size], type, elem_type=element, alignment=alignment)
 

@@ -1,7 +1,7 @@
 """Parsing and optimizing LLVM text. What a target lacks is refused here, as LLVM would end the process."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import llvmlite.binding as llvm
 
@@ -39,16 +39,18 @@ def declared(module: llvm.ModuleRef) -> list[str]:
     return [function.name for function in module.functions if function.is_declaration]
 
 
-def optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, level: int) -> None:
-    """Optimize a module in place, with LLVM's vectorizers and unrolling off.
+def optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, passes: Sequence[str] = ()) -> None:
+    """Optimize a module in place by `passes`, as llvmlite names them, or else by `O3`.
 
-    A pass builder and its pass manager serve only one run.
+    LLVM's vectorizers and unrolling are off. A pass builder and its pass manager serve only one run.
     """
-    options = llvm.create_pipeline_tuning_options(speed_level=level)
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
-    manager = builder.getModulePassManager()
+    manager = llvm.create_new_module_pass_manager() if passes else builder.getModulePassManager()
+    for name in passes:
+        getattr(manager, f"add_{name}_pass")()
     manager.run(module, builder)
     # llvmlite's own close() finds the wrong base class's method, and would leak 100 kB.
     llvm.NewPassManager._dispose(manager)
