@@ -1,5 +1,6 @@
 """The IR: types, ops and their verifiers, and the tools that build and rewrite it.
 
+    tensor/                the dialect of whole vectors and matrices, which the frontend gives
     kernel/                the dialect of one thread's program, in which autodiff works
     machine, simd, llvmx   the dialects below it: addresses, vectors, and what xDSL's llvm dialect lacks
     base, interfaces       what all ops share, and how each declares its effects and its legal stages

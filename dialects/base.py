@@ -27,7 +27,7 @@ from kerngrad.dialects.interfaces import (
     Resource,
     Stages,
 )
-from kerngrad.dialects.types import LocalType, info
+from kerngrad.dialects.types import info, is_private, shape_of
 
 Value = SSAValue[Attribute]
 
@@ -71,7 +71,7 @@ class Op(IRDLOperation):
             resource
             for kind, resource in self.memory_effects()
             if kind is not EffectKind.READ
-            and (isinstance(resource, Resource) or not isinstance(resource.type, LocalType))
+            and (isinstance(resource, Resource) or not is_private(resource.type))
         ]
 
     def is_repeatable(self) -> bool:
@@ -189,7 +189,7 @@ def require_types(values: Sequence[Value], expected: Sequence[Attribute], what: 
 def require_kind(value: Value, kinds: str, what: str, scalar: bool = False) -> None:
     """Fail verification unless `value` is a number of one of the `kinds` of `NumberInfo.kind`."""
     kind, _, lanes = info(value.type)
-    if kind not in kinds or (scalar and lanes):
+    if kind not in kinds or (scalar and (lanes or shape_of(value.type))):
         names = {"f": "a float", "i": "a signed integer", "u": "an unsigned integer", "b": "a boolean"}
         raise VerifyException(f"{what} must be {' or '.join(names[k] for k in kinds)}, not {value.type}")
 

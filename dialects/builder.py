@@ -16,7 +16,7 @@ from kerngrad.dialects.creation import append, create
 from kerngrad.dialects.folding import fit, fold
 from kerngrad.dialects.kernel import Number, constant_value
 from kerngrad.dialects.locations import UNKNOWN
-from kerngrad.dialects.types import FUNCTION, i1, i32, i64, like
+from kerngrad.dialects.types import FUNCTION, i1, i32, i64, is_large, like, tensor_type
 
 OpT = TypeVar("OpT", bound=Operation)
 Attributes = Mapping[str, Attribute]
@@ -169,9 +169,11 @@ class Builder:
         attributes["index_count"] = integer_attr(len(indices))
         return self.make(op, (array, *indices, *values), types, attributes)
 
-    def load(self, array: Value, indices: Sequence[Value]) -> tuple[Value, ...]:
-        layout = k.layout(array)
-        return self.indexed(k.LoadOp, array, indices, (), [layout.element] * prod(layout.block(len(indices))))
+    def load(self, array: Value, indices: Sequence[Value], whole: bool = False) -> tuple[Value, ...]:
+        """Load a block: as one tensor if it is large or `whole` is set, and otherwise as its scalars."""
+        element, block = (layout := k.layout(array)).element, layout.block(len(indices))
+        types = [tensor_type(element, block)] if whole or is_large(block) else [element] * prod(block)
+        return self.indexed(k.LoadOp, array, indices, (), types)
 
     def store(self, array: Value, indices: Sequence[Value], values: Sequence[Value]) -> None:
         self.indexed(k.StoreOp, array, indices, values)
@@ -183,9 +185,9 @@ class Builder:
         return self.indexed(k.AtomicOp, array, indices, values, [values[0].type], kind=kind)[0]
 
     def components(self, array: Value, indices: Sequence[Value]) -> list[tuple[Value, ...]]:
-        """The full indices of each scalar in the block at `indices`."""
-        full = [tuple(indices)]
-        for extent in k.layout(array).block(len(indices)):
+        """The full indices of each scalar in the block at `indices`. A large block stays one component."""
+        full, block = [tuple(indices)], k.layout(array).block(len(indices))
+        for extent in () if is_large(block) else block:
             full = [(*head, self.constant(last, i32)) for head in full for last in range(extent)]
         return full
 

@@ -28,6 +28,7 @@ from kerngrad.dialects.kernel import Kernel
 from kerngrad.dialects.locations import location
 from kerngrad.dialects.machine import Machine
 from kerngrad.dialects.simd import Simd
+from kerngrad.dialects.tensor import Tensor
 from kerngrad.dialects.types import intern
 from kerngrad.language.errors import CompileError, Frame
 from kerngrad.language.types import MAX_COMPONENTS
@@ -53,7 +54,7 @@ def _llvm_extras() -> Dialect:
 def context() -> Context:
     """The xDSL context of all our dialects. The llvm and llvmx dialects are loaded on first use."""
     ctx = Context()
-    for dialect in (Builtin, Kernel, Simd, Machine):
+    for dialect in (Builtin, Tensor, Kernel, Simd, Machine):
         ctx.load_dialect(dialect)
     ctx.register_dialect("llvm", _llvm)
     ctx.register_dialect("llvmx", _llvm_extras)

@@ -1,7 +1,8 @@
 """The types of IR values.
 
 Numbers use xDSL's builtin types: `i1` is a boolean, `iN` is signed and `uiN` unsigned. A `vector` of
-them holds one number per SIMD lane and appears only after `vectorize`. Comparing or hashing an
+them holds one number per SIMD lane and appears only after `vectorize`. A `tensor` is one thread's whole vector
+or matrix, and appears only before `lower-tensors`. Comparing or hashing an
 xDSL attribute takes microseconds, so every type is interned: make them here, and compare with `is`.
 """
 
@@ -10,7 +11,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import Float32Type, Float64Type, IntegerType, Signedness, VectorType
+from xdsl.dialects.builtin import Float32Type, Float64Type, IntegerType, Signedness, TensorType, VectorType
 from xdsl.ir import Attribute, Data, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
@@ -18,7 +19,7 @@ from xdsl.printer import Printer
 
 
 class NumberInfo(NamedTuple):
-    """What passes ask of a scalar or vector type."""
+    """What passes ask of a scalar, or of the scalars of a vector or a tensor."""
 
     kind: str
     """"f" for floats, "i" for signed and "u" for unsigned integers, "b" for booleans."""
@@ -96,9 +97,40 @@ def with_lanes(type: Attribute, lanes: int) -> Attribute:
 
 
 def like(type: Attribute, kind: str, bits: int | None = None) -> Attribute:
-    """A type of another kind with as many lanes as `type`, and by default as many bits."""
+    """A type of another kind with the lanes or the shape of `type`, and by default as many bits."""
     _, own_bits, lanes = info(type)
-    return number_type(kind, 1 if kind == "b" else bits or own_bits, lanes)
+    found = number_type(kind, 1 if kind == "b" else bits or own_bits, lanes)
+    return tensor_type(found, shape) if (shape := _SHAPES.get(id(type))) else found
+
+
+Shape = tuple[int, ...]
+
+_SHAPES: dict[int, Shape] = {}
+_TENSORS: dict[tuple[int, Shape], Attribute] = {}
+
+
+def tensor_type(element: Attribute, shape: Shape) -> Attribute:
+    """The type of a tensor of scalars. With no axes it is the scalar type."""
+    if shape and (id(element), shape) not in _TENSORS:
+        made: Attribute = TensorType(element, shape)
+        made = _TENSORS[id(element), shape] = _INTERNED.setdefault(made, made)
+        _INFO[id(made)], _SHAPES[id(made)] = info(element), shape
+    return _TENSORS[id(element), shape] if shape else element
+
+
+def shape_of(type: Attribute) -> Shape:
+    """The shape of an interned tensor type. Any other type has no axes."""
+    return _SHAPES.get(id(type), ())
+
+
+def element_of(type: Attribute) -> Attribute:
+    """The scalar type of a tensor's components, or any other type itself."""
+    return with_lanes(type, 0) if id(type) in _SHAPES else type
+
+
+def is_large(shape: Shape) -> bool:
+    """Whether a tensor stays whole and becomes loops. Up to a vector of 16 or a 6 by 6 matrix, scalars pay."""
+    return len(shape) > 0 and (max(shape) > 16 or prod(shape) > 36)
 
 
 def intern(type: Attribute) -> Attribute:
@@ -107,6 +139,9 @@ def intern(type: Attribute) -> Attribute:
         kind, bits, _ = info(intern(type.element_type))
         if bits and (lanes := type.get_shape()[0]) > 0:
             number_type(kind, bits, lanes)
+    elif isinstance(type, TensorType) and min(type.get_shape(), default=0) > 0:
+        if (element := intern(type.element_type)) in SCALARS.values():
+            tensor_type(element, type.get_shape())
     return _INTERNED.setdefault(type, type)
 
 
@@ -125,6 +160,8 @@ class ArrayLayout:
     """Whether two indices may name the same element."""
     padded: bool = False
     """Whether a SIMD load may reach a little beyond the array. See `protocol/layout.py`."""
+    local: bool = False
+    """Whether the array is a thread's own. See `tensor.alloc`."""
 
     @property
     def rank(self) -> int:
@@ -175,9 +212,10 @@ class ArrayType(Data[ArrayLayout], TypeAttribute):
             strides = extents()
             flags = set()
             while parser.parse_optional_punctuation(","):
-                flags.add(parser.parse_optional_keyword("padded") or parser.parse_keyword("overlapping"))
-            layout = ArrayLayout(element, shape, strides, "overlapping" in flags, "padded" in flags)
-            if not info(element).bits or info(element).lanes:
+                flag = parser.parse_optional_keyword_in(("padded", "local"))
+                flags.add(flag or parser.parse_keyword("overlapping"))
+            layout = ArrayLayout(element, shape, strides, *(x in flags for x in ("overlapping", "padded", "local")))
+            if not info(element).bits or info(element).lanes or shape_of(element):
                 parser.raise_error("the elements of an array must be scalars")
             if len(shape) != len(strides):
                 parser.raise_error("an array needs one stride for each axis")
@@ -187,7 +225,7 @@ class ArrayType(Data[ArrayLayout], TypeAttribute):
 
     def print_parameter(self, printer: Printer) -> None:
         layout = self.data
-        flag = ", overlapping" * layout.overlapping + ", padded" * layout.padded
+        flag = ", overlapping" * layout.overlapping + ", padded" * layout.padded + ", local" * layout.local
         printer.print_string(f"<{layout.element}{_extents(layout.shape)}, {_extents(layout.strides)}{flag}>")
 
 
@@ -197,9 +235,10 @@ def array_type(
     strides: tuple[int | None, ...],
     overlapping: bool = False,
     padded: bool = False,
+    local: bool = False,
 ) -> Attribute:
     """The interned type of an array with this layout."""
-    return intern(ArrayType(ArrayLayout(element, shape, strides, overlapping, padded)))
+    return intern(ArrayType(ArrayLayout(element, shape, strides, overlapping, padded, local)))
 
 
 class Slots(NamedTuple):
@@ -221,8 +260,8 @@ class LocalType(Data[Slots], TypeAttribute):
             element = intern(parser.parse_type())
             parser.parse_punctuation(",")
             size = parser.parse_integer(allow_boolean=False, allow_negative=False)
-            if not info(element).bits or not 0 < size <= 1 << 16:
-                parser.raise_error("a local holds from 1 to 65536 numbers")
+            if not info(element).bits or not 0 < size <= 1 << 20:
+                parser.raise_error("a local holds from 1 to 1048576 numbers")
             return Slots(element, size)
 
     def print_parameter(self, printer: Printer) -> None:
@@ -242,3 +281,8 @@ class FunctionType(ParametrizedAttribute, TypeAttribute):
 
 
 FUNCTION = intern(FunctionType())
+
+
+def is_private(type: Attribute) -> bool:
+    """Whether a value of this type is memory that only its thread can see."""
+    return isinstance(type, LocalType) or (isinstance(type, ArrayType) and type.data.local)

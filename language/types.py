@@ -19,7 +19,7 @@ import numpy as np
 
 from kerngrad.language.lazy import cached_property
 
-MAX_COMPONENTS = 4096
+MAX_COMPONENTS = 16384
 """The most scalars in one vector, matrix or struct. Each becomes a value of its own in compiled code."""
 
 

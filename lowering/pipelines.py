@@ -21,6 +21,10 @@ _HOMES = {
     "verify-differentiable": "passes.verify.differentiable.VerifyDifferentiable",
     "print-activity": "passes.analysis.activity.PrintActivity",
     "print-uniformity": "passes.analysis.uniformity.PrintUniformity",
+    "promote-arrays": "passes.tensors.promote.PromoteArrays",
+    "scalarize": "passes.tensors.scalarize.Scalarize",
+    "sink-loads": "passes.tensors.sink.SinkLoads",
+    "lower-tensors": "passes.tensors.lower.LowerTensors",
     "expand-random": "passes.legalize.random.ExpandRandom",
     "print-footprints": "passes.analysis.footprints.PrintFootprints",
     "set-activity": "passes.configure.activity.SetActivity",
@@ -85,10 +89,11 @@ _HOMES = {
 
 PIPELINES = {
     # Kernel dialect in and out. Every variant of a kernel starts with `prepare`.
-    "prepare": "inline,expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
+    "flatten": "promote-arrays,scalarize",
+    "prepare": "flatten,inline,expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics,"
     "simplify,unroll,demote-atomics,legalize-cast-bits,"
     "form-fma,expand-gradients",
-    "plan": "legalize-rules,differentiate-factors,resolve-write-conflicts,plan-residuals",
+    "plan": "legalize-rules,differentiate-factors,sink-loads,resolve-write-conflicts,plan-residuals",
     "adjoint": "verify-differentiable,load-residuals,autodiff-reverse,simplify,insert-bounds-checks",
     "tangent": "legalize-rules,differentiate-factors,resolve-write-conflicts{mode=forward},"
     "autodiff-forward,simplify,insert-bounds-checks",
@@ -100,12 +105,12 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"
+    "cpu-threads": "lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"
     "plan-compaction,vectorize",
     "cpu": "cpu-threads,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
-    "cuda-threads": "lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",
+    "cuda-threads": "lower-tensors,lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
-    "cuda-deterministic": "lower-to-bins,merge-in-warps,legalize-arithmetic,math-to-libdevice,lower-arrays,"
+    "cuda-deterministic": "lower-tensors{outer=false},lower-to-bins,merge-in-warps,legalize-arithmetic,math-to-libdevice,lower-arrays,"
     "map-to-grid,to-llvm",
     "to-llvm": "lift-functions,lower-control-flow,convert-to-llvm",
 }

@@ -3,6 +3,7 @@
     analysis/     facts about a kernel: accesses, activity, liveness, uniformity and others
     verify/       the verifier, and the refusals of differentiation
     configure/    record in a kernel what its launcher knows or wants
+    tensors/      take whole vectors and matrices, and local arrays, down to scalars
     legalize/     restate ops in the forms that later passes expect
     optimize/     make a kernel faster
     autodiff/     forward and reverse mode

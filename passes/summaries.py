@@ -1,8 +1,10 @@
 """Computes from a kernel's IR the summaries that the host keeps in its place (`protocol/summaries.py`)."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.types import is_float
@@ -63,7 +65,7 @@ def memory_summary(func: k.FuncOp) -> MemorySummary:
     traffic: dict[int, int] = {}
     for op, times in frequencies(func.block):
         if isinstance(op, k.AccessOp) and op.EFFECTS.writes:
-            traffic[position[op.array]] = traffic.get(position[op.array], 0) + times * len(op.values)
+            traffic[position[op.array]] = traffic.get(position[op.array], 0) + times * prod(op.shape)
     writes = [op for op in footprints.accesses if op.EFFECTS.writes]
     uncertain = {op.array for op in writes if op.EFFECTS.reads or not footprints.is_certain(op)}
     return MemorySummary(
@@ -145,6 +147,8 @@ def _control_inputs(func: k.FuncOp, needed: set[Op | Value]) -> set[Value]:
             roots += controls(op)
         elif type(op) in (k.GetOp, k.SetOp):
             roots.append(op.inputs[1])
+        elif isinstance(op, t.PartOp):
+            roots += op.starts
         elif not op.EFFECTS.pure:
             roots += op.inputs
     return {op.array for op in live(func, roots=roots) if isinstance(op, k.AccessOp)}

@@ -1,4 +1,4 @@
-"""Constants and element-wise ops. They act on scalars, and on each lane of vectors.
+"""Constants and element-wise ops. They act on scalars, on each component of tensors and each lane of vectors.
 
 All are total, so that a pass may run one speculatively: integers wrap, and floats follow IEEE 754.
 """
@@ -18,7 +18,7 @@ from kerngrad.dialects.interfaces import (
     Effects,
     Stages,
 )
-from kerngrad.dialects.types import info, like
+from kerngrad.dialects.types import info, like, shape_of
 
 Number = int | float
 """The value of a constant. Booleans are 0 and 1."""
@@ -57,7 +57,7 @@ def _number_text(number: Number) -> str:
 
 @irdl_op_definition
 class ConstantOp(Op):
-    """A constant, as in `%x = kernel.constant 1.5 : f32`. A vector has the value in every lane."""
+    """A constant, as in `%x = kernel.constant 1.5 : f32`. A tensor or a vector has it throughout."""
 
     name = "kernel.constant"
     EFFECTS: ClassVar[Effects] = PURE
@@ -430,7 +430,7 @@ class SignbitOp(ClassifyOp):
 
 @irdl_op_definition
 class SelectOp(ElementwiseOp):
-    """`on_true if condition else on_false`. A scalar condition may choose between vectors."""
+    """`on_true if condition else on_false`. A scalar condition may choose between tensors or vectors."""
 
     name = "kernel.select"
     condition = operand_def()
@@ -443,6 +443,7 @@ class SelectOp(ElementwiseOp):
         require_kind(self.output, "fiub", "the result")
         require_types(choices, [self.output.type] * 2, "the choices")
         require(info(condition.type).lanes in (0, info(self.output.type).lanes), "the lanes must match")
+        require(shape_of(condition.type) in ((), shape_of(self.output.type)), "the shapes must match")
 
 
 class CastOp(UnaryOp):
@@ -454,6 +455,7 @@ class CastOp(UnaryOp):
         require_kind(self.inputs[0], self.KINDS, "the operand")
         require_kind(self.output, "fiub", "the result")
         require(info(self.inputs[0].type).lanes == info(self.output.type).lanes, "the lanes must match")
+        require(shape_of(self.inputs[0].type) == shape_of(self.output.type), "the shapes must match")
 
 
 @irdl_op_definition

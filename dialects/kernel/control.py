@@ -49,7 +49,7 @@ from kerngrad.dialects.interfaces import (
 from kerngrad.dialects.kernel.arithmetic import UnlikelyOp
 from kerngrad.dialects.kernel.attributes import Extra, ExtraAttr, StageAttr
 from kerngrad.dialects.kernel.memory import layout
-from kerngrad.dialects.types import ArrayType, i1, i32, info, is_float
+from kerngrad.dialects.types import SCALARS, ArrayType, i1, i32, info, is_float
 from kerngrad.protocol.code import DEVICE_AXES, Role
 
 UNBOUNDED = 2**63 - 1
@@ -130,6 +130,8 @@ class FuncOp(Op):
     """The attribute behind the property `stage`."""
     folded = opt_attr_def(UnitAttr)
     """Set by `fold-last-axis`: the body then runs all threads along the launch's last axis."""
+    product_bits = opt_attr_def(IntegerAttr)
+    """Set by `lower-tensors` if it has blocked a matrix product for registers: the bits of its scalars."""
     lanes = opt_attr_def(IntegerAttr)
     """Set by `vectorize`: the body then runs this many threads, neighbours along `lane_axis`."""
     batch = opt_attr_def(IntegerAttr)
@@ -460,7 +462,7 @@ class ReportOp(Op):
         except ValueError as error:
             require(False, f"the message is not a format: {error}")
         require(fields == [""] * len(values), "the message needs one {} for each value")
-        require(all(info(v.type).bits and not info(v.type).lanes for v in values), "it reports only scalars")
+        require(all(id(v.type) in map(id, SCALARS.values()) for v in values), "it reports only scalars")
 
 
 @irdl_op_definition

@@ -1,7 +1,8 @@
 """Ops on arrays, and on a thread's local slots.
 
 An access gives the leading indices, and moves the whole block of static extent that remains, in
-row-major order: `kernel.load %x[%i]` on an array of 3-vectors has three results.
+row-major order: `kernel.load %x[%i]` on an array of 3-vectors has three results, or one tensor. A large block
+always moves as a tensor.
 """
 
 from math import prod
@@ -41,7 +42,7 @@ from kerngrad.dialects.interfaces import (
     Stages,
 )
 from kerngrad.dialects.kernel.attributes import AccumulationPlan, PlanAttr
-from kerngrad.dialects.types import ArrayLayout, ArrayType, LocalType, Slots, i1, i32, i64, info, like
+from kerngrad.dialects.types import ArrayLayout, ArrayType, LocalType, Slots, i1, i32, i64, info, is_large, like, shape_of, tensor_type
 
 
 def layout(array: Value) -> ArrayLayout:
@@ -121,17 +122,28 @@ class AccessOp(IndexedOp):
         ((kind, _),) = self.EFFECTS.declared
         return kind
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of what the access moves."""
+        return layout(self.array).block(self.integer("index_count"))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the access moves its block as a tensor."""
+        return bool(shape_of((self.outputs or self.values)[0].type))
+
     def verify_block(self, moved: tuple[Value, ...], what: str) -> None:
-        """Check that `moved` has one scalar for each element of the block at the indices."""
-        array = layout(self.array)
-        size = prod(array.block(len(self.indices)))
+        """Check that `moved` is the block at the indices, as one tensor or as all of its scalars."""
+        array, size = layout(self.array), prod(self.shape)
+        if is_large(self.shape) or (moved and shape_of(moved[0].type)):
+            return require_types(moved, [tensor_type(array.element, self.shape)], what)
         require(len(moved) == size, f"it moves {size} numbers, not {len(moved)}")
         require_types(moved, [array.element] * size, what)
 
 
 @irdl_op_definition
 class LoadOp(AccessOp):
-    """Read the block at the indices, with one result for each scalar."""
+    """Read the block at the indices."""
 
     name = "kernel.load"
     EFFECTS: ClassVar[Effects] = Effects(reads=[0])
@@ -147,7 +159,7 @@ class LoadOp(AccessOp):
 
 @irdl_op_definition
 class StoreOp(AccessOp):
-    """Write the block at the indices, with one value for each scalar."""
+    """Write the block at the indices."""
 
     name = "kernel.store"
     EFFECTS: ClassVar[Effects] = Effects(writes=[0])

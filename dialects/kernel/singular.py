@@ -31,5 +31,5 @@ class SingularOp(Op):
     def verify_(self) -> None:
         require(0 <= self.integer("order") <= 2, "the order must be 0, 1 or 2")
         for operand in (self.value, *self.sources):
-            require_kind(operand, "f", "the value or a source", scalar=True)
+            require_kind(operand, "f", "the value or a source")
         require_types(self.outputs, [self.value.type], "the result")

@@ -1,15 +1,16 @@
 """Rough counts of a thread's work, from which the runtime decides how to spread a launch."""
 
-import math
 from collections.abc import Iterator
+from math import inf, prod
 from typing import cast
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
-from kerngrad.dialects.types import f32, is_float
+from kerngrad.dialects.types import f32, is_float, shape_of
 from kerngrad.passes.analysis.ordering import enclosing
 from kerngrad.passes.analysis.repeats import most_trips
 
@@ -55,7 +56,15 @@ def period(op: Op) -> int:
 
 def instructions(func: k.FuncOp) -> int:
     """An estimate of the instructions that one thread runs."""
-    return sum(times * getattr(op, "COST", len(op.inputs)) for op, times in frequencies(func.block))
+    return sum(times * _instructions(op) for op, times in frequencies(func.block))
+
+
+def _instructions(op: Op) -> int:
+    if type(op) is t.MatmulOp:
+        return prod(shape_of(op.lhs.type)) * prod(shape_of(op.rhs.type)[1:])
+    moved = op.outputs if type(op) is t.ExtractOp else op.inputs[1:] if type(op) is t.InsertOp else op.inputs
+    size = 1 if op.regions or type(op) is k.YieldOp else max((prod(shape_of(x.type)) for x in moved), default=1)
+    return size * getattr(op, "COST", len(op.inputs))
 
 
 def collides(func: k.FuncOp) -> bool:
@@ -63,7 +72,7 @@ def collides(func: k.FuncOp) -> bool:
 
     The kernel must have been through `plan-accumulation`.
     """
-    return any(op.values[0].type is f32 for op in atomic_sums(func))
+    return any(k.layout(op.array).element is f32 for op in atomic_sums(func))
 
 
 def atomic_sums(func: k.FuncOp) -> list[k.AccessOp]:
@@ -87,7 +96,7 @@ def additions(func: k.FuncOp) -> list[int]:
     counts = dict.fromkeys(func.arrays, 0)
     for op, times in frequencies(func.block):
         if type(op) is k.AccumulateOp:
-            counts[op.array] += times * len(op.values)
+            counts[op.array] += times * prod(op.shape)
     return list(counts.values())
 
 
@@ -100,7 +109,7 @@ def most_scattered(func: k.FuncOp) -> list[int | None]:
     counts = dict.fromkeys(func.arrays, 0.0)
     for op in walk(func.block):
         if type(op) is k.AccumulateOp:
-            trips = math.prod(most_trips(each) for each in enclosing(op) if type(each) is k.LoopOp)
+            trips = prod(most_trips(each) for each in enclosing(op) if type(each) is k.LoopOp)
             is_unbounded = op.plan is AccumulationPlan.REDUCTION or k.function_around(op)
-            counts[op.array] += math.inf if is_unbounded else trips * len(op.values)
+            counts[op.array] += inf if is_unbounded else trips * prod(op.shape)
     return [int(count) if count < k.UNBOUNDED else None for count in counts.values()]

@@ -53,7 +53,8 @@ class Repeats:
             depth = self._depth(op.inputs) if op.EFFECTS.pure else len(loops)
             depths.update(dict.fromkeys(op.outputs, depth))
             if _adds_f32(op):
-                depth = self._depth(op.indices)
+                # A tensor is not summed in registers, so every loop around it counts.
+                depth = len(loops) if op.is_whole else self._depth(op.indices)
                 revisiting = [loop for n, loop in enumerate(loops[:depth]) if not self._advances(op, loop, n)]
                 self.nests[op] = Nest(loops, depth, revisiting)
 
@@ -80,7 +81,7 @@ class Repeats:
 
 
 def _adds_f32(op: Op) -> TypeGuard[k.AccumulateOp]:
-    return type(op) is k.AccumulateOp and op.values[0].type is f32
+    return type(op) is k.AccumulateOp and k.layout(op.array).element is f32
 
 
 def most_trips(loop: k.LoopOp) -> float:

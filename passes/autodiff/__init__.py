@@ -4,6 +4,7 @@
     forward, tangents               forward mode: the pass, and the state on which its rules work
     reverse, sweep                  reverse mode: the pass, and the engine that replays and reverses a block
     rules, elementwise              the table of partial derivatives, and its use in both modes
+    tensors                         the rules of parts, products and sums of whole tensors
     branches, loops, calls          the rules of control flow
     memory, local_slots, winners    the rules of arrays, of locals, and of atomics that overwrite
     custom, linear, singular        the user's own rules, and points that have no derivative

@@ -7,6 +7,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops
+from kerngrad.dialects.types import shape_of
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.analysis.graph import merges
 from kerngrad.passes.autodiff.elementwise import carriers
@@ -51,7 +52,8 @@ def is_sum(activity: ActivityGraph, op: k.LoopOp, slot: int) -> bool:
 
 def choice_chain(activity: ActivityGraph, op: k.LoopOp, slot: int) -> Chain | None:
     """The chain of a carried value that each trip only keeps or replaces, as a running minimum is."""
-    return _chain(activity, op, slot, _CANDIDATES)
+    # Each component of a tensor may have a winner of its own.
+    return None if shape_of(op.outputs[slot].type) else _chain(activity, op, slot, _CANDIDATES)
 
 
 def passthrough_chain(op: k.LoopOp, slot: int) -> Chain | None:

@@ -13,16 +13,19 @@ A short loop also keeps what the loops directly inside it gave, which saves runn
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from math import prod
 
 from xdsl.ir import Attribute, Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.expr import Expr, where
-from kerngrad.dialects.types import f64, i32, i64, info, local_type
+from kerngrad.dialects.types import f64, i32, i64, info, local_type, shape_of
 from kerngrad.passes.autodiff.sweep import Replay
 
 _FEWEST_SLOTS, _MOST_SLOTS = 8, 1024
+_LARGE_STATE = 16 << 10
+"""The bytes of carried tensors beyond which even the fewest slots would crowd a thread's stack."""
 
 
 class Checkpoints:
@@ -33,8 +36,10 @@ class Checkpoints:
         self._replay = replay
         self._loop = loop
         nested = list(_nested_loops(loop.block))
-        state_bytes = sum(info(value.type).size for each in (loop, *nested) for value in each.outputs)
-        self._last = max(_FEWEST_SLOTS, min(stack_bytes // max(state_bytes, 1), _MOST_SLOTS))
+        types = [value.type for each in (loop, *nested) for value in each.outputs]
+        state_bytes = sum(info(type).size * prod(shape_of(type)) for type in types)
+        fewest = _FEWEST_SLOTS if state_bytes <= _LARGE_STATE else 2
+        self._last = max(fewest, min(stack_bytes // max(state_bytes, 1), _MOST_SLOTS))
         self._positions, *self._stacks = map(self._local, [i64, *loop.results.types])
         self._kept = {inner: list(map(self._local, inner.results.types)) for inner in nested}
 

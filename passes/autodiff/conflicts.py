@@ -10,10 +10,11 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
-from kerngrad.dialects.types import array_type, i1, is_float, like
+from kerngrad.dialects.types import array_type, i1, i32, is_float, like
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.ordering import protected_accesses
 from kerngrad.passes.legalize.compare_and_store import are_equal
+from kerngrad.passes.tensors.split import split_accesses
 from kerngrad.protocol.code import Role
 
 _COVERED = k.StoreOp, k.AtomicOp, k.AccumulateOp, k.MarkWinnerOp
@@ -83,6 +84,9 @@ class ResolveWriteConflicts(ThreadPass):
             raise self.refuse(func, "the mode must be forward or reverse")
         activity = Activity(func)
         writes = conflicting(activity)
+        if by_scalar := _resolved_by_scalar(activity, writes):
+            split_accesses(func, by_scalar)
+            writes = conflicting(activity := Activity(func))
         for op in writes:
             if not isinstance(op, k.StoreOp | k.AtomicOp | k.CompareAndStoreOp):
                 raise self.refuse(op, f"it cannot choose among the threads that run {op.name}")
@@ -143,6 +147,16 @@ class ResolveWriteConflicts(ThreadPass):
             _add_table(func, Role.OWNER, op.array)
 
 
+def _resolved_by_scalar(activity: Activity, writes: Sequence[k.AccessOp]) -> set[Op]:
+    """The accesses of whole tensors to arrays for which an owner of the whole block will not do."""
+    accesses, found = activity.accesses, set[Op]()
+    for group in {accesses.group[op.array] for op in writes}:
+        blocks = {(op.array, len(op.indices)) for op in accesses.of_kind(group, k.StoreOp)}
+        if accesses.func.sequential or len(blocks) > 1 or accesses.of_kind(group, k.AtomicOp):
+            found.update(op for op in accesses.by_group[group] if op.is_whole)
+    return found
+
+
 def _add_table(func: k.FuncOp, role: Role, array: Value) -> None:
     """Give a kernel the extra array that has `role` for `array`, unless it has one already."""
     if func.extra_array(role, array) is None:
@@ -176,8 +190,9 @@ def _store_if_owner(b: Builder, func: k.FuncOp, op: k.StoreOp, whole: bool) -> N
     """Try to become the owner of a store's elements, as a `whole` or one by one, and store those obtained."""
     owners, me = _owner_table(b, func, op.array)
     scalars = b.components(op.array, op.indices)
+    corner = [*op.indices, *[b.constant(0, i32)] * len(op.shape)]
     parts = (
-        [(scalars[0], op.indices, op.values)] if whole else zip(scalars, scalars, zip(op.values), strict=True)
+        [(corner, op.indices, op.values)] if whole else zip(scalars, scalars, zip(op.values), strict=True)
     )
     for cell, indices, values in parts:
         first = Expr(b, b.atomic("cas", owners, cell, me.lift(0).value, me.value))

@@ -30,7 +30,7 @@ class DetachLoads(ThreadPass):
         chosen = set(arrays_at(self, func, self.arrays))
 
         def detach(b: Builder, op: k.AccessOp) -> Sequence[Value] | None:
-            if op.array not in chosen or op.outputs[0].type is i1:
+            if op.array not in chosen or k.layout(op.array).element is i1:
                 return None
             return [b.op(k.DetachOp, value) for value in copy_op(b, op, op.inputs)]
 

@@ -77,7 +77,7 @@ def write_adjoint(sweep: Sweep, op: k.AccessOp) -> OpPullback | None:
 
     def pullback(cotangents: Cotangents) -> None:
         b, shadow, indices = sweep.b, sweep.shadows[op.array], sweep.replay.new(op.indices)
-        zero = b.constant(0.0, k.layout(shadow).element)
+        zero = b.constant(0.0, op.values[0].type)
         if type(op) is k.StoreOp and op.contested:  # One op, since threads may be in lockstep.
             parts: Sequence[Value] = [
                 b.atomic("exch", shadow, cell, zero) for cell in b.components(shadow, indices)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, walk
 from kerngrad.passes.analysis.activity_graph import ActivityGraph, ActivityRule
 from kerngrad.passes.autodiff import (
@@ -19,6 +20,7 @@ from kerngrad.passes.autodiff import (
     loops,
     memory,
     singular,
+    tensors,
     winners,
 )
 from kerngrad.passes.autodiff.rules import RULES
@@ -114,6 +116,10 @@ _define(
 )
 _constant(k.ConstantOp, k.EqOp, k.NeOp, k.LtOp, k.LeOp, k.InRangeOp, k.UnlikelyOp)
 _constant(k.IsNanOp, k.IsInfOp, k.IsFiniteOp, k.SignbitOp)
+
+# Tensors
+_define(*tensors.OPS, activity=tensors.activity, tangent=tensors.tangent, adjoint=tensors.adjoint)
+_constant(t.LocateOp)
 
 # Control flow. What a block yields is linked by the op around it.
 _define(k.IfOp, activity=_through_regions, tangent=branches.tangent, adjoint=branches.adjoint)

@@ -20,6 +20,7 @@ from kerngrad.dialects.types import SCALARS, array_type, i1, i32, i64, info, lik
 from kerngrad.passes.analysis.accesses import loop_depth
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.reverse import differentiate
+from kerngrad.passes.tensors.split import split_accesses
 from kerngrad.protocol.code import Role
 
 
@@ -39,8 +40,10 @@ class PlanResiduals(ThreadPass):
         if has_atomics or Activity(func).clobbered:
             clone = func.clone()
             originals = dict(zip(walk(clone.block), walk(func.block), strict=True))
-            for op in differentiate(clone, Activity(clone)):
-                originals[op].attributes["residual"] = UnitAttr()
+            needed = {originals[op] for op in differentiate(clone, Activity(clone))}
+            for op in needed:
+                op.attributes["residual"] = UnitAttr()
+            split_accesses(func, needed)
 
 
 @dataclass(frozen=True)

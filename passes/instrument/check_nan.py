@@ -15,6 +15,7 @@ from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_b
 from kerngrad.dialects.types import i32, is_float, local_type
 from kerngrad.passes.autodiff.singular import refuse_derivative
 from kerngrad.passes.optimize.inline import inline
+from kerngrad.passes.tensors.lower import LowerTensors
 from kerngrad.protocol.code import Role
 
 _MESSAGE = (
@@ -44,6 +45,7 @@ class CheckNan(ThreadPass):
         if all(extra.role is not Role.SHADOW for extra in func.extra_arrays().values()):
             raise self.refuse(func, "it takes an adjoint, with shadows: run autodiff-reverse first")
         inline(func, k.functions_in(func.block))  # so that each line is known with its chain of calls
+        LowerTensors().run(func)
         shadows = {array for array, extra in func.extra_arrays().items() if extra.role is Role.SHADOW}
         b = fresh_body(func)
         tracker = _OriginTracker(b, shadows)

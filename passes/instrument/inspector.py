@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.rewriting import ThreadPass, fresh_body, set_body
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.autodiff.sweep import Replay
 from kerngrad.passes.configure.positions import arrays_at
 from kerngrad.passes.instrument.lists import ScalarList
+from kerngrad.passes.tensors.split import split_accesses
 
 _OUTPUTS = ("list", "stores")
 _CHECKS = ("all", "asserts", "none")
@@ -54,7 +55,11 @@ class InspectWrites(ThreadPass):
         for option, value, allowed in (("output", self.output, _OUTPUTS), ("checks", self.checks, _CHECKS)):
             if value not in allowed:
                 raise self.refuse(func, f"{option} must be one of {', '.join(allowed)}")
-        targets, clobbered = arrays_at(self, func, self.arrays), Accesses(func).clobbered()
+        targets = arrays_at(self, func, self.arrays)
+        if self.output == "list":
+            writes = (op for op in walk(func.block) if isinstance(op, k.AccessOp) and op.EFFECTS.writes)
+            split_accesses(func, {op for op in writes if op.array in targets})
+        clobbered = Accesses(func).clobbered()
         lists = {
             array: ScalarList(func, position) if self.output == "list" else None
             for array, position in dict(zip(targets, self.arrays, strict=True)).items()

@@ -16,6 +16,7 @@ from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.ordering import Ordering, is_read
 from kerngrad.passes.analysis.races import race_check_slice, race_kind, race_sites
 from kerngrad.passes.legalize.atomics import updated
+from kerngrad.passes.tensors.split import split_accesses
 from kerngrad.protocol.code import Role
 from kerngrad.protocol.index_expr import CONFLICTS, KINDS, OBSERVATION, SITE_BITS, State
 
@@ -61,6 +62,7 @@ class MarkAccesses(ThreadPass):
     name = "mark-accesses"
 
     def run(self, func: k.FuncOp) -> None:
+        split_accesses(func, set(walk(func.block)))
         accesses = Accesses(func)
         if len(race_sites(accesses)) >> SITE_BITS:
             raise self.refuse(func, "the kernel has too many accesses")

@@ -1,6 +1,6 @@
 """Bounds checks, as ordinary ops that later passes may share or remove."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
@@ -52,8 +52,12 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
 
 def _check(b: Builder, array: Value, indices: tuple[Value, ...], name: str) -> None:
     """Emit a bounds check for each of `indices`, whose message calls the array `name`."""
-    rank = k.layout(array).rank
     extents = [b.dim(array, axis) for axis in range(len(k.layout(array).shape))]
+    check_indices(b, indices, extents, k.layout(array).rank, name)
+
+
+def check_indices(b: Builder, indices: Sequence[Value], extents: Sequence[Value], rank: int, name: str) -> None:
+    """Emit the bounds checks for an array of `rank` axes. Any more `extents` are those of its elements."""
     for axis, index in enumerate(indices):
         part, subject = (slice(rank), name) if axis < rank else (slice(rank, None), f"an element of {name}")
         shown, shape = indices[part], extents[part]

@@ -55,7 +55,7 @@ class OrderAtomics(ThreadPass):
             stores = accesses.of_kind(accesses.group[op.array], k.StoreOp)
             plain.update(each for each in stores if not accesses.never_meet(op, each, True))
         # An atomic on floats would be refused a derivative. The fences alone keep a load in its loop.
-        plain = {op for op in plain if info(k.layout(op.array).element).kind in "iu"}
+        plain = {op for op in plain if info(k.layout(op.array).element).kind in "iu" and not op.is_whole}
         for op in (*ordering.acquires, *ordering.releases, *plain):
             op.attributes["ordered"] = UnitAttr()
         loops = {loop.block.last_op for loop in ordering.waits.values()}

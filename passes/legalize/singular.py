@@ -14,6 +14,7 @@ from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.elementwise import carriers
 from kerngrad.passes.autodiff.forward import Forward
 from kerngrad.passes.autodiff.singular import refuse_derivative
+from kerngrad.passes.tensors.lower import LowerTensors
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ class ExpandSingular(ThreadPass):
         }
         rewrite(func, marks)
         dce(func)
-        if origins := [op for op in walk(func.block) if type(op) is k.SingularOp]:
-            checker = _Checker(func, origins)
+        if k.SingularOp in map(type, walk(func.block)):
+            LowerTensors().run(func)  # Each component has a taint of its own.
+            checker = _Checker(func, [op for op in walk(func.block) if type(op) is k.SingularOp])
             set_body(func, checker.b, checker.block(func.block, checker.b.entry.args))
 
 

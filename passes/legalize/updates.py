@@ -112,8 +112,8 @@ def carriers(op: Op) -> Sequence[Value]:
 
 
 def _components(op: k.AccessOp) -> list[tuple[int, ...]]:
-    """The trailing indices of each scalar that an access moves."""
-    return list(product(*map(range, k.layout(op.array).block(len(op.indices)))))
+    """The trailing indices of each scalar that an access moves. A tensor counts as one scalar."""
+    return [()] if op.is_whole else list(product(*map(range, op.shape)))
 
 
 def _enclosing(op: Op) -> dict[Op, Block]:
@@ -186,6 +186,8 @@ class _Finder:
         ops = [producer(cast(Value, value)) for value in partial]
         kinds = {_KINDS[type(op)] for op in ops if op is not None and type(op) in _KINDS}
         update = _Update(min(kinds, default=""), [x for x in loads if x not in others], stores, partial)
+        if stores[0].op.is_whole and update.kind not in ("", "add"):  # An atomic takes one scalar.
+            return None
         is_sound = len(kinds) < 2 and all(
             self._is_partial_result(cast(Value, value), update) for value in partial
         )
@@ -233,6 +235,7 @@ class _Finder:
         return not found and all(
             first < self._order[write] < self._order[store.op]
             and write.array is store.op.array
+            and write.is_whole == store.op.is_whole
             and not k.layout(write.array).overlapping
             and (write.parent in around or not _enclosing(write))
             for write in writes
@@ -301,7 +304,7 @@ class _Raiser(Rebuilder):
                     b.atomic(kind, array, cell, self.values[store.value])
             return
         columns = [self._terms(store, cell) for store, cell in zip(stores, cells, strict=True)]
-        zero = b.constant(_NEUTRAL["add"], k.layout(array).element)
+        zero = b.constant(_NEUTRAL["add"], op.values[0].type)
         self._added[op] = list(zip_longest(*columns, fillvalue=zero))
         for terms in self._added[op]:
             b.accumulate(array, indices, terms)

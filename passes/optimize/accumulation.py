@@ -58,7 +58,7 @@ def _plan(accesses: Accesses, op: k.AccumulateOp, others: list[k.AccessOp]) -> A
     """The plan of a `+=` that cannot be made in place, given the `others` that access its alias group."""
     if not op.no_overlap and not all(accesses.never_meet(op, other, True) for other in others):
         return AccumulationPlan.ATOMIC
-    if accesses.invariant.issuperset(op.indices) and _are_cheap(op.indices):
+    if accesses.invariant.issuperset(op.indices) and _are_cheap(op.indices) and not op.is_whole:
         return AccumulationPlan.REDUCTION
     if not is_float(op.values[0].type):
         return AccumulationPlan.ATOMIC

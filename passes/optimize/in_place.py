@@ -35,7 +35,7 @@ def add_in_place(repeats: Repeats) -> None:
     compensations = _compensation_terms(repeats)
 
     def add(b: Builder, op: k.AccumulateOp) -> Sequence[Value] | None:
-        if op.plan is not AccumulationPlan.OWNED:
+        if op.plan is not AccumulationPlan.OWNED or op.is_whole:
             return None
         pairs = zip(b.load(op.array, op.indices), op.values, strict=True)
         operands = [(Expr(b, old), Expr(b, term)) for old, term in pairs]
@@ -120,7 +120,7 @@ def _compensation_terms(repeats: Repeats) -> dict[Op, list[Variable]]:
     for op, (loops, depth, revisiting) in repeats.nests.items():
         place = op.array, op.indices
         repeated = depth < len(loops) or repeats.sites[place] > (1 if revisiting else MOST_ROUNDINGS)
-        if repeated and op.plan is AccumulationPlan.OWNED:
+        if repeated and op.plan is AccumulationPlan.OWNED and not op.is_whole:
             if place not in shared:
                 b = _before(func, (loops[depth - 1] if depth else func).block.first_op, op)
                 shared[place] = [Variable(b) for _ in op.values]

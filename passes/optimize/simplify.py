@@ -9,6 +9,7 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
+from kerngrad.dialects.types import shape_of
 from kerngrad.passes.analysis.liveness import live
 
 _SPECULATION_BUDGET = 16
@@ -132,6 +133,8 @@ class _Simplifier(Rebuilder):
 
     def cost(self, op: Op) -> float:
         """What it costs to run `op` where it would not have run: infinity if that is not allowed."""
+        if any(shape_of(value.type) for value in op.inputs + op.outputs):
+            return float("inf")
         if type(op) is not k.IfOp:
             return getattr(op, "COST", 0) if op.EFFECTS.pure else float("inf")
         if op.is_unlikely:

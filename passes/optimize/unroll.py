@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
+from kerngrad.dialects.types import shape_of
 from kerngrad.passes.optimize.simplify import Simplify
 
 _MOST_TRIPS = 8
@@ -15,6 +17,8 @@ _MOST_OPS = 640
 """The most ops that one loop may have, once it and those inside it are unrolled."""
 _MOST_GROWTH = 2000
 _LARGE = k.LoopOp, k.CustomOp, k.GradientOp
+_IN_PLACE = k.ConstantOp, k.IfOp, t.InsertOp
+"""The ops that give a tensor without a loop of their own."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,8 @@ class _LoopChooser:
             if trips and trips * inner <= _MOST_OPS and growth <= _MOST_GROWTH:
                 self.loops[op], self._growth, inner = trips, growth, trips * inner
             # What autodiff makes of these is too large to copy.
-            total += _MOST_OPS if type(op) in _LARGE and op not in self.loops else 1 + inner
+            is_large = type(op) in _LARGE or (type(op) not in _IN_PLACE and any(shape_of(x.type) for x in op.outputs))
+            total += _MOST_OPS if is_large and op not in self.loops else 1 + inner
         return total
 
 

@@ -10,13 +10,14 @@ from xdsl.traits import IsTerminator
 from xdsl.utils.exceptions import VerifyException
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, walk
 from kerngrad.dialects.interfaces import (
     VECTORIZED,
     Stage,
 )
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.types import ArrayType, info
+from kerngrad.dialects.types import ArrayType, info, shape_of
 from kerngrad.language.errors import CompileError
 
 
@@ -55,6 +56,8 @@ def _verify_stage(func: k.FuncOp) -> None:
             raise _error(op, f"it is not legal at stage {stage}")
         if stage not in VECTORIZED and any(info(value.type).lanes for value in op.outputs):
             raise _error(op, f"vectors are not legal at stage {stage}")
+        if stage is not Stage.THREAD and any(shape_of(value.type) for value in op.outputs):
+            raise _error(op, f"tensors are not legal at stage {stage}")
 
 
 def _verify_rules(table: Region) -> None:
@@ -80,8 +83,8 @@ def _verify_op(op: Operation, visible: set[SSAValue]) -> None:
         if operand not in visible:
             raise _error(op, f"operand {position} is not defined on every path to its use")
     _verify_form(op)
-    if any(isinstance(result.type, ArrayType) for result in op.results):
-        raise _error(op, "only an argument of the kernel can be an array")
+    if type(op) is not t.AllocOp and any(isinstance(result.type, ArrayType) for result in op.results):
+        raise _error(op, "only an argument of the kernel or a tensor.alloc can be an array")
     regions = list(op.regions)
     if isinstance(op, k.FuncOp) and op.rule_table:
         _verify_rules(regions.pop())
