@@ -12,7 +12,7 @@ import numpy as np
 from kerngrad.arrays import conversions, hostdata, layouts
 from kerngrad.arrays.array import Array, allocate, check_fit, converted, from_host, share, stack
 from kerngrad.arrays.indexing import as_shape, check_extents
-from kerngrad.language import types
+from kerngrad.language import intrinsics, types
 from kerngrad.language.errors import DeviceError
 from kerngrad.language.types import DType, ScalarType
 from kerngrad.runtime import graph, recorders
@@ -147,7 +147,7 @@ def zeros(
     requires_grad: bool = False,
     layout: str | None = None,
 ) -> Array:
-    """A new array of zeros."""
+    """A new array of zeros. In a kernel, it is the thread's own, and its shape is a constant."""
     result = allocate(as_shape(shape), _element_type(dtype), get_device(device), True, layouts.chosen(layout))
     return _flagged(result, requires_grad)
 
@@ -344,3 +344,11 @@ def _has_memory(x: object) -> bool:
     except TypeError:
         return hasattr(x, "__array_interface__")
     return True
+
+
+intrinsics.IN_KERNELS |= {
+    empty: intrinsics.local_zeros,
+    zeros: intrinsics.local_zeros,
+    ones: intrinsics.local_ones,
+    full: intrinsics.local_full,
+}

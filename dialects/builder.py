@@ -248,6 +248,11 @@ class Builder:
         return self.make(k.CallOp, (function, *arguments), [value.type for value in results])
 
 
+def name_hint(text: str) -> str:
+    """A name of the user's, in a form that the IR can give to a value."""
+    return re.sub(r"^(?=\d)|[^A-Za-z0-9]+", "_", text) + "_" * text[-1:].isdigit()
+
+
 def kernel_module(
     name: str,
     rank: int,
@@ -260,7 +265,7 @@ def kernel_module(
 ) -> ModuleOp:
     """A module of one kernel. `body` ends with a yield, and `names` are those of its arguments."""
     for argument, text in zip(body.args, names, strict=True):
-        argument.name_hint = re.sub(r"^(?=\d)|[^A-Za-z0-9]+", "_", text) + "_" * text[-1:].isdigit()
+        argument.name_hint = name_hint(text)
     attributes = {
         "sym_name": string_attr(name),
         "rank": integer_attr(rank),

@@ -49,7 +49,7 @@ from kerngrad.dialects.interfaces import (
 )
 from kerngrad.dialects.kernel.arithmetic import BinaryOp, CastOp
 from kerngrad.dialects.kernel.control import FuncOp
-from kerngrad.dialects.kernel.memory import verify_atomic
+from kerngrad.dialects.kernel.memory import slots, verify_atomic
 from kerngrad.dialects.types import LocalType, f32, i1, i32, i64, info
 
 
@@ -106,6 +106,22 @@ class AddToOp(MemoryOp):
 
     def verify_(self) -> None:
         self.verify_record(self.inputs[1:])
+
+
+@irdl_op_definition
+class AddOuterOp(Op):
+    """Add the outer product of two locals to a packed matrix of f64 in the worker's own scratch memory."""
+
+    name = "machine.add_outer"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY], reads=[1, 2])
+    STAGES: ClassVar[Stages] = LOWERED & UNMAPPED
+    address = operand_def(i64)
+    rows = operand_def(LocalType)
+    columns = operand_def(LocalType)
+
+    def verify_(self) -> None:
+        left, right = slots(self.rows).element, slots(self.columns).element
+        require(left is right and info(left).kind == "f", "the locals must hold floats of one type")
 
 
 @irdl_op_definition

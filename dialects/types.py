@@ -1,9 +1,9 @@
 """The types of IR values.
 
 Numbers use xDSL's builtin types: `i1` is a boolean, `iN` is signed and `uiN` unsigned. A `vector` of
-them holds one number per SIMD lane and appears only after `vectorize`. A `tensor` is one thread's whole vector
-or matrix, and appears only before `lower-tensors`. Comparing or hashing an
-xDSL attribute takes microseconds, so every type is interned: make them here, and compare with `is`.
+them holds one number per SIMD lane and appears only after `vectorize`. A `tensor` is one thread's whole
+vector or matrix, and appears only before `lower-tensors`. Comparing or hashing an xDSL attribute takes
+microseconds, so every type is interned: make them here, and compare with `is`.
 """
 
 from dataclasses import dataclass
@@ -129,7 +129,7 @@ def element_of(type: Attribute) -> Attribute:
 
 
 def is_large(shape: Shape) -> bool:
-    """Whether a tensor stays whole and becomes loops. Up to a vector of 16 or a 6 by 6 matrix, scalars pay."""
+    """Whether a tensor becomes loops. Up to a vector of 16 or a 6 by 6 matrix, scalars are quicker."""
     return len(shape) > 0 and (max(shape) > 16 or prod(shape) > 36)
 
 
@@ -139,9 +139,9 @@ def intern(type: Attribute) -> Attribute:
         kind, bits, _ = info(intern(type.element_type))
         if bits and (lanes := type.get_shape()[0]) > 0:
             number_type(kind, bits, lanes)
-    elif isinstance(type, TensorType) and min(type.get_shape(), default=0) > 0:
-        if (element := intern(type.element_type)) in SCALARS.values():
-            tensor_type(element, type.get_shape())
+    elif isinstance(type, TensorType) and type.element_type in SCALARS.values():
+        shape = type.get_shape()
+        tensor_type(intern(type.element_type), shape if min(shape, default=0) > 0 else ())
     return _INTERNED.setdefault(type, type)
 
 
@@ -214,7 +214,9 @@ class ArrayType(Data[ArrayLayout], TypeAttribute):
             while parser.parse_optional_punctuation(","):
                 flag = parser.parse_optional_keyword_in(("padded", "local"))
                 flags.add(flag or parser.parse_keyword("overlapping"))
-            layout = ArrayLayout(element, shape, strides, *(x in flags for x in ("overlapping", "padded", "local")))
+            layout = ArrayLayout(
+                element, shape, strides, *(x in flags for x in ("overlapping", "padded", "local"))
+            )
             if not info(element).bits or info(element).lanes or shape_of(element):
                 parser.raise_error("the elements of an array must be scalars")
             if len(shape) != len(strides):

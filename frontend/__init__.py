@@ -6,13 +6,14 @@ It builds SSA form directly, with the results of `if` and loop ops in place of p
 
     compile, whole_arrays                 the entry points: for a kernel, and for an array expression
     terms, promotion, operators, arrays,
-    slices                                what expressions evaluate to, and the ops on those
+    slices, tensors                       what expressions evaluate to, and the ops on those
     scope, branches, treedefs             the variables of one inlined call, and how paths merge
     expressions, places, statements,
     updates, loops, calls, methods,
     static, text                          one construct of Python each
     constructors, intrinsics, python,
-    sequences, markers, sparse            the rules of built-ins
+    sequences, markers, sparse,
+    local_arrays                          the rules of built-ins
     custom, gradient, operands            `defjvp` and `defvjp`, `kg.grad`, and the operands of their ops
     liveness, ties                        dead writes to copies, and the derivative of a running extreme
     captures, source, emitter             the host's objects, the function's text, and the IR being built

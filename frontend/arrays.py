@@ -6,13 +6,15 @@ and an index into a slice.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress
 from math import prod
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value
+from kerngrad.dialects.types import is_large
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.promotion import cast, convert, emit, from_scalars, operate, to_scalars
+from kerngrad.frontend.promotion import cast, convert, emit, from_scalars, next_leaf, operate, to_scalars
 from kerngrad.frontend.terms import (
     ArrayRef,
     ArrayShape,
@@ -79,7 +81,11 @@ def for_selected_array(
 
 
 def _extent(b: Emitter, array: ArrayRef, axis: int) -> Scalar:
-    return Scalar(types.i32, for_selected_array(b, array, lambda arrays: [b.dim(arrays[0], axis)])[0])
+    def extent(arrays: tuple[Value, ...]) -> list[Value]:
+        made = t.allocation(arrays[0])
+        return [emit(b, made.shape[axis], types.i32) if made else b.dim(arrays[0], axis)]
+
+    return Scalar(types.i32, for_selected_array(b, array, extent)[0])
 
 
 def shape_of(b: Emitter, array: ArrayRef) -> ArrayShape:
@@ -135,7 +141,7 @@ def index(b: Emitter, array: ArrayRef, indices: Sequence[Term]) -> ArrayRef:
                 "A vector takes one index, and a matrix one or two.",
             )
         if indices:
-            stored, dtype = (_part_type(t, len(indices)) for t in (stored, dtype))
+            stored, dtype = (_part_type(x, len(indices)) for x in (stored, dtype))
     elif len(indices) > array.rank:
         raise too_few_axes(b, array, len(indices))
     if array.view:
@@ -172,7 +178,7 @@ def field(b: Emitter, array: ArrayRef, name: str) -> ArrayRef:
             b, array, lambda arrays: [emit(b, array_number(of(arrays)), types.i32)]
         )
         which = Scalar(types.i32, number)
-    stored, dtype = (types.as_dtype(t.fields[name]) for t in (array.stored, array.dtype))
+    stored, dtype = (types.as_dtype(x.fields[name]) for x in (array.stored, array.dtype))
     first, *others = map(of, array.choices)
     return replace(
         array, arrays=first, stored=stored, dtype=dtype, path=None, others=tuple(others), which=which
@@ -198,25 +204,24 @@ def loaded(b: Emitter, term: Term) -> Term:
 def load(b: Emitter, element: ArrayRef) -> Term:
     indices = [position.value for position in element.indices]
     values = for_selected_array(
-        b, element, lambda arrays: [value for a in arrays for value in b.load(a, indices)]
+        b, element, lambda arrays: [value for a in arrays for value in b.load(a, indices, whole=True)]
     )
     return convert(b, from_scalars(element.stored, iter(values)), element.dtype)
 
 
-def stored_values(b: Emitter, element: ArrayRef, term: Term) -> list[Value]:
-    """The scalars of `term`, converted to be written to an element."""
-    return to_scalars(b, convert(b, loaded(b, term), element.stored, f"a value for `{element.name}`"))
+def stored_values(b: Emitter, element: ArrayRef, term: Term, keep_whole: bool = False) -> list[Value]:
+    """What `to_scalars` gives for `term`, converted to be written to an element."""
+    term = convert(b, loaded(b, term), element.stored, f"a value for `{element.name}`")
+    return to_scalars(b, term, keep_whole)
 
 
 def store(b: Emitter, element: ArrayRef, term: Term, accumulate: bool = False) -> None:
-    values, indices = stored_values(b, element, term), [position.value for position in element.indices]
+    values, indices = stored_values(b, element, term, True), [position.value for position in element.indices]
 
     def write(arrays: tuple[Value, ...]) -> Sequence[Value]:
         remaining = iter(values)
         for array, leaf in zip(arrays, element.stored.leaves, strict=True):
-            (b.accumulate if accumulate else b.store)(
-                array, indices, list(islice(remaining, prod(leaf.shape)))
-            )
+            (b.accumulate if accumulate else b.store)(array, indices, next_leaf(remaining, prod(leaf.shape)))
         return ()
 
     for_selected_array(b, element, write)
@@ -227,6 +232,15 @@ def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence
 
     def update(target: tuple[Value, ...]) -> list[Value]:
         cells = b.components(target[0], [position.value for position in element.indices])
+        if is_large(shape := element.stored.leaves[0].shape):
+
+            def one(indices: Sequence[Value], old: Sequence[Value]) -> list[Value]:
+                values = [t.extract(b, each, indices) for (each,) in operands]
+                return [
+                    t.insert(b, old[0], b.atomic(kind, target[0], [*cells[0], *indices], *values), indices)
+                ]
+
+            return list(t.loop_nest(b, shape, [b.constant(0, operands[0][0].type)], one))
         return [
             b.atomic(kind, target[0], cell, *values) for cell, *values in zip(cells, *operands, strict=True)
         ]

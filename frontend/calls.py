@@ -67,6 +67,7 @@ def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) 
     if not isinstance(callee, Host):
         raise s.b.error(f"{describe(callee)} cannot be called", "Call a @kg.func, a built-in or a type.")
     value = callee.value
+    value = intrinsics.IN_KERNELS.get(value, value) if isinstance(value, FunctionType) else value
     if isinstance(value, Function):
         arguments = bind(s, callee, args, kwargs)
         if value.rules:

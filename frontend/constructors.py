@@ -1,11 +1,14 @@
 """Calls of types: casts, and the constructors of vectors, matrices and structs."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
+from kerngrad.dialects import tensor as t
+from kerngrad.dialects.types import is_large, shape_of
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.expressions import truth
 from kerngrad.frontend.places import items_of
-from kerngrad.frontend.promotion import cast, convert_field, zero
+from kerngrad.frontend.promotion import cast, cast_tensor, convert_field, whole, zero
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import Struct, Tensor, Term, describe, is_number, is_sequence, is_tuple
 from kerngrad.language import types, values
@@ -15,7 +18,6 @@ from kerngrad.language.types import DType, ScalarType, StructType, TensorType
 
 def construct(s: Scope, dtype: DType, args: Sequence[Term], kwargs: dict[str, Term]) -> Term:
     b = s.b
-    b.copying(dtype.size if isinstance(dtype, TensorType) else 0)
     if isinstance(dtype, StructType):
         return _struct(s, dtype, args, kwargs)
     if kwargs:
@@ -24,7 +26,10 @@ def construct(s: Scope, dtype: DType, args: Sequence[Term], kwargs: dict[str, Te
         return zero(b, dtype)
     args = [loaded(b, x) for x in args]
     if isinstance(dtype, TensorType):
+        if is_large(dtype.shape) and (made := _large_tensor(s, dtype, args)):
+            return made
         items = components(s, tuple(args)) * (dtype.size if len(args) == 1 and is_number(args[0]) else 1)
+        b.copying(len(items))
         if len(items) != dtype.size:
             raise b.error(
                 f"{dtype} has {dtype.size} components, but {len(items)} were given",
@@ -36,7 +41,7 @@ def construct(s: Scope, dtype: DType, args: Sequence[Term], kwargs: dict[str, Te
         raise b.error(f"a cast to {dtype} takes one value, not {len(args)}", "Cast each value by itself.")
     (term,) = args
     if isinstance(term, Tensor):
-        return Tensor(term.dtype.of(dtype), tuple(cast(b, item, dtype) for item in term.items))
+        return cast_tensor(b, term, term.dtype.of(dtype))
     if dtype is types.bool_:
         return truth(s, term)
     if isinstance(term, str) and dtype.kind == "f":
@@ -49,16 +54,39 @@ def construct(s: Scope, dtype: DType, args: Sequence[Term], kwargs: dict[str, Te
     return cast(b, term, dtype)
 
 
+def _large_tensor(s: Scope, dtype: TensorType, args: Sequence[Term]) -> Tensor | None:
+    """A large vector or matrix that is filled with a number, or joined from large parts. Else None."""
+    b, scalar = s.b, dtype.scalar
+    if len(args) == 1 and is_number(args[0]):
+        return Tensor(dtype, value=t.splat(b, cast(b, args[0], scalar).value, dtype.shape))
+    parts = [part for x in args for part in _parts(s, x)]
+    sizes = [x.dtype.size if isinstance(x, Tensor) else 1 for x in parts]
+    if sum(sizes) != dtype.size or not any(isinstance(x, Tensor) and x.is_large for x in parts):
+        return None
+    if len(parts) == 1:
+        return Tensor(dtype, value=t.reshape(b, whole(b, parts[0], scalar), dtype.shape))
+    flat = t.splat(b, cast(b, 0, scalar).value, (dtype.size,))
+    for part, start in zip(parts, accumulate(sizes, initial=0), strict=False):
+        value = whole(b, part, scalar) if isinstance(part, Tensor) else cast(b, part, scalar).value
+        flat = t.insert(b, flat, value, [start], t.row_major(shape_of(value.type)))
+    return Tensor(dtype, value=t.reshape(b, flat, dtype.shape))
+
+
 def components(s: Scope, term: Term) -> tuple[Term, ...]:
     """All the numbers in a number, a vector, a matrix, or nested tuples of them."""
+    return tuple(x for part in _parts(s, term) for x in (part.items if isinstance(part, Tensor) else [part]))
+
+
+def _parts(s: Scope, term: Term) -> tuple[Term, ...]:
+    """The numbers, vectors and matrices in nested tuples of them."""
     term = loaded(s.b, term)
     if is_number(term) or isinstance(term, Tensor):
-        return term.items if isinstance(term, Tensor) else (term,)
+        return (term,)
     if not (is_tuple(term) or isinstance(term, Host | range)):
         raise s.b.error(
             f"expected numbers, vectors or tuples, not {describe(term)}", "Loop over an array's elements."
         )
-    return tuple(number for item in items_of(s, term) for number in components(s, item))
+    return tuple(part for item in items_of(s, term) for part in _parts(s, item))
 
 
 def _struct(s: Scope, dtype: StructType, args: Sequence[Term], kwargs: dict[str, Term]) -> Struct:

@@ -40,6 +40,7 @@ from kerngrad.frontend.promotion import concretize
 from kerngrad.frontend.scope import Compilation, InferredTypes, Scope
 from kerngrad.frontend.source import source_of
 from kerngrad.frontend.terms import Term
+from kerngrad.frontend.treedefs import local_arrays_in
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
@@ -94,6 +95,11 @@ class DerivativeRules:
         b = self._b
         arguments = {name: read_sequences(s, term) for name, term in arguments.items()}
         given = tuple(arguments.values())
+        if local := next(local_arrays_in(given), None):
+            raise b.error(
+                f"the derivative rule of `{function.value.name}` cannot cover the local array `{local.name}`",
+                "Pass its elements, or a vector of them.",
+            )
         signature = self._structure_key((function, given))
         if self._current and self._current[:2] == (signature, variables_in(given)):
             return self._current.result
@@ -133,7 +139,7 @@ class DerivativeRules:
 
         result = calls.inline(shared, function, {name: map_floats(x, seal) for name, x in arguments.items()})
         for op in _ops_after(b.block, before):
-            if isinstance(op, k.AccessOp) and op.values and is_float(op.values[0].type):
+            if isinstance(op, k.AccessOp) and op.side_effects() and is_float(op.values[0].type):
                 _refuse_write(op, strong, function.value)
         return result
 

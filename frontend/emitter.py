@@ -69,6 +69,8 @@ class Emitter(Builder):
         """The ops so far that write to an array or print."""
         self.narrowings = 0
         """How often a weak integer has taken the type of one with fewer than 32 bits."""
+        self.local_arrays = 0
+        """How many local arrays have been made, each field of a struct by itself."""
         self._size = self._effort = self._depth = 0
 
     @property

@@ -144,7 +144,7 @@ def _condition(s: Scope, node: ast.expr) -> Term:
         and isinstance(node, ast.Compare)
         and isinstance(node.ops[-1], ast.Eq | ast.NotEq)
     ):
-        return (all_of if isinstance(node.ops[-1], ast.Eq) else any_of)(s.b, term.items)
+        return operators.reduced_flags(s.b, term, every=isinstance(node.ops[-1], ast.Eq))
     return truth(s, term)
 
 
@@ -218,7 +218,7 @@ def apply_comparison(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
 
 def _equal(s: Scope, x: Term, y: Term) -> Term:
     result = apply_comparison(s, ast.Eq, x, y)
-    return all_of(s.b, result.items) if isinstance(result, Tensor) else result
+    return operators.reduced_flags(s.b, result, every=True) if isinstance(result, Tensor) else result
 
 
 def _compare_on_host(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:

@@ -10,18 +10,29 @@ from functools import partial, reduce
 from typing import Any
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import string_attr
-from kerngrad.frontend import arrays, constructors, operators
+from kerngrad.frontend import arrays, constructors, operators, tensors
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.expressions import named_type, truth
 from kerngrad.frontend.operators import arithmetic_type, elementwise, on_floats, select
 from kerngrad.frontend.places import spread
-from kerngrad.frontend.promotion import as_float, cast, common_type, convert, emit, operate
+from kerngrad.frontend.promotion import (
+    as_float,
+    cast,
+    cast_tensor,
+    common_type,
+    convert,
+    emit,
+    operate,
+    whole,
+)
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
     Scalar,
     Struct,
+    Tensor,
     Term,
     Unusable,
     Weak,
@@ -105,8 +116,31 @@ def _abs(s: Scope, x: Term) -> Term:
 
 @rule(kg.widened)
 def _widened(s: Scope, x: Term) -> Term:
+    if isinstance(x := arrays.loaded(s.b, x), Tensor):
+        return cast_tensor(s.b, x, x.dtype.of(types.i32)) if x.dtype.scalar.bits < 32 else x
     items = constructors.components(s, x)
     return tuple(cast(s.b, n, types.i32) if scalar_type(n).bits < 32 else n for n in items)
+
+
+@rule(kg.wrapping_sum)
+def _wrapping_sum(s: Scope, x: Term) -> Term:
+    b = s.b
+    if isinstance(x, Tensor) and tensors.stay_whole(x):
+        return Scalar(dtype := arithmetic_type(b, x), t.total(b, whole(b, x, dtype)))
+    first, *rest = constructors.components(s, x)
+    return reduce(partial(operators.binary, b, ast.Add), rest, operators.unary(b, ast.UAdd, first))
+
+
+rule(kg.is_large)(lambda s, x: isinstance(x, Tensor) and x.is_large)
+
+
+@rule(kg.diagonal)
+def _diagonal(s: Scope, x: Tensor) -> Term:
+    b, n, scalar = s.b, min(x.dtype.shape), x.dtype.scalar
+    if len(x.dtype.shape) == 2:
+        return tensors.term_of(t.extract(b, whole(b, x), (), t.DIAGONAL, (n,)), scalar)
+    zeros = t.splat(b, emit(b, 0, scalar), (n, n))
+    return tensors.term_of(t.insert(b, zeros, whole(b, x), (), t.DIAGONAL), scalar)
 
 
 @rule(kg.sign)
@@ -147,6 +181,10 @@ def _extreme(python: Callable[..., Any], op: type[k.ElementwiseOp], s: Scope, *o
             return operate(b, k.AndOp if python is min else k.OrOp, dtype, x, y)
         return _split(b, op, dtype, x, y) if is_pair and dtype.kind == "f" else operate(b, op, dtype, x, y)
 
+    if len(operands) == 1 and isinstance(only := arrays.loaded(b, operands[0]), Tensor):
+        if only.is_large:
+            return tensors.extreme(b, only, python.__name__)
+        operands = (only,)
     operands = constructors.components(s, operands) if len(operands) == 1 else operands
     if not operands:
         raise b.error(

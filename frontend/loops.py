@@ -54,6 +54,7 @@ from kerngrad.frontend.treedefs import (
     concretize_treedef,
     flatten,
     join_terms,
+    local_arrays_in,
     treedef_key,
     treedef_of,
     unflatten,
@@ -187,7 +188,7 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
     mentioned = {name.id for part in code for name in ast.walk(part) if isinstance(name, ast.Name)}
     key = node, own, *((name, term_key(term)) for name, term in live.items() if name in mentioned)
     treedefs = s.inferred.loops.get(key) or {n: treedef_of(live[n]) for n in (*assigned, own) if n in live}
-    restore = s.mark()
+    restore, local_arrays = s.mark(), b.local_arrays
     while True:
         block, failure = Block(arg_types=[count.value.type]), None
         kept = {n: x for n, x in before.items() if n not in treedefs and n not in assigned and n != RESULT}
@@ -199,7 +200,7 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
         try:
             with b.inside(block):
                 again, ended = trip(Scalar(count.dtype, block.args[0]))
-                wider = treedefs | _after_trip(s, first, carried, live)
+                wider = treedefs | _after_trip(s, first, carried, live, local_arrays)
             to_concretize = list(wider)
         except CompileError as error:
             # A weak variable may have caused the error, above all one that met a byte. Retry it concretized.
@@ -238,14 +239,24 @@ def _add_arguments(s: Scope, block: Block, treedef: Term) -> Iterator[Value]:
     return iter([block.insert_arg(zero.type, len(block.args)) for zero in flatten(s.b, treedef, UNSET)])
 
 
-def _after_trip(s: Scope, first: Treedefs, carried: Treedefs, live: dict[str, Term]) -> Treedefs:
-    """The treedefs that fit the variables both at the start of a trip and at its end."""
+def _after_trip(
+    s: Scope, first: Treedefs, carried: Treedefs, live: dict[str, Term], local_arrays: int
+) -> Treedefs:
+    """The treedefs that fit the variables both at the start of a trip and at its end.
+
+    So many `local_arrays` were made before the loop. Any other is made anew, in the same place, by each trip.
+    """
     found = {}
     for name, term in live.items():
         last = s.variables.get(name, UNSET)
         if name in carried and last is not UNSET:
             if s.variables[STOPPING] is True and is_left_out(s, name, last, first[name], s.variables):
                 del s.variables[name]  # No path goes on to another trip.
+            elif any(local_arrays_in(last, local_arrays)):
+                raise s.b.error(
+                    f"`{name}` keeps an array for the next trip of this loop, which makes that array anew",
+                    "Make both arrays before the loop, and swap them in it, as in `old, new = new, old`.",
+                )
             elif isinstance(joined := join_terms(s.b, first[name], last, variable=True), Unusable):
                 found[name] = Unusable(
                     f"it is {describe(term)} before the loop and {describe(last)} after a trip"

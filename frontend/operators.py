@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value
+from kerngrad.dialects.types import is_large
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.promotion import (
@@ -24,7 +26,9 @@ from kerngrad.frontend.promotion import (
     emit,
     join_scalars,
     operate,
+    whole,
 )
+from kerngrad.frontend.tensors import extreme, mapped, stay_whole, term_of
 from kerngrad.frontend.terms import (
     ArrayRef,
     Scalar,
@@ -64,11 +68,13 @@ def elementwise(b: Emitter, what: str, function: Callable[..., Term], *operands:
     tensors = [x.dtype for x in operands if type(x) is Tensor]
     if not tensors:
         return function(*operands)
-    if any(t.shape != tensors[0].shape for t in tensors):
+    if any(x.shape != tensors[0].shape for x in tensors):
         raise b.error(
             f"{what} needs equal shapes, not {' and '.join(map(str, tensors))}",
             "Build one operand again with the shape of the other, as in kg.vec2(v.x, v.y).",
         )
+    if (result := mapped(b, function, operands)) is not None:
+        return result
     columns = [x.items if type(x) is Tensor else [x] * tensors[0].size for x in operands]
     items = tuple([concretize(b, function(*row)) for row in zip(*columns, strict=True)])
     return Tensor(tensors[-1].of(items[0].dtype), items)
@@ -120,7 +126,7 @@ def _multiply(b: Emitter, dtype: ScalarType, x: Term, y: Term) -> Scalar:
 
 def _divide(b: Emitter, how: Operator, x: Term, y: Term) -> Term:
     # Integers become floats one by one, so neither their signs nor their widths need agree.
-    integers = [t for t in map(scalar_type, (x, y)) if t.kind != "f"]
+    integers = [n for n in map(scalar_type, (x, y)) if n.kind != "f"]
     if len(integers) == 2:
         x, y = (cast(b, n, as_float(b, scalar_type(n))) for n in (x, y))
     return operate(b, how.op, as_float(b, common_type(b, (x, y))), x, y)
@@ -267,6 +273,8 @@ def _matrix_product(b: Emitter, x: Term, y: Term) -> Term:
             "The last extent on the left must be the first on the right; kg.transpose swaps them.",
         )
     dtype, width = arithmetic_type(b, x, y), y.dtype.size // depth
+    if stay_whole(x, y) or is_large((*rows, *columns)):
+        return term_of(t.matmul(b, whole(b, x, dtype), whole(b, y, dtype)), dtype)
     items = []
     for row in range(0, x.dtype.size, inner):
         for column in range(width):
@@ -342,6 +350,13 @@ def all_of(b: Emitter, flags: Sequence[Term]) -> Term:
 
 def any_of(b: Emitter, flags: Sequence[Term]) -> Term:
     return truth(b, reduce(partial(binary, b, ast.BitOr), flags, False))
+
+
+def reduced_flags(b: Emitter, flags: Tensor, every: bool) -> Term:
+    """Whether `every` component of a vector or a matrix of booleans is true, or else whether any is."""
+    if flags.is_large:
+        return extreme(b, flags, "min" if every else "max")
+    return (all_of if every else any_of)(b, flags.items)
 
 
 def select(b: Emitter, condition: Term, x: Term, y: Term) -> Term:

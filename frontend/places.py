@@ -14,13 +14,24 @@ from math import prod
 from typing import NoReturn
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import producer
+from kerngrad.dialects import tensor as t
+from kerngrad.dialects.base import Value, producer
+from kerngrad.dialects.builder import name_hint
 from kerngrad.frontend import arrays, slices
 from kerngrad.frontend.arrays import FromEnd
 from kerngrad.frontend.operators import all_of, binary, select, shaped
-from kerngrad.frontend.promotion import concrete_scalar_type, convert, convert_field, operate, to_scalars
+from kerngrad.frontend.promotion import (
+    cast,
+    concrete_scalar_type,
+    convert,
+    convert_field,
+    emit,
+    operate,
+    whole,
+)
 from kerngrad.frontend.scope import Scope, Write, handles
 from kerngrad.frontend.source import root
+from kerngrad.frontend.tensors import term_of
 from kerngrad.frontend.terms import (
     ArrayRef,
     ArrayShape,
@@ -106,7 +117,15 @@ def write(s: Scope, place: Place | ArrayRef, term: Term, alone: bool = True, see
 def rebind(s: Scope, name: str, term: Term) -> None:
     """Make a variable refer to another object."""
     s.bind(name, term)
+    _name_value(s, name, term)
     s.rebound.add(name)
+
+
+def _name_value(s: Scope, name: str, term: Term) -> None:
+    """Let the IR call a value by the first of the user's variables that holds it."""
+    value = term.value if isinstance(term, Scalar | Tensor) else None
+    if value and not value.name_hint and not s.is_library and k.constant_value(value) is None:
+        value.name_hint = name_hint(name)
 
 
 @handles(ast.Name, ast.Subscript, ast.Attribute)
@@ -164,6 +183,11 @@ def items_of(s: Scope, term: Term) -> tuple[Term, ...]:
         return tuple(term)
     if isinstance(term, Tensor):
         rows, *rest = term.dtype.shape
+        if term.is_large and rest:
+            value, steps = whole(s.b, term), t.trailing_steps(2, 1)
+            return tuple(
+                term_of(t.extract(s.b, value, [n], steps, (*rest,)), term.dtype.scalar) for n in range(rows)
+            )
         width = prod(rest)
         return tuple(shaped(term.items[n * width : (n + 1) * width], tuple(rest)) for n in range(rows))
     if isinstance(term, range) and not term[MAX_ITEMS:]:
@@ -277,7 +301,7 @@ def _item(s: Scope, sequence: Term, index: Term, name: str) -> Term:
 
 
 def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term], node: ast.expr) -> Place:
-    """The place of a part of a vector or a matrix. A run-time index becomes a chain of selects."""
+    """The place of a part of a vector or a matrix. In a small one, a run-time index is a chain of selects."""
     b, shape = s.b, tensor.dtype.shape
     if len(indices) > len(shape):
         raise b.error(
@@ -286,13 +310,18 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
     # For each axis, the alternatives: a condition, and the positions that are meant if it holds.
     axes: list[list[tuple[Term, Sequence[int]]]] = []
     kept: list[int] = []
+    starts: list[Value | int] = []
+    steps: list[tuple[int, ...]] = []
     for index, extent in itertools.zip_longest(indices, shape, fillvalue=slice(None)):
         assert isinstance(extent, int)
         if isinstance(index, slice):
             axes.append([(True, positions := range(extent)[_static_slice(s, index)])])
             kept.append(len(positions))
+            steps.append(tuple(positions.step * (axis == len(starts)) for axis in range(len(shape))))
+            starts.append(positions.start)
             continue
         position = arrays.as_index(b, index, extent)
+        starts.append(position.value)
         if (number := known(position)) is None or not 0 <= number < extent:
             assert isinstance(node, ast.Subscript)
             if isinstance(node.slice, ast.Constant) or isinstance(index, FromEnd):
@@ -301,11 +330,14 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
                     "Count from 0 to one less than the extent.",
                 )
             arrays.check_index(b, position, extent, ast.unparse(node.value), shape)
-            axes.append([(operate(b, k.EqOp, position.dtype, position, n), [n]) for n in range(extent)])
+            choices = () if tensor.is_large else range(extent)
+            axes.append([(operate(b, k.EqOp, position.dtype, position, n), [n]) for n in choices])
         else:
             axes.append([(True, [int(number)])])
     if 0 in kept:
         raise b.error("the slice is empty", "Choose bounds that keep at least one component.")
+    if tensor.is_large and (tensor.value or not all(axes)):
+        return _large_part(s, outer, tensor, (starts, tuple(steps), tuple(kept)), node)
     cases = []
     for case in itertools.product(*axes):
         conditions, ranges = zip(*case, strict=True)
@@ -323,11 +355,30 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
         term = convert(b, arrays.loaded(b, term), dtype, f"this part of {describe(tensor)}")
         items, scalar = list(_present(s, outer, tensor).items), tensor.dtype.scalar
         for holds, offsets in cases:
-            for n, value in zip(offsets, to_scalars(b, term), strict=True):
-                items[n] = select(b, holds, Scalar(scalar, value), items[n])
+            for n, item in zip(offsets, term.items if kept else [cast(b, term, scalar)], strict=True):
+                items[n] = select(b, holds, item, items[n])
         outer.write(Tensor(tensor.dtype, tuple(items)))
 
     return Place(read_part, write_part, outer.node and node)
+
+
+def _large_part(
+    s: Scope, outer: Place, tensor: Tensor, part: tuple[t.Starts, t.Steps, tuple[int, ...]], node: ast.expr
+) -> Place:
+    """The place of a part of a large vector or matrix, which has these starts, steps and shape."""
+    b, scalar, (starts, steps, shape) = s.b, tensor.dtype.scalar, part
+
+    def write_part(term: Term) -> None:
+        dtype = (
+            types.tensor_type("vector" if len(shape) == 1 else "matrix", shape, scalar) if shape else scalar
+        )
+        term = convert(b, arrays.loaded(b, term), dtype, f"this part of {describe(tensor)}")
+        value, old = whole(b, term) if shape else emit(b, term, scalar), whole(b, _present(s, outer, tensor))
+        outer.write(Tensor(tensor.dtype, value=t.insert(b, old, value, starts, steps)))
+
+    return Place(
+        lambda: term_of(t.extract(b, whole(b, tensor), *part), scalar), write_part, outer.node and node
+    )
 
 
 def _present(s: Scope, place: Place, earlier: Tensor | Struct) -> Term:
@@ -411,6 +462,8 @@ def _property(s: Scope, term: Term, name: str) -> Term:
         if name in ("shape", "ndim"):
             return shape if name == "shape" else len(shape)
     if name == "T" and isinstance(term, Tensor) and len(term.dtype.shape) == 2:
+        if term.value is not None:
+            return term_of(t.transpose(b, term.value), term.dtype.scalar)
         rows, columns = term.dtype.shape
         return shaped([x for c in range(columns) for x in term.items[c::columns]], (columns, rows))
     hint = "A kernel can index an array, and take its shape and len()." if isinstance(term, ArrayRef) else ""

@@ -7,10 +7,13 @@ A Python number has a weak type, as in JAX: it takes the type of whatever it mee
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from math import prod
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value, producer
+from kerngrad.dialects.types import is_large, shape_of, tensor_type
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.terms import (
     WEAK_FLOAT,
@@ -172,6 +175,19 @@ def cast(b: Emitter, number: Term, dtype: ScalarType) -> Scalar:
     return Scalar(dtype, emit(b, number, dtype), chosen=chosen)
 
 
+def cast_tensor(b: Emitter, tensor: Tensor, dtype: TensorType) -> Tensor:
+    """A vector or a matrix in another type of the same shape, by the rules of an explicit cast."""
+    if tensor.value is not None and (tensor.is_large or tensor.dtype.scalar is dtype.scalar):
+        return Tensor(dtype, value=whole(b, tensor, dtype.scalar))
+    return Tensor(dtype, tuple(cast(b, item, dtype.scalar) for item in tensor.items))
+
+
+def whole(b: Emitter, tensor: Tensor, scalar: ScalarType | None = None) -> Value:
+    """A vector or a matrix as one IR value, with its components cast to `scalar` if that is given."""
+    value = tensor.value or t.pack(b, [item.value for item in tensor.items], tensor.dtype.shape)
+    return value if scalar is None else b.convert(value, tensor_type(ir_type(scalar), tensor.dtype.shape))
+
+
 def concretize(b: Emitter, number: Term) -> Scalar:
     """A number as a `Scalar`, in its default type if it is weak."""
     return cast(b, number, concrete_scalar_type(b, scalar_type(number)))
@@ -185,9 +201,8 @@ def convert(b: Emitter, term: Term, dtype: TermType, what: str = "the value") ->
         return _convert_number(b, term, dtype, what)
     if isinstance(dtype, TensorType):
         if isinstance(term, Tensor) and term.dtype.shape == dtype.shape:
-            return Tensor(
-                dtype, tuple(cast(b, convert(b, x, dtype.scalar, what), dtype.scalar) for x in term.items)
-            )
+            convert(b, cast(b, 0, term.dtype.scalar), dtype.scalar, what)  # for its refusal
+            return cast_tensor(b, term, dtype)
         if is_tuple(term) and (len(term),) == dtype.shape:
             return Tensor(
                 dtype, tuple(cast(b, convert(b, x, dtype.scalar, what), dtype.scalar) for x in term)
@@ -195,9 +210,9 @@ def convert(b: Emitter, term: Term, dtype: TermType, what: str = "the value") ->
     if isinstance(dtype, StructType) and isinstance(term, Struct):
         if term.dtype.generic.key == dtype.generic.key:
             fields = dtype.fields.items()
-            return Struct(dtype, {n: convert_field(b, term.fields[n], t, what) for n, t in fields})
+            return Struct(dtype, {n: convert_field(b, term.fields[n], x, what) for n, x in fields})
     elif isinstance(dtype, tuple) and is_tuple(term) and len(term) == len(dtype):
-        return tuple(convert(b, x, t, what) if _is_data(x) else x for x, t in zip(term, dtype, strict=True))
+        return tuple(convert(b, x, y, what) if _is_data(x) else x for x, y in zip(term, dtype, strict=True))
     hint = "Build a value of that type, or take a component or a field that has it."
     if isinstance(term, ArrayRef):
         hint = (
@@ -249,26 +264,42 @@ def viewed_as(b: Emitter, array: ArrayRef, declared: DType | None) -> ArrayRef:
     return array if declared is None else replace(array, dtype=declared.pin(b.float))
 
 
-def to_scalars(b: Emitter, term: Term) -> list[Value]:
-    """The scalars of a number, a vector, a matrix or a struct, in the order of its type's leaves."""
+def to_scalars(b: Emitter, term: Term, keep_whole: bool = False) -> list[Value]:
+    """The scalars of a number, a vector, a matrix or a struct, in the order of its type's leaves.
+
+    A large vector or matrix is one tensor instead, and with `keep_whole` so is any that is whole already.
+    """
     if isinstance(term, Struct):
-        return [value for field in term.fields.values() for value in to_scalars(b, field)]
-    return [x.value for x in term.items] if isinstance(term, Tensor) else [emit(b, term, scalar_type(term))]
+        return [value for field in term.fields.values() for value in to_scalars(b, field, keep_whole)]
+    if not isinstance(term, Tensor):
+        return [emit(b, term, scalar_type(term))]
+    return [whole(b, term)] if term.is_large or (keep_whole and term.value) else [x.value for x in term.items]
+
+
+def next_leaf(values: Iterator[Value], size: int) -> list[Value]:
+    """What `to_scalars` gave for the next leaf, which has `size` scalars."""
+    first = next(values)
+    return [first] if shape_of(first.type) else [first, *islice(values, size - 1)]
 
 
 def from_scalars(dtype: DType, values: Iterator[Value]) -> Term:
-    """The inverse of `flatten`."""
+    """The inverse of `to_scalars`."""
     if isinstance(dtype, StructType):
-        return Struct(dtype, {n: from_scalars(types.as_dtype(t), values) for n, t in dtype.fields.items()})
+        return Struct(dtype, {n: from_scalars(types.as_dtype(x), values) for n, x in dtype.fields.items()})
     if isinstance(dtype, TensorType):
-        return Tensor(dtype, tuple(Scalar(dtype.scalar, next(values)) for _ in range(dtype.size)))
+        if shape_of((own := next_leaf(values, dtype.size))[0].type):
+            return Tensor(dtype, value=own[0])
+        return Tensor(dtype, tuple(Scalar(dtype.scalar, value) for value in own))
     assert isinstance(dtype, ScalarType)
     return Scalar(dtype, next(values))
 
 
 def zero(b: Emitter, dtype: DType) -> Term:
-    scalars = (leaf.scalar for leaf in dtype.leaves for _ in range(prod(leaf.shape)))
-    return from_scalars(dtype, (b.constant(0, ir_type(scalar)) for scalar in scalars))
+    values: list[Value] = []
+    for leaf in dtype.leaves:
+        scalar = b.constant(0, ir_type(leaf.scalar))
+        values += [t.splat(b, scalar, leaf.shape)] if is_large(leaf.shape) else [scalar] * prod(leaf.shape)
+    return from_scalars(dtype, iter(values))
 
 
 def operate(b: Emitter, op: type[k.ElementwiseOp], dtype: ScalarType, *numbers: Term) -> Scalar:

@@ -174,6 +174,8 @@ def _from_math(
 
 @rule(sum)
 def _sum(s: Scope, items: Term, /, start: Term = 0) -> Term:
+    if isinstance(items, Tensor) and items.is_large and len(items.dtype.shape) == 1:
+        return apply_operator(s, ast.Add, start, s.call(Host(numbers.sum, fixed=True), [items]))
     items = items_of(s, items)
     dtypes = [scalar_type(x) for x in items if is_number(x) or isinstance(x, Tensor)]
     if is_integer_literal(start) and any(map(is_narrow, dtypes)):

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from functools import reduce
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.frontend import arrays
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.operators import arithmetic_type, binary, select
 from kerngrad.frontend.places import items_of
-from kerngrad.frontend.promotion import cast, concrete_scalar_type, operate
+from kerngrad.frontend.promotion import cast, concrete_scalar_type, operate, whole
 from kerngrad.frontend.scope import Scope
+from kerngrad.frontend.tensors import term_of
 from kerngrad.frontend.terms import (
     ArrayRef,
     ChunkedIterator,
     CountedIterator,
     Scalar,
+    Tensor,
     Term,
     describe,
     is_number,
@@ -37,6 +40,13 @@ def iterable(s: Scope, term: Term) -> CountedIterator | tuple[Term, ...]:
             raise arrays.too_few_axes(b, term, 1)
         return CountedIterator(
             arrays.shape_of(b, term)[0], lambda n: arrays.finish(b, arrays.index(b, term, [n]))
+        )
+    if isinstance(term, Tensor) and term.is_large:
+        (rows, *rest), value = term.dtype.shape, whole(b, term)
+        steps = t.trailing_steps(1 + len(rest), 1)
+        return CountedIterator(
+            cast(b, rows, types.i32),
+            lambda n: term_of(t.extract(b, value, [n.value], steps, (*rest,)), term.dtype.scalar),
         )
     return term if isinstance(term, CountedIterator) else items_of(s, term)
 

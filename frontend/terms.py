@@ -8,14 +8,17 @@ modified, which is what makes vectors and structs values.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from xdsl.ir import BlockArgument
+from xdsl.ir import Block, BlockArgument
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value
+from kerngrad.dialects import tensor as t
+from kerngrad.dialects.base import Value, producer
+from kerngrad.dialects.types import element_of, is_large, shape_of
 from kerngrad.language import types
 from kerngrad.language.captures import Host
 from kerngrad.language.types import DType, ScalarType, StructType, TensorType
@@ -52,13 +55,54 @@ class Scalar:
     """Set on `~b` of a boolean, which as a number is 0 or 1 in NumPy, but -1 or -2 in Python."""
 
 
-@dataclass(slots=True, eq=False)
 class Tensor:
-    """A vector, a matrix or a quaternion, as its scalars."""
+    """A vector, a matrix or a quaternion: one IR value of the tensor dialect, or else its scalars."""
 
-    dtype: TensorType
-    items: tuple[Scalar, ...]
-    """The components, row by row."""
+    __slots__ = ("_items", "dtype", "value")
+
+    def __init__(self, dtype: TensorType, items: tuple[Scalar, ...] = (), value: Value | None = None) -> None:
+        self.dtype = dtype
+        self.value = value
+        self._items = items
+
+    @property
+    def is_large(self) -> bool:
+        return is_large(self.dtype.shape)
+
+    @property
+    def has_constants(self) -> bool:
+        """Whether the frontend knows the value of some component."""
+        return self.value is None and any(k.constant_value(x.value) is not None for x in self._items)
+
+    @property
+    def items(self) -> tuple[Scalar, ...]:
+        """The components, row by row. Those of a whole value cost an op, and code for each if it is large."""
+        # A rollback may have erased the op that gave them.
+        if self.value is not None and (not self._items or _is_erased(self._items[0].value)):
+            self._items = tuple(Scalar(self.dtype.scalar, x) for x in _unpacked(self.value))
+        return self._items
+
+
+def _is_erased(component: Value) -> bool:
+    return (op := producer(component)) is not None and op.parent is None
+
+
+def _unpacked(whole: Value) -> Sequence[Value]:
+    """The components of a tensor, from an op right after its definition, and so in scope wherever it is."""
+    source = producer(whole)
+    if type(source) is t.PackOp:
+        return source.inputs
+    block = cast(Block, source.parent if source else whole.owner)
+    following = source.next_op if source else block.first_op
+    if type(following) is t.UnpackOp and following.inputs[0] is whole:
+        return following.outputs
+    types = [element_of(whole.type)] * prod(shape_of(whole.type))
+    op = t.UnpackOp.create(operands=[whole], result_types=types, location=source and source.location)
+    if following:
+        block.insert_op_before(op, following)
+    else:
+        block.add_op(op)
+    return op.outputs
 
 
 @dataclass(slots=True, eq=False)
@@ -80,7 +124,7 @@ class ArrayRef:
 
     name: str
     arrays: tuple[Value, ...]
-    """An argument of the kernel for each leaf of the element type."""
+    """An argument of the kernel, or a `tensor.alloc`, for each leaf of the element type."""
     stored: DType
     dtype: DType
     """The type that loads give, which may differ from `stored` in precision."""
@@ -114,9 +158,14 @@ class ArrayRef:
         return f"a slice of {self.name}" if self.view else self.name
 
 
+FIRST_LOCAL = 1 << 20
+"""The `array_number`s of local arrays come after this, which is beyond that of any argument."""
+
+
 def array_number(arrays: tuple[Value, ...]) -> int:
     """The number that tells an array from the kernel's other arrays at run time."""
-    return cast(BlockArgument, arrays[0]).index
+    made = t.allocation(arrays[0])
+    return made.integer("number") if made else cast(BlockArgument, arrays[0]).index
 
 
 class ArrayShape(tuple[Term, ...]):
@@ -257,7 +306,7 @@ def term_key(term: Term) -> Hashable:
     if isinstance(term, Method):
         return term_key((term.function, term.owner))
     if isinstance(term, Tensor):
-        return id(term.dtype), tuple(map(known, term.items))
+        return id(term.dtype), tuple(map(known, term.items)) if term.has_constants else None
     if (dtype := type_of(term)) is not None:
         return id(dtype), known(term), getattr(term, "path", None), getattr(term, "chosen", False)
     key: Hashable = term.reason if isinstance(term, Unusable) else term

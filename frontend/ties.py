@@ -9,20 +9,25 @@ IR, which is why the frontend decides this, whenever it has finished a loop.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import cast
+from math import prod
+from typing import TypeVar, cast
 
 from xdsl.ir import Block, BlockArgument, Operation, OpResult
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.folding import fit
-from kerngrad.dialects.types import is_float
+from kerngrad.dialects.types import is_float, is_large, shape_of
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.terms import Scalar, Tensor, Term, is_literal
 from kerngrad.frontend.treedefs import children_of
 
 Update = tuple[Value | float, Value | float]
 """A value before a trip and after it. A float stands for a constant of any type."""
+Component = tuple[Value, int | None]
+"""A value, or with a position, one component of a small tensor."""
+Node = TypeVar("Node")
 
 
 def break_ties_in_loop(b: Emitter, body: Block) -> None:
@@ -68,6 +73,8 @@ def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list
     summed = set()
     for outer in body:
         for op in (outer, *(inner for region in outer.regions for inner in walk(region.block))):
+            if type(op) is t.InsertOp and (read := _read_of(op)):
+                updates[(op.whole, *op.starts), 0].append((read, op.part))
             if not isinstance(op, k.AccessOp):
                 continue
             cell = (op.array, *op.indices)
@@ -76,9 +83,25 @@ def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list
             elif type(op) is not k.StoreOp:
                 summed.add(op.array)
             elif cell in loaded:
-                for position, update in enumerate(zip(loaded[cell].outputs, op.values, strict=True)):
+                for position, update in enumerate(_scalar_updates(loaded[cell].outputs[0], op.values)):
                     updates[cell, position].append(update)
     return ((cell[1:], history) for (cell, _), history in updates.items() if cell[0] not in summed)
+
+
+def _scalar_updates(loaded: Value, stored: Sequence[Value]) -> Iterable[Update]:
+    """What each scalar of a block was loaded as, and is stored as. A whole tensor counts as one."""
+    if loaded.type is stored[0].type:
+        return [(loaded, stored[0])]
+    parts = [use.operation for use in loaded.uses if type(use.operation) is t.UnpackOp]
+    return zip(parts[0].results, stored, strict=True) if parts else []
+
+
+def _read_of(op: t.InsertOp) -> Value | None:
+    """The value that the part which an op replaces had, if that was extracted."""
+    for user in (use.operation for use in op.whole.uses):
+        if type(user) is t.ExtractOp and (user.starts, user.steps) == (op.starts, op.steps):
+            return user.output if user.output.type is op.part.type else None
+    return None
 
 
 def _operands(value: Value) -> Sequence[Value]:
@@ -97,6 +120,10 @@ def _changes(place: tuple[Hashable, ...], old: Term, new: Term) -> Iterator[tupl
         return
     if all(is_literal(x) or type(x) is Scalar for x in (old, new)):
         yield place, (_key(old), _key(new))
+        return
+    if type(old) is type(new) is Tensor and new.is_large:
+        if old.value and new.value:
+            yield place, (_key(Scalar(old.dtype.scalar, old.value)), new.value)
         return
     before, after = (x.items if type(x) is Tensor else children_of(x) or () for x in (old, new))
     for position, pair in enumerate(zip(before, after, strict=False)):
@@ -170,15 +197,37 @@ class _Chain:
         if isinstance(self.old, int | float) or isinstance(self._new, int | float):
             return True
         ends = [self._new, *(x for value in self._kept - {self.old} for x in self._merged(value))]
-        return self.old not in _closure([x for x in ends if x not in self._kept], self._sources)
+        return _component(self.old) not in _closure(
+            [_component(x) for x in ends if x not in self._kept], self._sources
+        )
 
-    def _sources(self, value: Value) -> list[Value]:
+    def _sources(self, node: Component) -> list[Component]:
+        """The floats that one is computed from."""
+        value, n = node
         op = producer(value)
-        operands = op.inputs if isinstance(op, k.ElementwiseOp | k.CustomOp) else self._merged(value)
-        return [operand for operand in operands if is_float(operand.type)]
+        if type(op) is t.PackOp and n is not None:
+            return [_component(op.inputs[n])]
+        operands = (
+            op.inputs if isinstance(op, k.ElementwiseOp | k.CustomOp | t.TensorOp) else self._merged(value)
+        )
+        found = []
+        for operand in (x for x in operands if is_float(x.type)):
+            if not (shape := shape_of(operand.type)) or is_large(shape):
+                found.append(_component(operand))
+            else:
+                found += [
+                    (operand, m) for m in ([n] if isinstance(op, k.ElementwiseOp) else range(prod(shape)))
+                ]
+        return found
 
 
-def _closure(starts: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+def _component(value: Value) -> Component:
+    op = producer(value)
+    is_part = type(op) is t.UnpackOp and not is_large(shape_of(op.whole.type))
+    return (op.inputs[0], cast(OpResult, value).index) if op and is_part else (value, None)
+
+
+def _closure(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
     """The values that can be reached from `starts` by way of `neighbours`."""
     reached = set(starts)
     pending = list(reached)

@@ -1,4 +1,4 @@
-"""How terms pass through an `if` or a loop, whose operands and results are only scalars.
+"""How terms pass through an `if` or a loop, whose operands and results are scalars and large tensors.
 
 A *treedef*, as for JAX's pytrees, is the structure of a term: a term with a `Placeholder` for each part that
 may differ between paths. `flatten` gives one path's scalars for the placeholders, and `unflatten` makes a
@@ -21,10 +21,12 @@ from kerngrad.frontend.promotion import (
     from_scalars,
     join,
     to_scalars,
+    whole,
     widened_to_fit,
     zero,
 )
 from kerngrad.frontend.terms import (
+    FIRST_LOCAL,
     WEAK_INT,
     ArrayRef,
     ChunkedIterator,
@@ -81,6 +83,14 @@ def with_children(term: Term, parts: Sequence[Term]) -> Term:
         path = term.path if is_literal(which) else None
         return replace(term, which=which, indices=tuple(parts[1:taken]), view=tuple(parts[taken:]), path=path)
     return Method(term.function, *parts) if isinstance(term, Method) else tuple(parts)
+
+
+def local_arrays_in(term: Term, after: int = 0) -> Iterator[ArrayRef]:
+    """The references in a term that may be to a local array which was made `after` so many others."""
+    if isinstance(term, ArrayRef) and any(array_number(x) > FIRST_LOCAL + after for x in term.choices):
+        yield term
+    for part in children_of(term) or ():
+        yield from local_arrays_in(part, after)
 
 
 def with_alternatives(array: ArrayRef, choices: Iterable[tuple[Value, ...]]) -> ArrayRef:
@@ -187,6 +197,8 @@ def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
         if isinstance(dtype, ScalarType) and is_number(term):
             return [emit(b, term, dtype)]
         if isinstance(dtype, TensorType) and isinstance(term, Tensor) and term.dtype.shape == dtype.shape:
+            if term.is_large:
+                return [whole(b, term, dtype.scalar)]
             return [emit(b, item, dtype.scalar) for item in term.items]
         raise Mismatch
     if treedef is term or isinstance(treedef, Unusable):

@@ -8,6 +8,7 @@ import builtins
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
@@ -127,8 +128,49 @@ def components(x: Any) -> Any:
 
 @intrinsic
 def widened(x: Any) -> Any:
-    """The `components` of x, ready to be summed: integers of fewer than 32 bits become i32."""
+    """x, or its `components`, ready to be summed: integers of fewer than 32 bits become i32."""
     return tuple(int(item) if isinstance(item, np.integer) else item for item in components(x))
+
+
+@intrinsic
+def wrapping_sum(x: Any) -> Any:
+    """The sum of the `components` in their own type. A boolean counts as an integer."""
+    first, *rest = components(x)
+    return functools.reduce(operator.add, rest, +first)
+
+
+@intrinsic
+def is_large(x: Any) -> bool:
+    """Whether x is a vector or a matrix for which the library must not unroll its loops."""
+    return False
+
+
+@intrinsic
+def diagonal(x: Any) -> Any:
+    """`kg.diag` as one op, for a large matrix."""
+    _only_in_kernels("diagonal")
+
+
+@intrinsic
+def local_zeros(shape: Any, dtype: Any = None) -> Any:
+    """What `kg.zeros` and `kg.empty` are in a kernel."""
+    _only_in_kernels("zeros")
+
+
+@intrinsic
+def local_ones(shape: Any, dtype: Any = None) -> Any:
+    """What `kg.ones` is in a kernel."""
+    _only_in_kernels("ones")
+
+
+@intrinsic
+def local_full(shape: Any, value: Any, dtype: Any = None) -> Any:
+    """What `kg.full` is in a kernel."""
+    _only_in_kernels("full")
+
+
+IN_KERNELS: dict[object, Callable[..., Any]] = {}
+"""The intrinsic that each of some functions of the host stands for in a kernel. The layers above fill it."""
 
 
 @intrinsic

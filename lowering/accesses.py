@@ -7,6 +7,7 @@ from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, string_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, thread_number
@@ -60,6 +61,7 @@ class LowerAccesses(ThreadPass):
             k.LoadOp: _load,
             k.StoreOp: _store,
             k.AccumulateOp: accumulate,
+            t.AccumulateOuterOp: lambda b, op: _accumulate_outer(b, op, self.buffered),
             k.AtomicOp: lambda b, op: _atomic(b, op.kind.data, _address(b, op.array, op.indices), op.values),
             k.MarkWinnerOp: lambda b, op: (),
         }
@@ -148,4 +150,26 @@ def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) 
         b.if_(b.make(k.ScratchOp, [op.array], [i1, i64])[0], plainly, atomically)
     else:
         atomically()
+    return ()
+
+
+def _accumulate_outer(b: Builder, op: t.AccumulateOuterOp, buffered: bool) -> tuple[()]:
+    """Add an outer product to the worker's scratch copy, or atomically if the launch has given it none."""
+    (present, origin), element = b.make(k.ScratchOp, [op.array], [i1, i64]), k.layout(op.array).element
+
+    def privately() -> None:
+        offset = Expr(b, _address(b, op.array, op.indices)) * (8 // info(element).size)
+        b.make(machine.AddOuterOp, [(Expr(b, origin) + offset).value, *op.values])
+
+    def add(indices: Sequence[Value], nothing: Sequence[Value]) -> Sequence[Value]:
+        term = b.op(k.MulOp, *map(b.get, op.values, indices))
+        address = _address(b, op.array, [*op.indices, *indices])
+        if buffered and element is f32:
+            b.make(machine.BufferedAddOp, [address, term, b.constant(machine.BufferedAddOp.ANY_THREAD, i64)])
+        else:
+            _atomic(b, "add", address, [term])
+        return nothing
+
+    is_sure = op.plan is AccumulationPlan.PRIVATIZED
+    b.if_(b.constant(1, i1) if is_sure else present, privately, lambda: t.loop_nest(b, op.shape, (), add))
     return ()

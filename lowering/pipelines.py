@@ -105,13 +105,13 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,"
-    "plan-compaction,vectorize",
+    "cpu-threads": "lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,expand-math,"
+    "fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
-    "cuda-deterministic": "lower-tensors{outer=false},lower-to-bins,merge-in-warps,legalize-arithmetic,math-to-libdevice,lower-arrays,"
-    "map-to-grid,to-llvm",
+    "cuda-deterministic": "lower-tensors{outer=false},lower-to-bins,merge-in-warps,legalize-arithmetic,"
+    "math-to-libdevice,lower-arrays,map-to-grid,to-llvm",
     "to-llvm": "lift-functions,lower-control-flow,convert-to-llvm",
 }
 """The named pipelines. An option, as in `cpu{lanes=4}`, goes to each member that has one of that name."""

@@ -49,7 +49,7 @@ from kerngrad.dialects.interfaces import (
 from kerngrad.dialects.kernel.arithmetic import UnlikelyOp
 from kerngrad.dialects.kernel.attributes import Extra, ExtraAttr, StageAttr
 from kerngrad.dialects.kernel.memory import layout
-from kerngrad.dialects.types import SCALARS, ArrayType, i1, i32, info, is_float
+from kerngrad.dialects.types import SCALARS, ArrayType, i1, i32, is_float
 from kerngrad.protocol.code import DEVICE_AXES, Role
 
 UNBOUNDED = 2**63 - 1

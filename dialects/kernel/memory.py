@@ -42,7 +42,20 @@ from kerngrad.dialects.interfaces import (
     Stages,
 )
 from kerngrad.dialects.kernel.attributes import AccumulationPlan, PlanAttr
-from kerngrad.dialects.types import ArrayLayout, ArrayType, LocalType, Slots, i1, i32, i64, info, is_large, like, shape_of, tensor_type
+from kerngrad.dialects.types import (
+    ArrayLayout,
+    ArrayType,
+    LocalType,
+    Slots,
+    i1,
+    i32,
+    i64,
+    info,
+    is_large,
+    like,
+    shape_of,
+    tensor_type,
+)
 
 
 def layout(array: Value) -> ArrayLayout:

@@ -48,15 +48,17 @@ def allocation(array: Value) -> AllocOp | None:
 
 
 @irdl_op_definition
-class ClearOp(Op):
-    """Fill a local array with zeros."""
+class FillOp(Op):
+    """Give every scalar of a local array one value."""
 
-    name = "tensor.clear"
+    name = "tensor.fill"
     EFFECTS: ClassVar[Effects] = Effects(writes=[0])
     array = operand_def(ArrayType)
+    value = operand_def()
 
     def verify_(self) -> None:
         require(type(producer(self.array)) is AllocOp, "the array must be local")
+        require_types([self.value], [k.layout(self.array).element], "the value")
 
 
 @irdl_op_definition
@@ -80,4 +82,6 @@ class AccumulateOuterOp(k.AccessOp):
         self.verify_indices()
         layout, count = k.layout(self.array), len(self.indices)
         require(len(layout.block(count)) == 2 and layout.is_packed(count), "it adds to a packed matrix")
-        require_types(self.values, [local_type(layout.element, n) for n in layout.block(count)], "the factors")
+        require_types(
+            self.values, [local_type(layout.element, n) for n in layout.block(count)], "the factors"
+        )

@@ -1,6 +1,6 @@
 """Functions that add ops of the tensor dialect to a builder, unless they fold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 
 from xdsl.dialects.builtin import UnitAttr
@@ -25,6 +25,9 @@ from kerngrad.dialects.types import Shape, element_of, i32, shape_of, tensor_typ
 
 Starts = Sequence[Value | int]
 
+DIAGONAL: Steps = ((1, 1),)
+TRANSPOSED: Steps = ((0, 1), (1, 0))
+
 
 def splat(b: Builder, scalar: Value, shape: Shape) -> Value:
     """A tensor of this shape with `scalar` in every component. With no axes it is the scalar."""
@@ -36,7 +39,11 @@ def splat(b: Builder, scalar: Value, shape: Shape) -> Value:
 
 def pack(b: Builder, components: Sequence[Value], shape: Shape) -> Value:
     source = producer(components[0])
-    if type(source) is UnpackOp and source.outputs == tuple(components) and shape_of(source.whole.type) == shape:
+    if (
+        type(source) is UnpackOp
+        and source.outputs == tuple(components)
+        and shape_of(source.whole.type) == shape
+    ):
         return source.whole
     if all(component is components[0] for component in components):
         return splat(b, components[0], shape)
@@ -88,7 +95,9 @@ def extract(b: Builder, whole: Value, starts: Starts, steps: Steps = (), shape: 
     return b.make(ExtractOp, [whole, *_starts(b, whole, starts)], [type], _steps(steps))[0]
 
 
-def insert(b: Builder, whole: Value, part: Value, starts: Starts, steps: Steps = (), add: bool = False) -> Value:
+def insert(
+    b: Builder, whole: Value, part: Value, starts: Starts, steps: Steps = (), add: bool = False
+) -> Value:
     """A tensor with a part replaced by `part`, or with `part` added to it. See `PartOp`."""
     if _is_all(whole, shape_of(part.type), steps):
         return b.op(k.AddOp, whole, part) if add else part
@@ -97,7 +106,7 @@ def insert(b: Builder, whole: Value, part: Value, starts: Starts, steps: Steps =
 
 
 def transpose(b: Builder, matrix: Value) -> Value:
-    return extract(b, matrix, (), ((0, 1), (1, 0)), shape_of(matrix.type)[::-1])
+    return extract(b, matrix, (), TRANSPOSED, shape_of(matrix.type)[::-1])
 
 
 def reshape(b: Builder, whole: Value, shape: Shape) -> Value:
@@ -107,11 +116,12 @@ def reshape(b: Builder, whole: Value, shape: Shape) -> Value:
         return whole
     if len(old) > 1:
         flat = b.constant(0, tensor_type(element_of(whole.type), (prod(old),)))
-        whole = insert(b, flat, whole, (), _row_major(old))
-    return extract(b, whole, (), _row_major(shape), shape)
+        whole = insert(b, flat, whole, (), row_major(old))
+    return extract(b, whole, (), row_major(shape), shape)
 
 
-def _row_major(shape: Shape) -> Steps:
+def row_major(shape: Shape) -> Steps:
+    """The steps of a part of a vector that holds a tensor of this shape, row by row."""
     return tuple((prod(shape[axis + 1 :]),) for axis in range(len(shape)))
 
 
@@ -126,3 +136,20 @@ def total(b: Builder, whole: Value) -> Value:
 
 def locate(b: Builder, whole: Value, kind: str) -> Sequence[Value]:
     return b.make(LocateOp, [whole], [i32] * len(shape_of(whole.type)), {"kind": string_attr(kind)})
+
+
+NestBody = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+"""The body of a loop nest: it takes the indices and the carried values, and gives the next of those."""
+
+
+def loop_nest(b: Builder, shape: Shape, initial: Sequence[Value], body: NestBody) -> Sequence[Value]:
+    """Add loops over all indices of a shape, in row-major order, and give the values that they carry."""
+    if not shape:
+        return body((), initial)
+
+    def trip(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
+        return loop_nest(b, shape[1:], carried, lambda inner, values: body([counter, *inner], values))
+
+    if shape[0] == 1:
+        return trip(b.constant(0, i32), initial)
+    return b.for_(b.constant(shape[0], i32), initial, trip)

@@ -2,7 +2,20 @@
 
 from typing import Any
 
-from kerngrad.language.intrinsics import atan2, bit_cast, cw_div, cw_mul, detach, max, sqrt, static, where
+from kerngrad.language.intrinsics import (
+    atan2,
+    bit_cast,
+    cw_div,
+    cw_mul,
+    detach,
+    diagonal,
+    is_large,
+    max,
+    sqrt,
+    static,
+    where,
+    wrapping_sum,
+)
 from kerngrad.language.library.declare import (
     Matrix,
     RealSquare,
@@ -15,7 +28,7 @@ from kerngrad.language.library.declare import (
     builtin,
 )
 from kerngrad.language.library.markers import singular, unlikely
-from kerngrad.language.library.numbers import clamp, sum, wrapping_sum
+from kerngrad.language.library.numbers import clamp, sum
 from kerngrad.language.types import f32, f64, i32, i64, matrix, vector
 
 
@@ -153,18 +166,15 @@ def _unit(x: Any) -> Any:
 @builtin
 def transpose(m: Matrix) -> Any:
     """The matrix with rows and columns exchanged."""
-    rows, columns = m.shape
-    result = matrix((columns, rows), m.dtype.scalar)()
-    for r in static(range(rows)):
-        for c in static(range(columns)):
-            result[c, r] = m[r, c]
-    return result
+    return m.T
 
 
 @builtin
 def diag(x: Tensor) -> Any:
     """The diagonal matrix with a vector's components, or the diagonal of a matrix as a vector."""
     n = min(x.shape)
+    if is_large(x) or (len(x.shape) == 1 and is_large(matrix((n, n), x.dtype.scalar)())):
+        return diagonal(x)
     if len(x.shape) == 1:
         result = matrix((n, n), x.dtype.scalar)()
         for k in static(range(n)):

@@ -7,6 +7,7 @@ from kerngrad.language.intrinsics import (
     cw_div,
     cw_mul,
     exp,
+    is_large,
     isnan,
     log1p,
     max,
@@ -16,6 +17,7 @@ from kerngrad.language.intrinsics import (
     trunc,
     where,
     widened,
+    wrapping_sum,
 )
 from kerngrad.language.library.declare import Numbers, Reals, builtin
 
@@ -83,24 +85,16 @@ def sum(x: Any) -> Any:
 
 
 @builtin
-def wrapping_sum(x: Any) -> Any:
-    """The sum of the components in their own type."""
-    items = components(x)
-    total = +items[0]  # a boolean counts as an integer
-    for item in static(items[1:]):
-        total += item
-    return total
-
-
-@builtin
 def mean(x: Any) -> Any:
     """The mean of the components of a vector, a matrix or a tuple, or on the host of an array's elements."""
-    return sum(x) / len(components(x))
+    return sum(x) / (x.size if is_large(x) else len(components(x)))
 
 
 @builtin
 def any(x: Any) -> Any:
     """Whether some component is true."""
+    if is_large(x):
+        return max(x != 0)
     found = False
     for item in static(components(x)):
         found |= bool(item)
@@ -110,6 +104,8 @@ def any(x: Any) -> Any:
 @builtin
 def all(x: Any) -> Any:
     """Whether every component is true."""
+    if is_large(x):
+        return min(x != 0)
     holds = True
     for item in static(components(x)):
         holds &= bool(item)

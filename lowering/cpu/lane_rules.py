@@ -10,6 +10,7 @@ from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import f32, i1, i32, info, local_type, with_lanes
 from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
+from kerngrad.lowering.cpu.products import add_outer
 
 _WIDE_MASK = 32
 """The width from which masking the terms of a sum costs more than testing whether the group is full."""
@@ -143,6 +144,7 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.LoadOp: lambda v, op: VectorAccess(v, op, simd.LoadOp).build(),
     machine.StoreOp: lambda v, op: VectorAccess(v, op, simd.StoreOp).build(),
     machine.AddToOp: _add_to,
+    machine.AddOuterOp: add_outer,
     machine.SumOp: _sum,
     machine.AtomicOp: _atomic,
     machine.BufferedAddOp: _buffered_add,

@@ -18,6 +18,7 @@ from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.regrouping import Regrouping
 from kerngrad.lowering.cpu.vectorizer import Vectorizer
 from kerngrad.lowering.cpu.width import MOST_STACK, choose_width, stack_bytes
+from kerngrad.lowering.outer_products import expand_outer_products
 from kerngrad.passes.analysis.uniformity import varying
 
 _SHARED = (k.ConstantOp, k.DimOp, k.LaunchDimOp, k.ScratchOp, k.FenceOp, k.PauseOp, machine.WorkerOp)
@@ -70,7 +71,8 @@ class Vectorize(KernelPass):
             width //= 2
         # Lanes run in lockstep, so one that waits would hold up the one that it waits for.
         if width == 1 or k.PauseOp in map(type, walk(func.block)) or (func.sequential and not func.lockstep):
-            return
+            return expand_outer_products(func)
+        expand_outer_products(func, keep_shared=True)
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
         marked = [op for op in walk(func.block) if type(op) is k.LoopOp and op.regroup is not None]

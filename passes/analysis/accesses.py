@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeGuard
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.interfaces import EffectKind, Resource
 from kerngrad.dialects.rewriting import unknown_effects
@@ -45,8 +46,8 @@ _REPEATING = k.LoopOp, k.FunctionOp
 
 
 def is_access(op: Op) -> TypeGuard[k.AccessOp]:
-    """Whether an op touches an array. One that may do so anywhere but at its indices is refused."""
-    if not op.EFFECTS.declared:
+    """Whether an op touches an array argument. One that may do so anywhere but at its indices is refused."""
+    if not op.EFFECTS.declared or (op.inputs and type(producer(op.inputs[0])) is t.AllocOp):
         return False
     if isinstance(op, k.AccessOp) and [resource for _, resource in op.EFFECTS.declared] == [0]:
         return True

@@ -63,7 +63,9 @@ def _instructions(op: Op) -> int:
     if type(op) is t.MatmulOp:
         return prod(shape_of(op.lhs.type)) * prod(shape_of(op.rhs.type)[1:])
     moved = op.outputs if type(op) is t.ExtractOp else op.inputs[1:] if type(op) is t.InsertOp else op.inputs
-    size = 1 if op.regions or type(op) is k.YieldOp else max((prod(shape_of(x.type)) for x in moved), default=1)
+    size = (
+        1 if op.regions or type(op) is k.YieldOp else max((prod(shape_of(x.type)) for x in moved), default=1)
+    )
     return size * getattr(op, "COST", len(op.inputs))
 
 

@@ -191,9 +191,7 @@ def _store_if_owner(b: Builder, func: k.FuncOp, op: k.StoreOp, whole: bool) -> N
     owners, me = _owner_table(b, func, op.array)
     scalars = b.components(op.array, op.indices)
     corner = [*op.indices, *[b.constant(0, i32)] * len(op.shape)]
-    parts = (
-        [(corner, op.indices, op.values)] if whole else zip(scalars, scalars, zip(op.values), strict=True)
-    )
+    parts = [(corner, op.indices, op.values)] if whole else zip(scalars, scalars, zip(op.values), strict=True)
     for cell, indices, values in parts:
         first = Expr(b, b.atomic("cas", owners, cell, me.lift(0).value, me.value))
 

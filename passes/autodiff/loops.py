@@ -81,12 +81,12 @@ def _in_order(sweep: Sweep, op: k.LoopOp) -> OpPullback:
     def pullback(outer: Cotangents) -> None:
         seeds = [outer.known.pop(result, None) for result in op.outputs]
         sums, (count, *initial) = (
-            FreeSums(sweep, op, not _may_regroup(sweep, op)),
+            FreeSums(sweep, op, outer, not _may_regroup(sweep, op)),
             sweep.replay.new(op.inputs),
         )
 
         def trip(counter: Value, carried: Sequence[Value]) -> list[Value]:
-            inner = sweep.cotangents()
+            inner = sums.scope(carried[len(initial) :])
             following = sweep.block(op.block, [counter, *carried[: len(initial)]], [None, *seeds], inner)
             sweep.b.location = op.location
             return following + sums.end_trip(counter, sums.add(carried[len(initial) :], inner))
@@ -113,7 +113,7 @@ def _winners_only(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPul
 
     def pullback(outer: Cotangents) -> None:
         seeds = [Expr(b, seed) for seed in outer.dense([op.outputs[slot] for slot in slots])]
-        sums = FreeSums(sweep, op, trips=len(slots))
+        sums = FreeSums(sweep, op, outer, trips=len(slots))
 
         def reverse_winner(turn: Value, carried: Sequence[Value]) -> list[Value]:
             waiting, cotangents = carried[: len(slots)], carried[len(slots) :]
@@ -144,7 +144,7 @@ def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> OpPullback:
     checkpoints = Checkpoints(sweep.replay, op, sweep.stack_bytes)
 
     def pullback(outer: Cotangents) -> None:
-        sums, kept, own = FreeSums(sweep, op), KeptSums(sweep, op, active), len(active)
+        sums, kept, own = FreeSums(sweep, op, outer), KeptSums(sweep, op, active), len(active)
 
         def reverse(counter: Value, top: Value, cotangents: Sequence[Value]) -> list[Value]:
             with checkpoints.recalling(top):
@@ -186,7 +186,7 @@ def without_checkpoints(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
     replay.values.update(zip(op.outputs, results, strict=True))
 
     def pullback(outer: Cotangents) -> None:
-        sums = FreeSums(sweep, op, may_have_locals=False)
+        sums = FreeSums(sweep, op, outer, may_have_locals=False)
 
         def trip(done: Value, cotangents: Sequence[Value]) -> list[Value]:
             counter = (Expr(b, trips) - 1 - Expr(b, done)).value
@@ -208,7 +208,7 @@ def _reverse_trip(
     cotangents: Sequence[Value],
 ) -> list[Value]:
     """Take the cotangents of the `active` slots, and then the `sums`, from after a trip to before it."""
-    seeds, inner = dict(zip(active, cotangents, strict=False)), sweep.cotangents()
+    seeds, inner = dict(zip(active, cotangents, strict=False)), sums.scope(cotangents[len(active) :])
     sweep.block(op.block, arguments, [None, *map(seeds.get, range(len(op.outputs)))], inner)
     sweep.b.location = op.location
     carried = inner.dense([op.block.args[1 + slot] for slot in active])

@@ -1,8 +1,8 @@
 """The derivatives of the tensor dialect's ops. All are linear, apart from the product, which is bilinear.
 
-    y = W @ x     ->   dy = dW @ x + W @ dx           W' += outer(y', x);  x' += y' @ W
-    v = t[k]      ->   dv = dt[k]                     t'[k] += v'
-    u = t; u[k] = v    du = dt; du[k] = dv            v' += u'[k];  u'[k] = 0;  t' += u'
+y = W @ x     ->   dy = dW @ x + W @ dx           W' += outer(y', x);  x' += y' @ W
+v = t[k]      ->   dv = dt[k]                     t'[k] += v'
+u = t; u[k] = v    du = dt; du[k] = dv            v' += u'[k];  u'[k] = 0;  t' += u'
 """
 
 from collections.abc import Callable, Sequence
@@ -84,7 +84,9 @@ def _extract(sweep: Sweep, op: t.ExtractOp, cotangents: Cotangents, seed: Value)
 def _insert(sweep: Sweep, op: t.InsertOp, cotangents: Cotangents, seed: Value) -> None:
     b, starts = sweep.b, sweep.replay.new(op.starts)
     cotangents.add(op.part, t.extract(b, seed, starts, op.steps, shape_of(op.part.type)))
-    cotangents.add(op.whole, seed if op.add else t.insert(b, seed, b.constant(0, op.part.type), starts, op.steps))
+    cotangents.add(
+        op.whole, seed if op.add else t.insert(b, seed, b.constant(0, op.part.type), starts, op.steps)
+    )
 
 
 def _matmul(sweep: Sweep, op: t.MatmulOp, cotangents: Cotangents, seed: Value) -> None:

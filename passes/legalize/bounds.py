@@ -56,7 +56,9 @@ def _check(b: Builder, array: Value, indices: tuple[Value, ...], name: str) -> N
     check_indices(b, indices, extents, k.layout(array).rank, name)
 
 
-def check_indices(b: Builder, indices: Sequence[Value], extents: Sequence[Value], rank: int, name: str) -> None:
+def check_indices(
+    b: Builder, indices: Sequence[Value], extents: Sequence[Value], rank: int, name: str
+) -> None:
     """Emit the bounds checks for an array of `rank` axes. Any more `extents` are those of its elements."""
     for axis, index in enumerate(indices):
         part, subject = (slice(rank), name) if axis < rank else (slice(rank, None), f"an element of {name}")

@@ -240,7 +240,11 @@ class _Raiser(Rebuilder):
         def build(pattern: BitPattern) -> Expr:
             if isinstance(pattern, Cases):
                 return Expr(
-                    b, b.select(b.convert(pattern.test, like(pattern.test.type, "b")), *(build(side).value for side in pattern[1:]))
+                    b,
+                    b.select(
+                        b.convert(pattern.test, like(pattern.test.type, "b")),
+                        *(build(side).value for side in pattern[1:]),
+                    ),
                 )
             plain = Expr(b, b.bit_cast(bits, type))
             x = single(pattern.rest)

@@ -62,7 +62,9 @@ class _LoopChooser:
             if trips and trips * inner <= _MOST_OPS and growth <= _MOST_GROWTH:
                 self.loops[op], self._growth, inner = trips, growth, trips * inner
             # What autodiff makes of these is too large to copy.
-            is_large = type(op) in _LARGE or (type(op) not in _IN_PLACE and any(shape_of(x.type) for x in op.outputs))
+            is_large = type(op) in _LARGE or (
+                type(op) not in _IN_PLACE and any(shape_of(x.type) for x in op.outputs)
+            )
             total += _MOST_OPS if is_large and op not in self.loops else 1 + inner
         return total
 

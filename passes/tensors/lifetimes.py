@@ -66,9 +66,10 @@ def origins(value: Value, block: Block) -> Iterator[Value]:
 
 
 def sink_terms(func: k.FuncOp) -> set[Op]:
-    """Move to its accumulation each op whose result can be added to the array without being made, and give those.
+    """Move to its accumulation each op whose result can go straight to the array, and give those ops.
 
-    They are products of matrices, and parts that are inserted into zeros: the adjoints of `@` and of a subscript.
+    They are products of matrices, and parts that are inserted into zeros: the adjoints of `@` and of a
+    subscript.
     """
     found = set[Op]()
     for user in [op for op in walk(func.block) if type(op) is k.AccumulateOp]:

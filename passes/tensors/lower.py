@@ -12,13 +12,20 @@ from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, integer_attr, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
+from kerngrad.dialects.tensor import loop_nest
 from kerngrad.dialects.types import LocalType, Shape, element_of, f32, f64, i32, i64, info, is_float, shape_of
 from kerngrad.passes.analysis.accesses import Accesses, counted_loop
 from kerngrad.passes.analysis.uniformity import varying
 from kerngrad.passes.summation import BLOCK
 from kerngrad.passes.tensors import products
-from kerngrad.passes.tensors.lifetimes import Lifetimes, is_fusible, is_outer_product, origins, sink_terms, used_inside
-from kerngrad.passes.tensors.split import loop_nest
+from kerngrad.passes.tensors.lifetimes import (
+    Lifetimes,
+    is_fusible,
+    is_outer_product,
+    origins,
+    sink_terms,
+    used_inside,
+)
 from kerngrad.passes.tensors.views import Buffer, Index, Indices, Placement, Reader, View, for_each
 
 _DEEPEST = 32
@@ -53,7 +60,7 @@ class LowerTensors(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         if not any(shape_of(value.type) for op in walk(func.block) for value in op.outputs):
             return
-        # A value takes two registers (see `choose_width`). AVX-512 has 32 of them, and other CPUs may have 16.
+        # A value takes two registers (see `choose_width`), of 32 with AVX-512 and otherwise perhaps 16.
         lowering = _Lowering(func, block=6 if 0 < self.register < 16 else 8, outer=self.outer)
         set_body(func, lowering.b, lowering.block(func.block, lowering.b.entry.args))
         if lowering.product_bits:
@@ -100,16 +107,22 @@ class _Lowering(Rebuilder):
         return self._region(block, arguments, {}, {})
 
     def _region(
-        self, block: Block, scalars: Sequence[Value], owned: Mapping[Value, Buffer], results: Mapping[int, Buffer]
+        self,
+        block: Block,
+        scalars: Sequence[Value],
+        owned: Mapping[Value, Buffer],
+        results: Mapping[int, Buffer],
     ) -> list[Value]:
-        """Copy a block. The tensors that it yields go to the `results` at their positions; it gives the rest."""
+        """Copy a block, and give the scalars that it yields. Its tensors go to `results`, by position."""
         self.values.update(zip((x for x in block.args if not shape_of(x.type)), scalars, strict=True))
         self._scopes.append(scope := _Scope(block, owned))
         self.scope = scope
         *body, end = ops(block)
         for scope.position, op in enumerate(body):
             self.b.location = op.location
-            self.values.update(zip((x for x in op.outputs if not shape_of(x.type)), self.op(op), strict=False))
+            self.values.update(
+                zip((x for x in op.outputs if not shape_of(x.type)), self.op(op), strict=False)
+            )
         self._move([(self.views[end.inputs[n]], buffer) for n, buffer in results.items()])
         self._scopes.pop()
         self.scope = self._scopes[-1] if self._scopes else scope
@@ -138,7 +151,10 @@ class _Lowering(Rebuilder):
         scope = self.scope
         if value not in scope.owned or scope.last_use(value) > scope.position:
             return None
-        buffer, live = scope.owned.pop(value), [x for x in scope.deferred if scope.last_use(x) >= scope.position]
+        buffer, live = (
+            scope.owned.pop(value),
+            [x for x in scope.deferred if scope.last_use(x) >= scope.position],
+        )
         scope.deferred = []
         for other in live:
             self._define(other, self.views[other], buffer.local not in self.views[other].reads)
@@ -200,7 +216,9 @@ class _Lowering(Rebuilder):
         owned = {op.block.args[n]: buffer for n, buffer in buffers.items()}
         self.views.update((argument, buffer.view) for argument, buffer in owned.items())
         count, *initial = self.new([value for value in op.inputs if not shape_of(value.type)])
-        scalars = self.b.loop(count, initial, lambda i, rest: self._region(op.block, [i, *rest], owned, buffers))
+        scalars = self.b.loop(
+            count, initial, lambda i, rest: self._region(op.block, [i, *rest], owned, buffers)
+        )
         for n, buffer in buffers.items():
             self._own(op.outputs[n - 1], buffer)
         return scalars
@@ -223,7 +241,10 @@ class _Lowering(Rebuilder):
         self._define(op.output, view, not view.cost or (is_fused and view.cost < _DEEPEST))
 
     def _elementwise(self, op: Op) -> View:
-        element, operands = element_of(op.output.type), [self.views.get(x) or self.values[x] for x in op.inputs]
+        element, operands = (
+            element_of(op.output.type),
+            [self.views.get(x) or self.values[x] for x in op.inputs],
+        )
         views = [operand for operand in operands if isinstance(operand, View)]
 
         def component(read: Reader, indices: Indices) -> Value:
@@ -238,11 +259,15 @@ class _Lowering(Rebuilder):
 
         is_free = type(op) is k.ConvertOp and type(producer(op.inputs[0])) is k.LoadOp
         cost = max(view.cost for view in views) + (not is_free)
-        return View(shape_of(op.output.type), element, component, cost, frozenset().union(*(v.reads for v in views)))
+        return View(
+            shape_of(op.output.type), element, component, cost, frozenset().union(*(v.reads for v in views))
+        )
 
     def _repeated(self, op: k.ConstantOp | t.SplatOp) -> None:
         element = element_of(op.output.type)
-        scalar = self.values[op.scalar] if isinstance(op, t.SplatOp) else self.b.constant(op.number.data, element)
+        scalar = (
+            self.values[op.scalar] if isinstance(op, t.SplatOp) else self.b.constant(op.number.data, element)
+        )
         self.views[op.output] = View(shape_of(op.output.type), element, lambda *_: scalar)
 
     def _pack(self, op: t.PackOp) -> None:
@@ -353,7 +378,9 @@ class _Lowering(Rebuilder):
 
     def _loaded(self, op: k.LoadOp) -> View:
         type = op.output.type
-        return View(shape_of(type), element_of(type), lambda _, at: self._access(op, at, ())[0], self._varies(op))
+        return View(
+            shape_of(type), element_of(type), lambda _, at: self._access(op, at, ())[0], self._varies(op)
+        )
 
     def _write(self, op: k.StoreOp | k.AccumulateOp) -> None:
         (value,), rank = op.values, len(shape_of(op.values[0].type))
@@ -379,10 +406,10 @@ class _Lowering(Rebuilder):
         add: Callable[[Indices, Value], None],
         places: Sequence[Placement],
     ) -> None:
-        """Add a product of two matrices to an array. If threads share it, they sum their products together."""
+        """Add a product of two matrices to an array, together with the threads that share it."""
         b, layout, strong_zero = self.b, k.layout(op.array), bool(term.strong_zero)
         x, y = (self.views[operand] for operand in term.inputs)
-        is_transposed = [place.steps for place in places] == [((0, 1), (1, 0))]
+        is_transposed = [place.steps for place in places] == [t.TRANSPOSED]
         is_all = shape_of(term.output.type)[:: -1 if is_transposed else 1] == layout.block(len(op.indices))
         is_shared = self._outer and op.plan in _PRIVATIZING and is_float(x.element) and not self._varies(op)
         if is_shared and is_all and (is_transposed or not places) and layout.is_packed(len(op.indices)):

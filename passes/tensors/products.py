@@ -14,8 +14,8 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.tensor import loop_nest
 from kerngrad.dialects.types import i1, i32, is_float
-from kerngrad.passes.tensors.split import loop_nest
 from kerngrad.passes.tensors.views import Buffer, Index, Indices, Reader, View, Writer, for_each
 
 
@@ -45,7 +45,9 @@ def outer_product(x: View, y: View, strong_zero: bool) -> View:
 def multiply(b: Builder, x: View, y: View, write: Writer, block: int, strong_zero: bool) -> None:
     """Hand each entry of the product of two matrices to `write`, perhaps twice. `block` rows go together."""
     if y.shape[1] > x.shape[0]:
-        return multiply(b, y.transposed(), x.transposed(), lambda at, v: write(at[::-1], v), block, strong_zero)
+        return multiply(
+            b, y.transposed(), x.transposed(), lambda at, v: write(at[::-1], v), block, strong_zero
+        )
     has_nan = _blocked(b, x, y, write, block, False)
     if strong_zero:
 
@@ -71,7 +73,10 @@ def _blocked(b: Builder, x: View, y: View, write: Writer, most: int, strong_zero
             read, step = Reader(b), Index.of(counter[0])
             pairs = [(read(x, (row, step)), read(y, (step, column))) for row in own]
             if strong_zero or not is_float(x.element):
-                return [(Expr(b, s) + _term(b, *pair, strong_zero)).value for s, pair in zip(sums, pairs, strict=True)]
+                return [
+                    (Expr(b, s) + _term(b, *pair, strong_zero)).value
+                    for s, pair in zip(sums, pairs, strict=True)
+                ]
             return [b.op(k.FmaOp, *pair, s) for s, pair in zip(sums, pairs, strict=True)]
 
         has_nan = Expr(b, carried[0])

@@ -24,7 +24,7 @@ class PromoteArrays(ThreadPass):
     are inserted here. A function that shares a local array with its caller is inlined.
 
         %a = tensor.alloc {name = "a", ...}
-        tensor.clear %a                      ->    %zeros = kernel.constant 0.0 : tensor<8xf32>
+        tensor.fill %a, %zero                ->    %zeros = kernel.constant 0.0 : tensor<8xf32>
         kernel.store %a[%j], %v                    %a = tensor.insert %zeros, %v, %j
         %w = kernel.load %a[%k]                    %w = tensor.extract %a, %k
     """
@@ -96,8 +96,8 @@ class _Promoter(Rebuilder):
             return super().op(op)
         if type(op) is k.DimOp:
             return [self.b.constant(self._shapes[op.array][op.integer("axis")], i32)]
-        if type(op) is t.ClearOp:
-            self._contents.pop(op.array, None)
+        if type(op) is t.FillOp:
+            self._contents[op.array] = t.splat(self.b, self.values[op.value], self._shapes[op.array] or (1,))
             return ()
         assert isinstance(op, k.AccessOp)
         return self._access(op)
@@ -116,7 +116,9 @@ class _Promoter(Rebuilder):
             results = b.if_(control, lambda: region(then, (), held), lambda: region(otherwise, (), held))
         else:
             body = op.regions[0].block
-            results = b.loop(control, initial + held, lambda i, rest: region(body, [i, *rest[:own]], rest[own:]))
+            results = b.loop(
+                control, initial + held, lambda i, rest: region(body, [i, *rest[:own]], rest[own:])
+            )
         self._contents = before | dict(zip(arrays, results[own:], strict=True))
         return results[:own]
 

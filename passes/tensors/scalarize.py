@@ -95,7 +95,10 @@ class _Scalarizer:
     def _whole(self, op: Op) -> list[Value]:
         """Copy an op on a large tensor. Its small operands are packed, and its small results unpacked."""
         b = self.b
-        operands = [t.pack(b, self._of[x], shape_of(x.type)) if _is_small(x.type) else self._of[x][0] for x in op.inputs]
+        operands = [
+            t.pack(b, self._of[x], shape_of(x.type)) if _is_small(x.type) else self._of[x][0]
+            for x in op.inputs
+        ]
         results = copy_op(b, op, operands)
         return [new for x in results for new in (t.unpack(b, x) if _is_small(x.type) else [x])]
 
@@ -105,7 +108,9 @@ class _Scalarizer:
             return [b.constant(op.number.data, element_of(op.output.type))] * size
         if isinstance(op, k.ElementwiseOp):
             columns = [self._of[x] if shape_of(x.type) else [*self._of[x]] * size for x in op.inputs]
-            return [b.op(type(op), *row, type=element_of(op.output.type)) for row in zip(*columns, strict=True)]
+            return [
+                b.op(type(op), *row, type=element_of(op.output.type)) for row in zip(*columns, strict=True)
+            ]
         if type(op) is t.SplatOp:
             return operands * size
         if type(op) is t.SumOp:
@@ -147,7 +152,9 @@ class _Scalarizer:
         moves = [sum(map(int.__mul__, row, strides)) for row in op.steps]
         offsets = [sum(map(int.__mul__, index, moves)) for index in product(*map(range, extents))]
         axes = []
-        for start, (low, high) in zip(self._flat(op.starts), t.start_ranges(shape, extents, op.steps), strict=True):
+        for start, (low, high) in zip(
+            self._flat(op.starts), t.start_ranges(shape, extents, op.steps), strict=True
+        ):
             start = b.op(k.MinOp, b.op(k.MaxOp, start, b.constant(low, i32)), b.constant(high, i32))
             tests = ((b.op(k.EqOp, start, b.constant(n, i32)), n) for n in range(low, high + 1))
             axes.append([(test, n) for test, n in tests if k.constant_value(test) != 0])

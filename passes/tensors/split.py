@@ -1,29 +1,13 @@
 """Accesses of whole tensors as loops of scalar accesses, for the passes that treat each scalar by itself."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, integer_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.rewriting import rewrite
-from kerngrad.dialects.types import Shape, element_of, i32, shape_of
-
-Body = Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
-"""The body of a loop nest: it takes the indices and the carried values, and gives the next of those."""
-
-
-def loop_nest(b: Builder, shape: Shape, initial: Sequence[Value], body: Body) -> Sequence[Value]:
-    """Add loops over all indices of a shape, in row-major order, and give the values that they carry."""
-    if not shape:
-        return body((), initial)
-
-    def trip(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        return loop_nest(b, shape[1:], carried, lambda inner, values: body([counter, *inner], values))
-
-    if shape[0] == 1:
-        return trip(b.constant(0, i32), initial)
-    return b.for_(b.constant(shape[0], i32), initial, trip)
+from kerngrad.dialects.types import element_of, shape_of
 
 
 def split_accesses(func: k.FuncOp, chosen: Container[Op]) -> None:
@@ -40,7 +24,7 @@ def split_accesses(func: k.FuncOp, chosen: Container[Op]) -> None:
             results = b.make(type(op), operands, [element_of(whole)] * len(loaded), attributes)
             return [t.insert(b, old, new, indices) for old, new in zip(loaded, results, strict=True)]
 
-        return loop_nest(b, shape_of(whole), [b.constant(0, whole)] * len(op.outputs), move)
+        return t.loop_nest(b, shape_of(whole), [b.constant(0, whole)] * len(op.outputs), move)
 
     if any(op in chosen and isinstance(op, k.AccessOp) and op.is_whole for op in walk(func.block)):
         rewrite(func, dict.fromkeys([k.LoadOp, k.StoreOp, k.AccumulateOp], split))

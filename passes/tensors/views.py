@@ -11,8 +11,8 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.tensor import loop_nest
 from kerngrad.dialects.types import Shape, i32, local_type
-from kerngrad.passes.tensors.split import loop_nest
 
 
 class Index(NamedTuple):
@@ -54,7 +54,7 @@ class Placement(NamedTuple):
 
 
 class Reader:
-    """Emits the components of views, each once. It lasts no longer than a block in which nothing is written."""
+    """Emits the components of views, each once. Nothing may be written while it is in use."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
@@ -80,7 +80,9 @@ class View:
 
     def part(self, shape: Shape, place: Callable[[Indices], Indices]) -> "View":
         """The view whose component at some indices is this one's at `place(indices)`."""
-        return View(shape, self.element, lambda read, indices: read(self, place(indices)), self.cost, self.reads)
+        return View(
+            shape, self.element, lambda read, indices: read(self, place(indices)), self.cost, self.reads
+        )
 
     def transposed(self) -> "View":
         return self.part(self.shape[::-1], lambda indices: indices[::-1])
@@ -106,7 +108,9 @@ class Buffer:
     def __init__(self, b: Builder, shape: Shape, element: Attribute) -> None:
         self._b = b
         (self.local,) = b.make(k.LocalOp, (), [local_type(element, prod(shape))])
-        self.view = View(shape, element, lambda _, at: b.get(self.local, self._slot(at)), 0, frozenset([self.local]))
+        self.view = View(
+            shape, element, lambda _, at: b.get(self.local, self._slot(at)), 0, frozenset([self.local])
+        )
 
     @classmethod
     def copy_of(cls, b: Builder, view: View) -> "Buffer":
