@@ -60,7 +60,7 @@ def mapped(b: Emitter, function: Callable[..., Term], operands: Sequence[Term]) 
     if is_plain or tensors[0].is_large:
         value = (_lifted if is_plain else _looped)(b, trace, [whole(b, x) for x in tensors], shape)
     trace.drop_all_references()
-    return value and Tensor(tensors[-1].dtype.of(result.dtype), value=value)
+    return Tensor(tensors[-1].dtype.of(result.dtype), value=value) if value else None
 
 
 class _Copier(Rebuilder):

@@ -97,7 +97,7 @@ def _unpacked(whole: Value) -> Sequence[Value]:
     if type(following) is t.UnpackOp and following.inputs[0] is whole:
         return following.outputs
     types = [element_of(whole.type)] * prod(shape_of(whole.type))
-    op = t.UnpackOp.create(operands=[whole], result_types=types, location=source and source.location)
+    op = t.UnpackOp.create(operands=[whole], result_types=types, location=source.location if source else None)
     if following:
         block.insert_op_before(op, following)
     else:

@@ -106,6 +106,11 @@ class TensorValue:
     def shape(self) -> tuple[int, ...]:
         return self.dtype.shape
 
+    @property
+    def T(self) -> Any:
+        """The transpose of a matrix."""
+        return wrap(self.data.T.copy(), self.dtype.scalar)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.data, dtype=dtype)
 

@@ -39,9 +39,9 @@ class FreeSums:
         self._totals = {value: Variable(b) for value in long if blocked and value.type is f32}
         self._wide = {value: _WideTotal(b, value) for value in long if blocked and shape_of(value.type)}
         wide = set() if blocked else {value for value in long if value.type is f32}
+        begun = {value: outer.known.pop(value, None) for value in self._values if shape_of(value.type)}
         self.initial = [
-            (shape_of(value.type) and outer.known.pop(value, None))
-            or b.constant(0.0, f64 if value in wide else value.type)
+            begun.get(value) or b.constant(0.0, f64 if value in wide else value.type)
             for value in self._values
         ]
 

@@ -92,6 +92,7 @@ def _insert(sweep: Sweep, op: t.InsertOp, cotangents: Cotangents, seed: Value) -
 def _matmul(sweep: Sweep, op: t.MatmulOp, cotangents: Cotangents, seed: Value) -> None:
     b, (x, y), is_active = sweep.b, sweep.replay.new(op.inputs), sweep.activity.is_active
     product = partial(t.matmul, b, strong_zero=True)
+    shares: Sequence[Callable[[], Value]]
     match len(shape_of(x.type)), len(shape_of(y.type)):
         case 2, 2:
             shares = lambda: product(seed, t.transpose(b, y)), lambda: product(t.transpose(b, x), seed)

@@ -213,7 +213,7 @@ class _Lowering(Rebuilder):
         for n, value in enumerate(op.inputs):
             if shape_of(value.type):
                 buffers[n] = self._writable(value, value in inside or value in op.inputs[n + 1 :])
-        owned = {op.block.args[n]: buffer for n, buffer in buffers.items()}
+        owned: dict[Value, Buffer] = {op.block.args[n]: buffer for n, buffer in buffers.items()}
         self.views.update((argument, buffer.view) for argument, buffer in owned.items())
         count, *initial = self.new([value for value in op.inputs if not shape_of(value.type)])
         scalars = self.b.loop(

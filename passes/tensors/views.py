@@ -39,7 +39,8 @@ class Index(NamedTuple):
 Indices = tuple[Index, ...]
 
 
-class Placement(NamedTuple):
+@dataclass(frozen=True)
+class Placement:
     """Where a part lies in a tensor. See `PartOp`."""
 
     starts: Indices
