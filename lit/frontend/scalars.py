@@ -1,5 +1,6 @@
-# Calls are inlined and vectors become scalars. Ranks come from the subscripts.
-# RUN: kopt %s --kernel spring | filecheck %s
+# Vectors stay whole, until `scalarize`. Ranks come from the subscripts.
+# RUN: kopt %s --kernel spring | filecheck %s --check-prefix WHOLE
+# RUN: kopt %s --kernel spring -p scalarize,inline | filecheck %s
 # RUN: kopt %s --kernel weak | filecheck %s --check-prefix WEAK
 
 import kerngrad as kg
@@ -12,6 +13,7 @@ def energy(d: kg.vec2) -> float:
     return kg.dot(d, d)
 
 
+# WHOLE: kernel.load %x[%i, %j] : tensor<2xf32>
 # CHECK: kernel.func @spring(%x: !kernel.array<f32[?, ?, 2], [?, 8, 4], padded>,
 # CHECK-SAME: %loss: !kernel.array<f32[], [], padded>)
 # CHECK-SAME: rank = 2

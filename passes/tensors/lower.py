@@ -60,6 +60,10 @@ class LowerTensors(ThreadPass):
     def run(self, func: k.FuncOp) -> None:
         if not any(shape_of(value.type) for op in walk(func.block) for value in op.outputs):
             return
+        for op in ops(func.block):
+            signature = (*op.block.args, *k.yielded(op.block)) if type(op) is k.FunctionOp else ()
+            if any(shape_of(value.type) for value in signature):
+                raise self.refuse(op, "a function that takes or gives a tensor must be inlined first")
         # A value takes two registers (see `choose_width`), of 32 with AVX-512 and otherwise perhaps 16.
         lowering = _Lowering(func, block=6 if 0 < self.register < 16 else 8, outer=self.outer)
         set_body(func, lowering.b, lowering.block(func.block, lowering.b.entry.args))

@@ -55,7 +55,9 @@ def check(run, reference, data, dtypes, every_mode=False):
         with kg.FwdMode(param=(parameters := arrays()), seed=v):
             y = run(*parameters)
         assert_close(y.dual, slope(data, v))
-        products = kg.hvp(lambda *x: kg.sum(run(*x) * weights), arrays(), v)
+        products = kg.hvp(
+            lambda *x: kg.sum(kg.map(kg.sum, run(*x) * kg.array(weights, y.dtype))), arrays(), v
+        )
         ends = (slope([x + h * d for x, d in zip(data, u, strict=True)], v, 1e-4) for h in (1e-4, -1e-4))
         found = sum(np.sum(product.numpy() * d) for product, d in zip(products, u, strict=True))
         assert_close(found, np.sum(weights * np.subtract(*ends)) / 2e-4, 1e-4)
@@ -264,7 +266,7 @@ def test_atomics_races_and_bounds():
     x0 = np.random.RandomState(0).randn(4, COLUMNS)
     most[4](x := kg.array(x0, Input), y := kg.zeros(1, Input))
     assert_close(y, [np.maximum(x0.max(0), 0)])
-    with pytest.raises(kg.RaceError):
+    with pytest.raises(kg.Error, match="race"):
         shift[4](x, kg.array([1, 2, 3, 0]))
     with pytest.raises(kg.BoundsError, match=f"index {COLUMNS}"):
         peek[1](x, COLUMNS, doubles(1))

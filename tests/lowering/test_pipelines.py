@@ -9,6 +9,7 @@ import pytest
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.interfaces import UNKNOWN_EFFECTS
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.language.errors import Error
@@ -114,10 +115,14 @@ def test_every_stage_parses_back_and_can_be_finished(kernel):
 def test_lit_round_trip_has_every_op():
     written = set(re.findall(r"kernel\.\w+", "".join(map(Path.read_text, ROOT.glob("lit/dialects/kernel*")))))
     assert {op.name for op in k.Kernel.operations} <= written
+    written = set(re.findall(r"tensor\.\w+", (ROOT / "lit/dialects/tensor.mlir").read_text()))
+    assert {op.name for op in t.Tensor.operations} <= written
 
 
 def test_every_op_has_a_verdict_on_its_derivatives():
-    assert set(REGISTRY.activity) == set(k.Kernel.operations)
+    # No mode meets these: `promote-arrays` comes before, and `lower-tensors` after.
+    unseen = {t.AllocOp, t.FillOp, t.AccumulateOuterOp}
+    assert set(REGISTRY.activity) == {*k.Kernel.operations, *t.Tensor.operations} - unseen
 
 
 @pytest.mark.parametrize("missing", ["tangent", "adjoint"])
@@ -128,7 +133,7 @@ def test_an_op_that_passes_derivatives_needs_a_verdict_in_both_modes(missing):
 
 
 def test_every_op_declares_its_effects():
-    every = [*k.Kernel.operations, *machine.Machine.operations, *simd.Simd.operations]
+    every = [*t.Tensor.operations, *k.Kernel.operations, *machine.Machine.operations, *simd.Simd.operations]
     unknown = {op for op in every if op.EFFECTS is UNKNOWN_EFFECTS}
     assert unknown == {k.FuncOp, machine.CallOp, machine.CallbackOp}  # These really may do anything.
 

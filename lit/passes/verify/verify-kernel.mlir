@@ -386,7 +386,7 @@ kernel.func @local_type() {
 // -----
 
 kernel.func @empty_local() {
-  // expected-error @below {{from 1 to 65536}}
+  // expected-error @below {{from 1 to 1048576}}
   %r = kernel.local : !kernel.local<f32, 0>
   kernel.yield
 }
