@@ -28,7 +28,7 @@ def chosen(w, x, f, y: kg.Array[float]):
 
 
 def check(run, reference, data, dtypes, every_mode=False):
-    """`run` on arrays must have the value of `reference` on NumPy's, and its slope along random directions."""
+    """`run` on arrays must have the value of `reference` on NumPy's, and its directional derivatives."""
     random, expected = np.random.RandomState(3), reference(*data)
     weights = random.randn(*expected.shape)
     directions = [[random.randn(*x.shape) * (n == m) for m, x in enumerate(data)] for n in range(len(data))]

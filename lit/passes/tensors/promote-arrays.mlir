@@ -29,8 +29,8 @@ kernel.func @histogram(%y: !kernel.array<f32[], []>, %v: f32, %n: i32) {
 // A function that shares the array is inlined, and an atomic on it is a plain update.
 // CHECK-LABEL: @shared
 // CHECK-NOT: kernel.function
-// CHECK: %[[OLD:\w+]] = tensor.extract %[[ALL:\w+]], %n : i32
-// CHECK-NEXT: %[[MOST:\w+]] = kernel.max %[[OLD]], %n
+// CHECK: %[[ALL:\w+]] = tensor.splat %n
+// CHECK-NEXT: %[[MOST:\w+]] = kernel.max %n, %n
 // CHECK-NEXT: tensor.insert %[[ALL]], %[[MOST]], %n
 kernel.func @shared(%n: i32) attributes {unchecked} {
   %a = tensor.alloc {name = "a", number = 9, extents = #tensor.integers<[4]>} : !kernel.array<i32[?], [?], local>
