@@ -315,7 +315,7 @@ def _batched(request: r.Batched, compiler: Compiler) -> tuple[ModuleOp, None]:
 @_handles_derivation(r.KeyInMemory)
 def _key_in_memory(request: r.KeyInMemory, compiler: Compiler) -> tuple[ModuleOp, None]:
     module = compiler.clone(compiler.source)
-    pipelines.run("expand-random{key_in_memory=true}", module)
+    pipelines.run("flatten,inline,expand-random{key_in_memory=true}", module)
     return module, None
 
 

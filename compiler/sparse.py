@@ -24,10 +24,9 @@ def lower_grids(module: ModuleOp, arguments: GridArguments, mode: GridMode) -> t
     """Carry out the derivation `OnGrids`. It consumes the module."""
     blockings, grids, over, groups = arguments
     pipelines.run([SetAliasing(groups or ())], module)
+    pipelines.run("flatten,inline{mode=always}", module)
     # Each of these must see the threads and the indices that a dense array would have.
-    pipelines.run(
-        "flatten,expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics", module
-    )
+    pipelines.run("expand-random,insert-bounds-checks,widen-products,raise-updates,order-atomics", module)
     pipelines.run("simplify,demote-atomics", module)
     is_inspectable = True
     if mode is GridMode.INSPECT:

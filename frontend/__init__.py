@@ -1,7 +1,7 @@
 """Python to the kernel dialect.
 
 The frontend is a partial evaluator over the syntax tree. It computes what is known at compile time, and emits
-scalar ops for the rest: every call is inlined, and vectors, matrices and structs undergo scalar replacement.
+scalar ops for the rest: functions are kept, and vectors, matrices and structs undergo scalar replacement.
 It builds SSA form directly, with the results of `if` and loop ops in place of phi nodes.
 
     compile, whole_arrays                 the entry points: for a kernel, and for an array expression
@@ -11,6 +11,7 @@ It builds SSA form directly, with the results of `if` and loop ops in place of p
     expressions, places, statements,
     updates, loops, calls, methods,
     static, text                          one construct of Python each
+    outlining, merging                    a body for each signature of a function, and one for like bodies
     constructors, intrinsics, python,
     sequences, markers, sparse,
     local_arrays                          the rules of built-ins

@@ -3,14 +3,14 @@
 At a tie, `min(a, b)` and `max(a, b)` give each operand half, so that a smooth function that is spelt with
 them has its true slope. For a value that a loop updates in no other way, halves would favour the later
 candidates, so there the first operand gets all, as in a reduction. An unrolled loop leaves no trace in the
-IR, which is why the frontend decides this, whenever it has finished a loop.
+IR, which is why the frontend decides this, whenever it has finished a loop. It follows values into calls.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import prod
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from xdsl.ir import Block, BlockArgument, Operation, OpResult
 
@@ -23,11 +23,10 @@ from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.terms import Scalar, Tensor, Term, is_literal
 from kerngrad.frontend.treedefs import children_of
 
+T = TypeVar("T")
+_EXTREMES = k.MinOp | k.MaxOp | k.SplitOp
 Update = tuple[Value | float, Value | float]
 """A value before a trip and after it. A float stands for a constant of any type."""
-Component = tuple[Value, int | None]
-"""A value, or with a position, one component of a small tensor."""
-Node = TypeVar("Node")
 
 
 def break_ties_in_loop(b: Emitter, body: Block) -> None:
@@ -63,6 +62,14 @@ def break_ties_in_unrolled_loop(
         _break_ties(b, history)
 
 
+def must_see(function: k.FunctionOp) -> bool:
+    """Whether a function must be inlined, as it may load or store an element that is a running extreme."""
+    if any(type(op) in (k.StoreOp, k.AtomicOp) for op in walk(function.block)):
+        return True
+    floats = [value for value in k.yielded(function.block) if is_float(value.type)]
+    return any(type(producer(value)) is k.LoadOp for value in _closure(floats, _candidates))
+
+
 def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list[Update]]]:
     """The indices and the updates of each scalar that is loaded and then stored.
 
@@ -71,20 +78,19 @@ def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list
     loaded: dict[tuple[Value, ...], Op] = {}
     updates: dict[tuple[tuple[Value, ...], int], list[Update]] = defaultdict(list)
     summed = set()
-    for outer in body:
-        for op in (outer, *(inner for region in outer.regions for inner in walk(region.block))):
-            if type(op) is t.InsertOp and (read := _read_of(op)):
-                updates[(op.whole, *op.starts), 0].append((read, op.part))
-            if not isinstance(op, k.AccessOp):
-                continue
-            cell = (op.array, *op.indices)
-            if type(op) is k.LoadOp:
-                loaded[cell] = op
-            elif type(op) is not k.StoreOp:
-                summed.add(op.array)
-            elif cell in loaded:
-                for position, update in enumerate(_scalar_updates(loaded[cell].outputs[0], op.values)):
-                    updates[cell, position].append(update)
+    for op in k.reached(body):
+        if type(op) is t.InsertOp and (read := _read_of(op)):
+            updates[(op.whole, *op.starts), 0].append((read, op.part))
+        if not isinstance(op, k.AccessOp):
+            continue
+        cell = (op.array, *op.indices)
+        if type(op) is k.LoadOp:
+            loaded[cell] = op
+        elif type(op) is not k.StoreOp:
+            summed.add(op.array)
+        elif cell in loaded:
+            for position, update in enumerate(_scalar_updates(loaded[cell].outputs[0], op.values)):
+                updates[cell, position].append(update)
     return ((cell[1:], history) for (cell, _), history in updates.items() if cell[0] not in summed)
 
 
@@ -139,95 +145,149 @@ def _key(number: Term) -> Value | float:
 
 def _break_ties(b: Emitter, history: Sequence[Update]) -> None:
     """Give ties to the first operand, if all of a loop's updates of a value are minima, or all maxima."""
-    chains = [_Chain(old, new) for old, new in history]
-    extremes = [op for chain in chains for op in chain.extremes]
+    chains = [_Chain(b, old, new) for old, new in history]
+    extremes = [each for chain in chains for each in chain.extremes]
     # A constant has no identity: in `y[k] = max(x[k], 0.0)`, that zero is not the one that y[k] held.
     if not any(chain.extremes and not isinstance(chain.old, int | float) for chain in chains):
         return
-    if len({type(op) in (k.MinOp, k.SplitMinOp) for op in extremes}) == 1 and all(
-        c.is_pure() for c in chains
-    ):
-        for op in extremes:
-            if isinstance(op, k.SplitOp):
-                op.operands[2] = b.constant(1.0, op.output.type)
+    kinds = {type(producer(each.value)) in (k.MinOp, k.SplitMinOp) for each in extremes}
+    if len(kinds) == 1 and all(chain.is_pure() for chain in chains):
+        _give_to_first(b, [each for each in extremes if isinstance(producer(each.value), k.SplitOp)])
+
+
+class _Site(NamedTuple):
+    """A value, and the calls by which its function was entered, from the outermost."""
+
+    value: Value
+    calls: tuple[k.CallOp, ...] = ()
+
+
+def _give_to_first(b: Emitter, extremes: Iterable[_Site]) -> None:
+    """Give the ties of some minima or maxima to their first operands. A call gets a function of its own."""
+    by_call: dict[k.CallOp, list[_Site]] = defaultdict(list)
+    for value, calls in extremes:
+        if calls:
+            by_call[calls[0]].append(_Site(value, calls[1:]))
+        else:
+            cast(Op, producer(value)).operands[2] = b.constant(1.0, value.type)
+    for call, inner in by_call.items():
+        copy = call.callee.clone()
+        copies = dict(zip(walk(call.callee.block), walk(copy.block), strict=True))
+        b.spend(len(copies))
+        call.operands[0] = copy.output
+        _give_to_first(
+            b,
+            [
+                _Site(value, (cast(k.CallOp, copies[calls[0]]), *calls[1:]))
+                if calls
+                else _Site(copies[cast(Op, value.owner)].output)
+                for value, calls in inner
+            ],
+        )
 
 
 class _Chain:
     """The ops through which a value may survive one trip: minima, maxima, conversions and merges."""
 
-    def __init__(self, old: Value | float, new: Value | float) -> None:
-        self.old, self._new = old, new
-        self._users: dict[Value, list[Value]] = defaultdict(list)
+    def __init__(self, b: Emitter, old: Value | float, new: Value | float) -> None:
+        self._b, self.old, self._new = b, old, new
+        self._users: dict[_Site, list[_Site]] = defaultdict(list)
         """The edges of the search backward from `new`, reversed."""
-        reached = _closure([] if isinstance(new, int | float) else [new], self._candidates)
-        self._kept = _closure(filter(self._is_old, reached), self._users.__getitem__)
-        ops = [producer(value) for value in self._kept if not self._is_old(value)]
-        self.extremes = [op for op in ops if isinstance(op, k.MinOp | k.MaxOp | k.SplitOp)]
+        reached = _closure([] if isinstance(new, int | float) else [_Site(new)], self._candidates)
+        self._kept = _closure([x for x in reached if self._is_old(x.value)], self._users.__getitem__)
+        self._steps = [x for x in self._kept if not self._is_old(x.value)]
+        self.extremes = [x for x in self._steps if isinstance(producer(x.value), _EXTREMES)]
 
     def _is_old(self, value: Value) -> bool:
         if isinstance(self.old, int | float):
             return k.constant_value(value) in (self.old, fit(self.old, value.type))
         return value is self.old
 
-    def _candidates(self, value: Value) -> Sequence[Value]:
-        """For a min, a max, a conversion or a merge, the operands that `value` may equal."""
-        op, found = producer(value), self._merged(value)
-        if not is_float(value.type) or self._is_old(value):
+    def _candidates(self, site: _Site) -> Sequence[_Site]:
+        """For a min, a max, a conversion or a merge, the operands that a value may equal."""
+        if not is_float(site.value.type) or self._is_old(site.value):
             return ()
-        if isinstance(op, k.MinOp | k.MaxOp | k.SplitOp | k.ConvertOp):
-            found = [*filter(self._is_old, op.inputs[:2])] or op.inputs[:2]
+        found = self._flowing_into(site, _candidates)
+        if isinstance(producer(site.value), _EXTREMES):
+            found = [x for x in found if self._is_old(self._outermost(x))] or found
         for candidate in found:
-            self._users[candidate].append(value)
+            self._users[candidate].append(site)
         return found
 
-    def _merged(self, value: Value) -> Sequence[Value]:
-        """If `value` is where paths merge (a phi), the values that flow into it."""
-        if isinstance(value, BlockArgument):
-            op, slot = value.block.parent_op(), value.index - 1
-        else:
-            op, slot = producer(value), cast(OpResult, value).index
-        if type(op) is k.LoopOp and slot >= 0:
-            return op.inputs[1 + slot], k.yielded(op.block)[1 + slot]
-        if type(op) is k.IfOp:
-            return [k.yielded(block)[slot] for block in op.blocks]
-        return op.inputs[1:] if type(op) is k.SelectOp else ()
+    def _flowing_into(self, site: _Site, within: Callable[[Value], Sequence[Value]]) -> list[_Site]:
+        """What a call passes or returns for a value, or else the values that `within` gives in its body."""
+        (value, calls), op = site, producer(site.value)
+        self._b.spend(bool(calls))
+        if type(op) is k.CallOp:
+            return [_Site(k.yielded(op.callee.block)[cast(OpResult, value).index], (*calls, op))]
+        if calls and value.owner is calls[-1].callee.block:
+            return [_Site(calls[-1].arguments[cast(BlockArgument, value).index], calls[:-1])]
+        return [_Site(each, calls) for each in within(value)]
+
+    def _outermost(self, site: _Site) -> Value:
+        """A value, or the caller's if it is an argument of a function."""
+        while site.calls and site.value.owner is site.calls[-1].callee.block:
+            (site,) = self._flowing_into(site, _merged)
+        return site.value
 
     def is_pure(self) -> bool:
         """Whether each path either keeps the old value, or replaces it by one not computed from it."""
         if isinstance(self.old, int | float) or isinstance(self._new, int | float):
             return True
-        ends = [self._new, *(x for value in self._kept - {self.old} for x in self._merged(value))]
-        return _component(self.old) not in _closure(
-            [_component(x) for x in ends if x not in self._kept], self._sources
-        )
+        ends = [_Site(self._new), *(x for site in self._steps for x in self._flowing_into(site, _merged))]
+        sources = _closure([(x, -1) for x in ends if x not in self._kept], self._computed_from)
+        old = _unpacked(self.old) or (self.old, -1)
+        return not any((site.value, n) == old for site, n in sources)
 
-    def _sources(self, node: Component) -> list[Component]:
-        """The floats that one is computed from."""
-        value, n = node
-        op = producer(value)
-        if type(op) is t.PackOp and n is not None:
-            return [_component(op.inputs[n])]
-        operands = (
-            op.inputs if isinstance(op, k.ElementwiseOp | k.CustomOp | t.TensorOp) else self._merged(value)
-        )
+    def _computed_from(self, node: tuple[_Site, int]) -> list[tuple[_Site, int]]:
+        """The floats that one is computed from. A number other than -1 picks a component of a small tensor."""
+        (site, n), op = node, producer(node[0].value)
+        if part := _unpacked(site.value):
+            return [(site._replace(value=part[0]), part[1])]
+        if type(op) is t.PackOp and n >= 0:
+            return [(site._replace(value=op.inputs[n]), -1)]
         found = []
-        for operand in (x for x in operands if is_float(x.type)):
-            if not (shape := shape_of(operand.type)) or is_large(shape):
-                found.append(_component(operand))
+        for source in self._flowing_into(site, _sources):
+            if not (shape := shape_of(source.value.type)) or is_large(shape):
+                found.append((source, -1))
             else:
-                found += [
-                    (operand, m) for m in ([n] if isinstance(op, k.ElementwiseOp) else range(prod(shape)))
-                ]
+                found += [(source, m) for m in (range(prod(shape)) if isinstance(op, t.TensorOp) else [n])]
         return found
 
 
-def _component(value: Value) -> Component:
+def _unpacked(value: Value) -> tuple[Value, int] | None:
+    """The small tensor of which a value is a component, and its position there."""
     op = producer(value)
     is_part = type(op) is t.UnpackOp and not is_large(shape_of(op.whole.type))
-    return (op.inputs[0], cast(OpResult, value).index) if op and is_part else (value, None)
+    return (op.inputs[0], cast(OpResult, value).index) if op and is_part else None
 
 
-def _closure(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+def _merged(value: Value) -> Sequence[Value]:
+    """If `value` is where paths merge (a phi), the values that flow into it."""
+    if isinstance(value, BlockArgument):
+        op, slot = value.block.parent_op(), value.index - 1
+    else:
+        op, slot = producer(value), cast(OpResult, value).index
+    if type(op) is k.LoopOp and slot >= 0:
+        return op.inputs[1 + slot], k.yielded(op.block)[1 + slot]
+    if type(op) is k.IfOp:
+        return [k.yielded(block)[slot] for block in op.blocks]
+    return op.inputs[1:] if type(op) is k.SelectOp else ()
+
+
+def _candidates(value: Value) -> Sequence[Value]:
+    op = producer(value)
+    found = op.inputs[:2] if isinstance(op, _EXTREMES | k.ConvertOp) else _merged(value)
+    return [operand for operand in found if is_float(operand.type)]
+
+
+def _sources(value: Value) -> list[Value]:
+    op = producer(value)
+    operands = op.inputs if isinstance(op, k.ElementwiseOp | k.CustomOp | t.TensorOp) else _merged(value)
+    return [operand for operand in operands if is_float(operand.type)]
+
+
+def _closure(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
     """The values that can be reached from `starts` by way of `neighbours`."""
     reached = set(starts)
     pending = list(reached)

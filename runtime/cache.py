@@ -20,6 +20,8 @@ _LAYERS = (
     *("runtime", "compiler", "arrays", "jit", "autograd"),
 )
 _CHECKSUM_BYTES = 32
+_SETTINGS = "KERNGRAD_OPTIMIZE", "KERNGRAD_INLINE"
+"""The environment variables that change what the passes make of a kernel."""
 _DEFAULT_MB = 1024
 _BLOCK = 4096
 _HOUR = 3600
@@ -40,7 +42,7 @@ def directory() -> str:
 
 def key(*parts: str | bytes) -> str:
     """The name of the entry for these inputs and this very compiler."""
-    digest = hashlib.sha256(_compiler_digest() + os.environ.get("KERNGRAD_OPTIMIZE", "").encode())
+    digest = hashlib.sha256(_compiler_digest() + repr([*map(os.environ.get, _SETTINGS)]).encode())
     for part in parts:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
         digest.update(len(data).to_bytes(8, "little"))
