@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from xdsl.dialects.builtin import ModuleOp
 
-from kerngrad.compiler import backend, sparse
+from kerngrad.compiler import backend
 from kerngrad.compiler.interfaces import (
     extra_arrays,
     first_single_precision,
@@ -20,6 +20,7 @@ from kerngrad.compiler.interfaces import (
     kernel_in,
     signature_of,
 )
+from kerngrad.dialects import creation
 from kerngrad.dialects.arena import Arena, discard
 from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.language.errors import CompileError, Frame
@@ -27,12 +28,9 @@ from kerngrad.lowering import pipelines
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.commutation import allows_lockstep
-from kerngrad.passes.autodiff.detach import DetachLoads
-from kerngrad.passes.batching import AddBatchAxis
 from kerngrad.passes.configure.activity import SetActivity
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
-from kerngrad.passes.configure.sequential import MakeSequential
 from kerngrad.passes.summaries import activity_summary, memory_summary
 from kerngrad.passes.verify.custom import nonlinear_vjp
 from kerngrad.passes.verify.kernel import verify
@@ -65,6 +63,8 @@ class Compiler:
         verify(self.source)
         self.interface = interface_of(kernel_in(self.source))
         self._prepared: dict[Aliasing | None, ModuleOp] = {}
+        self._planned: dict[tuple[Aliasing | None, Positions, Positions], ModuleOp] = {}
+        """The latest result of `plan`. In a simulation, that is the one which most steps need."""
         self._kept: dict[tuple[r.Variant, str], ModuleOp] = {}
         """The modules that were made for a signature, each of which serves the next request for code."""
         self._arena = Arena()
@@ -91,11 +91,11 @@ class Compiler:
 
     def clone(self, module: ModuleOp) -> ModuleOp:
         """A copy of a module, which is freed when the request ends unless it is kept or derived."""
-        self._clones.append(clone := module.clone())
+        self._clones.append(clone := creation.clone(module))
         return clone
 
     def _discard_clones(self) -> None:
-        clones, self._clones = self._clones, list(self._kept.values())
+        clones, self._clones = self._clones, [*self._kept.values(), *self._planned.values()]
         for clone in clones:
             if not any(clone is kept for kept in self._clones):
                 discard(clone)
@@ -103,7 +103,7 @@ class Compiler:
     def prepared(self, aliasing: Aliasing | None) -> ModuleOp:
         """The kernel after `prepare`. It is shared, so clone it to change it."""
         if aliasing not in self._prepared:
-            module = self.source.clone()
+            module = creation.clone(self.source)
             if aliasing:
                 pipelines.run([SetAliasing(aliasing.groups, aliasing.must_alias)], module)
             pipelines.run("prepare", module)
@@ -115,6 +115,13 @@ class Compiler:
         module = self.clone(self.prepared(aliasing))
         pipelines.run([SetActivity(active=active), MarkDisjoint(disjoint)], module)
         return module
+
+    def planned(self, aliasing: Aliasing | None, active: Positions, disjoint: Positions) -> ModuleOp:
+        """A clone of the kernel after `plan`, which its summary, augmented primal and adjoints share."""
+        if (key := (aliasing, active, disjoint)) not in self._planned:
+            pipelines.run("plan", module := self.activated(*key))
+            self._planned = {key: module}
+        return self.clone(self._planned[key])
 
     def tidied(self, variant: r.Variant, target: Target, keep: bool = False) -> ModuleOp:
         """The IR of a variant after `tidy`. With `keep` the next caller gets it too, so do not change it."""
@@ -152,8 +159,8 @@ def _primal(variant: r.Primal, compiler: Compiler, target: Target) -> ModuleOp:
 
 @_build.register
 def _augmented(variant: r.Augmented, compiler: Compiler, target: Target) -> ModuleOp:
-    module = compiler.activated(variant.aliasing, variant.active, variant.disjoint)
-    pipelines.run("plan,save-residuals", module)
+    module = compiler.planned(variant.aliasing, variant.active, variant.disjoint)
+    pipelines.run("save-residuals", module)
     if variant.quiet:
         pipelines.run("drop-prints", module)
     return module
@@ -161,9 +168,8 @@ def _augmented(variant: r.Augmented, compiler: Compiler, target: Target) -> Modu
 
 @_build.register
 def _adjoint(variant: r.Adjoint, compiler: Compiler, target: Target) -> ModuleOp:
-    module = compiler.activated(variant.aliasing, variant.active, variant.disjoint)
     # The residuals are planned as they were for the augmented primal, which could not know the seeds.
-    pipelines.run("plan", module)
+    module = compiler.planned(variant.aliasing, variant.active, variant.disjoint)
     pipelines.run([SetActivity(seeded=variant.seeded)], module)
     pipelines.run(f"adjoint{{stack_bytes={_STACK_BYTES[target.kind]}}}", module)
     if variant.check_nan:
@@ -213,8 +219,8 @@ def _memory_summary(query: r.MemorySummaryOf, compiler: Compiler) -> MemorySumma
 
 @_handles_query(r.ActivitySummaryOf)
 def _activity_summary(query: r.ActivitySummaryOf, compiler: Compiler) -> ActivitySummary:
-    module = compiler.activated(query.aliasing, query.active, query.disjoint)
-    pipelines.run("plan,load-residuals", module)
+    module = compiler.planned(query.aliasing, query.active, query.disjoint)
+    pipelines.run("load-residuals", module)
     func = kernel_in(module)
     return activity_summary(func, sorted(compiler.interface.writes), query.disjoint, extra_arrays(func))
 
@@ -264,7 +270,7 @@ def _remarks(query: r.RemarksOn, compiler: Compiler) -> Sequence[r.Remark]:
     return backend.remarks_on(compiler.tidied(query.variant, query.target), query.target, query.assumptions)
 
 
-# Derivations
+# Derivations. Most programs need none, so each imports its own passes.
 
 
 def _handles_derivation(
@@ -289,6 +295,8 @@ def _with_tangents(request: r.WithTangents, compiler: Compiler) -> tuple[ModuleO
 
 @_handles_derivation(r.Detached)
 def _detached(request: r.Detached, compiler: Compiler) -> tuple[ModuleOp, None]:
+    from kerngrad.passes.autodiff.detach import DetachLoads
+
     module = compiler.clone(compiler.source)
     pipelines.run([DetachLoads(request.positions)], module)
     return module, None
@@ -296,6 +304,8 @@ def _detached(request: r.Detached, compiler: Compiler) -> tuple[ModuleOp, None]:
 
 @_handles_derivation(r.InOrder)
 def _in_order(request: r.InOrder, compiler: Compiler) -> tuple[ModuleOp, None]:
+    from kerngrad.passes.configure.sequential import MakeSequential
+
     module, accesses = (
         compiler.clone(compiler.source),
         Accesses(kernel_in(compiler.prepared(request.aliasing))),
@@ -306,6 +316,8 @@ def _in_order(request: r.InOrder, compiler: Compiler) -> tuple[ModuleOp, None]:
 
 @_handles_derivation(r.Batched)
 def _batched(request: r.Batched, compiler: Compiler) -> tuple[ModuleOp, None]:
+    from kerngrad.passes.batching import AddBatchAxis
+
     module = compiler.clone(compiler.prepared(request.aliasing))
     pipelines.run([AddBatchAxis(request.arrays, request.packed, request.axis, request.seed_step)], module)
     pipelines.run("make-standalone", module)
@@ -328,4 +340,6 @@ def _quiet(request: r.Quiet, compiler: Compiler) -> tuple[ModuleOp, None]:
 
 @_handles_derivation(r.OnGrids)
 def _on_grids(request: r.OnGrids, compiler: Compiler) -> tuple[ModuleOp, bool]:
+    from kerngrad.compiler import sparse
+
     return sparse.lower_grids(compiler.clone(compiler.source), request.arguments, request.mode)

@@ -6,6 +6,7 @@ Operand types are not repeated, since every value is defined before it is used.
 """
 
 import sys
+from abc import ABCMeta
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, ClassVar, Self, cast
@@ -38,7 +39,13 @@ _HARMLESS = frozenset([Resource.CONTROL, Resource.HOST, Resource.MEMORY_ORDER, R
 """The resources that no value of a thread is read from, so that writing one twice changes no result."""
 
 
-class Op(IRDLOperation):
+class _OpClass(ABCMeta):
+    """Ops have no virtual subclasses, so `isinstance` need not take the slow way of abstract classes."""
+
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__
+
+
+class Op(IRDLOperation, metaclass=_OpClass):
     """An op of one of kerngrad's dialects."""
 
     EFFECTS: ClassVar[Effects] = UNKNOWN_EFFECTS

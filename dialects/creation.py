@@ -1,4 +1,4 @@
-"""Quick equivalents of xDSL's `Operation.create` and `Block.add_op`, on which every pass spends much time.
+"""Quick equivalents of xDSL's `Operation.create`, `Operation.clone` and `Block.add_op`.
 
 They set xDSL's private fields, so a test compares their results with xDSL's own, field by field.
 """
@@ -6,7 +6,7 @@ They set xDSL's private fields, so a test compares their results with xDSL's own
 from collections.abc import Mapping, Sequence
 from functools import cache
 from types import MappingProxyType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
@@ -19,6 +19,10 @@ OpT = TypeVar("OpT", bound=Operation)
 
 _NONE: Mapping[str, Attribute] = MappingProxyType({})
 _new = object.__new__
+
+# xDSL compares these by identity too, but in Python, which takes a twentieth of a pass's time.
+for _node in SSAValue, Operation, Block, Region:
+    _node.__hash__, _node.__eq__ = object.__hash__, object.__eq__  # type: ignore[method-assign]
 
 
 def create(
@@ -85,3 +89,42 @@ def append(block: Block, op: Operation) -> None:
     else:
         last._next_op = op
     block._last_op = op
+
+
+def clone(op: OpT) -> OpT:
+    """A deep copy of an op. Each value inside it must be defined before it is used, as in structured IR."""
+    values: dict[SSAValue, SSAValue] = {}
+
+    def copy(op: OpT) -> OpT:
+        new = create(
+            type(op),
+            operands=[values.get(operand, operand) for operand in op._operands],
+            result_types=[result._type for result in op.results],
+            properties=op.properties,
+            attributes=op.attributes,
+            location=op.location,
+            regions=[Region([*map(copy_block, region.blocks)]) for region in op.regions]
+            if op.regions
+            else (),
+        )
+        rename(op.results, new.results)
+        return new
+
+    def copy_block(block: Block) -> Block:
+        new, op = Block(arg_types=block.arg_types), block._first_op
+        rename(block.args, new.args)
+        while op is not None:
+            assert not op._successors
+            append(new, copy(cast(OpT, op)))
+            op = op._next_op
+        return new
+
+    def rename(old: Sequence[SSAValue], new: Sequence[SSAValue]) -> None:
+        for theirs, ours in zip(old, new, strict=True):
+            values[theirs] = ours
+            if theirs._name is not None:
+                ours._name = theirs._name
+
+    result = copy(op)
+    values.clear()  # The functions above refer to one another, and so would keep it until a collection.
+    return result

@@ -4,6 +4,7 @@
     dispatch        finds the specialization for some arguments, and `guards` tests for the last one quickly
     expressions     the same for array expressions, and the types of their steps
     program         a specialization's IR. It sends requests to the compiler, and caches the results
+    interpreter     pauses the garbage collector for a compile, and speeds up the compiler's import
     precompile      has variants compiled on other cores, before a launch needs them
     launcher        checks a launch and submits it, with `aliasing`, `rng`, `race_check` and `monitoring`
     binding         what launches of the same shapes share, such as the proofs of `analysis/`

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from kerngrad.jit import workspace
 from kerngrad.jit.launch import KernelLaunch
-from kerngrad.jit.program import Answers, Program
+from kerngrad.jit.program import Answers, Program, compiling
 from kerngrad.jit.variants import first_version
 from kerngrad.language.errors import Error
 from kerngrad.protocol.requests import CodeOf, SignatureOf, Variant
@@ -120,9 +120,10 @@ def _compile(program: Program[Any], query: SignatureOf, example: _Example) -> No
 
 
 def _import() -> None:
-    from kerngrad.compiler.driver import import_passes
+    with compiling("", "import"):
+        from kerngrad.compiler.driver import import_passes
 
-    import_passes()
+        import_passes()
 
 
 def _compile_in_server(text: str, query: SignatureOf, example: _Example) -> Answers:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import pickle
-import sys
 import time
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch, classifier
+from kerngrad.jit.interpreter import collector_paused, dataclass_methods_shared
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import Assumptions, Target
 from kerngrad.protocol.requests import CodeOf, Derivation, Query, SignatureOf, Variant
@@ -32,27 +31,13 @@ Answers = dict[Query[Any], tuple[Any, float]]
 """The results of some queries, each with the seconds that it took."""
 
 _log = logging.getLogger("kerngrad")
-_MANY_MODULES = 10
 
 
 @contextlib.contextmanager
 def compiling(kernel: str, what: str) -> Iterator[None]:
-    """Take the compiler's lock, and pause the garbage collector, which would walk the IR over and over.
-
-    Use it in an `isolated` function.
-    """
-    with profiling.span(kernel, "compile", what), jit.lock:
-        was_enabled, modules = gc.isenabled(), len(sys.modules)
-        try:
-            gc.disable()
-            yield
-        finally:
-            # What imports make is there for good. This moves it to the oldest generation, unexamined.
-            if len(sys.modules) > modules + _MANY_MODULES and not gc.get_freeze_count():
-                gc.freeze()
-                gc.unfreeze()
-            if was_enabled:
-                gc.enable()
+    """Take the compiler's lock, and set up the interpreter for it. Use it in an `isolated` function."""
+    with profiling.span(kernel, "compile", what), jit.lock, collector_paused(), dataclass_methods_shared():
+        yield
 
 
 class Program(Generic[Info]):

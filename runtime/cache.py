@@ -30,7 +30,7 @@ _OURS = r"[0-9a-f]{64}|\.[0-9a-f]{64}\.[0-9a-f]{16}"
 _unwritable: set[str] = set()
 
 withheld: dict[str, bytes] | None = None
-"""In a compile server, the entries that its client will store."""
+"""In a compile server, all entries that it has made. Its client stores them."""
 
 
 def directory() -> str:
@@ -52,6 +52,8 @@ def key(*parts: str | bytes) -> str:
 
 def load(key: str) -> bytes | None:
     """What was stored under the key, or None."""
+    if withheld and key in withheld:
+        return withheld[key]
     try:
         with open(os.path.join(directory(), key), "rb") as file:
             # Entries are machine code that we will run, and the folder may be a shared one.

@@ -214,5 +214,6 @@ def _answer(request: bytes) -> bytes:
     os.environ.update(settings)
     if cache.key() != compiler:
         raise RuntimeError("kerngrad has changed on disk since the client imported it")
-    cache.withheld = {}
-    return pickle.dumps((function(*arguments), cache.withheld, None))
+    entries = cache.withheld = cache.withheld or {}
+    earlier, result = len(entries), function(*arguments)
+    return pickle.dumps((result, dict(list(entries.items())[earlier:]), None))

@@ -1,6 +1,7 @@
 """The quick constructor of ops leaves the IR just as xDSL's own does."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 from xdsl.dialects import llvm
@@ -9,6 +10,7 @@ from xdsl.ir import Block, Operation, Region, Use
 
 from kerngrad.dialects import creation, machine
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects.text import parse_module, print_module
 from kerngrad.dialects.types import f32
 
 pytestmark = pytest.mark.cpu_only
@@ -49,3 +51,11 @@ def fields(item, seen):
 def test_every_field_is_as_xdsl_sets_it(kind):
     expected = built(kind, Operation.create.__func__, Block.add_op)
     assert fields(built(kind, creation.create, creation.append), {}) == fields(expected, {})
+
+
+def test_a_clone_is_as_xdsl_makes_it():
+    module = parse_module((Path(__file__).parents[2] / "lit/dialects/kernel.mlir").read_text())
+    assert print_module(creation.clone(module), locations=True) == print_module(
+        module.clone(), locations=True
+    )
+    assert creation.clone(module).is_structurally_equivalent(module)
