@@ -35,6 +35,7 @@ from kerngrad.frontend.operands import (
     to_operands,
     variables_in,
     with_floats,
+    with_wholes,
 )
 from kerngrad.frontend.promotion import concretize
 from kerngrad.frontend.scope import Compilation, InferredTypes, Scope
@@ -104,7 +105,9 @@ class DerivativeRules:
         if self._current and self._current[:2] == (signature, variables_in(given)):
             return self._current.result
         slots, rest = to_operands(b, given)
-        result = map_floats(self._body(s.shared, function, arguments), lambda x: concretize(b, x))
+        result = map_floats(
+            with_wholes(b, self._body(s.shared, function, arguments)), lambda x: concretize(b, x)
+        )
         values = [x.value for x in floats_in(result)]
         if not values:
             return result

@@ -6,13 +6,14 @@ is an argument of the kernel, reaches the rule unchanged, so `kg.static` works o
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
+from operator import is_
 from typing import NamedTuple
 
 from kerngrad.dialects.base import Value
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.places import items_of
-from kerngrad.frontend.promotion import cast, concrete_scalar_type, concrete_type, concretize, convert
+from kerngrad.frontend.promotion import concrete_scalar_type, concrete_type, concretize, convert, whole
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
@@ -48,7 +49,11 @@ def map_floats(term: Term, floats: Change, others: Change = _same, hidden: Chang
     """`term` with `floats` applied to each of its floats, and `others` to its other leaves.
 
     The numbers in an array's row or in a bound method have no derivatives. `hidden` is applied to those.
+    A large vector or matrix counts as one number, if it is whole.
     """
+    if isinstance(term, Tensor) and term.is_large and term.value:
+        changed = map_floats(Scalar(term.dtype.scalar, term.value), floats, others)
+        return Tensor(term.dtype, value=changed and changed.value)
     if isinstance(term, Tensor):
         return Tensor(term.dtype, tuple(map_floats(item, floats, others) for item in term.items))
     if (parts := children_of(term)) is None:
@@ -65,11 +70,22 @@ def floats_in(term: Term) -> list[Term]:
     return found
 
 
+def with_wholes(b: Emitter, term: Term) -> Term:
+    """`term` with each large vector and matrix in it as one IR value, so that it takes one slot."""
+    if isinstance(term, Tensor):
+        return Tensor(term.dtype, value=whole(b, term)) if term.is_large and not term.value else term
+    if not (isinstance(term, Struct) or is_tuple(term)):
+        return term
+    old = children_of(term) or ()
+    new = [with_wholes(b, part) for part in old]
+    return term if all(map(is_, old, new)) else with_children(term, new)
+
+
 def read_sequences(s: Scope, term: Term) -> Term:
     """`term` with the host's tuples and lists replaced by their items, whose floats have slots too."""
     if type(term) is tuple or (isinstance(term, Host) and type(term.value) in (tuple, list)):
         return tuple(read_sequences(s, item) for item in items_of(s, term))
-    return term
+    return with_wholes(s.b, term)
 
 
 def with_floats(term: Term, values: Iterable[Value]) -> Term:
@@ -142,6 +158,8 @@ def structure_key(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
         return identify(term)
     if isinstance(term, Text | CountedIterator | ChunkedIterator | Unusable):
         return Unusable
+    if isinstance(term, Tensor) and term.is_large and term.value:
+        return id(term.dtype), structure_key(Scalar(term.dtype.scalar, term.value), identify)
     parts = term.items if isinstance(term, Tensor) else children_of(term)
     if parts is None:
         return repr(term)
@@ -157,7 +175,9 @@ def derivative_like(b: Emitter, term: Term, values: Iterator[Value]) -> Term:
     """A term of the same structure, with `values` for its floats and zero for its other numbers."""
 
     def zero(leaf: Term) -> Term:
-        return type(leaf)() if is_literal(leaf) else cast(b, 0, leaf.dtype) if is_number(leaf) else leaf
+        if type(leaf) is Scalar:
+            return Scalar(leaf.dtype, b.constant(0, leaf.value.type))
+        return type(leaf)() if is_literal(leaf) else leaf
 
     return map_floats(term, lambda x: Scalar(concrete_scalar_type(b, scalar_type(x)), next(values)), zero)
 
@@ -167,7 +187,7 @@ def derivative_of(b: Emitter, term: Term, given: Term, what: str) -> list[Scalar
     if not is_tuple(term):
         if not floats_in(term):
             return []
-        return floats_in(convert(b, loaded(b, given), concrete_type(b, type_of(term)), what))
+        return floats_in(with_wholes(b, convert(b, loaded(b, given), concrete_type(b, type_of(term)), what)))
     items = term if is_tuple(given) and len(given) == len(term) else [x for x in term if floats_in(x)]
     if len(items) == 1 and items is not term:
         given = (given,)

@@ -240,7 +240,7 @@ class _Chain:
         return not any((site.value, n) == old for site, n in sources)
 
     def _computed_from(self, node: tuple[_Site, int]) -> list[tuple[_Site, int]]:
-        """The floats that one is computed from. A number other than -1 picks a component of a small tensor."""
+        """The floats that one is computed from. The number is that of a small tensor's component, or -1."""
         (site, n), op = node, producer(node[0].value)
         if part := _unpacked(site.value):
             return [(site._replace(value=part[0]), part[1])]

@@ -224,9 +224,10 @@ class FuncOp(Op):
         most = MOST_AXES if self.batch_axes and self.stage is Stage.THREAD else DEVICE_AXES
         require(1 <= self.integer("rank") <= most, f"the rank of a launch must be from 1 to {most}")
         require(self.lane_axis >= 0, "a launch of one axis cannot be folded")
+        is_kernel = not isinstance(self.parent_op(), FuncOp)
         for argument in self.block.args:
             if not isinstance(argument.type, ArrayType) and not self.internal:
-                require_kind(argument, "fiub", "an argument that is not an array", scalar=True)
+                require_kind(argument, "fiub", "an argument that is not an array", scalar=is_kernel)
         named = self.names is None or len(self.names) == len(self.block.args)
         require(named, "it needs one name per argument")
         lanes = 1 if self.lanes is None else self.integer("lanes")

@@ -35,7 +35,7 @@ class CustomBeginOp(Op):
 
     def verify_(self) -> None:
         for argument in self.inputs:
-            require_kind(argument, "f", "an operand", scalar=True)
+            require_kind(argument, "f", "an operand")
         require_types(self.outputs, [argument.type for argument in self.inputs], "the results")
 
 
@@ -86,7 +86,7 @@ class CustomOp(Op):
         require(fits, "it needs `arity` arguments, and then a value for each result")
         require_types(self.outputs, [value.type for value in self.values], "the results")
         for value in self.arguments + self.values:
-            require_kind(value, "f", "an argument or a value", scalar=True)
+            require_kind(value, "f", "an argument or a value")
         kinds = [kind for kind in RULE_KINDS if kind in self.attributes]
         require(kinds or self.refusal, "it needs a rule or a refusal")
         for kind in kinds:

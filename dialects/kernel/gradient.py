@@ -27,7 +27,7 @@ class GradBeginOp(Op):
 
     def verify_(self) -> None:
         for operand in self.inputs:
-            require_kind(operand, "f", "an operand", scalar=True)
+            require_kind(operand, "f", "an operand")
         require_types(self.outputs, [operand.type for operand in self.inputs], "the results")
 
 

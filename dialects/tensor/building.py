@@ -131,7 +131,8 @@ def matmul(b: Builder, lhs: Value, rhs: Value, strong_zero: bool = False) -> Val
 
 
 def total(b: Builder, whole: Value) -> Value:
-    return b.make(SumOp, [whole], [element_of(whole.type)])[0]
+    """The sum of a tensor's components. That of a scalar is itself."""
+    return b.make(SumOp, [whole], [element_of(whole.type)])[0] if shape_of(whole.type) else whole
 
 
 def locate(b: Builder, whole: Value, kind: str) -> Sequence[Value]:

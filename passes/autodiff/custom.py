@@ -11,14 +11,18 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
+from xdsl.ir import Attribute
+
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value, walk
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rebuilder
-from kerngrad.dialects.types import info
+from kerngrad.dialects.types import element_of, info, shape_of
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.linear import derivatives
-from kerngrad.passes.autodiff.singular import refuse_derivative
+from kerngrad.passes.autodiff.singular import is_nonzero, refuse_derivative
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Replay, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
 
@@ -55,15 +59,17 @@ def _check_transpose(forward: TangentBuilder, op: k.CustomOp, pushed: Sequence[V
     """
     b, rule = forward.b, op.rule("vjp")
     assert rule is not None
-    narrowest = min((value.type for value in (*op.arguments, *op.outputs)), key=lambda type: info(type).bits)
+    narrowest = min(
+        (element_of(value.type) for value in (*op.arguments, *op.outputs)), key=lambda type: info(type).bits
+    )
 
     def total(values: Sequence[Expr]) -> Expr:
-        return reduce(Expr.__add__, [value.convert(narrowest) for value in values])
+        return reduce(Expr.__add__, [Expr(b, t.total(b, x.value)).convert(narrowest) for x in values])
 
     def size(values: Sequence[Value]) -> Expr:
         return total([abs(Expr(b, value)) for value in values])
 
-    probes = [b.constant(math.cos(2.0 * n + 1.0), result.type) for n, result in enumerate(op.outputs)]
+    probes = [_probe(b, n, result.type) for n, result in enumerate(op.outputs)]
     pulled = Rebuilder(b, {}).block(rule.block, [*forward.new(rule_operands(op)), *probes])
     tangents = forward.dense(op.arguments)
     terms = [Expr(b, u) * Expr(b, jv) for u, jv in zip(probes, pushed, strict=True)]
@@ -73,6 +79,18 @@ def _check_transpose(forward: TangentBuilder, op: k.CustomOp, pushed: Sequence[V
     rounding = _ROUNDING[info(narrowest).bits] * (1.0 + slope) * size(tangents)
     differs = abs(total(terms)) > _TOLERANCE * size([term.value for term in terms]) + rounding
     refuse_derivative(op, differs, _NOT_TRANSPOSES)
+
+
+def _probe(b: Builder, n: int, type: Attribute) -> Value:
+    """The fixed cotangent of result `n` in a dot-product test. Each component of a tensor has its own."""
+    first, element = math.cos(2.0 * n + 1.0), element_of(type)
+
+    def step(indices: Sequence[Value], carried: Sequence[Value]) -> list[Value]:
+        following = 1.0 - 1.9 * Expr(b, carried[1]) * Expr(b, carried[1])  # a chaotic map of [-1, 1]
+        return [t.insert(b, carried[0], following.value, indices), following.value]
+
+    initial = [b.constant(first, type), b.constant(first, element)]
+    return t.loop_nest(b, shape, initial, step)[0] if (shape := shape_of(type)) else initial[0]
 
 
 def adjoint(sweep: Sweep, op: k.CustomOp) -> OpPullback | None:
@@ -106,8 +124,11 @@ def _apply(sweep: Sweep, op: k.CustomOp, rule: k.FuncOp, seeds: Sequence[Value |
     shares = Rebuilder(b, {}).block(rule.block, [*sweep.replay.new(rule_operands(op)), *dense])
     # A rule that is not linear may make something of nothing, as g / abs(g) does. A share that is
     # zero already is left alone, since it may have a derivative that is not.
-    nothing = reduce(Expr.__and__, (Expr(b, seed).eq(0.0) for seed in seeds if seed))
-    return [where(nothing & Expr(b, share).ne(0.0), 0.0, Expr(b, share)).value for share in shares]
+    nothing = reduce(Expr.__and__, (~is_nonzero(Expr(b, seed)) for seed in seeds if seed))
+    flags = (Expr(b, t.splat(b, nothing.value, shape_of(share.type))) for share in shares)
+    return [
+        where(flag & Expr(b, x).ne(0.0), 0.0, Expr(b, x)).value for flag, x in zip(flags, shares, strict=True)
+    ]
 
 
 def _transpose(
@@ -115,13 +136,13 @@ def _transpose(
 ) -> list[Value | None]:
     """Emit the transpose of a jvp rule on the cotangents `seeds`, and give those of the call's arguments."""
     b, tangents = sweep.b, derivatives(op, rule)
-    arguments = [*sweep.replay.new(rule_operands(op)), *(b.constant(0.0, t.type) for t in tangents)]
+    arguments = [*sweep.replay.new(rule_operands(op)), *(b.constant(0.0, x.type) for x in tangents)]
     if any(isinstance(inner, k.ReportOp) for inner in walk(rule.block)):
         Rebuilder(b, {}).block(rule.block, arguments)  # for its checks, which a replay leaves out
     graph = ActivityGraph(
         rule,
         sweep.activity.rules,
-        sources=[t for t, x in zip(tangents, op.arguments, strict=True) if sweep.activity.is_active(x)],
+        sources=[d for d, x in zip(tangents, op.arguments, strict=True) if sweep.activity.is_active(x)],
         sinks=[result for result, seed in zip(k.yielded(rule.block), seeds, strict=True) if seed],
     )
     # No tangent reaches a call in a rule that is legal. One that does must not be expanded for ever.

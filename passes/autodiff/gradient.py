@@ -17,7 +17,7 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, replace, set_body
-from kerngrad.dialects.types import i32
+from kerngrad.dialects.types import i32, shape_of
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
@@ -159,11 +159,12 @@ class _Expander(Rebuilder):
         rules = _rules(contents, self._activity)
         if not self._has_recurrence(op, rules):
             return self._adjoint(op, loops.adjoint)
-        has_vjp = any(call.vjp for call, _ in rules)
-        if not has_vjp and len(op.outputs) <= _FEW_VARIABLES:
+        # Forward mode cannot use a vjp rule, and would take a pass for each component of a tensor.
+        is_reversed = any(call.vjp for call, _ in rules) or any(shape_of(x.type) for x in op.outputs)
+        if not is_reversed and len(op.outputs) <= _FEW_VARIABLES:
             return self._forward_passes(op)
         values, last = self._adjoint(op, loops.adjoint), self.b.block.last_op
-        slower = self._adjoint(op, loops.without_checkpoints) if has_vjp else self._forward_passes(op)
+        slower = self._adjoint(op, loops.without_checkpoints) if is_reversed else self._forward_passes(op)
         self._erase_reports(after=last)
         return [self.b.op(k.RecordedOp, *pair) for pair in zip(slower, values, strict=True)]
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
@@ -23,7 +24,7 @@ def dependents(rule: k.FuncOp, sources: Sequence[Value]) -> set[Hashable]:
         if type(op) is k.CustomBeginOp or type(op) is k.CustomOp:
             for source, result in zip(_passed_on(op), op.outputs, strict=True):
                 graph.link([source], [result])
-        elif isinstance(op, k.ElementwiseOp) and is_float(op.output.type):
+        elif isinstance(op, k.ElementwiseOp | t.TensorOp) and is_float(op.outputs[0].type):
             graph.link(op.inputs, op.outputs)
         else:
             graph.link_merges(op)
@@ -75,6 +76,8 @@ class _Legalizer(Rebuilder):
                     return [factor]
         if type(op) is k.MulOp and carries[0] != carries[1]:
             return [b.op(k.ScaleOp, *self.new(op.inputs)[:: 1 if carries[0] else -1])]
+        if type(op) is t.MatmulOp and any(carries):
+            return [t.matmul(b, self.values[op.lhs], self.values[op.rhs], strong_zero=True)]
         if type(op) is k.DivOp and carries == [True, False]:
             derivative, divisor = self.new(op.inputs)
             return [b.op(k.ScaleOp, derivative, (1.0 / Expr(b, divisor)).value)]

@@ -5,9 +5,10 @@ from functools import reduce
 from typing import cast
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
 from kerngrad.dialects.expr import Expr
-from kerngrad.dialects.types import i32
+from kerngrad.dialects.types import i32, shape_of
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
 from kerngrad.passes.autodiff.tangents import TangentBuilder
@@ -44,6 +45,12 @@ def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
+def is_nonzero(derivative: Expr) -> Expr:
+    """Whether a derivative, or some component of it, is not zero."""
+    b = derivative.builder
+    return (Expr(b, t.total(b, abs(derivative).value)) if shape_of(derivative.type) else derivative).ne(0.0)
+
+
 def activity(graph: ActivityGraph, op: k.SingularOp) -> None:
     graph.link([op.value, *op.sources], op.outputs)
 
@@ -56,7 +63,9 @@ def tangent(forward: TangentBuilder, op: k.SingularOp) -> None:
         if order == 1:
             result = singular(result, condition, message, forward.new(op.sources))
         if op.sources:
-            condition &= reduce(Expr.__or__, (Expr(b, each).ne(0.0) for each in forward.dense(op.sources)))
+            condition &= reduce(
+                Expr.__or__, (is_nonzero(Expr(b, each)) for each in forward.dense(op.sources))
+            )
         result = singular(result, condition, message, order=0)
     forward.tangents[op.output] = result.value
 
@@ -72,7 +81,7 @@ def adjoint(sweep: Sweep, op: k.SingularOp) -> OpPullback | None:
             return
         cotangent, condition = Expr(sweep.b, found), Expr(sweep.b, sweep.replay.values[op.condition])
         if op.integer("order") == 1:
-            refuse_derivative(op, condition & cotangent.ne(0.0), op.string("message"))
+            refuse_derivative(op, condition & is_nonzero(cotangent), op.string("message"))
             # A cotangent that is zero may still have a derivative, if this is the code of a kg.grad.
             cotangent = singular(cotangent, condition, op.string("message"), [found])
         cotangents.add(op.value, cotangent.value)

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from xdsl.ir import Attribute
+
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rule, ThreadPass, dce, formula, fresh_body, rewrite, set_body
-from kerngrad.dialects.types import is_float
+from kerngrad.dialects.types import is_float, shape_of
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.elementwise import carriers
 from kerngrad.passes.autodiff.forward import Forward
@@ -71,17 +74,26 @@ class Taint(Forward):
             self.tangents[op.output] = b.select(self.values[op.condition], *self.dense(op.inputs[1:]))
             return
         for result in op.outputs if taints else ():
-            converted = dict.fromkeys(b.convert(taint, result.type) for taint in taints)
+            converted = dict.fromkeys(_like(b, taint, result.type, op) for taint in taints)
             self.tangents[result] = reduce(lambda x, y: b.op(k.MaxOp, x, y), converted)
         if type(op) is k.SingularOp and op in self.numbers:
             inherited, condition = Expr(b, *self.dense(op.outputs)), Expr(b, self.values[op.condition])
             self.tangents[op.output] = where(condition, float(self.numbers[op]), inherited).value
 
 
+def _like(b: Builder, taint: Value, type: Attribute, op: Op) -> Value:
+    """A taint as that of a result. An op that mixes a tensor's components taints them all."""
+    if shape_of(taint.type) and not isinstance(op, k.ElementwiseOp | k.SingularOp):
+        taint = t.extract(b, taint, t.locate(b, taint, "max"))
+    return b.convert(taint if shape_of(taint.type) else t.splat(b, taint, shape_of(type)), type)
+
+
 def _followed(op: Op) -> Sequence[Value]:
     """The operands whose taints pass into the results."""
     if isinstance(op, k.ElementwiseOp):
         return carriers(op) if is_float(op.output.type) else ()
+    if isinstance(op, t.TensorOp):
+        return [x for x in op.inputs if is_float(x.type)] if is_float(op.outputs[0].type) else ()
     if type(op) is k.CustomOp:
         return op.inputs[: len(op.arguments) + len(op.outputs)]
     return [op.value] if type(op) is k.SingularOp else ()

@@ -11,7 +11,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, integer_attr, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
-from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
+from kerngrad.dialects.rewriting import Rebuilder, Rule, ThreadPass, dce, fresh_body, rewrite, set_body
 from kerngrad.dialects.tensor import loop_nest
 from kerngrad.dialects.types import LocalType, Shape, element_of, f32, f64, i32, i64, info, is_float, shape_of
 from kerngrad.passes.analysis.accesses import Accesses, counted_loop
@@ -33,6 +33,12 @@ _DEEPEST = 32
 _MOST_COPIED = 1024
 """The most components of a thread's own load that are copied to a local, if they are read more than once."""
 _PRIVATIZING = AccumulationPlan.PRIVATIZED, AccumulationPlan.MAYBE_PRIVATIZED
+_MARKS: dict[type[Op], Rule] = {
+    k.CustomBeginOp: lambda b, op: op.inputs,
+    k.CustomOp: lambda b, op: op.values,
+    k.SingularOp: lambda b, op: [op.value] if op.integer("order") else None,
+}
+"""What remains of the ops that only guide autodiff, which has finished by now."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class LowerTensors(ThreadPass):
             signature = (*op.block.args, *k.yielded(op.block)) if type(op) is k.FunctionOp else ()
             if any(shape_of(value.type) for value in signature):
                 raise self.refuse(op, "a function that takes or gives a tensor must be inlined first")
+        rewrite(func, _MARKS)
         # A value takes two registers (see `choose_width`), of 32 with AVX-512 and otherwise perhaps 16.
         lowering = _Lowering(func, block=6 if 0 < self.register < 16 else 8, outer=self.outer)
         set_body(func, lowering.b, lowering.block(func.block, lowering.b.entry.args))

@@ -6,6 +6,7 @@ from typing import cast
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import is_float
@@ -101,13 +102,17 @@ def _written_before(op: Op, func: k.FuncOp) -> Iterable[Value]:
 
 
 _TERMS: dict[type[Op], tuple[tuple[int, ...], ...]] = {
-    **dict.fromkeys([k.AddOp, k.SubOp], ((0,), (1,))),
-    **dict.fromkeys([k.NegOp, k.ConvertOp, k.DivOp], ((0,),)),
-    **dict.fromkeys([k.MulOp, k.ScaleOp, k.PairOp], ((0, 1),)),
+    **dict.fromkeys([k.AddOp, k.SubOp, t.InsertOp], ((0,), (1,))),
+    **dict.fromkeys([k.NegOp, k.ConvertOp, k.DivOp, t.SplatOp, t.UnpackOp, t.ExtractOp, t.SumOp], ((0,),)),
+    **dict.fromkeys([k.MulOp, k.ScaleOp, k.PairOp, t.MatmulOp], ((0, 1),)),
     k.FmaOp: ((0, 1), (2,)),
     k.SelectOp: ((1,), (2,)),
 }
 """The ops that can be linear, as sums of products. Each product lists the operands that are its factors."""
+
+
+def _terms(op: Op) -> Sequence[Sequence[int]]:
+    return [(n,) for n in range(len(op.inputs))] if type(op) is t.PackOp else _TERMS.get(type(op), ())
 
 
 def _verify_linear(rule: k.FuncOp, tangents: Sequence[Value]) -> None:
@@ -131,7 +136,7 @@ def _verify_linear(rule: k.FuncOp, tangents: Sequence[Value]) -> None:
 def _is_linear(op: Op, carriers: set[Hashable]) -> bool:
     """Whether each operand of `op` that is among `carriers` is the only such factor of one of its terms."""
     carried = {position for position, operand in enumerate(op.inputs) if operand in carriers}
-    terms = _TERMS.get(type(op), ()) if all(is_float(result.type) for result in op.outputs) else ()
+    terms = _terms(op) if all(is_float(result.type) for result in op.outputs) else ()
     return len(carried) == sum(not carried.isdisjoint(factors) for factors in terms)
 
 
@@ -142,8 +147,8 @@ def _vanishing(rule: k.FuncOp, tangents: Sequence[Value]) -> set[Value]:
     for op in walk(rule.block):
         if type(op) is k.ConstantOp and op.number.data == 0:
             found.add(op.output)
-        elif type(op) in _TERMS:
-            sums[op.output] = [[op.inputs[n] for n in factors] for factors in _TERMS[type(op)]]
+        elif products := _terms(op):
+            sums |= {x: [[op.inputs[n] for n in factors] for factors in products] for x in op.outputs}
         for sources, targets in merges(op):
             sums |= {target: [[source] for source in sources] for target in targets}
     found.update(sums)

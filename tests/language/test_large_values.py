@@ -189,12 +189,48 @@ def test_reductions_constructors_and_integers():
 def test_a_gradient_within_a_thread():
     @kg.func
     def energy(x, w):
-        return kg.sum(kg.cos(w @ x))
+        h = w @ x
+        for _ in range(2):
+            h = kg.sin(h)
+        return kg.sum(h)
 
     def f(w, x, i):
         return kg.length_sq(kg.grad(energy)(x, w))
 
-    check_function(f, lambda w, x, i: np.sum((np.sin(w @ x) @ w) ** 2), threads=2)
+    def reference(w, x, i):
+        return np.sum(((np.cos(np.sin(w @ x)) * np.cos(w @ x)) @ w) ** 2)
+
+    check_function(f, reference, threads=2)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_custom_rule_takes_and_gives_them(kind):
+    @kg.func
+    def layer(w, x):
+        return kg.sin(kg.detach(w) @ kg.detach(x))
+
+    if kind == "jvp":
+        layer.defjvp(lambda w, x, dw, dx: kg.cos(w @ x) * (dw @ x + w @ dx))
+    else:
+        layer.defvjp(lambda w, x, d: (kg.outer(d * kg.cos(w @ x), x), (d * kg.cos(w @ x)) @ w))
+    check_function(
+        lambda w, x, i: kg.length_sq(layer(w, x)),
+        lambda w, x, i: np.sum(np.sin(w @ x) ** 2),
+        every_mode=kind == "jvp",
+        threads=2,
+    )
+
+
+def test_a_second_derivative_of_a_length_at_zero_is_refused():
+    @kg.kernel
+    def pull(x, y):
+        y[0] = 2.0 * kg.grad(kg.length)(x[0])
+
+    with pytest.raises(kg.GradientError, match="zero vector"):
+        with kg.Tape() as tape:
+            pull[1](kg.zeros(1, Input, requires_grad=True), y := kg.zeros(1, Input))
+        tape.backward(grads={y: np.ones((1, COLUMNS))})
+        kg.synchronize()
 
 
 def test_elements_are_updated_in_place_and_read_again(rng):
