@@ -63,7 +63,8 @@ class LaunchActivity:
         self.spans = None if reads.arguments else self.spans_of(launch.views, launch.scalars)
         self.keys: dict[int, AdjointKey] = {}
         self.augmented: dict[bool, CompiledVariant] = {}
-        if self.is_active:  # Usually each output that has a derivative will get cotangents.
+        if self.is_active and launch.program.runs_compiled_adjoints:
+            # Usually each output that has a derivative will get cotangents.
             seeded = tuple(n for n in self.outputs if n in self.receivers or n in summary.active)
             precompile.guess(launch, AdjointKey(launch, summary, seeded).request())
 
@@ -149,8 +150,10 @@ def select_adjoints(uses: Mapping[AdjointKey, int], examples: Mapping[AdjointKey
             served |= _serving_keys(keys, uses)
     if not served:
         return
-    if new := [key for key, served_by in served.items() if key is served_by and not key.adjoint]:
-        precompile.compile_all([(examples[key].launch, key.request()) for key in new])
+    new = [(examples[key].launch, key) for key, by in served.items() if key is by and not key.adjoint]
+    precompile.compile_all(
+        [(each, key.request()) for each, key in new if each.program.runs_compiled_adjoints]
+    )
     variants: dict[AdjointKey, CompiledVariant] = {}
     for key, served_by in served.items():
         program = examples[key].launch.program

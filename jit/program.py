@@ -61,6 +61,9 @@ class Program(Generic[Info]):
             asked for yet.
     """
 
+    runs_compiled_adjoints = True
+    """Whether its adjoints are the compiler's code, and so worth compiling ahead."""
+
     def __init__(self, key: str, interface: Interface, text: str, info: Info) -> None:
         self.key = key
         self.interface = interface

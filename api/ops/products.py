@@ -120,6 +120,8 @@ class _SumsOfProducts(StackedProgram):
         constants: the arrays through which no derivative passes.
     """
 
+    runs_compiled_adjoints = False
+
     def __init__(
         self, program: Program[Any], sums: Mapping[int, Sequence[_Term]], constants: frozenset[int]
     ) -> None:
