@@ -6,6 +6,7 @@ Both are plain loops that visit each op once, several times quicker than xDSL's 
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, cast
 
 from xdsl.context import Context
@@ -180,7 +181,10 @@ class Rebuilder:
         if type(op) is k.LoopOp:
             return self.b.loop(operands[0], operands[1:], lambda i, rest: self.block(op.block, [i, *rest]))
         if type(op) is k.FunctionOp:
-            return [self.function(op, op.block.args, lambda given: self.block(op.block, given))]
+            body = partial(self.block, op.block)
+            if cast(k.FuncOp, k.outermost(op).parent_op()).stage is Stage.THREAD:
+                return [self.function(op, op.block.args, body)]
+            return [self.b.function(op.block.arg_types, op.attributes, body)]  # In lowering it may capture.
         return copy_op(self.b, op, operands)
 
     def function(

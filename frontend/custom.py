@@ -8,6 +8,7 @@ import ast
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,9 +21,10 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import Rebuilder, hoist
 from kerngrad.dialects.types import is_float
-from kerngrad.frontend import calls, markers  # noqa: F401  (it registers rules)
+from kerngrad.frontend import calls, markers, outlining  # noqa: F401  (it registers rules)
 from kerngrad.frontend.captures import Captures
 from kerngrad.frontend.emitter import SourceContext
+from kerngrad.frontend.merging import place_functions
 from kerngrad.frontend.operands import (
     derivative_like,
     derivative_of,
@@ -92,7 +94,7 @@ class DerivativeRules:
     # Calls
 
     def call(self, s: Scope, function: Host, arguments: dict[str, Term]) -> Term:
-        """Inline a function, and pass its result through a `kernel.custom` that names its rules."""
+        """Call a function, and pass its result through a `kernel.custom` that names its rules."""
         b = self._b
         arguments = {name: read_sequences(s, term) for name, term in arguments.items()}
         given = tuple(arguments.values())
@@ -105,9 +107,7 @@ class DerivativeRules:
         if self._current and self._current[:2] == (signature, variables_in(given)):
             return self._current.result
         slots, rest = to_operands(b, given)
-        result = map_floats(
-            with_wholes(b, self._body(s.shared, function, arguments)), lambda x: concretize(b, x)
-        )
+        result = map_floats(with_wholes(b, self._body(s, function, arguments)), lambda x: concretize(b, x))
         values = [x.value for x in floats_in(result)]
         if not values:
             return result
@@ -126,12 +126,13 @@ class DerivativeRules:
         attributes = {"arity": integer_attr(len(slots)), **call.symbols}
         return with_floats(result, b.make(k.CustomOp, operands, [v.type for v in values], attributes))
 
-    def _body(self, shared: Compilation, function: Host, arguments: dict[str, Term]) -> Term:
-        """Inline a function, with its arguments cut off from the derivative, which its rule gives."""
+    def _body(self, s: Scope, function: Host, arguments: dict[str, Term]) -> Term:
+        """Call a function, with its arguments cut off from the derivative, which its rule gives."""
         b = self._b
         strong = [x.value for x in floats_in(tuple(arguments.values())) if is_strong(x)]
+        inline = partial(calls.inline, s.shared, function)
         if not strong:
-            return calls.inline(shared, function, arguments)
+            return outlining.call(s, function, arguments, inline)
         sealed, before = (
             iter(b.make(k.CustomBeginOp, strong, [value.type for value in strong])),
             b.block.last_op,
@@ -140,7 +141,11 @@ class DerivativeRules:
         def seal(x: Term) -> Term:
             return replace(x, value=next(sealed)) if is_strong(x) else x
 
-        result = calls.inline(shared, function, {name: map_floats(x, seal) for name, x in arguments.items()})
+        b.sealed += 1
+        result = outlining.call(
+            s, function, {name: map_floats(x, seal) for name, x in arguments.items()}, inline
+        )
+        b.sealed -= 1
         for op in _ops_after(b.block, before):
             if isinstance(op, k.AccessOp) and op.side_effects() and is_float(op.values[0].type):
                 _refuse_write(op, strong, function.value)
@@ -149,8 +154,10 @@ class DerivativeRules:
     # Rules
 
     def finish(self, shared: Compilation) -> list[k.FuncOp]:
-        """Compile the rules that the finished kernel refers to, breadth first, and outline them."""
+        """Give the finished kernel its functions. Then compile its rules, breadth first, and outline them."""
         b, outer = self._b, self._b.position
+        place_functions(b.entry)
+        b.outlines = False
         shared.stack = [()]  # as if the kernel had called them
         orders = dict.fromkeys(self._calls_in([b.entry]), 1)
         queue = list(orders)

@@ -1,7 +1,7 @@
 """The frontend's IR builder. It tracks the position in the user's source, and can roll ops back."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class Mark(NamedTuple):
     shared: int
     size: int
     effects: int
+    sealed: int
 
 
 class SourceContext(NamedTuple):
@@ -71,7 +72,15 @@ class Emitter(Builder):
         """How often a weak integer has taken the type of one with fewer than 32 bits."""
         self.local_arrays = 0
         """How many local arrays have been made, each field of a struct by itself."""
-        self._size = self._effort = self._depth = 0
+        self.outlines = source.filename != GENERATED
+        """Whether a call may be a `kernel.call`. In an array expression or a custom rule, all are inlined."""
+        self.functions: dict[Hashable, object] = {}
+        """What `outlining.py` knows of the functions and signatures that it has met."""
+        self.sealed = 0
+        """How many bodies of a `kg.grad` or of a function with rules surround this. They check each write."""
+        self._size = self._effort = self._depth = self._deepest = 0
+        self._outer_frames = 0
+        """How many of `frames` lead to the function that is being built. Its locations leave those out."""
 
     @property
     def position(self) -> SourceContext:
@@ -88,7 +97,7 @@ class Emitter(Builder):
     @property
     def location(self) -> LocationAttr:
         # Worked out only when an op is made, since most nodes make none.
-        return location(self.frames)
+        return location(self.frames[self._outer_frames :])
 
     @location.setter
     def location(self, ignored: LocationAttr) -> None:
@@ -114,13 +123,37 @@ class Emitter(Builder):
                 "Each `elif`, `and`, `or` and early exit is a level. Look the cases up in an array instead.",
             )
         self._depth += 1
+        self._deepest = max(self._deepest, self._depth)
         try:
             with super().inside(block):
                 yield block
         finally:
             self._depth -= 1
 
+    @contextmanager
+    def function_body(self, block: Block) -> Iterator[Callable[[], int]]:
+        """Append to the body of a function that is called here. It gives a function for the body's depth."""
+        outer, start, depth = (self._shared, self._outer_frames, self._deepest), self._depth, 0
+        self._shared, self._outer_frames, self._deepest = {}, len(self.frames), start
+        try:
+            with self.inside(block):
+                yield lambda: depth
+        finally:
+            depth = self._deepest - start
+            self._shared, self._outer_frames, self._deepest = outer
+
+    def admits(self, function: k.FunctionOp, depth: int) -> bool:
+        """Whether a call of a function whose body is so deep may stand here. If so, that depth is noted."""
+        if self._depth + depth > MAX_NESTING:
+            return False
+        inside = (op for op in k.reached([function]) if type(op) is not k.CallOp) if self.sealed else ()
+        if not all(op.is_repeatable() for op in inside):
+            return False
+        self._deepest = max(self._deepest, self._depth + depth)
+        return True
+
     def insert(self, op: OpT) -> OpT:
+        self.sealed += (type(op) is k.GradBeginOp) - (type(op) is k.GradientOp)
         self._size += max(1, len(op.results), len(op.operands) - 2)
         self.spend(0)
         if isinstance(op, k.StoreOp | k.AccumulateOp | k.AtomicOp | k.PrintOp):
@@ -148,7 +181,7 @@ class Emitter(Builder):
     def mark(self) -> Callable[[], None]:
         """A function that rolls back all that is added to the present block from now on."""
         block, position = self.block, self.position
-        mark = Mark(block.last_op, len(self._scope), self._size, len(self.effects))
+        mark = Mark(block.last_op, len(self._scope), self._size, len(self.effects), self.sealed)
 
         def undo() -> None:
             # Constants are at the top of the function, where they do no harm.
@@ -156,7 +189,7 @@ class Emitter(Builder):
                 block.erase_op(op, safe_erase=False)
             while len(self._scope) > mark.shared:
                 self._shared.pop(self._scope.popitem()[0], None)
-            self._size, self.position = mark.size, position
+            self._size, self.sealed, self.position = mark.size, mark.sealed, position
             del self.effects[mark.effects :]
 
         return undo

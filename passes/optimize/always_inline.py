@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.locations import UNKNOWN
-from kerngrad.dialects.types import info, is_float
+from kerngrad.dialects.types import info, is_float, shape_of
 from kerngrad.passes.analysis.graph import Graph
 from kerngrad.passes.legalize.updates import carriers, shared_accesses
 
@@ -35,7 +35,7 @@ def always_inlined(func: k.FuncOp) -> set[k.FunctionOp]:
 
 
 def _by_contents(func: k.FuncOp, body: Sequence[Op]) -> Iterator[k.FunctionOp]:
-    """The functions that are dead, or hold an op which only the kernel itself may hold."""
+    """The functions that are dead, that take or give a tensor, or that hold what only the kernel may."""
     group, arguments = func.alias_groups(), set[Value](func.block.args)
     accesses = [op for op in body if isinstance(op, k.AccessOp)]
     written = {group[op.array] for op in accesses if op.EFFECTS.writes}
@@ -61,7 +61,8 @@ def _by_contents(func: k.FuncOp, body: Sequence[Op]) -> Iterator[k.FunctionOp]:
     for function in k.functions_in(func.block):
         own, inside = function.defined(), list(walk(function.block))
         is_closed = all(value in own or is_global(value) for op in inside for value in op.inputs)
-        if not function.calls or not is_closed or any(map(is_misplaced, inside)):
+        has_tensors = any(shape_of(x.type) for x in (*function.block.args, *k.yielded(function.block)))
+        if not function.calls or not is_closed or has_tensors or any(map(is_misplaced, inside)):
             yield function
 
 

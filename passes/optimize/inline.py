@@ -11,6 +11,7 @@ from kerngrad.dialects.base import Op, Value, ops, walk
 from kerngrad.dialects.folding import fit
 from kerngrad.dialects.locations import frames, location
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, fresh_body, set_body
+from kerngrad.dialects.types import shape_of
 from kerngrad.language.errors import CompileError
 from kerngrad.passes.optimize.always_inline import always_inlined
 
@@ -63,7 +64,9 @@ def _size(op: Op) -> int:
         return _CALL_SIZE + len(op.arguments + op.outputs)
     if isinstance(op, k.UnaryFunctionOp | k.BinaryFunctionOp):
         return op.COST
-    return 100 if type(op) is k.RandomOp else 20 if type(op) is k.LoopOp else int(type(op) is not k.YieldOp)
+    if type(op) is k.LoopOp or any(shape_of(value.type) for value in op.outputs):
+        return 20
+    return 100 if type(op) is k.RandomOp else int(type(op) is not k.YieldOp)
 
 
 def _worthwhile(func: k.FuncOp) -> set[k.FunctionOp]:
