@@ -568,6 +568,12 @@ def borrow(data: NDArray[Any], dtype: DType | None) -> Array:
     return array
 
 
+def as_element(value: values.TensorValue, scalar: str) -> Array:
+    """A copy of a large vector or matrix as a 0-d array of these scalars, in which a launch passes it."""
+    dtype = value.dtype.of(types.scalar_named(scalar))
+    return borrow(value.data.astype(dtype.scalar.numpy), dtype)
+
+
 def _pin_like(dtype: StructType, scalars: list[ScalarType]) -> StructType:
     """The struct in the precision that makes its leaves these scalars."""
     for candidate in (dtype.pin(types.f32), dtype.pin(types.f64)):

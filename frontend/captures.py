@@ -20,7 +20,7 @@ from kerngrad.dialects.types import SCALARS, array_type
 from kerngrad.frontend.arrays import load
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.operators import compare
-from kerngrad.frontend.promotion import convert, emit, viewed_as
+from kerngrad.frontend.promotion import cast_tensor, convert, emit, viewed_as
 from kerngrad.frontend.terms import (
     WEAK_FLOAT,
     WEAK_INT,
@@ -43,6 +43,9 @@ from kerngrad.language.intrinsics import Intrinsic
 from kerngrad.language.types import ArrayBase, ArrayOf, DType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.protocol.summaries import Bindings
+
+_MOST_ARGUMENTS = 128
+"""The most components of a vector or a matrix that are passed one by one. More go in a 0-d array."""
 
 
 def part(host: Host, suffix: str, value: Any) -> Host:
@@ -262,6 +265,9 @@ class Captures:
         return self._scalars[host.path][0]
 
     def _tensor(self, host: Host, dtype: TensorType, name: str) -> Tensor:
+        if dtype.size > _MOST_ARGUMENTS:
+            copy = self._convert(f"as_element({host.path}, {dtype.scalar.name!r})", name)
+            return cast_tensor(self.b, load(self.b, self._array(copy, None, name)), dtype)
         items = (part(host, f".data.item({n})", None) for n in range(dtype.size))
         return Tensor(
             dtype, tuple(self._scalar(x, dtype.scalar, f"{name}[{n}]") for n, x in enumerate(items))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from kerngrad.arrays.array import Array, borrow
+from kerngrad.arrays.array import Array, as_element, borrow
 from kerngrad.jit.binding import classification, define
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.variants import CallsByScalars
@@ -20,7 +20,7 @@ from kerngrad.language.function import Function
 from kerngrad.runtime import determinism, profiling, recorders
 from kerngrad.runtime.monitor import blocks
 
-NAMES = {**HELPERS, "borrow": borrow}
+NAMES = {**HELPERS, "borrow": borrow, "as_element": as_element}
 """What the text of a capture may use."""
 _RUNTIME = {
     "__name__": __name__,  # so that no error takes a guard for the user's code

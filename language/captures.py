@@ -209,7 +209,7 @@ HELPERS: dict[str, Any] = {
     "inf": float("inf"),
     "nan": float("nan"),
 }
-"""The names that the text of a capture may use. `jit/` adds `borrow`, which wraps NumPy data."""
+"""The names that the text of a capture may use. `jit/` adds `borrow` and `as_element`, which make arrays."""
 
 Reader = Callable[[list[Any]], Any]
 

@@ -233,6 +233,24 @@ def test_a_second_derivative_of_a_length_at_zero_is_refused():
         kg.synchronize()
 
 
+def test_one_that_is_passed_by_value_or_captured_is_read_at_each_launch(rng):
+    captured = kg.matrix((ROWS, ROWS))(rng.randn(ROWS, ROWS))
+
+    @kg.kernel
+    def layers(w: kg.matrix((ROWS, COLUMNS)), x, y):
+        y[kg.tid()] = captured @ (w @ x[kg.tid()])
+
+    x0, y = rng.randn(2, COLUMNS), kg.zeros(2, Output)
+    for w0 in rng.randn(3, ROWS, COLUMNS):
+        with kg.Tape() as tape:
+            layers[2](w0, x := kg.array(x0, Input, requires_grad=True), y)
+        product = np.array(captured) @ w0
+        captured[0, 0] += 1.0
+        tape.backward(grads={y: np.ones((2, ROWS))})
+        assert_close(y, x0 @ product.T, 1e-12)
+        assert_close(x.grad, [product.sum(0)] * 2, 1e-12)
+
+
 def test_elements_are_updated_in_place_and_read_again(rng):
     @kg.kernel
     def relax(x, total):
