@@ -48,9 +48,9 @@ def valid_compensation(compensation: Expr, total: Expr) -> Expr:
     return where(abs(compensation) * 2.0**22 < abs(total), compensation, 0.0)
 
 
-def ends_block(b: Builder, counter: Value) -> Value:
+def ends_block(b: Builder, counter: Value, block: int = BLOCK) -> Value:
     """Whether the trip with this loop counter is the last of a block."""
-    return (Expr(b, counter) & BLOCK - 1).eq(BLOCK - 1).value
+    return (Expr(b, counter) & block - 1).eq(block - 1).value
 
 
 def absorb_blocks(

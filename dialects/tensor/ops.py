@@ -60,6 +60,17 @@ class TensorOp(Op):
 
 
 @irdl_op_definition
+class EmptyOp(TensorOp):
+    """A tensor whose components are unspecified, and which therefore costs nothing."""
+
+    name = "tensor.empty"
+    result = result_def()
+
+    def verify_(self) -> None:
+        _require_tensor(self.output, "the result")
+
+
+@irdl_op_definition
 class SplatOp(TensorOp):
     """A tensor with one scalar in every component."""
 

@@ -23,6 +23,8 @@ kernel.func @values(%x: !kernel.array<f32[?, 2, 3], [24, 12, 4]>, %s: f32) {
   %r, %c = tensor.locate %m {kind = "max"} : i32, i32
   // CHECK-NEXT: %n = tensor.insert %m, %total, %r, %c {add} : tensor<2x3xf32>
   %n = tensor.insert %m, %total, %r, %c {add} : tensor<2x3xf32>
+  // CHECK-NEXT: %junk = tensor.empty : tensor<3xf32>
+  %junk = tensor.empty : tensor<3xf32>
   // CHECK-NEXT: %sines = kernel.sin %n : tensor<2x3xf32>
   %sines = kernel.sin %n : tensor<2x3xf32>
   // CHECK-NEXT: kernel.store %x[%i], %sines

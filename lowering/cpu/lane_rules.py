@@ -7,7 +7,7 @@ from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import Op, Value
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import copy_op
-from kerngrad.dialects.types import f32, i1, i32, info, local_type, with_lanes
+from kerngrad.dialects.types import f32, i1, i32, i64, info, local_type, with_lanes
 from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.products import add_outer
@@ -106,12 +106,23 @@ def _local(v: Lanes, op: k.LocalOp) -> Sequence[Value]:
     return v.b.make(k.LocalOp, (), [local_type(with_lanes(element, v.width), size)])
 
 
+def _own_slots(v: Lanes, op: k.GetOp | k.SetOp) -> Value | None:
+    """The address of each lane's scalar in a slot that varies. None for booleans, which are bits."""
+    b, (kind, bits, _) = v.b, info(k.slots(op.local).element)
+    if kind == "b" or op.slot not in v.varying:
+        return None
+    first = Expr(b, v.widen(b.make(machine.AddressOfOp, [v.values[op.local]], [i64])[0]))
+    return (((v.vector(op.slot) * v.width + v.iota()) * (bits // 8)).convert(first.type) + first).value
+
+
 def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
-    """Read a slot of a widened local, lane by lane if the slot varies."""
+    """Read a slot of a widened local, by a gather if the slot varies."""
     local, slot = v.new(op.inputs)
     if op.slot not in v.varying:
         value = v.b.get(local, slot)
         return [v.zero_idle(value) if op.local in v.blended else value]
+    if addresses := _own_slots(v, op):
+        return v.b.make(simd.LoadOp, [addresses, v.mask], [k.slots(local).element])
     return v.lane_by_lane(op, lambda lane: [v.extract(v.b.get(local, v.extract(slot, lane)), lane)])
 
 
@@ -126,6 +137,8 @@ def _set(v: Lanes, op: k.SetOp) -> Sequence[Value]:
 
     if op.slot in v.varying or v.mask is not v.owners[op.local]:
         v.blended.add(op.local)
+    if addresses := _own_slots(v, op):
+        return b.make(simd.StoreOp, [addresses, v.mask, value])
     if op.slot in v.varying:
         return v.lane_by_lane(op, set_lane)
     b.set(local, slot, value if v.mask is v.owners[op.local] else b.select(v.mask, value, b.get(local, slot)))

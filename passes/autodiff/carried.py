@@ -52,8 +52,8 @@ def is_sum(activity: ActivityGraph, op: k.LoopOp, slot: int) -> bool:
 
 def choice_chain(activity: ActivityGraph, op: k.LoopOp, slot: int) -> Chain | None:
     """The chain of a carried value that each trip only keeps or replaces, as a running minimum is."""
-    # Each component of a tensor may have a winner of its own.
-    return None if shape_of(op.outputs[slot].type) else _chain(activity, op, slot, _CANDIDATES)
+    # Each component of a tensor may have a winner of its own, and a search would copy it in each trip.
+    return None if any(map(shape_of, op.results.types)) else _chain(activity, op, slot, _CANDIDATES)
 
 
 def passthrough_chain(op: k.LoopOp, slot: int) -> Chain | None:

@@ -5,6 +5,7 @@ starts from zero, and is added to the outer scope's when the loop ends, so neste
 """
 
 from collections.abc import Sequence
+from math import prod
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
@@ -14,6 +15,8 @@ from kerngrad.dialects.types import element_of, f32, f64, i1, i32, like, local_t
 from kerngrad.passes.analysis.repeats import most_trips
 from kerngrad.passes.autodiff.sweep import Cotangents, Sweep
 from kerngrad.passes.summation import BLOCK, Variable, absorb_blocks, ends_block
+
+_LONGEST_BLOCK = 4096
 
 
 class FreeSums:
@@ -32,8 +35,8 @@ class FreeSums:
         self._b = b = sweep.b
         self._sweep = sweep
         self._values = sweep.free_values(loop)
-        is_long = (trips or most_trips(loop)) > BLOCK
-        long = [value for value in self._values if element_of(value.type) is f32 and is_long]
+        most = trips or most_trips(loop)
+        long = [value for value in self._values if element_of(value.type) is f32 and most > _block(value)]
         # Without shadows this is the adjoint of `kg.grad` or of a rule, which may be reversed in turn.
         blocked = may_have_locals and bool(sweep.shadows)
         self._totals = {value: Variable(b) for value in long if blocked and value.type is f32}
@@ -78,6 +81,11 @@ class FreeSums:
             outer.add(value, (total.get(self._b) + partial if total else partial).value)
 
 
+def _block(value: Value) -> int:
+    """The trips in a block of a value's sum: for a tensor, enough to pay for moving all its components."""
+    return max(BLOCK, min(1 << (prod(shape_of(value.type)) - 1).bit_length(), _LONGEST_BLOCK))
+
+
 class _WideTotal:
     """The f64 total of a tensor's blocks. A loop that ends within its first block never touches it."""
 
@@ -104,7 +112,7 @@ class _WideTotal:
             b.set(self._is_set, slot, b.constant(1, i1))
             return [b.constant(0.0, partial.type)]
 
-        return b.if_(ends_block(b, counter), move, lambda: [partial])[0]
+        return b.if_(ends_block(b, counter, _block(partial)), move, lambda: [partial])[0]
 
     def whole(self, partial: Value) -> Value:
         b = self._b

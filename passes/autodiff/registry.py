@@ -119,7 +119,7 @@ _constant(k.IsNanOp, k.IsInfOp, k.IsFiniteOp, k.SignbitOp)
 
 # Tensors
 _define(*tensors.OPS, activity=tensors.activity, tangent=tensors.tangent, adjoint=tensors.adjoint)
-_constant(t.LocateOp)
+_constant(t.EmptyOp, t.LocateOp)
 
 # Control flow. What a block yields is linked by the op around it.
 _define(k.IfOp, activity=_through_regions, tangent=branches.tangent, adjoint=branches.adjoint)

@@ -134,7 +134,8 @@ class _Lowering(Rebuilder):
             self.values.update(
                 zip((x for x in op.outputs if not shape_of(x.type)), self.op(op), strict=False)
             )
-        self._move([(self.views[end.inputs[n]], buffer) for n, buffer in results.items()])
+        given = [(end.inputs[n], buffer) for n, buffer in results.items()]
+        self._move([(self.views[x], buffer) for x, buffer in given if type(producer(x)) is not t.EmptyOp])
         self._scopes.pop()
         self.scope = self._scopes[-1] if self._scopes else scope
         return self.new([value for value in end.inputs if not shape_of(value.type)])
@@ -455,6 +456,7 @@ _RULES: dict[type[Op], Callable[..., Sequence[Value] | None]] = {
     k.SetOp: _Lowering._set,
     k.StoreOp: _Lowering._write,
     k.AccumulateOp: _Lowering._write,
+    t.EmptyOp: lambda lowering, op: lowering._own(op.output, lowering._buffer(op.output.type)),
     t.SplatOp: _Lowering._repeated,
     t.PackOp: _Lowering._pack,
     t.UnpackOp: _Lowering._unpack,

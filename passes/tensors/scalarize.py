@@ -104,8 +104,10 @@ class _Scalarizer:
 
     def _by_component(self, op: Op, operands: list[Value]) -> Components:
         b, size = self.b, prod(shape_of(op.outputs[0].type))
-        if type(op) is k.ConstantOp:
-            return [b.constant(op.number.data, element_of(op.output.type))] * size
+        if type(op) in (k.ConstantOp, t.EmptyOp):
+            return [
+                b.constant(op.number.data if type(op) is k.ConstantOp else 0, element_of(op.output.type))
+            ] * size
         if isinstance(op, k.ElementwiseOp):
             columns = [self._of[x] if shape_of(x.type) else [*self._of[x]] * size for x in op.inputs]
             return [
