@@ -22,6 +22,8 @@ def heavy(*values):
 
 def pytest_configure(config):
     gc.set_threshold(20_000)
+    # The tests keep all cores busy as it is.
+    os.environ.setdefault("KERNGRAD_COMPILE_SERVERS", "0")
     # One code cache for the run, empty at its start. xdist's workers and subprocesses inherit it.
     if not hasattr(config, "workerinput"):
         folder = os.environ["KERNGRAD_CACHE_DIR"] = tempfile.mkdtemp(prefix="kerngrad-tests-")
