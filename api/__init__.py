@@ -177,7 +177,7 @@ from kerngrad.language.types import matrix, vector
 from kerngrad.language.values import struct
 from kerngrad.ops.elementwise import map as map  # not in __all__: it would hide Python's
 from kerngrad.ops.gathering import gather, scatter, scatter_add
-from kerngrad.ops.host_gradients import grad
+from kerngrad.ops.host_gradients import grad, hessian, jacfwd
 from kerngrad.runtime.profiling import profile
 from kerngrad.spatial.hashgrid import HashGrid
 from kerngrad.spatial.sparse.grid import SparseGrid, deactivate_all
@@ -342,6 +342,7 @@ __all__ = [
     "grad_enabled",
     "grad_suspended",
     "gradcheck",
+    "hessian",
     "hvp",
     "i8",
     "i16",
@@ -354,6 +355,7 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "jacfwd",
     "jacobian",
     "jacobian_fd",
     "jacobian_plot",

@@ -3,6 +3,7 @@
 An array keeps one NumPy-like block per leaf of its element type, so data is split up that way here.
 """
 
+import enum
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kerngrad.language import types, values
-from kerngrad.language.types import ArrayBase, DType, Leaf, ScalarType, StructType, TensorType
+from kerngrad.language.types import ArrayBase, DType, EnumType, Leaf, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.runtime import recorders, tracked
 from kerngrad.runtime.casts import convert
@@ -134,6 +135,8 @@ def split(data: Any, dtype: DType, cast: bool) -> list[NDArray[Any]]:
 
     Without `cast`, a float becomes an integer only if it is one already.
     """
+    if isinstance(dtype, EnumType) and any(issubclass(cls, enum.Enum) for cls in examples_by_type(data)):
+        return _struct_values(data, dtype)
     if type(data) in (int, float) and not isinstance(dtype, StructType):
         return [_number(data, data == 0 and str(data), dtype.leaves[0].scalar.name, cast)]
     if not isinstance(dtype, StructType):
@@ -183,8 +186,8 @@ def _numbers(data: Any, scalar: ScalarType, cast: bool) -> NDArray[Any]:
     return result
 
 
-def _struct_values(data: Any, dtype: StructType) -> list[NDArray[Any]]:
-    """The leaves of a struct value, or of nested lists of them."""
+def _struct_values(data: Any, dtype: DType) -> list[NDArray[Any]]:
+    """The leaves of a struct value or a member of an enumeration, or of nested lists of them."""
     objects = as_numpy(data, np.dtype(object))
     rows = [values.to_leaves(item, dtype) for item in objects.flat]
     return [

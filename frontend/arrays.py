@@ -18,10 +18,12 @@ from kerngrad.frontend.promotion import cast, convert, emit, from_scalars, next_
 from kerngrad.frontend.terms import (
     ArrayRef,
     ArrayShape,
+    Member,
     Scalar,
     Term,
     Weak,
     array_number,
+    decayed,
     describe,
     escaped,
     is_number,
@@ -197,8 +199,13 @@ def finish(b: Emitter, array: ArrayRef) -> Term:
 
 
 def loaded(b: Emitter, term: Term) -> Term:
-    """The element if `term` is a 0-d array, and otherwise `term`. For places where only a value will do."""
-    return load(b, term) if type(term) is ArrayRef and not term.rank else term
+    """The element if `term` is a 0-d array, and otherwise `term`. For places where only a value will do.
+
+    A member of an enumeration is `decayed`.
+    """
+    if type(term) is Member:
+        return decayed(term)
+    return decayed(load(b, term)) if type(term) is ArrayRef and not term.rank else term
 
 
 def load(b: Emitter, element: ArrayRef) -> Term:

@@ -23,6 +23,7 @@ from kerngrad.frontend.scope import (
     SKIPPING,
     Defined,
     Scope,
+    Unreachable,
     meet,
 )
 from kerngrad.frontend.source import Position
@@ -51,7 +52,10 @@ class Fork:
         s = self.s
         block, s.variables, s.defined = self.paths[side]
         with s.b.inside(block):
-            action()
+            try:
+                action()
+            except Unreachable:
+                s.defined = None
         self.paths[side] = _Path(block, s.variables, s.defined)
 
     def _load_lone_elements(self) -> None:
@@ -104,8 +108,9 @@ class Fork:
 def is_left_out(s: Scope, name: str, exited: Term, other: Term, flags: dict[str, Term]) -> bool:
     """Whether a variable's value on a path that has exited is left out of the join with another path.
 
-    After a `return`, nothing reads the value. A `break` or a `continue` stashes it if the variable is in
-    `InferredTypes.retyped`. Adding a variable there makes the function be evaluated again.
+    Nothing reads the value after a `raise`, nor after a `return` unless the variable is an outer one. A
+    `break` or a `continue` stashes it if the variable is in `InferredTypes.retyped`. Adding a variable there
+    makes the function be evaluated again.
     """
     if name[0] == "<" or exited is UNSET or other is UNSET:
         return False
@@ -113,6 +118,8 @@ def is_left_out(s: Scope, name: str, exited: Term, other: Term, flags: dict[str,
     alike = treedef_key(treedef_of(exited)) == treedef_key(treedef_of(other))
     if alike and not isinstance(joined, Unusable):
         return False
+    if name in s.outer or flags[SKIPPING] is False:
+        return flags[SKIPPING] is False  # Only a `raise` sets no flag.
     if flags[RETURNED] is True or (s.exits.broken is None and s.exits.continued is None):
         return True
     if isinstance(joined, Unusable) or not _is_harmless(exited, other):
@@ -152,6 +159,8 @@ def conditional(s: Scope, condition: Term, then: Callable[[], Term], otherwise: 
         return action
 
     branch(s, condition, keep(then), keep(otherwise), after=(0, 0))
+    if s.defined is None and CHOICE not in s.variables:
+        raise Unreachable
     if isinstance(result := s.variables.pop(CHOICE), Unusable):
         raise s.b.error(
             f"the expression has no one type: {result.reason}",

@@ -1,25 +1,44 @@
-"""Calls. A `@kg.func` or a library function is inlined; a built-in goes to its rule; a type constructs."""
+"""Calls. A function's body is evaluated; a built-in goes to its rule; a type constructs."""
 
 import ast
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from types import FunctionType, MethodType
+from types import FunctionType
+from typing import Any
 
-import numpy as np
-
-from kerngrad.frontend import gradient, liveness, methods, outlining
+from kerngrad.frontend import callables, gradient, liveness, methods, outlining, recursion
 from kerngrad.frontend.arrays import loaded
-from kerngrad.frontend.constructors import construct
+from kerngrad.frontend.cells import closed
+from kerngrad.frontend.constructors import construct, construct_record
 from kerngrad.frontend.expressions import evaluate_all, named_type
-from kerngrad.frontend.intrinsics import RULES, Rule
-from kerngrad.frontend.places import items_of, read
+from kerngrad.frontend.intrinsics import REDUCTIONS, RULES, Rule
+from kerngrad.frontend.names import Definition
+from kerngrad.frontend.places import class_member, items_of, read
 from kerngrad.frontend.promotion import as_float, concrete_type, convert, convert_field, viewed_as
-from kerngrad.frontend.scope import RESULT, Compilation, InferredTypes, Returning, Scope, handles
-from kerngrad.frontend.source import Source, source_of
+from kerngrad.frontend.records import is_record_class
+from kerngrad.frontend.scope import (
+    HANDLERS,
+    NEVER,
+    RESULT,
+    Compilation,
+    InferredTypes,
+    Returning,
+    Scope,
+    Unreachable,
+    handles,
+)
+from kerngrad.frontend.source import source_of
 from kerngrad.frontend.static import evaluate_static
 from kerngrad.frontend.terms import (
+    ArrayRef,
+    ChunkedIterator,
+    Closure,
+    CountedIterator,
+    Generator,
+    Keywords,
     Method,
+    Record,
     Term,
     Unusable,
     aliased,
@@ -33,11 +52,17 @@ from kerngrad.frontend.terms import (
 from kerngrad.language import intrinsics
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
-from kerngrad.language.function import Annotation, Category, Function, LibraryFunction, is_kernel
+from kerngrad.language.function import Annotation, Category, Function, LibraryFunction
 from kerngrad.language.gradient import Gradient
 from kerngrad.language.types import ArrayOf, DType, TensorType
 
-MAX_DEPTH = 48
+Caller = Callable[[Scope, Any, Sequence[Term], dict[str, Term]], Term]
+_CALLERS: dict[type, Caller] = {gradient.Derivative: gradient.call_derivative}
+
+
+def calls_to(kind: type) -> Callable[[Caller], Caller]:
+    """Registers the function that emits a call of this kind of term."""
+    return lambda caller: _CALLERS.setdefault(kind, caller)
 
 
 @handles(ast.Call)
@@ -47,12 +72,33 @@ def _call(s: Scope, node: ast.Call) -> Term:
         if len(node.args) != 1 or node.keywords or isinstance(node.args[0], ast.Starred):
             raise s.b.error("kg.static takes one expression", "Write it as kg.static(expression).")
         return s.at(node.args[0], evaluate_static)
-    args, kwargs = evaluate_all(s, nodes), {}
+    if len(nodes) == 1 and isinstance(nodes[0], ast.ListComp) and _is_pythons_reduction(callee):
+        args = (s.at(nodes[0], HANDLERS[ast.GeneratorExp]),)  # whose length need not be a constant
+    else:
+        args = evaluate_all(s, nodes)
+    kwargs: dict[str, Term] = {}
     for keyword in node.keywords:
-        if keyword.arg is None:
-            raise s.b.error("`**` arguments cannot be used in a kernel", "Name each argument.")
-        kwargs[keyword.arg] = s.evaluate(keyword.value)
+        term = s.evaluate(keyword.value)
+        for name, value in ({keyword.arg: term} if keyword.arg else _keywords(s, term)).items():
+            if name in kwargs:
+                raise s.b.error(f"the argument `{name}` is given twice", "Give it once.")
+            kwargs[name] = value
     return call(s, callee, args, kwargs)
+
+
+def _is_pythons_reduction(callee: Term) -> bool:
+    return isinstance(callee, Host) and any(callee.value is each for each in (sum, min, max, any, all))
+
+
+def _keywords(s: Scope, term: Term) -> dict[str, Term]:
+    """The arguments that `**term` gives."""
+    if isinstance(term, Keywords):
+        return dict(zip(term.names, term.children, strict=True))
+    if isinstance(term, Host) and isinstance(term.value, Mapping) and term.path:
+        return s.captures.mapping(term, "keywords")
+    raise s.b.error(
+        f"`**` takes a `**` parameter or a dict of the host's, not {describe(term)}", "Name each argument."
+    )
 
 
 def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) -> Term:
@@ -63,52 +109,84 @@ def call(s: Scope, callee: Term, args: Sequence[Term], kwargs: dict[str, Term]) 
         args = [callee.owner if place is None else read(s, place), *args]
         if place is None or not _is_inlined(function):
             return call(s, function, args, kwargs)
-        return methods.call_on(s, place, function, bind(s, function, args, kwargs), partial(expand, s.shared))
+        arguments = bind(s, function, args, kwargs)
+        return returned(methods.call_on(s, place, function, arguments, partial(expand, s.shared)))
     if not isinstance(callee, Host):
-        raise s.b.error(f"{describe(callee)} cannot be called", "Call a @kg.func, a built-in or a type.")
-    value = callee.value
-    value = intrinsics.IN_KERNELS.get(value, value) if isinstance(value, FunctionType) else value
-    if isinstance(value, Function):
-        arguments = bind(s, callee, args, kwargs)
-        if value.rules:
-            return s.shared.call_with_rules(s, callee, arguments)
-        return outlining.call(s, callee, arguments, partial(inline, s.shared, callee))
+        if caller := _CALLERS.get(type(callee)):
+            return caller(s, callee, args, kwargs)
+        if callables.has_method(callee, "__call__"):
+            return call(s, class_member(s, callee, "__call__"), args, kwargs)
+        raise s.b.error(f"{describe(callee)} cannot be called", "Call a function, a built-in or a type.")
+    if isinstance(callee.value, FunctionType) and callee.value in intrinsics.IN_KERNELS:
+        callee = callee._replace(value=intrinsics.IN_KERNELS[callee.value])
+    value, found = callee.value, _rule_for(callee, args, kwargs)
+    if isinstance(value, Function) and found is None:
+        return returned(_call_function(s, callee, bind(s, callee, args, kwargs)))
     if (dtype := named_type(s, callee)) is not None:
         return construct(s, dtype, args, kwargs)
-    if isinstance(value, Hashable) and callable(value) and (found := RULES.get(value)):
+    if found is not None:
         try:
-            if isinstance(value, intrinsics.Intrinsic):
+            if isinstance(value, intrinsics.Intrinsic) and found is RULES[value]:
                 args, kwargs = value.signature.bind(*args, **kwargs).args, {}
             else:
                 _signature(found).bind(s, *args, **kwargs)
         except TypeError as error:
             raise s.b.error(
-                f"wrong arguments for {value.__name__}(): {error}",  # type: ignore[attr-defined]
+                f"wrong arguments for {value.__name__}(): {error}",
                 "Match the call to the function's parameters.",
             ) from None
         return found(s, *args, **kwargs)
-    if isinstance(inspect.getattr_static(type(value), "__call__", None), Function):
-        return call(s, s.captures.attribute(callee, "__call__", "__call__"), args, kwargs)
-    raise s.b.error(f"{describe(callee)} cannot be called in a kernel", _how_to_call(value))
+    if is_record_class(value) and callee.path:
+        return construct_record(s, callee, args, kwargs)
+    return call(s, callables.unwrapped(s, callee), args, kwargs)
+
+
+def _call_function(s: Scope, function: Host, arguments: dict[str, Term]) -> Term:
+    if function.value.rules:
+        return s.shared.call_with_rules(s, function, arguments)
+    try:
+        return outlining.call(s, function, arguments, partial(inline, s.shared, function))
+    except CompileError as error:
+        if (moved := callables.at_users_call(s, function.value, error)) is error:
+            raise
+        raise moved from None
+
+
+def returned(result: Term) -> Term:
+    """The result of a call, if it returns at all."""
+    if result is NEVER:
+        raise Unreachable
+    return result
+
+
+def _rule_for(callee: Host, args: Sequence[Term], kwargs: dict[str, Term]) -> Rule | None:
+    try:
+        is_loop = callee.value in REDUCTIONS and _takes_a_loop(callee, args, kwargs)
+    except TypeError:  # It has no hash.
+        return None
+    return (REDUCTIONS if is_loop else RULES).get(callee.value)
+
+
+def _takes_a_loop(callee: Host, args: Sequence[Term], kwargs: dict[str, Term]) -> bool:
+    """Whether the arguments of `sum`, `min` or the like are more than numbers, vectors and tuples of them."""
+    if not args:
+        return False
+    first = args[0]
+    if callee.value in (min, max):
+        items = first if len(args) == 1 and type(first) is tuple else args[1:]
+        if kwargs or any(type(item) is tuple or type(item) is Record for item in items):
+            return True
+    if len(args) > 1 and callee.value is not sum:
+        return False
+    return isinstance(first, Generator | CountedIterator | ChunkedIterator) or (
+        type(first) is ArrayRef and first.rank > 0
+    )
 
 
 def _is_inlined(callee: Term) -> bool:
     """Whether `callee` is a function whose call is just its body: not a gradient, and with no rules."""
     function = callee.value if isinstance(callee, Host) else None
     return isinstance(function, Function) and not function.rules and not isinstance(function, Gradient)
-
-
-def _how_to_call(value: object) -> str:
-    """The hint for an error about an object that a kernel cannot call."""
-    if is_kernel(value.func if isinstance(value, partial) else value):
-        return "A kernel cannot launch another. Move the code that they share into a @kg.func."
-    if isinstance(value, FunctionType | MethodType) and not str(value.__module__).startswith(
-        ("kerngrad", "numpy")
-    ):
-        return "Decorate it with @kg.func, or wrap the call in kg.static(...) to run it at compile time."
-    if isinstance(value, np.ufunc):
-        return "This one is NumPy's. Use the kg. built-in instead, as in kg.exp for np.exp."
-    return "Use a kg. built-in, or wrap the call in kg.static(...) to run it in Python at compile time."
 
 
 @cache
@@ -119,34 +197,49 @@ def _signature(rule: Rule) -> inspect.Signature:
 def bind(s: Scope, host: Host, args: Sequence[Term], kwargs: dict[str, Term]) -> dict[str, Term]:
     """The value of each parameter, in the type of its annotation."""
     function: Function = host.value
+
+    def default(position: int, parameter: inspect.Parameter) -> Term:
+        suffix = (
+            f"__kwdefaults__[{parameter.name!r}]"
+            if parameter.kind is parameter.KEYWORD_ONLY
+            else f"__defaults__[{position - function.code.co_argcount}]"
+        )
+        return s.captures.follow(host, f".python.{suffix}", lambda _: parameter.default, parameter.name)
+
+    return match_arguments(s, function.name, function.signature, function.annotations, default, args, kwargs)
+
+
+def match_arguments(
+    s: Scope,
+    function: str,
+    signature: inspect.Signature,
+    annotations: Mapping[str, Annotation],
+    default: Callable[[int, inspect.Parameter], Term],
+    args: Sequence[Term],
+    kwargs: dict[str, Term],
+) -> dict[str, Term]:
+    """As `bind`, for any signature. `default` gives the term for a parameter at a position."""
     try:
-        given = function.signature.bind(*args, **kwargs).arguments
+        given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:
         raise s.b.error(
-            f"wrong arguments for {function.name}(): {error}", "Match the call to the function's parameters."
+            f"wrong arguments for {function}(): {error}", "Match the call to the function's parameters."
         ) from None
+    if Generator in map(type, (*args, *kwargs.values())):
+        raise s.b.error(*Generator.KEPT)
     bound = {}
-    for position, (name, parameter) in enumerate(function.signature.parameters.items()):
-        annotation = function.annotations.get(name)
+    for position, (name, parameter) in enumerate(signature.parameters.items()):
+        annotation = annotations.get(name)
         if parameter.kind is parameter.VAR_KEYWORD:
-            raise s.b.error(
-                f"`**{name}` of {function.name}() cannot be used in a kernel", "Name each parameter."
-            )
-        if parameter.kind is parameter.VAR_POSITIONAL:
+            named = given.get(name, {})
+            term, annotation = Keywords(aliased(tuple(named.values())), tuple(named)), None
+        elif parameter.kind is parameter.VAR_POSITIONAL:
             term, annotation = given.get(name, ()), None
-        elif name in given:
-            term = given[name]
         else:
-            keyword = parameter.kind is parameter.KEYWORD_ONLY
-            suffix = (
-                f"__kwdefaults__[{name!r}]"
-                if keyword
-                else f"__defaults__[{position - function.code.co_argcount}]"
-            )
-            term = s.captures.follow(host, f".python.{suffix}", lambda _, p=parameter: p.default, name)  # type: ignore[misc]
+            term = given[name] if name in given else default(position, parameter)
         if term is None and parameter.default is None:
             annotation = None
-        bound[name] = conform(s, aliased(term), annotation, f"argument `{name}` of {function.name}()")
+        bound[name] = conform(s, aliased(closed(s, term)), annotation, f"argument `{name}` of {function}()")
     return bound
 
 
@@ -185,55 +278,54 @@ def inline(shared: Compilation, host: Host, arguments: dict[str, Term], returnin
     """Emit a function's body, and give its result. All of its arguments are copies."""
     if isinstance(host.value, Gradient):
         s = Scope(shared, host, shared.b.source, InferredTypes(), returning)
-        result = gradient.call(s, arguments)
+        try:
+            result = gradient.call(s, arguments)
+        except Unreachable:
+            return None if returning else NEVER
         return returning(s, result) if returning else result
     s = expand(shared, host, arguments, returning)
     if methods.changes_of(s):
         raise methods.lost_change(shared.b, host)
-    return s.variables.get(RESULT)
+    return s.variables.get(RESULT) if returning else s.result
 
 
-def expand(shared: Compilation, host: Host, arguments: dict[str, Term], returning: Returning = None) -> Scope:
-    """Emit a function's body, and give its scope as it is at the end."""
+def expand(
+    shared: Compilation,
+    host: Host,
+    arguments: dict[str, Term],
+    returning: Returning = None,
+    closure: Closure | None = None,
+) -> Scope:
+    """Emit the body of a function, or of a `closure` within it, and give its scope as it is at the end."""
     b, function = shared.b, host.value
-    # A method may call itself on another object, and a function may be passed another function.
-    identity = (id(function), *(id(x.value) for x in arguments.values() if isinstance(x, Host)))
-    if identity in shared.stack or len(shared.stack) > MAX_DEPTH:
-        problem = "is recursive" if identity in shared.stack else f"is more than {MAX_DEPTH} calls deep"
-        raise b.error(
-            f"this call of `{function.name}` {problem}", "Every call is inlined. Use a loop instead."
-        )
     try:
-        source = source_of(function)
+        source = closure.source if closure else source_of(function)
     except CompileError as error:
         raise CompileError(error.message, [*b.frames, *error.frames], error.hint) from None
+    key = term_key((*arguments.values(), closure and closure.children))
     outer = b.position
-    if isinstance(function, LibraryFunction):
-        b.builtin = b.builtin or function.name
-    else:
-        b.callers, b.source, b.node = b.frames if shared.stack else (), source, source.node
-    shared.stack.append(identity)
-    try:
-        return _run(shared, host, source, arguments, returning)
-    finally:
-        shared.stack.pop()
-        b.position = outer
+    with recursion.entering(shared, source, key) as callers:
+        if isinstance(function, LibraryFunction):
+            b.builtin = b.builtin or function.name
+        elif isinstance(source.node, Definition):
+            b.callers, b.source, b.node = callers, source, source.node
+        try:
+            inferred = shared.inferred.setdefault((source, key, returning), InferredTypes())
+            return _run(partial(Scope, shared, host, source, inferred, returning, closure), arguments)
+        finally:
+            b.position = outer
 
 
-def _run(
-    shared: Compilation, host: Host, source: Source, arguments: dict[str, Term], returning: Returning
-) -> Scope:
+def _run(start: Callable[[], Scope], arguments: dict[str, Term]) -> Scope:
     """Evaluate a function's body, again and again until no more variables turn out to be `retyped`."""
-    b = shared.b
+    s = start()
+    b, source, inferred = s.b, s.source, s.inferred
     if isinstance(source.node, ast.AsyncFunctionDef):
         raise b.error("an `async` function cannot be used in a kernel", "Use a plain function.")
-    inferred = shared.inferred.setdefault(
-        (host.value, term_key(tuple(arguments.values())), returning), InferredTypes()
-    )
     undo = b.mark()
     while True:
-        s, retyped = Scope(shared, host, source, inferred, returning), len(inferred.retyped)
-        s.receiver = methods.receiver(host.value, arguments)
+        retyped = len(inferred.retyped)
+        s.receiver = None if source.is_nested else methods.receiver(s.function.value, arguments)
         try:
             for name, term in arguments.items():
                 s.bind(name, term)
@@ -245,6 +337,7 @@ def _run(
             break
         inferred.loops.clear()
         undo()
+        s = start()
     liveness.refuse_lost_writes(s)
     result = s.variables.get(RESULT)
     if result is not None and s.defined is not None:

@@ -5,8 +5,11 @@ through the `Trace`, so that a later launch can tell whether the code still appl
 """
 
 import ast
+import enum
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from types import MethodType, ModuleType
 from typing import Any
@@ -25,6 +28,7 @@ from kerngrad.frontend.terms import (
     WEAK_FLOAT,
     WEAK_INT,
     ArrayRef,
+    Member,
     Method,
     Scalar,
     Struct,
@@ -40,7 +44,7 @@ from kerngrad.language.captures import MAX_ITEMS, Host, Mode, Trace, structs_in
 from kerngrad.language.errors import Error
 from kerngrad.language.function import Function, LibraryFunction
 from kerngrad.language.intrinsics import Intrinsic
-from kerngrad.language.types import ArrayBase, ArrayOf, DType, ScalarType, StructType, TensorType
+from kerngrad.language.types import ArrayBase, ArrayOf, DType, EnumType, ScalarType, StructType, TensorType
 from kerngrad.language.values import StructValue, TensorValue
 from kerngrad.protocol.summaries import Bindings
 
@@ -113,6 +117,11 @@ class Captures:
             raise self.b.error(f"`{name}` has more than {MAX_ITEMS} items", "Put the data in a kg.array.")
         return tuple(self.item(host, n, name) for n in range(len(host.value)))
 
+    def mapping(self, host: Host, name: str) -> dict[str, Term]:
+        """The terms for all the values of a Python dict whose keys are strings."""
+        keys = self.read(f"tuple({host.path})", name, "static").value
+        return {key: self.item(host, key, name) for key in keys}
+
     def item(self, host: Host, key: Term, name: str) -> Term:
         if (text := literal(key)) is None:
             raise self.b.error(
@@ -121,13 +130,13 @@ class Captures:
         plain = key.value if isinstance(key, Host) else key if known(key) is None else known(key)
         return self.follow(host, f"[{text}]", lambda value: value[plain], f"{name}[{text}]")
 
-    def struct_class(self, dtype: StructType) -> Host:
-        """The class of a struct type, with a path through a value that the trace holds already."""
+    def struct_class(self, dtype: StructType | EnumType) -> Host:
+        """The class of a struct or an enumeration, with a path through a value that the trace holds."""
         for slot, value in enumerate(self.trace.values):
             for position, found in enumerate(structs_in(value)):
                 if found.cls is dtype.cls:
                     return self.trace.read(f"struct_class(v[{slot}], {position})")
-        raise self.b.error(f"cannot tell where struct {dtype} comes from", "Name it in an annotation.")
+        raise self.b.error(f"cannot tell where the class {dtype} comes from", "Name it in an annotation.")
 
     def writes_to(self, array: ArrayRef, since: int) -> bool:
         """Whether an op from this position of `Emitter.effects` on may write to the memory of an array."""
@@ -150,6 +159,8 @@ class Captures:
     def term(self, host: Host, name: str, mode: Mode = "capture") -> Term:
         """The term for an object whose type nothing declares."""
         value = host.value
+        if isinstance(value, enum.Enum) and (members := types.enum_type(type(value))):
+            return self._member(host, members, name, mode == "argument")
         if isinstance(value, int | float | np.number | np.bool_):
             return self._number(host, name, "static" if host.fixed else mode)
         if value is None or isinstance(value, range):
@@ -183,6 +194,8 @@ class Captures:
         """The term for an annotated parameter or field. A value of another type raises TypeError."""
         value, declared = host.value, annotation.value
         if isinstance(declared, ArrayOf):
+            if value is None and declared.optional:
+                return None
             if not _is_array(value):
                 raise TypeError(f"`{name}` must be a kg.{declared}, not {_kind(value)}")
             return self._array(host, part(annotation, ".dtype", declared.dtype), name)
@@ -201,6 +214,10 @@ class Captures:
             if array.rank or not _suits(declared, array.stored):
                 raise TypeError(f"`{name}` must be a {declared} or a 0-d array of one, not {_kind(value)}")
             return self._fitted(load(self.b, array), dtype, name)
+        if isinstance(dtype, EnumType):
+            if type(value) is not dtype.cls:
+                host = self._convert(f"coerce({host.path}, {annotation.path})", name)
+            return self._member(host, dtype, name, True)
         if isinstance(dtype, StructType):
             if not isinstance(value, StructValue) or value._dtype.generic.key != dtype.generic.key:
                 raise TypeError(f"`{name}` must be a {declared}, not {_kind(value)}")
@@ -250,6 +267,11 @@ class Captures:
         if isinstance(dtype, Weak) or dtype.kind == "b":
             return number
         return Scalar(dtype, self.b.constant(number, ir_type(dtype)))
+
+    def _member(self, host: Host, dtype: EnumType, name: str, is_argument: bool) -> Member:
+        if is_argument and dtype.is_integer:
+            return Member.of(dtype, self._scalar(host, types.i32, name))
+        return Member.of(dtype, Scalar(types.i32, emit(self.b, dtype.code(host.value), types.i32), host.path))
 
     def _argument(self, type: Attribute, name: str) -> Value:
         self.names.append(name)
@@ -328,6 +350,8 @@ def literal(term: Term) -> str | None:
     if is_tuple(term):
         parts = [literal(item) for item in term]
         return None if None in parts else f"({''.join(f'{text}, ' for text in parts)})"
+    if isinstance(term, Member) and (term.code.path or not term.dtype.is_integer):
+        return term.code.path
     if isinstance(term, Host | Scalar | ArrayRef) and term.path is not None:
         return term.path
     if (number := known(term)) is not None:
@@ -345,7 +369,7 @@ def _is_array(value: object) -> bool:
 
 def _is_of_the_language(value: object) -> bool:
     if isinstance(value, ModuleType):
-        return value is math or value.__name__ == "kerngrad"
+        return value in (math, np, functools, itertools, operator) or value.__name__ == "kerngrad"
     return isinstance(value, LibraryFunction | Intrinsic | ScalarType | TensorType)
 
 

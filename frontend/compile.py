@@ -7,7 +7,18 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.dialects.builder import kernel_module
-from kerngrad.frontend import calls, local_arrays, loops, python, sparse, statements  # noqa: F401  (they register rules)
+from kerngrad.frontend import (  # noqa: F401  (they register rules)
+    calls,
+    closures,
+    comprehensions,
+    local_arrays,
+    loops,
+    matching,
+    python,
+    sparse,
+    statements,
+    ufuncs,
+)
 from kerngrad.frontend.captures import Captures, element_type
 from kerngrad.frontend.custom import DerivativeRules
 from kerngrad.frontend.emitter import Emitter

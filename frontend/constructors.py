@@ -5,15 +5,27 @@ from itertools import accumulate
 
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.types import is_large, shape_of
+from kerngrad.frontend import enums, records
 from kerngrad.frontend.arrays import loaded
+from kerngrad.frontend.callables import has_method
 from kerngrad.frontend.expressions import truth
-from kerngrad.frontend.places import items_of
+from kerngrad.frontend.places import class_member, items_of, temporary
 from kerngrad.frontend.promotion import cast, cast_tensor, convert_field, whole, zero
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.terms import Struct, Tensor, Term, describe, is_number, is_sequence, is_tuple
+from kerngrad.frontend.terms import (
+    Generator,
+    Member,
+    Struct,
+    Tensor,
+    Term,
+    describe,
+    is_number,
+    is_sequence,
+    is_tuple,
+)
 from kerngrad.language import types, values
 from kerngrad.language.captures import Host
-from kerngrad.language.types import DType, ScalarType, StructType, TensorType
+from kerngrad.language.types import DType, EnumType, ScalarType, StructType, TensorType
 
 
 def construct(s: Scope, dtype: DType, args: Sequence[Term], kwargs: dict[str, Term]) -> Term:
@@ -22,6 +34,12 @@ def construct(s: Scope, dtype: DType, args: Sequence[Term], kwargs: dict[str, Te
         return _struct(s, dtype, args, kwargs)
     if kwargs:
         raise b.error(f"{dtype} takes its arguments by position", "Leave out the keywords.")
+    if isinstance(dtype, EnumType):
+        if len(args) > 1:
+            raise b.error(f"{dtype}() takes one value, not {len(args)}", "Give the value of a member.")
+        if args:
+            return enums.with_value(s, dtype, args[0])
+        return Member.of(dtype, cast(b, dtype.code(dtype()), types.i32))
     if not args:
         return zero(b, dtype)
     args = [loaded(b, x) for x in args]
@@ -82,7 +100,7 @@ def _parts(s: Scope, term: Term) -> tuple[Term, ...]:
     term = loaded(s.b, term)
     if is_number(term) or isinstance(term, Tensor):
         return (term,)
-    if not (is_tuple(term) or isinstance(term, Host | range)):
+    if not (is_tuple(term) or is_sequence(term) or isinstance(term, Host | range | Generator)):
         raise s.b.error(
             f"expected numbers, vectors or tuples, not {describe(term)}", "Loop over an array's elements."
         )
@@ -102,6 +120,15 @@ def _struct(s: Scope, dtype: StructType, args: Sequence[Term], kwargs: dict[str,
             term = _default(s, dtype, name)
         fields[name] = convert_field(b, term, declared, f"field `{name}` of {dtype}")
     return Struct(dtype, fields, fresh=True)
+
+
+def construct_record(s: Scope, cls: Host, args: Sequence[Term], kwargs: dict[str, Term]) -> Term:
+    """A call of a dataclass or a named tuple."""
+    record = records.constructed(s, cls, args, kwargs)
+    if record.is_tuple or not has_method(record, "__post_init__"):
+        return record
+    s.call(class_member(s, record, "__post_init__", place := temporary(record)), [])
+    return place.read()
 
 
 def _default(s: Scope, dtype: StructType, name: str) -> Term:

@@ -2,22 +2,31 @@
 
 import ast
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
-from kerngrad.frontend import operators
+from kerngrad.frontend import enums, operators
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.branches import conditional
+from kerngrad.frontend.callables import has_method
 from kerngrad.frontend.captures import literal
 from kerngrad.frontend.operators import all_of, any_of, negation
 from kerngrad.frontend.places import class_member, items_of
 from kerngrad.frontend.scope import Scope, handles
 from kerngrad.frontend.terms import (
     ArrayRef,
+    Composite,
+    Generator,
+    Keywords,
+    Member,
     Method,
+    Record,
     Scalar,
     Struct,
     Tensor,
     Term,
+    decayed,
     describe,
     is_number,
     is_sequence,
@@ -41,7 +50,10 @@ def _constant(s: Scope, node: ast.Constant) -> Term:
 
 @handles(ast.Tuple, ast.List)
 def _tuple(s: Scope, node: ast.Tuple | ast.List) -> Term:
-    return evaluate_all(s, node.elts)
+    items = evaluate_all(s, node.elts)
+    if Generator in map(type, items):
+        raise s.b.error(*Generator.KEPT)
+    return items
 
 
 def evaluate_all(s: Scope, nodes: Sequence[ast.expr]) -> tuple[Term, ...]:
@@ -75,18 +87,21 @@ def _binary(s: Scope, node: ast.BinOp) -> Term:
     return term
 
 
-def has_method(term: Term, name: str) -> bool:
-    return isinstance(term, Struct) and any(name in vars(cls) for cls in term.dtype.cls.__mro__)
-
-
 def apply_operator(s: Scope, kind: type[ast.operator], x: Term, y: Term) -> Term:
     b = s.b
+    if kind in (ast.BitAnd, ast.BitOr, ast.BitXor) and enums.are_flags(x, y):
+        return enums.combined(s, kind, x, y)
     x, y = loaded(b, x), loaded(b, y)
-    if isinstance(x, Struct) or isinstance(y, Struct):
+    if isinstance(x, Struct | Composite) or isinstance(y, Struct | Composite):
         name = "matmul" if kind is ast.MatMult else operators.BINARY[kind].method
         for owner, method, other in ((x, f"__{name}__", y), (y, f"__r{name}__", x)):
             if has_method(owner, method):
                 return s.call(class_member(s, owner, method), [other])
+        x, y = (items_of(s, term) if is_sequence(term) else term for term in (x, y))
+    if kind is ast.Mult and (is_tuple(x) or is_tuple(y)):
+        items, count = (x, known(y)) if is_tuple(x) else (y, known(x))
+        if type(count) is int and max(len(items), 1) * abs(count) <= MAX_ITEMS:
+            return tuple(items) * count
     if kind is ast.Add and is_tuple(x) and is_tuple(y) and len(x) + len(y) <= MAX_ITEMS:
         return (*x, *y)
     if kind is ast.Mult and isinstance(x, Tensor) and isinstance(y, Tensor):
@@ -108,8 +123,13 @@ def _unary(s: Scope, node: ast.UnaryOp) -> Term:
 
 
 def apply_unary(s: Scope, kind: type[ast.unaryop], term: Term) -> Term:
-    if kind is ast.USub and isinstance(term, Struct) and hasattr(term.dtype.cls, "__neg__"):
-        return s.call(class_member(s, term, "__neg__"), [])
+    if isinstance(term, Struct | Composite):
+        name = "__neg__" if kind is ast.USub else "__pos__" if kind is ast.UAdd else "__invert__"
+        if has_method(term, name):
+            return s.call(class_member(s, term, name), [])
+        if kind is ast.Invert and isinstance(term, Member) and term.dtype.is_flag:
+            every = reduce(or_, term.dtype.members)
+            return Member.of(term.dtype, operators.binary(s.b, ast.BitXor, term.code, every))
     return operators.unary(s.b, kind, term)
 
 
@@ -118,9 +138,22 @@ def apply_unary(s: Scope, kind: type[ast.unaryop], term: Term) -> Term:
 
 def truth(s: Scope, term: Term) -> Term:
     """Python's `bool(term)`."""
+    if isinstance(term, Struct | Composite):
+        for name in ("__bool__", "__len__"):
+            if has_method(term, name):
+                return truth(s, s.call(class_member(s, term, name), []))
     term = loaded(s.b, term)
     if is_number(term):
         return operators.truth(s.b, term)
+    if isinstance(term, Member):
+        false = [0] if term.dtype.is_flag else [code for code, each in term.dtype.members.items() if not each]
+        return all_of(s.b, [operators.compare(s.b, ast.NotEq, term.code, code) for code in false])
+    if isinstance(term, Composite):
+        return (
+            bool(term.names)
+            if isinstance(term, Keywords) or (type(term) is Record and term.is_tuple)
+            else True
+        )
     if isinstance(term, Host) and not term.fixed:
         return s.captures.read(f"bool({term.path})", "the condition").value
     if term is None or is_tuple(term) or isinstance(term, str | range | Host | Method):
@@ -191,6 +224,13 @@ _OPPOSITES: dict[type[ast.cmpop], type[ast.cmpop]] = {ast.IsNot: ast.Is, ast.Not
 
 def apply_comparison(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
     b = s.b
+    if isinstance(x, Struct | Composite) or isinstance(y, Struct | Composite):
+        if (result := _compare_objects(s, kind, x, y)) is not None:
+            return result
+        if kind not in (ast.Is, ast.In):
+            x, y = (items_of(s, term) if is_sequence(term) else decayed(term) for term in (x, y))
+    if kind in _ORDERINGS and is_tuple(x) and is_tuple(y):
+        return _ordered(s, kind, x, y)
     if kind in operators.COMPARISONS and all(
         is_number(t) or isinstance(t, Tensor | ArrayRef) for t in (x, y)
     ):
@@ -214,6 +254,46 @@ def apply_comparison(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
         if type(y) is bool and isinstance(x, Scalar) and x.dtype is types.bool_:
             return operators.compare(b, ast.Eq, x, y)
     return _compare_on_host(s, kind, x, y)
+
+
+_METHODS = dict(zip(operators.COMPARISONS, ("eq", "ne", "lt", "le", "gt", "ge"), strict=True))
+_ORDERINGS: dict[type[ast.cmpop], type[ast.cmpop]] = {
+    ast.Lt: ast.Gt,
+    ast.LtE: ast.GtE,
+    ast.Gt: ast.Lt,
+    ast.GtE: ast.LtE,
+}
+"""Each ordering, and the one that holds once its operands are swapped."""
+
+
+def _compare_objects(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
+    """A comparison that the class of an operand decides, or None if it does not."""
+    for owner, how, other in ((x, kind, y), (y, _ORDERINGS.get(kind, kind), x)):
+        if how in _METHODS and has_method(owner, name := f"__{_METHODS[how]}__"):
+            return s.call(class_member(s, owner, name), [other])
+    if kind in _OPPOSITES:
+        return negation(s.b, truth(s, apply_comparison(s, _OPPOSITES[kind], x, y)))
+    if kind is ast.In:
+        if enums.are_flags(x, y):
+            return enums.equal(s, enums.combined(s, ast.BitAnd, x, y), x, False)
+        return x in y.names if isinstance(y, Keywords) and isinstance(x, str) else None
+    if kind in (ast.Eq, ast.Is) and (isinstance(x, Member) or isinstance(y, Member)):
+        return enums.equal(s, x, y, kind is ast.Is)
+    if isinstance(x, Record) and isinstance(y, Record) and x.cls.value is y.cls.value and not x.is_tuple:
+        options, declared = x.cls.value.__dataclass_params__, x.cls.value.__dataclass_fields__
+        if options.eq if kind is ast.Eq else options.order and kind in _ORDERINGS:
+            parts = (tuple(t for n, t in each.fields.items() if declared[n].compare) for each in (x, y))
+            return apply_comparison(s, kind, *parts)
+    return None
+
+
+def _ordered(s: Scope, kind: type[ast.cmpop], x: Sequence[Term], y: Sequence[Term]) -> Term:
+    """An ordering of two tuples, which the first items that differ decide."""
+    result = operators.COMPARISONS[kind][1](len(x), len(y))
+    for p, q in reversed([*zip(x, y, strict=False)]):
+        here = truth(s, apply_comparison(s, kind, p, q))
+        result = operators.select(s.b, truth(s, _equal(s, p, q)), result, here)
+    return result
 
 
 def _equal(s: Scope, x: Term, y: Term) -> Term:

@@ -30,6 +30,9 @@ from kerngrad.frontend.promotion import (
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
+    Composite,
+    Member,
+    Record,
     Scalar,
     Struct,
     Tensor,
@@ -49,6 +52,8 @@ from kerngrad.language.types import ScalarType, StructType, TensorType
 Rule = Callable[..., Term]
 RULES: dict[object, Rule] = {}
 """The rule of each built-in, by the object that the user calls."""
+REDUCTIONS: dict[object, Rule] = {}
+"""The rules that `sum`, `min` and their kin have for what takes a loop, such as a generator or an array."""
 
 
 def rule(*callees: object) -> Callable[[Rule], Rule]:
@@ -202,7 +207,7 @@ rule(kg.cw_div)(lambda s, x, y: operators.binary(s.b, ast.Div, x, y))
 @rule(kg.where)
 def _where(s: Scope, condition: Term, x: Term, y: Term) -> Term:
     b = s.b
-    if not (isinstance(x, Struct) or is_tuple(x)):
+    if not (isinstance(x, Struct | Composite) or is_tuple(x)):
         return elementwise(b, "where()", partial(select, b), condition, x, y)
     result = choose(b, cast(b, truth(s, condition), types.bool_).value, x, y)
     if isinstance(result, Unusable):
@@ -244,7 +249,11 @@ def _bit_cast(s: Scope, x: Term, dtype: Term) -> Term:
 def _detach(s: Scope, x: Term) -> Term:
     if is_tuple(x):
         return tuple(_detach(s, item) for item in x)
-    if isinstance(x := arrays.loaded(s.b, x), Struct):
+    if isinstance(x, Record):
+        return x.with_fields({name: _detach(s, field) for name, field in x.fields.items()})
+    if isinstance(x := arrays.loaded(s.b, x), Member):
+        return x
+    if isinstance(x, Struct):
         return Struct(x.dtype, {name: _detach(s, field) for name, field in x.fields.items()})
 
     def apply(n: Term) -> Term:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from kerngrad.frontend.scope import Scope, Write
 from kerngrad.frontend.source import root
-from kerngrad.frontend.terms import Struct, Tensor, Term
+from kerngrad.frontend.terms import Record, Struct, Tensor, Term
 from kerngrad.language.errors import CompileError
 from kerngrad.language.values import AXES
 
@@ -19,7 +19,8 @@ ProgramPoint = ast.AST | None
 
 def refuse_lost_writes(s: Scope) -> None:
     """Raise a CompileError if a finished call has a dead write to an argument or a loop's item."""
-    writes = [write for write in s.writes if root(write.node).id != s.receiver]
+    escaping = {s.receiver, *s.outer, *s.source.lasting}
+    writes = [write for write in s.writes if root(write.node).id not in escaping]
     if s.is_library or not writes:
         return
     reads = Reads(s)
@@ -80,6 +81,7 @@ class Reads:
                     ast.Break: broken,
                     ast.Continue: continued,
                     ast.Return: None,
+                    ast.Raise: None,
                 }
                 edges[node], after = [exits.get(type(node), after)], node
         return after
@@ -145,7 +147,11 @@ class Reads:
         """The fields and constant indices by which an expression narrows a variable that holds `term`."""
         path: list[int | str] = []
         for node in self._chain(name):
-            if isinstance(node, ast.Attribute) and isinstance(term, Struct) and node.attr in term.fields:
+            if (
+                isinstance(node, ast.Attribute)
+                and isinstance(term, Struct | Record)
+                and node.attr in term.fields
+            ):
                 path.append(node.attr)
                 term = term.fields[node.attr]
             elif isinstance(term, Tensor) and (indices := _constant_indices(node)) is not None:

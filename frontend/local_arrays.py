@@ -14,10 +14,10 @@ from kerngrad.frontend import arrays
 from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.expressions import named_type
 from kerngrad.frontend.intrinsics import rule
+from kerngrad.frontend.names import assigned_names
 from kerngrad.frontend.places import items_of
 from kerngrad.frontend.promotion import concrete_type, convert, emit
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.source import assigned_names
 from kerngrad.frontend.terms import FIRST_LOCAL, ArrayRef, Scalar, Term, describe, is_number, known, type_of
 from kerngrad.language import intrinsics as kg
 from kerngrad.language import types

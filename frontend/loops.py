@@ -15,6 +15,7 @@ from kerngrad.frontend import sequences, ties
 from kerngrad.frontend.branches import branch, is_left_out, unless_exited
 from kerngrad.frontend.expressions import condition
 from kerngrad.frontend.intrinsics import RULES
+from kerngrad.frontend.names import assigned_names
 from kerngrad.frontend.operators import all_of, negation, select
 from kerngrad.frontend.promotion import cast, emit
 from kerngrad.frontend.scope import (
@@ -28,15 +29,17 @@ from kerngrad.frontend.scope import (
     Defined,
     Exits,
     Scope,
+    Unreachable,
     handles,
     meet,
 )
-from kerngrad.frontend.source import assigned_names, end, start
+from kerngrad.frontend.source import end, start
 from kerngrad.frontend.statements import assign
 from kerngrad.frontend.terms import (
     ArrayRef,
     ChunkedIterator,
     CountedIterator,
+    Record,
     Scalar,
     Struct,
     Term,
@@ -76,22 +79,36 @@ def _for(s: Scope, node: ast.For) -> None:
     if isinstance(items, ChunkedIterator):
         _emit_chunked_loop(s, node, items)
     elif isinstance(items, CountedIterator):
-
-        def trip(counter: Scalar) -> tuple[Term, Defined]:
-            before = s.defined
-            _run_body(s, node, items.item(counter))
-            return True, s.defined if (known(items.count) or 0) > 0 else before
-
-        _emit_loop(s, node, items.count, trip)
+        _emit_counted_loops(s, node, items)
     else:
         _unroll(s, node, items)
     _leave(s, node, outer)
 
 
+def _emit_counted_loops(
+    s: Scope, node: ast.For, items: CountedIterator, outer: tuple[Term, ...] = ()
+) -> None:
+    """Emit a `for` as one loop, or for a product as a nest. `outer` are the items of the loops around it."""
+    own = items.factors[len(outer)] if items.factors else items
+
+    def trip(counter: Scalar) -> tuple[Term, Defined]:
+        before, found = s.defined, (*outer, own.item(counter))
+        if len(found) < len(items.factors):
+            _emit_counted_loops(s, node, items, found)
+        else:
+            _run_body(s, node, found if items.factors else found[0])
+        return True, s.defined if (known(own.count) or 0) > 0 else before
+
+    _emit_loop(s, node, own.count, trip, own=f"<level {len(outer)}>" if outer else "", inner=bool(outer))
+
+
 @handles(ast.While)
 def _while(s: Scope, node: ast.While) -> None:
     def trip(counter: Scalar) -> tuple[Term, Defined]:
-        test = condition(s, node.test)
+        try:
+            test = condition(s, node.test)
+        except Unreachable:
+            return False, None
         tested = s.defined
         branch(s, test, lambda: _run_body(s, node), lambda: None, end(node.body[-1]))
         return test, None if test is True else tested
@@ -186,6 +203,7 @@ def _emit_loop(s: Scope, node: Loop, count: Scalar, trip: Trip, own: str = "", i
     ]
     live = {n: before[n] for n in before if n == own or (n in defined and s.is_needed(n, start(node)))}
     mentioned = {name.id for part in code for name in ast.walk(part) if isinstance(name, ast.Name)}
+    mentioned |= {*s.cells.values()}
     key = node, own, *((name, term_key(term)) for name, term in live.items() if name in mentioned)
     treedefs = s.inferred.loops.get(key) or {n: treedef_of(live[n]) for n in (*assigned, own) if n in live}
     restore, local_arrays = s.mark(), b.local_arrays
@@ -263,9 +281,19 @@ def _after_trip(
                 )
             else:
                 found[name] = treedef_of(joined)
-        elif name not in carried and isinstance(first.get(name), Struct) and last is not first[name]:
-            found[name] = treedef_of(term)  # A method has changed it, which the syntax does not show.
+        elif (
+            name not in carried
+            and _may_change_unseen(s, name, first.get(name, UNSET))
+            and last is not first[name]
+        ):
+            found[name] = last if isinstance(last, Unusable) else treedef_of(term)
     return found
+
+
+def _may_change_unseen(s: Scope, name: str, term: Term) -> bool:
+    """Whether a method or a nested function may change a variable, which a loop's syntax does not show."""
+    is_shared = name in s.cells.values() and term is not UNSET and not isinstance(term, Unusable)
+    return is_shared or isinstance(term, Struct | Record) or type(term) is tuple
 
 
 def _set_within(s: Scope, node: Loop, assigned: Sequence[str], inner: bool) -> Treedefs:

@@ -9,17 +9,17 @@ import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kerngrad.frontend import liveness
+from kerngrad.frontend import callables, liveness
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.places import read, resolve, resolve_once, write
 from kerngrad.frontend.promotion import convert
-from kerngrad.frontend.scope import RESULT, Scope, Write
+from kerngrad.frontend.scope import Scope, Write
 from kerngrad.frontend.source import root
-from kerngrad.frontend.terms import ArrayRef, Method, Place, Struct, Term, type_of
+from kerngrad.frontend.terms import ArrayRef, Method, Place, Record, Struct, Term, class_of
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.function import Function, LibraryFunction
-from kerngrad.language.types import StructType
+from kerngrad.language.types import StructType, is_method_of
 
 
 def callee(s: Scope, node: ast.Call) -> tuple[Term, Sequence[ast.expr]]:
@@ -28,6 +28,7 @@ def callee(s: Scope, node: ast.Call) -> tuple[Term, Sequence[ast.expr]]:
     `Class.method(p)` gives the bound method, as `p.method()` does.
     """
     called = s.at(node.func, lambda *_: read(s, resolve(s, node.func)))
+    called = callables.as_function(s, called)
     function = called.value if isinstance(called, Host) else None
     if not isinstance(function, Function) or isinstance(function, LibraryFunction):
         return called, node.args
@@ -35,7 +36,7 @@ def callee(s: Scope, node: ast.Call) -> tuple[Term, Sequence[ast.expr]]:
         return called, node.args
     place = s.at(node.args[0], resolve_once)
     first = s.at(node.args[0], lambda *_: read(s, place))
-    if isinstance(first, Struct) and first.dtype.has_method(function):
+    if _is_method(function, first):
         return Method(called, first, place), node.args[1:]
     return Method(called, first), node.args[1:]
 
@@ -43,8 +44,14 @@ def callee(s: Scope, node: ast.Call) -> tuple[Term, Sequence[ast.expr]]:
 def receiver(function: Function, arguments: dict[str, Term]) -> str | None:
     """The name of the parameter that takes the object, if this is a call of a struct's method."""
     name, first = next(iter(arguments.items()), (None, None))
-    dtype = first.dtype if isinstance(first, ArrayRef) and first.element else type_of(first)
-    return name if isinstance(dtype, StructType) and dtype.has_method(function) else None
+    return name if _is_method(function, first) else None
+
+
+def _is_method(function: Function, owner: Term) -> bool:
+    if isinstance(owner, ArrayRef):
+        return owner.element and isinstance(owner.dtype, StructType) and owner.dtype.has_method(function)
+    cls = class_of(owner) if isinstance(owner, Struct | Record) else None
+    return cls is not None and is_method_of(cls, function)
 
 
 def changes_of(method: Scope) -> list[Write]:
@@ -78,13 +85,13 @@ def call_on(
     """Call a method of the struct at a place. `expand` emits a function's body."""
     b, effects, undo = s.b, len(s.b.effects), s.b.mark()
     method = expand(function, arguments)
-    name, changes, result = method.receiver, changes_of(method), method.variables.get(RESULT)
+    name, changes, result = method.receiver, changes_of(method), method.result
     if name is None or name in method.rebound:
         return result
     if isinstance(place, ArrayRef):
         if changes or s.captures.writes_to(place, effects):
             undo()
-            return expand(function, arguments | {name: place}).variables.get(RESULT)
+            return expand(function, arguments | {name: place}).result
     elif changes:
         statement, old = s.statement[0], place.read()
         if place.read_only:
@@ -96,5 +103,8 @@ def call_on(
         seen = (not unused or len(b.effects) > effects) and not all(
             map(liveness.Reads(method).misses, changes)
         )
-        write(s, place, replace(convert(b, method.variables[name], old.dtype), fresh=old.fresh), unused, seen)
+        new = method.variables[name]
+        if isinstance(old, Struct):
+            new = replace(convert(b, new, old.dtype), fresh=old.fresh)
+        write(s, place, new, unused, seen)
     return result

@@ -18,8 +18,12 @@ from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
     ChunkedIterator,
+    Closure,
+    Composite,
     CountedIterator,
     Method,
+    Partial,
+    Record,
     Scalar,
     Struct,
     Tensor,
@@ -48,7 +52,7 @@ def _same(term: Term) -> Term:
 def map_floats(term: Term, floats: Change, others: Change = _same, hidden: Change = _same) -> Term:
     """`term` with `floats` applied to each of its floats, and `others` to its other leaves.
 
-    The numbers in an array's row or in a bound method have no derivatives. `hidden` is applied to those.
+    The numbers in an array's row or in a function have no derivatives. `hidden` is applied to those.
     A large vector or matrix counts as one number, if it is whole.
     """
     if isinstance(term, Tensor) and term.is_large and term.value:
@@ -58,7 +62,7 @@ def map_floats(term: Term, floats: Change, others: Change = _same, hidden: Chang
         return Tensor(term.dtype, tuple(map_floats(item, floats, others) for item in term.items))
     if (parts := children_of(term)) is None:
         return floats(term) if is_number(term) and scalar_type(term).kind == "f" else others(term)
-    if isinstance(term, ArrayRef | Method):
+    if isinstance(term, ArrayRef | Method | Closure | Partial):
         floats = others = hidden
     return with_children(term, [map_floats(part, floats, others, hidden) for part in parts])
 
@@ -168,6 +172,8 @@ def structure_key(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
         kind = id(term.stored), id(term.dtype), term.choices
     elif isinstance(term, Method):
         kind = identify(term.function)
+    elif isinstance(term, Composite):
+        kind = type(term), term.kind
     return kind, *(structure_key(part, identify) for part in parts)
 
 
@@ -184,6 +190,9 @@ def derivative_like(b: Emitter, term: Term, values: Iterator[Value]) -> Term:
 
 def derivative_of(b: Emitter, term: Term, given: Term, what: str) -> list[Scalar]:
     """The scalars that `given` holds for the floats of `term`. A tuple may omit items without floats."""
+    if isinstance(term, Record):
+        term = term.children[1:]
+        given = given.children[1:] if isinstance(given, Record) else given
     if not is_tuple(term):
         if not floats_in(term):
             return []

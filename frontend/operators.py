@@ -31,10 +31,12 @@ from kerngrad.frontend.promotion import (
 from kerngrad.frontend.tensors import extreme, mapped, stay_whole, term_of
 from kerngrad.frontend.terms import (
     ArrayRef,
+    Member,
     Scalar,
     Struct,
     Tensor,
     Term,
+    Text,
     describe,
     is_literal,
     is_number,
@@ -57,6 +59,10 @@ def numeric(b: Emitter, term: Term, what: str) -> Term:
     hint = "Use one of its fields." if isinstance(term, Struct) else "Give it a number instead."
     if isinstance(term, ArrayRef):
         hint = f"Each thread works on elements: index the array, as in {term.name}[i]."
+    elif isinstance(term, Member):
+        hint = "Use its `.value`."
+    elif isinstance(term, str | Text):
+        hint = "Build a message with an f-string."
     elif is_tuple(term):
         hint = "Make a vector of it, as in kg.vec3(x, y, z)."
     raise b.error(f"{what} takes numbers, vectors and matrices, not {describe(term)}", hint)

@@ -5,7 +5,10 @@ that it names is loaded or stored. Otherwise it resolves to a `Place`, and writi
 """
 
 import ast
+import dataclasses
 import difflib
+import enum
+import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,8 +20,9 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value, producer
 from kerngrad.dialects.builder import name_hint
-from kerngrad.frontend import arrays, slices
+from kerngrad.frontend import arrays, enums, slices
 from kerngrad.frontend.arrays import FromEnd
+from kerngrad.frontend.callables import as_function, has_method
 from kerngrad.frontend.operators import all_of, binary, select, shaped
 from kerngrad.frontend.promotion import (
     cast,
@@ -30,18 +34,27 @@ from kerngrad.frontend.promotion import (
     whole,
 )
 from kerngrad.frontend.scope import Scope, Write, handles
-from kerngrad.frontend.source import root
+from kerngrad.frontend.source import is_enclosing_variable, root
 from kerngrad.frontend.tensors import term_of
 from kerngrad.frontend.terms import (
     ArrayRef,
     ArrayShape,
+    Composite,
+    CountedIterator,
+    Generator,
+    Keywords,
+    Member,
     Method,
+    Partial,
     Place,
+    Record,
     Scalar,
     Struct,
     Tensor,
     Term,
     Unusable,
+    aliased,
+    class_of,
     describe,
     is_sequence,
     is_tuple,
@@ -52,8 +65,8 @@ from kerngrad.frontend.treedefs import choose
 from kerngrad.language import captures, types
 from kerngrad.language.captures import MAX_ITEMS, Host
 from kerngrad.language.function import Function
-from kerngrad.language.types import StructType, TensorType
-from kerngrad.language.values import AXES
+from kerngrad.language.types import StructType
+from kerngrad.language.values import swizzle
 
 
 def _constant(s: Scope, term: Term, what: str, hint: str = "") -> Place:
@@ -139,10 +152,7 @@ def _read(s: Scope, node: ast.expr) -> Term:
 
 def _local(s: Scope, name: str) -> Term:
     if isinstance(term := s.variables.get(name), Unusable):
-        raise s.b.error(
-            f"`{name}` cannot be used here: {term.reason}",
-            "Give it the same type on every path that leads here, or use another name.",
-        )
+        raise s.b.error(f"`{name}` cannot be used here: {term.reason}", term.hint)
     if name not in (s.defined or ()) or name not in s.variables:
         raise s.b.error(
             f"`{name}` may be unset here",
@@ -167,6 +177,8 @@ def outer_host(s: Scope, name: str) -> Host | None:
 
 
 def outer_variable(s: Scope, name: str) -> Term:
+    if name in s.source.updated:
+        return _updated_global(s, name)
     if (host := outer_host(s, name)) is not None:
         return s.captures.term(host, name)
     close = difflib.get_close_matches(name, [*s.source.locals, *s.function.value.python.__globals__], 1)
@@ -174,6 +186,22 @@ def outer_variable(s: Scope, name: str) -> Term:
         f"Did you mean `{close[0]}`?" if close else "Define it before the launch, or pass it as an argument."
     )
     raise s.b.error(f"name `{name}` is not defined", hint)
+
+
+def _updated_global(s: Scope, name: str) -> ArrayRef:
+    """The global array that `name += ...` means, where nothing else gives the name a value."""
+    if is_enclosing_variable(s.function.value, name):
+        raise s.b.error(
+            f"`{name}` is unset here, since Python takes what is updated for a new variable",
+            f"Write `nonlocal {name}` first, or update the array as {name}[()].",
+        )
+    host = outer_host(s, name)
+    if not isinstance(term := host and s.captures.term(host, name), ArrayRef):
+        raise s.b.error(
+            f"`{name}` may be unset here",
+            "Give it a value first. The only global that can be updated is a 0-d array.",
+        )
+    return term
 
 
 def items_of(s: Scope, term: Term) -> tuple[Term, ...]:
@@ -192,8 +220,14 @@ def items_of(s: Scope, term: Term) -> tuple[Term, ...]:
         return tuple(shaped(term.items[n * width : (n + 1) * width], tuple(rest)) for n in range(rows))
     if isinstance(term, range) and not term[MAX_ITEMS:]:
         return tuple(term)
+    if isinstance(term, Generator):
+        return term.items()
+    if isinstance(term, CountedIterator) and (count := known(term.count)) is not None and count <= MAX_ITEMS:
+        return tuple(term.item(cast(s.b, n, term.count.dtype)) for n in range(int(count)))
     if is_sequence(term):
-        return s.captures.items(term, "item")
+        return term.children[1:] if isinstance(term, Record) else s.captures.items(term, "item")
+    if isinstance(term, Host) and isinstance(term.value, enum.EnumMeta):
+        return s.captures.items(s.captures.read(f"tuple({term.path})", "the members"), "item")
     if isinstance(term, range):
         raise s.b.error(
             f"the range has more than {MAX_ITEMS} items to unroll", "Loop over it without kg.static."
@@ -217,6 +251,7 @@ def _index_term(s: Scope, node: ast.expr) -> Term:
 
 def spread(terms: Sequence[Term]) -> list[Term]:
     """A list of indices, with each vector or tuple among them replaced by its components."""
+    terms = [x.children[1:] if type(x) is Record and x.is_tuple else x for x in terms]
     nested = (x.items if isinstance(x, Tensor) else x if is_tuple(x) else [x] for x in terms)
     return [item for items in nested for item in items]
 
@@ -224,7 +259,18 @@ def spread(terms: Sequence[Term]) -> list[Term]:
 def _subscript(s: Scope, node: ast.Subscript, outer: Place | ArrayRef, base: Term) -> Place | ArrayRef:
     b, name = s.b, ast.unparse(node.value) if isinstance(base, Host) else ""
     if isinstance(base, Host) and not is_sequence(base):
-        return _captured(s, s.captures.item(base, s.evaluate(node.slice), name), node)
+        if isinstance(key := s.evaluate(node.slice), Member) and not key.code.path:
+            return _captured(
+                s, enums.for_each(s, key, f"`{name}`", lambda x: s.captures.item(base, x, name)), node
+            )
+        return _captured(s, s.captures.item(base, key, name), node)
+    if isinstance(base, Keywords) and (key := s.evaluate(node.slice)) in base.names:
+        return _constant(s, base.children[base.names.index(key)], "a keyword argument")
+    if isinstance(base, Struct | Record) and has_method(base, "__getitem__"):
+        found = s.call(class_member(s, base, "__getitem__"), [s.evaluate(node.slice)])
+        return _constant(s, found, f"an item of {describe(base)}", "Assign to the field behind it.")
+    if type(base) is Record and base.is_tuple:
+        base = items_of(s, base)
     nodes = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
     indices: list[Term] = []
     for part in nodes:
@@ -251,8 +297,8 @@ def _subscript(s: Scope, node: ast.Subscript, outer: Place | ArrayRef, base: Ter
             f"{describe(base)} cannot be indexed{' like this' if is_tuple(base) else ''}",
             "Index an array, a vector, a matrix or a tuple, with one integer for each axis.",
         )
-    hint = "Tuples and lists cannot be changed. Use a vector, such as kg.vector(n)(...), or an array."
-    return _constant(s, _item(s, base, indices[0], name), "an item of a tuple or a list", hint)
+    hint = "Tuples and lists cannot be changed. Use a vector, or an array from kg.zeros(n, dtype)."
+    return _constant(s, item_at(s, base, indices[0], name), "an item of a tuple or a list", hint)
 
 
 def _static_slice(s: Scope, index: slice) -> slice:
@@ -269,7 +315,8 @@ def _static_slice(s: Scope, index: slice) -> slice:
     return slice(*bounds)
 
 
-def _item(s: Scope, sequence: Term, index: Term, name: str) -> Term:
+def item_at(s: Scope, sequence: Term, index: Term, name: str = "") -> Term:
+    """An item or a slice of a tuple, a range or a list of the host's."""
     b = s.b
     if isinstance(index, slice):
         return items_of(s, sequence)[_static_slice(s, index)]
@@ -408,27 +455,46 @@ def _attribute(s: Scope, node: ast.Attribute, outer: Place | ArrayRef, base: Ter
         if isinstance(base.stored, StructType) and name in base.stored.fields:
             if base.element or name not in ("shape", "dtype"):
                 return arrays.field(b, base if base.rank else arrays.index(b, base, []), name)
-        elif not base.rank and _axis(base.stored, name) is not None:
-            return arrays.index(b, arrays.index(b, base, []), [AXES[name]])
+        elif not base.rank and (axes := swizzle(base.stored, name)):
+            parts = [arrays.index(b, arrays.index(b, base, []), [axis]) for axis in axes]
+            return _swizzled(s, parts, node) if parts[1:] else parts[0]
         if not base.rank and isinstance(base.stored, StructType) and (base.element or name not in _OF_ARRAYS):
             element = arrays.index(b, base, [])
             return _member(s, element, arrays.load(b, element), name)
         base = arrays.finish(b, base) if isinstance(outer, ArrayRef) else base
-        if isinstance(base, ArrayRef) and name not in _OF_ARRAYS:
-            base = arrays.loaded(b, base)
+        if isinstance(base, ArrayRef) and not base.rank and name not in _OF_ARRAYS:
+            base = arrays.load(b, base)
     elif isinstance(outer, Place):
         if isinstance(base, Struct):
             return _field(s, outer, base, node) if name in base.fields else _member(s, outer, base, name)
-        if isinstance(base, Tensor) and _axis(base.dtype, name) is not None:
-            return _components(s, outer, base, [AXES[name]], node)
+        if isinstance(base, Record):
+            return _record_field(s, outer, base, node)
+        if isinstance(base, Tensor) and (axes := swizzle(base.dtype, name)):
+            places = [_components(s, outer, base, [axis], node) for axis in axes]
+            return _swizzled(s, places, node) if places[1:] else places[0]
+    if isinstance(base, Member):
+        return _of_member(s, base, name)
     return _constant(s, _property(s, base, name), f"`{name}` of {describe(base)}")
 
 
-def _axis(dtype: object, name: str) -> int | None:
-    is_vector = (
-        isinstance(dtype, TensorType) and len(dtype.shape) == 1 and AXES.get(name, dtype.size) < dtype.size
-    )
-    return AXES[name] if is_vector else None
+def _swizzled(s: Scope, parts: Sequence[Place | ArrayRef], node: ast.Attribute) -> Place:
+    """The place of a vector that is made of some components of another, as `v.zx` is."""
+    first = parts[0]
+
+    def read_parts() -> Term:
+        return shaped([read(s, part) for part in parts], (len(parts),))
+
+    def write_parts(term: Term) -> None:
+        if len(set(node.attr)) < len(parts):
+            raise s.b.error(
+                f"`{node.attr}` names a component twice, so it cannot be assigned", "Name each once."
+            )
+        scalar = first.stored if isinstance(first, ArrayRef) else first.read().dtype
+        vector = convert(s.b, arrays.loaded(s.b, term), types.vector(len(parts), scalar), f"`{node.attr}`")
+        for part, item in zip(parts, vector.items, strict=True):
+            part.write(item) if isinstance(part, Place) else arrays.store(s.b, part, item)
+
+    return Place(read_parts, write_parts, first.node if isinstance(first, Place) else None)
 
 
 def _field(s: Scope, outer: Place, struct: Struct, node: ast.Attribute) -> Place:
@@ -449,6 +515,51 @@ def _field(s: Scope, outer: Place, struct: Struct, node: ast.Attribute) -> Place
     )
 
 
+def _record_field(s: Scope, outer: Place, record: Record, node: ast.Attribute) -> Place:
+    """The place of a record's field, or of a member of its class."""
+    name, cls = node.attr, record.cls.value
+    if name == "_replace" and record.is_tuple:
+        return _constant(s, Partial((Host(dataclasses.replace, fixed=True), (record,), ()), ()), "a method")
+    if name not in (cls._fields if record.is_tuple else [each.name for each in dataclasses.fields(cls)]):
+        return _member(s, outer, record, name)
+    if record.is_tuple or cls.__dataclass_params__.frozen:
+        copy = "_replace(...)" if record.is_tuple else "dataclasses.replace(...)"
+        return _constant(
+            s, record.fields.get(name), f"a field of {describe(record)}", f"Make a new one with {copy}."
+        )
+
+    def read_field() -> Term:
+        if name not in (fields := present().fields):
+            raise s.b.error(f"field `{name}` of {describe(record)} has no value yet", "Give it a default.")
+        return fields[name]
+
+    def present() -> Record:
+        if not isinstance(term := outer.read(), Record) or term.cls.value is not cls:
+            raise s.b.error(
+                f"{describe(record)} is replaced while a part of it is in use",
+                "Assign the variable in a statement of its own.",
+            )
+        return term
+
+    def write_field(term: Term) -> None:
+        if isinstance(term, Generator):
+            raise s.b.error(*Generator.KEPT)
+        s.shared.changed.append(present())
+        outer.write(present().with_fields({name: aliased(term)}))
+
+    return Place(read_field, write_field, outer.node and node, read_only=outer.read_only)
+
+
+def _of_member(s: Scope, member: Member, name: str) -> Place:
+    """An attribute of a member of an enumeration."""
+    what, found = f"`{name}` of {describe(member)}", inspect.getattr_static(member.dtype.cls, name, None)
+    if name in ("value", "_value_") and member.dtype.by_value:
+        return _constant(s, member.code if (code := known(member.code)) is None else code, what)
+    if has_method(member, name) or (type(found) is property and known(member.code) is None):
+        return _member(s, _constant(s, member, what), member, name)
+    return _constant(s, enums.for_each(s, member, what, lambda x: s.captures.attribute(x, name, name)), what)
+
+
 def _property(s: Scope, term: Term, name: str) -> Term:
     b = s.b
     if name == "dtype" and isinstance(term, ArrayRef | Tensor | Scalar):
@@ -467,19 +578,23 @@ def _property(s: Scope, term: Term, name: str) -> Term:
         rows, columns = term.dtype.shape
         return shaped([x for c in range(columns) for x in term.items[c::columns]], (columns, rows))
     hint = "A kernel can index an array, and take its shape and len()." if isinstance(term, ArrayRef) else ""
+    if is_tuple(term) and name in ("append", "extend", "insert", "pop", "sort"):
+        hint = "A list cannot change. Write a comprehension, or fill an array from kg.zeros(n, dtype)."
+    elif isinstance(term, str):
+        hint = "Build a message with an f-string."
+    elif isinstance(term, Composite):
+        hint = "Define the function outside the kernel to give it rules or attributes."
     raise b.error(f"{describe(term)} has no attribute `{name}`", hint)
 
 
-def _member(s: Scope, owner: Place | ArrayRef, struct: Struct, name: str) -> Place:
-    """A method, a property or a constant of the class of the struct at a place."""
+def _member(s: Scope, owner: Place | ArrayRef, struct: Term, name: str) -> Place:
+    """A method, a property or a constant of the class of the struct, record or member at a place."""
     member, what = class_member(s, struct, name, owner), f"`{name}` of {describe(struct)}"
     if not (isinstance(member, Host) and isinstance(member.value, property)):
         return _constant(s, member, what)
 
     def call(accessor: str, *arguments: Term) -> Term:
-        if (
-            function := s.captures.attribute(member, accessor, f"{struct.dtype.cls.__name__}.{name}")
-        ) is None:
+        if (function := as_function(s, s.captures.attribute(member, accessor, name))) is None:
             kind = "getter" if accessor == "fget" else "setter"
             raise s.b.error(f"{what} is a property that has no {kind}", "Use the fields behind it.")
         return s.call(Method(function, struct, owner), arguments)
@@ -487,14 +602,20 @@ def _member(s: Scope, owner: Place | ArrayRef, struct: Struct, name: str) -> Pla
     return Place(partial(call, "fget"), partial(call, "fset"), computed=True)
 
 
-def class_member(s: Scope, struct: Struct, name: str, place: Place | ArrayRef | None = None) -> Term:
-    """An attribute of a struct's class. A method is bound to the struct at `place`, or else to a copy."""
-    dtype = struct.dtype
-    if not hasattr(dtype.cls, name):
-        raise s.b.error(f"{dtype} has no field `{name}`", f"Its fields are {', '.join(dtype.fields)}.")
-    cls = s.captures.struct_class(dtype)
-    member = s.captures.attribute(cls, name, f"{dtype.cls.__name__}.{name}")
+def class_member(s: Scope, owner: Term, name: str, place: Place | ArrayRef | None = None) -> Term:
+    """An attribute of the class of a struct, a record or a member.
+
+    A method is bound to the object at `place`, or else to a copy.
+    """
+    python = class_of(owner)
+    assert python is not None
+    if not hasattr(python, name):
+        raise s.b.error(
+            f"{python.__name__} has no field `{name}`", f"Its fields are {', '.join(owner.fields)}."
+        )
+    cls = owner.cls if isinstance(owner, Record) else s.captures.struct_class(owner.dtype)
+    member = as_function(s, s.captures.attribute(cls, name, f"{python.__name__}.{name}"))
     if isinstance(member, Host) and isinstance(member.value, Function):
         test = f"isinstance(getattr_static({cls.path}, {name!r}), staticmethod)"
-        return member if s.captures.read(test, name).value else Method(member, struct, place)
+        return member if s.captures.read(test, name).value else Method(member, owner, place)
     return member

@@ -19,6 +19,8 @@ from kerngrad.frontend.terms import (
     WEAK_FLOAT,
     WEAK_INT,
     ArrayRef,
+    Member,
+    Record,
     Scalar,
     Struct,
     Tensor,
@@ -26,6 +28,7 @@ from kerngrad.frontend.terms import (
     TermType,
     Weak,
     aliased,
+    decayed,
     describe,
     describe_type,
     is_literal,
@@ -35,7 +38,7 @@ from kerngrad.frontend.terms import (
     scalar_type,
 )
 from kerngrad.language import types
-from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, TensorType
+from kerngrad.language.types import ArrayOf, DType, EnumType, ScalarType, StructType, TensorType
 
 
 class NoJoin(Exception):
@@ -80,6 +83,12 @@ def join(b: Emitter, x: TermType, y: TermType) -> TermType:
     """The narrowest type that both x and y convert to. Raises `NoJoin` if there is none."""
     if x is y or x is None or y is None:
         return y if x is None else x
+    if isinstance(x, EnumType) or isinstance(y, EnumType):
+        if getattr(x, "key", None) == getattr(y, "key", None):
+            return x
+        x, y = (WEAK_INT if isinstance(t, EnumType) and t.is_integer else t for t in (x, y))
+        if isinstance(x, EnumType) or isinstance(y, EnumType):
+            raise NoJoin
     if isinstance(x, ScalarType) and isinstance(y, ScalarType):
         return join_scalars(b, x, y)
     if isinstance(x, TensorType) and isinstance(y, TensorType) and x.shape == y.shape:
@@ -197,6 +206,10 @@ def convert(b: Emitter, term: Term, dtype: TermType, what: str = "the value") ->
     """`term` as a `dtype`, by the rules of a store. `what` names the destination in an error."""
     if dtype is None or (isinstance(term, Scalar | Tensor | Struct) and term.dtype is dtype):
         return term
+    if isinstance(dtype, EnumType):
+        return _convert_member(b, term, dtype, what)
+    if type(term) is Member or type(term) is Record:
+        term = term.children[1:] if type(term) is Record and term.is_tuple else decayed(term)
     if isinstance(dtype, ScalarType) and is_number(term):
         return _convert_number(b, term, dtype, what)
     if isinstance(dtype, TensorType):
@@ -221,6 +234,20 @@ def convert(b: Emitter, term: Term, dtype: TermType, what: str = "the value") ->
     elif isinstance(dtype, TensorType) and is_number(term):
         hint = f"kg.{dtype}(x) fills every component with x."
     raise b.error(f"{what} must be {describe_type(dtype)}, not {describe(term)}", hint)
+
+
+def _convert_member(b: Emitter, term: Term, dtype: EnumType, what: str) -> Member:
+    if type(term) is Member and term.dtype.key == dtype.key:
+        return term
+    if dtype.is_integer and is_number(term):
+        return Member.of(dtype, cast(b, _convert_number(b, term, types.i32, what), types.i32))
+    if isinstance(term, float | str):  # `loaded` has decayed a member that is such a value too.
+        for code in (code for code, member in dtype.members.items() if member == term):
+            return Member.of(dtype, cast(b, code, types.i32))
+    raise b.error(
+        f"{what} must be {describe_type(dtype)}, not {describe(term)}",
+        f"{dtype}(value) gives the member with a value.",
+    )
 
 
 def _is_data(term: Term) -> bool:
@@ -249,6 +276,8 @@ def convert_field(b: Emitter, term: Term, declared: DType | ArrayOf, what: str) 
     """`term` as the value of a struct's field, which may be declared as an array."""
     if isinstance(declared, DType):
         return aliased(convert(b, term, declared, what))
+    if term is None and declared.optional:
+        return None
     if not isinstance(term, ArrayRef) or not (
         declared.dtype is None or types.matches(declared.dtype, term.stored)
     ):
@@ -261,7 +290,7 @@ def convert_field(b: Emitter, term: Term, declared: DType | ArrayOf, what: str) 
 
 def viewed_as(b: Emitter, array: ArrayRef, declared: DType | None) -> ArrayRef:
     """The array, with its loads converted to the element type that a parameter declares."""
-    return array if declared is None else replace(array, dtype=declared.pin(b.float))
+    return array if declared is None or array is None else replace(array, dtype=declared.pin(b.float))
 
 
 def to_scalars(b: Emitter, term: Term, keep_whole: bool = False) -> list[Value]:
@@ -269,6 +298,8 @@ def to_scalars(b: Emitter, term: Term, keep_whole: bool = False) -> list[Value]:
 
     A large vector or matrix is one tensor instead, and with `keep_whole` so is any that is whole already.
     """
+    if type(term) is Member:
+        return [term.code.value]
     if isinstance(term, Struct):
         return [value for field in term.fields.values() for value in to_scalars(b, field, keep_whole)]
     if not isinstance(term, Tensor):
@@ -290,6 +321,8 @@ def from_scalars(dtype: DType, values: Iterator[Value]) -> Term:
         if shape_of((own := next_leaf(values, dtype.size))[0].type):
             return Tensor(dtype, value=own[0])
         return Tensor(dtype, tuple(Scalar(dtype.scalar, value) for value in own))
+    if isinstance(dtype, EnumType):
+        return Member.of(dtype, Scalar(types.i32, next(values)))
     assert isinstance(dtype, ScalarType)
     return Scalar(dtype, next(values))
 

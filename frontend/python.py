@@ -2,20 +2,26 @@
 
 import ast
 import contextlib
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from kerngrad.frontend import arrays, operators, sequences, text
+from kerngrad.frontend import arrays, operators, records, sequences, text
+from kerngrad.frontend.callables import has_method
 from kerngrad.frontend.expressions import apply_operator, named_type
 from kerngrad.frontend.intrinsics import RULES, rule
-from kerngrad.frontend.places import items_of, outer_host
+from kerngrad.frontend.places import class_member, items_of, outer_host
 from kerngrad.frontend.promotion import cast, concrete_type, emit
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import (
     ArrayRef,
     CountedIterator,
+    Keywords,
+    Member,
+    Record,
     Tensor,
     Term,
     describe,
@@ -40,6 +46,8 @@ rule(range)(sequences.make_range)
 rule(reversed)(sequences.make_reversed)
 rule(enumerate)(sequences.make_enumerate)
 rule(zip)(sequences.make_zip)
+rule(itertools.product)(sequences.make_product)
+rule(dataclasses.replace)(records.replaced)
 rule(print)(text.print_terms)
 rule(tuple, list)(items_of)
 rule(pow)(lambda s, base, exp: operators.binary(s.b, ast.Pow, base, exp))
@@ -60,8 +68,12 @@ def _len(s: Scope, x: Term, /) -> Term:
         items = sequences.iterable(s, x)
         assert isinstance(items, CountedIterator)
         return RULES[max](s, cast(s.b, items.count, types.i32), 0)
+    if has_method(x, "__len__"):
+        return s.call(class_member(s, x, "__len__"), [])
     if is_tuple(x) or isinstance(x, str):
         return len(x)
+    if is_sequence(x) or isinstance(x, Keywords):
+        return len(x.names if isinstance(x, Keywords) else items_of(s, x))
     raise s.b.error(
         f"{describe(x)} has no length",
         "Use len() on an array with at least one axis, a vector, a matrix or a tuple.",
@@ -78,6 +90,10 @@ def _super(s: Scope) -> Term:
 
 @rule(type)
 def _type(s: Scope, x: Term, /) -> Term:
+    if isinstance(x, Record):
+        return x.cls
+    if isinstance(x, Member):
+        return s.captures.struct_class(x.dtype)
     if not isinstance(dtype := concrete_type(s.b, type_of(x)), DType):
         raise s.b.error(
             f"type() takes a number, a vector or a struct, not {describe(x)}",
@@ -92,6 +108,11 @@ def _isinstance(s: Scope, x: Term, classes: Term, /) -> Term:
         return s.captures.read(f"isinstance({x.path}, {classes.path})", "isinstance()").value
     if is_tuple(classes):
         return any(_isinstance(s, x, cls) for cls in classes)
+    if isinstance(classes, Host) and isinstance(cls := classes.value, type):
+        if isinstance(x, Record | Member):
+            return s.captures.read(f"issubclass({_type(s, x).path}, {classes.path})", "isinstance()").value
+        if cls in (tuple, str) or records.is_record_class(cls):
+            return is_tuple(x) if cls is tuple else isinstance(x, cls)
     if (dtype := named_type(s, classes)) is None:
         raise s.b.error(
             f"isinstance() takes a type such as float or kg.vec3, not {describe(classes)}",

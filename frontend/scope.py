@@ -7,7 +7,8 @@ Each assignment gives a variable its type. Types are joined only where paths mee
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -16,10 +17,10 @@ from kerngrad.frontend.captures import Captures
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.promotion import convert
 from kerngrad.frontend.source import Position, Source
-from kerngrad.frontend.terms import Term, TermType
+from kerngrad.frontend.terms import Cell, Closure, Generator, Record, Term, TermType
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import Frame
-from kerngrad.language.function import LibraryFunction
+from kerngrad.language.function import Annotation, LibraryFunction
 
 # `break`, `continue` and `return` set flags, which are variables with names that no user can write.
 SKIPPING = "<skipping>"
@@ -33,6 +34,14 @@ CHOICE = "<choice>"
 BROKEN, CONTINUED = "<broken> ", "<continued> "
 """Prefixes of the names under which `break` and `continue` stash `InferredTypes.retyped`."""
 RUNNING = {SKIPPING: False, STOPPING: False, RETURNED: False}
+
+NEVER = Host(object(), fixed=True)
+"""The result of a call in which every path raises."""
+
+
+class Unreachable(Exception):
+    """Abandons the evaluation of a statement after a call that gives `NEVER`."""
+
 
 Defined = frozenset[str] | None
 """The variables that are set on every path to some point, or None if no path gets there."""
@@ -83,10 +92,14 @@ class Compilation:
     execute: Callable[[Scope, Sequence[ast.stmt]], None]
     call_with_rules: Callable[[Scope, Host, dict[str, Term]], Term]
     """`call`, `execute` and this are passed in, since importing their modules here would be a cycle."""
-    stack: list[tuple[int, ...]] = field(default_factory=list)
+    stack: list[tuple[Any, ...]] = field(default_factory=list)
     """Identifies each call in progress, to find recursion."""
     inferred: dict[object, InferredTypes] = field(default_factory=dict)
     """The inferred types by function and arguments, so that a similar call need not find them again."""
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers the calls, for their cells."""
+    changed: list[Record] = field(default_factory=list)
+    """The dataclasses that have had a field written, in order."""
 
 
 Returning = Callable[["Scope", Term], Term] | None
@@ -107,7 +120,7 @@ def handles(*kinds: type[ast.AST]) -> Callable[[Handler], Handler]:
 
 _STATE = (
     *("variables", "defined", "annotated", "result_type", "rebound", "items", "writes", "changes"),
-    *("statement", "exits", "carried", "unrolling"),
+    *("statement", "exits", "carried", "unrolling", "assigned"),
 )
 """The attributes of a `Scope` that evaluation changes."""
 
@@ -126,6 +139,7 @@ class Scope:
         source: Source,
         inferred: InferredTypes,
         returning: Returning,
+        closure: Closure | None = None,
     ) -> None:
         self.shared = shared
         self.returning = returning
@@ -155,6 +169,31 @@ class Scope:
         """The variables that a later trip of some enclosing loop may read."""
         self.unrolling: Position | None = None
         """Where the outermost unrolled loop that is in progress starts."""
+        self.closure = closure
+        self.cells: dict[Cell, str] = {}
+        """The variable that holds each cell. One that a variable of the scope's own shadows is renamed."""
+        for cell, name in closure.cells.items() if closure else ():
+            self.cells[cell] = name if name in source.locals and name not in source.own else f"<cell {cell}>"
+        self.outer = frozenset(self.cells.values())
+        """The variables that belong to the functions around this one."""
+        self.inherited = {self.cells[cell]: x for cell, x in closure.snapshot.items()} if closure else {}
+        """The values that those had at the call."""
+        self.variables |= self.inherited
+        self.defined = frozenset(self.inherited)
+        self.assigned: set[str] = set()
+        """The `outer` variables that have been changed."""
+        if source.captured:
+            number = next(shared.numbers)
+            self.cells |= {(number, name): name for name in source.captured}
+
+    @property
+    def result_annotation(self) -> Annotation:
+        return (self.closure or self.function.value).annotations.get("return")
+
+    @property
+    def result(self) -> Term:
+        """What a finished call gives."""
+        return self.variables.get(RESULT, NEVER if self.defined is None else None)
 
     def at(self, node: ast.expr | ast.stmt, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action(self, node, ...)`, with ops and errors located at the node."""
@@ -178,6 +217,10 @@ class Scope:
 
     def bind(self, name: str, term: Term) -> None:
         """Assign to a variable. The value is converted only if the variable is annotated."""
+        if type(term) is Generator:
+            raise self.b.error(*Generator.KEPT)
+        if name in self.outer:
+            self.assigned.add(name)
         if name in self.annotated:
             term = convert(self.b, term, self.annotated[name], f"`{name}`")
         self.variables[name] = term
@@ -206,6 +249,6 @@ class Scope:
 
     def is_needed(self, name: str, after: Position) -> bool:
         """Whether a variable may be live once execution has passed the position `after`."""
-        if name[0] == "<" or name in self.carried or name == self.receiver:
+        if name[0] == "<" or name in self.carried or name == self.receiver or name in self.outer:
             return True
         return self.source.last_read.get(name, (0, 0)) >= min(after, self.unrolling or after)

@@ -1,15 +1,18 @@
-"""What a `for` runs over: ranges, arrays, tuples and vectors, and `enumerate`, `zip` and `reversed`."""
+"""What a `for` runs over: ranges, arrays, tuples and vectors, and `enumerate`, `zip` and their kin."""
 
 import ast
+import itertools
+import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
+from kerngrad.dialects.base import MAX_NESTING
 from kerngrad.frontend import arrays
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.operators import arithmetic_type, binary, select
-from kerngrad.frontend.places import items_of
+from kerngrad.frontend.places import item_at, items_of
 from kerngrad.frontend.promotion import cast, concrete_scalar_type, operate, whole
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.tensors import term_of
@@ -17,6 +20,7 @@ from kerngrad.frontend.terms import (
     ArrayRef,
     ChunkedIterator,
     CountedIterator,
+    Generator,
     Scalar,
     Tensor,
     Term,
@@ -26,6 +30,7 @@ from kerngrad.frontend.terms import (
     scalar_type,
 )
 from kerngrad.language import types
+from kerngrad.language.captures import MAX_ITEMS
 
 
 def iterable(s: Scope, term: Term) -> CountedIterator | tuple[Term, ...]:
@@ -35,6 +40,8 @@ def iterable(s: Scope, term: Term) -> CountedIterator | tuple[Term, ...]:
         return _counted(b, term.start, term.stop, term.step)
     if isinstance(term, ChunkedIterator):
         raise b.error(f"only a plain `for` can run over {describe(term)}", "Count in a variable instead.")
+    if isinstance(term, Generator):
+        raise b.error(*Generator.KEPT)
     if isinstance(term, ArrayRef):
         if not term.rank:
             raise arrays.too_few_axes(b, term, 1)
@@ -126,3 +133,32 @@ def make_zip(s: Scope, *sequences: Term) -> Term:
     return CountedIterator(
         count, lambda n: tuple(items.item(cast(b, n, items.count.dtype)) for items in counted)
     )
+
+
+def make_product(s: Scope, *sequences: Term, repeat: Term = 1) -> Term:
+    """`itertools.product`. It is unrolled if all of its arguments would be."""
+    b = s.b
+    if type(times := known(repeat)) is not int or not 0 <= times <= MAX_NESTING:
+        raise b.error("`repeat` must be a small constant", "Use a literal, or a value from kg.static(...).")
+    found = [iterable(s, items_of(s, x) if isinstance(x, Generator) else x) for x in sequences] * times
+    tuples = [items for items in found if isinstance(items, tuple)]
+    if not all(tuples) or (len(tuples) == len(found) and math.prod(map(len, tuples)) <= MAX_ITEMS):
+        return tuple(itertools.product(*tuples))
+    factors = tuple(
+        CountedIterator(cast(b, len(x), types.i32), partial(item_at, s, x)) if isinstance(x, tuple) else x
+        for x in found
+    )
+    counts = [operate(b, k.MaxOp, types.i64, items.count, 0) for items in factors]
+
+    def item(counter: Scalar) -> Term:
+        """For `enumerate`, `zip` and `reversed`, which need one counter."""
+        items = []
+        for factor, count in zip(factors[::-1], counts[::-1], strict=True):
+            count = operate(b, k.MaxOp, types.i64, count, 1)
+            items.append(
+                factor.item(cast(b, operate(b, k.ModOp, types.i64, counter, count), factor.count.dtype))
+            )
+            counter = operate(b, k.FloorDivOp, types.i64, counter, count)
+        return tuple(items[::-1])
+
+    return CountedIterator(reduce(partial(operate, b, k.MulOp, types.i64), counts), item, factors)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import producer
-from kerngrad.frontend import arrays, text
+from kerngrad.frontend import arrays, records, text
 from kerngrad.frontend.branches import Fork, branch, unless_exited
 from kerngrad.frontend.calls import conform
-from kerngrad.frontend.expressions import condition
+from kerngrad.frontend.cells import closed
+from kerngrad.frontend.expressions import condition, evaluate_all
 from kerngrad.frontend.places import items_of, rebind, resolve, write
 from kerngrad.frontend.promotion import NoJoin, emit, join
 from kerngrad.frontend.scope import (
@@ -19,6 +20,7 @@ from kerngrad.frontend.scope import (
     SKIPPING,
     STOPPING,
     Scope,
+    Unreachable,
     handles,
     meet,
 )
@@ -39,10 +41,16 @@ def execute(s: Scope, statements: Sequence[ast.stmt]) -> None:
             rest = statements[position:]
             return unless_exited(s, lambda: s.execute(rest), end(rest[-1]))  # noqa: B023
         s.statement = statement, s.effects
-        if not isinstance(statement, ast.If):
-            s.evaluate(statement)
-        elif s.at(statement, _if, statements[position + 1 :]):
-            return
+        changes, before = len(s.shared.changed), dict(s.variables)
+        try:
+            if not isinstance(statement, ast.If):
+                s.evaluate(statement)
+            elif s.at(statement, _if, statements[position + 1 :]):
+                return
+        except Unreachable:
+            s.defined = None
+        if len(s.shared.changed) > changes:
+            records.forget_aliases(s, before, s.shared.changed[changes:])
 
 
 def _if(s: Scope, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
@@ -55,7 +63,8 @@ def _if(s: Scope, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
     fork.run(0, lambda: s.execute(node.body))
     fork.run(1, lambda: s.execute(node.orelse))
     running = [side for side, path in enumerate(fork.paths) if path.defined is not None]
-    nested = len(running) == 1 and bool(rest)
+    # A path that has raised needs no such care, since its thread has stopped.
+    nested = len(running) == 1 and bool(rest) and fork.paths[1 - running[0]].variables[SKIPPING] is not False
     if nested:
         fork.run(running[0], lambda: s.execute(rest))
     fork.close(end(rest[-1] if nested else node))
@@ -99,10 +108,10 @@ def _break(s: Scope, node: ast.Break) -> None:
 
 @handles(ast.Return)
 def _return(s: Scope, node: ast.Return) -> None:
-    result = s.evaluate(node.value) if node.value else None
+    result = closed(s, s.evaluate(node.value)) if node.value else None
     if result is not None and len(s.shared.stack) == 1:
         raise s.b.error("a kernel cannot return a value", "Store the result in an array that is passed in.")
-    result = conform(s, result, s.function.value.annotations.get("return"), "the result")
+    result = conform(s, result, s.result_annotation, "the result")
     result = s.returning(s, result) if s.returning else result
     try:
         s.result_type = join(s.b, s.result_type, type_of(result))
@@ -116,6 +125,30 @@ def _return(s: Scope, node: ast.Return) -> None:
     s.defined = None
 
 
+@handles(ast.Raise)
+def _raise(s: Scope, node: ast.Raise) -> None:
+    call = node.exc if isinstance(node.exc, ast.Call) else None
+    raised = s.evaluate(call.func if call else node.exc) if node.exc else None
+    host = raised if isinstance(raised, Host) else Host(None)
+    if isinstance(host.value, BaseException) and not call:
+        name, parts = type(host.value).__name__, [s.captures.read(f"str({host.path})", "the exception").value]
+    elif isinstance(host.value, type) and issubclass(host.value, BaseException):
+        arguments = [*call.args, *(keyword.value for keyword in call.keywords)] if call else []
+        name, parts = host.value.__name__, [*evaluate_all(s, arguments)]
+    else:
+        raise s.b.error(
+            f"`raise` takes an exception, not {describe(raised)}", 'Write it as raise ValueError("message").'
+        )
+    shown = text.show(s, parts[0] if len(parts) == 1 else tuple(parts))
+    fail(s, Text(f"{name}: {shown.template}", shown.values) if parts else Text(name))
+
+
+def fail(s: Scope, message: Text) -> None:
+    """End the present path with a `KernelError`. It sets no flag, since the thread stops."""
+    s.b.check(emit(s.b, False, types.bool_), "kernel", message.template, message.values)
+    s.defined = None
+
+
 @handles(ast.Assert)
 def _assert(s: Scope, node: ast.Assert) -> None:
     b, test = s.b, condition(s, node.test)
@@ -123,14 +156,14 @@ def _assert(s: Scope, node: ast.Assert) -> None:
     def message() -> Text:
         return text.show(s, s.evaluate(node.msg) if node.msg else ast.unparse(node.test))
 
-    def fail() -> None:
+    def failed() -> None:
         shown = message()
         b.check(emit(b, False, types.bool_), "kernel", f"assertion failed: {shown.template}", shown.values)
 
     if test is False and s.is_library:
         raise b.error(message().template)
     if node.msg is not None and not isinstance(node.msg, ast.Constant):
-        branch(s, test, lambda: None, fail, end(node))  # as in Python, only a failure evaluates the message
+        branch(s, test, lambda: None, failed, end(node))  # as in Python, only a failure evaluates the message
     else:
         b.check(emit(b, test, types.bool_), "kernel", f"assertion failed: {message().template}")
 
@@ -147,13 +180,13 @@ def _assign(s: Scope, node: ast.Assign) -> None:
 
 @handles(ast.AnnAssign)
 def _annotated_assign(s: Scope, node: ast.AnnAssign) -> None:
-    if isinstance(node.target, ast.Name) and (dtype := _annotation(s, node.annotation)) is not None:
+    if isinstance(node.target, ast.Name) and (dtype := annotated_type(s, node.annotation)) is not None:
         s.annotated[node.target.id] = dtype.pin(s.b.float)
     if node.value is not None:
         assign(s, node.target, s.evaluate(node.value))
 
 
-def _annotation(s: Scope, node: ast.expr) -> DType | None:
+def annotated_type(s: Scope, node: ast.expr) -> DType | None:
     """The type that a variable's annotation names, or None if it is only meant for a type checker."""
     if not isinstance(node, ast.Name | ast.Attribute | ast.Call):
         return None
@@ -227,24 +260,17 @@ def _launch_rank_error(s: Scope, count: int) -> Exception:
 
 _UNSUPPORTED: dict[tuple[type[ast.AST], ...], tuple[str, str]] = {
     (ast.Try, ast.TryStar): ("`try`", "Test for the bad case with `if`."),
-    (ast.Raise,): ("`raise`", "Use `assert`, which raises kg.KernelError from the launch."),
     (ast.With, ast.AsyncWith): ("`with`", "Put the `with` around the launch instead."),
     (ast.Import, ast.ImportFrom): ("`import`", "Import at the top of the module."),
     (ast.Delete,): ("`del`", "Leave it out."),
-    (ast.Match,): ("`match`", "Use `if` and `elif`."),
-    (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda): (
-        "a nested function or a lambda",
-        "Define it outside the kernel with @kg.func, and pass it what it needs.",
+    (ast.ClassDef,): ("a class definition", "Define it outside the kernel, as a @kg.struct or a dataclass."),
+    (ast.Dict, ast.Set, ast.SetComp, ast.DictComp): (
+        "a dict or a set",
+        "Use a tuple, a named tuple, a dataclass or a vector, or make it on the host.",
     ),
-    (ast.ClassDef,): ("a class definition", "Define it outside the kernel with @kg.struct."),
-    (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp): (
-        "a comprehension",
-        "Write a `for` loop, or wrap it in kg.static(...) if Python can evaluate it at compile time.",
-    ),
-    (ast.Dict, ast.Set): ("a dict or a set", "Use a tuple, a vector or a @kg.struct."),
-    (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor): (
-        "a generator or a coroutine",
-        "Use a plain function.",
+    (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncFunctionDef): (
+        "a generator function or a coroutine",
+        "Write a generator expression in sum, min, max, any or all, or a `for` loop.",
     ),
 }
 

@@ -5,7 +5,7 @@ import ast
 from kerngrad.frontend.captures import literal
 from kerngrad.frontend.places import items_of, outer_host
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.terms import CountedIterator, Scalar, Struct, Tensor, Term, describe, known
+from kerngrad.frontend.terms import CountedIterator, Generator, Scalar, Struct, Tensor, Term, describe, known
 
 
 def evaluate_static(s: Scope, node: ast.expr) -> Term:
@@ -19,7 +19,8 @@ def evaluate_static(s: Scope, node: ast.expr) -> Term:
         table = ", ".join(f"{name!r}: {value}" for name, value in names.items())
         capture = f"static({f'({text})'!r}, {{{table}}})"
         return s.captures.term(s.captures.read(capture, text, "static"), text, "static")
-    term = s.evaluate(node)
+    if isinstance(term := s.evaluate(node), Generator):
+        term = term.items()
     if isinstance(term, CountedIterator | Tensor | Struct) or (
         isinstance(term, Scalar) and known(term) is None
     ):

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, cast
 
 from xdsl.ir import Block, BlockArgument
 
@@ -21,7 +21,10 @@ from kerngrad.dialects.base import Value, producer
 from kerngrad.dialects.types import element_of, is_large, shape_of
 from kerngrad.language import types
 from kerngrad.language.captures import Host
-from kerngrad.language.types import DType, ScalarType, StructType, TensorType
+from kerngrad.language.types import DType, EnumType, ScalarType, StructType, TensorType
+
+if TYPE_CHECKING:
+    from kerngrad.frontend.source import Source
 
 Term: TypeAlias = Any
 TermType: TypeAlias = DType | tuple["TermType", ...] | None
@@ -197,6 +200,149 @@ class Method:
     """Where `owner` is stored, so that a call can change it. It is dropped unless a call follows."""
 
 
+@dataclass(eq=False)
+class Composite:
+    """A term that is made of other terms. Treedefs take it apart, as they do a tuple."""
+
+    children: tuple[Term, ...]
+
+    @property
+    def kind(self) -> Hashable:
+        """All that two such terms must agree on to be merged, other than their class and their children."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        return "a function"
+
+
+@dataclass(eq=False)
+class Member(Composite):
+    """A member of an enumeration. Its one child is its code: see `EnumType`."""
+
+    dtype: EnumType
+
+    @staticmethod
+    def of(dtype: EnumType, code: Scalar) -> Member:
+        return Member((code,), dtype)
+
+    @property
+    def code(self) -> Scalar:
+        return cast(Scalar, self.children[0])
+
+    @property
+    def kind(self) -> Hashable:
+        return self.dtype.key
+
+    def describe(self) -> str:
+        return describe_type(self.dtype)
+
+
+@dataclass(eq=False)
+class Record(Composite):
+    """A dataclass or a named tuple. Its children are its class, and then its fields."""
+
+    names: tuple[str, ...]
+    identities: frozenset[object]
+    """A token for each Python object that it may stand for. See `records.py`."""
+
+    @property
+    def cls(self) -> Host:
+        return cast(Host, self.children[0])
+
+    @property
+    def fields(self) -> dict[str, Term]:
+        return dict(zip(self.names, self.children[1:], strict=True))
+
+    @property
+    def is_tuple(self) -> bool:
+        return issubclass(self.cls.value, tuple)
+
+    @property
+    def kind(self) -> Hashable:
+        return self.names
+
+    def with_fields(self, changes: dict[str, Term]) -> Record:
+        fields = self.fields | changes
+        return replace(self, children=(self.cls, *fields.values()), names=tuple(fields))
+
+    def describe(self) -> str:
+        return f"a {self.cls.value.__name__}"
+
+
+@dataclass(eq=False)
+class Keywords(Composite):
+    """What a `**` parameter holds: a value for each of the `names`."""
+
+    names: tuple[str, ...]
+
+    @property
+    def kind(self) -> Hashable:
+        return self.names
+
+    def describe(self) -> str:
+        return "a dict of keyword arguments"
+
+
+@dataclass(eq=False)
+class Partial(Composite):
+    """A `functools.partial`. Its children are a function, a tuple of arguments, and one for `keywords`."""
+
+    keywords: tuple[str, ...]
+
+    @property
+    def kind(self) -> Hashable:
+        return self.keywords
+
+
+Cell: TypeAlias = tuple[int, str]
+"""A variable that nested functions share: the number of the call that it belongs to, and its name."""
+
+
+@dataclass(eq=False)
+class Closure(Composite):
+    """A function that is defined in a kernel. See `cells.py`.
+
+    Its children are the host's function that contains it, its defaults, and the values of the `saved` cells.
+    """
+
+    source: Source
+    cells: dict[Cell, str]
+    """The cells of the functions around it, each with the variable that holds it where it is defined."""
+    saved: tuple[Cell, ...] = ()
+    annotations: dict[str, DType | None] = field(default_factory=dict)
+
+    @property
+    def function(self) -> Host:
+        return cast(Host, self.children[0])
+
+    @property
+    def defaults(self) -> tuple[Term, ...]:
+        return tuple(self.children[1])
+
+    @property
+    def snapshot(self) -> dict[Cell, Term]:
+        return dict(zip(self.saved, self.children[2], strict=True))
+
+    @property
+    def kind(self) -> Hashable:
+        return self.source, *self.cells, self.saved, *map(id, self.annotations.values())
+
+
+@dataclass(slots=True, eq=False)
+class Generator:
+    """A generator expression. It can be run just once, so no variable may hold it."""
+
+    KEPT: ClassVar[tuple[str, str]] = (
+        "a generator cannot be kept, looped over or passed to a function",
+        "Write it directly in sum, min, max, any or all, or write a list comprehension or a `for` loop.",
+    )
+    node: ast.GeneratorExp | ast.ListComp
+    first: Term
+    """What its first `for` runs over, which Python evaluates at once."""
+    items: Callable[[], tuple[Term, ...]]
+    """Runs it as a list comprehension."""
+
+
 @dataclass(slots=True, eq=False)
 class CountedIterator:
     """An iterable whose length is known only at run time, such as a range or an array."""
@@ -204,6 +350,8 @@ class CountedIterator:
     count: Scalar
     item: Callable[[Scalar], Term]
     """Gives the item for a loop's counter, which has the type of `count`."""
+    factors: tuple[CountedIterator, ...] = ()
+    """The arguments, if this is an `itertools.product`. A `for` over it is a nest of loops over those."""
 
 
 @dataclass(slots=True, eq=False)
@@ -237,6 +385,7 @@ class Unusable:
     """What a variable holds after paths that disagree on it. Only reading it is an error."""
 
     reason: str
+    hint: str = "Give it the same type on every path that leads here, or use another name."
 
 
 def escaped(text: str) -> str:
@@ -245,7 +394,7 @@ def escaped(text: str) -> str:
 
 
 def type_of(term: Term) -> TermType:
-    if isinstance(term, Scalar | Tensor | Struct):
+    if isinstance(term, Scalar | Tensor | Struct | Member):
         return term.dtype
     return tuple(map(type_of, term)) if is_tuple(term) else _CONSTANT_TYPES.get(type(term))
 
@@ -262,8 +411,28 @@ def is_tuple(term: Term) -> bool:
 
 
 def is_sequence(term: Term) -> bool:
-    """Whether `term` is a tuple or a list of the host's, whose items are read only when needed."""
+    """Whether `term` is a named tuple, or a tuple or a list of the host's. `items_of` gives the items."""
+    if type(term) is Record:
+        return term.is_tuple
     return isinstance(term, Host) and isinstance(term.value, tuple | list)
+
+
+def class_of(term: Term) -> type | None:
+    """The Python class of a struct, a record or a member."""
+    if isinstance(term, Record):
+        return cast(type, term.cls.value)
+    return term.dtype.cls if isinstance(term, Struct | Member) else None
+
+
+def decayed(term: Term) -> Term:
+    """The number or the string that a member also is, as one of an `IntEnum` is. Any other term is kept."""
+    if type(term) is not Member:
+        return term
+    code = known(term.code)
+    if term.dtype.is_integer:
+        return term.code if code is None else code
+    is_mixed = code is not None and issubclass(term.dtype.cls, float | str)
+    return term.dtype.member(int(code or 0))._value_ if is_mixed else term
 
 
 def is_literal(term: Term) -> bool:
@@ -288,6 +457,8 @@ def is_number(term: Term) -> bool:
 def known(term: Term) -> int | float | None:
     """The value of a term that is a number known at compile time, and otherwise None."""
     if type(term) is not Scalar:
+        if type(term) is Member and term.dtype.is_integer:
+            return known(term.code)
         return term if is_literal(term) else None
     number = k.constant_value(term.value)
     return bool(number) if number is not None and term.dtype.kind == "b" else number
@@ -303,6 +474,8 @@ def term_key(term: Term) -> Hashable:
         return id(term.stored), id(term.dtype), term.rank, term.choices, *map(is_tuple, term.view)
     if isinstance(term, Host):
         return id(term.value), term.path
+    if isinstance(term, Composite):
+        return type(term), term.kind, term_key(term.children)
     if isinstance(term, Method):
         return term_key((term.function, term.owner))
     if isinstance(term, Tensor):
@@ -327,6 +500,8 @@ def describe(term: Term) -> str:
     if isinstance(term, Host):
         name = getattr(term.value, "__name__", term.value if isinstance(term.value, DType) else None)
         return f"`{name}`" if name is not None else f"a Python {type(term.value).__name__} object"
+    if isinstance(term, Composite):
+        return term.describe()
     if isinstance(term, ChunkedIterator):
         return "a HashGrid's query"
     if (dtype := type_of(term)) is not None:
@@ -337,6 +512,7 @@ def describe(term: Term) -> str:
         range: "a range",
         CountedIterator: "a range",
         Method: "a method",
+        Generator: "a generator",
     }
     return names.get(type(term), "None" if term is None else "a value that depends on a branch")
 

@@ -3,21 +3,26 @@
 import ast
 import re
 from collections.abc import Iterable
+from typing import cast
 
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.places import items_of
 from kerngrad.frontend.scope import Scope, handles
 from kerngrad.frontend.terms import (
+    Member,
+    Record,
     Scalar,
     Struct,
     Tensor,
     Term,
     Text,
+    class_of,
     describe,
     escaped,
     is_literal,
     is_sequence,
     is_tuple,
+    known,
 )
 from kerngrad.language.captures import Host
 from kerngrad.language.types import DType
@@ -39,7 +44,7 @@ def _joined(s: Scope, parts: Iterable[Text], separator: str = "", before: str = 
 def show(s: Scope, term: Term, spec: str = "") -> Text:
     """`format(term, spec)`. The format of a vector, a tuple or a struct applies to each of its numbers."""
     b = s.b
-    term = items_of(s, term) if is_sequence(term) else loaded(b, term)
+    term = items_of(s, term) if is_sequence(term) and type(term) is not Record else loaded(b, term)
     if isinstance(term, Text) and not spec:
         return term
     if isinstance(term, Scalar):
@@ -47,9 +52,14 @@ def show(s: Scope, term: Term, spec: str = "") -> Text:
         return Text(f"{{:{spec}}}" if spec else "{}", (term.value,))
     if isinstance(term, Tensor):
         return _joined(s, (show(s, row, spec) for row in items_of(s, term)), ", ", "[", "]")
-    if isinstance(term, Struct):
+    if isinstance(term, Member):
+        if (code := known(term.code)) is None:
+            before, after = ("(", ")") if term.dtype.by_value else (" number ", "")
+            return _joined(s, [show(s, term.code)], before=f"{term.dtype}{before}", after=after)
+        term = str(term.dtype.member(int(code)))
+    if isinstance(term, Struct | Record):
         fields = (_joined(s, [show(s, x, spec)], before=f"{name}=") for name, x in term.fields.items())
-        return _joined(s, fields, ", ", f"{term.dtype.cls.__name__}(", ")")
+        return _joined(s, fields, ", ", f"{cast(type, class_of(term)).__name__}(", ")")
     if is_tuple(term):
         return _joined(s, (show(s, x, spec) for x in term), ", ", "(", ",)" if len(term) == 1 else ")")
     if isinstance(term, Host) and isinstance(term.value, DType):

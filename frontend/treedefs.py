@@ -30,8 +30,11 @@ from kerngrad.frontend.terms import (
     WEAK_INT,
     ArrayRef,
     ChunkedIterator,
+    Composite,
     CountedIterator,
+    Member,
     Method,
+    Record,
     Scalar,
     Struct,
     Tensor,
@@ -40,6 +43,7 @@ from kerngrad.frontend.terms import (
     Unusable,
     Weak,
     array_number,
+    decayed,
     describe,
     is_literal,
     is_number,
@@ -66,7 +70,9 @@ class Mismatch(Exception):
 
 
 def children_of(term: Term) -> Sequence[Term] | None:
-    """The terms inside a struct, a tuple, a method or an array reference. None for any other term."""
+    """The terms inside a struct, a tuple, a method, a composite or an array reference. None for any other."""
+    if isinstance(term, Composite):
+        return term.children
     if isinstance(term, Struct):
         return [*term.fields.values()]
     if isinstance(term, ArrayRef):
@@ -76,6 +82,8 @@ def children_of(term: Term) -> Sequence[Term] | None:
 
 def with_children(term: Term, parts: Sequence[Term]) -> Term:
     """`term` with other terms in place of its `children_of`."""
+    if isinstance(term, Composite):
+        return replace(term, children=tuple(parts))
     if isinstance(term, Struct):
         return Struct(term.dtype, dict(zip(term.fields, parts, strict=True)))
     if isinstance(term, ArrayRef):
@@ -105,6 +113,8 @@ def same_node(x: Term, y: Term) -> bool:
         return len(x) == len(y)
     if type(x) is not type(y):
         return False
+    if isinstance(x, Composite):
+        return bool(x.kind == y.kind) and (type(x) is not Record or same_node(x.cls, y.cls))
     if isinstance(x, Struct):
         return bool(x.dtype.generic.key == y.dtype.generic.key)
     if isinstance(x, ArrayRef):
@@ -165,6 +175,8 @@ def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
     if isinstance(x, ArrayRef) and isinstance(y, ArrayRef) and (x.view or y.view):
         # No slice has a count of -1, so this becomes a placeholder, for which `flatten` gives the extent.
         x, y = (replace(as_view(b, array, [-1] * array.rank), path=None) for array in (x, y))
+    if (type(x) is Member or type(y) is Member) and not same_node(x, y):
+        x, y = decayed(x), decayed(y)
     if same_node(x, y):
         first, second = children_of(x), children_of(y)
         if first is None or second is None:
@@ -172,6 +184,7 @@ def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
         parts = [join_terms(b, p, q, variable) for p, q in zip(first, second, strict=True)]
         wider = y if isinstance(x, Struct) and join(b, x.dtype, y.dtype) is y.dtype else x
         wider = with_alternatives(x, y.choices) if isinstance(x, ArrayRef) else wider
+        wider = replace(x, identities=x.identities | y.identities) if isinstance(x, Record) else wider
         return next((part for part in parts if isinstance(part, Unusable)), None) or with_children(
             wider, parts
         )
@@ -191,7 +204,7 @@ def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
 def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
     """The scalars that `term` has at the placeholders of `treedef`, converted to their types."""
     if isinstance(treedef, Placeholder):
-        dtype = treedef.dtype
+        dtype, term = treedef.dtype, decayed(term)
         if term is UNSET:
             return to_scalars(b, zero(b, dtype))
         if isinstance(dtype, ScalarType) and is_number(term):
@@ -201,6 +214,8 @@ def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
                 return [whole(b, term, dtype.scalar)]
             return [emit(b, item, dtype.scalar) for item in term.items]
         raise Mismatch
+    if type(term) is Member and type(treedef) is not Member:
+        term = decayed(term)
     if treedef is term or isinstance(treedef, Unusable):
         return []
     if isinstance(treedef, ArrayRef) and treedef.view and isinstance(term, ArrayRef):

@@ -6,13 +6,15 @@ from functools import partial
 
 from kerngrad.dialects import kernel as k
 from kerngrad.frontend import arrays
+from kerngrad.frontend.callables import has_method
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.expressions import apply_operator, has_method
+from kerngrad.frontend.expressions import apply_operator
+from kerngrad.frontend.names import assigned_names
 from kerngrad.frontend.operators import BINARY, elementwise, numeric, require_integers
 from kerngrad.frontend.places import class_member, read, rebind, resolve, temporary, write
 from kerngrad.frontend.promotion import at_least_i32, cast, convert, operate
 from kerngrad.frontend.scope import Scope, handles
-from kerngrad.frontend.source import assigned_names, source_of
+from kerngrad.frontend.source import source_of
 from kerngrad.frontend.terms import (
     ArrayRef,
     Method,

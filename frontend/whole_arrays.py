@@ -23,7 +23,7 @@ from kerngrad.frontend.emitter import Emitter, ir_type
 from kerngrad.frontend.expressions import apply_comparison, apply_operator, apply_unary
 from kerngrad.frontend.places import spread
 from kerngrad.frontend.promotion import concrete_type, convert, from_scalars, to_scalars, viewed_as
-from kerngrad.frontend.scope import Compilation, InferredTypes, Scope
+from kerngrad.frontend.scope import Compilation, InferredTypes, Scope, Unreachable
 from kerngrad.frontend.sequences import make_range
 from kerngrad.frontend.source import Source
 from kerngrad.frontend.terms import ArrayRef, Scalar, Struct, Tensor, Term, is_tuple, type_of
@@ -75,6 +75,7 @@ class _Steps(Source):
         self.filename, self.name, self.lines = e.GENERATED, name, []
         self.node = cast(ast.Lambda, ast.Pass(lineno=1, col_offset=0))
         self.body, self.locals, self.last_read = [], frozenset(), {}
+        self.captured, self._nested = [], {}
 
     def frame(self, node: ast.expr | ast.stmt) -> Frame:
         return Frame(self.filename, node.lineno, 1, self.name)
@@ -224,7 +225,10 @@ class _Builder:
     def _call(self, step: e.Call, function: Term, leaves: Iterator[Term]) -> Term:
         arguments, count = _unflatten(step.arguments, leaves), len(step.arguments) - len(step.keywords)
         keywords = dict(zip(step.keywords, arguments[count:], strict=True))
-        return self.scope.call(function, arguments[:count], keywords)
+        try:
+            return self.scope.call(function, arguments[:count], keywords)
+        except Unreachable:
+            raise self.b.error("the function never returns", "Return a value on some path.") from None
 
     def _fenced(self, term: Term) -> Term:
         """A result as an array would hold it: of a concrete type, and cut off from the ops that made it."""

@@ -9,6 +9,8 @@ Captures and keys are text, so they keep no object alive and mean the same in ev
 """
 
 import builtins
+import dataclasses
+import enum
 import functools
 import inspect
 import itertools
@@ -19,10 +21,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from kerngrad.language import values
-from kerngrad.language.function import Function
-from kerngrad.language.gradient import grad, gradient_of
+from kerngrad.language.function import Function, plain_function
+from kerngrad.language.gradient import derivative, derivative_of
 from kerngrad.language.intrinsics import Intrinsic
-from kerngrad.language.types import ArrayBase, ArrayOf, DType, StructType
+from kerngrad.language.types import ArrayBase, ArrayOf, DType, EnumType, StructType, enum_type
 from kerngrad.language.values import StructValue, TensorValue
 
 MAX_ITEMS = 4096
@@ -64,7 +66,8 @@ def _struct_key(value: StructValue) -> str:
 def _class_key(value: type) -> str:
     if isinstance(declared := value.__dict__.get("_dtype"), StructType):
         return f"struct {declared.key}"
-    return f"class {value.__module__}.{value.__qualname__}"
+    members = enum_type(value) if issubclass(value, enum.Enum) else None
+    return f"class {value.__module__}.{value.__qualname__}" + (f" {members.key}" if members else "")
 
 
 _KeyFunction = Callable[[Any], str]
@@ -79,6 +82,7 @@ _KEY_FUNCTIONS: list[tuple[Any, _KeyFunction]] = [
     (type, _class_key),
     (ModuleType, lambda module: f"module {module.__name__}"),
     (BuiltinFunctionType | FunctionType, lambda f: f"def {f.__module__}.{f.__qualname__}"),
+    (np.ufunc | type(np.clip), lambda f: f"def {getattr(f, '__module__', '')}.{f.__name__}"),
     (str, str.__repr__),
     (range, repr),
 ]
@@ -87,6 +91,9 @@ _KEY_FUNCTIONS: list[tuple[Any, _KeyFunction]] = [
 def _key_function_for(cls: type, mode: Mode) -> _KeyFunction:
     """The function that gives the key of an instance of `cls`."""
     name = f"{cls.__module__}.{cls.__qualname__}"
+    if issubclass(cls, enum.Enum) and (members := enum_type(cls)):
+        is_passed = members.is_integer and mode == "argument"
+        return lambda member: members.key if is_passed else f"{members.key} {members.code(member)}"
     if issubclass(cls, int | np.integer | np.bool_) and mode != "argument":
         return lambda number: f"{name} {int(number):x}"
     if issubclass(cls, float | np.floating) and mode == "static":
@@ -154,11 +161,25 @@ def _frozen(value: Any, room: list[int]) -> Any:
     return tuple(items if type(value) is range else [_frozen(item, room) for item in items])
 
 
-def structs_in(value: Any) -> Iterator[StructType]:
-    """The struct types that a value, a type or a function's annotations mention."""
-    if isinstance(value, StructType):
+def record_key(cls: Any) -> str:
+    """A description of all that the compiler reads from a dataclass or a named tuple to construct it."""
+    if not dataclasses.is_dataclass(cls):
+        return repr((cls._fields, list(cls._field_defaults)))
+    missing = dataclasses.MISSING
+    fields = [
+        (f.name, f.init, f.kw_only, f.compare, f.default is missing, f.default_factory is missing)
+        for f in cls.__dataclass_fields__.values()
+    ]
+    return repr((fields, vars(cls).get("__dataclass_params__"), [n for n in vars(cls) if n[:2] == "__"]))
+
+
+def structs_in(value: Any) -> Iterator[StructType | EnumType]:
+    """The types of structs and enumerations that a value, a type or a function's annotations mention."""
+    if isinstance(value, StructType | EnumType):
         yield value
-        parts: Iterable[Any] = value.fields.values()
+        parts: Iterable[Any] = value.fields.values() if isinstance(value, StructType) else ()
+    elif isinstance(value, enum.Enum | enum.EnumMeta):
+        parts = [enum_type(value if isinstance(value, type) else type(value))]
     elif isinstance(value, ArrayBase | ArrayOf):
         parts = [value.dtype]  # type: ignore[union-attr]
     elif isinstance(value, StructValue):
@@ -202,8 +223,11 @@ HELPERS: dict[str, Any] = {
     "static": static,
     "struct_class": struct_class,
     "fitted": fitted,
-    "grad": grad,
-    "gradient_of": gradient_of,
+    "derivative": derivative,
+    "derivative_of": derivative_of,
+    "plain_function": plain_function,
+    "record_key": record_key,
+    "enum_type": enum_type,
     "getattr_static": inspect.getattr_static,
     "coerce": values.coerce,
     "inf": float("inf"),

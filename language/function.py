@@ -7,8 +7,10 @@ import functools
 import hashlib
 import inspect
 import itertools
+import operator
 import sys
 import typing
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, ClassVar, NamedTuple, cast
@@ -41,6 +43,8 @@ class Function:
     """Runs a call from Python of a function that has rules. That may take a launch, so `api/` sets it."""
     is_edited = False
     """Whether the function's text is lost, because its file was edited before the text was read."""
+    is_plain = False
+    """Whether the function has no decorator, and was wrapped only because a kernel calls it."""
 
     def __init__(self, python: Callable[..., Any]) -> None:
         if not isinstance(python, FunctionType):
@@ -128,6 +132,9 @@ class Function:
                     annotation_text.evaluate(written, self.python.__globals__, self._names)
                 )
             except Exception as error:
+                if self.is_plain:  # The scope that the annotation was written in is gone.
+                    found[name] = None
+                    continue
                 raise CompileError(
                     f"cannot evaluate the annotation of `{name}`: {error}",
                     [self.frame],
@@ -195,8 +202,36 @@ class LibraryFunction(Function):
 
 
 def func(function: Callable[..., Any]) -> Function:
-    """Makes a function, a method or a lambda callable from kernels. Calls are inlined and differentiated."""
+    """Marks a function, a method or a lambda as one for kernels, which can then have derivative rules.
+
+    Kernels call plain functions too. The decorator also keeps the function's text as it is now, and makes
+    calls on the host copy vectors and structs, as calls in a kernel do.
+    """
     return function if isinstance(function, Function) else Function(function)
+
+
+_plain: dict[int, tuple[list[Any], dict[str, Any]]] = {}
+"""For each live code object, the annotations of its latest plain function, and what was derived from both."""
+
+
+def plain_function(python: FunctionType) -> Function:
+    """A `Function` for a function that has no decorator. Each launch asks anew, so it is quick to repeat.
+
+    The result is not kept, since that would keep the function's closure alive.
+    """
+    code, written = python.__code__, [python.__name__, *python.__annotations__.values()]
+    known = _plain.get(id(code))
+    if known and len(known[0]) == len(written) and all(map(operator.is_, known[0], written)):
+        function = object.__new__(Function)
+        function.__dict__ = {"python": python, "code": code, **known[1]}
+        return function
+    function = Function(python)
+    function.is_plain, function._names = True, {}
+    if function.lines and function.code is code and function.dispatch_key:
+        if not known:
+            weakref.finalize(code, _plain.pop, id(code), None).atexit = False
+        _plain[id(code)] = written, {n: x for n, x in vars(function).items() if n not in ("python", "code")}
+    return function
 
 
 def load_function(python: FunctionType, lines: list[str]) -> Function:

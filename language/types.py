@@ -8,11 +8,15 @@ chosen by each launch, and is f32 on the host. Types are interned. `is` tells th
 
 from __future__ import annotations
 
+import enum
+import functools
 import math
 import operator
 import threading
+import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -73,6 +77,12 @@ class DType:
 
     def __deepcopy__(self, memo: object) -> DType:
         return self
+
+    def __or__(self, other: Any) -> Any:
+        """A union such as `kg.vec3 | None`. As an annotation, it leaves the type to the argument."""
+        return typing.Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
 
 class ScalarType(DType):
@@ -146,6 +156,52 @@ def scalar_named(name: str) -> ScalarType:
     return SCALARS[name]
 
 
+class EnumType(ScalarType):
+    """The type of an enumeration's members. Memory holds each as an i32, its *code*.
+
+    The code is the member's value if all values are integers that fit, and otherwise its position.
+    """
+
+    def __init__(self, cls: type[enum.Enum]) -> None:
+        vars(self).update(vars(i32))
+        self.cls = cls
+        members = list(dict.fromkeys(cls.__members__.values()))
+        self.by_value = all(type(each._value_) is int and i32.holds(each._value_) for each in members)
+        self.members = {each._value_ if self.by_value else n: each for n, each in enumerate(members)}
+        """The members by their codes."""
+        self.is_integer = self.by_value and issubclass(cls, int)
+        self.is_flag = issubclass(cls, enum.Flag)
+        listed = ", ".join(f"{each._name_}={code}" for code, each in self.members.items())
+        bases = [base.__name__ for base in (int, float, str, enum.Flag) if issubclass(cls, base)]
+        self.key = " ".join([*bases, "enum" if self.by_value else "ordinal", f"{cls.__qualname__}({listed})"])
+
+    def code(self, member: enum.Enum) -> int:
+        return int(member._value_) if self.by_value else list(self.members.values()).index(member)
+
+    def member(self, code: int) -> Any:
+        """The member with this code, or else the code. An array of zeros may hold one of no member."""
+        return self.cls(code) if self.is_flag else self.members.get(code, code)
+
+    def __call__(self, value: Any = None) -> Any:
+        """The member that has a value. Without one, the member whose code is 0, or else the first."""
+        if value is None:
+            return self.member(0 if self.is_flag or 0 in self.members else next(iter(self.members)))
+        return self.cls(value)
+
+    def __repr__(self) -> str:
+        return self.cls.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_type, (self.cls,)
+
+
+@functools.cache
+def enum_type(cls: type[enum.Enum]) -> EnumType | None:
+    """The type of an enumeration. It has none without members, or if they are integers beyond i32."""
+    found = EnumType(cls)
+    return found if found.members and (found.by_value or not issubclass(cls, int | enum.Flag)) else None
+
+
 TensorKind = Literal["vector", "matrix", "quat"]
 
 
@@ -195,7 +251,7 @@ def tensor_type(kind: TensorKind, shape: tuple[int, ...], scalar: ScalarType) ->
     if key not in _TENSORS:
         if min(shape) < 1 or math.prod(shape) > MAX_COMPONENTS:
             raise ValueError(f"a {kind} has from 1 to {MAX_COMPONENTS} components, not shape {shape}")
-        _TENSORS.setdefault(key, TensorType(kind, shape, scalar))
+        _TENSORS.setdefault(key, TensorType(kind, shape, scalar.leaves[0].scalar))
     return _TENSORS[key]
 
 
@@ -238,6 +294,8 @@ class ArrayOf:
     """The annotation `kg.Array[T]`. `dtype` is None for arrays of any element type."""
 
     dtype: DType | None
+    optional: bool = False
+    """Set for `kg.Array[T] | None`."""
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -245,13 +303,18 @@ class ArrayOf:
 
     @property
     def key(self) -> str:
-        return "Array" if self.dtype is None else f"Array[{self.dtype.key}]"
+        return ("Array" if self.dtype is None else f"Array[{self.dtype.key}]") + " | None" * self.optional
 
     def pin(self, float_type: ScalarType) -> ArrayOf:
-        return self if self.dtype is None else ArrayOf(self.dtype.pin(float_type))
+        return self if self.dtype is None else ArrayOf(self.dtype.pin(float_type), self.optional)
+
+    def __or__(self, other: Any) -> Any:
+        return ArrayOf(self.dtype, True) if other is None else typing.Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
-        return "Array" if self.dtype is None else f"Array[{self.dtype}]"
+        return ("Array" if self.dtype is None else f"Array[{self.dtype}]") + " | None" * self.optional
 
 
 class StructType(DType):
@@ -303,11 +366,7 @@ class StructType(DType):
 
     def has_method(self, function: object) -> bool:
         """Whether a function takes this struct as its `self`, as a method or a property's accessor does."""
-        members = [member for cls in self.cls.__mro__[:-1] for member in vars(cls).values()]
-        accessors = [
-            f for member in members if isinstance(member, property) for f in (member.fget, member.fset)
-        ]
-        return any(member is function for member in (*members, *accessors))
+        return is_method_of(self.cls, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         value = object.__new__(self.cls)
@@ -321,6 +380,14 @@ class StructType(DType):
         if self.generic is self:
             return load_struct, (self.cls, self.fields)
         return StructType.pin, (self.generic, f32 if self is self.generic.pin(f32) else f64)
+
+
+def is_method_of(cls: type, function: Any) -> bool:
+    """Whether a `Function` is a method of a class, or an accessor of one of its properties."""
+    members = [member for base in cls.__mro__[:-1] for member in vars(base).values()]
+    accessors = [f for member in members if isinstance(member, property) for f in (member.fget, member.fset)]
+    written = function.python if function.is_plain else function
+    return any(member is written for member in (*members, *accessors))
 
 
 def load_struct(cls: type[Any], fields: dict[str, DType | ArrayOf]) -> StructType:
@@ -340,8 +407,14 @@ def as_type(x: object) -> DType | ArrayOf:
             return ArrayOf(None)
         if isinstance(declared := x.__dict__.get("_dtype"), StructType):
             return declared
+        if issubclass(x, enum.Enum) and (members := enum_type(x)) is not None:
+            return members
         if issubclass(x, np.generic):
             x = np.dtype(x)
+    elif typing.get_origin(x) in (typing.Union, UnionType):
+        first, *others = (each for each in typing.get_args(x) if each is not NoneType)
+        if not others and isinstance(array := as_type(first), ArrayOf):
+            return ArrayOf(array.dtype, optional=True)
     if isinstance(x, np.dtype) and x in _FROM_NUMPY:
         return _FROM_NUMPY[x]
     shown = x.__name__ if isinstance(x, type) else repr(x)

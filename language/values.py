@@ -6,10 +6,11 @@ A value of an unpinned type keeps f64 components, so that it loses nothing if a 
 from __future__ import annotations
 
 import copy
+import enum
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +18,16 @@ from numpy.typing import NDArray
 from kerngrad.language import annotations as annotation_text
 from kerngrad.language import types
 from kerngrad.language.errors import GradientError
-from kerngrad.language.types import ArrayOf, DType, ScalarType, StructType, TensorType
+from kerngrad.language.types import ArrayOf, DType, EnumType, ScalarType, StructType, TensorType
 
 AXES = {"x": 0, "y": 1, "z": 2, "w": 3}
+
+
+def swizzle(dtype: object, name: str) -> list[int] | None:
+    """The components of a vector that an attribute such as `zx` names, or None if it is no such name."""
+    axes = [AXES.get(letter, sys.maxsize) for letter in name]
+    is_vector = isinstance(dtype, TensorType) and len(dtype.shape) == 1 and max(axes, default=0) < dtype.size
+    return axes if is_vector and 0 < len(axes) <= len(AXES) else None
 
 
 def storage(scalar: ScalarType) -> np.dtype[Any]:
@@ -126,19 +134,21 @@ class TensorValue:
     def __setitem__(self, index: Any, value: Any) -> None:
         self.data[index] = checked(value, self.dtype.scalar)
 
-    def _axis(self, name: str) -> int:
-        if name not in AXES or len(self.shape) != 1 or AXES[name] >= len(self):
+    def _axis(self, name: str) -> int | list[int]:
+        if (axes := swizzle(self.dtype, name)) is None:
             raise AttributeError(f"{self.dtype} has no component {name!r}")
-        return AXES[name]
+        return axes if axes[1:] else axes[0]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in AXES:
+        if not AXES.keys() >= set(name):
             raise AttributeError(name)
         return self[self._axis(name)]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__slots__:
             object.__setattr__(self, name, value)
+        elif len(set(name)) < len(name) and swizzle(self.dtype, name):
+            raise AttributeError(f"{name!r} names a component twice, so it cannot be assigned")
         else:
             self[self._axis(name)] = value
 
@@ -314,12 +324,23 @@ def coerce(value: Any, dtype: DType) -> Any:
         if not isinstance(value, StructValue) or value._dtype.generic.key != dtype.generic.key:
             raise TypeError(f"expected a {dtype}, not {type(value).__name__}")
         return dtype(*(getattr(value, name) for name in dtype.fields))
+    if isinstance(dtype, EnumType):
+        if isinstance(value, enum.Enum) and (own := types.enum_type(type(value))) and own.key == dtype.key:
+            return value
+        if not dtype.is_integer or isinstance(value, enum.Enum) or not isinstance(value, int | np.integer):
+            raise TypeError(f"expected a member of {dtype}, not {type(value).__name__}")
+        return dtype.cls(value)
     ((_, scalar, shape),) = dtype.leaves
     data = checked(value, scalar)
     if data.shape != shape:
         found = f"data of shape {data.shape}" if data.ndim else "a number"
         raise TypeError(f"expected a {dtype}, not {value.dtype if isinstance(value, TensorValue) else found}")
     return TensorValue(dtype, data) if isinstance(dtype, TensorType) else wrap(data, scalar)
+
+
+def code_of(member: enum.Enum) -> int:
+    """The number by which memory holds a member of an enumeration."""
+    return cast(EnumType, types.as_type(type(member))).code(member)
 
 
 def to_leaves(value: Any, dtype: DType) -> list[NDArray[Any]]:
@@ -331,6 +352,7 @@ def to_leaves(value: Any, dtype: DType) -> list[NDArray[Any]]:
         for name in leaf.path:
             part = getattr(part, name)
         _require_constant(part)
+        part = code_of(part) if isinstance(part, enum.Enum) else part
         arrays.append(np.array(part, storage(leaf.scalar)))
     return arrays
 
@@ -341,7 +363,12 @@ def from_leaves(arrays: Sequence[NDArray[Any]], dtype: DType) -> Any:
 
     def build(part: Any) -> Any:
         if isinstance(part, StructType):
-            return part(*map(build, part.fields.values()))
+            # The fields are not checked again, since one of an enumeration may hold a code of no member.
+            value = part()
+            vars(value).update({name: build(field) for name, field in part.fields.items()})
+            return value
+        if isinstance(part, EnumType):
+            return part.member(int(next(remaining)))
         return coerce(next(remaining), part)
 
     return build(dtype)

@@ -1,4 +1,4 @@
-"""Calls of `kg.grad(f)` that Python makes, as launches that the open block records.
+"""Calls that Python makes of `kg.grad(f)` and its kin, as launches that the open block records.
 
 On arrays it gives the gradient at each element. On numbers it launches one thread, with `float` as f64.
 """
@@ -13,12 +13,19 @@ from kerngrad.language import types
 from kerngrad.language.captures import argument_key
 from kerngrad.language.errors import Error, calling_frame
 from kerngrad.language.function import Function, func
-from kerngrad.language.gradient import Gradient, grad
+from kerngrad.language.gradient import Gradient, grad, hessian, jacfwd
 from kerngrad.language.types import ArrayBase, ArrayOf, DType
 from kerngrad.language.values import StructValue, TensorValue
-from kerngrad.ops.host_calls import elementwise_calls, first_to_compile, is_live, positional_names
+from kerngrad.ops.host_calls import (
+    ElementwiseCall,
+    elementwise_calls,
+    first_to_compile,
+    is_live,
+    positional_names,
+)
+from kerngrad.ops.operands import device_of
 
-__all__ = ["grad"]
+__all__ = ["grad", "hessian", "jacfwd"]
 
 
 def _call(gradient: Gradient, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -46,7 +53,11 @@ def _launch(gradient: Gradient, args: tuple[Any, ...], result_type: Any) -> Any:
     """Launch a gradient on each element of its arrays, or in one thread if it takes all of them whole."""
 
     def once() -> Any:
-        result = _evaluate(gradient, args, result_type)
+        if gradient.kind == "grad":
+            result = _evaluate(gradient, args, result_type)
+        else:  # Only the compiler knows the type of the result. An array of f64 makes `float` that.
+            operands = zeros((), types.f64, device=device_of(arrays_in(args)).name), gradient, *args
+            result = ElementwiseCall(_called, operands, {}, _called.annotations, whole=True).run()
         return result if is_live(result) else mapped(lambda array: array.item(), result)
 
     if not arrays_in(args):
@@ -104,6 +115,11 @@ def _item(function: Function, n: int) -> Function:
         return function(*args)[n]
 
     return func(item)
+
+
+@func
+def _called(precision: float, function: Any, *args: Any) -> Any:
+    return function(*args)
 
 
 @kernel(precision=types.f64)

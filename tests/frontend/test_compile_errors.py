@@ -10,6 +10,7 @@ import kerngrad as kg
 pytestmark = pytest.mark.cpu_only
 
 PRELUDE = """\
+import random, statistics
 import numpy as np
 import kerngrad as kg
 
@@ -46,12 +47,24 @@ def run(x: kg.Array[float], n: kg.Array[int], u: kg.Array[kg.u32]):
 # A body, in which `#` marks the line at fault, and words that the error must have.
 CASES = [
     ("try:  #\n  pass\nfinally:\n  pass", "`try` cannot be used", "`if`"),
-    ("raise ValueError()", "`raise`", "assert"),
+    ("raise 1", "`raise` takes an exception", "ValueError("),
+    ("raise ValueError('%d' % i)", "not a string", "f-string"),
     ("with box:  #\n  pass", "`with`"),
     ("import math", "`import`"),
-    ("v = [k for k in range(3)]", "comprehension", "`for` loop"),
-    ("v = sum(k for k in range(3))", "comprehension"),
-    ("f = lambda: 1", "lambda", "@kg.func"),
+    ("v = [k for k in range(i)]", "length of a list must be known", "generator"),
+    ("v = [k for k in range(3) if k > i]", "run-time condition", "generator"),
+    ("v = (k for k in range(3))", "generator cannot be kept", "sum, min"),
+    ("v = plain(k for k in range(3))", "generator cannot be kept"),
+    ("v = {k for k in range(3)}", "a set", "tuple"),
+    ("v = []\nv.append(1)  #", "no attribute `append`", "comprehension"),
+    ("v = map(plain, (1, 2))", "`map` cannot be called", "comprehension"),
+    ("v = Box()", "`Box` cannot be called", "dataclass"),
+    ("class Inner:  #\n  pass", "class definition"),
+    ("f = (lambda: 1) if i else (lambda: 2)", "no one type", "`if` around"),
+    ("match table:\n  case {1: 2}:  #\n    pass", "mapping pattern", "`if`"),
+    ("total += 1", "`total` may be unset", "0-d array"),
+    ("v = kg.vec2().xz", "no attribute `xz`"),
+    ("v = kg.vec2()\nv.xx = kg.vec2()  #", "names a component twice"),
     ("v = {1: 2}", "dict"),
     ("yield 1", "generator"),
     ("x[0] = 1j", "1j"),
@@ -102,9 +115,11 @@ CASES = [
     ("for k in range(0.5):  #\n  pass", "takes integers"),
     ("for k in i:  #\n  pass", "not an i32"),
     ("return 1", "cannot return a value"),
-    ("x[0] = plain(1)", "`plain` cannot be called", "Decorate it with @kg.func"),
+    ("x[0] = statistics.mean((1.0, 2.0))", "`mean` cannot be called", "kg.static"),
+    ("x[0] = random.uniform(0, 1)", "`uniform` cannot be called", "kg.random()"),
     ("run[1](x, n, u)", "cannot launch another"),
-    ("x[0] = np.sin(1)", "`sin` cannot be called", "kg."),
+    ("v = np.array([1, 2])", "`array` cannot be called", "kg.vec3"),
+    ("x[0] = np.sin(1, out=x)", "wrong arguments for sin()"),
     ("x[0] = kg.static(i)", "known at compile time"),
     ("x[0] = kg.static(1 / 0)", "ZeroDivisionError"),
     ("for k in kg.static(range(10**9)):  #\n  pass", "too many to unroll"),

@@ -1,0 +1,90 @@
+"""Dataclasses and named tuples that a kernel makes. Unlike a struct's, their fields hold terms of any type.
+
+They are values, as structs are. But Python shares a dataclass between its names, so once one is changed
+through one variable, the others that held it cannot be read.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kerngrad.frontend.scope import Scope
+from kerngrad.frontend.terms import Record, Term, Unusable, aliased, describe
+from kerngrad.language.captures import Host
+
+
+def is_record_class(value: Any) -> bool:
+    return isinstance(value, type) and (
+        dataclasses.is_dataclass(value) or (issubclass(value, tuple) and hasattr(value, "_fields"))
+    )
+
+
+def constructed(s: Scope, cls: Host, args: Sequence[Term], kwargs: dict[str, Term]) -> Record:
+    """What the generated constructor of a class makes, before any `__post_init__`."""
+    b, captures, name, is_tuple = s.b, s.captures, cls.value.__name__, issubclass(cls.value, tuple)
+    cls = captures.first(cls)
+    captures.read(f"record_key({cls.path})", name)
+    constructor = cls.value.__new__ if is_tuple else cls.value.__init__
+    if getattr(getattr(constructor, "__code__", None), "co_filename", None) != "<string>":
+        raise b.error(
+            f"`{name}` has a constructor of its own, which a kernel cannot run",
+            "Leave it out, and make the object in a function or in __post_init__.",
+        )
+    try:
+        _, *given = inspect.signature(constructor).bind(None, *args, **kwargs).arguments.items()
+    except TypeError as error:
+        raise b.error(f"wrong arguments for {name}(): {error}", "Match the call to the fields.") from None
+
+    def default(text: str, field: str) -> Term:
+        return captures.term(captures.read(f"{cls.path}.{text}", f"{name}.{field}"), f"{name}.{field}")
+
+    values, fields = dict(given), {}
+    for field in cls.value._fields if is_tuple else [each.name for each in dataclasses.fields(cls.value)]:
+        if field in values:
+            fields[field] = aliased(values.pop(field))
+        elif is_tuple:
+            fields[field] = default(f"_field_defaults[{field!r}]", field)
+        elif (declared := cls.value.__dataclass_fields__[field]).default is not dataclasses.MISSING:
+            fields[field] = default(f"__dataclass_fields__[{field!r}].default", field)
+        elif declared.default_factory is not dataclasses.MISSING:
+            fields[field] = aliased(
+                s.call(default(f"__dataclass_fields__[{field!r}].default_factory", field), [])
+            )
+    if values:
+        raise b.error(
+            f"`{next(iter(values))}` of {name} is an InitVar, which a kernel lacks", "Make it a field."
+        )
+    return Record((cls, *fields.values()), tuple(fields), identities=frozenset([object()]))
+
+
+def _dataclasses_in(term: Term) -> Iterator[Record]:
+    if isinstance(term, Record) and not term.is_tuple:
+        yield term
+    for part in term.children if isinstance(term, Record) else term if type(term) is tuple else ():
+        yield from _dataclasses_in(part)
+
+
+def forget_aliases(s: Scope, before: dict[str, Term], changed: Sequence[Record]) -> None:
+    """Make a variable unusable if it is as `before` a statement that `changed` a dataclass that it holds."""
+    identities = {identity for record in changed for identity in record.identities}
+    for name, term in s.variables.items():
+        for record in _dataclasses_in(term) if term is before.get(name) and name[0] != "<" else ():
+            if not identities.isdisjoint(record.identities):
+                s.variables[name] = Unusable(
+                    f"its {record.cls.value.__name__} was changed under another name, which held a copy",
+                    "Use that name, or have the function return the object. dataclasses.replace(...) makes a "
+                    "copy that can change by itself.",
+                )
+
+
+def replaced(s: Scope, record: Term, /, **changes: Term) -> Record:
+    """`dataclasses.replace`, and a named tuple's `_replace`."""
+    if not isinstance(record, Record):
+        raise s.b.error(
+            f"replace() takes a dataclass that the kernel has made, not {describe(record)}", "Call its class."
+        )
+    declared = getattr(record.cls.value, "__dataclass_fields__", {})
+    kept = {name: x for name, x in record.fields.items() if name not in declared or declared[name].init}
+    made: Record = s.call(record.cls, [], kept | changes)
+    return made
