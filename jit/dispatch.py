@@ -27,7 +27,7 @@ from kerngrad.protocol.code import SCALAR_WORDS
 from kerngrad.protocol.expressions import Expression
 from kerngrad.protocol.summaries import Bindings
 from kerngrad.runtime import cache, profiling
-from kerngrad.runtime.isolation import in_calling_thread, isolated
+from kerngrad.runtime.isolation import in_calling_thread, inherited, isolated
 from kerngrad.runtime.memory import View
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ _FEW = 3
 """Up to so many tuples, adding them is quicker than unpacking them."""
 _TRACES_ON_DISK = 128
 """How many of a signature's latest compilations a new process can find."""
+
+inherited.append(host)
 
 
 class Options(NamedTuple):

@@ -5,8 +5,11 @@ import dataclasses
 import functools
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
+
+from kerngrad.language.lazy import cached_property
 
 _MANY_MODULES = 10
 
@@ -28,19 +31,45 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def dataclass_methods_shared() -> Iterator[None]:
-    """Compile each text that `dataclasses` generates for a method only once.
+def lazy_dataclass_methods() -> Iterator[None]:
+    """Have the dataclasses of xDSL and of the compiler generate each of their methods at its first use.
 
-    That compiling is a third of the import of xDSL and of our passes, and half of the texts are repeats.
+    Generating them all is a third of the compiler's import, and few are ever called. Python 3.13 has no such
+    hook, and generates a class's methods at once, which costs less.
     """
-    names, compiled = vars(dataclasses), functools.cache(lambda text: compile(text, "<string>", "exec"))
+    names = vars(dataclasses)
+    if (generate := names.get("_create_fn")) is None:
+        yield
+        return
 
-    def execute(text: str, *namespaces: Any) -> None:
-        exec(compiled(text), *namespaces)
+    def postpone(name: str, *arguments: Any, **options: Any) -> Any:
+        make = functools.partial(generate, name, *arguments, **options)
+        is_ours = (options.get("globals") or {}).get("__name__", "").startswith(("xdsl.", "kerngrad."))
+        return _LazyMethod(name, make) if is_ours else make()
 
     try:
-        names.setdefault("exec", execute)
+        names["_create_fn"] = postpone
         yield
     finally:
-        if names.get("exec") is execute:
-            del names["exec"]
+        names["_create_fn"] = generate
+
+
+class _LazyMethod:
+    """Stands for a method in a class, until it is first looked up."""
+
+    def __init__(self, name: str, make: Callable[[], FunctionType]) -> None:
+        self.__name__, self._make = name, make
+
+    @cached_property
+    def _function(self) -> FunctionType:
+        return self._make()
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        for cls in owner.__mro__:
+            if vars(cls).get(self.__name__) is self:
+                self._function.__qualname__ = f"{cls.__qualname__}.{self.__name__}"
+                setattr(cls, self.__name__, self._function)
+        return self._function.__get__(instance, owner)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._function(*arguments, **options)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch, classifier
-from kerngrad.jit.interpreter import collector_paused, dataclass_methods_shared
+from kerngrad.jit.interpreter import collector_paused, lazy_dataclass_methods
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import Assumptions, Target
 from kerngrad.protocol.requests import CodeOf, Derivation, Query, SignatureOf, Variant
@@ -36,7 +36,7 @@ _log = logging.getLogger("kerngrad")
 @contextlib.contextmanager
 def compiling(kernel: str, what: str) -> Iterator[None]:
     """Take the compiler's lock, and set up the interpreter for it. Use it in an `isolated` function."""
-    with profiling.span(kernel, "compile", what), jit.lock, collector_paused(), dataclass_methods_shared():
+    with profiling.span(kernel, "compile", what), jit.lock, collector_paused(), lazy_dataclass_methods():
         yield
 
 

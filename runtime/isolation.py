@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from kerngrad.language import types
 from kerngrad.runtime import fenv, stacks
 
 P = ParamSpec("P")
@@ -23,7 +22,7 @@ T = TypeVar("T")
 
 _ENOUGH_STACK = 4 << 20
 
-inherited: list[threading.local] = [types.host]
+inherited: list[threading.local] = []
 """The thread-local objects whose attributes the new thread takes from its caller."""
 
 _starting = threading.Lock()
