@@ -6,6 +6,7 @@ A function of an eval takes the message's input, puts it into arrays, and return
 import json
 import sys
 import time
+from functools import partial
 
 import ba
 import det
@@ -17,6 +18,8 @@ import llsq
 import lse
 import lstm
 import ode
+import particle
+import saddle
 
 import kerngrad as kg
 
@@ -26,6 +29,12 @@ def plain(result):
     if isinstance(result, dict):
         return {name: plain(value) for name, value in result.items()}
     return result.numpy().tolist() if isinstance(result, kg.Array) else result
+
+
+def variants(solve):
+    """A function for each mode of the outer derivative and of the inner one, forward or reverse."""
+    modes = {"f": kg.jacfwd, "r": kg.grad}
+    return {a + b: (partial(solve, modes[a], modes[b]), plain) for a in modes for b in modes}
 
 
 # Each function, with what turns its result into the response's output.
@@ -40,6 +49,8 @@ MODULES = {
     "lse": {"primal": (lse.primal, plain), "gradient": (lse.gradient, plain)},
     "lstm": {"objective": (lstm.objective, plain), "jacobian": (lstm.jacobian, lstm.concatenate)},
     "ode": {"primal": (ode.primal, plain), "gradient": (ode.gradient, plain)},
+    "particle": variants(particle.solve),
+    "saddle": variants(saddle.solve),
 }
 
 

@@ -1,6 +1,6 @@
 """The evals in plain NumPy, each taking a message's input, and inputs to try them on.
 
-They share no code with the kernels. They also take complex parameters, for the sake of `slope`.
+They share no code with the kernels. All but the descents take complex parameters, for `slope`.
 """
 
 import math
@@ -159,6 +159,41 @@ def ht_jacobian(given):
     count = len(given["us"])
     by_us = [slope(ht, given, {"us": np.tile(axis, (count, 1))}) for axis in np.eye(2) if count]
     return np.transpose([*by_us, *derivative(ht, given, "theta")])
+
+
+def descend(function, gradient, x):
+    """The gradient descent of `particle` and `saddle`."""
+    rate, streak = 1e-5, 0
+    while min(1, rate) * np.linalg.norm(uphill := gradient(x)) > 1e-5:
+        if function(x - rate * uphill) < function(x):
+            x, streak = x - rate * uphill, streak + 1
+            rate *= 1 if streak % 10 else 2
+        else:
+            rate, streak = rate / 2, 0
+    return x
+
+
+def particle_miss(given):
+    """What `particle` minimizes, from Coulomb's force."""
+    charges = np.array([[10, 10 - given["w"]], [10, 0]])
+    position, velocity = np.array([0, 8]), np.array([0.75, 0])
+    while (position + 0.1 * velocity)[1].real > 0:
+        offsets = position - charges
+        force = np.sum(offsets**2, 1) ** -1.5 @ offsets
+        position, velocity = position + 0.1 * velocity, velocity + 0.1 * force
+    return (position[0] - position[1] * velocity[0] / velocity[1]) ** 2
+
+
+def particle(given):
+    def miss(w):
+        return particle_miss({"w": w})
+
+    return descend(miss, lambda w: slope(particle_miss, {"w": w}, {"w": 1}), given["w"])
+
+
+def saddle(given):
+    """The function is a sum of one term in x and one in y, so both descend the same bowl."""
+    return np.tile(descend(lambda x: x @ x, lambda x: 2 * x, np.array(given["start"])), 2)
 
 
 def llsq_input(rng, n, m):

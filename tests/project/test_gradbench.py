@@ -158,6 +158,21 @@ def test_ht(evaluate, rng, with_us, mirrored, turned):
     assert_allclose(evaluate("ht", "jacobian", given), reference.ht_jacobian(given), 0, 1e-12)
 
 
+@pytest.mark.parametrize(
+    ("module", "given", "expected", "other"),
+    [  # the input that each eval sends, and the answer that it expects
+        ("particle", {"w": 0.0}, 0.2071918746486116, {"w": 0.2}),
+        ("saddle", {"start": [1.0, 1.0]}, [8.246324826140356e-06] * 4, {"start": [-0.7, 2.0]}),
+    ],
+    ids=["particle", "saddle"],
+)
+def test_every_variant_of_a_nested_descent(evaluate, module, given, expected, other):
+    other_expected = getattr(reference, module)(other)
+    for variant in ("ff", "fr", "rf", "rr"):
+        assert_allclose(evaluate(module, variant, given), expected, 1e-9, err_msg=variant)
+        assert_allclose(evaluate(module, variant, other), other_expected, 1e-9, err_msg=variant)
+
+
 @pytest.mark.parametrize(("min_runs", "min_seconds"), [(0, 0), (5, 0), (1, 0.01)])
 def test_runs_stop_once_both_minimums_are_met(send, min_runs, min_seconds):
     given = {"x": [1.0, 2.0], "n": 4, "min_runs": min_runs, "min_seconds": min_seconds}
