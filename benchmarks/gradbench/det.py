@@ -4,7 +4,6 @@ There is a thread for each way to choose columns for the leading rows, and it ex
 is left. A list of columns is an integer, with four bits for each.
 """
 
-import functools
 import math
 
 import kerngrad as kg
@@ -20,36 +19,31 @@ def choose(row: kg.Array[float], columns: kg.i64, j: int):
     return (1 - 2 * (j & 1)) * row[int(rest & 15)], before | (rest >> 4 << 4 * j)
 
 
-@functools.cache
-def minor_of(size):
-    smaller = minor_of(size - 1) if size else None
-
-    @kg.func
-    def minor(a: kg.Array[float], columns: kg.i64) -> float:
-        if kg.static(size == 0):
-            return 1.0
-        total = 0.0
-        for j in range(size):
-            entry, others = choose(a[len(a) - size], columns, j)
-            total += entry * smaller(a, others)
-        return total
-
-    return minor
+@kg.func
+def minor(a: kg.Array[float], columns: kg.i64, size) -> float:
+    """The determinant of the last `size` rows, in these columns. It recurses on `size`, a constant."""
+    if size == 0:
+        return 1.0
+    total = 0.0
+    for j in range(size):
+        entry, others = choose(a[len(a) - size], columns, j)
+        total += entry * minor(a, others, size - 1)
+    return total
 
 
 @kg.kernel
-def expand(a: kg.Array[float], size: int, minor, total: kg.Array[float]):
+def expand(a: kg.Array[float], size: int, total: kg.Array[float]):
     choices, columns, product = kg.tid(), kg.i64(ALL_COLUMNS), 1.0
     for row in range(len(a) - size):
         choices, j = divmod(choices, len(a) - row)
         entry, columns = choose(a[row], columns, j)
         product *= entry
-    total[()] += product * minor(a, columns)
+    total[()] += product * minor(a, columns, kg.static(size))
 
 
 def determinant(entries, ell):
     size, total = min(ell, MINOR_SIZE), kg.zeros((), kg.f64)
-    expand[math.perm(ell, ell - size)](entries.reshape(ell, ell), size, minor_of(size), total)
+    expand[math.perm(ell, ell - size)](entries.reshape(ell, ell), size, total)
     return total
 
 
