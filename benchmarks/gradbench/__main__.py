@@ -9,6 +9,7 @@ import time
 from functools import partial
 
 import ba
+import descent
 import det
 import gmm
 import hello
@@ -33,8 +34,8 @@ def plain(result):
 
 def variants(solve):
     """A function for each mode of the outer derivative and of the inner one, forward or reverse."""
-    modes = {"f": kg.jacfwd, "r": kg.grad}
-    return {a + b: (partial(solve, modes[a], modes[b]), plain) for a in modes for b in modes}
+    outer, inner = {"f": descent.forward, "r": descent.reverse}, {"f": kg.jacfwd, "r": kg.grad}
+    return {a + b: (partial(solve, outer[a], inner[b]), plain) for a in outer for b in inner}
 
 
 # Each function, with what turns its result into the response's output.

@@ -3,7 +3,7 @@
 Gradient descent differentiates a flight, each step of which differentiates a potential.
 """
 
-from descent import argmin
+from descent import argmin_on_host
 
 import kerngrad as kg
 
@@ -25,16 +25,6 @@ def miss(control: Control, gradient) -> float:
     return (position.x - position.y / velocity.y * velocity.x) ** 2
 
 
-@kg.kernel
-def aim(miss_gradient, potential_gradient, start: float, w: kg.Array[float]):
-    w[()] = argmin(miss, miss_gradient, Control(start), potential_gradient)[0]
-
-
 def solve(outer, inner, given):
-    gradients, w = (outer(miss), inner(potential)), kg.empty((), kg.f64)
-
-    def run():
-        aim[1](*gradients, given["w"], w)
-        return w
-
-    return run
+    gradient = inner(potential)
+    return lambda: float(argmin_on_host(miss, outer, [given["w"]], gradient)[0])

@@ -3,7 +3,7 @@
 The outer descent differentiates the inner one, and so the gradients that it takes.
 """
 
-from descent import argmin
+from descent import argmin, argmin_on_host
 
 import kerngrad as kg
 
@@ -19,18 +19,12 @@ def maximum(x: kg.vec2, start: kg.vec2, gradient) -> float:
     return -negated(argmin(negated, gradient, start, x), x)
 
 
-@kg.kernel
-def search(maximum_gradient, inner_gradient, last_gradient, start: kg.vec2, point: kg.Array[kg.vec4]):
-    x = argmin(maximum, maximum_gradient, start, start, inner_gradient)
-    point[()] = kg.vec4(x, argmin(negated, last_gradient, start, x))
-
-
 def solve(outer, inner, given):
-    # The eval asks for the outer mode in the last search for y.
-    gradients, point = (outer(maximum), inner(negated), outer(negated)), kg.empty((), kg.vec4d)
+    start, gradient = kg.vec2d(*given["start"]), inner(negated)
 
     def run():
-        search[1](*gradients, given["start"], point)
-        return point
+        x = argmin_on_host(maximum, outer, start, start, gradient)
+        y = argmin_on_host(negated, outer, start, x)  # the eval asks for the outer mode here
+        return [*map(float, x), *map(float, y)]
 
     return run
