@@ -20,13 +20,13 @@ import numpy as np
 
 from kerngrad.jit import guards, launcher, precompile
 from kerngrad.jit.domains import domain_of
-from kerngrad.jit.program import Program, compiling
+from kerngrad.jit.program import Program, compiling, reported
 from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
 from kerngrad.protocol.code import SCALAR_WORDS
 from kerngrad.protocol.expressions import Expression
 from kerngrad.protocol.summaries import Bindings
-from kerngrad.runtime import cache, profiling
+from kerngrad.runtime import cache
 from kerngrad.runtime.isolation import in_calling_thread, inherited, isolated
 from kerngrad.runtime.memory import View
 
@@ -71,7 +71,7 @@ def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled,
         from kerngrad.frontend.whole_arrays import compile_expression
 
     trace = start_trace(values)
-    with profiling.span(values[0].name, "compile", "frontend"):
+    with reported(values[0].name, "frontend"):
         if isinstance(values[0], Expression):
             return compile_expression(trace, rank, options.bounds_check), trace.captures
         return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.captures

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerngrad.jit.dispatch import CaptureTree, DispatchTree, Options, start_trace
-from kerngrad.jit.program import compiling
+from kerngrad.jit.program import compiling, reported
 from kerngrad.language.captures import Capture, argument_key
 from kerngrad.protocol.expressions import Expression, Inference
-from kerngrad.runtime import cache, profiling
+from kerngrad.runtime import cache
 from kerngrad.runtime.isolation import isolated
 
 _MOST_TREES = 4096
@@ -31,7 +31,7 @@ class InferenceTree(CaptureTree[Inference]):
             from kerngrad.frontend.whole_arrays import infer
 
         trace = start_trace(values)
-        with profiling.span(values[0].name, "compile", "frontend"):
+        with reported(values[0].name, "frontend"):
             inference = infer(trace)
         cache.store(self._key_of(trace.captures), pickle.dumps(inference))
         return inference, trace.captures

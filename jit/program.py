@@ -16,7 +16,7 @@ from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import Assumptions, Target
 from kerngrad.protocol.requests import CodeOf, Derivation, Query, SignatureOf, Variant
 from kerngrad.protocol.summaries import Aliasing, Interface, Positions
-from kerngrad.runtime import background, cache, devices, profiling
+from kerngrad.runtime import background, cache, devices, profiling, terminal
 from kerngrad.runtime.cpu import jit
 from kerngrad.runtime.executable import Executable
 from kerngrad.runtime.isolation import isolated
@@ -34,9 +34,16 @@ _log = logging.getLogger("kerngrad")
 
 
 @contextlib.contextmanager
+def reported(kernel: str, what: str) -> Iterator[None]:
+    """Tell profiles and the terminal of a step of compiling."""
+    with profiling.span(kernel, "compile", what), terminal.showing_compile(f"{kernel} ({what})"):
+        yield
+
+
+@contextlib.contextmanager
 def compiling(kernel: str, what: str) -> Iterator[None]:
     """Take the compiler's lock, and set up the interpreter for it. Use it in an `isolated` function."""
-    with profiling.span(kernel, "compile", what), jit.lock, collector_paused(), lazy_dataclass_methods():
+    with reported(kernel, what), jit.lock, collector_paused(), lazy_dataclass_methods():
         yield
 
 
@@ -148,7 +155,7 @@ class Program(Generic[Info]):
     def await_task(self, query: SignatureOf) -> None:
         """Take the results of a variant's task, if a compile server has begun it."""
         if (task := self.tasks.pop(query, None)) is not None:
-            with profiling.span(self.interface.name, "compile", _label(query.variant)):
+            with reported(self.interface.name, _label(query.variant)):
                 self.ahead.update(task.result() or {})
 
     @isolated

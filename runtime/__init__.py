@@ -15,6 +15,7 @@
     cache           compiled code on disk
     background      a queue of compiles for other cores, which `servers` carry out in child processes
     callsites       the user's line for an array expression; `profiling` and `tables` report times
+    terminal        a status line, which shows the progress of a long compile
     isolation       shields the compiler from its caller's `stacks` and floating-point environment (`fenv`)
 
 It may import `language` and `protocol`.

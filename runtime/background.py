@@ -12,7 +12,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Collection
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kerngrad.runtime import servers
 from kerngrad.runtime.servers import Server, lock
@@ -25,8 +25,8 @@ _IDLE_SECONDS = 10.0
 """How long a server waits for more work before it ends."""
 _MOST_SERVERS = 3
 
-_queued: list[Task[object]] = []
-_begun: dict[Task[object], Server] = {}
+_queued: list[Task[Any]] = []
+_begun: dict[Task[Any], Server] = {}
 _feeders: dict[threading.Thread, bool] = {}
 """The threads that feed servers, and whether each is busy with a task."""
 _submitted = threading.Condition(lock)
@@ -96,13 +96,13 @@ class Task(Generic[T]):
         return result
 
 
-def pending() -> list[Task[object]]:
+def pending() -> list[Task[Any]]:
     """The tasks that are queued or have begun."""
     with lock:
         return [*_queued, *_begun]
 
 
-def cancel(tasks: Collection[Task[object]]) -> None:
+def cancel(tasks: Collection[Task[Any]]) -> None:
     """Withdraw or interrupt some tasks."""
     with lock:
         for task in tasks:
@@ -133,7 +133,7 @@ def _feed(server: Server) -> None:
     global _is_closed
     prepared, thread = set[object](), threading.current_thread()
 
-    def choose() -> Task[object] | None:
+    def choose() -> Task[Any] | None:
         possible = _queued if _is_worthwhile() else [task for task in _queued if task.prepare in prepared]
         return max(possible, key=lambda task: task.seconds, default=None)
 

@@ -125,7 +125,7 @@ class _SumsOfProducts(StackedProgram):
     def __init__(
         self, program: Program[Any], sums: Mapping[int, Sequence[_Term]], constants: frozenset[int]
     ) -> None:
-        super().__init__(program.key, program.interface, program._text, program.info)
+        super().__init__(program.key, program.interface, program.text, program.info)
         self._sums, self._constants = sums, constants
         self._substitutes: dict[tuple[Device, Variant], CompiledVariant] = {}
         self._derived_sums: dict[object, Program[Any]] = {}
