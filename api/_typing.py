@@ -25,6 +25,8 @@ class _Tensor:
     __radd__ = __rsub__ = __rmul__ = __rmatmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _any
     __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __lt__ = __le__ = __gt__ = __ge__ = _any
 
+    def __getattr__(self, swizzle: str) -> Any: ...
+
     def __len__(self) -> int:
         raise NotImplementedError
 

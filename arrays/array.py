@@ -349,9 +349,7 @@ class Array(Operators, Generic[Element]):
             )
         tracked.note_readback(self.views)
         parts = [untracked.read(view).reshape(view.shape[view.rank :]) for view in self.views]
-        return (
-            parts[0].item() if isinstance(self.dtype, ScalarType) else values.from_leaves(parts, self.dtype)
-        )
+        return parts[0].item() if type(self.dtype) is ScalarType else values.from_leaves(parts, self.dtype)
 
     def _number(self) -> Any:
         if not isinstance(self.dtype, ScalarType) or math.prod(self.shape) != 1:

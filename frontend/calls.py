@@ -304,13 +304,13 @@ def expand(
         raise CompileError(error.message, [*b.frames, *error.frames], error.hint) from None
     key = term_key((*arguments.values(), closure and closure.children))
     outer = b.position
-    with recursion.entering(shared, source, key) as callers:
+    with recursion.entering(shared, (function, source), source.name, key) as callers:
         if isinstance(function, LibraryFunction):
             b.builtin = b.builtin or function.name
         elif isinstance(source.node, Definition):
             b.callers, b.source, b.node = callers, source, source.node
         try:
-            inferred = shared.inferred.setdefault((source, key, returning), InferredTypes())
+            inferred = shared.inferred.setdefault((function, source, key, returning), InferredTypes())
             return _run(partial(Scope, shared, host, source, inferred, returning, closure), arguments)
         finally:
             b.position = outer

@@ -21,7 +21,7 @@ def closed(s: Scope, term: Term) -> Term:
 def _closed(s: Scope, term: Term, around: frozenset[Cell]) -> Term:
     """A closure within another's snapshot leaves out the cells `around` it, which ends any cycle."""
     if isinstance(term, Closure):
-        inside, values = around.union(term.cells), {}
+        inside, values = around.union(term.cells), dict[Cell, Term]()
         for cell in term.cells:
             if cell in around:
                 continue

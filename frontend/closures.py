@@ -7,6 +7,7 @@ import ast
 import functools
 from collections.abc import Sequence
 from inspect import Parameter, Signature
+from typing import Any
 
 from kerngrad.frontend import calls
 from kerngrad.frontend.cells import closed
@@ -51,7 +52,10 @@ rule(func)(lambda s, function: function)
 def _signature(args: ast.arguments) -> Signature:
     """The signature of a nested function. Each default but None is a position in `Closure.defaults`."""
     positional = [(each, Parameter.POSITIONAL_ONLY) for each in args.posonlyargs]
-    kinds = [*positional, *((each, Parameter.POSITIONAL_OR_KEYWORD) for each in args.args)]
+    kinds: list[tuple[ast.arg, Any]] = [
+        *positional,
+        *((each, Parameter.POSITIONAL_OR_KEYWORD) for each in args.args),
+    ]
     defaulted = [each for each, _ in kinds[len(kinds) - len(args.defaults) :]]
     defaulted += [each for each, default in zip(args.kwonlyargs, args.kw_defaults, strict=True) if default]
     kinds += [(args.vararg, Parameter.VAR_POSITIONAL)] if args.vararg else []
@@ -74,11 +78,11 @@ def _call(s: Scope, closure: Closure, args: Sequence[Term], kwargs: dict[str, Te
 
     name, signature = closure.source.name, signature_of(closure)
     arguments = calls.match_arguments(s, name, signature, closure.annotations, default, args, kwargs)
-    return run(s, closure, arguments)
+    return run(s, closure, arguments).result
 
 
-def run(s: Scope, closure: Closure, arguments: dict[str, Term]) -> Term:
-    """Emit a closure's body and give its result. What it assigns to outer variables reaches the caller's."""
+def run(s: Scope, closure: Closure, arguments: dict[str, Term]) -> Scope:
+    """Emit a closure's body and give its scope. What it assigns to outer variables reaches the caller's."""
     callee = calls.expand(s.shared, closure.function, arguments, closure=closed(s, closure))
     for cell in closure.cells:
         if (name := callee.cells[cell]) in callee.assigned and name in callee.variables:
@@ -90,7 +94,8 @@ def run(s: Scope, closure: Closure, arguments: dict[str, Term]) -> Term:
                 )
             if name in callee.inherited or name in (callee.defined or ()):
                 _copy_back(s, s.cells[cell], callee.variables[name], name in callee.rebound)
-    return calls.returned(callee.result)
+    calls.returned(callee.result)
+    return callee
 
 
 def _copy_back(s: Scope, name: str, term: Term, rebound: bool) -> None:

@@ -20,9 +20,9 @@ from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.branches import conditional
 from kerngrad.frontend.cells import closed
 from kerngrad.frontend.expressions import apply_comparison, apply_operator, condition, truth
-from kerngrad.frontend.intrinsics import REDUCTIONS, RULES
+from kerngrad.frontend.intrinsics import REDUCTIONS, RULES, Rule
 from kerngrad.frontend.operators import all_of, any_of, negation, select
-from kerngrad.frontend.patterns import located
+from kerngrad.frontend.patterns import Expression, Statement, located
 from kerngrad.frontend.places import items_of
 from kerngrad.frontend.promotion import emit
 from kerngrad.frontend.scope import Scope, handles
@@ -63,7 +63,7 @@ class _Fold:
     """Whether the number of items must be a constant."""
 
 
-class _FoldItem(ast.stmt):
+class _FoldItem(Statement):
     """Folds one `value` into the total, which is the `target`."""
 
     _fields = ("target", "value", "step")
@@ -72,7 +72,7 @@ class _FoldItem(ast.stmt):
     step: Step
 
 
-class _Unrolled(ast.expr):
+class _Unrolled(Expression):
     """The items of `value` as a tuple, if their number is a constant. That may be `required`."""
 
     _fields = ("value", "required")
@@ -80,7 +80,7 @@ class _Unrolled(ast.expr):
     required: bool
 
 
-class _Constant(ast.expr):
+class _Constant(Expression):
     """The truth of `value`, which must be known."""
 
     _fields = ("value",)
@@ -135,7 +135,7 @@ def _body(node: ast.ListComp | ast.GeneratorExp, fold: _Fold) -> list[ast.stmt]:
             items = located(ast.Name(_FIRST, ast.Load()), items)
         items = located(_Unrolled(items, fold.is_list), items) if fold.unrolled else items
         body = [located(ast.For(clause.target, items, body, []), node)]
-    return [*body, located(ast.Return(total()), node)]
+    return body if fold.stops_at is None else [*body, located(ast.Return(total()), node)]
 
 
 def _run(s: Scope, generator: Generator, fold: _Fold, total: Term, key: Term = None) -> Term:
@@ -143,7 +143,9 @@ def _run(s: Scope, generator: Generator, fold: _Fold, total: Term, key: Term = N
     source = s.source.nested(generator.node, fold)
     if not source.body:
         source.body, source.locals = _body(generator.node, fold), source.locals | {_FIRST, _TOTAL}
-    return closures.run(s, closures.make(s, source), {_FIRST: generator.first, _TOTAL: total, _KEY: key})
+    inner = closures.run(s, closures.make(s, source), {_FIRST: generator.first, _TOTAL: total, _KEY: key})
+    total = inner.variables[_TOTAL] if fold.stops_at is None else inner.result
+    return closed(inner, tuple(total.terms) if fold.is_list else total)
 
 
 # Lists
@@ -166,8 +168,7 @@ def _append(s: Scope, items: _Items, node: ast.expr) -> Term:
 
 
 def _listed(s: Scope, generator: Generator) -> tuple[Term, ...]:
-    _run(s, generator, _Fold(_append, unrolled=True, is_list=True), items := _Items())
-    return tuple(items.terms)
+    return tuple(_run(s, generator, _Fold(_append, unrolled=True, is_list=True), _Items()))
 
 
 @handles(ast.GeneratorExp)
@@ -299,7 +300,7 @@ def _any_or_all(python: Callable[..., Term], s: Scope, items: Term, /) -> Term:
 
 
 def _register() -> None:
-    rules = {sum: _sum, math.fsum: _sum, math.prod: _prod}
+    rules: dict[object, Rule] = {sum: _sum, math.fsum: _sum, math.prod: _prod}
     rules |= {python: partial(_min_or_max, python) for python in (min, max)}
     rules |= {python: partial(_any_or_all, python) for python in (any, all)}
     for own in (intrinsics.min, intrinsics.max, numbers.sum, numbers.any, numbers.all):

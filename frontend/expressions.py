@@ -269,6 +269,8 @@ _ORDERINGS: dict[type[ast.cmpop], type[ast.cmpop]] = {
 def _compare_objects(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
     """A comparison that the class of an operand decides, or None if it does not."""
     for owner, how, other in ((x, kind, y), (y, _ORDERINGS.get(kind, kind), x)):
+        if how in _METHODS and isinstance(owner, Struct) and not s.is_library:  # It may gain an `__eq__`.
+            s.captures.read(f"layout_of({s.captures.struct_class(owner.dtype).path})", "the comparison")
         if how in _METHODS and has_method(owner, name := f"__{_METHODS[how]}__"):
             return s.call(class_member(s, owner, name), [other])
     if kind in _OPPOSITES:

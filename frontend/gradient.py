@@ -10,9 +10,10 @@ from functools import partial
 from typing import cast
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value, producer
 from kerngrad.dialects.locations import frames
-from kerngrad.dialects.types import i32
+from kerngrad.dialects.types import i32, is_large
 from kerngrad.frontend.arrays import loaded
 from kerngrad.frontend.callables import as_function
 from kerngrad.frontend.captures import literal
@@ -21,13 +22,13 @@ from kerngrad.frontend.intrinsics import RULES
 from kerngrad.frontend.operands import derivative_like, floats_in, map_floats, read_sequences, with_floats
 from kerngrad.frontend.operators import shaped
 from kerngrad.frontend.places import items_of
-from kerngrad.frontend.promotion import concrete_scalar_type, concretize, emit
+from kerngrad.frontend.promotion import concrete_scalar_type, concretize, emit, whole
 from kerngrad.frontend.scope import InferredTypes, Scope
+from kerngrad.frontend.tensors import term_of
 from kerngrad.frontend.terms import (
     ArrayRef,
     Composite,
     Method,
-    Scalar,
     Tensor,
     Term,
     describe,
@@ -37,7 +38,7 @@ from kerngrad.frontend.terms import (
     known,
     scalar_type,
 )
-from kerngrad.frontend.treedefs import children_of
+from kerngrad.frontend.treedefs import children_of, with_children
 from kerngrad.language.captures import Host
 from kerngrad.language.errors import CompileError
 from kerngrad.language.gradient import Argnums, Gradient, Kind, grad, hessian, jacfwd, pick
@@ -47,8 +48,8 @@ _MOST_UNROLLED = 4
 
 Point = tuple[Term, ...]
 """The arguments by which a function is differentiated."""
-Row = Callable[[Callable[[list[Scalar]], Value]], Sequence[Value]]
-"""Emits the gradient of one value, which a function picks from the floats of a result."""
+Row = Callable[[Callable[[Term], Value]], Sequence[Value]]
+"""Emits the gradient of one value, which a function picks from the result."""
 
 
 @dataclass(eq=False)
@@ -148,14 +149,14 @@ def _jacobian(s: Scope, f: Callable[[Point], Term], point: Point, several: bool,
     b, values = s.b, [x.value for x in floats_in(point)]
     types, results = [value.type for value in values], list[Term]()
 
-    def row(picked: Callable[[list[Scalar]], Value]) -> Sequence[Value]:
+    def row(picked: Callable[[Term], Value]) -> Sequence[Value]:
         variables = b.make(k.GradBeginOp, values, types)
         results.append(result := f(with_floats(point, variables)))
-        if not (floats := [concretize(b, x) for x in floats_in(result)]):
+        if not floats_in(result):
             raise b.error(
                 f"{refusal}, which returns {describe(result)}", "Return a float, or a vector of floats."
             )
-        slopes = b.make(k.GradientOp, [picked(floats), *variables], types)
+        slopes = b.make(k.GradientOp, [picked(result), *variables], types)
         for op in cast(k.GradientOp, producer(slopes[0])).impurities():
             what = "draws a random number" if type(op) is k.RandomOp else "writes to an array"
             raise CompileError(
@@ -165,9 +166,16 @@ def _jacobian(s: Scope, f: Callable[[Point], Term], point: Point, several: bool,
             )
         return slopes
 
-    undo, rows = b.mark(), [row(lambda floats: floats[0].value)]
+    def component(n: int, result: Term) -> Value:
+        return concretize(b, floats_in(_apart(result))[n]).value
+
+    undo, rows = b.mark(), [row(partial(component, 0))]
+    if _is_vector(results[0]) and not several and _is_large_block(results[0], point[0]):
+        undo()
+        return _large_block(s, row, results[0].dtype.size, point[0])
+    results[0] = _apart(results[0])
     if (count := len(floats_in(results[0]))) <= _MOST_UNROLLED:
-        rows += [row(lambda floats, n=n: floats[n].value) for n in range(1, count)]  # type: ignore[misc]
+        rows += [row(partial(component, n)) for n in range(1, count)]
     else:
         undo()
         rows = _rows_in_a_loop(s, row, count, values)
@@ -184,6 +192,37 @@ def _jacobian(s: Scope, f: Callable[[Point], Term], point: Point, several: bool,
     return arranged(results[0])
 
 
+def _is_vector(term: Term) -> bool:
+    return isinstance(term, Tensor) and len(term.dtype.shape) == 1
+
+
+def _apart(term: Term) -> Term:
+    """A term with a scalar for each component, even of a large vector."""
+    if isinstance(term, Tensor):
+        return Tensor(term.dtype, term.items)
+    parts = children_of(term)
+    return term if parts is None else with_children(term, [_apart(part) for part in parts])
+
+
+def _is_large_block(result: Tensor, argument: Term) -> bool:
+    if is_number(argument):
+        return result.is_large
+    return _is_vector(argument) and is_large((result.dtype.size, argument.dtype.size))
+
+
+def _large_block(s: Scope, row: Row, count: int, argument: Term) -> Term:
+    """The derivative of a vector as a whole value, to which each trip of a loop adds a row."""
+    b, scalar, shape = s.b, scalar_type(argument), argument.dtype.shape if _is_vector(argument) else ()
+
+    def trip(counter: Value, total: Sequence[Value]) -> list[Value]:
+        slope = with_floats(argument, row(lambda result: t.extract(b, whole(b, result), [counter])))
+        part = whole(b, slope) if shape else slope.value
+        return [t.insert(b, total[0], part, [counter], t.trailing_steps(1 + len(shape), 1), add=True)]
+
+    zeros = t.splat(b, emit(b, 0, scalar), (count, *shape))
+    return term_of(b.for_(b.constant(count, i32), [zeros], trip)[0], scalar)
+
+
 def _rows_in_a_loop(s: Scope, row: Row, count: int, like: Sequence[Value]) -> list[Sequence[Value]]:
     """The gradients of `count` components. Each entry is a sum, which is cheap to differentiate."""
     b, width = s.b, len(like)
@@ -192,7 +231,8 @@ def _rows_in_a_loop(s: Scope, row: Row, count: int, like: Sequence[Value]) -> li
     def trip(counter: Value, totals: Sequence[Value]) -> list[Value]:
         picks = [b.op(k.EqOp, counter, b.constant(n, i32)) for n in range(count)]
 
-        def picked(floats: list[Scalar]) -> Value:
+        def picked(result: Term) -> Value:
+            floats = [concretize(b, x) for x in floats_in(_apart(result))]
             dtype = max((x.dtype for x in floats), key=lambda each: each.bits)
             value = emit(b, floats[0], dtype)
             for here, x in zip(picks[1:], floats[1:], strict=True):
@@ -215,7 +255,7 @@ def _block(s: Scope, result: Term, argument: Term, gradients: Sequence[Term], re
     if is_number(argument):
         dtypes = [concrete_scalar_type(b, scalar_type(x)) for x in floats_in(result)]
         return derivative_like(b, result, (emit(b, *pair) for pair in zip(gradients, dtypes, strict=True)))
-    if all(isinstance(x, Tensor) and len(x.dtype.shape) == 1 for x in (result, argument)) and gradients:
+    if _is_vector(result) and _is_vector(argument) and gradients:
         return shaped([x for each in gradients for x in each.items], (len(gradients), argument.dtype.size))
     raise b.error(
         f"{refusal}: no type holds the derivative of {describe(result)} by {describe(argument)}",

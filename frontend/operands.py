@@ -173,7 +173,7 @@ def structure_key(term: Term, identify: Callable[[Host], Hashable]) -> Hashable:
     elif isinstance(term, Method):
         kind = identify(term.function)
     elif isinstance(term, Composite):
-        kind = type(term), term.kind
+        kind = id(type(term)), term.kind
     return kind, *(structure_key(part, identify) for part in parts)
 
 

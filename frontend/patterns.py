@@ -10,12 +10,26 @@ The nodes that Python has no syntax for are evaluated in `matching.py`.
 
 import ast
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Node = TypeVar("Node", bound=ast.AST)
 
 
-class HasLength(ast.expr):
+class Expression(ast.expr):
+    """The base of the expressions that the frontend adds to Python's."""
+
+    def __init__(self, *fields: Any) -> None:
+        super().__init__(*fields)
+
+
+class Statement(ast.stmt):
+    """The base of the statements that the frontend adds to Python's."""
+
+    def __init__(self, *fields: Any) -> None:
+        super().__init__(*fields)
+
+
+class HasLength(Expression):
     """Whether `value` is a sequence of `length` items, or of more if the pattern is `starred`."""
 
     _fields = ("value", "length", "starred")
@@ -24,7 +38,7 @@ class HasLength(ast.expr):
     starred: bool
 
 
-class IsInstance(ast.expr):
+class IsInstance(Expression):
     """Whether `value` is of the class `cls`."""
 
     _fields = ("value", "cls")
@@ -32,7 +46,7 @@ class IsInstance(ast.expr):
     cls: ast.expr
 
 
-class Positional(ast.expr):
+class Positional(Expression):
     """What the pattern at `position` in a class pattern is matched against."""
 
     _fields = ("value", "position")
@@ -40,14 +54,14 @@ class Positional(ast.expr):
     position: int
 
 
-class Unsupported(ast.expr):
+class Unsupported(Expression):
     """A pattern that a kernel cannot match, which is an error only if it is reached."""
 
     _fields = ("what",)
     what: str
 
 
-class Unmatched(ast.stmt):
+class Unmatched(Statement):
     """Where no case has matched. It is unreachable if the values in `covered` are all that `value` has."""
 
     _fields = ("value", "covered")

@@ -472,6 +472,8 @@ def _attribute(s: Scope, node: ast.Attribute, outer: Place | ArrayRef, base: Ter
         if isinstance(base, Tensor) and (axes := swizzle(base.dtype, name)):
             places = [_components(s, outer, base, [axis], node) for axis in axes]
             return _swizzled(s, places, node) if places[1:] else places[0]
+    if isinstance(base, Keywords) and name == "get":
+        return _constant(s, Partial((Host(dict.get, fixed=True), (base,), ()), ()), "a method")
     if isinstance(base, Member):
         return _of_member(s, base, name)
     return _constant(s, _property(s, base, name), f"`{name}` of {describe(base)}")

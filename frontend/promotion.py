@@ -242,7 +242,11 @@ def _convert_member(b: Emitter, term: Term, dtype: EnumType, what: str) -> Membe
     if dtype.is_integer and is_number(term):
         return Member.of(dtype, cast(b, _convert_number(b, term, types.i32, what), types.i32))
     if isinstance(term, float | str):  # `loaded` has decayed a member that is such a value too.
-        for code in (code for code, member in dtype.members.items() if member == term):
+        for code in (
+            code
+            for code, member in dtype.members.items()
+            if member._value_ == term and isinstance(member, type(term))
+        ):
             return Member.of(dtype, cast(b, code, types.i32))
     raise b.error(
         f"{what} must be {describe_type(dtype)}, not {describe(term)}",

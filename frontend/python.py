@@ -54,6 +54,13 @@ rule(pow)(lambda s, base, exp: operators.binary(s.b, ast.Pow, base, exp))
 rule(divmod)(lambda s, x, y: tuple(operators.binary(s.b, kind, x, y) for kind in (ast.FloorDiv, ast.Mod)))
 
 
+@rule(dict.get)
+def _get(s: Scope, keywords: Term, name: Term, default: Term = None, /) -> Term:
+    if not isinstance(keywords, Keywords) or not isinstance(name, str):
+        raise s.b.error("get() takes the name of a keyword argument", "Give it a string.")
+    return keywords.children[keywords.names.index(name)] if name in keywords.names else default
+
+
 @rule(len)
 def _len(s: Scope, x: Term, /) -> Term:
     if isinstance(x, ArrayRef):

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kerngrad.frontend.captures import Captures
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import Record, Term, Unusable, aliased, describe
 from kerngrad.language.captures import Host
@@ -24,7 +25,7 @@ def constructed(s: Scope, cls: Host, args: Sequence[Term], kwargs: dict[str, Ter
     """What the generated constructor of a class makes, before any `__post_init__`."""
     b, captures, name, is_tuple = s.b, s.captures, cls.value.__name__, issubclass(cls.value, tuple)
     cls = captures.first(cls)
-    captures.read(f"record_key({cls.path})", name)
+    captures.read(f"layout_of({cls.path})", name)
     constructor = cls.value.__new__ if is_tuple else cls.value.__init__
     if getattr(getattr(constructor, "__code__", None), "co_filename", None) != "<string>":
         raise b.error(
@@ -40,7 +41,7 @@ def constructed(s: Scope, cls: Host, args: Sequence[Term], kwargs: dict[str, Ter
         return captures.term(captures.read(f"{cls.path}.{text}", f"{name}.{field}"), f"{name}.{field}")
 
     values, fields = dict(given), {}
-    for field in cls.value._fields if is_tuple else [each.name for each in dataclasses.fields(cls.value)]:
+    for field in _names(cls.value):
         if field in values:
             fields[field] = aliased(values.pop(field))
         elif is_tuple:
@@ -55,7 +56,24 @@ def constructed(s: Scope, cls: Host, args: Sequence[Term], kwargs: dict[str, Ter
         raise b.error(
             f"`{next(iter(values))}` of {name} is an InitVar, which a kernel lacks", "Make it a field."
         )
-    return Record((cls, *fields.values()), tuple(fields), identities=frozenset([object()]))
+    return _record(s.captures, cls, fields)
+
+
+def _record(captures: Captures, cls: Host, fields: dict[str, Term]) -> Record:
+    def adopt(term: Term) -> Term:
+        if not isinstance(term, Host) or type(term.value) is not cls.value:
+            return term
+        captures.read(f"type({term.path}) is {cls.path}", cls.value.__name__)
+        own = {
+            name: captures.attribute(term, name, f"{cls.value.__name__}.{name}") for name in _names(cls.value)
+        }
+        return _record(captures, cls, own)
+
+    return Record((cls, *fields.values()), tuple(fields), frozenset([object()]), adopt)
+
+
+def _names(cls: Any) -> list[str]:
+    return list(cls._fields) if issubclass(cls, tuple) else [each.name for each in dataclasses.fields(cls)]
 
 
 def _dataclasses_in(term: Term) -> Iterator[Record]:

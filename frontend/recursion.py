@@ -9,9 +9,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 
-from kerngrad.frontend.scope import Compilation
-from kerngrad.frontend.source import Source
-from kerngrad.language.errors import Frame
+from kerngrad.frontend.scope import Call, Compilation
+from kerngrad.language.errors import CompileError, Frame
 
 MAX_DEPTH = 256
 _USUAL_DEPTH = 12
@@ -19,31 +18,42 @@ _USUAL_DEPTH = 12
 _FRAMES_FOR_A_CALL = 60
 _MAX_BRANCHES = 80
 """How many run-time branches may surround a recursive call. It is a little less than the IR allows."""
+_HINT = "Use a loop, or recurse on a value that is known at compile time, as from kg.static(n)."
 
 _lock, _deep_compilations = threading.Lock(), list[int]()
 
 
+class _Endless(Exception):
+    """Carries an error out to a recursion's first call, past all that would try each level in another way."""
+
+
 @contextmanager
-def entering(shared: Compilation, source: Source, arguments: Hashable) -> Iterator[tuple[Frame, ...]]:
+def entering(
+    shared: Compilation, callee: Hashable, name: str, arguments: Hashable
+) -> Iterator[tuple[Frame, ...]]:
     """Enter a call, given the `term_key` of its arguments. It gives the frames of the callers."""
-    b, stack = shared.b, shared.stack
-    earlier = [each for each in stack if each and each[0] is source]
-    if earlier and (any(each[1] == arguments for each in earlier) or b._depth > _MAX_BRANCHES):
-        raise b.error(
-            f"this call of `{source.name}` is recursive, and no constant ends the recursion",
-            "Use a loop, or recurse on a value that is known at compile time, as from kg.static(n).",
-        )
+    b, stack, frames = shared.b, shared.stack, shared.b.frames
+    earlier = [call for call in stack if call and call.callee == callee]
+    if earlier:
+        branches = b._depth - sum(call.is_outlined for call in stack if call)
+        if branches > _MAX_BRANCHES or any(call.arguments == arguments for call in earlier):
+            problem = f"this call of `{name}` is recursive, and no constant ends the recursion"
+            raise _Endless(problem, frames[-1])
+        # The levels of a recursion are left out of the chain of callers, which each op carries.
+        kept = min(max(len(earlier[0].callers), b._outer_frames), len(frames) - 1)
+        frames = (*frames[:kept], frames[-1])
     if len(stack) > MAX_DEPTH:
-        raise b.error(
-            f"this call of `{source.name}` is more than {MAX_DEPTH} calls deep",
-            "Use a loop in place of recursion.",
-        )
-    # The levels of a recursion are left out of the chain of callers, which each op carries.
-    callers = (*earlier[0][2], b.frames[-1]) if earlier else b.frames if stack else ()
-    stack.append((source, arguments, callers))
+        problem = f"this call of `{name}` is more than {MAX_DEPTH} calls deep"
+        raise _Endless(problem, frames[-1]) if earlier else b.error(problem, _HINT)
+    callers = frames if stack else ()
+    stack.append(Call(callee, arguments, callers, b._outer_frames == len(frames)))
     try:
         with _more_frames() if len(stack) == _USUAL_DEPTH else nullcontext():
             yield callers
+    except _Endless as endless:
+        if earlier:
+            raise
+        raise CompileError(endless.args[0], (*callers, endless.args[1]), _HINT) from None
     finally:
         stack.pop()
 

@@ -82,6 +82,15 @@ class Write(NamedTuple):
     """Whether the write was made by a method that itself used the new value."""
 
 
+class Call(NamedTuple):
+    """A call in progress."""
+
+    callee: Hashable
+    arguments: Hashable
+    callers: tuple[Frame, ...]
+    is_outlined: bool
+
+
 @dataclass
 class Compilation:
     """The state that all the inlined calls in one kernel share."""
@@ -92,8 +101,8 @@ class Compilation:
     execute: Callable[[Scope, Sequence[ast.stmt]], None]
     call_with_rules: Callable[[Scope, Host, dict[str, Term]], Term]
     """`call`, `execute` and this are passed in, since importing their modules here would be a cycle."""
-    stack: list[tuple[Any, ...]] = field(default_factory=list)
-    """Identifies each call in progress, to find recursion."""
+    stack: list[Call | tuple[()]] = field(default_factory=list)
+    """The calls in progress, for `recursion.py`. An empty tuple stands for a kernel that has no function."""
     inferred: dict[object, InferredTypes] = field(default_factory=dict)
     """The inferred types by function and arguments, so that a similar call need not find them again."""
     numbers: Iterator[int] = field(default_factory=itertools.count)

@@ -85,13 +85,15 @@ class Source:
 
 
 _NAME_FIELDS = {ast.Attribute: "attr", ast.Name: "id", ast.arg: "arg", ast.FunctionDef: "name"}
-_sources: weakref.WeakKeyDictionary[Function, Source] = weakref.WeakKeyDictionary()
+_sources: dict[tuple[int, str], Source] = {}
+"""The source of each live code object, by its id and its function's name. Closures share it."""
 
 
 def source_of(function: Function) -> Source:
-    if function not in _sources:
-        _sources[function] = Source(function)
-    return _sources[function]
+    if (key := (id(function.code), function.name)) not in _sources:
+        _sources[key] = Source(function)
+        weakref.finalize(function.code, _sources.pop, key, None).atexit = False
+    return _sources[key]
 
 
 def start(node: ast.expr | ast.stmt) -> Position:

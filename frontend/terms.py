@@ -200,7 +200,7 @@ class Method:
     """Where `owner` is stored, so that a call can change it. It is dropped unless a call follows."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Composite:
     """A term that is made of other terms. Treedefs take it apart, as they do a tuple."""
 
@@ -215,7 +215,7 @@ class Composite:
         return "a function"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Member(Composite):
     """A member of an enumeration. Its one child is its code: see `EnumType`."""
 
@@ -237,13 +237,15 @@ class Member(Composite):
         return describe_type(self.dtype)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Record(Composite):
     """A dataclass or a named tuple. Its children are its class, and then its fields."""
 
     names: tuple[str, ...]
     identities: frozenset[object]
     """A token for each Python object that it may stand for. See `records.py`."""
+    adopt: Callable[[Term], Term]
+    """Makes a record of the host's object of the same class, where the two meet. It keeps any other term."""
 
     @property
     def cls(self) -> Host:
@@ -269,7 +271,7 @@ class Record(Composite):
         return f"a {self.cls.value.__name__}"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Keywords(Composite):
     """What a `**` parameter holds: a value for each of the `names`."""
 
@@ -283,7 +285,7 @@ class Keywords(Composite):
         return "a dict of keyword arguments"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Partial(Composite):
     """A `functools.partial`. Its children are a function, a tuple of arguments, and one for `keywords`."""
 
@@ -298,7 +300,7 @@ Cell: TypeAlias = tuple[int, str]
 """A variable that nested functions share: the number of the call that it belongs to, and its name."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Closure(Composite):
     """A function that is defined in a kernel. See `cells.py`.
 
@@ -475,7 +477,7 @@ def term_key(term: Term) -> Hashable:
     if isinstance(term, Host):
         return id(term.value), term.path
     if isinstance(term, Composite):
-        return type(term), term.kind, term_key(term.children)
+        return id(type(term)), term.kind, term_key(term.children)
     if isinstance(term, Method):
         return term_key((term.function, term.owner))
     if isinstance(term, Tensor):

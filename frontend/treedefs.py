@@ -175,6 +175,8 @@ def join_terms(b: Emitter, x: Term, y: Term, variable: bool = False) -> Term:
     if isinstance(x, ArrayRef) and isinstance(y, ArrayRef) and (x.view or y.view):
         # No slice has a count of -1, so this becomes a placeholder, for which `flatten` gives the extent.
         x, y = (replace(as_view(b, array, [-1] * array.rank), path=None) for array in (x, y))
+    if type(x) is Record or type(y) is Record:
+        x, y = map((x if type(x) is Record else y).adopt, (x, y))
     if (type(x) is Member or type(y) is Member) and not same_node(x, y):
         x, y = decayed(x), decayed(y)
     if same_node(x, y):
@@ -214,6 +216,8 @@ def flatten(b: Emitter, treedef: Term, term: Term) -> list[Value]:
                 return [whole(b, term, dtype.scalar)]
             return [emit(b, item, dtype.scalar) for item in term.items]
         raise Mismatch
+    if type(treedef) is Record:
+        term = treedef.adopt(term)
     if type(term) is Member and type(treedef) is not Member:
         term = decayed(term)
     if treedef is term or isinstance(treedef, Unusable):

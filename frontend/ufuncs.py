@@ -36,6 +36,22 @@ _BINARY = (
 """In the order of `BINARY`."""
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 """In the order of `COMPARISONS`."""
+_ON_ONE: dict[object, object] = {np.sum: numbers.sum, np.mean: numbers.mean, np.min: kg.min, np.max: kg.max}
+_ON_ONE |= {np.any: numbers.any, np.all: numbers.all, np.trace: linalg.trace, np.transpose: linalg.transpose}
+_ON_ONE |= {np.linalg.norm: linalg.length, np.linalg.det: linalg.determinant, np.linalg.inv: linalg.inverse}
+_ON_TWO: dict[object, object] = {
+    np.cross: linalg.cross,
+    np.outer: linalg.outer,
+    np.linalg.solve: linalg.solve,
+}
+
+
+def _on_one(function: object, s: Scope, x: Term, /) -> Term:
+    return _call(function, s, x)
+
+
+def _on_two(function: object, s: Scope, x: Term, y: Term, /) -> Term:
+    return _call(function, s, x, y)
 
 
 def _call(function: object, s: Scope, *args: Term) -> Term:
@@ -103,19 +119,19 @@ def _register() -> None:
         _ufunc(name, partial(_call, function))
     for name, (kind, how) in zip(_BINARY.split(), BINARY.items(), strict=True):
         _ufunc(name, partial(_arithmetic, kind))
-        RULES[how.python] = lambda s, x, y, /, *, kind=kind: apply_operator(s, kind, x, y)
+        RULES[how.python] = partial(lambda op, s, x, y, /: apply_operator(s, op, x, y), kind)
     for name, (test, (_, python, _)) in zip(_COMPARISONS.split(), COMPARISONS.items(), strict=True):
         _ufunc(name, lambda s, x, y, test=test: compare(s.b, test, x, y))
-        RULES[python] = lambda s, x, y, /, *, test=test: apply_comparison(s, test, x, y)
+        RULES[python] = partial(lambda op, s, x, y, /: apply_comparison(s, op, x, y), test)
     for name, kind in (("and", ast.BitAnd), ("or", ast.BitOr), ("xor", ast.BitXor)):
         _ufunc(f"logical_{name}", partial(_logical, kind))
-    for name, sign, python in (
+    for name, sign, unary in (
         ("negative", ast.USub, operator.neg),
         ("positive", ast.UAdd, operator.pos),
         ("invert", ast.Invert, operator.invert),
     ):
-        RULES[python] = lambda s, x, /, *, sign=sign: apply_unary(s, sign, x)
-        _ufunc(name, RULES[python])
+        RULES[unary] = partial(lambda op, s, x, /: apply_unary(s, op, x), sign)
+        _ufunc(name, RULES[unary])
     _ufunc("logical_not", lambda s, x: compare(s.b, ast.Eq, x, 0))
     _ufunc("square", lambda s, x: binary(s.b, ast.Mult, x, x))
     _ufunc("reciprocal", _reciprocal)
@@ -123,21 +139,10 @@ def _register() -> None:
     _ufunc("fmax", partial(_ignoring_nan, kg.max))
     RULES[np.matmul] = RULES[operator.matmul] = lambda s, x, y, /: apply_operator(s, ast.MatMult, x, y)
     RULES[np.where] = lambda s, condition, x, y, /: _call(kg.where, s, condition, x, y)
-    on_one = {np.sum: numbers.sum, np.mean: numbers.mean, np.any: numbers.any, np.all: numbers.all}
-    on_one |= {np.min: kg.min, np.max: kg.max, np.linalg.norm: linalg.length, np.trace: linalg.trace}
-    on_one |= {
-        np.linalg.det: linalg.determinant,
-        np.linalg.inv: linalg.inverse,
-        np.transpose: linalg.transpose,
-    }
-    for function, own in on_one.items():
-        RULES[function] = lambda s, x, /, *, own=own: _call(own, s, x)
-    for function, own in {
-        np.cross: linalg.cross,
-        np.outer: linalg.outer,
-        np.linalg.solve: linalg.solve,
-    }.items():
-        RULES[function] = lambda s, x, y, /, *, own=own: _call(own, s, x, y)
+    for function, own in _ON_ONE.items():
+        RULES[function] = partial(_on_one, own)
+    for function, own in _ON_TWO.items():
+        RULES[function] = partial(_on_two, own)
 
 
 _register()

@@ -9,12 +9,13 @@ Captures and keys are text, so they keep no object alive and mean the same in ev
 """
 
 import builtins
-import dataclasses
 import enum
 import functools
 import inspect
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import MISSING
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,15 @@ from kerngrad.language import values
 from kerngrad.language.function import Function, plain_function
 from kerngrad.language.gradient import derivative, derivative_of
 from kerngrad.language.intrinsics import Intrinsic
-from kerngrad.language.types import ArrayBase, ArrayOf, DType, EnumType, StructType, enum_type
+from kerngrad.language.types import (
+    ArrayBase,
+    ArrayOf,
+    DType,
+    EnumType,
+    StructType,
+    enum_type,
+    special_methods,
+)
 from kerngrad.language.values import StructValue, TensorValue
 
 MAX_ITEMS = 4096
@@ -161,16 +170,19 @@ def _frozen(value: Any, room: list[int]) -> Any:
     return tuple(items if type(value) is range else [_frozen(item, room) for item in items])
 
 
-def record_key(cls: Any) -> str:
-    """A description of all that the compiler reads from a dataclass or a named tuple to construct it."""
-    if not dataclasses.is_dataclass(cls):
-        return repr((cls._fields, list(cls._field_defaults)))
-    missing = dataclasses.MISSING
-    fields = [
-        (f.name, f.init, f.kw_only, f.compare, f.default is missing, f.default_factory is missing)
-        for f in cls.__dataclass_fields__.values()
-    ]
-    return repr((fields, vars(cls).get("__dataclass_params__"), [n for n in vars(cls) if n[:2] == "__"]))
+_layouts: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+
+
+def layout_of(cls: Any) -> str:
+    """All that compiled code takes from a struct's class, a dataclass or a named tuple with no capture."""
+    if cls not in _layouts:
+        fields = [
+            (f.name, f.init, f.kw_only, f.compare, f.default is MISSING, f.default_factory is MISSING)
+            for f in getattr(cls, "__dataclass_fields__", {}).values()
+        ]
+        options = [getattr(cls, name, None) for name in ("_fields", "__dataclass_params__")]
+        _layouts[cls] = repr((fields, options, [*getattr(cls, "_field_defaults", ())], special_methods(cls)))
+    return _layouts[cls]
 
 
 def structs_in(value: Any) -> Iterator[StructType | EnumType]:
@@ -226,7 +238,7 @@ HELPERS: dict[str, Any] = {
     "derivative": derivative,
     "derivative_of": derivative_of,
     "plain_function": plain_function,
-    "record_key": record_key,
+    "layout_of": layout_of,
     "enum_type": enum_type,
     "getattr_static": inspect.getattr_static,
     "coerce": values.coerce,

@@ -171,9 +171,10 @@ class EnumType(ScalarType):
         """The members by their codes."""
         self.is_integer = self.by_value and issubclass(cls, int)
         self.is_flag = issubclass(cls, enum.Flag)
-        listed = ", ".join(f"{each._name_}={code}" for code, each in self.members.items())
+        values = [x if isinstance(x := each._value_, int | float | str) else ... for each in members]
+        listed = ", ".join(f"{each._name_}={value!r}" for each, value in zip(members, values, strict=True))
         bases = [base.__name__ for base in (int, float, str, enum.Flag) if issubclass(cls, base)]
-        self.key = " ".join([*bases, "enum" if self.by_value else "ordinal", f"{cls.__qualname__}({listed})"])
+        self.key = " ".join([*bases, f"{cls.__qualname__}({listed})", *special_methods(cls)])
 
     def code(self, member: enum.Enum) -> int:
         return int(member._value_) if self.by_value else list(self.members.values()).index(member)
@@ -193,6 +194,14 @@ class EnumType(ScalarType):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_type, (self.cls,)
+
+
+def special_methods(cls: type) -> list[str]:
+    """The names, such as `__eq__`, of the special methods that a class and its bases are written with."""
+    written = (base for base in cls.__mro__ if base.__module__ not in ("builtins", "enum"))
+    return sorted(
+        {name for base in written for name, x in vars(base).items() if name[:2] == "__" and callable(x)}
+    )
 
 
 @functools.cache

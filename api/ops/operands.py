@@ -1,5 +1,6 @@
 """What may stand in an expression, and how it gets to the kernel."""
 
+import enum
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ from kerngrad.runtime.devices import get_device
 from kerngrad.runtime.memory import Device
 from kerngrad.runtime.overlap import overlap
 
-OPERANDS = (Array, int, float, np.ndarray, np.number, np.bool_, TensorValue, StructValue)
+OPERANDS = (Array, int, float, np.ndarray, np.number, np.bool_, TensorValue, StructValue, enum.Enum)
 
 
 def device_of(values: Iterable[Any]) -> Device:
