@@ -12,6 +12,8 @@ from contextlib import contextmanager, nullcontext
 from kerngrad.frontend.scope import Call, Compilation
 from kerngrad.language.errors import CompileError, Frame
 
+MAX_FUNCTIONS = 48
+"""How deep calls may nest, if a recursion counts once."""
 MAX_DEPTH = 256
 _USUAL_DEPTH = 12
 """How many calls Python's own limit on recursion leaves room for."""
@@ -45,6 +47,8 @@ def entering(
     if len(stack) > MAX_DEPTH:
         problem = f"this call of `{name}` is more than {MAX_DEPTH} calls deep"
         raise _Endless(problem, frames[-1]) if earlier else b.error(problem, _HINT)
+    if len(stack) > MAX_FUNCTIONS and len({call and call.callee for call in stack}) > MAX_FUNCTIONS:
+        raise b.error(f"this call of `{name}` is more than {MAX_FUNCTIONS} calls deep", "Use a loop instead.")
     callers = frames if stack else ()
     stack.append(Call(callee, arguments, callers, b._outer_frames == len(frames)))
     try:
