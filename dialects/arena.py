@@ -49,7 +49,7 @@ class Arena:
                     before._next_use = after
                 if after is not None:
                     after._prev_use = before
-            op._operands = op._operand_uses = op.results = ()
+            op._operands = op._operand_uses = op.results = op.outputs = ()
             op.parent = op._prev_op = op._next_op = None
 
 

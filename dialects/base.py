@@ -9,7 +9,7 @@ import sys
 from abc import ABCMeta
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -53,7 +53,10 @@ class Op(IRDLOperation, metaclass=_OpClass):
     STAGES: ClassVar[Stages] = SOURCE
     """The stages of lowering at which the op is legal."""
 
-    if not TYPE_CHECKING:  # The signature is the inherited one.
+    if TYPE_CHECKING:  # IRDL would take it for a field of the op.
+        outputs: tuple[Value, ...]
+        """The results as a tuple, which is quicker to use than `results`. `create` sets it."""
+    else:  # The signature is the inherited one.
         create = classmethod(creation.create)
 
     def memory_effects(self) -> list[MemoryEffect]:
@@ -91,14 +94,9 @@ class Op(IRDLOperation, metaclass=_OpClass):
         return tuple(self._operands)
 
     @property
-    def outputs(self) -> tuple[Value, ...]:
-        """The results as a tuple, which is quicker to use than `results`."""
-        return tuple(self.results)
-
-    @property
     def output(self) -> Value:
         """The result of an op that has exactly one."""
-        (result,) = self.results
+        (result,) = self.outputs
         return result
 
     def integer(self, name: str) -> int:
@@ -207,12 +205,12 @@ def _listed(types: Sequence[Attribute]) -> str:
 
 def ops(block: Block) -> list[Op]:
     """The ops of a block, as a list that stays valid while the block changes."""
-    found: list[Operation] = []
+    found: list[Any] = []
     op = block._first_op
     while op is not None:
         found.append(op)
         op = op._next_op
-    return cast(list[Op], found)
+    return found
 
 
 def walk(block: Block) -> Iterator[Op]:

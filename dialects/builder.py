@@ -12,7 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, Region
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
-from kerngrad.dialects.creation import append, create
+from kerngrad.dialects.creation import append, create, insert_before
 from kerngrad.dialects.folding import fit, fold
 from kerngrad.dialects.kernel import Number, constant_value
 from kerngrad.dialects.locations import UNKNOWN
@@ -60,7 +60,7 @@ class Builder:
         if self.anchor is None:
             append(self.block, op)
         else:
-            self.block.insert_op_before(op, self.anchor)
+            insert_before(self.anchor, op)
         return op
 
     def make(
@@ -100,12 +100,8 @@ class Builder:
         if (known := self._constants.get(key)) is None:
             attributes = {"number": k.NumberAttr(number)}
             op = k.ConstantOp.create(result_types=[type], attributes=attributes, location=self.location)
-            if self._last_constant is not None:
-                self.entry.insert_op_after(op, self._last_constant)
-            elif self.entry.first_op is not None:
-                self.entry.insert_op_before(op, self.entry.first_op)
-            else:
-                self.entry.add_op(op)
+            following = self._last_constant._next_op if self._last_constant else self.entry._first_op
+            append(self.entry, op) if following is None else insert_before(following, op)
             self._last_constant = op
             known = self._constants[key] = op.output
         return known

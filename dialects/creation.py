@@ -1,4 +1,4 @@
-"""Quick equivalents of xDSL's `Operation.create`, `Operation.clone` and `Block.add_op`.
+"""Quick equivalents of xDSL's `Operation.create`, `Operation.clone`, and the ways to put an op in a block.
 
 They set xDSL's private fields, so a test compares their results with xDSL's own, field by field.
 """
@@ -55,6 +55,7 @@ def create(
         result.first_use, result._type, result.op, result.index = None, type, op, len(results)
         results.append(result)
     op.results = SSAValues(results)
+    op.outputs = tuple(results)  # type: ignore[attr-defined]  # See `Op.outputs`.
     op.properties = {**properties} if properties else {}
     op.attributes = {**attributes} if attributes else {}
     op.location = UNKNOWN if location is None else location
@@ -89,6 +90,17 @@ def append(block: Block, op: Operation) -> None:
     else:
         last._next_op = op
     block._last_op = op
+
+
+def insert_before(anchor: Operation, op: Operation) -> None:
+    """Add an op that is in no block just before another."""
+    block, previous = anchor.parent, anchor._prev_op
+    assert op.parent is None and block is not None
+    op.parent, op._prev_op, op._next_op, anchor._prev_op = block, previous, anchor, op
+    if previous is None:
+        block._first_op = op
+    else:
+        previous._next_op = op
 
 
 def clone(op: OpT) -> OpT:

@@ -20,6 +20,7 @@ import numpy as np
 
 from kerngrad.jit import guards, launcher, precompile
 from kerngrad.jit.domains import domain_of
+from kerngrad.jit.interpreter import collector_paused
 from kerngrad.jit.program import Program, compiling, reported
 from kerngrad.language.captures import KEY_OF, Capture, Reader, Trace
 from kerngrad.language.types import ScalarType, host
@@ -71,7 +72,7 @@ def translate(values: list[Any], rank: int, options: Options) -> tuple[Compiled,
         from kerngrad.frontend.whole_arrays import compile_expression
 
     trace = start_trace(values)
-    with reported(values[0].name, "frontend"):
+    with reported(values[0].name, "frontend"), collector_paused():
         if isinstance(values[0], Expression):
             return compile_expression(trace, rank, options.bounds_check), trace.captures
         return compile_kernel(trace, rank, options.precision, options.bounds_check), trace.captures

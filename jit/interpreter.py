@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -13,21 +14,28 @@ from kerngrad.language.lazy import cached_property
 
 _MANY_MODULES = 10
 
+_pausers: set[object] = set()
+"""The blocks that have turned the collector off. A forked child turns it on, as it may never end them."""
+os.register_at_fork(after_in_child=lambda: gc.enable() if _pausers else None)
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause the garbage collector, which would walk the IR over and over."""
-    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    token, modules = object(), len(sys.modules)
     try:
-        gc.disable()
+        if gc.isenabled():
+            _pausers.add(token)
+            gc.disable()
         yield
     finally:
         # What imports make is there for good. This moves it to the oldest generation, unexamined.
         if len(sys.modules) > modules + _MANY_MODULES and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
-        if was_enabled:
+        if token in _pausers:
             gc.enable()
+            _pausers.remove(token)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ def fields(item, seen):
     if id(item) in seen:
         return seen[id(item)]
     seen[id(item)] = len(seen)
-    names = sorted({*vars(item), *(field.name for field in dataclasses.fields(item))})
+    names = sorted({*vars(item), *(field.name for field in dataclasses.fields(item))} - {"outputs"})
     return type(item), {name: fields(getattr(item, name), seen) for name in names}
 
 
@@ -51,6 +51,16 @@ def fields(item, seen):
 def test_every_field_is_as_xdsl_sets_it(kind):
     expected = built(kind, Operation.create.__func__, Block.add_op)
     assert fields(built(kind, creation.create, creation.append), {}) == fields(expected, {})
+
+
+def test_an_op_is_inserted_as_xdsl_does_it():
+    def inserting(insert):
+        def append(block, op):
+            insert(block.last_op, op) if block.last_op else block.add_op(op)
+
+        return fields(built(k.AddOp, creation.create, append), {})
+
+    assert inserting(creation.insert_before) == inserting(lambda at, op: at.parent.insert_op_before(op, at))
 
 
 def test_a_clone_is_as_xdsl_makes_it():
