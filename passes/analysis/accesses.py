@@ -6,7 +6,7 @@ counts as that of a loop: it may run any number of times, with other arguments e
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeGuard
 
 from xdsl.ir import Block
@@ -16,7 +16,7 @@ from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.interfaces import EffectKind, Resource
 from kerngrad.dialects.rewriting import unknown_effects
-from kerngrad.dialects.types import ArrayType, info
+from kerngrad.dialects.types import ArrayType, i32, i64, u32, u64
 
 Atom = Value | int
 """A value that is no sum of others, or the number of an axis for the thread's index along it."""
@@ -42,6 +42,8 @@ _MAX_TERMS = 16
 _MAX_WEIGHT = 1024
 """A thread's index times much more than this is a hash, which wraps around and so may collide."""
 _ANY_ARRAY = Resource.ANYTHING, Resource.MEMORY
+_LINEAR = frozenset([k.ThreadIdOp, k.ConstantOp, k.AddOp, k.SubOp, k.NegOp, k.MulOp, k.ConvertOp])
+_WIDE = frozenset(map(id, (i32, u32, i64, u64)))
 _REPEATING = k.LoopOp, k.FunctionOp
 
 
@@ -96,10 +98,9 @@ class Accesses:
 
     def _decompose(self, op: Op) -> Linear | None:
         """The affine form of an op's result. None unless it is linear in integers of 32 bits or more."""
-        if any(
-            info(value.type).kind not in "iu" or info(value.type).bits < 32
-            for value in op.inputs + op.outputs
-        ):
+        if type(op) not in _LINEAR or id(op.output.type) not in _WIDE:
+            return None
+        if any(id(x.type) not in _WIDE for x in op.inputs):
             return None
         kind, forms = type(op), [self.linear(operand) for operand in op.inputs]
         if kind is k.ThreadIdOp:
@@ -166,11 +167,17 @@ class Accesses:
         if k.layout(first.array).overlapping:
             return False
         for x, y in zip(map(self.linear, first.indices), map(self.linear, second.indices), strict=False):
-            apart = x.terms == y.terms and (x.offset - y.offset) % 2**32
-            fixed_in_thread = not across_threads and self._in_loop.isdisjoint(x.terms)
-            if apart and (fixed_in_thread or self.invariant.issuperset(x.terms)):
+            if (
+                x.terms == y.terms
+                and (x.offset - y.offset) % 2**32
+                and self.are_fixed(x.terms, across_threads)
+            ):
                 return True
         return False
+
+    def are_fixed(self, atoms: Collection[Atom], across_threads: bool) -> bool:
+        """Whether some atoms have one value throughout a thread, or in all threads."""
+        return (not across_threads and self._in_loop.isdisjoint(atoms)) or self.invariant.issuperset(atoms)
 
     def clobbered(self) -> set[Op]:
         """The loads that may see what was written earlier in the launch.
@@ -178,37 +185,32 @@ class Accesses:
         The writer is their own thread, unless it used an atomic or a fence lies between.
         """
         found: set[Op] = set()
-        shared = self._shared_loads()
+        shared, earlier = self._shared_loads(), AccessTrie(self)
 
         def writes(block: Block) -> list[k.AccessOp]:
             return [op for op in walk(block) if isinstance(op, k.AccessOp) and op.EFFECTS.writes]
 
-        def visit(block: Block, earlier: dict[int, list[k.AccessOp]]) -> None:
-            def note(written: Iterable[k.AccessOp]) -> None:
-                for op in written:
-                    earlier.setdefault(self.group[op.array], []).append(op)
-
+        def visit(block: Block, in_loop: bool) -> None:
             for op in ops(block):
                 if isinstance(op, k.AccessOp) and not op.EFFECTS.writes:
-                    own = earlier.get(self.group[op.array], ())
-                    if not all(self.never_meet(op, w, False) for w in own) or op in shared:
+                    if op in shared or earlier.may_meet(op, across_threads=False):
                         found.add(op)
                 elif isinstance(op, k.AccessOp):
-                    note([op])
-                elif op.regions:
-                    inner = [write for region in op.regions for write in writes(region.block)]
-                    if type(op) is k.FunctionOp:  # Its calls may come anywhere later.
-                        note(inner)
-                        found.update(each for each in walk(op.block) if self._loads_written(each))
-                        continue
-                    if type(op) is k.LoopOp:
-                        note(inner)
+                    earlier.add([op])
+                elif type(op) is k.FunctionOp:  # Its calls may come anywhere later.
+                    earlier.add(writes(op.block))
+                    found.update(each for each in walk(op.block) if self._loads_written(each))
+                elif type(op) is k.IfOp and not in_loop:
+                    visit(op.blocks[0], False)
+                    earlier.discard(skipped := writes(op.blocks[0]))
+                    visit(op.blocks[1], False)
+                    earlier.add(skipped)
+                else:
                     for region in op.regions:
-                        visit(region.block, {group: list(written) for group, written in earlier.items()})
-                    if type(op) is k.IfOp:
-                        note(inner)
+                        earlier.add(() if in_loop else writes(region.block))
+                        visit(region.block, True)
 
-        visit(self.func.block, {})
+        visit(self.func.block, False)
         return found
 
     def _loads_written(self, op: Op) -> bool:
@@ -223,6 +225,70 @@ class Accesses:
             if self.fenced and len(loads) < len(members) and not self.are_owned(members):
                 found.update(loads)
         return found
+
+
+class AccessTrie:
+    """A set of accesses, which tells whether another may meet any of them without comparing it with each.
+
+    It has a level for each axis, and branches there by the terms of the index and then by its offset.
+    """
+
+    def __init__(self, accesses: Accesses, members: Iterable[k.AccessOp] = ()) -> None:
+        self._accesses = accesses
+        self._roots: dict[int, dict[Value, _Node]] = defaultdict(lambda: defaultdict(_Node))
+        self.add(members)
+
+    def _keys(self, op: k.AccessOp) -> list[tuple[frozenset[tuple[Atom, int]], int]]:
+        return [
+            (frozenset(x.terms.items()), x.offset % 2**32) for x in map(self._accesses.linear, op.indices)
+        ]
+
+    def _path(self, op: k.AccessOp) -> list["_Node"]:
+        path = [self._roots[self._accesses.group[op.array]][op.array]]
+        for terms, offset in self._keys(op):
+            path.append(path[-1].children[terms][offset])
+        return path
+
+    def add(self, members: Iterable[k.AccessOp]) -> None:
+        for op in members:
+            for node in (path := self._path(op)):
+                node.members.add(op)
+            path[-1].ending.add(op)
+
+    def discard(self, members: Iterable[k.AccessOp]) -> None:
+        for op in members:
+            for node in self._path(op):
+                node.members.discard(op)
+                node.ending.discard(op)
+
+    def may_meet(self, op: k.AccessOp, across_threads: bool) -> bool:
+        """Whether `Accesses.never_meet` fails for `op` and some member."""
+        roots = self._roots[self._accesses.group[op.array]]
+        if any(root.members for array, root in roots.items() if array is not op.array):
+            return True
+        keys = [] if k.layout(op.array).overlapping else self._keys(op)
+
+        def meets(node: _Node, axis: int) -> bool:
+            if not node.members or node.ending or axis == len(keys):
+                return bool(node.members)
+            own, offset = keys[axis]
+            is_fixed = self._accesses.are_fixed([atom for atom, _ in own], across_threads)
+            return any(
+                meets(child, axis + 1)
+                for terms, children in node.children.items()
+                for child in ([children[offset]] if is_fixed and terms == own else children.values())
+            )
+
+        return meets(roots[op.array], 0)
+
+
+class _Node:
+    """The accesses whose leading indices are the same. Those that are `ending` have no more."""
+
+    def __init__(self) -> None:
+        self.members: set[Op] = set()
+        self.ending: set[Op] = set()
+        self.children: dict[object, dict[int, _Node]] = defaultdict(lambda: defaultdict(_Node))
 
 
 def loop_depth(op: Op) -> int:

@@ -37,7 +37,8 @@ class Repeats:
         """The additions that stand in functions. They have no nest, and may return to any element."""
         self._depths: dict[object, int] = {}
         """For each value, how many of the loops around it may change it."""
-        self._scan(accesses.func.block, [])
+        if any(_adds_f32(op) for members in accesses.by_group.values() for op in members):
+            self._scan(accesses.func.block, [])
         self.sites = Counter((op.array, op.indices) for op in self.nests)
         """For each array and indices, the number of ops that add there."""
 

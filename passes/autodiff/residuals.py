@@ -17,7 +17,7 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import Carrier, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import SCALARS, array_type, i1, i32, i64, info, like, u32, u64
-from kerngrad.passes.analysis.accesses import loop_depth
+from kerngrad.passes.analysis.accesses import Accesses, loop_depth
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.autodiff.reverse import differentiate
 from kerngrad.passes.tensors.split import split_accesses
@@ -37,7 +37,7 @@ class PlanResiduals(ThreadPass):
 
     def run(self, func: k.FuncOp) -> None:
         has_atomics = any(type(op) is k.AtomicOp and op.output.first_use for op in walk(func.block))
-        if has_atomics or Activity(func).clobbered:
+        if has_atomics or Accesses(func).clobbered():
             clone = func.clone()
             originals = dict(zip(walk(clone.block), walk(func.block), strict=True))
             needed = {originals[op] for op in differentiate(clone, Activity(clone))}

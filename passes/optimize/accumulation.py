@@ -9,7 +9,7 @@ from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.dialects.types import is_float
-from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.accesses import Accesses, AccessTrie
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.optimize.in_place import add_in_place
 
@@ -50,13 +50,13 @@ def choose_plans(repeats: Repeats, group: int) -> dict[k.AccumulateOp, Accumulat
         return dict.fromkeys(sums, AccumulationPlan.OWNED)
     if AccumulationPlan.COLORED in assumed:
         return dict.fromkeys(sums, AccumulationPlan.COLORED)
-    others = accesses.other_than(group, k.AccumulateOp)
+    others = AccessTrie(accesses, accesses.other_than(group, k.AccumulateOp))
     return {op: _plan(accesses, op, others) for op in sums}
 
 
-def _plan(accesses: Accesses, op: k.AccumulateOp, others: list[k.AccessOp]) -> AccumulationPlan:
+def _plan(accesses: Accesses, op: k.AccumulateOp, others: AccessTrie) -> AccumulationPlan:
     """The plan of a `+=` that cannot be made in place, given the `others` that access its alias group."""
-    if not op.no_overlap and not all(accesses.never_meet(op, other, True) for other in others):
+    if not op.no_overlap and others.may_meet(op, across_threads=True):
         return AccumulationPlan.ATOMIC
     if accesses.invariant.issuperset(op.indices) and _are_cheap(op.indices) and not op.is_whole:
         return AccumulationPlan.REDUCTION

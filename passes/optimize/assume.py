@@ -13,7 +13,7 @@ from kerngrad.dialects.interfaces import EffectKind
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.rewriting import ThreadPass, dce, replace, rewrite
 from kerngrad.dialects.types import is_float
-from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.accesses import Accesses, AccessTrie
 from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.repeats import Repeats
@@ -78,7 +78,8 @@ def _prefix_queries(repeats: Repeats, footprints: Footprints, array: Value) -> I
     if accesses.invariant.isdisjoint(sums[0].indices[:shared]):
         return
     others = [op for op in group if type(op) is not k.AccumulateOp]
-    may_meet = [op for op in others if not all(accesses.never_meet(op, sum, True) for sum in sums)]
+    summed = AccessTrie(accesses, sums)
+    may_meet = [op for op in others if summed.may_meet(op, across_threads=True)]
     if k.layout(array).overlapping or any(op.array is not array for op in may_meet):
         may_meet = []
     for kind, found in ("part", sums), ("other", may_meet):

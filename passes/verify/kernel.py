@@ -20,6 +20,9 @@ from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import ArrayType, info, shape_of
 from kerngrad.language.errors import CompileError
 
+_VALID: dict[object, object] = {}
+"""The element-wise ops that have passed, which depends only on their types. It keeps those alive."""
+
 
 @dataclass(frozen=True)
 class VerifyKernel(ModulePass):
@@ -94,10 +97,19 @@ def _verify_op(op: Operation, visible: set[SSAValue]) -> None:
 
 def _verify_form(op: Operation) -> None:
     """Run an op's own verifier, and report its failure at the op's location."""
+    form = None
+    if isinstance(op, k.ElementwiseOp) and not (
+        op.attributes or op.properties or op.regions or op._successors
+    ):
+        types = [value.type for value in op.inputs + op.outputs]
+        if (form := (type(op), len(op.results), *map(id, types))) in _VALID:
+            return
     try:
         op.verify_()
     except VerifyException as error:
         raise _error(op, str(error).strip().splitlines()[-1]) from None
+    if form:
+        _VALID[form] = types
 
 
 def _verify_region(owner: Operation, region: Region, visible: set[SSAValue]) -> None:
