@@ -210,6 +210,8 @@ def func(function: Callable[..., Any]) -> Function:
     return function if isinstance(function, Function) else Function(function)
 
 
+_OWN = ("python", "__wrapped__", "code")
+"""The attributes of a `Function` that would keep a closure or its code alive."""
 _plain: dict[int, tuple[list[Any], dict[str, Any]]] = {}
 """For each live code object, the annotations of its latest plain function, and what was derived from both."""
 
@@ -223,14 +225,14 @@ def plain_function(python: FunctionType) -> Function:
     known = _plain.get(id(code))
     if known and len(known[0]) == len(written) and all(map(operator.is_, known[0], written)):
         function = object.__new__(Function)
-        function.__dict__ = {"python": python, "code": code, **known[1]}
+        function.__dict__ = {"python": python, "__wrapped__": python, "code": code, **known[1]}
         return function
     function = Function(python)
     function.is_plain, function._names = True, {}
     if function.lines and function.code is code and function.dispatch_key:
         if not known:
             weakref.finalize(code, _plain.pop, id(code), None).atexit = False
-        _plain[id(code)] = written, {n: x for n, x in vars(function).items() if n not in ("python", "code")}
+        _plain[id(code)] = written, {n: x for n, x in vars(function).items() if n not in _OWN}
     return function
 
 

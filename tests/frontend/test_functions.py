@@ -182,7 +182,8 @@ def test_a_new_closure_of_the_same_code_compiles_nothing_and_is_not_kept(caplog)
     def scaled(by, table):
         return functools.partial(lambda offset, x, n: by * x + table[n] + offset, by)
 
-    run(scaled(1.0, doubles(1)))
+    first = weakref.ref(table := doubles(1))
+    run(scaled(1.0, table))
     gc.disable()
     try:
         with caplog.at_level(logging.DEBUG, "kerngrad"):
@@ -193,6 +194,8 @@ def test_a_new_closure_of_the_same_code_compiles_nothing_and_is_not_kept(caplog)
         assert alive() is None and not caplog.records
     finally:
         gc.enable()
+    gc.collect()
+    assert first() is None
 
 
 def test_a_global_function_that_is_replaced_takes_effect(monkeypatch):
