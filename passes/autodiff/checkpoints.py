@@ -128,7 +128,7 @@ class Checkpoints:
     def first_top(self) -> Value:
         """The top of the stack after the replay."""
         b = self.b
-        if not self._stacks:
+        if not self._stacks and not self._kept:
             return b.constant(0, i32)
         kept = where(self._is_short, self.length, 1).convert(i32)
 

@@ -242,3 +242,21 @@ def test_loads_between_atomics_on_an_element_that_is_not_proved_to_be_the_thread
     tape.backward(grads={out: np.ones((2, 4)), best: [10.0, 20.0]})
     assert x.grad.numpy().tolist() == [[1, 2, 0, 21], [0, 13, 0, 0]]
     assert best.grad.numpy().tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("rows", [3, 3000])  # a short loop keeps its inner loop's results
+def test_a_loop_that_carries_nothing_stores_what_an_inner_loop_gave(rng, rows):
+    @kg.kernel
+    def square_sums(x: kg.Array[float], out: kg.Array[float]):
+        for row in range(len(x)):
+            total = 0.0
+            for value in x[row]:
+                total += value
+            out[row] = total * total
+
+    data = rng.uniform(1, 2, (rows, 2))
+    x, out = kg.array(data, requires_grad=True), kg.zeros(rows, kg.f64)
+    with kg.Tape() as tape:
+        square_sums[1](x, out)
+    tape.backward(grads={out: np.ones(rows)})
+    np.testing.assert_allclose(x.grad.numpy(), np.repeat(2 * data.sum(1, keepdims=True), 2, 1), 1e-14)
