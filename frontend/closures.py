@@ -1,4 +1,4 @@
-"""Functions that are defined in a kernel: `def`, `lambda` and `functools.partial`. Their calls are inlined.
+"""Functions that are defined in a kernel: `def`, `lambda` and `functools.partial`.
 
 See `cells.py` for how they find the variables around them.
 """
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
-from kerngrad.frontend import calls
+from kerngrad.frontend import calls, outlining
 from kerngrad.frontend.cells import closed
 from kerngrad.frontend.intrinsics import rule
 from kerngrad.frontend.names import parameters
@@ -18,6 +18,9 @@ from kerngrad.frontend.source import Source
 from kerngrad.frontend.statements import annotated_type, assign
 from kerngrad.frontend.terms import Closure, Partial, Term, aliased
 from kerngrad.language.function import func
+
+_CLOSURE = "<closure>"
+"""The name under which a call passes a closure itself, with the values of its cells."""
 
 
 def make(s: Scope, source: Source, defaults: tuple[Term, ...] = ()) -> Closure:
@@ -78,7 +81,17 @@ def _call(s: Scope, closure: Closure, args: Sequence[Term], kwargs: dict[str, Te
 
     name, signature = closure.source.name, signature_of(closure)
     arguments = calls.match_arguments(s, name, signature, closure.annotations, default, args, kwargs)
-    return run(s, closure, arguments).result
+
+    def body(given: dict[str, Term]) -> Term:
+        own = given.pop(_CLOSURE)
+        callee = calls.expand(s.shared, own.function, given, closure=own)
+        if callee.assigned:
+            raise outlining.Opaque
+        return callee.result
+
+    passed = arguments | {_CLOSURE: closed(s, closure)}
+    result = outlining.call(s, closure, passed, lambda _: run(s, closure, arguments).result, body)
+    return calls.returned(result)
 
 
 def run(s: Scope, closure: Closure, arguments: dict[str, Term]) -> Scope:

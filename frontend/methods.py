@@ -9,7 +9,7 @@ import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from kerngrad.frontend import callables, liveness
+from kerngrad.frontend import callables, liveness, outlining
 from kerngrad.frontend.emitter import Emitter
 from kerngrad.frontend.places import read, resolve, resolve_once, write
 from kerngrad.frontend.promotion import convert
@@ -83,6 +83,28 @@ def call_on(
     expand: Callable[[Host, dict[str, Term]], Scope],
 ) -> Term:
     """Call a method of the struct at a place. `expand` emits a function's body."""
+
+    def unchanging(given: dict[str, Term]) -> Term:
+        effects = len(s.b.effects)
+        method = expand(function, {name: given[name] for name in arguments})
+        if changes_of(method) or (isinstance(place, ArrayRef) and len(s.b.effects) > effects):
+            raise outlining.Opaque
+        return method.result
+
+    passed = arguments | ({"<element>": True} if isinstance(place, ArrayRef) else {})
+    return outlining.call(
+        s, function, passed, lambda _: _inline(s, place, function, arguments, expand), unchanging
+    )
+
+
+def _inline(
+    s: Scope,
+    place: Place | ArrayRef,
+    function: Host,
+    arguments: dict[str, Term],
+    expand: Callable[[Host, dict[str, Term]], Scope],
+) -> Term:
+    """Inline a method that may change its object."""
     b, effects, undo = s.b, len(s.b.effects), s.b.mark()
     method = expand(function, arguments)
     name, changes, result = method.receiver, changes_of(method), method.result

@@ -182,7 +182,7 @@ def _is_whole(term: Term) -> bool:
     """Whether a term is a vector or a matrix that is passed as one value. A pack may hide constants."""
     if type(term) is not Tensor or term.value is None:
         return False
-    return term.is_large
+    return term.is_large or type(producer(term.value)) is not t.PackOp
 
 
 def _parts(term: Term) -> Iterator[tuple[str, Term]]:

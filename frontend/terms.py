@@ -82,7 +82,7 @@ class Tensor:
         """The components, row by row. Those of a whole value cost an op, and code for each if it is large."""
         # A rollback may have erased the op that gave them.
         if self.value is not None and (not self._items or _is_erased(self._items[0].value)):
-            self._items = tuple(Scalar(self.dtype.scalar, x) for x in _unpacked(self.value))
+            self._items = tuple(Scalar(self.dtype.scalar, x) for x in components_of(self.value))
         return self._items
 
 
@@ -90,7 +90,7 @@ def _is_erased(component: Value) -> bool:
     return (op := producer(component)) is not None and op.parent is None
 
 
-def _unpacked(whole: Value) -> Sequence[Value]:
+def components_of(whole: Value) -> Sequence[Value]:
     """The components of a tensor, from an op right after its definition, and so in scope wherever it is."""
     source = producer(whole)
     if type(source) is t.PackOp:

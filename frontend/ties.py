@@ -20,7 +20,7 @@ from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.folding import fit
 from kerngrad.dialects.types import is_float, is_large, shape_of
 from kerngrad.frontend.emitter import Emitter
-from kerngrad.frontend.terms import Scalar, Tensor, Term, is_literal
+from kerngrad.frontend.terms import Scalar, Tensor, Term, components_of, is_literal
 from kerngrad.frontend.treedefs import children_of
 
 T = TypeVar("T")
@@ -64,10 +64,14 @@ def break_ties_in_unrolled_loop(
 
 def must_see(function: k.FunctionOp) -> bool:
     """Whether a function must be inlined, as it may load or store an element that is a running extreme."""
-    if any(type(op) in (k.StoreOp, k.AtomicOp) for op in walk(function.block)):
+    writes = [op for op in walk(function.block) if type(op) in (k.StoreOp, k.AtomicOp, t.InsertOp)]
+    if any(isinstance(op, k.AccessOp) and not t.allocation(op.array) for op in writes):
+        return True
+    if writes and any(isinstance(op, k.SplitOp) for op in k.reached([function])):
         return True
     floats = [value for value in k.yielded(function.block) if is_float(value.type)]
-    return any(type(producer(value)) is k.LoadOp for value in _closure(floats, _candidates))
+    ends = [producer((_unpacked(value) or (value,))[0]) for value in _closure(floats, _candidates)]
+    return any(type(op) is k.LoadOp and not t.allocation(op.array) for op in ends)
 
 
 def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list[Update]]]:
@@ -162,6 +166,12 @@ class _Site(NamedTuple):
     calls: tuple[k.CallOp, ...] = ()
 
 
+def _crosses(site: _Site) -> bool:
+    """Whether a value is the result of a call, or an argument of the function that was entered."""
+    owner = site.value.owner
+    return type(owner) is k.CallOp or any(owner is call.callee.block for call in site.calls[-1:])
+
+
 def _give_to_first(b: Emitter, extremes: Iterable[_Site]) -> None:
     """Give the ties of some minima or maxima to their first operands. A call gets a function of its own."""
     by_call: dict[k.CallOp, list[_Site]] = defaultdict(list)
@@ -222,11 +232,14 @@ class _Chain:
             return [_Site(k.yielded(op.callee.block)[cast(OpResult, value).index], (*calls, op))]
         if calls and value.owner is calls[-1].callee.block:
             return [_Site(calls[-1].arguments[cast(BlockArgument, value).index], calls[:-1])]
+        if (part := _unpacked(value)) and _crosses(_Site(part[0], calls)):
+            (whole,) = self._flowing_into(_Site(part[0], calls), within)
+            return [whole._replace(value=components_of(whole.value)[part[1]])]
         return [_Site(each, calls) for each in within(value)]
 
     def _outermost(self, site: _Site) -> Value:
         """A value, or the caller's if it is an argument of a function."""
-        while site.calls and site.value.owner is site.calls[-1].callee.block:
+        while site.calls and (_unpacked(site.value) or site)[0].owner is site.calls[-1].callee.block:
             (site,) = self._flowing_into(site, _merged)
         return site.value
 
