@@ -8,6 +8,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import integer_attr
 from kerngrad.dialects.rewriting import ThreadPass
 from kerngrad.passes.legalize.bounds import InsertBoundsChecks
+from kerngrad.passes.tensors.promote import PromoteArrays
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class SetAliasing(ThreadPass):
         if self.groups:
             func.attributes["aliases"] = ArrayAttr([integer_attr(n) for n in self.groups])
         if self.must_alias:
+            PromoteArrays().run(func)  # which checks the accesses to local arrays
             InsertBoundsChecks().run(func)  # while each access still has the name that the user wrote
         for n, first in enumerate(self.must_alias):
             if first != n:

@@ -159,6 +159,17 @@ def test_an_f32_cotangent_stays_accurate_over_a_long_loop(device):
     assert_close(x.grad, [0.1 * count], 1e-6)
 
 
+def test_a_launch_that_passes_one_array_twice():
+    @kg.kernel
+    def square(x: kg.Array[float], y: kg.Array[float]):
+        i = kg.tid()
+        a = kg.full(20, x[i])
+        y[i] = a[i] * a[i + 1]
+
+    square[2](x := constant([2.0, 3.0]), x)
+    assert_close(x, [4, 9])
+
+
 def test_an_index_is_checked_and_the_array_named():
     @kg.func
     def f(x, i):
