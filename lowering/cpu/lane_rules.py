@@ -112,17 +112,20 @@ def _own_slots(v: Lanes, op: k.GetOp | k.SetOp) -> Value | None:
     if kind == "b" or op.slot not in v.varying:
         return None
     first = Expr(b, v.widen(b.make(machine.AddressOfOp, [v.values[op.local]], [i64])[0]))
-    return (((v.vector(op.slot) * v.width + v.iota()) * (bits // 8)).convert(first.type) + first).value
+    slots = v.vector(op.slot) * v.width + v.iota() if op.local in v.varying else v.vector(op.slot)
+    return ((slots * (bits // 8)).convert(first.type) + first).value
 
 
 def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
-    """Read a slot of a widened local, by a gather if the slot varies."""
+    """Read a slot of a local, by a gather if the slot varies. A local that all lanes share is not widened."""
     local, slot = v.new(op.inputs)
     if op.slot not in v.varying:
         value = v.b.get(local, slot)
         return [v.zero_idle(value) if op.local in v.blended else value]
     if addresses := _own_slots(v, op):
-        return v.b.make(simd.LoadOp, [addresses, v.mask], [k.slots(local).element])
+        return v.b.make(simd.LoadOp, [addresses, v.mask], [with_lanes(op.output.type, v.width)])
+    if op.local not in v.varying:
+        return v.lane_by_lane(op, lambda lane: [v.b.get(local, v.extract(slot, lane))])
     return v.lane_by_lane(op, lambda lane: [v.extract(v.b.get(local, v.extract(slot, lane)), lane)])
 
 

@@ -159,6 +159,19 @@ def test_an_f32_cotangent_stays_accurate_over_a_long_loop(device):
     assert_close(x.grad, [0.1 * count], 1e-6)
 
 
+def test_one_that_is_the_same_in_all_threads_is_read_at_each_threads_index():
+    @kg.kernel
+    def look_up(c: float, y: kg.Array[float]):
+        i = kg.tid()
+        table, odd = kg.zeros(20, float), kg.zeros(20, bool)
+        for k in range(20):
+            table[k], odd[k] = c * k, k % 2 == 1
+        y[i] = table[3 * i % 20] * odd[i % 20]
+
+    look_up[50](0.5, y := doubles(50))
+    assert_close(y, [0.5 * (3 * i % 20) * (i % 2) for i in range(50)])
+
+
 def test_a_launch_that_passes_one_array_twice():
     @kg.kernel
     def square(x: kg.Array[float], y: kg.Array[float]):
