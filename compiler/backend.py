@@ -23,11 +23,17 @@ from kerngrad.runtime.cpu import jit
 def code(module: ModuleOp, target: Target, assumptions: Assumptions) -> Code:
     """An object file or PTX, with what a device must know to launch it."""
     text, described = _to_llvm(module, target, assumptions)
+    is_cpu = target.kind == "cpu"
+    libraries = codegen.libraries(text, features.has_fma(cpu_of(target).features)) if is_cpu else ()
+    return described._replace(image=_image(text, target), libraries=[_image(x, target) for x in libraries])
+
+
+def _image(text: str, target: Target) -> bytes:
     # The text has no source positions, so it is the same for a kernel that has only moved in its file.
     key = cache.key("image", text, target.kind, target.architecture)
     if (image := cache.load(key)) is None:
         cache.store(key, image := generate(text, target))
-    return described._replace(image=image)
+    return image
 
 
 def listings(module: ModuleOp, target: Target) -> tuple[str, str]:

@@ -241,7 +241,7 @@ class ToIntOp(CastOp):
 
 
 class ExternalOp(Op):
-    """A call of code outside the module, with scalar arguments and at most one scalar result."""
+    """A call of code outside the module, with numbers as arguments and at most one result."""
 
     STAGES: ClassVar[Stages] = LOWERED
     arguments = var_operand_def()
@@ -249,12 +249,12 @@ class ExternalOp(Op):
 
     def verify_(self) -> None:
         for value in self.inputs + self.outputs:
-            require_kind(value, "fiub", "each argument and result", scalar=True)
+            require_kind(value, "fiub", "each argument and result")
 
 
 @irdl_op_definition
 class FunctionOp(ExternalOp):
-    """Call a function of scalars that has no effects, such as one of libm or libdevice."""
+    """Call a function that has no effects, such as one of libm or libdevice."""
 
     name = "machine.function"
     EFFECTS: ClassVar[Effects] = PINNED

@@ -17,6 +17,7 @@ from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
 _MOST_MEMOIZED = 4096
+_FEW_THREADS = 32
 _NOMINAL_WORKERS = 8
 """The number of workers for which deterministic code is tuned, whatever the real one."""
 
@@ -57,6 +58,8 @@ class CompiledVariant:
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._target, self._load = target, load
         self._versions: dict[Assumptions, Executable] = {}
+        self._scalar_versions: dict[Assumptions, Executable] = {}
+        """The versions for launches of few threads, which no other launch uses."""
         self._deterministic_versions: dict[tuple[Target, Assumptions], Executable] = {}
 
     def bind(self, dim: Dim, views: Sequence[View], scalars: bytes) -> Call:
@@ -85,15 +88,16 @@ class CompiledVariant:
         A small launch reuses any valid version that has been loaded. So does every launch once there are
         `_MOST_VERSIONS`, and failing that it gets the version that assumes nothing.
         """
-        if found := self._versions.get(assumptions):
+        versions = self._scalar_versions if _is_scalar(self._target, dim) else self._versions
+        if found := versions.get(assumptions):
             return found
-        is_full, threads = len(self._versions) >= _MOST_VERSIONS, math.prod(dim)
-        for compiled_for, executable in list(self._versions.items()):
+        is_full, threads = len(versions) >= _MOST_VERSIONS, math.prod(dim)
+        for compiled_for, executable in (versions | self._versions).items():
             if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
                 return executable
         assumptions = Assumptions() if is_full else assumptions
         target = _hinted(self._target, assumptions, dim, False)
-        return self._versions.setdefault(assumptions, self._load(target, assumptions))
+        return versions.setdefault(assumptions, self._load(target, assumptions))
 
     @cached_property
     def _deterministic_checker(self) -> AssumptionChecker:
@@ -123,6 +127,8 @@ def _hinted(target: Target, assumptions: Assumptions, dim: Dim, deterministic: b
     target = target._replace(deterministic=deterministic)
     if target.kind != "cpu":
         return target
+    if _is_scalar(target, dim):
+        return target._replace(lanes=1)
     dim = dim[:-1] if assumptions.narrow else dim
     workers = _NOMINAL_WORKERS if deterministic else pool.num_threads()
     return target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
@@ -141,6 +147,11 @@ def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, p
     call = executable.bind(collapsed(dim), views, (reach + 1) * math.prod(merged[1:]) - 1, parts)
     extents = struct.pack(f"<{len(merged)}q", *merged)
     return lambda views, scalars, sink: call(views, scalars + extents, sink)
+
+
+def _is_scalar(target: Target, dim: Dim) -> bool:
+    """Whether a launch has so few threads that lanes would gain little. Scalar code compiles far sooner."""
+    return target.kind == "cpu" and not target.lanes and dim[-1] <= 8 and math.prod(dim) <= _FEW_THREADS
 
 
 def _is_broad(dim: Dim, workers: int) -> bool:

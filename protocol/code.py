@@ -153,3 +153,5 @@ class Code(NamedTuple):
     """As `collides`, but for floats of any width."""
     partial_sums: int = 0
     """In deterministic code for the CPU, the f64 words in which each chunk leaves its reductions."""
+    libraries: Sequence[bytes] = ()
+    """On the CPU, the object files of the mathematical functions that the image calls."""

@@ -1,6 +1,7 @@
 """Lowering for the CPU: threads as SIMD lanes on a pool of workers.
 
     math/                    mathematical functions as polynomials
+    library                  the same as functions, which are compiled once for all kernels
     narrow, width            which axis the lanes lie along, and how many there are
     vectorize, vectorizer    the pass, and its engine for control flow
     lanes, lane_rules        the vectorizer's state, and its rules for the other ops

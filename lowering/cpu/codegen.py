@@ -1,10 +1,12 @@
 """From LLVM text to machine code for a CPU."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
+from kerngrad.lowering.cpu.math import symbols
 from kerngrad.lowering.llvm import loading
 
 _LIBM = (
@@ -22,9 +24,22 @@ _PASSES = "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg"
 """What kerngrad's own passes leave for LLVM's. Its `O2` takes far longer, and gives no faster code."""
 
 
+def libraries(llvm_text: str, fma: bool = True) -> list[str]:
+    """The LLVM text of each function of the math library that a module calls, and must be linked with."""
+    if not (needed := _library_symbols(llvm_text)):
+        return []
+    from kerngrad.lowering.cpu import library
+
+    return [library.source(symbol, fma) for symbol in needed]
+
+
+def _library_symbols(llvm_text: str) -> list[symbols.Symbol]:
+    return list(filter(None, map(symbols.parse, re.findall(r"\ndeclare [^@]*@([\w.]+)", "\n" + llvm_text))))
+
+
 def optimize(llvm_text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     """The module, checked and optimized for `machine`."""
-    module = loading.load(llvm_text, machine, _CALLEES, "a CPU")
+    module = loading.load(llvm_text, machine, _CALLEES.union(map(str, _library_symbols(llvm_text))), "a CPU")
     loading.optimize(module, machine, _PASSES)
     return module
 

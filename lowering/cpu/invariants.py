@@ -6,6 +6,7 @@ from typing import ClassVar, cast
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import machine
 from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.interfaces import MAPPED, ON_CPU, Stages
 from kerngrad.dialects.rewriting import KernelPass
@@ -33,6 +34,11 @@ class HoistInvariants(KernelPass):
         _hoist(func.block, [], 0, {})
 
 
+def is_speculatable(op: Op) -> bool:
+    """Whether an op may run where it would not have. A mathematical function takes any argument."""
+    return op.EFFECTS.pure or type(op) is machine.FunctionOp
+
+
 def _hoist(block: Block, loops: list[Op], floor: int, depths: dict[Value, int]) -> None:
     """Hoist from a block that lies in these `loops`, outermost first, but out of none of the first `floor`.
 
@@ -50,7 +56,7 @@ def _hoist(block: Block, loops: list[Op], floor: int, depths: dict[Value, int]) 
                 _hoist(side, loops, inside if is_cold else floor, depths)
         elif type(op) is k.FunctionOp:
             _hoist(op.block, loops, inside, depths)
-        elif op.EFFECTS.pure and floor < inside and type(op) is not k.UnlikelyOp:
+        elif floor < inside and is_speculatable(op) and type(op) is not k.UnlikelyOp:
             depth = max([floor, *(depths.get(value, 0) for value in op.inputs)])
             if depth < inside:
                 cast(Block, loops[depth].parent).insert_op_before(block.detach_op(op), loops[depth])

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.base import Op, Value, string_attr
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import f32, i1, i32, i64, info, local_type, with_lanes
 from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
+from kerngrad.lowering.cpu.math.symbols import vector_version
 from kerngrad.lowering.cpu.products import add_outer
 
 _WIDE_MASK = 32
@@ -48,6 +49,14 @@ def _sum(v: Lanes, op: machine.SumOp) -> Sequence[Value]:
 def scalarize(v: Lanes, op: Op) -> Sequence[Value]:
     """Scalarize an op: run it once for each running lane."""
     return v.lane_by_lane(op, lambda lane: copy_op(v.b, op, [v.extract(x, lane) for x in v.new(op.inputs)]))
+
+
+def _function(v: Lanes, op: machine.FunctionOp) -> Sequence[Value]:
+    """Call the vector version of a function if the library has one, and otherwise scalarize the call."""
+    if not v.has_library or not (version := vector_version(op.callee.data, v.width)):
+        return scalarize(v, op)
+    operands, callee = [v.mask, *map(v.widen, v.new(op.inputs))], {"callee": string_attr(str(version))}
+    return v.b.make(machine.FunctionOp, operands, [with_lanes(x.type, v.width) for x in op.outputs], callee)
 
 
 def _atomic(v: Lanes, op: machine.AtomicOp) -> Sequence[Value]:
@@ -164,6 +173,6 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.SumOp: _sum,
     machine.AtomicOp: _atomic,
     machine.BufferedAddOp: _buffered_add,
-    machine.FunctionOp: scalarize,
+    machine.FunctionOp: _function,
 }
 """The rule for each op that takes or gives a varying value, or whose effect each thread must have."""

@@ -33,6 +33,9 @@ class Lanes:
     `mask` says which lanes are running. Code is reached only if one is, so a uniform op needs no mask.
     """
 
+    has_library = True
+    """Whether functions may be called by their vector versions, which is not so within those."""
+
     def __init__(self, b: Builder, width: int, varying: set[Hashable], axis: int, long_rows: bool) -> None:
         self.b = b
         self.long_rows = long_rows

@@ -8,6 +8,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import walk
 from kerngrad.dialects.types import f32, info, is_float
+from kerngrad.lowering.cpu.math.symbols import parse
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.uniformity import varying
 
@@ -17,6 +18,8 @@ _MOST_OPS = 1000
 """The most ops in a kernel that gets more than one register to a value."""
 _OPS_PER_ACCESS = 8
 """The float ops for each scalar accessed above which a kernel counts as compute-bound."""
+_OPS_PER_CALL = 25
+"""About how many ops a function of the math library has."""
 _DIVIDER_OPS = 3
 """How much longer than another op a division or a square root makes its users wait, in ops."""
 _SHORT = 100
@@ -43,7 +46,8 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
     diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
     if func.product_bits:  # Products are blocked for two registers to a value.
         return register * (1 if func.integer("product_bits") == 64 else 2)
-    if len(counted) > _MOST_OPS:
+    calls = {op for op, _ in counted if type(op) is machine.FunctionOp and parse(op.callee.data)}
+    if len(counted) + _OPS_PER_CALL * len(calls) > _MOST_OPS:
         return register
     if 2 * register > _MOST_DIVERGING and any(loop.regroup is None for loop in diverging):
         return register
@@ -57,6 +61,10 @@ def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = F
                 arithmetic += times
                 divisions += times * (type(op) in (k.DivOp, k.SqrtOp))
                 doubles += times * (info(op.inputs[-1].type).bits == 64)
+            elif op in calls:
+                work, arithmetic = work + _OPS_PER_CALL * times, arithmetic + _OPS_PER_CALL * times
+                looped += _OPS_PER_CALL * times * (times > 1)
+                doubles += _OPS_PER_CALL * times * (info(op.output.type).bits == 64)
             elif isinstance(op, machine.MemoryOp) and op.inputs[0] in varies:
                 accesses += times * (len(op.inputs) - 1 + len(op.outputs))
     is_single = 2 * doubles <= arithmetic  # An f64 value takes twice the registers.

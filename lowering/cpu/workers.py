@@ -32,6 +32,7 @@ from kerngrad.dialects.types import (
     with_lanes,
 )
 from kerngrad.lowering.cpu import partial_sums
+from kerngrad.lowering.cpu.invariants import is_speculatable
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
 _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8
@@ -78,7 +79,7 @@ class MapToWorkers(KernelPass):
             raise self.refuse(func, "it takes a function without arrays, as lower-arrays gives")
         if func.batch and not 0 < func.integer("batch") < 2**20:
             raise self.refuse(func, "a batch has from one to a million groups")
-        fixed = hoistable(func, lambda op: op.EFFECTS.pure and type(op) not in _CHANGING)
+        fixed = hoistable(func, lambda op: is_speculatable(op) and type(op) not in _CHANGING)
         for op in walk(func.block):
             if type(op) is machine.SumOp and op.address not in fixed:
                 raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")

@@ -60,6 +60,8 @@ class ConvertToLLVM(ModulePass):
 
     fma: bool = True
     """Whether the target has a fused multiply-add."""
+    exported: bool = False
+    """Whether other modules may call the functions that are not kernels."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         others = [other for other in op.ops if isinstance(other, llvm.FuncOp | llvm.GlobalOp)]
@@ -70,7 +72,7 @@ class ConvertToLLVM(ModulePass):
             while name in symbols:
                 name, number = f"{SYMBOL}{number + 1}", number + 1
             symbols[name] = func
-            converted = _Converter(func, symbols, self.fma).run(name)
+            converted = _Converter(func, symbols, self.fma).run(name, self.exported)
             new = [symbol for symbol in symbols.values() if symbol.parent is None]
             op.body.block.insert_ops_before([*new, converted], func)
             op.body.block.detach_op(func)
@@ -89,7 +91,7 @@ class _Converter:
         self.values: dict[Value, Value] = {}
         self.blocks = {func.block: self.b.entry}
 
-    def run(self, name: str) -> llvm.FuncOp:
+    def run(self, name: str, exported: bool) -> llvm.FuncOp:
         b, func = self.b, self.func
         if func.stage not in MAPPED or func.arrays:
             raise b.refuse("it takes a worker or a grid without arrays, as lower-control-flow gives")
@@ -115,7 +117,7 @@ class _Converter:
         if b.gpu:
             attributes["nvvm.kernel" if self.is_entry else "nvvm.device"] = UnitAttr()
         signature = llvm.LLVMFunctionType(b.entry.arg_types, self.returned)
-        linkage = llvm.LinkageAttr("external" if self.is_entry else "internal")
+        linkage = llvm.LinkageAttr("external" if self.is_entry or exported else "internal")
         body = Region(list(self.blocks.values()))
         converted = llvm.FuncOp(name, signature, linkage, body=body, extra_attrs=attributes)
         converted.location = func.location

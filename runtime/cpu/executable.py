@@ -47,7 +47,7 @@ class CpuExecutable(Executable):
 
     def __init__(self, code: Code) -> None:
         super().__init__(code)
-        self._library = jit.load(code.image, "kernel")
+        self._library = jit.load([code.image, *code.libraries], "kernel")
         self._function = self._library.address("kernel")
         self._reporter = functools.partial(_report, code.sites)
         self._stack = code.stack + _SPILLED_PER_BYTE * len(code.image) + _CALLEES_STACK

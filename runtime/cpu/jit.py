@@ -75,11 +75,13 @@ def machine(host: HostCpu) -> TargetMachine:
         )
 
 
-def load(code: bytes, *symbols: str) -> Library:
-    """Link object code into the process. It may call libc, libm and pthreads."""
+def load(code: bytes | Sequence[bytes], *symbols: str) -> Library:
+    """Link one or several object files into the process. It may call libc, libm and pthreads."""
     with lock:
         _dropped.clear()
-        builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = _llvm().JITLibraryBuilder().add_current_process()
+        for image in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(image)
         for symbol in symbols:
             builder.export_symbol(symbol)
         # ORC never lets a library's name be used again.

@@ -16,7 +16,7 @@ from kerngrad.dialects.text import parse_module
 from kerngrad.dialects.types import SCALARS, array_type, i32, info
 from kerngrad.language.errors import CompileError, DeviceError
 from kerngrad.lowering import pipelines, targets
-from kerngrad.lowering.cpu.codegen import emit_object
+from kerngrad.lowering.cpu.codegen import emit_object, libraries
 from kerngrad.lowering.cuda.codegen import ARCHITECTURES, emit_ptx
 from kerngrad.lowering.llvm.emit import emit
 from kerngrad.protocol import cuda_abi
@@ -80,7 +80,8 @@ def every_op(type):
 
 @pytest.mark.parametrize("name", SCALARS)
 def test_every_elementwise_op_lowers_for_the_cpu(name):
-    code = emit_object(targets.to_llvm(every_op(SCALARS[name])), jit.machine(jit.host()))
+    text = targets.to_llvm(every_op(SCALARS[name]))
+    code = [emit_object(each, jit.machine(jit.host())) for each in (text, *libraries(text))]
     assert jit.load(code, "kernel").address("kernel")
 
 

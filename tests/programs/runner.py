@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 import kerngrad as kg
 from kerngrad.autograd import fast_paths
+from kerngrad.jit import variants
 from kerngrad.runtime.cpu import executable, partition
 from programs import oracle
 from programs.script import IMPORTS, Script
@@ -99,8 +100,12 @@ def _execute(script: Script) -> dict[str, Any]:
     path.write_text(IMPORTS + script.text(), encoding="utf-8")
     linecache.clearcache()
     # Few tapes here are long enough for the native code, so half of the scripts use it from the start.
-    with mock.patch.multiple(
-        fast_paths, shortest_tape=(n := len(script.body) % 2 * 32), _SHORTEST_ONCE_LOADED=n
+    # Likewise most launches are small enough for scalar code, so two scripts in three do without that.
+    with (
+        mock.patch.multiple(
+            fast_paths, shortest_tape=(n := len(script.body) % 2 * 32), _SHORTEST_ONCE_LOADED=n
+        ),
+        mock.patch.object(variants, "_FEW_THREADS", variants._FEW_THREADS * (len(script.body) % 3 == 0)),
     ):
         names = runpy.run_path(str(path))
     kg.synchronize()

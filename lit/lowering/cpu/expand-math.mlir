@@ -1,5 +1,6 @@
 // RUN: kopt %s --split-input-file --verify-diagnostics -p expand-math | filecheck %s
 // RUN: kopt %s --split-input-file --verify-diagnostics -p 'expand-math{fma=false}' | filecheck %s --check-prefix=UNFUSED
+// RUN: kopt %s --split-input-file --verify-diagnostics -p 'expand-math{lanes=1}' | filecheck %s --check-prefix=SCALAR
 
 // A function becomes straight-line arithmetic: a clamp, range reduction, a polynomial, and two powers of two.
 
@@ -87,5 +88,27 @@ kernel.func @fused(%x: f32) attributes {rank = 1, names = ["x"], stage = #kernel
 kernel.func @vectorized(%x: f32) attributes {rank = 1, names = ["x"], lanes = 4, stage = #kernel.stage<simd>} {
   %lanes = simd.splat %x : vector<4xf32>
   %y = kernel.sin %lanes : vector<4xf32>
+  kernel.yield
+}
+
+// -----
+
+// Of many uses, only the hot ones are expanded in place.
+
+// SCALAR-LABEL: kernel.func @many
+// SCALAR-COUNT-4: machine.function %{{.*}} {callee = "kerngrad.exp.f32"}
+// SCALAR-NEXT:  kernel.loop
+// SCALAR-NOT:   machine.function
+// SCALAR:       kernel.print
+kernel.func @many(%x: f32, %n: i32, %go: i1) attributes {stage = #kernel.stage<addressed>} {
+  %a = kernel.exp %x : f32
+  %b = kernel.exp %a : f32
+  %c = kernel.exp %b : f32
+  %d = kernel.exp %c : f32
+  %y = kernel.loop %i < %n (%v = %d) {
+    %next = kernel.exp %v : f32
+    kernel.yield %go, %next
+  }
+  kernel.print %y {message = "{}"}
   kernel.yield
 }

@@ -6,6 +6,7 @@ Most follow one scheme: range reduction, a minimax polynomial, and reconstructio
     exponential, logarithmic, power         exp, log, pow and their relatives
     trigonometric, inverse_trigonometric    sin, cos, tan and their inverses
     hyperbolic, error_function, remainder   sinh, cosh, tanh, erf and fmod
+    symbols                                 the names by which a kernel calls them instead
     floats, coefficients                    their building blocks, and the polynomials' coefficients
 
 It may import `dialects` and NumPy.

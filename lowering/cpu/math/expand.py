@@ -1,13 +1,15 @@
 """The pass that replaces each mathematical function by code for the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, walk
+from kerngrad.dialects import machine
+from kerngrad.dialects.base import Op, Value, string_attr, walk
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.interfaces import (
     SCALAR_CPU,
@@ -27,6 +29,8 @@ from kerngrad.lowering.cpu.math import (
     trigonometric,
 )
 from kerngrad.lowering.cpu.math.floats import libm
+from kerngrad.lowering.cpu.math.symbols import Symbol
+from kerngrad.lowering.hot_spots import out_of_line
 
 _FUNCTIONS: dict[type[Op], Callable[..., Expr]] = {
     k.SinOp: trigonometric.sin,
@@ -55,6 +59,8 @@ _FUNCTIONS: dict[type[Op], Callable[..., Expr]] = {
 
 _NEED_FMA = {*product((k.SinOp, k.CosOp, k.TanOp, k.FmodOp), (32, 64)), (k.PowOp, 64)}
 """The functions and widths that rely on an unrounded product. For others, fusing only trims the error."""
+_MOST_USES, _MOST_SCALAR_USES = 16, 4
+"""The most uses of functions in a kernel that has all of them expanded in place."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,8 @@ class ExpandMath(KernelPass):
     It takes scalar ops and gives plain arithmetic, selects and bit work, which `vectorize` widens like any
     other code. The only branches lead to the far tail of `sech_squared`, and to libm, for huge arguments of
     sin, cos and tan and huge quotients in fmod. With `fma=false` no `kernel.fma` is left, and the
-    functions that need one call libm instead.
+    functions that need one call libm instead. In a kernel with many uses of functions, all but the hot ones
+    become calls of the library that has the same code, compiled once: see `symbols.py`.
 
         %y = kernel.exp %x : f32    ->    %n = kernel.fma %clamped, %log2_e, %shift : f32
                                           ...
@@ -75,15 +82,27 @@ class ExpandMath(KernelPass):
     STAGES: ClassVar[Stages] = SCALAR_CPU
 
     fma: bool = True
+    lanes: int = 0
+    """The option of `vectorize`. With 1, calls are cheaper, as few registers have to be saved around them."""
 
     def run(self, func: k.FuncOp) -> None:
         if any(type(op) in _FUNCTIONS for op in walk(func.block)):
-            rewrite(func, {op: formula(partial(self._expand, op)) for op in _FUNCTIONS})
+            budget = _MOST_SCALAR_USES if self.lanes == 1 else _MOST_USES
+            calls = out_of_line(func, lambda op: type(op) in _FUNCTIONS, budget)
+            rewrite(func, dict.fromkeys(_FUNCTIONS, partial(self._expand, calls)))
         if not self.fma:
             rewrite(func, {k.FmaOp: formula(lambda x, y, addend: x * y + addend)})
         self.advance(func, Stage.CPU_THREAD)
 
-    def _expand(self, op: type[Op], x: Expr, *others: Expr) -> Expr:
-        if not self.fma and (op, info(x.type).bits) in _NEED_FMA:
-            return libm(op.name.removeprefix("kernel."), x, *others)
-        return _FUNCTIONS[op](x, *others)
+    def _expand(self, calls: set[Op], b: Builder, op: Op) -> Sequence[Value]:
+        if op not in calls:
+            return [expansion(type(op), self.fma, *(Expr(b, x) for x in op.inputs)).value]
+        symbol = Symbol(op.name.removeprefix("kernel."), info(op.output.type).bits)
+        return b.make(machine.FunctionOp, op.inputs, [op.output.type], {"callee": string_attr(str(symbol))})
+
+
+def expansion(op: type[Op], fma: bool, x: Expr, *others: Expr) -> Expr:
+    """The code of a function, for a CPU with or without an FMA."""
+    if not fma and (op, info(x.type).bits) in _NEED_FMA:
+        return libm(op.name.removeprefix("kernel."), x, *others)
+    return _FUNCTIONS[op](x, *others)

@@ -1,0 +1,49 @@
+"""A kernel with many uses of mathematical functions calls one copy of each, which gives the same bits."""
+
+import numpy as np
+import pytest
+
+import kerngrad as kg
+
+
+@kg.func
+def power(x):
+    return kg.pow(x, x)
+
+
+@kg.func
+def remainder(x):
+    return x % 1.5
+
+
+FUNCTIONS = (kg.sin, kg.tan, kg.log, kg.tanh, power, remainder)
+
+
+@pytest.mark.parametrize(("dtype", "threads"), [(np.float32, 70), (np.float64, 70), (np.float64, 7)])
+def test_calls_give_the_bits_of_code_in_place(dtype, threads, rng):
+    @kg.kernel
+    def many(x, out):
+        i = kg.tid()
+        if i % 5 != 3:
+            for n in kg.static(range(len(FUNCTIONS))):
+                for j in kg.static(range(3)):
+                    out[n, i, j] = FUNCTIONS[n](x[i, j])
+
+    def alone(function):
+        @kg.kernel
+        def one(x, out):
+            out[kg.tid()] = function(x[kg.tid()])
+
+        out = kg.zeros_like(x)
+        one[x.shape](x, out)
+        return out.numpy()
+
+    values = rng.randn(threads, 3) * 10.0 ** rng.randint(-3, 20, (threads, 3))
+    values[:2] = [0.0, -0.0, np.inf], [np.nan, 1e-40, -np.inf]
+    x, out = kg.array(values.astype(dtype)), kg.array(np.zeros((len(FUNCTIONS), threads, 3), dtype))
+    many[threads](x, out)
+    runs = np.arange(threads) % 5 != 3
+    np.testing.assert_array_equal(out.numpy()[:, runs], [alone(each)[runs] for each in FUNCTIONS])
+    assert not out.numpy()[:, ~runs].any()
+    text = many.lower(x, out).llvm
+    assert sum("call" in line and ("tanh.v" in line or "@tanh" in line) for line in text.splitlines()) == 3
