@@ -1,6 +1,7 @@
 """Random programs, judged by an oracle in plain Python.
 
     python tests/programs --count 1000 --seed 0 --jobs 2
+    python tests/programs --count 500 --inline never
     python tests/gpusim tests/programs --count 100 --device cuda
     python tests/programs --seed 17 --modes hvp --show
 
@@ -9,6 +10,7 @@ dot-product identity, and by `kg.hvp` and by nested blocks against differences o
 among those. A failure is shrunk, and printed as a script that needs only kerngrad and NumPy.
 
     script.py     what a program is: a Python script, with a few helpers
+    elements.py   the names and shapes of element types
     generator/    makes race-free kernels, and host code around them
     oracle/       runs a script's text with its own `kg`, checks for races and bounds the rounding
     runner.py     runs it with kerngrad, and compares every array's values and derivatives

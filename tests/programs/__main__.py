@@ -81,11 +81,14 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=100, help="how many to run (100)")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="(all)")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--inline", choices=("always", "never"), help="overrule the inliner's cost model")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at a time")
     parser.add_argument("--timeout", type=int, default=600, help="the seconds that count as a hang (600)")
     parser.add_argument("--no-shrink", action="store_true", help="print a failing program as it is")
     parser.add_argument("--show", action="store_true", help="print the first program, and run nothing")
     options = parser.parse_args()
+    if options.inline:
+        os.environ["KERNGRAD_INLINE"] = options.inline
     if options.show:
         program = generate(options.seed, options.device == "cpu")
         print(standalone(MODES[options.modes[0]](program), None, options.device))

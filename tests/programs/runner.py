@@ -37,6 +37,8 @@ def standalone(script: Script, fault: Fault | None, device: str) -> str:
     """A file that shows the fault with nothing but kerngrad."""
     choice = f"kg.set_device({device!r})\n" * (device != "cpu")
     choice += "kg.set_deterministic(True)\n" * script.deterministic
+    if inline := os.environ.get("KERNGRAD_INLINE"):
+        choice = f"import os\n\nos.environ['KERNGRAD_INLINE'] = {inline!r}\n{choice}"
     return f"{IMPORTS}{choice}{script.short_text()}{fault.assertion if fault else ''}\n"
 
 

@@ -57,6 +57,11 @@ def weigh(x: kg.Array[float], loss: kg.Array[float]):
     i = kg.tid()
     loss[()] += bend(x[i] + float(i % 7) * 0.125)
 
+@kg.kernel
+def weigh_tensors(x, loss: kg.Array[float]):
+    i = kg.tid()
+    loss[()] += 0.125 * kg.sum(kg.sin(x[i] + float(i % 7) * 0.125))
+
 def inner(pairs):
     return sum(np.sum(array.numpy().astype(np.float64) * weights) for array, weights in pairs.items())
 
@@ -125,6 +130,17 @@ class Script(NamedTuple):
 
 def names_read(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and type(node.ctx) is ast.Load}
+
+
+def device_functions(tree: ast.Module) -> list[ast.FunctionDef]:
+    """The kernels, the funcs and methods, and the plain functions that those call, in their order."""
+    members = (each.body if isinstance(each, ast.ClassDef) else [each] for each in tree.body)
+    found, called = [], set()
+    for each in reversed([statement for statements in members for statement in statements]):
+        if isinstance(each, ast.FunctionDef) and (each.decorator_list or each.name in called):
+            found.insert(0, each)
+            called |= names_read(each)
+    return found
 
 
 def name_defined(statement: ast.stmt) -> str | None:

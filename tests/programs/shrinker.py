@@ -10,7 +10,7 @@ from functools import partial
 
 from programs.oracle import Invalid
 from programs.runner import Fault
-from programs.script import Script, names_read
+from programs.script import Script, device_functions, names_read
 
 Edits = Callable[[ast.Module], Iterator[Callable[[], object]]]
 """Gives the ways to change a tree in place, the boldest first."""
@@ -48,21 +48,18 @@ def shrink(script: Script, fault: Fault, judge: Callable[[Script], Fault | None]
             else:
                 position += 1
 
-    while any([exhaust(edits) for edits in (_statements, _arguments, _expressions, _parameters, _numbers)]):
+    while any(
+        [exhaust(edits) for edits in (_statements, _arguments, _expressions, _parameters, _results, _numbers)]
+    ):
         pass
     return script, fault
 
 
 def _without_unused(tree: ast.Module) -> ast.Module:
-    for definition in reversed(_definitions(tree)):
+    for definition in reversed([each for each in tree.body if isinstance(each, ast.FunctionDef)]):
         if definition.name not in names_read(tree):
             tree.body.remove(definition)
     return tree
-
-
-def _definitions(tree: ast.Module) -> list[ast.FunctionDef]:
-    """Those of kernels and their functions."""
-    return [each for each in tree.body if isinstance(each, ast.FunctionDef) and each.decorator_list]
 
 
 def _drop(lists: list[list], position: int) -> None:
@@ -109,7 +106,7 @@ def _arguments(tree: ast.Module) -> Iterator[Callable[[], object]]:
 
 def _expressions(tree: ast.Module) -> Iterator[Callable[[], object]]:
     """In kernels, replace an expression by a constant or by one of its operands."""
-    bodies = [statement for definition in _definitions(tree) for statement in definition.body]
+    bodies = [statement for definition in device_functions(tree) for statement in definition.body]
     for parent in (node for statement in bodies for node in ast.walk(statement)):
         for field, content in ast.iter_fields(parent):
             for position, child in enumerate(content if isinstance(content, list) else [content]):
@@ -131,14 +128,14 @@ def _simpler(node: object) -> list[ast.expr]:
             return [first, second]
         case ast.Call(function, operands) if ast.unparse(function) not in ("range", "kg.tid"):
             return [*constants, *reversed(operands[-2:])]
-        case ast.Subscript(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
-            return constants
+        case ast.Subscript(whole, ctx=ast.Load()) | ast.Attribute(whole, ctx=ast.Load()):
+            return [*constants, whole]
     return []
 
 
 def _parameters(tree: ast.Module) -> Iterator[Callable[[], object]]:
     """Drop a parameter that is not read, from a definition and from its calls."""
-    for definition in _definitions(tree):
+    for definition in device_functions(tree):
         parameters = definition.args.args
         calls = [
             node.args
@@ -148,6 +145,20 @@ def _parameters(tree: ast.Module) -> Iterator[Callable[[], object]]:
         for position, parameter in enumerate(parameters):
             if parameter.arg not in names_read(definition):
                 yield partial(_drop, [parameters, *calls], position)
+
+
+def _results(tree: ast.Module) -> Iterator[Callable[[], object]]:
+    """Drop one of a function's results, or one of the places that a statement assigns at once."""
+    assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+    groups = [[node.targets[0], node.value] for node in assignments]
+    for definition in device_functions(tree):
+        returned = [node.value for node in ast.walk(definition) if isinstance(node, ast.Return)]
+        calls = [node for node in assignments if ast.unparse(node.value).startswith(f"{definition.name}(")]
+        groups.append(returned + [node.targets[0] for node in calls])
+    for group in groups:
+        lengths = {len(node.elts) if isinstance(node, ast.Tuple) else 0 for node in group}
+        if len(lengths) == 1 and (length := lengths.pop()) > 1:
+            yield from (partial(_drop, [node.elts for node in group], n) for n in range(length))
 
 
 def _numbers(tree: ast.Module) -> Iterator[Callable[[], object]]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from programs import oracle
+from programs.elements import of_shape
 from programs.generator.dice import Dice
 from programs.generator.kernels import KernelWriter
 from programs.generator.parameters import Grid
@@ -11,6 +12,8 @@ from programs.generator.program import Program, backward
 from programs.generator.sequences import HostWriter
 
 _FEW = [(1,), (3,), (5,), (7,), (9,), (11,), (13,), (19,), (37,), (2, 3), (3, 5), (5, 2), (2, 9), (3, 11)]
+_MATRICES = [(17, 3), (17, 3), (3, 17), (18, 2), (17, 1), (6, 3), (5, 5), (7, 7)]
+"""Each has too many scalars to be taken apart, as has a vector of 17."""
 
 
 class Size(NamedTuple):
@@ -38,21 +41,26 @@ class Outline(NamedTuple):
     size: str
     bits: int
     checkpoint: bool
+    matrix: tuple[int, ...]
+    """The shape of its large matrices, if it has any."""
 
     @staticmethod
     def of(seed: int) -> "Outline":
         dice = Dice(f"outline {seed}")
         size = dice.weighted({name: size.weight for name, size in SIZES.items()})
         # In f32, the bound on the rounding of a thousand terms says too little.
-        return Outline(size, 64 if size in ("long", "wide") or dice.chance(0.7) else 32, dice.chance(0.35))
+        bits = 64 if size in ("long", "wide") or dice.chance(0.7) else 32
+        checkpoint, is_large = dice.chance(0.35), size != "wide" and dice.chance(0.4)
+        return Outline(size, bits, checkpoint, dice.choice(_MATRICES) if is_large else ())
 
 
 def generate(seed: int, numpy_arguments: bool = True) -> Program:
     """A program that the oracle has found to be free of races, and to have a right answer."""
     dice, outline = Dice(seed), Outline.of(seed)
+    most_work = max(SIZES[outline.size].most_work, 30_000 * bool(outline.matrix))
     while True:
         program = draft(dice, outline, numpy_arguments)
-        if oracle.is_worth_running(program.reverse(), SIZES[outline.size].most_work):
+        if oracle.is_worth_running(program.reverse(), most_work):
             return program
 
 
@@ -63,11 +71,14 @@ def draft(dice: Dice, outline: Outline, numpy_arguments: bool) -> Program:
     elements = dice.one(
         {"float": 1}, {"float": 1}, {"float": 3, "vec3": 2}, {"float": 2, "vec3": 1, "Particle": 2}
     )
+    if matrix := outline.matrix:
+        elements = {"float": 3, of_shape(*matrix): 1.5, of_shape(max(matrix)): 3}
     kernels = []
     for number in range(dice.choice(size.kernels)):
         threads = grid._replace(dim=dice.one(dim, dim, (grid.threads,), dim[::-1]))
         statements, long = dice.randint(*size.statements), outline.size == "long"
-        kernels.append(KernelWriter(dice, f"kernel{number}", threads, elements, statements, long).kernel())
+        writer = KernelWriter(dice, f"kernel{number}", threads, elements, matrix, statements, long)
+        kernels.append(writer.kernel())
     pool = Pool(dice, numpy_arguments)
     host = HostWriter(dice, pool, kernels, checkpoint)
     block, seeds = host.block(), host.seeds()

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from programs.elements import shape_of
 from programs.generator.dice import Dice
 
 WIDTH = 3
@@ -173,6 +174,11 @@ def parameters(dice: Dice, grid: Grid, elements: dict[str, float], outputs: int)
             add("read", like.element, like.shape or grid.dim)
         else:
             add("read", dice.weighted(elements), dice.one(grid.dim, (grid.threads,), (grid.threads + 2,)))
+    for element in elements:
+        if len(shape_of(element)) == 2 and dice.chance(0.9):  # Weights, which threads share or choose.
+            add("read", element, dice.one((1,), (2,), (2,), ()), uniform=dice.chance(0.6))
+        elif math.prod(shape_of(element)) > 4 and dice.chance(0.6):
+            add("read", element, (grid.threads,))
     if dice.chance(0.35):
         add("read", "int", (grid.threads,))
     return made

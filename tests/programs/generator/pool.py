@@ -8,10 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from programs.elements import shape_of, spelled
 from programs.generator.dice import Dice
 
-_COMPONENTS = {"float": (), "int": (), "order": (), "vec3": (3,), "Particle": (4,)}
 _DTYPES = {"float": "real", "int": "int", "order": "int", "vec3": "vec3", "Particle": "particle"}
+
+
+def _dtype(element: str) -> str:
+    return _DTYPES.get(element) or spelled(element, "real")
 
 
 class View(NamedTuple):
@@ -27,7 +31,7 @@ class View(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.scalars.shape[: self.scalars.ndim - len(_COMPONENTS[self.element])]
+        return self.scalars.shape[: self.scalars.ndim - len(shape_of(self.element))]
 
     def subscript(self, text: str) -> "View":
         scalars = eval(f"scalars{text[:-1]}, ...]", {"scalars": self.scalars}) if text else self.scalars
@@ -37,7 +41,7 @@ class View(NamedTuple):
         if shape == self.shape:
             return self
         suffix = f"{self.suffix}.reshape({', '.join(map(str, shape))})"
-        return self._replace(suffix=suffix, scalars=self.scalars.reshape(shape + _COMPONENTS[self.element]))
+        return self._replace(suffix=suffix, scalars=self.scalars.reshape(shape + shape_of(self.element)))
 
     def parts(self) -> Iterator["View"]:
         """Itself, its fields and its components."""
@@ -77,14 +81,14 @@ class Pool:
         return f"{function}({', '.join(map(str, [self.dice.randrange(100), *view.scalars.shape]))})"
 
     def declare(self, element: str, shape: tuple[int, ...], prefix: str = "a") -> View:
-        full, start = shape + _COMPONENTS[element], self._scalars
+        full, start = shape + shape_of(element), self._scalars
         self._scalars += math.prod(full)
         name = f"{prefix}{next(self._numbers)}"
         self.arrays[name] = View(name, "", element, np.arange(start, self._scalars).reshape(full))
         return self.arrays[name]
 
     def zeros(self, array: View, flag: str = "") -> str:
-        return f"{array} = kg.zeros({array.shape}, {_DTYPES[array.element]}{flag})"
+        return f"{array} = kg.zeros({array.shape}, {_dtype(array.element)}{flag})"
 
     def create(self, element: str, shape: tuple[int, ...], written: bool) -> View:
         dice, is_float = self.dice, element not in ("int", "order")
@@ -98,7 +102,7 @@ class Pool:
             array = self.declare(element, shape, "h")
             self.constants.add(array.base)
             data = self.data(array)
-            data = data if self._numpy_arguments else f"kg.array({data}, {_DTYPES[element]})"
+            data = data if self._numpy_arguments else f"kg.array({data}, {_dtype(element)})"
             self.setup[array.base] = [f"{array} = {data}"]
             return array
         array, flag = self.declare(element, shape), ""
@@ -108,7 +112,7 @@ class Pool:
         if element == "Particle":
             lines = [self.zeros(array, flag), *(f"{x}.assign({self.data(x)})" for x in array.leaves())]
         else:
-            lines = [f"{array} = kg.array({self.data(array)}, {_DTYPES[element]}{flag})"]
+            lines = [f"{array} = kg.array({self.data(array)}, {_dtype(element)}{flag})"]
         self.setup[array.base] = lines
         return array
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from programs.generator.kernels import indented
+from programs.generator.statements import indented
 from programs.script import Script
 
 

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from programs.generator.dice import Dice
-from programs.generator.kernels import Kernel, indented
+from programs.generator.kernels import Kernel
 from programs.generator.parameters import WIDTH, Parameter
 from programs.generator.pool import Pool, View
+from programs.generator.statements import indented
 
 
 class Call(NamedTuple):
@@ -201,15 +202,16 @@ class HostWriter:
         return [each for each in self._floats() if each.base in self.outputs] or self._floats()
 
     def _scalars(self, array: View) -> View:
-        return self.dice.choice([part for part in array.parts() if part.element == "float"])
+        """A field or a component that is a float. An array of large vectors or matrices stands for itself."""
+        return self.dice.choice([part for part in array.parts() if part.element == "float"] or [array])
 
     def _with_data(self, views: list[View]) -> dict[str, str]:
         return {str(leaf): self.pool.data(leaf) for view in views for leaf in view.leaves()}
 
     def seeds(self) -> dict[str, str]:
         dice, outputs = self.dice, self._outputs()
-        if dice.chance(0.1):
-            return {str(self.pool.carve(self._scalars(dice.choice(outputs)), ())): "1.0"}
+        if dice.chance(0.1) and (part := self._scalars(dice.choice(outputs))).element == "float":
+            return {str(self.pool.carve(part, ())): "1.0"}
         chosen = dice.weighted({"all": 2, "outputs": 5, "one": 2})
         views = {"all": self._floats(), "outputs": outputs, "one": [self._some_view(dice.choice(outputs))]}
         return self._with_data(views[chosen])
@@ -221,7 +223,8 @@ class HostWriter:
         lines = ["loss = kg.zeros((), real)"]
         for part in map(self._scalars, self._outputs()):
             size = math.prod(part.shape)
-            lines.append(f"weigh[{min(size, 200)}]({part.reshape((size,))}, loss)")
+            kernel, most = ("weigh", 200) if part.element == "float" else ("weigh_tensors", 20)
+            lines.append(f"{kernel}[{min(size, most)}]({part.reshape((size,))}, loss)")
         return lines
 
     def interlude(self) -> list[str]:

@@ -1,19 +1,21 @@
-"""The oracle's arrays, vectors and structs. All are NumPy arrays of cells, with components last."""
+"""The oracle's arrays, vectors, matrices and structs. All are NumPy arrays of cells, with components last."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from programs.elements import is_tensor, of_shape, shape_of
 from programs.oracle.races import Cell, Launch
 from programs.oracle.reals import Invalid, Real, detach, real, variable
 
-COMPONENTS = {"float": (), "int": (), "vec3": (3,), "Particle": (4,)}
 FIELDS: dict[str, dict[str, tuple[int | slice, str]]] = {
     "vec3": {"x": (0, "float"), "y": (1, "float"), "z": (2, "float")},
     "Particle": {"pos": (slice(0, 3), "vec3"), "mass": (3, "float")},
@@ -64,7 +66,7 @@ class Array:
     shape: tuple[int, ...]
 
     def __init__(self, cells: NDArray[Any], element: str, storage: Storage | None) -> None:
-        shape = cells.shape[:-1] if COMPONENTS[element] else cells.shape
+        shape = cells.shape[: cells.ndim - len(shape_of(element))]
         vars(self).update(cells=cells, element=element, storage=storage, shape=shape)
 
     @property
@@ -80,13 +82,17 @@ class Array:
             return Array(self.cells[..., where], element, self.storage)
         index = index if isinstance(index, tuple) else (index,)
         for each in index if Launch.running else ():
-            if type(each) is not int or each < 0:
+            if type(each) is not slice and (type(each) is not int or each < 0):
                 raise Invalid(f"a kernel cannot index by {each}")
         if len(index) <= len(self.shape):
             return Array(self.cells[(*index, ...)], self.element, self.storage)
-        if self.shape or self.element != "vec3":
+        if self.shape or not is_tensor(self.element):
             raise Invalid("too many indices")
-        return Array(self.cells[(*index, ...)], "float", self.storage)
+        cells = self.cells[(*index, ...)]
+        return Array(cells, of_shape(*cells.shape), self.storage)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[n].load() for n in range(len(self.cells)))
 
     def __getattr__(self, name: str) -> Any:
         if name in METHODS.get(self.element, ()):
@@ -110,7 +116,7 @@ class Array:
         if self.shape:
             return self
         values = [cell.load() for cell in self.cells.flat]
-        return local(self.element, values) if COMPONENTS[self.element] else values[0]
+        return local(self.element, values) if shape_of(self.element) else values[0]
 
     def write(self, how: Callable[[Cell, Any], None], value: Any) -> None:
         if self.shape or (isinstance(value, Array) and value.element != self.element):
@@ -118,24 +124,32 @@ class Array:
         for cell, part in zip(self.cells.flat, components(value, self.cells.size), strict=True):
             how(cell, part)
 
-    def _apply(self, function: Callable[[Any, Any], Real], other: Any) -> Array:
-        return local("vec3", list(map(function, components(self, 3), components(other, 3))))
+    @property
+    def T(self) -> Array:
+        rows, columns = shape_of(self.element)
+        return Array(self.cells.T, of_shape(columns, rows), self.storage)
 
     def __add__(self, other: Any) -> Array:
-        return self._apply(operator.add, other)
+        return mapped(operator.add, self, other)
 
     def __sub__(self, other: Any) -> Array:
-        return self._apply(operator.sub, other)
+        return mapped(operator.sub, self, other)
 
     def __mul__(self, other: Any) -> Array:
-        return self._apply(operator.mul, other)
+        return mapped(operator.mul, self, other)
+
+    def __truediv__(self, other: Any) -> Array:
+        return mapped(operator.truediv, self, other)
+
+    def __matmul__(self, other: Array) -> Any:
+        return tensor(scalars(self) @ scalars(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
     # On the host
 
     def reshape(self, *shape: int) -> Array:
-        cells = self.cells.reshape(shape + COMPONENTS[self.element], copy=False)
+        cells = self.cells.reshape(shape + shape_of(self.element), copy=False)
         return Array(cells, self.element, self.storage)
 
     def assign(self, data: Any) -> None:
@@ -178,7 +192,7 @@ class Array:
 
 
 def allocate(shape: int | tuple[int, ...], element: str, requires_grad: bool = False) -> Array:
-    cells = np.empty((shape if isinstance(shape, tuple) else (shape,)) + COMPONENTS[element], object)
+    cells = np.empty((shape if isinstance(shape, tuple) else (shape,)) + shape_of(element), object)
     if not cells.size:
         raise Invalid("an empty array")
     zero = 0 if element == "int" else Real(0.0, 0.0)
@@ -187,14 +201,16 @@ def allocate(shape: int | tuple[int, ...], element: str, requires_grad: bool = F
 
 
 def from_numpy(data: NDArray[Any], element: str, requires_grad: bool = False) -> Array:
-    result = allocate(data.shape[: data.ndim - len(COMPONENTS[element])], element, requires_grad)
+    result = allocate(data.shape[: data.ndim - len(shape_of(element))], element, requires_grad)
     result.assign(data)
     return result
 
 
 def local(element: str, values: list[Any]) -> Array:
-    cells = np.empty(COMPONENTS[element], object)
-    cells[:] = [Cell(real(value), shared=False) for value in values]
+    cells = np.empty(shape_of(element), object)
+    if len(values) != cells.size:
+        raise Invalid(f"a {element} does not have {len(values)} components")
+    cells.flat = [Cell(real(value), shared=False) for value in values]
     return Array(cells, element, None)
 
 
@@ -205,3 +221,35 @@ def components(value: Any, count: int) -> list[Any]:
     if value.shape or value.cells.size != count:
         raise Invalid(f"this is not a value with {count} components")
     return [cell.load() for cell in value.cells.flat]
+
+
+def local_array(shape: int | tuple[int, ...], value: Any, element: str) -> Array:
+    """An array of a thread's own, with `value` in each element."""
+    result = allocate(shape, element)
+    parts = components(value, math.prod(shape_of(element)))
+    for cell, part in zip(result.cells.flat, itertools.cycle(parts)):
+        cell.shared = False
+        cell.store(part)
+    return result
+
+
+def scalars(value: Any) -> NDArray[Any]:
+    """The `Real`s of a vector or a matrix."""
+    if not isinstance(value, Array) or value.shape or not is_tensor(value.element):
+        raise Invalid("this is no vector or matrix")
+    return np.reshape([cell.load() for cell in value.cells.flat], value.cells.shape)
+
+
+def tensor(numbers: Real | NDArray[Any]) -> Any:
+    """The inverse of `scalars`."""
+    return numbers if isinstance(numbers, Real) else local(of_shape(*numbers.shape), list(numbers.flat))
+
+
+def mapped(function: Callable[..., Real], *operands: Any) -> Any:
+    """A function of numbers, applied to each component if some operands are vectors or matrices."""
+    if not (tensors := [each for each in operands if isinstance(each, Array)]):
+        return function(*operands)
+    element, count = tensors[0].element, tensors[0].cells.size
+    if not is_tensor(element) or any(each.element != element for each in tensors):
+        raise Invalid("operands of different types")
+    return local(element, list(map(function, *(components(each, count) for each in operands))))

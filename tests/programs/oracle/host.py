@@ -10,20 +10,23 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from programs.oracle import draws, kernels, modes, reals
-from programs.oracle.arrays import METHODS, Array, allocate, components, from_numpy, local
-from programs.oracle.races import Contest
+from programs.elements import of_shape, shape_of
+from programs.oracle import draws, kernels, modes, reals, tensors
+from programs.oracle.arrays import METHODS, Array, allocate, components, from_numpy, local, local_array
+from programs.oracle.races import Contest, Launch
 from programs.oracle.reals import Real
 
 
 class Type:
-    """A vector or struct type."""
+    """A vector, matrix or struct type."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def __call__(self, *parts: Any) -> Array:
-        groups = (components(part, 3) if isinstance(part, Array) else [part] for part in parts)
+        if len(parts) == 1:
+            return local(self.name, components(parts[0], math.prod(shape_of(self.name))))
+        groups = (components(part, part.cells.size) if isinstance(part, Array) else [part] for part in parts)
         return local(self.name, [value for group in groups for value in group])
 
     def astype(self, scalar: Any) -> Type:
@@ -41,7 +44,8 @@ def struct(definition: type) -> Type:
 
 
 def _element(dtype: Any) -> str:
-    return dtype.name if isinstance(dtype, Type) else dtype.__name__
+    """In a kernel, `float` has been rewritten to `real`."""
+    return dtype.name if isinstance(dtype, Type) else "float" if dtype is reals.real else dtype.__name__
 
 
 class _ArrayAnnotation:
@@ -53,7 +57,12 @@ def stand_in(names: Mapping[str, Any]) -> SimpleNamespace:
     """The `kg` for a script whose globals are `names`."""
 
     def zeros(shape: Any, dtype: Any, requires_grad: bool = False) -> Array:
+        if Launch.running:
+            return local_array(shape, 0, _element(dtype))
         return allocate(shape, _element(dtype), requires_grad)
+
+    def full(shape: Any, value: Any) -> Array:
+        return local_array(shape, value, value.element if isinstance(value, Array) else "float")
 
     def array(data: NDArray[Any], dtype: Any, requires_grad: bool = False) -> Array:
         return from_numpy(data, _element(dtype), requires_grad)
@@ -62,10 +71,12 @@ def stand_in(names: Mapping[str, Any]) -> SimpleNamespace:
         f32=float,
         f64=float,
         vec3=Type("vec3"),
-        vector=lambda length, scalar: Type(f"vec{length}"),
+        vector=lambda length, scalar=None: Type(of_shape(length)),
+        matrix=lambda shape, scalar=None: Type(of_shape(*shape)),
         struct=struct,
         Array=_ArrayAnnotation,
         zeros=zeros,
+        full=full,
         array=array,
         Tape=partial(modes.Tape, names),
         FwdMode=partial(modes.FwdMode, names),
@@ -76,12 +87,7 @@ def stand_in(names: Mapping[str, Any]) -> SimpleNamespace:
         seed=reals.computation.seed,
         random=partial(kernels.draw, draws.uniform),
         randn=partial(kernels.draw, draws.normal),
-        dot=kernels.dot,
-        sin=reals.sin,
-        tanh=reals.tanh,
-        sqrt=reals.sqrt,
-        clamp=reals.clamp,
-        detach=reals.detach,
+        **tensors.BUILTINS,
         where=lambda condition, first, second: first if condition else second,
         **{f"atomic_{kind}": partial(kernels.atomic, kind) for kind in ("add", "min", "max", "exch", "cas")},
     )

@@ -11,14 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from programs.oracle.arrays import Array, components, from_numpy
+from programs.oracle.arrays import Array, from_numpy
 from programs.oracle.draws import threefry
 from programs.oracle.races import Cell, Launch
-from programs.oracle.reals import Invalid, Real, computation, extreme, maximum, minimum, real
+from programs.oracle.reals import Invalid, Real, computation, maximum, minimum, real
+from programs.oracle.tensors import extreme
 from programs.oracle.ties import rules_at_ties
+from programs.script import device_functions
 
 
 def _value(thing: Any) -> Any:
+    if isinstance(thing, tuple):
+        return tuple(map(_value, thing))
     return thing.load() if isinstance(thing, Array) else thing
 
 
@@ -99,9 +103,11 @@ class _Rewriter(ast.NodeTransformer):
 
 def rewritten(source: str) -> ast.Module:
     module = ast.parse(source)
-    for function in [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)]:
-        if function.decorator_list:
-            function.body = list(map(_Rewriter(function).visit, function.body))
+    for function in device_functions(module):
+        for each in ast.walk(function):  # A plain function copies its arguments too.
+            if isinstance(each, ast.FunctionDef) and not each.decorator_list:
+                each.decorator_list = [ast.parse("kg.func", mode="eval").body]
+        function.body = list(map(_Rewriter(function).visit, function.body))
     return ast.fix_missing_locations(module)
 
 
@@ -147,11 +153,6 @@ def _has_draw(function: Any) -> bool:
     return "random" in names or "randn" in names or any(map(_has_draw, filter(None, callees)))
 
 
-def dot(first: Array, second: Array) -> Any:
-    x, y, z = components(first * second, 3)
-    return x + y + z
-
-
 class Witness(Array):
     """The array in which a kernel notes what its atomics returned, and what it held in kerngrad's run."""
 
@@ -192,7 +193,7 @@ def _bound(argument: Any, kind: Any) -> Any:
         return from_numpy(argument, kind)
     if not isinstance(argument, Array):
         return real(argument) if kind is float else argument
-    if argument.element != ("float" if kind is float else kind):
+    if kind is not inspect.Parameter.empty and argument.element != ("float" if kind is float else kind):
         raise Invalid("an argument of the wrong type")
     argument.storage.is_unused_parameter = False
     return argument

@@ -12,14 +12,16 @@ def rules_at_ties(function: ast.FunctionDef) -> dict[ast.Call, str]:
 
     def rule(call: ast.Call) -> str:
         parent = loop = parents[call]
-        while loop is not function and not isinstance(loop, ast.For | ast.While):
+        while not isinstance(loop, ast.For | ast.While | ast.FunctionDef | ast.Lambda):
             loop = parents[loop]
         if isinstance(parent, ast.BinOp) or (
             loop is function and is_kernel
         ):  # A func may be called in a loop.
             return "halves"
         match parent:
-            case ast.Assign([ast.Name(name)]) if loop is not function and parent in loop.body:
+            case ast.Assign([ast.Name(name)]) if (
+                isinstance(loop, ast.For | ast.While) and parent in loop.body
+            ):
                 writes = [n for n in ast.walk(loop) if isinstance(n, ast.Name) and n.id == name]
                 others = [parents[n] for n in writes if type(n.ctx) is ast.Store and parents[n] is not parent]
                 if not others and name in map(ast.unparse, call.args):
