@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 import runpy
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import numpy as np
 import pytest
 from conftest import TEST_DEVICE
 from programs import oracle
-from programs.generator import Outline, generate
+from programs.generator import Outline, draft, generate
+from programs.generator.dice import Dice
 from programs.generator.program import MODES
 from programs.runner import judge, standalone
 from programs.script import Script
@@ -47,6 +49,49 @@ def test_a_random_program(seed, mode, device):
 @pytest.mark.parametrize("seed", SEEDS["reverse"][:3] if TEST_DEVICE == "cpu" else TINY[:1])
 def test_a_random_program_in_deterministic_mode(seed, device):
     assert not judge(generate(seed, numpy_arguments=device == "cpu").deterministic())
+
+
+@pytest.mark.parametrize("inline", ["always", "never"])
+def test_a_random_program_with_inlining_forced(inline, device, monkeypatch):
+    monkeypatch.setenv("KERNGRAD_INLINE", inline)
+    scripts = (generate(seed, numpy_arguments=device == "cpu").reverse() for seed in TINY)
+    script = next(each for each in scripts if each.body.count("_f") > 2)
+    assert not judge(script)
+    assert f"os.environ['KERNGRAD_INLINE'] = '{inline}'" in standalone(script, None, device)
+
+
+CONSTRUCTS = {
+    "a func": r"@kg.func\ndef kernel",
+    "a plain function": r"\n\ndef kernel",
+    "a lambda": r"= lambda",
+    "a function that calls another": r"def kernel\d_f.*(\n .*)*_f\d+\(",
+    "a function that is called twice": r"(?s) (kernel\d_f\d+)\(.* \1\(.* \1\(",
+    "a function that writes an array": r"def kernel\d_f.*(\n .*)*\n +p\d\[.*\] \+?= ",
+    "an early return": r"\n {8,}return \S",
+    "several results": r", \w+ = kernel\d_f",
+    "a literal argument": r"= kernel\d_f.*, \d\)",
+    "a small local array": r"= kg.(zeros|full)\([235], ",
+    "a large local array": r"= kg.(zeros|full)\((17|23), ",
+    "a local array that a loop makes": r"\n    (for|while) .*(\n {8}.*)*\n {8,}b\d+ = kg",
+    "a local array as an argument": r"_f\d+\(.*, b\d+[,)]",
+    "a slice of a local array": r"b\d+ = b\d+\[.*:",
+    "swapped local arrays": r"(b\d+), (b\d+) = \2, \1",
+    "swapped vectors or matrices": r"(g\d+), (g\d+) = \2, \1",
+    "a matrix on the left": r"p\d\[[^][]*\] @ ",
+    "a matrix on the right": r" @ p\d\[",
+    "an outer product": r"kg.outer",
+    "a transpose": r"\.T\b",
+    "a column that is written": r"g\d+\[:, .*\] \+?= ",
+}
+
+
+@pytest.mark.cpu_only
+def test_the_programs_make_calls_local_arrays_and_large_matrices():
+    wanted = dict(CONSTRUCTS)
+    for seed in range(400):  # Drafts, because the oracle would take a minute to accept as many.
+        text = "\n".join(draft(Dice(seed), Outline.of(seed), True).kernels)
+        wanted = {name: pattern for name, pattern in wanted.items() if not re.search(pattern, text)}
+    assert not wanted
 
 
 @pytest.mark.cpu_only
@@ -126,6 +171,18 @@ class TestOracle:
         ],
     )
     def test_its_ties_and_methods(self, body, slope):
+        assert oracle.expect(launching(*body))["x.grad"].values.tolist() == [slope * n for n in range(1, 6)]
+
+    @pytest.mark.parametrize(
+        "body, slope",
+        [
+            (["a = kg.full(3, x[i])", "b = a[1:]", "b[0] += 2.0 * a[2]", "y[i] = a[1]"], 3),
+            (["a = kg.vector(17)(x[i])", "b = a", "a[2] = 0.0", "y[i] = kg.sum(a) + b[2]"], 17),
+            (["m = kg.matrix((17, 2))(0.5)", "m[:, 1] = 2.0", "y[i] = (kg.vector(17)(x[i]) @ m)[1]"], 34),
+            (["def f(u):", "    u.x = 0.0", "u = kg.vec3(x[i])", "f(u)", "y[i] = u.x"], 1),
+        ],
+    )
+    def test_it_shares_local_arrays_and_copies_vectors(self, body, slope):
         assert oracle.expect(launching(*body))["x.grad"].values.tolist() == [slope * n for n in range(1, 6)]
 
     def test_it_follows_the_winner_of_colliding_stores(self):

@@ -11,7 +11,6 @@ from programs.generator.statements import indented
 OTHERS = {"order": "kg.Array[int]", "seen": "kg.Array[int]", "c": "float", **dict.fromkeys("nmwt", "int")}
 """The parameters that a kernel may have after its arrays, with their annotations."""
 _DEEPEST = 3
-_PLAIN = 0.0
 
 
 def mentioned(names: Iterable[str], lines: list[str]) -> list[str]:
@@ -41,7 +40,7 @@ class CallWriter(LocalArrayWriter):
         may_call = not scope.gentle and bool(self._functions or self._unfinished < _DEEPEST)
         return super()._kinds(scope) | {
             self._call: 5 * may_call,
-            self._lambda: 3 * _PLAIN * (not scope.gentle),
+            self._lambda: 0.8 * (not scope.gentle),
         }
 
     def _define(self) -> Function:
@@ -71,7 +70,7 @@ class CallWriter(LocalArrayWriter):
         self._results, self._unfinished = caller, self._unfinished - 1
 
         shared = mentioned([*(each.name for each in self.parameters), *OTHERS, "i", "j"], body)
-        head = [*["@kg.func"] * (not dice.chance(_PLAIN)), f"def {name}({', '.join(shared + names)}):"]
+        head = [*["@kg.func"] * dice.chance(0.6), f"def {name}({', '.join(shared + names)}):"]
         self._functions.append(Function(name, shared, parameters, results, [*head, *indented(body), ""]))
         return self._functions[-1]
 
@@ -130,9 +129,8 @@ class CallWriter(LocalArrayWriter):
         """A lambda or a nested function, which sees the variables around it as they are at each call."""
         dice, name, parameter, inner = self.dice, self._fresh("f"), self._fresh("x"), scope.inner()
         inner.declare(parameter, "float")
-        draws, self.draws = self.draws, False  # The oracle does not look for them there.
         result = f"bend({parameter} * {self.number(inner, 1)} + {dice.constant()})"
-        self.draws, total = draws, dice.choice(scope.variables["float"])
+        total = dice.choice(scope.variables["float"])
         lines = dice.one(
             [f"{name} = lambda {parameter}: {result}"], [f"def {name}({parameter}):", f"    return {result}"]
         )

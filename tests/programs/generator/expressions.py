@@ -191,6 +191,7 @@ class Expressions:
             lambda: f"kg.{dice.one('min', 'max')}({x()}, {dice.one(x, dice.constant)()})": 1,
             lambda: f"({self.tie(scope)} * {x()})": 1.2,
             lambda: f"abs({x()})": 0.3,
+            lambda: self.series(scope): 0.5 * (not scope.gentle),
             lambda: f"kg.where({self.condition(scope)}, {x()}, {x()})": 0.5,
             lambda: f"({x()} if {self.condition(scope)} else {x()})": 0.5,
             lambda: f"(kg.detach({x()}) * {x()})": 0.5,
@@ -202,6 +203,13 @@ class Expressions:
             lambda: f"kg.dot({self.vector(scope, 0)}, {self.vector(scope, 0)})": len(scope.variables["vec3"]),
         }
         return dice.weighted(forms)()
+
+    def series(self, scope: Scope) -> str:
+        """A sum over a generator or a comprehension."""
+        dice, counter, inner = self.dice, f"n{scope.depth}", scope.inner()
+        inner.integers.append(counter)
+        terms = f"{self.number(inner, 0)} * float({counter} + 1) * 0.25 for {counter} in"
+        return dice.one(f"sum({terms} range({self.integer(scope, 0)} % 3 + 1))", f"sum([{terms} range(2)])")
 
     def tie(self, scope: Scope) -> str:
         """A choice between equal numbers that have different derivatives."""

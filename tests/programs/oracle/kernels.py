@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -147,8 +148,14 @@ def draw(distribution: Callable[[list[int]], Real]) -> Real:
     return distribution(threefry(*computation.key, launch.thread, launch.draws[launch.thread] - 1))
 
 
+def _names(code: CodeType) -> list[str]:
+    """Those that some code uses, with the lambdas and generators in it."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
 def _has_draw(function: Any) -> bool:
-    names = function.__code__.co_names
+    names = _names(function.__code__)
     callees = [getattr(function.__globals__.get(name), "__wrapped__", None) for name in names]
     return "random" in names or "randn" in names or any(map(_has_draw, filter(None, callees)))
 
