@@ -31,12 +31,16 @@ _ATOMS = """
     kg.Array; kg.vec3; kg.tid(); kg.vec2(1, 2); kg.vec3i(1); kg.mat22(1); kg.mat33d(); kg.quat(); kg.u8(200)
     kg.i8(-128); kg.u64(1); kg.i64(-1); kg.f64(0.1); kg.vec2() > 0; kg.matrix((2, 3), int)(1); kg.random()
     np.float32(1); np.pi; TABLE; WEIGHTS; GRAVITY; FIELD; FIELD[0]; FIELD.shape; kg.tid() > 0; f'{kg.tid()}'
-    range(kg.tid()); kg.vector(1, bool)(True); print()"""
+    range(kg.tid()); kg.vector(1, bool)(True); print(); kg.vector(17)(0.5); kg.matrix((17, 2))(kg.tid())
+    kg.vector(20, int)(); kg.zeros(3, float); kg.full((2, 9), kg.tid()); lambda: 1; itertools; np.sin"""
 _WRAPPERS = """
     -A; ~A; +A; not A; A[B]; A[B, B]; A[()]; A[B:]; A[::B]; A[0]; A[-1]; A.x; A.xy; A.shape; A.dtype; A.T
     A.at; A.ndim; A(); A(B); A(*B); (A, B); (*A, B); A if B else A; A if kg.tid() else B; B if kg.tid() else A
     A and B; A or B; A is B; A in B; A < B < A; A == B; (t := A); f'{A}'; f'{A:{B}}'; f'{A!r:5}'; kg.static(A)
-    F(A); F(A); F(A); F(A, B); F(A, B); F(B, A); F(A, A); F(A, B, B); F(*A); F(A, dtype=B); type(A)(B)"""
+    F(A); F(A); F(A); F(A, B); F(A, B); F(B, A); F(A, A); F(A, B, B); F(*A); F(A, dtype=B); type(A)(B)
+    [A for t in B]; [A for t in range(2)]; F(A for t in B); F(A for t in range(kg.tid()) if B); A[:, B]
+    (lambda t: A)(B); (lambda t, s=A: s * t)(B); kg.full(A, B); kg.full(17, A)[B]; kg.zeros(A, B); A.zyx
+    kg.jacfwd(A)(B); kg.hessian(lambda t: t * A)(B); kg.vector(17)(A); itertools.product(A, B)"""
 _OPERATORS = "+ - * / // % ** @ << >> & | ^ < >= !="
 _STATEMENTS = [
     *["break", "continue", "return", "return A", "pass", "assert A, B", "print(A, B)", "F(A, B)", "V = A"],
@@ -60,6 +64,11 @@ _STATEMENTS = [
     ],
     *["for t in range(kg.tid()):\n S", "for t in (0, 1):\n S\n if A: break", "for t in range(3):\n V = A"],
     *["while True:\n S\n if A: break", "for t in A:\n S\nelse:\n S", "while A:\n continue\nelse:\n S"],
+    *["def t(s):\n S\n return A", "if A:\n raise ValueError(B)", "V[A:] = B", "V, t = t, V"],
+    *[
+        "match A:\n case 0 | 1:\n  S\n case t if B:\n  V = t",
+        "match kg.tid():\n case 2:\n  S\n case _:\n  V = A",
+    ],
 ]
 _PYTHON = (
     "abs min max round len int float bool sum any all zip enumerate reversed range pow divmod type tuple"
@@ -68,12 +77,13 @@ _FUNCTIONS = [
     *(f"kg.{n}" for n in kg.__all__ if isinstance(getattr(kg, n), Function | intrinsics.Intrinsic)),
     *(
         f"kg.{n}"
-        for n in ["vec2", "vec3i", "mat22", "quat", "u8", "i64", "f64", "vector", "matrix", "sum"] * 2
+        for n in ["vec2", "vec3i", "mat22", "quat", "u8", "i64", "f64", "vector", "matrix", "sum", "zeros"]
+        * 2
     ),
     *(f"math.{name}" for name in dir(math) if name[0] != "_"),
     *[*_PYTHON.split(), "isinstance", "print", "super"] * 3,
 ]
-_TYPES = "float int bool kg.f64 kg.u8 kg.i64 kg.u64 kg.vec2 kg.vec3i kg.mat22 kg.quat".split()  # noqa: SIM905
+_TYPES = "float int bool kg.f64 kg.u8 kg.i64 kg.u64 kg.vec2 kg.vec3i kg.mat22 kg.quat kg.vector(17)".split()  # noqa: SIM905
 
 
 @cache

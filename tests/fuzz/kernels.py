@@ -1,5 +1,8 @@
 """The kernels that the fuzzers start from. Between them they use most of the language."""
 
+import dataclasses
+import enum
+import itertools
 import math
 
 import numpy as np
@@ -31,6 +34,17 @@ class Body:
 class Mesh:
     points: kg.Array[kg.vec2]
     size: int
+
+
+class Kind(enum.IntEnum):
+    SOLID = 0
+    FLUID = 1
+
+
+@dataclasses.dataclass
+class Span:
+    low: float
+    high: float
 
 
 class Scene:
@@ -88,6 +102,11 @@ def power(v, n):
 @kg.func
 def apply(f, v):
     return f(v, 3)
+
+
+def fill(a, v):
+    for k in range(1, len(a)):
+        a[k] += kg.sin(a[k - 1] * v)
 
 
 force, slope = kg.grad(energy), kg.grad(power)
@@ -215,6 +234,46 @@ def sequences(x: kg.Array[float], y: kg.Array[float], pair: tuple[int, float]):
     chosen = x if (n := pair[0]) > 1 else y
     if isinstance(first, float) and type(n) is int and x.dtype == kg.f32:
         chosen[n] = max(*rest, sum(rest[:1]), total)
+
+
+@kg.kernel
+def ordinary(x: kg.Array[float], y: kg.Array[kg.vec3], kind: Kind):
+    i = kg.tid()
+
+    def scaled(v, by=2.0):
+        return v * x[i] * by
+
+    span = Span(*[scaled(np.sin(x[k])) for k in range(2)])
+    total = sum(x[a] * b for a, b in itertools.product(range(i), range(2)) if a != b)
+    match kind:
+        case Kind.SOLID:
+            y[i] = y[i].zxy * span.low
+        case _ if any(v < 0 for v in x[1:i]):
+            raise ValueError(f"{i} is negative")
+    y[i] += kg.jacfwd(lambda v: v * total * v.x)(y[i]) @ kg.vec3(span.high)
+
+
+@kg.kernel
+def local_arrays(x: kg.Array[float], y: kg.Array[float], n: int):
+    i = kg.tid()
+    old, new, few = kg.full(20, x[i]), kg.zeros(20, float), kg.zeros((2, 2), kg.vec2)
+    for _ in range(n):
+        fill(new[i:], old[n])
+        few[i % 2, 1].y += new[3]
+        old, new = new, old
+    y[i] = old[i] * few[0, n].y
+
+
+@kg.kernel
+def network(w: kg.Array[kg.matrix((17, 3))], x: kg.Array[kg.vec3], y: kg.Array[kg.vector(17)], n: int):
+    i = kg.tid()
+    h = g = kg.max(w[0] @ x[i], 0.0)
+    for k in range(n):
+        h, g = kg.tanh(w[k] @ (h @ w[i])), h
+        g[k] = kg.sum(h[1:])
+    m = kg.outer(h, x[i])
+    m[:, n] += g
+    y[i] += m @ m.T[:, 2] * kg.min(g)
 
 
 @kg.kernel

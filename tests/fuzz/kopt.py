@@ -19,7 +19,7 @@ SUFFIX = ".mlir"
 _OP = r"\b[a-z]+\.[a-z_.0-9]+"
 _TOKEN = re.compile(
     r"""(?P<value>%[\w#]+) | (?P<block>\^\w+) | (?P<symbol>@\w+) | (?P<string>"(?:[^"\\\n]|\\.)*")
-    | (?P<type>!kernel\.\w+<[^>]*> | vector<\w+> | !llvm\.ptr | \b(?:u?i|f)\d+\b)
+    | (?P<type>!kernel\.\w+<[^>]*> | (?:vector|tensor)<\w+> | !llvm\.ptr | \b(?:u?i|f)\d+\b)
     | (?P<op>\b[a-z]+\.[a-z_.0-9]+) | (?P<number>-?\d[\w.+-]*) | (?P<word>\w+) | (?P<mark>\S)""",
     re.VERBOSE,
 )
@@ -37,7 +37,10 @@ _ODD = {
         "0.5",
         "1.0e400",
     ],
-    "type": ["i1", "i7", "i128", "si32", "f16", "index", "none", "vector<3xf32>", "vector<2x2xi32>", "i0"],
+    "type": [
+        *["i1", "i7", "i128", "si32", "f16", "index", "none", "vector<3xf32>", "vector<2x2xi32>", "i0"],
+        *["tensor<f32>", "tensor<0xf32>", "tensor<1xf32>", "tensor<17x3xf64>", "tensor<2x2x2xi1>"],
+    ],
     "string": ['""', '"é{"', '"{:d}"', '"{0}"', r'"\FF\00"', "1", "unit", "[]"],
 }
 
