@@ -1,7 +1,7 @@
 """Random programs, judged by an oracle in plain Python.
 
     python tests/programs --count 1000 --seed 0 --jobs 2
-    python tests/programs --count 500 --inline never
+    python tests/programs --count 500 --inline never --rotate
     python tests/gpusim tests/programs --count 100 --device cuda
     python tests/programs --seed 17 --modes hvp --show
 

@@ -55,7 +55,7 @@ class Worker(threading.local):
 def examine(seed: int, worker: Worker, options: argparse.Namespace) -> list[tuple[str, str]]:
     """Run one program, print what goes wrong, and give each mode with its verdict."""
     program, verdicts = worker.call(generate, seed, options.device == "cpu"), []
-    for mode in options.modes:
+    for mode in [options.modes[seed % len(options.modes)]] if options.rotate else options.modes:
         script, title = MODES[mode](program), f"program {seed}, {mode}"
         try:
             fault = worker.judge(script)
@@ -80,6 +80,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="the number of the first program")
     parser.add_argument("--count", type=int, default=100, help="how many to run (100)")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="(all)")
+    parser.add_argument("--rotate", action="store_true", help="check each program in only one of the modes")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--inline", choices=("always", "never"), help="overrule the inliner's cost model")
     parser.add_argument("--jobs", type=int, default=1, help="how many to run at a time")
