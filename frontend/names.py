@@ -1,13 +1,15 @@
 """Which variables a piece of syntax binds and which it leaves free, by Python's rules of scope."""
 
 import ast
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, cast, get_args
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 Nested = Definition | Comprehension
 """The nodes that have a scope of their own."""
+_NESTED = frozenset(get_args(Nested))
+_RELEVANT = _NESTED | {ast.Name, ast.AugAssign, ast.NamedExpr, ast.Global, ast.Nonlocal}
 
 
 def _split(node: Nested) -> tuple[list[ast.AST], list[ast.AST]]:
@@ -25,7 +27,10 @@ def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     pending = list(nodes)
     for node in pending:
         yield node
-        pending += _split(node)[0] if isinstance(node, Nested) else ast.iter_child_nodes(node)
+        if (kind := type(node)) in _NESTED:
+            pending += _split(cast(Nested, node))[0]
+        elif kind is not ast.Name and kind is not ast.Constant:
+            pending += ast.iter_child_nodes(node)
 
 
 def parameters(node: Definition) -> list[ast.arg]:
@@ -52,13 +57,16 @@ class Names(NamedTuple):
     """Those of `captured` that a nested function takes, which may run at any later time."""
 
 
-def names_in(scope: Nested) -> Names:
-    """The variables of a function or a comprehension."""
+def names_in(scope: Nested, nodes: Sequence[ast.AST] = ()) -> Names:
+    """The variables of a function or a comprehension. Its `nodes`, from `ast.walk`, may save another walk."""
     is_function = isinstance(scope, Definition)
     bound = {each.arg for each in parameters(scope)} if isinstance(scope, Definition) else set()
     found = Names(set(), set(), set(), set(), set(), set())
     outer, targets = set[str](), dict[ast.AST, set[str]]()
-    for node in walk_scope(_split(scope)[1]):
+    is_flat = is_function and nodes and _NESTED.isdisjoint(map(type, nodes[1:]))
+    for node in nodes[1:] if is_flat else walk_scope(_split(scope)[1]):
+        if type(node) not in _RELEVANT:
+            continue
         if isinstance(node, ast.Name):
             (targets.get(node, bound) if isinstance(node.ctx, ast.Store) else found.free).add(node.id)
         elif isinstance(node, ast.AugAssign):

@@ -76,19 +76,19 @@ def _names(cls: Any) -> list[str]:
     return list(cls._fields) if issubclass(cls, tuple) else [each.name for each in dataclasses.fields(cls)]
 
 
-def dataclasses_in(term: Term) -> Iterator[Record]:
+def _dataclasses_in(term: Term) -> Iterator[Record]:
     """The dataclasses in a term that can be changed."""
     if isinstance(term, Record) and not term.is_tuple and not term.cls.value.__dataclass_params__.frozen:
         yield term
     for part in term.children if isinstance(term, Record) else term if type(term) is tuple else ():
-        yield from dataclasses_in(part)
+        yield from _dataclasses_in(part)
 
 
 def forget_aliases(s: Scope, before: dict[str, Term], changed: Sequence[Record]) -> None:
     """Make a variable unusable if it is as `before` a statement that `changed` a dataclass that it holds."""
     identities = {identity for record in changed for identity in record.identities}
     for name, term in s.variables.items():
-        for record in dataclasses_in(term) if term is before.get(name) and name[0] != "<" else ():
+        for record in _dataclasses_in(term) if term is before.get(name) and name[0] != "<" else ():
             if not identities.isdisjoint(record.identities):
                 s.variables[name] = Unusable(
                     f"its {record.cls.value.__name__} was changed under another name, which held a copy",

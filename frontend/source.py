@@ -28,7 +28,7 @@ class Source:
         self.filename, self.name, self.lines = code.co_filename, function.name, function.lines
         node = _definition(function)
         nodes = list(ast.walk(node))
-        if any(type(inner) is ast.Match for inner in nodes):
+        if ast.Match in map(type, nodes):
             nodes = list(ast.walk(MatchToIf().visit(node)))
         if owner := _enclosing_class(code.co_qualname):
             for inner in nodes:
@@ -45,7 +45,7 @@ class Source:
             if isinstance(node, ast.Lambda)
             else getattr(node, "body", [])
         )
-        names = names_in(node)
+        names = names_in(node, nodes)
         self.updated = frozenset(names.updated - outer)
         """The names that only augmented assignments bind. They stand for globals, as in `TOTAL += x`."""
         self.own = frozenset(names.own - self.updated)
@@ -135,8 +135,10 @@ def _definition(function: Function) -> Definition:
                 tree = ast.parse(attempt)
         except (SyntaxError, ValueError):
             continue
-        found = [n for n in ast.walk(tree) if isinstance(n, Definition) and _is_definition_of(n, function)]
-        if found:
+        candidates = (
+            n for n in ast.walk(tree) if isinstance(n, Definition) and _is_definition_of(n, function)
+        )
+        if found := [*itertools.islice(candidates, None if code.co_name == "<lambda>" else 1)]:
             # Of nested lambdas, ours is the innermost one whose body holds all of our instructions.
             return next(
                 (n for n in found[::-1] if isinstance(n, ast.Lambda) and _spans(n.body, code)), found[0]

@@ -225,7 +225,9 @@ def plain_function(python: FunctionType) -> Function:
     known = _plain.get(id(code))
     if known and len(known[0]) == len(written) and all(map(operator.is_, known[0], written)):
         function = object.__new__(Function)
-        function.__dict__ = {"python": python, "__wrapped__": python, "code": code, **known[1]}
+        function.__dict__ = state = known[1].copy()
+        state["python"] = state["__wrapped__"] = python
+        state["code"] = code
         return function
     function = Function(python)
     function.is_plain, function._names = True, {}

@@ -6,10 +6,12 @@ import math
 import typing
 
 import pytest
-from differences import marked_line
-from like_python import check, on_array, refusal
+from differences import constant, doubles, marked_line
+from like_python import check, on_array, on_elements, refusal
 
 import kerngrad as kg
+from kerngrad.dialects.text import print_module
+from kerngrad.jit.dispatch import translate
 
 
 @dataclasses.dataclass
@@ -165,3 +167,22 @@ def test_what_python_refuses():
     assert "missing a required argument: 'low'" in refusal(lambda x, n: Span().low).message
     assert "Its fields are low, high" in refusal(lambda x, n: Span(x).middle).hint
     assert "no one type" in refusal(lambda x, n: (Span(x, x) if n else Pair(x, x))[0]).message
+
+
+def test_calls_that_pass_records_and_closures_share_one_body():
+    def step(span, hit, f):
+        return Span(f(span.high) * hit.depth, span.low + math.tanh(span.high))
+
+    def repeated(count):
+        def f(x, n):
+            span, hit, g = Span(x, x * x), Hit(x), lambda t: math.sin(t * x)
+            for _ in kg.static(range(count)):
+                span = step(span, hit, g)
+            return span.low + span.high
+
+        return f
+
+    check(repeated(5))
+    values = [constant([1.0]), repeated(40), doubles(1)]
+    module = translate([on_elements._function, *values], 1, on_elements._options)[0].module
+    assert print_module(module).count("kernel.tanh") == 1
