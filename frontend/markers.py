@@ -1,12 +1,14 @@
-"""The rules of the annotations that `language/library/markers.py` declares."""
+"""The rules of the intrinsics that `language/library/markers.py` declares."""
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import integer_attr, string_attr
 from kerngrad.frontend.intrinsics import rule
 from kerngrad.frontend.operands import floats_in, is_strong, map_floats, with_floats
-from kerngrad.frontend.promotion import cast
+from kerngrad.frontend.promotion import cast, whole
 from kerngrad.frontend.scope import Scope
-from kerngrad.frontend.terms import Scalar, Term, known
+from kerngrad.frontend.sequences import make_range
+from kerngrad.frontend.terms import Scalar, Tensor, Term, known
 from kerngrad.language import types
 from kerngrad.language.library import markers
 
@@ -41,3 +43,14 @@ def _factors(s: Scope, matrix: Term, *values_and_vectors: Term) -> Term:
     operands, size = [*(x.value for x in matrix.items), *given], integer_attr(matrix.dtype.shape[0])
     results = s.b.make(k.FactorsOp, operands, [value.type for value in given], {"size": size})
     return with_floats(values_and_vectors, results)
+
+
+@rule(markers.span)
+def _span(s: Scope, x: Tensor, *bounds: Term) -> Term:
+    indices = make_range(s, *bounds)
+    return indices if x.is_large else tuple(indices)
+
+
+@rule(markers.locate)
+def _locate(s: Scope, v: Tensor, kind: str) -> Term:
+    return Scalar(types.i32, *t.locate(s.b, whole(s.b, v), kind))

@@ -16,7 +16,19 @@ class _Builtin(LibraryFunction):
         return super().__call__(*args, **kwargs)
 
 
-builtin = cast(Declaring, _Builtin)
+class _Search(LibraryFunction):
+    """A library function that finds a component. Of an array, that could mean either of two things."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if array_among((*args, *kwargs.values())) is not None:
+            raise TypeError(
+                f"kg.{self.name} takes a vector, not an array. For each vector in an array a, use "
+                f"kg.map(kg.{self.name}, a), and to search among its elements, a.numpy().{self.name}()"
+            )
+        return super().__call__(*args, **kwargs)
+
+
+builtin, search = cast(Declaring, _Builtin), cast(Declaring, _Search)
 
 
 def _is_number(t: DType) -> bool:
@@ -59,6 +71,7 @@ RealVector = Annotated[Any, Category("a vector", _is_vector, floats=True)]
 Vector3 = Annotated[Any, Category("a vector of 3", _is_vector3)]
 RealVector3 = Annotated[Any, Category("a vector of 3", _is_vector3, floats=True)]
 Matrix = Annotated[Any, Category("a matrix", _is_matrix)]
+RealMatrix = Annotated[Any, Category("a matrix", _is_matrix, floats=True)]
 Square = Annotated[Any, Category("a square matrix", _is_square)]
 RealSquare = Annotated[Any, Category("a square matrix", _is_square, floats=True)]
 Quaternion = Annotated[Any, Category("a quaternion", _is_quaternion)]

@@ -7,7 +7,7 @@ never differentiated: `polar` has a rule, and `factors` hands the other two to `
 from typing import Any
 
 from kerngrad.language.function import func
-from kerngrad.language.intrinsics import bit_cast, detach, max, min, sqrt, static, where
+from kerngrad.language.intrinsics import bit_cast, detach, is_large, max, min, sqrt, static, where
 from kerngrad.language.library.declare import RealSquare, builtin
 from kerngrad.language.library.linalg import (
     cross,
@@ -20,7 +20,7 @@ from kerngrad.language.library.linalg import (
     trace,
     transpose,
 )
-from kerngrad.language.library.markers import factors, singular
+from kerngrad.language.library.markers import factors, singular, span
 from kerngrad.language.library.numbers import sum
 from kerngrad.language.types import f32, f64, i32, i64, vector
 
@@ -88,8 +88,8 @@ def _least_normal(x: Any) -> Any:
 
 @builtin
 def _huge(x: Any) -> Any:
-    """About the largest number whose fourth power can be summed."""
-    return 2.0**24 if x.dtype.scalar is f32 else 2.0**248
+    """About the largest entry for which the square of a sum of all squares fits the type."""
+    return (2.0**24 if x.dtype.scalar is f32 else 2.0**248) / (1 if len(x) <= 16 else 16)
 
 
 @builtin
@@ -145,6 +145,10 @@ def _diagonalizing(pp: Any, qq: Any, pq: Any, tiny: Any) -> Any:
 @builtin
 def _turned(m: Any, p: Any, q: Any, c: Any, s: Any) -> Any:
     """m with rows p and q rotated."""
+    if is_large(m):  # It needs no copies of the rows.
+        for k in range(m.shape[1]):
+            m[p, k], m[q, k] = c * m[p, k] + s * m[q, k], c * m[q, k] - s * m[p, k]
+        return m
     first, second = m[p], m[q]
     m[p], m[q] = c * first + s * second, c * second - s * first
     return m
@@ -153,17 +157,32 @@ def _turned(m: Any, p: Any, q: Any, c: Any, s: Any) -> Any:
 @builtin
 def _swapped(m: Any, p: Any, swap: Any) -> Any:
     """m with rows p and p + 1 exchanged if `swap`. One row is negated, which keeps the determinant."""
+    if is_large(m):
+        for k in range(len(m)):
+            m[p, k], m[p + 1, k] = where(swap, (m[p + 1, k], -m[p, k]), (m[p, k], m[p + 1, k]))
+        return m
     first, second = m[p], m[p + 1]
     m[p], m[p + 1] = where(swap, second, first), where(swap, -first, second)
     return m
 
 
 @builtin
+def _products(m: Any, p: Any, q: Any) -> Any:
+    """The inner products of rows p and q: each with itself, and then one with the other."""
+    if not is_large(m):
+        return dot(m[p], m[p]), dot(m[q], m[q]), dot(m[p], m[q])
+    pp = qq = pq = m.dtype.scalar(0)
+    for k in range(len(m)):
+        pp, qq, pq = pp + m[p, k] * m[p, k], qq + m[q, k] * m[q, k], pq + m[p, k] * m[q, k]
+    return pp, qq, pq
+
+
+@builtin
 def _is_diagonal(m: Any) -> Any:
     """Whether a symmetric matrix is diagonal, to rounding. NaNs count as such, so they cost no sweep."""
     epsilon, tiny, unfinished = _epsilon(m), _tiny(m), False
-    for p in static(range(len(m))):
-        for q in static(range(p + 1, len(m))):
+    for p in span(m, len(m)):
+        for q in span(m, p + 1, len(m)):
             unfinished |= abs(m[p, q]) > epsilon * (abs(m[p, p]) + abs(m[q, q])) + tiny
     return not unfinished
 
@@ -186,29 +205,27 @@ def _one_sided_jacobi(a: Any) -> Any:
     n, tiny = len(a), _tiny(a)
     columns, v = transpose(a), _start(a)
     for _ in range(_most_sweeps(n)):
-        for p in static(range(n)):
-            for q in static(range(p + 1, n)):
-                x, y = columns[p], columns[q]
-                c, s = _diagonalizing(dot(x, x), dot(y, y), dot(x, y), tiny)
+        for p in span(a, n):
+            for q in span(a, p + 1, n):
+                c, s = _diagonalizing(*_products(columns, p, q), tiny)
                 columns, v = _turned(columns, p, q, c, s), _turned(v, p, q, c, s)
         if _is_diagonal(columns @ transpose(columns)):
             break
-    sizes = diag(columns @ transpose(columns))
-    for unsorted in static(range(n - 1, 0, -1)):
-        for p in static(range(unsorted)):
-            swap = sizes[p] < sizes[p + 1]
-            sizes[p], sizes[p + 1] = max(sizes[p], sizes[p + 1]), min(sizes[p], sizes[p + 1])
+    sizes = columns @ transpose(columns)
+    for unsorted in span(a, n - 1, 0, -1):
+        for p in span(a, unsorted):
+            x, y = sizes[p, p], sizes[p + 1, p + 1]
+            swap, sizes[p, p], sizes[p + 1, p + 1] = x < y, max(x, y), min(x, y)
             columns, v = _swapped(columns, p, swap), _swapped(v, p, swap)
     # Normalizing the columns would not give a rotation where some are zero or noise. Givens's QR does.
     triangle, u = transpose(columns), _start(a)
-    for p in static(range(n)):
-        for q in static(range(p + 1, n)):
+    for p in span(a, n):
+        for q in span(a, p + 1, n):
             c, s = _direction(triangle[p, p], triangle[q, p], tiny)
             triangle, u = _turned(triangle, p, q, c, s), _turned(u, p, q, c, s)
-    values = diag(triangle)
-    for p in static(range(1, n)):  # Rounding may have put near ties out of order.
-        values[p] = min(max(values[p], -values[p - 1]), values[p - 1])
-    return transpose(u), values, transpose(v)
+    for p in span(a, 1, n):  # Rounding may have put near ties out of order.
+        triangle[p, p] = min(max(triangle[p, p], -triangle[p - 1, p - 1]), triangle[p - 1, p - 1])
+    return transpose(u), diag(triangle), transpose(v)
 
 
 @builtin
@@ -216,22 +233,23 @@ def _two_sided_jacobi(a: Any) -> Any:
     """The eigenvalues and eigenvectors of a scaled symmetric matrix. The rows of `v` are the vectors."""
     n, tiny, v = len(a), _tiny(a), _start(a)
     for _ in range(_most_sweeps(n)):
-        for p in static(range(n)):
-            for q in static(range(p + 1, n)):
+        for p in span(a, n):
+            for q in span(a, p + 1, n):
                 c, s = _diagonalizing(a[p, p], a[q, q], a[p, q], tiny)
                 shift = s / c * a[p, q]
                 pp, qq = a[p, p] + shift, a[q, q] - shift
                 a, v = _turned(a, p, q, c, s), _turned(v, p, q, c, s)
                 a[p, p], a[p, q], a[q, p], a[q, q] = pp, 0, 0, qq
-                a[:, p], a[:, q] = a[p], a[q]
+                for k in span(a, n):
+                    a[k, p], a[k, q] = a[p, k], a[q, k]
         if _is_diagonal(a):
             break
-    w = diag(a)
-    for unsorted in static(range(n - 1, 0, -1)):
-        for p in static(range(unsorted)):
-            v = _swapped(v, p, w[p + 1] < w[p])
-            w[p], w[p + 1] = min(w[p], w[p + 1]), max(w[p], w[p + 1])
-    return w, transpose(v)
+    for unsorted in span(a, n - 1, 0, -1):
+        for p in span(a, unsorted):
+            x, y = a[p, p], a[p + 1, p + 1]
+            v = _swapped(v, p, y < x)
+            a[p, p], a[p + 1, p + 1] = min(x, y), max(x, y)
+    return diag(a), transpose(v)
 
 
 # The derivative of `polar`. A rotation's tangent is the rotation times a skew matrix, its spin.

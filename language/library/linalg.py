@@ -27,8 +27,9 @@ from kerngrad.language.library.declare import (
     Vector3,
     builtin,
 )
+from kerngrad.language.library.elimination import inversion, pivoted_determinant, solution
 from kerngrad.language.library.markers import singular, unlikely
-from kerngrad.language.library.numbers import clamp, sum
+from kerngrad.language.library.numbers import argmax, clamp, sum
 from kerngrad.language.types import f32, f64, i32, i64, matrix, vector
 
 
@@ -108,11 +109,8 @@ def angle(a: RealVector, b: RealVector) -> Any:
     assert len(a) == len(b), f"the vectors must have the same size, not {len(a)} and {len(b)}"
     common = (a + b).dtype
     u, v = common(a) / _unit(a), common(b) / _unit(b)
-    # The products of the halves are exact, so the sine does not drown in their rounding.
-    (u_high, u_low), (v_high, v_low) = _halves(u), _halves(v)
-    mixed = _wedge(u_high, v_low) + _wedge(u_low, v_high)
     sine = _length(
-        _wedge(u_high, v_high) + mixed + _wedge(u_low, v_low),
+        _exact_wedge(u, v, None) if len(a) <= 6 else _rejection(u, v),
         "a second derivative passes through kg.angle of parallel vectors, where it has a kink",
         "Write the function with the cosine, kg.dot of the normalized vectors, which is smooth.",
     )
@@ -120,8 +118,28 @@ def angle(a: RealVector, b: RealVector) -> Any:
 
 
 @builtin
-def _wedge(a: Any, b: Any) -> Any:
-    """The 2 by 2 minors of two vectors, which generalise the cross product."""
+def _rejection(u: Any, v: Any) -> Any:
+    """The part of v that is at right angles to u, times the length of u. It takes one row of the minors."""
+    row = argmax(abs(u))
+    # This lies in the plane of u and v, and far enough from u for the projection not to cancel.
+    across = _exact_wedge(u, v, row)
+    squared, pivot = where(u[row] == 0, (1.0, 1.0), (dot(u, u), u[row]))
+    return where(u[row] == 0, 0, (across - u * (dot(across, u) / squared)) * (sqrt(squared) / pivot))
+
+
+@builtin
+def _exact_wedge(a: Any, b: Any, row: Any) -> Any:
+    """`_wedge`, from products of halves. Those are exact, so that no minor drowns in their rounding."""
+    (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+    mixed = _wedge(a_high, b_low, row) + _wedge(a_low, b_high, row)
+    return _wedge(a_high, b_high, row) + mixed + _wedge(a_low, b_low, row)
+
+
+@builtin
+def _wedge(a: Any, b: Any, row: Any) -> Any:
+    """The 2 by 2 minors of two vectors, which generalise the cross product: all, or those with this row."""
+    if row is not None:
+        return a[row] * b - b[row] * a
     n = len(a)
     minors = vector(max(n * (n - 1) // 2, 1), a.dtype.scalar)()
     for r in static(range(n)):
@@ -225,6 +243,8 @@ def determinant(m: Square) -> Any:
             - upper[1, 3] * lower[0, 2]
             + upper[2, 3] * lower[0, 1]
         )
+    if is_large(m):
+        return pivoted_determinant(m * 1.0)[0]
     return _determinant_by_elimination(m * 1.0)
 
 
@@ -256,6 +276,8 @@ def _determinant_by_elimination(m: RealSquare) -> Any:
 def inverse(m: RealSquare) -> Any:
     """The inverse. A singular matrix gives infinities or NaNs."""
     n = len(m)
+    if is_large(m):
+        return inversion(m)[0]
     if not 2 <= n <= 3:
         return solve(m, identity(n, m.dtype.scalar))
     divisor = determinant(m)
@@ -298,6 +320,8 @@ def solve(m: RealSquare, b: RealTensor) -> Any:
     n = len(m)
     assert len(b) == n, f"a {n} by {n} matrix needs a right-hand side with {n} rows, not {len(b)}"
     triangle, x = m, b * type(m[0, 0])(1)
+    if is_large(m):
+        return solution(m * x.dtype.scalar(1), x)
     for c in static(range(n - 1)):
         triangle, x, _ = _clear_column(triangle, x, c)
     for r in static(range(n - 1, -1, -1)):

@@ -13,13 +13,21 @@ from kerngrad.language.intrinsics import (
     max,
     min,
     signbit,
+    sqrt,
     static,
     trunc,
     where,
     widened,
     wrapping_sum,
 )
-from kerngrad.language.library.declare import Numbers, Reals, builtin
+from kerngrad.language.library.declare import Numbers, Reals, Vector, builtin, search
+from kerngrad.language.library.markers import locate
+
+
+@builtin
+def rsqrt(x: Reals) -> Any:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
 
 
 @builtin
@@ -88,6 +96,18 @@ def sum(x: Any) -> Any:
 def mean(x: Any) -> Any:
     """The mean of the components of a vector, a matrix or a tuple, or on the host of an array's elements."""
     return sum(x) / (x.size if is_large(x) else len(components(x)))
+
+
+@search
+def argmin(v: Vector) -> Any:
+    """The index of the component that `min(v)` gives, which in a tie is the first."""
+    return locate(v, "min")
+
+
+@search
+def argmax(v: Vector) -> Any:
+    """The index of the component that `max(v)` gives, which in a tie is the first."""
+    return locate(v, "max")
 
 
 @builtin
