@@ -22,6 +22,20 @@ _CALLEES = loading.INTRINSICS.union(
 )
 _PASSES = "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg"
 """What kerngrad's own passes leave for LLVM's. Its `O2` takes far longer, and gives no faster code."""
+_FLAGS = (
+    # A polynomial's constants do not all fit in registers, and would be shuffled around in every trip.
+    "disable-machine-licm",
+    # These take a sixth of the time, and gain nothing on a CPU that runs out of order.
+    *("disable-cgp", "disable-post-ra", "disable-postra-machine-sink", "disable-constant-hoisting"),
+    *("disable-early-ifcvt", "disable-early-taildup"),
+)
+_LONG_SCALAR_FLAGS = (
+    *("fast-isel", "disable-lsr", "disable-machine-sink", "disable-machine-cse", "disable-peephole"),
+    *("disable-tail-duplicate", "disable-branch-fold", "disable-copyprop"),
+)
+"""With these, code without vectors compiles in little over half the time, and runs about a tenth slower."""
+_LONG, _HUGE = 20_000, 500_000
+"""The characters in a module that is worth those flags, and in one for which quadratic time is too much."""
 
 
 def libraries(llvm_text: str, fma: bool = True) -> list[str]:
@@ -45,26 +59,28 @@ def optimize(llvm_text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 @contextmanager
-def _constants_in_place() -> Iterator[None]:
-    """Keep the code generator from hoisting a polynomial's constants out of loops.
-
-    They do not all fit in registers, and it would shuffle them around in every trip. The option is the
-    whole process's, so it is put back for other users of llvmlite.
-    """
-    llvm.set_option("kerngrad", "-disable-machine-licm=true")
+def _flags_for(llvm_text: str) -> Iterator[None]:
+    """Set the code generator's flags. They are the whole process's, so they are put back afterwards."""
+    is_long_scalar = len(llvm_text) > _LONG and not re.search(r"<\d+ x", llvm_text)
+    flags = dict.fromkeys(_FLAGS + _LONG_SCALAR_FLAGS * is_long_scalar, True)
+    if len(llvm_text) > _HUGE:
+        flags |= {"misched-regpressure": False, "disable-machine-sink": True}
     try:
+        for flag, value in flags.items():
+            llvm.set_option("kerngrad", f"-{flag}={value:d}")
         yield
     finally:
-        llvm.set_option("kerngrad", "-disable-machine-licm=false")
+        for flag, value in flags.items():
+            llvm.set_option("kerngrad", f"-{flag}={not value:d}")
 
 
 def emit_object(llvm_text: str, machine: llvm.TargetMachine) -> bytes:
     """Optimize LLVM text, and compile it to an object file."""
-    with optimize(llvm_text, machine) as module, _constants_in_place():
+    with optimize(llvm_text, machine) as module, _flags_for(llvm_text):
         return bytes(machine.emit_object(module))
 
 
 def emit_assembly(llvm_text: str, machine: llvm.TargetMachine) -> str:
     """Optimize LLVM text, and compile it to assembly."""
-    with optimize(llvm_text, machine) as module, _constants_in_place():
+    with optimize(llvm_text, machine) as module, _flags_for(llvm_text):
         return str(machine.emit_assembly(module))
