@@ -60,22 +60,23 @@ class Vectorize(KernelPass):
         )
         if not 1 <= width <= 64 or width.bit_count() != 1:
             raise self.refuse(func, "the number of lanes must be a power of two, up to 64")
-        for op in walk(func.block):
+        kinds = {type(op): op for op in reversed(list(walk(func.block)))}
+        for op in kinds.values():
             if not (type(op) in RULES or isinstance(op, _WITHOUT_RULES)):
                 raise self.refuse(op, f"it cannot take this {op.name}")
-        if (stack := stack_bytes(func)) > MOST_STACK:
+        if (stack := stack_bytes(func) if k.LocalOp in kinds else 0) > MOST_STACK:
             raise self.refuse(
                 func, f"a thread may keep {MOST_STACK} bytes for its loops, and this needs {stack}"
             )
         while width * stack > MOST_STACK:
             width //= 2
         # Lanes run in lockstep, so one that waits would hold up the one that it waits for.
-        if width == 1 or k.PauseOp in map(type, walk(func.block)) or (func.sequential and not func.lockstep):
+        if width == 1 or k.PauseOp in kinds or (func.sequential and not func.lockstep):
             return expand_outer_products(func)
         expand_outer_products(func, keep_shared=True)
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
-        marked = [op for op in walk(func.block) if type(op) is k.LoopOp and op.regroup is not None]
+        marked = [op for op in walk(func.block) if "regroup" in op.attributes] if k.LoopOp in kinds else []
         for loop in marked:
             if not 0 < loop.integer("regroup") < 128 or loop is not marked[0]:
                 raise self.refuse(loop, "one loop may be regrouped, after every 1 to 127 trips")

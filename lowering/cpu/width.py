@@ -42,13 +42,14 @@ def stack_bytes(func: k.FuncOp) -> int:
 
 def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = False) -> int:
     """The number of lanes for a kernel: one, two or four times the f32 values in a `register`."""
-    varies, counted = varying(func), list(frequencies(func.block))
-    diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
     if func.product_bits:  # Products are blocked for two registers to a value.
         return register * (1 if func.integer("product_bits") == 64 else 2)
+    counted = list(frequencies(func.block))
     calls = {op for op, _ in counted if type(op) is machine.FunctionOp and parse(op.callee.data)}
     if len(counted) + _OPS_PER_CALL * len(calls) > _MOST_OPS:
         return register
+    varies = varying(func)
+    diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
     if 2 * register > _MOST_DIVERGING and any(loop.regroup is None for loop in diverging):
         return register
     work = looped = trips = arithmetic = divisions = doubles = accesses = 0

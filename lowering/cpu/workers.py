@@ -1,9 +1,10 @@
 """Turns a kernel's body into a job for the thread pool: the function that each worker runs."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Block
@@ -11,7 +12,7 @@ from xdsl.ir import Attribute, Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import Op, Value, ops, string_attr, walk
-from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.builder import Builder, LoopBody
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.interfaces import (
     SCALAR_CPU,
@@ -79,11 +80,15 @@ class MapToWorkers(KernelPass):
             raise self.refuse(func, "it takes a function without arrays, as lower-arrays gives")
         if func.batch and not 0 < func.integer("batch") < 2**20:
             raise self.refuse(func, "a batch has from one to a million groups")
-        fixed = hoistable(func, lambda op: is_speculatable(op) and type(op) not in _CHANGING)
+        found: dict[type[Op], list[Any]] = defaultdict(list)
         for op in walk(func.block):
-            if type(op) is machine.SumOp and op.address not in fixed:
-                raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
-        _Worker(func, self.deterministic).build()
+            found[type(op)].append(op)
+        if found[machine.SumOp]:
+            fixed = hoistable(func, lambda op: is_speculatable(op) and type(op) not in _CHANGING)
+            for op in found[machine.SumOp]:
+                if op.inputs[0] not in fixed:
+                    raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
+        _Worker(func, self.deterministic).build(found)
         self.advance(func, Stage.CPU_WORKER)
 
 
@@ -116,7 +121,8 @@ class _Worker:
         (stored,) = b.make(machine.LoadOp, [address.value], [_PASSED_AS.get(type, type)], _INVARIANT)
         return Expr(b, stored).convert(type)
 
-    def build(self) -> None:
+    def build(self, found: dict[type[Op], list[Any]]) -> None:
+        """Build the worker, given the kernel's ops of each class."""
         b, func, body = self.b, self.func, ops(self.func.block)[:-1]
         known: dict[Value, Value] = {}
         for position, argument in enumerate(func.block.args):
@@ -125,12 +131,13 @@ class _Worker:
                 loaded.name_hint = argument.name_hint
                 argument.replace_all_uses_with(known.setdefault(loaded, loaded))
         dims = [dim.convert(i32).value for dim in self.launch_dims]
-        known |= {op.output: dims[op.integer("axis")] for op in walk(func.block) if type(op) is k.LaunchDimOp}
-        sums = {op: self.total_for(op, known) for op in walk(func.block) if type(op) is machine.SumOp}
-        atomics = {op for op in walk(func.block) if type(op) is machine.AtomicOp}
+        known |= {op.output: dims[op.integer("axis")] for op in found[k.LaunchDimOp]}
+        sums = {op: self.total_for(op, known) for op in found[machine.SumOp]}
+        atomics = set(found[machine.AtomicOp])
+        self.host = Host(b)
         room = max((len(reported(op)) for op in self.sites), default=0)
         (self.report_words,) = b.make(k.LocalOp, (), [local_type(i64, max(room, 1))])
-        if k.PauseOp in map(type, walk(func.block)):  # Earlier threads, which it may wait for, go first.
+        if found[k.PauseOp]:  # Earlier threads, which it may wait for, go first.
             backward = Expr(b, b.entry.args[1]) + 8 * _BACKWARD
             b.make(machine.StoreOp, [backward.value, b.constant(0, i64)])
         self.terms = {total: with_lanes(op.value.type, 0) for op, total in sums.items()}
@@ -205,20 +212,24 @@ class _Worker:
             return [(position + count < end).value, (position + count).value]
 
         def chunk(_: Value, __: Sequence[Value]) -> list[Value]:
-            number = _call_pool(b, _TAKE, [chunks.value], i64)
+            operands = [_from_context(b, _TAKE), b.entry.args[1], chunks.value]
+            number = Expr(b, *b.make(machine.CallbackOp, operands, [i64]))
             start = number * step + first
             end, more = (start + size).apply(k.MinOp, groups), (number >= 0).value
             self.owner = number.value if self.deterministic else self.owner
 
             def run() -> None:
-                b.loop(None, [start.value], lambda _, at: row(Expr(b, at[0]), end))
+                if len(self.dims) == 1:
+                    row(start, end)
+                else:
+                    _delegating_loop(b, [start.value], lambda _, at: row(Expr(b, at[0]), end))
                 if totals:
                     self.end_chunk(number, chunks, totals)
 
             b.if_(more, run)
             return [more]
 
-        b.loop(None, (), chunk)
+        _delegating_loop(b, (), chunk)
 
     def total_for(self, op: machine.SumOp, known: dict[Value, Value]) -> Value:
         """The local in which the worker keeps the total of a sum. Floats are summed in f64."""
@@ -266,7 +277,7 @@ class _Worker:
         for slot, value in enumerate(reported(op)):
             b.set(self.report_words, b.constant(slot, i32), to_word(b, value))
         (words,) = b.make(machine.AddressOfOp, [self.report_words], [i64])
-        stops = call_host(b, self.sites[op], words)
+        stops = self.host.call(b, self.sites[op], words)
         if type(op) is k.PrintOp:
             b.if_(stops, lambda: exit_with_failure(b))
         return ()
@@ -282,21 +293,29 @@ class _Worker:
         return ()
 
 
-def call_host(b: Builder, site: int, words: Value) -> Value:
-    """Report from a worker, and give whether the launch is to stop. A negative site reports nothing."""
-    (reporter,) = b.make(machine.LoadOp, [(Expr(b, b.entry.args[0]) + 8 * _REPORTER).value], [i64])
-    return _call_pool(b, _REPORT, [reporter, b.constant(site, i64), words], i32).ne(0).value
+class Host:
+    """How a worker calls the host. What every call needs is loaded once, where this is made."""
+
+    def __init__(self, b: Builder) -> None:
+        arguments, context = b.entry.args[:2]
+        (reporter,) = b.make(machine.LoadOp, [(Expr(b, arguments) + 8 * _REPORTER).value], [i64], _INVARIANT)
+        self._leading = _from_context(b, _REPORT), context, reporter
+
+    def call(self, b: Builder, site: int, words: Value) -> Value:
+        """Report, and give whether the launch is to stop. A negative site reports nothing."""
+        operands = [*self._leading, b.constant(site, i64), words]
+        return Expr(b, *b.make(machine.CallbackOp, operands, [i32])).ne(0).value
+
+
+def _delegating_loop(b: Builder, initial: Sequence[Value], body: LoopBody) -> None:
+    """Add a loop of which each trip but the last runs a loop inside it, and so need not poll by itself."""
+    b.loop(None, initial, body)
+    cast(Op, b.block.last_op).attributes["delegates"] = UnitAttr()
 
 
 def _from_context(b: Builder, word: int) -> Value:
-    """Load a word of the `WorkerContext`."""
-    return b.make(machine.LoadOp, [(Expr(b, b.entry.args[1]) + 8 * word).value], [i64])[0]
-
-
-def _call_pool(b: Builder, word: int, arguments: Sequence[Value], type: Attribute) -> Expr:
-    """Call the function of the pool whose address is in this word of the `WorkerContext`."""
-    function, context = _from_context(b, word), b.entry.args[1]
-    return Expr(b, b.make(machine.CallbackOp, [function, context, *arguments], [type])[0])
+    """Load one of the first words of the `WorkerContext`, which never change."""
+    return b.make(machine.LoadOp, [(Expr(b, b.entry.args[1]) + 8 * word).value], [i64], _INVARIANT)[0]
 
 
 def _buffered_add(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:

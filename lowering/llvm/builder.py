@@ -85,6 +85,7 @@ class LLVMBuilder:
         self.known: dict[Value, Number] = {}
         """The number in each constant, or in every lane of it."""
         self._constants: dict[tuple[int, object], Value] = {}
+        self._pointers: dict[Value, Value] = {}
         self._prologue_end: Operation | None = None
 
     def refuse(self, reason: str) -> CompileError:
@@ -212,16 +213,19 @@ class LLVMBuilder:
 
     def pointer(self, address: Value) -> Value:
         """An i64 address as a pointer into the device's global memory."""
-        return self.op(llvm.IntToPtrOp, address, type=pointer_type(GLOBAL if self.gpu else GENERIC))
+        if (known := self._pointers.get(address)) is None or known.owner.parent is not self.block:
+            type = pointer_type(GLOBAL if self.gpu else GENERIC)
+            known = self._pointers[address] = self.op(llvm.IntToPtrOp, address, type=type)
+        return known
 
     def address(self, pointer: Value) -> Value:
         return self.op(llvm.PtrToIntOp, pointer, type=i64)
 
     def offset(self, pointer: Value, element: Attribute, count: Value | int) -> Value:
         """The pointer `count` elements further on."""
+        if (count if isinstance(count, int) else self.known.get(count)) == 0:
+            return pointer
         if isinstance(count, int):
-            if not count:
-                return pointer
             operands, indices = [pointer], i32_array(count)
         else:
             operands, indices = [pointer, count], i32_array(llvm.GEP_USE_SSA_VAL)
