@@ -4,6 +4,7 @@
     targets                runs whatever lowering remains, for `kopt -t`
     collapse               merges the leading axes of a launch that has more than a device takes
     accesses, coalescing   from indices to addresses, and neighbouring additions as one record
+    outer_products         the addition of an outer product, entry by entry
     arrays                 from arrays to their addresses, extents and strides
     cpu/, cuda/            threads as SIMD lanes on a pool of workers, or as a CUDA grid
     lifting, call_graph    from closures to functions of the module, and who calls and captures what

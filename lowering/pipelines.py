@@ -79,6 +79,7 @@ _HOMES = {
     "poll-host": "lowering.cpu.polling.PollHost",
     "math-to-libdevice": "lowering.cuda.libdevice.MathToLibdevice",
     "lower-to-bins": "lowering.cuda.bins.LowerToBins",
+    "multiply-in-warps": "lowering.cuda.products.MultiplyInWarps",
     "merge-in-warps": "lowering.cuda.warps.MergeInWarps",
     "map-to-grid": "lowering.cuda.grid.MapToGrid",
     "lift-functions": "lowering.lifting.LiftFunctions",
@@ -108,7 +109,8 @@ PIPELINES = {
     "cpu-threads": "lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,expand-math,"
     "fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
-    "cuda-threads": "lower-tensors,lower-accesses,merge-in-warps,legalize-arithmetic,math-to-libdevice",
+    "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
+    "math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
     "cuda-deterministic": "lower-tensors{outer=false},lower-to-bins,merge-in-warps,legalize-arithmetic,"
     "math-to-libdevice,lower-arrays,map-to-grid,to-llvm",

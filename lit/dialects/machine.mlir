@@ -161,3 +161,13 @@ kernel.func @branch_with_argument(%c: i1) attributes {stage = #kernel.stage<cpu_
 ^next(%n: i32):
   machine.return %n
 }
+
+// -----
+
+kernel.func @mixed_outer_product(%a: i64) attributes {stage = #kernel.stage<addressed>} {
+  %rows = kernel.local : !kernel.local<f32, 2>
+  %columns = kernel.local : !kernel.local<f64, 2>
+  // expected-error @below {{the locals must hold floats of one type}}
+  machine.add_outer %a, %rows, %columns
+  kernel.yield
+}

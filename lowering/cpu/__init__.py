@@ -5,6 +5,7 @@
     narrow, width            which axis the lanes lie along, and how many there are
     vectorize, vectorizer    the pass, and its engine for control flow
     lanes, lane_rules        the vectorizer's state, and its rules for the other ops
+    products                 the sum of the lanes' outer products, as a matrix product
     callees                  masked vector versions of functions
     addressing, rows         vector accesses, and caches for threads that walk along rows
     compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that

@@ -20,7 +20,6 @@ from kerngrad.dialects.interfaces import (
 from kerngrad.dialects.rewriting import KernelPass, copy_op, rewrite
 from kerngrad.lowering.cuda import intrinsics
 from kerngrad.lowering.cuda.intrinsics import WARP_THREADS
-from kerngrad.lowering.outer_products import expand_outer_products
 from kerngrad.passes.analysis.uniformity import varying
 
 
@@ -42,7 +41,6 @@ class MergeInWarps(KernelPass):
 
     def run(self, func: k.FuncOp) -> None:
         self.advance(func, Stage.CUDA_THREAD)
-        expand_outer_products(func)
         # A fence orders only what its own thread has added, and a sequential kernel has one lane.
         if func.sequential or any(op.EFFECTS.orders for op in walk(func.block)):
             return

@@ -91,23 +91,26 @@ def test_products_on_either_side(kernel):
     check_function(f, reference, kernel, every_mode=kernel is shared)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", [kg.f32, kg.f64])
-@pytest.mark.parametrize("shape", [(19, 21), (3, 40), (40, 3), (17, 1), (64, 64)])
-def test_the_gradient_of_shared_weights_over_many_groups_of_lanes(rng, dtype, shape):
+@pytest.mark.parametrize(
+    "shape", [(19, 21), (3, 70), (40, 3), (17, 1), pytest.param((64, 64), marks=pytest.mark.cpu_only)]
+)
+def test_the_gradient_of_shared_weights_over_many_groups_of_lanes(rng, device, dtype, shape):
     @kg.kernel
     def layer(w, x, y):
         i = kg.tid()
-        if i % 7:
+        if i < 64 or i % 7:  # Some groups are complete, and some are not.
             y[i] = w[0] @ x[i]
 
-    count, types = 1003, [kg.matrix(shape, dtype), kg.vector(shape[1], dtype), kg.vector(shape[0], dtype)]
+    count = 1003 if device == "cpu" else 75
+    types = [kg.matrix(shape, dtype), kg.vector(shape[1], dtype), kg.vector(shape[0], dtype)]
     w0, x0, seed = rng.randn(1, *shape), rng.randn(count, shape[1]), rng.randn(count, shape[0])
     w, x = (kg.array(data, t, requires_grad=True) for data, t in zip((w0, x0), types, strict=False))
     with kg.Tape() as tape:
         layer[count](w, x, y := kg.zeros(count, types[2]))
     tape.backward(grads={y: seed})
-    runs, tolerance = (np.arange(count) % 7 > 0)[:, None], 1e-12 if dtype is kg.f64 else 2e-5
+    runs = np.array([[i < 64 or i % 7 > 0] for i in range(count)])
+    tolerance = 1e-12 if dtype is kg.f64 else 2e-5
     for found, expected in (
         (y, x0 @ w0[0].T * runs),
         (w.grad, [(seed * runs).T @ x0]),
