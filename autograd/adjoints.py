@@ -12,7 +12,7 @@ from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Program
 from kerngrad.jit.variants import CompiledVariant
-from kerngrad.protocol.requests import Adjoint
+from kerngrad.protocol.requests import Adjoint, Variant
 from kerngrad.protocol.summaries import ActivitySummary, Positions
 from kerngrad.runtime.executable import Call
 from kerngrad.runtime.memory import View
@@ -66,7 +66,12 @@ class LaunchActivity:
         if self.is_active and launch.program.runs_compiled_adjoints:
             # Usually each output that has a derivative will get cotangents.
             seeded = tuple(n for n in self.outputs if n in self.receivers or n in summary.active)
-            precompile.guess(launch, AdjointKey(launch, summary, seeded).request())
+            precompile.guess(launch, AdjointKey(launch, summary, seeded).request(), self._may_serve)
+
+    def _may_serve(self, variant: Variant) -> bool:
+        """Whether the adjoint of these launches is likely to take the place of another: see `subsumes`."""
+        is_narrower = isinstance(variant, Adjoint) and {*variant.active} < {*self.summary.active}
+        return is_narrower and not self.has_residuals
 
     def spans_of(self, views: Sequence[View], scalars: bytes) -> Spans:
         """What the adjoint of a launch reads."""
@@ -150,10 +155,8 @@ def select_adjoints(uses: Mapping[AdjointKey, int], examples: Mapping[AdjointKey
             served |= _serving_keys(keys, uses)
     if not served:
         return
-    new = [(examples[key].launch, key) for key, by in served.items() if key is by and not key.adjoint]
-    precompile.compile_all(
-        [(each, key.request()) for each, key in new if each.program.runs_compiled_adjoints]
-    )
+    if new := [(examples[key].launch, key) for key, by in served.items() if key is by and not key.adjoint]:
+        precompile.compile_all([(x, key.request()) for x, key in new if x.program.runs_compiled_adjoints])
     variants: dict[AdjointKey, CompiledVariant] = {}
     for key, served_by in served.items():
         program = examples[key].launch.program

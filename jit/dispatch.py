@@ -255,4 +255,5 @@ class DispatchTree(CaptureTree[Specialization]):
     def _compile(self, values: list[Any]) -> tuple[Specialization, list[Capture]]:
         (module, bindings), captures = translate(values, self._rank, self._options)
         program = Program.create(self._key_of(captures), values[0].name, module, bindings)
+        precompile.expect_guess(program)
         return Specialization(program, self._rank, captures), captures

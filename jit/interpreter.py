@@ -7,7 +7,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from kerngrad.language.lazy import cached_property
@@ -77,7 +77,7 @@ class _LazyMethod:
             if vars(cls).get(self.__name__) is self:
                 self._function.__qualname__ = f"{cls.__qualname__}.{self.__name__}"
                 setattr(cls, self.__name__, self._function)
-        return self._function.__get__(instance, owner)
+        return self._function if instance is None else MethodType(self._function, instance)
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._function(*arguments, **options)

@@ -17,7 +17,7 @@ from kerngrad.jit.program import Answers, Program, compiling
 from kerngrad.jit.variants import first_version
 from kerngrad.language.errors import Error
 from kerngrad.protocol.requests import CodeOf, SignatureOf, Variant
-from kerngrad.runtime import background, determinism, devices
+from kerngrad.runtime import background, determinism, devices, recorders
 from kerngrad.runtime.cpu import jit, pool
 from kerngrad.runtime.cpu.device import CPU
 
@@ -52,14 +52,20 @@ def start_native_code() -> None:
                 jit.compile_ahead(modules, limit)
 
 
-def guess(launch: KernelLaunch, variant: Variant) -> None:
-    """Start on a variant that a launch is likely to need, in place of earlier guesses for its program."""
+def expect_guess(program: Program[Any]) -> None:
+    """Have a server import the compiler now, if a new program is large and a tape may record it."""
+    is_large = (seconds := _seconds(program)) >= background.WORTH_A_SERVER
+    if is_large and recorders.thread.block and (limit := background.capacity(pool.num_threads())):
+        background.Task(seconds, _import, _import).submit(limit)
+
+
+def guess(launch: KernelLaunch, variant: Variant, supersedes: Callable[[Variant], bool]) -> None:
+    """Start on a variant that a launch is likely to need, and drop the earlier guesses that it supersedes."""
     program = launch.program
     if program.has_missed and (limit := background.capacity(pool.num_threads())):
         query = SignatureOf(variant, launch.device.target())
         if query not in program.tasks and not program.has(query):
-            for other in [other for other, task in list(program.tasks.items()) if task.withdraw()]:
-                program.tasks.pop(other, None)
+            background.cancel([task for old, task in list(program.tasks.items()) if supersedes(old.variant)])
             _submit(launch, query, limit)
 
 
@@ -70,15 +76,16 @@ def compile_all(needs: Sequence[tuple[KernelLaunch, Variant]]) -> None:
     if not missing or not (limit := background.capacity(pool.num_threads())):
         return
     wanted = [launch.program.tasks.get(query) for launch, query in missing]
-    background.cancel(
-        [task for task in background.pending() if task.prepare is _import and task not in wanted]
-    )
+    guesses = [task for task in background.pending() if task.prepare is _import]
+    background.cancel([task for task in guesses if task not in wanted])
     missing.sort(key=lambda each: _seconds(each[0].program), reverse=True)
-    tasks, own = [], True
+    tasks, is_free = [], True
     for launch, query in missing:
-        if (task := launch.program.tasks.get(query)) is None or task.withdraw():
-            # This thread starts at once, so it takes the longest. And this launch is a better example.
-            task, own = None if own else _submit(launch, query, limit), False
+        task = launch.program.tasks.get(query)
+        # A guess that has not begun is made again, since this launch is a better example.
+        if task is None or task.withdraw() or task.is_cancelled:
+            # This thread can start at once, so it keeps the longest for itself.
+            task, is_free = None if is_free else _submit(launch, query, limit), False
         tasks.append(task)
     try:
         for (launch, query), task in zip(missing, tasks, strict=True):
@@ -126,7 +133,12 @@ def _import() -> None:
         import_passes()
 
 
+_parse = functools.lru_cache(maxsize=8)(Program.parse)
+
+
 def _compile_in_server(text: str, query: SignatureOf, example: _Example) -> Answers:
     pool.set_num_threads(example.threads)
-    _compile(program := Program.parse(text), query, example)
+    program = _parse(text)
+    program.ahead = {}
+    _compile(program, query, example)
     return program.ahead

@@ -19,7 +19,7 @@ from kerngrad.runtime.servers import Server, lock
 
 T = TypeVar("T")
 
-WORTH_A_SERVER = 0.12
+WORTH_A_SERVER = 0.09
 """The seconds of queued work for which a server is started, or imports the compiler."""
 _IDLE_SECONDS = 10.0
 """How long a server waits for more work before it ends."""
@@ -51,6 +51,7 @@ class Task(Generic[T]):
     Attributes:
         seconds: an estimate of its time. The longest task goes first.
         prepare: what a server calls once, before it begins any task of this kind.
+        is_cancelled: whether `cancel` has come before its end.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Task(Generic[T]):
     ) -> None:
         self.seconds, self.prepare = seconds, prepare
         self._preparation, self._request = servers.encode(prepare), servers.encode(function, *arguments)
+        self.is_cancelled = False
         self._reply = b""
         self._unfinished = threading.Lock()
 
@@ -76,11 +78,6 @@ class Task(Generic[T]):
             if was_queued := self in _queued:
                 _queued.remove(self)
             return was_queued
-
-    def is_pending(self) -> bool:
-        """Whether the task is queued or has begun, and has not finished."""
-        with lock:
-            return self in _queued or self in _begun
 
     def result(self) -> T | None:
         """The result, for which it waits if the task has begun. None if that has not, or has failed."""
@@ -106,7 +103,9 @@ def cancel(tasks: Collection[Task[Any]]) -> None:
     """Withdraw or interrupt some tasks."""
     with lock:
         for task in tasks:
-            if not task.withdraw() and task in _begun:
+            if task.withdraw() or task in _begun:
+                task.is_cancelled = True
+            if task in _begun:
                 _begun[task].interrupt()
 
 

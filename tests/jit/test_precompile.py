@@ -87,6 +87,25 @@ def test_a_wrong_guess_is_not_used(compiled_here):
     assert x.grad.numpy().tolist() == [3, 3, 3] and compiled_here == ["both"]
 
 
+def test_the_guess_for_a_later_step_replaces_that_for_the_first(compiled_here, monkeypatch):
+    @kg.kernel
+    def step(x: kg.Array[float], rate: kg.Array[float], new: kg.Array[float]):
+        new[0] = x[0] + 2.0 * rate[0]
+
+    submitted, rate = [], kg.ones(1, requires_grad=True)
+    monkeypatch.setattr(background.Task, "submit", lambda task, _: submitted.append(task))
+    monkeypatch.setattr(background, "cancel", lambda tasks: [*map(submitted.remove, tasks)])
+    states = [kg.zeros(1) for _ in range(4)]
+    with kg.Tape() as tape:
+        step[1](states[0], rate, states[1])
+        first = submitted[-1]
+        for n in (1, 2):
+            step[1](states[n], rate, states[n + 1])
+    assert first not in submitted and submitted
+    tape.backward(states[3])
+    assert rate.grad.item() == 6
+
+
 def test_a_cache_hit_gives_a_server_nothing_to_do(compiled_here, monkeypatch):
     for _ in range(2):
         x, y = kg.full(3, 2.0, requires_grad=True), kg.zeros(3)
