@@ -18,6 +18,8 @@ def runs(func: k.FuncOp) -> Iterator[list[k.AccumulateOp]]:
 
     A run lies in one block, with no other use of its memory in between, so all of it can sink to its last op.
     """
+    if sum(type(op) is k.AccumulateOp and _may_join(op) for op in walk(func.block)) < 2:
+        return
     accesses = Accesses(func)
     for block in (func.block, *(region.block for op in walk(func.block) for region in op.regions)):
         for row in _rows(accesses, block):

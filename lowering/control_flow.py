@@ -8,7 +8,7 @@ from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Op, Value, integer_attr, ops
+from kerngrad.dialects.base import Op, Value, integer_attr, ops, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.interfaces import (
     MAPPED,
@@ -42,7 +42,7 @@ class LowerControlFlow(KernelPass):
         if len(func.body.blocks) == 1 and isinstance(end, k.YieldOp):
             if [value.type for value in end.inputs] not in ([], [i32]) and "internal" not in func.attributes:
                 raise self.refuse(end, "a function yields one i32 status or nothing")
-            for op in func.walk():
+            for op in walk(func.block):
                 if isinstance(op, machine.BranchOp):
                     raise self.refuse(op, "a branch cannot stand among loops and ifs")
             _Flattener(func).run()

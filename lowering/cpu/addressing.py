@@ -23,7 +23,7 @@ _NEARBY = 1024
 
 def elementwise(v: Lanes, op: k.ElementwiseOp) -> Sequence[Value]:
     """Widen an element-wise op, and track the shape that an integer result has across the lanes."""
-    operands = [v.vector(value).value for value in op.inputs]
+    operands = [v.widen(v.values[value]) for value in op.inputs]
     if type(op) is k.SelectOp:
         operands[0] = v.values[op.condition]
     if op.output.type in (i32, i64):

@@ -76,7 +76,8 @@ class Vectorize(KernelPass):
         expand_outer_products(func, keep_shared=True)
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
-        marked = [op for op in walk(func.block) if "regroup" in op.attributes] if k.LoopOp in kinds else []
+        loops = [op for op in walk(func.block) if type(op) is k.LoopOp] if k.LoopOp in kinds else []
+        marked = [loop for loop in loops if loop.regroup is not None]
         for loop in marked:
             if not 0 < loop.integer("regroup") < 128 or loop is not marked[0]:
                 raise self.refuse(loop, "one loop may be regrouped, after every 1 to 127 trips")

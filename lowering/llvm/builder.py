@@ -60,6 +60,19 @@ def result_type(types: Sequence[Attribute]) -> Attribute | None:
     return types[0] if types else None
 
 
+@lru_cache(maxsize=1 << 12)
+def _number(number: int | bytes, bits: int) -> Attribute:
+    """The attribute of an integer, or of the float with these bytes. xDSL is slow to make either."""
+    if isinstance(number, bytes):
+        return FloatAttr(struct.unpack("d", number)[0], bits)
+    return IntegerAttr(int(number), bits)
+
+
+@cache
+def _predicate(flags: type[llvm.ICmpPredicateFlag | llvm.FCmpPredicateFlag], name: str) -> Properties:
+    return {"predicate": integer_attr(flags(name).to_int())}
+
+
 @cache
 def _position(number: int) -> Properties:
     return {"position": DenseArrayBase.from_list(builtin_i64, [number])}
@@ -116,7 +129,12 @@ class LLVMBuilder:
 
     def op(self, op: type[Operation], *operands: Value, type: Attribute | None = None) -> Value:
         """An op of one result, which by default has the type of its last operand."""
-        return self.add(op, operands, (type or operands[-1].type,)).results[0]
+        made = create(
+            op, operands=operands, result_types=(type or operands[-1].type,), location=self.location
+        )
+        append(self.block, made)
+        (result,) = made.results
+        return result
 
     def _in_prologue(
         self, op: type[Operation], operands: Sequence[Value], type: Attribute, **properties: Attribute
@@ -138,15 +156,16 @@ class LLVMBuilder:
 
     def constant(self, number: Number, type: Attribute) -> Value:
         """The constant `number`, wrapped to fit a signless `type`."""
+        if number.__class__ is int and (value := self._constants.get((id(type), number))) is not None:
+            return value
         number = fit(number, type)
         key = id(type), struct.pack("d", number) if isinstance(number, float) else number
         if (value := self._constants.get(key)) is None:
-            kind, bits, lanes = info(type)
+            _, bits, lanes = info(type)
             if lanes:
                 value = self._in_prologue(llvmx.SplatOp, [self.constant(number, with_lanes(type, 0))], type)
             else:
-                attribute = FloatAttr(number, bits) if kind == "f" else IntegerAttr(int(number), bits)
-                value = self._in_prologue(llvm.ConstantOp, [], type, value=attribute)
+                value = self._in_prologue(llvm.ConstantOp, [], type, value=_number(key[1], bits))
             self._constants[key], self.known[value] = value, number
         return value
 
@@ -168,13 +187,11 @@ class LLVMBuilder:
         kind, _, lanes = info(x.type)
         types = (like(x.type, "b"),)
         if kind != "f":
-            number = llvm.ICmpPredicateFlag(predicate).to_int()
-            made = self.add(llvm.ICmpOp, (x, y), types, {"predicate": integer_attr(number)})
+            made = self.add(llvm.ICmpOp, (x, y), types, _predicate(llvm.ICmpPredicateFlag, predicate))
         elif lanes:
             made = self.add(llvmx.FCmpOp, (x, y), types, attributes={"predicate": string_attr(predicate)})
         else:
-            number = llvm.FCmpPredicateFlag(predicate).to_int()
-            made = self.add(llvm.FCmpOp, (x, y), types, {"predicate": integer_attr(number)})
+            made = self.add(llvm.FCmpOp, (x, y), types, _predicate(llvm.FCmpPredicateFlag, predicate))
         return made.results[0]
 
     def select(self, condition: Value, on_true: Value, on_false: Value) -> Value:

@@ -8,6 +8,7 @@ Flags such as `nsw` and `fast` are left out, which is always correct.
 import re
 import struct
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 from xdsl.dialects import llvm
@@ -29,6 +30,10 @@ from kerngrad.dialects.types import info, intern, with_lanes
 from kerngrad.language.errors import CompileError
 from kerngrad.lowering.llvm.builder import GENERIC, GLOBAL, SHARED
 from kerngrad.protocol.cuda_abi import BLOCK_THREADS
+
+_SYMBOL = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
+_LITERALS = frozenset([llvm.ConstantOp, llvmx.SplatOp, llvm.UndefOp, llvm.AddressOfOp])
+"""The ops whose results may be written in place."""
 
 
 def emit(module: ModuleOp) -> str:
@@ -55,6 +60,8 @@ class _Emitter:
         self.lines: list[str] = []
         self.metadata: dict[str, int] = {}
         self.names: dict[Value, str] = {}
+        self.operands: dict[Value, str] = {}
+        """The text of each value after its type."""
         self.labels: dict[Block, str] = {}
         self._types: dict[int, str] = {}
 
@@ -96,12 +103,18 @@ class _Emitter:
     def name(self, value: Value) -> str:
         """How an instruction refers to `value`. Constants are written in place."""
         if (name := self.names.get(value)) is None:
-            name = self.names[value] = self._literal(value) or f"%v{len(self.names)}"
+            is_literal = type(value.owner) in _LITERALS
+            name = self.names[value] = (is_literal and self._literal(value)) or f"%v{len(self.names)}"
         return name
 
     def typed(self, *values: Value) -> str:
         """The values as a list of operands, each after its type."""
-        return ", ".join([f"{self.type(value.type)} {self.name(value)}" for value in values])
+        known, texts = self.operands, []
+        for value in values:
+            if (text := known.get(value)) is None:
+                text = known[value] = f"{self.type(value.type)} {self.name(value)}"
+            texts.append(text)
+        return ", ".join(texts)
 
     def _literal(self, value: Value) -> str | None:
         """The text of a value that is written in place, which is a constant or a symbol, or else None."""
@@ -124,7 +137,7 @@ class _Emitter:
         return ", ".join(f"{element} {_number(n)}" for n in numbers.get_values())
 
     def symbol(self, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII):
+        if not _SYMBOL.fullmatch(name):
             raise self.refuse(f"the symbol {name!r}")
         return f"@{name}"
 
@@ -148,7 +161,7 @@ class _Emitter:
         if not blocks:
             self.lines += [f"declare {head}({', '.join(map(self.type, func.function_type.inputs))})", ""]
             return
-        self.names = {}
+        self.names, self.operands = {}, {}
         self.labels = {block: f"b{number}" for number, block in enumerate(blocks)}
         if isinstance(name := func.attributes.get("kernel.name"), StringAttr):
             self.lines.append(f"; {name.data!a}")
@@ -186,7 +199,7 @@ class _Emitter:
     def instruction(self, op: Operation) -> None:
         """Write the instruction of an op, unless its result is written in place."""
         self.op = op
-        results = op.results
+        results = tuple(op.results)
         name = self.name(results[0]) if results else "%"
         if name[0] != "%":
             return
@@ -258,8 +271,13 @@ def _splat(e: _Emitter, op: llvmx.SplatOp, scalar: Value) -> str:
 
 
 def _shuffle(e: _Emitter, op: llvm.ShuffleVectorOp, first: Value, second: Value) -> str:
-    picks = [f"i32 {pick}" if pick >= 0 else "i32 poison" for pick in op.mask.get_values()]
-    return f"shufflevector {e.typed(first, second)}, <{len(picks)} x i32> <{', '.join(picks)}>"
+    return f"shufflevector {e.typed(first, second)}, {_picks(op.mask)}"
+
+
+@lru_cache(maxsize=1 << 10)
+def _picks(mask: DenseArrayBase[IntegerType]) -> str:
+    picks = [f"i32 {pick}" if pick >= 0 else "i32 poison" for pick in mask.get_values()]
+    return f"<{len(picks)} x i32> <{', '.join(picks)}>"
 
 
 def _offset(e: _Emitter, op: llvm.GEPOp, pointer: Value, *indices: Value) -> str:

@@ -59,7 +59,7 @@ _FUNCTIONS: dict[type[Op], Callable[..., Expr]] = {
 
 _NEED_FMA = {*product((k.SinOp, k.CosOp, k.TanOp, k.FmodOp), (32, 64)), (k.PowOp, 64)}
 """The functions and widths that rely on an unrounded product. For others, fusing only trims the error."""
-_MOST_USES, _MOST_SCALAR_USES = 16, 4
+_MOST_SCALAR_USES, _MOST_USES, _MOST_USES_AT_SCALE = 4, 16, 64
 """The most uses of functions in a kernel that has all of them expanded in place."""
 
 
@@ -84,10 +84,13 @@ class ExpandMath(KernelPass):
     fma: bool = True
     lanes: int = 0
     """The option of `vectorize`. With 1, calls are cheaper, as few registers have to be saved around them."""
+    long_rows: bool = False
+    """The option of `vectorize`. The launch is then large, and its speed is worth a longer compile."""
 
     def run(self, func: k.FuncOp) -> None:
         if any(type(op) in _FUNCTIONS for op in walk(func.block)):
-            budget = _MOST_SCALAR_USES if self.lanes == 1 else _MOST_USES
+            budget = _MOST_USES_AT_SCALE if self.long_rows else _MOST_USES
+            budget = _MOST_SCALAR_USES if self.lanes == 1 else budget
             calls = out_of_line(func, lambda op: type(op) in _FUNCTIONS, budget)
             rewrite(func, dict.fromkeys(_FUNCTIONS, partial(self._expand, calls)))
         if not self.fma:
