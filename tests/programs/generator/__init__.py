@@ -1,5 +1,6 @@
 """Makes a random program from a seed."""
 
+import math
 from typing import NamedTuple
 
 from programs import oracle
@@ -66,7 +67,9 @@ def generate(seed: int, numpy_arguments: bool = True) -> Program:
 
 def draft(dice: Dice, outline: Outline, numpy_arguments: bool) -> Program:
     size, bits, checkpoint = SIZES[outline.size], outline.bits, outline.checkpoint
-    dim = dice.choice(size.dims)
+    dim, (fewest, most) = dice.choice(size.dims), size.statements
+    if outline.matrix:  # Each statement is more work for the compiler, and each thread for the oracle.
+        dim, fewest, most = min(dim, dice.choice(size.dims), key=math.prod), fewest // 2, (most + 2) // 2
     grid = Grid(dim, 2 if outline.size == "wide" else dice.randint(2, 6 if checkpoint else 4))
     elements = dice.one(
         {"float": 1}, {"float": 1}, {"float": 3, "vec3": 2}, {"float": 2, "vec3": 1, "Particle": 2}
@@ -76,7 +79,7 @@ def draft(dice: Dice, outline: Outline, numpy_arguments: bool) -> Program:
     kernels = []
     for number in range(dice.choice(size.kernels)):
         threads = grid._replace(dim=dice.one(dim, dim, (grid.threads,), dim[::-1]))
-        statements, long = dice.randint(*size.statements), outline.size == "long"
+        statements, long = dice.randint(fewest, most), outline.size == "long"
         writer = KernelWriter(dice, f"kernel{number}", threads, elements, matrix, statements, long)
         kernels.append(writer.kernel())
     pool = Pool(dice, numpy_arguments)
