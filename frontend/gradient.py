@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
+from xdsl.dialects.builtin import UnitAttr
+
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value, producer
@@ -132,7 +134,7 @@ def _differentiate(
         return result
 
     def jacobian(f: Callable[[Point], Term], point: Point) -> Term:
-        return _jacobian(s, f, point, several, f"kg.{kind} cannot differentiate {name}()")
+        return _jacobian(s, f, point, several, kind, f"kg.{kind} cannot differentiate {name}()")
 
     point = tuple(
         _differentiable(s, kind, positional[each], f"argument `{each}` of {name}()") for each in chosen
@@ -144,7 +146,9 @@ def _is_float(term: Term) -> bool:
     return is_number(term) and scalar_type(term).kind == "f"
 
 
-def _jacobian(s: Scope, f: Callable[[Point], Term], point: Point, several: bool, refusal: str) -> Term:
+def _jacobian(
+    s: Scope, f: Callable[[Point], Term], point: Point, several: bool, kind: Kind, refusal: str
+) -> Term:
     """The derivative of `f`'s result by the one argument in `point`, or if `several`, by each of them."""
     b, values = s.b, [x.value for x in floats_in(point)]
     types, results = [value.type for value in values], list[Term]()
@@ -156,7 +160,9 @@ def _jacobian(s: Scope, f: Callable[[Point], Term], point: Point, several: bool,
             raise b.error(
                 f"{refusal}, which returns {describe(result)}", "Return a float, or a vector of floats."
             )
-        slopes = b.make(k.GradientOp, [picked(result), *variables], types)
+        # With several results, each row would repeat all the forward passes.
+        mode = {"forward": UnitAttr()} if kind == "jacfwd" and _is_float(result) else {}
+        slopes = b.make(k.GradientOp, [picked(result), *variables], types, mode)
         for op in cast(k.GradientOp, producer(slopes[0])).impurities():
             what = "draws a random number" if type(op) is k.RandomOp else "writes to an array"
             raise CompileError(

@@ -9,7 +9,8 @@ So the passes before `expand-gradients` treat that body as they treat the rest o
 
 from typing import ClassVar, cast
 
-from xdsl.irdl import irdl_op_definition, operand_def, var_operand_def, var_result_def
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.irdl import irdl_op_definition, operand_def, opt_attr_def, var_operand_def, var_result_def
 
 from kerngrad.dialects.base import Op, producer, require, require_kind, require_types
 from kerngrad.dialects.interfaces import PINNED, Effects
@@ -40,6 +41,8 @@ class GradientOp(Op):
     value = operand_def()
     variables = var_operand_def()
     slopes = var_result_def()
+    forward = opt_attr_def(UnitAttr)
+    """The program asked for forward mode, which is used unless it is impossible or much slower."""
 
     def body(self) -> list[Op]:
         """The ops of the block that stand between the `kernel.grad_begin` and this op."""

@@ -155,14 +155,15 @@ class _Expander(Rebuilder):
         return Expr(self.b, *forward.dense(op.inputs[:1]))
 
     def _slopes(self, op: k.GradientOp, contents: Sequence[Op]) -> Sequence[Value]:
-        """Emit a gradient: as an adjoint, or for a recurrence in a form with no locals, or as both."""
+        """Emit a gradient: as an adjoint, as forward passes, or for a recurrence in two forms at once."""
         rules = _rules(contents, self._activity)
-        if not self._has_recurrence(op, rules):
-            return self._adjoint(op, loops.adjoint)
+        recurs = self._has_recurrence(op, rules)
         # Forward mode cannot use a vjp rule, and would take a pass for each component of a tensor.
         is_reversed = any(call.vjp for call, _ in rules) or any(shape_of(x.type) for x in op.outputs)
-        if not is_reversed and len(op.outputs) <= _FEW_VARIABLES:
+        if (recurs or op.forward is not None) and not is_reversed and len(op.outputs) <= _FEW_VARIABLES:
             return self._forward_passes(op)
+        if not recurs:
+            return self._adjoint(op, loops.adjoint)
         values, last = self._adjoint(op, loops.adjoint), self.b.block.last_op
         slower = self._adjoint(op, loops.without_checkpoints) if is_reversed else self._forward_passes(op)
         self._erase_reports(after=last)

@@ -35,6 +35,22 @@ kernel.func @nested(%x: f32, %out: !kernel.array<f32[], []>) {
 
 // -----
 
+// Forward mode was asked for, so there is a pass for each variable.
+// CHECK-LABEL: @forward
+// CHECK:       kernel.loop
+// CHECK:       kernel.cos
+kernel.func @forward(%x: f32, %y: f32, %out: !kernel.array<f32[], []>) {
+  %u, %v = kernel.grad_begin %x, %y : f32, f32
+  %p = kernel.mul %u, %v : f32
+  %s = kernel.sin %p : f32
+  %g, %h = kernel.gradient %s, %u, %v {forward} : f32, f32
+  %sum = kernel.add %g, %h : f32
+  kernel.store %out[], %sum
+  kernel.yield
+}
+
+// -----
+
 // A recurrence in few variables is differentiated forward, with no checkpoints.
 // CHECK-LABEL: @few
 // CHECK-NOT:   kernel.local
