@@ -376,7 +376,8 @@ def _components(s: Scope, outer: Place, tensor: Tensor, indices: Sequence[Term],
                     f"index {index} is out of bounds for {describe(tensor)}",
                     "Count from 0 to one less than the extent.",
                 )
-            arrays.check_index(b, position, extent, ast.unparse(node.value), shape)
+            if not s.is_library:  # Its indices come from its own loops.
+                arrays.check_index(b, position, extent, ast.unparse(node.value), shape)
             choices = () if tensor.is_large else range(extent)
             axes.append([(operate(b, k.EqOp, position.dtype, position, n), [n]) for n in choices])
         else:

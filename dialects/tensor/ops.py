@@ -3,7 +3,7 @@
 from math import prod
 from typing import ClassVar, cast
 
-from xdsl.dialects.builtin import StringAttr, UnitAttr
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Data
 from xdsl.irdl import (
     attr_def,
@@ -194,6 +194,8 @@ class MatmulOp(TensorOp):
     rhs = operand_def()
     strong_zero = opt_attr_def(UnitAttr)
     """Set in a derivative: a term with a zero factor is then zero, as a `kernel.pair` is."""
+    slope = opt_attr_def(IntegerAttr)
+    """The position of an operand that passes no derivative to the result, as that of a `kernel.linear`."""
     result = result_def()
 
     def verify_(self) -> None:
@@ -203,6 +205,7 @@ class MatmulOp(TensorOp):
         require(element_of(self.rhs.type) is element, "the operands must have the same scalars")
         require_types(self.outputs, [tensor_type(element, left[:-1] + right[1:])], "the result")
         require_kind(self.output, "f" if self.strong_zero else "fiu", "the result")
+        require(self.slope is None or self.integer("slope") in (0, 1), "the slope must be operand 0 or 1")
 
 
 @irdl_op_definition

@@ -7,7 +7,7 @@ from typing import cast
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, integer_attr, string_attr
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import i32, shape_of
 from kerngrad.passes.analysis.activity_graph import ActivityGraph
 from kerngrad.passes.autodiff.sweep import Cotangents, OpPullback, Sweep
@@ -63,9 +63,8 @@ def tangent(forward: TangentBuilder, op: k.SingularOp) -> None:
         if order == 1:
             result = singular(result, condition, message, forward.new(op.sources))
         if op.sources:
-            condition &= reduce(
-                Expr.__or__, (is_nonzero(Expr(b, each)) for each in forward.dense(op.sources))
-            )
+            moves = reduce(Expr.__or__, (is_nonzero(Expr(b, each)) for each in forward.dense(op.sources)))
+            condition &= Expr(b, t.splat(b, moves.value, shape_of(condition.type)))
         result = singular(result, condition, message, order=0)
     forward.tangents[op.output] = result.value
 
@@ -81,7 +80,11 @@ def adjoint(sweep: Sweep, op: k.SingularOp) -> OpPullback | None:
             return
         cotangent, condition = Expr(sweep.b, found), Expr(sweep.b, sweep.replay.values[op.condition])
         if op.integer("order") == 1:
-            refuse_derivative(op, condition & is_nonzero(cotangent), op.string("message"))
+            if shape_of(condition.type):
+                reaches = is_nonzero(where(condition, cotangent, 0.0))
+            else:
+                reaches = condition & is_nonzero(cotangent)
+            refuse_derivative(op, reaches, op.string("message"))
             # A cotangent that is zero may still have a derivative, if this is the code of a kg.grad.
             cotangent = singular(cotangent, condition, op.string("message"), [found])
         cotangents.add(op.value, cotangent.value)

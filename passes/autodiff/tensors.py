@@ -24,18 +24,23 @@ def _numbers(op: Op) -> Sequence[Value]:
     return op.inputs[: -len(op.starts)] if isinstance(op, t.PartOp) else op.inputs
 
 
+def carriers(op: Op) -> Sequence[Value]:
+    """The operands whose derivatives pass into the results."""
+    return [op.inputs[1 - op.integer("slope")]] if "slope" in op.attributes else _numbers(op)
+
+
 def activity(graph: ActivityGraph, op: Op) -> None:
     if info(op.outputs[0].type).kind != "b":
-        graph.link(_numbers(op), op.outputs)
+        graph.link(carriers(op), op.outputs)
 
 
 def tangent(forward: TangentBuilder, op: Op) -> None:
     b, numbers = forward.b, _numbers(op)
-    if not any(number in forward.tangents for number in numbers):
+    if not any(number in forward.tangents for number in carriers(op)):
         return
     if type(op) is t.MatmulOp:
         x, y = forward.new(numbers)
-        dx, dy = map(forward.tangents.get, numbers)
+        dx, dy = (forward.tangents.get(each) if each in carriers(op) else None for each in numbers)
         terms = (t.matmul(b, p, q, strong_zero=True) for p, q in ((dx, y), (x, dy)) if p and q)
         forward.tangents[op.output] = reduce(partial(b.op, k.AddOp), terms)
     else:
@@ -104,7 +109,7 @@ def _matmul(sweep: Sweep, op: t.MatmulOp, cotangents: Cotangents, seed: Value) -
             spread = t.splat(b, seed, shape_of(x.type))
             shares = lambda: b.op(k.PairOp, spread, y), lambda: b.op(k.PairOp, spread, x)
     for operand, share in zip(op.inputs, shares, strict=True):
-        if is_active(operand):
+        if is_active(operand) and operand in carriers(op):
             cotangents.add(operand, share())
 
 
