@@ -151,11 +151,14 @@ from kerngrad.language.library.linalg import (
 from kerngrad.language.library.numbers import (
     all,
     any,
+    argmax,
+    argmin,
     clamp,
     frac,
     lerp,
     logaddexp,
     mean,
+    rsqrt,
     sigmoid,
     smoothstep,
     softplus,
@@ -173,6 +176,7 @@ from kerngrad.language.library.quaternions import (
     quat_to_matrix,
     quat_to_rotvec,
 )
+from kerngrad.language.library.triangular import cholesky, qr
 from kerngrad.language.types import matrix, vector
 from kerngrad.language.values import struct
 from kerngrad.ops.elementwise import map as map  # not in __all__: it would hide Python's
@@ -284,6 +288,8 @@ __all__ = [
     "angle",
     "any",
     "arange",
+    "argmax",
+    "argmin",
     "array",
     "asarray",
     "asin",
@@ -302,6 +308,7 @@ __all__ = [
     "bool",
     "cbrt",
     "ceil",
+    "cholesky",
     "clamp",
     "copysign",
     "cos",
@@ -392,6 +399,7 @@ __all__ = [
     "polar",
     "pow",
     "profile",
+    "qr",
     "quat",
     "quat_from_axis_angle",
     "quat_from_matrix",
@@ -409,6 +417,7 @@ __all__ = [
     "random",
     "resume_grad",
     "round",
+    "rsqrt",
     "scatter",
     "scatter_add",
     "seed",

@@ -16,6 +16,7 @@ from test_derivative_table import (
     by_launches,
     conjugate,
     flat,
+    givens,
     hamilton,
     in_one_kernel,
     layout,
@@ -140,6 +141,11 @@ def polar(m):
     return turn, turn.T @ m
 
 
+def cholesky(m):
+    first = mp.sqrt(m[0, 0])
+    return np.array([[first, 0], [m[1, 0] / first, mp.sqrt(m[1, 1] - m[1, 0] ** 2 / m[0, 0])]])
+
+
 def slerp(a, b, t):
     b = b * mp.sign(a @ b)
     angle = 2 * mp.atan2(norm(a - b), norm(a + b))
@@ -261,6 +267,7 @@ SWEEPS = {
     "math.prod": sweep(math.prod, cubed),
     "kg.sum": sweep(sum, sizes(1, 0.98)),
     "kg.mean": sweep(lambda v: sum(v) / 3, sizes(1, 0.98)),
+    "kg.rsqrt": sweep(lambda x: 1 / mp.sqrt(x), positive),
     "@": sweep(np.matmul),
     "kg.cw_mul": sweep(np.multiply),
     "kg.cw_div": sweep(np.divide),
@@ -283,6 +290,8 @@ SWEEPS = {
     "kg.svd": sweep(singular_pair, regular(cubed)),
     "kg.eigh": sweep(eigenvector, regular(cubed)),
     "kg.polar": sweep(polar, regular(cubed)),
+    "kg.qr": sweep(givens, regular(normal)),
+    "kg.cholesky": sweep(cholesky, regular(normal)),
     "product of quaternions": sweep(hamilton),
     "kg.quat_inverse": sweep(conjugate),
     "kg.quat_from_axis_angle": sweep(

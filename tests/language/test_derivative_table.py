@@ -237,6 +237,7 @@ FORMULAS = [
     row("math.prod", np.prod, [2, 3, 4], [0, 3, 4], [0, 0, 4]),
     row("kg.sum sum math.fsum", np.sum, [2, 3, 4], special={(INF, NAN, 0): linear(1, 1, 1)}),
     row("kg.mean", np.mean, [2, 3, 4]),
+    row("kg.rsqrt", lambda x: x**-0.5, 2, special={0: (-INF, INF), INF: (0, 0), -1: (NAN, NAN)}),
 ]
 
 U, V, M, N = [1, -2, 0.5], [0.3, 0, 2], [[2, -1], [0.5, 3]], [[0, 1], [-2, 0.5]]
@@ -269,6 +270,13 @@ def numpy_polar(m):
     return u @ vt, vt.T * s @ vt
 
 
+def givens(m):
+    """The QR decomposition of a 2 by 2 matrix."""
+    c, s = m[:, 0] / (m[:, 0] @ m[:, 0]) ** 0.5
+    q = np.array([[c, -s], [s, c]])
+    return q, np.triu(q.T @ m)
+
+
 LINEAR_ALGEBRA = [
     row("@", np.matmul, (M, N), call=lambda a, b: a @ b),
     row("kg.cw_mul", np.multiply, (U, V)),
@@ -296,6 +304,8 @@ LINEAR_ALGEBRA = [
     row("kg.svd", numpy_singular_pair, M, [[1, 2], [3, 0]], [[3, 0], [0, 1]], call=first_singular_pair),
     row("kg.eigh", numpy_eigenvector, M, [[3, 0], [0, 0]], call=first_eigenvector),
     row("kg.polar", numpy_polar, M, N, np.eye(2)),
+    row("kg.qr", givens, M, N, [[1, 2], [2, 4]]),
+    row("kg.cholesky", np.linalg.cholesky, M, np.eye(2)),
 ]
 
 P, Q, ONE = np.array([1, -2, 2, 4]) / 5, np.array([2, 4, -5, 6]) / 9, [0, 0, 0, 1]
@@ -361,7 +371,8 @@ NO_ROW = {
     "it gives a boolean": "kg.isnan kg.isinf kg.isfinite kg.signbit kg.any kg.all any all isinstance "
     "math.isnan math.isinf math.isfinite math.isclose kg.is_active",
     "it gives an integer": "kg.tid len math.floor math.ceil math.trunc math.gcd math.lcm math.isqrt "
-    "math.factorial math.perm math.comb kg.atomic_and kg.atomic_or kg.atomic_xor & | ^ << >>",
+    "math.factorial math.perm math.comb kg.atomic_and kg.atomic_or kg.atomic_xor & | ^ << >> "
+    "kg.argmin kg.argmax",
     "it takes no float": "kg.identity kg.quat_identity kg.random kg.randn",
     "it computes nothing at run time": "kg.static print range reversed enumerate zip tuple list type super",
     "its derivative is a matter of memory, and test_tape.py has it": "kg.atomic_add kg.atomic_sub "
