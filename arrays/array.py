@@ -569,7 +569,9 @@ def borrow(data: NDArray[Any], dtype: DType | None) -> Array:
 def as_element(value: values.TensorValue, scalar: str) -> Array:
     """A copy of a large vector or matrix as a 0-d array of these scalars, in which a launch passes it."""
     dtype = value.dtype.of(types.scalar_named(scalar))
-    return borrow(value.data.astype(dtype.scalar.numpy), dtype)
+    array = borrow(value.data.astype(dtype.scalar.numpy), dtype)
+    array.views[0].buffer.by_value = True
+    return array
 
 
 def _pin_like(dtype: StructType, scalars: list[ScalarType]) -> StructType:

@@ -10,9 +10,9 @@ from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.monitoring import is_tainted, submit_monitored
 from kerngrad.jit.program import Program
 from kerngrad.protocol.requests import Detached, InOrder, KeyInMemory, MemorySummaryOf
-from kerngrad.runtime import deferred, determinism, profiling, recorders
+from kerngrad.runtime import deferred, determinism, profiling, recorders, untracked
 from kerngrad.runtime.devices import get_device
-from kerngrad.runtime.graph import recording, refuse
+from kerngrad.runtime.graph import recording, refuse, unrecorded
 from kerngrad.runtime.memory import Device, View
 from kerngrad.runtime.monitor import blocks
 
@@ -31,6 +31,8 @@ def launch(
     key, plain = program.classify(dim, views) if views else ((dim, get_device()), True)
     thread, placement = recorders.thread, None
     if not plain:  # Our own buffers are writable, and the elements of their views do not overlap.
+        if uploaded := _with_values_uploaded(views):
+            return launch(program, dim, uploaded, scalars, check_races, is_detached)
         _device_of(program, views)
         _check_writable(program, views)
         if placement := placement_of(views) or None:
@@ -107,6 +109,19 @@ def _bind(
         program.bound_launches.clear()
     bound = program.bound_launches[key] = BoundLaunch(analyses, device, dim, views, placement)
     return bound
+
+
+def _with_values_uploaded(views: Sequence[View]) -> tuple[View, ...] | None:
+    """The views, with the matrices passed by value moved to the launch's device. None if they are there."""
+    values = [view for view in views if view.buffer.by_value]
+    device = next((view.buffer.device for view in views if not view.buffer.by_value), None) or get_device()
+    if not values or values[0].buffer.device is device:
+        return None
+    with unrecorded():  # A graph keeps them as constants, as it does scalars.
+        copies = {view: untracked.dense(device, view.buffer.scalar, view.shape, view.rank) for view in values}
+        for view, copy in copies.items():
+            untracked.copy(copy, view)
+    return tuple([copies.get(view, view) for view in views])
 
 
 def _device_of(program: Program[Any], views: Sequence[View]) -> Device:

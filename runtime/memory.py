@@ -35,6 +35,7 @@ class Buffer:
         foreign: others can write the memory without our knowledge (NumPy, DLPack).
         padded: `PADDING` bytes before and after it may be read.
         borrowed: it stands for a bare NumPy argument of one launch.
+        by_value: it holds a large vector or matrix for one launch, which takes it to its own device.
         source_geometry: for foreign memory, the offset, shape and strides of the array that it came as.
         grad: a buffer of the same size, so that any view of this one maps onto it.
         dual: the tangent that forward mode left, if any, in a buffer of the same size too.
@@ -52,6 +53,7 @@ class Buffer:
         "__weakref__",
         "address",
         "borrowed",
+        "by_value",
         "device",
         "dual",
         "foreign",
@@ -89,6 +91,7 @@ class Buffer:
         self.padded = padded
         self.foreign = False
         self.borrowed = False
+        self.by_value = False
         self.writable = True
         self.requires_grad = False
         self.source_geometry: tuple[int, tuple[int, ...], tuple[int, ...]] | None = None

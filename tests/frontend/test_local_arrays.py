@@ -36,6 +36,7 @@ def test_a_recurrence_reads_what_earlier_trips_wrote(n):
     check_with(make, every_mode=True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("n", SIZES)
 def test_long_loops_add_to_few_elements(n):
     def make(zeros):
