@@ -39,3 +39,18 @@ def test_the_eikonal_penalty_makes_the_field_a_distance():
     assert done.returncode == 0, done.stderr
     distance, slope = np.array(re.findall(r"\d+\.\d+", done.stdout), float).reshape(-1, 2).T
     assert len(distance) == 11 and distance[-1] < 0.25 * distance[0] and slope[-1] < 0.08
+
+
+def test_the_network_in_a_kernel_fits_a_picture(tmp_path):
+    y, x = np.mgrid[:24, :40] / 6
+    target = np.uint8(127 + 100 * np.stack([np.sin(x), np.cos(y), np.sin(x + y)], axis=-1))
+    Image.fromarray(target).save(tmp_path / "waves.png")
+    command = [sys.executable, EXAMPLES / "neural_image.py", "--image", "waves.png", "--steps", "150"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "100%" in done.stderr
+
+    with Image.open(tmp_path / "build" / "neural_image.png") as picture:
+        early, fitted, shown = (panel[24:-2, 2:-2] for panel in np.hsplit(np.asarray(picture, float), 3))
+    np.testing.assert_array_equal(shown, target)
+    assert abs(early - target).mean() > 20 and abs(fitted - target).mean() < 3
