@@ -5,15 +5,16 @@ import dataclasses
 import functools
 import gc
 import os
-import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 from kerngrad.language.lazy import cached_property
 
-_MANY_MODULES = 10
+_MOST_UNEXAMINED = 400_000
+"""How many objects compiles may leave before a full collection. That is about 40 MB."""
 
+_unexamined = 0
 _pausers: set[object] = set()
 """The blocks that have turned the collector off. A forked child turns it on, as it may never end them."""
 os.register_at_fork(after_in_child=lambda: gc.enable() if _pausers else None)
@@ -21,21 +22,31 @@ os.register_at_fork(after_in_child=lambda: gc.enable() if _pausers else None)
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would walk the IR over and over."""
-    token, modules = object(), len(sys.modules)
+    """Pause the garbage collector, and then move what the block leaves straight to the oldest generation.
+
+    Most of that is modules and IR that will stay, which the collector would walk once for each generation.
+    """
+    global _unexamined
+    if not gc.isenabled():
+        yield
+        return
+    if promotes := not gc.get_freeze_count():  # What the program has frozen must stay so.
+        gc.collect(1)
+    token = object()
     try:
-        if gc.isenabled():
-            _pausers.add(token)
-            gc.disable()
+        _pausers.add(token)
+        gc.disable()
         yield
     finally:
-        # What imports make is there for good. This moves it to the oldest generation, unexamined.
-        if len(sys.modules) > modules + _MANY_MODULES and not gc.get_freeze_count():
+        if promotes:
+            _unexamined += gc.get_count()[0]
             gc.freeze()
             gc.unfreeze()
-        if token in _pausers:
-            gc.enable()
-            _pausers.remove(token)
+        gc.enable()
+        _pausers.discard(token)
+    if _unexamined > _MOST_UNEXAMINED:  # The collector does not count what is promoted in that way.
+        _unexamined = 0
+        gc.collect()
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import dataclasses
 import gc
 import inspect
+import weakref
 
 import pytest
 
+from kerngrad.jit import interpreter
 from kerngrad.jit.interpreter import collector_paused, lazy_dataclass_methods
 
 pytestmark = pytest.mark.cpu_only
@@ -45,3 +47,28 @@ def test_the_collector_is_left_as_it_was(enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def test_garbage_that_compiles_leave_is_collected_in_the_end(monkeypatch):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    gc.unfreeze()
+    monkeypatch.setattr(interpreter, "_unexamined", 0)
+    monkeypatch.setattr(interpreter, "_MOST_UNEXAMINED", 1000)
+    users = weakref.ref(Cycle())
+    with collector_paused():
+        ours = weakref.ref(Cycle())
+    assert users() is None and ours() is not None
+    with collector_paused():
+        for _ in range(2000):
+            Cycle()
+    assert ours() is None
+
+
+def test_what_the_program_has_frozen_stays_so():
+    gc.freeze()
+    with collector_paused():
+        pass
+    assert gc.get_freeze_count()

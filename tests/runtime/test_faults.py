@@ -223,7 +223,7 @@ def test_a_large_module_compiles_alike_in_a_process_of_its_own(monkeypatch):
         x[kg.tid()] = kg.exp(x[kg.tid()])
 
     monkeypatch.setattr(codegen, "LARGE", 0)
-    monkeypatch.setattr(codegen, "cpu_of", None)
+    monkeypatch.setattr("kerngrad.lowering.cpu.codegen.emit_object", None)
     aside[1](x := kg.ones(1))
     assert x.item() == pytest.approx(np.e)
 
