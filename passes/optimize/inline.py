@@ -16,11 +16,9 @@ from kerngrad.language.errors import CompileError
 from kerngrad.passes.optimize.always_inline import always_inlined
 
 _MODES = ("auto", "always", "never")
-_CALL_SIZE = 4
-"""The size of a call, apart from one unit for each argument and result."""
 _LARGE = 200
 """The size of a body beside which the cost of calling it does not count."""
-_MOST_GROWTH = 500
+_MOST_GROWTH = 250
 """By how much the copies of functions that are called more than once may enlarge a kernel."""
 _MOST_OPS = 150_000
 
@@ -61,7 +59,7 @@ class Inline(ThreadPass):
 def _size(op: Op) -> int:
     """About how much an op adds to the time that a kernel and its adjoint take to compile."""
     if type(op) is k.CallOp:
-        return _CALL_SIZE + len(op.arguments + op.outputs)
+        return 1 + len(op.arguments + op.outputs) // 2
     if isinstance(op, k.UnaryFunctionOp | k.BinaryFunctionOp):
         return op.COST
     if type(op) is k.LoopOp or any(shape_of(value.type) for value in op.outputs):
