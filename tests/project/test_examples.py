@@ -45,7 +45,7 @@ def test_the_network_in_a_kernel_fits_a_picture(tmp_path):
     y, x = np.mgrid[:24, :40] / 6
     target = np.uint8(127 + 100 * np.stack([np.sin(x), np.cos(y), np.sin(x + y)], axis=-1))
     Image.fromarray(target).save(tmp_path / "waves.png")
-    command = [sys.executable, EXAMPLES / "neural_image.py", "--image", "waves.png", "--steps", "150"]
+    command = [sys.executable, EXAMPLES / "neural_image.py", "--image", "waves.png", "--steps", "300"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert "100%" in done.stderr
