@@ -48,6 +48,11 @@ def test_the_reference_has_the_public_names_and_signatures():
     assert tool["PAGE"].read_text(encoding="utf-8") == tool["text"]()
 
 
+def test_the_architecture_page_shows_what_the_passes_give():
+    tool = runpy.run_path(str(ROOT / "tools" / "write_listings.py"))
+    assert tool["PAGE"].read_text(encoding="utf-8") == tool["text"](), "run tools/write_listings.py"
+
+
 def test_the_architecture_page_names_files_and_symbols_that_exist():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     paths = re.findall(r"`((?:\w+/)+\w+\.(?:py|c|mlir))`", page)
