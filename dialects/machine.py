@@ -47,10 +47,10 @@ from kerngrad.dialects.interfaces import (
     Resource,
     Stages,
 )
-from kerngrad.dialects.kernel.arithmetic import BinaryOp, CastOp
+from kerngrad.dialects.kernel.arithmetic import BinaryOp, CastOp, ElementwiseOp
 from kerngrad.dialects.kernel.control import FuncOp
 from kerngrad.dialects.kernel.memory import slots, verify_atomic
-from kerngrad.dialects.types import LocalType, f32, i1, i32, i64, info
+from kerngrad.dialects.types import LocalType, f32, i1, i32, i64, info, like
 
 
 class MemoryOp(Op):
@@ -225,6 +225,20 @@ class QuotientOp(BinaryOp):
     EFFECTS: ClassVar[Effects] = PINNED
     STAGES: ClassVar[Stages] = LOWERED
     KINDS: ClassVar[str] = "iu"
+
+
+@irdl_op_definition
+class LdexpOp(ElementwiseOp):
+    """A float times two to the power of an i32, rounded once. It is quick only with AVX-512."""
+
+    name = "machine.ldexp"
+    STAGES: ClassVar[Stages] = ON_CPU
+    operand = operand_def()
+    exponent = operand_def()
+
+    def verify_(self) -> None:
+        require_kind(self.output, "f", "the result")
+        require_types(self.inputs, [self.output.type, like(self.output.type, "i", 32)], "the operands")
 
 
 @irdl_op_definition

@@ -33,6 +33,8 @@ kernel.func @worker(%a: i64, %x: f32, %n: i32, %c: i1) attributes {stage = #kern
   %place = machine.address_of %local : i64
   // CHECK: %q = machine.quotient %n, %n : i32
   %q = machine.quotient %n, %n : i32
+  // CHECK: %scaled = machine.ldexp %x, %n : f32
+  %scaled = machine.ldexp %x, %n : f32
   // CHECK: %whole = machine.to_int %x : ui8
   %whole = machine.to_int %x : ui8
   // CHECK: %sine = machine.function %x {callee = "sinf"} : f32

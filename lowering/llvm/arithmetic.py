@@ -142,5 +142,6 @@ RULES: dict[type[Op], Rule] = {
     k.ConvertOp: lambda b, op, x: _cast(b, x, info(op.inputs[0].type), op.output.type),
     k.BitCastOp: lambda b, op, x: b.bit_cast(x, signless(op.output.type)),
     machine.ToIntOp: lambda b, op, x: _truncate(b, x, op.output.type),
+    machine.LdexpOp: lambda b, op, x, exponent: b.intrinsic("llvm.ldexp", x, exponent),
     machine.QuotientOp: _quotient,
 }

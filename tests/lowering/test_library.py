@@ -16,7 +16,7 @@ def remainder(x):
     return x % 1.5
 
 
-FUNCTIONS = (kg.sin, kg.tan, kg.log, kg.tanh, power, remainder)
+FUNCTIONS = (kg.sin, kg.tan, kg.exp, kg.tanh, power, remainder)
 
 
 @pytest.mark.parametrize(("dtype", "threads"), [(np.float32, 70), (np.float64, 70), (np.float64, 7)])
@@ -40,6 +40,11 @@ def test_calls_give_the_bits_of_code_in_place(dtype, threads, rng):
 
     values = rng.randn(threads, 3) * 10.0 ** rng.randint(-3, 20, (threads, 3))
     values[:2] = [0.0, -0.0, np.inf], [np.nan, 1e-40, -np.inf]
+    values[[2, 4, 5]] = (
+        [-103.5, -95.0, -87.5],
+        [-744.0, -720.0, 709.7],
+        [88.7, 88.8, -104.0],
+    )  # the ends of exp
     x, out = kg.array(values.astype(dtype)), kg.array(np.zeros((len(FUNCTIONS), threads, 3), dtype))
     many[threads](x, out)
     runs = np.arange(threads) % 5 != 3

@@ -1,6 +1,7 @@
 // RUN: kopt %s --split-input-file --verify-diagnostics -p expand-math | filecheck %s
 // RUN: kopt %s --split-input-file --verify-diagnostics -p 'expand-math{fma=false}' | filecheck %s --check-prefix=UNFUSED
 // RUN: kopt %s --split-input-file --verify-diagnostics -p 'expand-math{lanes=1}' | filecheck %s --check-prefix=SCALAR
+// RUN: kopt %s --split-input-file --verify-diagnostics -p 'expand-math{register=16}' | filecheck %s --check-prefix=AVX512
 
 // A function becomes straight-line arithmetic: a clamp, range reduction, a polynomial, and two powers of two.
 
@@ -18,6 +19,10 @@
 // UNFUSED-LABEL: kernel.func @exponential
 // UNFUSED-NOT:   {{kernel.exp|kernel.fma|machine.function}}
 // UNFUSED:       kernel.print
+
+// AVX512-LABEL: kernel.func @exponential
+// AVX512-NOT:   kernel.shl
+// AVX512:       machine.ldexp
 kernel.func @exponential(%x: f32) attributes {rank = 1, names = ["x"], stage = #kernel.stage<addressed>} {
   %y = kernel.exp %x : f32
   kernel.print %y {message = "{}"}

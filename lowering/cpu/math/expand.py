@@ -17,7 +17,7 @@ from kerngrad.dialects.interfaces import (
     Stages,
 )
 from kerngrad.dialects.rewriting import KernelPass, formula, rewrite
-from kerngrad.dialects.types import info
+from kerngrad.dialects.types import f32, info
 from kerngrad.lowering.cpu.math import (
     error_function,
     exponential,
@@ -84,6 +84,8 @@ class ExpandMath(KernelPass):
     fma: bool = True
     lanes: int = 0
     """The option of `vectorize`. With 1, calls are cheaper, as few registers have to be saved around them."""
+    register: int = 0
+    """The f32 values in a register, if that is known. With 16, the CPU has AVX-512."""
     long_rows: bool = False
     """The option of `vectorize`. The launch is then large, and its speed is worth a longer compile."""
 
@@ -98,6 +100,8 @@ class ExpandMath(KernelPass):
         self.advance(func, Stage.CPU_THREAD)
 
     def _expand(self, calls: set[Op], b: Builder, op: Op) -> Sequence[Value]:
+        if op not in calls and type(op) is k.ExpOp and op.output.type is f32 and self.register == 16:
+            return [exponential.exp_by_ldexp(Expr(b, op.operand)).value]
         if op not in calls:
             return [expansion(type(op), self.fma, *(Expr(b, x) for x in op.inputs)).value]
         symbol = Symbol(op.name.removeprefix("kernel."), info(op.output.type).bits)

@@ -2,7 +2,9 @@
 
 import math
 
+from kerngrad.dialects import machine
 from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.types import i32
 from kerngrad.lowering.cpu.math.coefficients import EXP, EXP2, SHORT_LN2
 from kerngrad.lowering.cpu.math.floats import (
     Rounded,
@@ -13,6 +15,7 @@ from kerngrad.lowering.cpu.math.floats import (
     polynomial,
     power_of_two,
     round_product,
+    rounding_shift,
 )
 
 _LN2 = math.log(2)
@@ -46,6 +49,16 @@ def exp(x: Expr, exponent: int = 0) -> Expr:
     limit = saturation(x) * _LN2
     n, r = _reduce(clamp(x, -limit, limit), 2 * format_of(x).bias + exponent)
     return scale(_exp_near_zero(r), n.bits)
+
+
+def exp_by_ldexp(x: Expr) -> Expr:
+    """`exp` of an f32, with the same bits, for a CPU that scales by a power of two in one instruction."""
+    limit, offset = saturation(x) * _LN2, 2 * format_of(x).bias
+    n, r = _reduce(clamp(x, -limit, limit), offset)
+    exponent = n.bits.bit_cast(i32) - format_of(x).encode(rounding_shift(x, offset))
+    return Expr(
+        x.builder, x.builder.op(machine.LdexpOp, _exp_near_zero(r).value, exponent.value, type=x.type)
+    )
 
 
 def moderate_exp(x: Expr) -> Expr:

@@ -103,13 +103,18 @@ class Rounded(NamedTuple):
     """The low bits hold the number plus an offset. The high ones are junk, to be shifted out."""
 
 
+def rounding_shift(x: Expr, offset: int) -> float:
+    """The constant that `round_product` adds."""
+    return 1.5 * 2.0 ** format_of(x).fraction + offset
+
+
 def round_product(x: Expr, factor: float, offset: int = 0) -> Rounded:
     """The whole number nearest to `x * factor`, which must be small enough to have a fraction.
 
     Adding a large constant rounds the fraction away and leaves the integer in the low bits. Unlike a
     conversion, that is quick in both widths on every CPU, and is defined for any input.
     """
-    shift = 1.5 * 2.0 ** format_of(x).fraction + offset
+    shift = rounding_shift(x, offset)
     shifted = x + shift if factor == 1 else fma(x, factor, shift)
     return Rounded(shifted - shift, to_bits(shifted))
 
