@@ -9,6 +9,8 @@ A cursor into that chain is carried through the control flow like any other inte
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import cast
 
 from xdsl.dialects.builtin import UnitAttr
 
@@ -99,9 +101,11 @@ class _ResidualRewriter(Carrier):
         self.paged = {op for op in residuals if loop_depth(op)}
         self.slots: dict[Op, Value] = {}
         for number, op in enumerate(op for op in residuals if op not in self.paged):
-            element, count = op.outputs[0].type, len(op.outputs)
-            size, outer = info(element).size, (None,) * self.rank
-            slot = array_type(element, (*outer, count), (*outer[1:], count * size, size))
+            # The block keeps its shape, since as one vector the scalars of a small matrix may be a large one.
+            element, block = op.outputs[0].type, cast(k.AccessOp, op).shape or (1,)
+            strides = [prod(block[n:]) * info(element).size for n in range(len(block) + 1)]
+            outer = (None,) * self.rank
+            slot = array_type(element, (*outer, *block), (*outer[1:], *strides))
             self.slots[op] = func.add_array(slot, k.Extra(Role.SLOT, number))
         if self.paged:
             self.page_size = max(32, 4 * max(map(_word_count, self.paged)) + 1)

@@ -260,3 +260,21 @@ def test_a_loop_that_carries_nothing_stores_what_an_inner_loop_gave(rng, rows):
         square_sums[1](x, out)
     tape.backward(grads={out: np.ones(rows)})
     np.testing.assert_allclose(x.grad.numpy(), np.repeat(2 * data.sum(1, keepdims=True), 2, 1), 1e-14)
+
+
+def test_a_matrix_that_its_thread_has_written_is_saved_for_the_adjoint():
+    @kg.kernel
+    def scale(x, m):
+        i = kg.tid()
+        m[i][5, 2] = 1.0
+        m[i] = m[i] * x[i]
+
+    start = np.arange(36.0).reshape(2, 6, 3)
+
+    def program(x):
+        m = kg.array(start, kg.matrix((6, 3), kg.f64))
+        scale[2](x, m)
+        return m
+
+    written = np.where(start % 18 == 17, 1, start)
+    check_program(program, lambda x: written * x[:, None, None], [[0.5, 2.0]])
