@@ -1,8 +1,8 @@
 """Python to the kernel dialect.
 
 The frontend is a partial evaluator over the syntax tree. It computes what is known at compile time, and emits
-scalar ops for the rest: functions are kept, and vectors, matrices and structs undergo scalar replacement.
-It builds SSA form directly, with the results of `if` and loop ops in place of phi nodes.
+ops for the rest. Functions are kept, as are whole vectors and matrices, and structs undergo scalar
+replacement. It builds SSA form directly, with the results of `if` and loop ops in place of phi nodes.
 
     compile, whole_arrays                 the entry points: for a kernel, and for an array expression
     terms, promotion, operators, arrays,
