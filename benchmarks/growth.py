@@ -97,6 +97,7 @@ def usage():
 def measure(name, size):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KERNGRAD_CACHE_DIR"] = os.path.join(folder, "cache")
+        os.environ["KERNGRAD_COMPILE_SERVERS"] = "0"  # Their time would not be counted.
         prepare(name, 1, folder)()  # for the imports
         job, before = prepare(name, size, folder), usage()
         job()

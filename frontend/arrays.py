@@ -6,7 +6,7 @@ and an index into a slice.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, product, takewhile
 from math import prod
 
 from kerngrad.dialects import kernel as k
@@ -142,6 +142,8 @@ def index(b: Emitter, array: ArrayRef, indices: Sequence[Term]) -> ArrayRef:
                 f"too many indices for {describe(load(b, array))}",
                 "A vector takes one index, and a matrix one or two.",
             )
+        if array.part or any(isinstance(x, slice) for x in indices):
+            return _part(b, array, indices)
         if indices:
             stored, dtype = (_part_type(x, len(indices)) for x in (stored, dtype))
     elif len(indices) > array.rank:
@@ -160,6 +162,73 @@ def index(b: Emitter, array: ArrayRef, indices: Sequence[Term]) -> ArrayRef:
     return replace(
         array, stored=stored, dtype=dtype, path=None, indices=array.indices + added, element=element
     )
+
+
+def _part(b: Emitter, element: ArrayRef, subscripts: Sequence[Term]) -> ArrayRef:
+    """The components of an element that integers and constant slices select."""
+    assert isinstance(element.stored, TensorType) and isinstance(element.dtype, TensorType)
+    axes, remaining = list(element.part or map(range, element.stored.shape)), iter(subscripts)
+    for n, axis in enumerate(axes):
+        if isinstance(axis, range) and isinstance(subscript := next(remaining, slice(None)), slice):
+            axes[n] = axis[subscript]
+        elif isinstance(axis, range):
+            position = as_index(b, subscript, len(axis))
+            check_index(b, position, len(axis), f"an element of {element.name}", element.stored.shape)
+            axes[n] = _along(b, axis, cast(b, position, types.i32))
+    shape = tuple(len(axis) for axis in axes if isinstance(axis, range))
+    if 0 in shape:
+        raise b.error("the slice is empty", "Choose bounds that keep at least one component.")
+    stored, dtype = (
+        types.tensor_type("vector" if len(shape) == 1 else "matrix", shape, x.scalar) if shape else x.scalar
+        for x in (element.stored, element.dtype)
+    )
+    fixed: tuple[Term, ...] = tuple(takewhile(lambda axis: type(axis) is Scalar, axes))
+    return replace(
+        element, stored=stored, dtype=dtype, indices=element.indices + fixed, part=tuple(axes[len(fixed) :])
+    )
+
+
+def _along(b: Emitter, axis: range, position: Term) -> Scalar:
+    return operate(b, k.AddOp, types.i32, axis.start, operate(b, k.MulOp, types.i32, axis.step, position))
+
+
+def _cell(b: Emitter, element: ArrayRef, positions: Sequence[Value | int]) -> list[Value]:
+    """The indices in its array of the component at these positions of a part of an element."""
+    terms = iter(x if isinstance(x, int) else Scalar(types.i32, x) for x in positions)
+    own = (_along(b, axis, next(terms)) if isinstance(axis, range) else axis for axis in element.part)
+    return [position.value for position in (*element.indices, *own)]
+
+
+def _cells(b: Emitter, element: ArrayRef) -> list[list[Value]]:
+    return [_cell(b, element, at) for at in product(*map(range, element.stored.leaves[0].shape))]
+
+
+def _load_part(b: Emitter, array: Value, element: ArrayRef) -> Sequence[Value]:
+    if not is_large(shape := element.stored.leaves[0].shape):
+        return [b.load(array, cell)[0] for cell in _cells(b, element)]
+    (around,) = b.load(array, [position.value for position in element.indices], whole=True)
+    axes = element.part
+    starts = [axis.start if isinstance(axis, range) else axis.value for axis in axes]
+    steps = [
+        tuple(x.step * (n == m) for m in range(len(axes))) for n, x in enumerate(axes) if type(x) is range
+    ]
+    return [t.extract(b, around, starts, tuple(steps), shape)]
+
+
+def _each_of_part(
+    b: Emitter, element: ArrayRef, values: Sequence[Value], write: Callable[[list[Value], Value], object]
+) -> None:
+    """Write each of a part's values to its cell. Other threads may be writing the rest of the element."""
+    if not is_large(shape := element.stored.leaves[0].shape):
+        for cell, value in zip(_cells(b, element), values, strict=True):
+            write(cell, value)
+        return
+
+    def one(positions: Sequence[Value], nothing: Sequence[Value]) -> Sequence[Value]:
+        write(_cell(b, element, positions), t.extract(b, values[0], positions))
+        return nothing
+
+    t.loop_nest(b, shape, (), one)
 
 
 def _part_type(dtype: TensorType, indices: int) -> DType:
@@ -210,10 +279,13 @@ def loaded(b: Emitter, term: Term) -> Term:
 
 def load(b: Emitter, element: ArrayRef) -> Term:
     indices = [position.value for position in element.indices]
-    values = for_selected_array(
-        b, element, lambda arrays: [value for a in arrays for value in b.load(a, indices, whole=True)]
-    )
-    return convert(b, from_scalars(element.stored, iter(values)), element.dtype)
+
+    def read(arrays: tuple[Value, ...]) -> Sequence[Value]:
+        if element.part:
+            return _load_part(b, arrays[0], element)
+        return [value for array in arrays for value in b.load(array, indices, whole=True)]
+
+    return convert(b, from_scalars(element.stored, iter(for_selected_array(b, element, read))), element.dtype)
 
 
 def stored_values(b: Emitter, element: ArrayRef, term: Term, keep_whole: bool = False) -> list[Value]:
@@ -223,12 +295,19 @@ def stored_values(b: Emitter, element: ArrayRef, term: Term, keep_whole: bool = 
 
 
 def store(b: Emitter, element: ArrayRef, term: Term, accumulate: bool = False) -> None:
-    values, indices = stored_values(b, element, term, True), [position.value for position in element.indices]
+    values = stored_values(b, element, term, keep_whole=not element.part)
+    indices, emit_write = (
+        [position.value for position in element.indices],
+        b.accumulate if accumulate else b.store,
+    )
 
     def write(arrays: tuple[Value, ...]) -> Sequence[Value]:
+        if element.part:
+            _each_of_part(b, element, values, lambda cell, value: emit_write(arrays[0], cell, [value]))
+            return ()
         remaining = iter(values)
         for array, leaf in zip(arrays, element.stored.leaves, strict=True):
-            (b.accumulate if accumulate else b.store)(array, indices, next_leaf(remaining, prod(leaf.shape)))
+            emit_write(array, indices, next_leaf(remaining, prod(leaf.shape)))
         return ()
 
     for_selected_array(b, element, write)
@@ -236,21 +315,19 @@ def store(b: Emitter, element: ArrayRef, term: Term, accumulate: bool = False) -
 
 def atomic(b: Emitter, kind: str, element: ArrayRef, operands: Sequence[Sequence[Value]]) -> Term:
     """Update each scalar of an element atomically, and give the old element."""
+    shape = element.stored.leaves[0].shape
+    element = replace(element, part=element.part or tuple(map(range, shape)))
 
-    def update(target: tuple[Value, ...]) -> list[Value]:
-        cells = b.components(target[0], [position.value for position in element.indices])
-        if is_large(shape := element.stored.leaves[0].shape):
+    def update(target: tuple[Value, ...]) -> Sequence[Value]:
+        def one(positions: Sequence[Value], old: Sequence[Value]) -> list[Value]:
+            values = [t.extract(b, each, positions) for (each,) in operands]
+            found = b.atomic(kind, target[0], _cell(b, element, positions), *values)
+            return [t.insert(b, old[0], found, positions)]
 
-            def one(indices: Sequence[Value], old: Sequence[Value]) -> list[Value]:
-                values = [t.extract(b, each, indices) for (each,) in operands]
-                return [
-                    t.insert(b, old[0], b.atomic(kind, target[0], [*cells[0], *indices], *values), indices)
-                ]
-
-            return list(t.loop_nest(b, shape, [b.constant(0, operands[0][0].type)], one))
-        return [
-            b.atomic(kind, target[0], cell, *values) for cell, *values in zip(cells, *operands, strict=True)
-        ]
+        if is_large(shape):
+            return t.loop_nest(b, shape, [b.constant(0, operands[0][0].type)], one)
+        cells = zip(_cells(b, element), *operands, strict=True)
+        return [b.atomic(kind, target[0], cell, *values) for cell, *values in cells]
 
     return convert(
         b, from_scalars(element.stored, iter(for_selected_array(b, element, update))), element.dtype

@@ -53,4 +53,4 @@ def _span(s: Scope, x: Tensor, *bounds: Term) -> Term:
 
 @rule(markers.locate)
 def _locate(s: Scope, v: Tensor, kind: str) -> Term:
-    return Scalar(types.i32, *t.locate(s.b, whole(s.b, v), kind))
+    return Scalar(types.i32, t.locate(s.b, whole(s.b, v), kind)[0])

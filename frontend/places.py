@@ -281,8 +281,7 @@ def _subscript(s: Scope, node: ast.Subscript, outer: Place | ArrayRef, base: Ter
             return arrays.index(b, base, indices)
         if not base.element:
             return slices.sliced(b, base, indices)
-        element, base = base, arrays.load(b, base)
-        outer = Place(lambda: base, lambda term: arrays.store(b, element, term))
+        return arrays.index(b, base, [_static_slice(s, x) if isinstance(x, slice) else x for x in indices])
     assert isinstance(outer, Place)
     if isinstance(base, Tensor):
         return _components(s, outer, base, indices, node)

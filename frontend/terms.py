@@ -143,6 +143,8 @@ class ArrayRef:
 
     A window is a tuple of a start, a step and a count. The first item, if there is any, is a window.
     """
+    part: tuple[range | Scalar, ...] = ()
+    """For a slice of a vector or matrix element, what it selects on each axis after `indices`."""
 
     @property
     def choices(self) -> tuple[tuple[Value, ...], ...]:

@@ -109,6 +109,6 @@ def _is_fusible(inference: Inference) -> bool:
 def _struct(key: str, values: Sequence[Any]) -> StructType:
     """The struct type with this key, among those that the operands and the captures have in any precision."""
     for known, scalar in itertools.product(structs_in(values), (types.f32, types.f64)):
-        if (found := known.astype(scalar)).key == key:
+        if isinstance(known, StructType) and (found := known.astype(scalar)).key == key:
             return found
     raise TypeError(f"the result is a {key.partition('(')[0]}; say so in the function's annotation")

@@ -43,7 +43,7 @@ class Checkpoints:
         self.b = b = replay.b
         self._replay = replay
         self._loop = loop
-        nested = [op for op in _own_ops(loop.block) if type(op) is k.LoopOp]
+        nested: list[Op] = [op for op in _own_ops(loop.block) if type(op) is k.LoopOp]
         types = [value.type for each in (loop, *nested) for value in each.outputs]
         state_bytes = sum(info(type).size * prod(shape_of(type)) for type in types)
         fewest = _FEWEST_SLOTS if state_bytes <= _LARGE_STATE else 2

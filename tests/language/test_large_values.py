@@ -342,3 +342,26 @@ def test_the_code_does_not_grow_with_the_size(mode):
         return len(shared.lower(w, x, kg.func(f), kg.zeros(9), mode=mode, dim=9).llvm)
 
     assert size(128) < 1.3 * size(24)
+
+
+@pytest.mark.parametrize("n", [4, 40])
+def test_threads_write_their_own_slices_of_an_element_and_add_to_a_shared_one(rng, n):
+    @kg.kernel
+    def write(x, m, bits):
+        i = kg.tid()
+        m[0][1:, i] = x[i][:0:-1]
+        m[0][:1, :][0][::2] += x[i][1::2]
+        bits[0][1:] |= kg.vector(n - 1, int)(1 << i)
+
+    data, seed = rng.randn(3, n), rng.randn(1, n, n)
+    x, bits = kg.array(data, kg.vector(n, kg.f64), requires_grad=True), kg.zeros(1, kg.vector(n, int))
+    with kg.Tape() as tape:
+        write[3](x, m := kg.zeros(1, kg.matrix((n, n), kg.f64)), bits)
+    tape.backward(grads={m: seed})
+    expected, slopes = np.zeros((1, n, n)), np.zeros((3, n))
+    expected[0, 1:, :3], expected[0, 0, ::2] = data[:, :0:-1].T, data[:, 1::2].sum(0)
+    slopes[:, :0:-1] = seed[0, 1:, :3].T
+    slopes[:, 1::2] += seed[0, 0, ::2]
+    assert_close(m, expected)
+    assert_close(x.grad, slopes)
+    assert bits.numpy().tolist() == [[0] + [7] * (n - 1)]

@@ -52,14 +52,13 @@ KERNELS = {
     "a broadcast table": ("t = kg.static(np.broadcast_to(0, 10**9))", "more than 4096 items"),
     "a nested table": ("t = kg.static([[[0] * 4000] * 4000] * 4000)", "more than 65536 items"),
     "nested loops": (TWICE + "v = v * v", "too large once"),
-    "arithmetic that folds": ("m = kg.matrix((64, 64), int)(0)\n" + DOUBLING + "m @= m", "too large once"),
+    "arithmetic that folds": ("m = kg.matrix((6, 6), int)(0)\n" + TWICE + "m @= m", "too large once"),
     "many vectors": (TWICE + "w = kg.vector(4096)(v)", "too large once"),
-    "calls that double": ("v = wide(v)", "too large once"),
     "deep calls": ("v = deep(v)", "more than 48 calls deep"),
     "deep branches": (chain(MAX_NESTING + 1), "more than 100 branches"),
     "a long condition": ("v = " + " and ".join(f"v > {n}" for n in range(999)), "more than 100 branches"),
     "a deep expression": ("v = " + "-" * 900 + "v", "nested too deeply"),
-    "a vector": ("w = kg.vector(10**9)()", "1 to 4096 components"),
+    "a vector": ("w = kg.vector(10**9)()", "1 to 16384 components"),
     "a tuple that doubles": ("_ = (v,)\n" + DOUBLING + "_ = _, _", "more than 65536 items"),
     "a string that doubles": ("s = 'a'\n" + DOUBLING + "s = f'{s}{s}'", "more than 65536 characters"),
     "a format": ("print(f'{v:9999999999}')", "at most 65536"),
@@ -69,7 +68,7 @@ ALIASES = "#a0 = 0\n" + "".join(f"#a{n + 1} = [#a{n}, #a{n}]\n" for n in range(9
 IR = {
     "regions": ("kernel.func @f(%c: i1) {\n" + "kernel.if %c {\n" * 9999, "more than 120 regions"),
     "brackets": ("#a = " + "[" * 99999, "nested too deeply"),
-    "a splat": ("#a = dense<0> : vector<9999999999xi64>", "at most 4096 components"),
+    "a splat": ("#a = dense<0> : vector<9999999999xi64>", "at most 16384 components"),
     "an integer": ("#a = 1 : i99999999999", "at most 128 bits"),
     "aliases that double": (
         ALIASES + "builtin.module attributes {a = #a99} {}",
@@ -121,6 +120,11 @@ EXPECTED |= {name: words for name, (_, words) in IR.items()} | {"/dev/zero": "la
 def test_the_refusal_names_the_place_and_the_limit(refusals, name):
     status, errors = refusals[name]
     assert status == 1 and errors.startswith(f"{name}:") and EXPECTED[name] in errors.partition("\n")[0]
+
+
+def test_calls_that_double_at_each_level_compile_to_little():
+    pipelines.run("reverse", module := translate(program("v = wide(v)")))
+    assert len(to_llvm(module).splitlines()) < 20_000
 
 
 def test_the_deepest_kernel_passes_every_stage():
