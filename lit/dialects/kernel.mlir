@@ -144,6 +144,14 @@ builtin.module {
       kernel.yield %d
     }
   }
+  kernel.func @calls(%x: f32, %n: i32) attributes {rank = 1 : i64} {
+    %scaled = kernel.function {name = "scaled", noinline} (%t: f32, %m: i32) {
+      %product = kernel.mul %t, %x : f32
+      kernel.yield %product, %m
+    }
+    %value, %count = kernel.call %scaled, %x, %n : f32, i32
+    kernel.yield
+  }
   // CHECK-LABEL: @locations
   kernel.func @locations(%x: f32, %c: i1) attributes {rank = 1 : i64} {
     // CHECK-NEXT: kernel.sin %x : f32 loc("scene.py":3:9)

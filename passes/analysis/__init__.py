@@ -10,5 +10,7 @@
     cost, repeats              how often ops run, and how often a `+=` returns to one element
     graph                      reachability, on which several of these are built
 
+Each takes the body of a `kernel.function` once, for all its calls. Only activity tells the calls apart.
+
 It may import `language`, `protocol`, `dialects`, xDSL, and other modules of `passes` if that makes no cycle.
 """
