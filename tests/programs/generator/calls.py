@@ -67,6 +67,13 @@ class CallWriter(LocalArrayWriter):
         if not results or dice.chance(0.25):
             body += self._write(scope)
         body.append(self._return(scope))
+        # A write to a part of an argument is refused if nothing reads it, but one to a variable is not.
+        copies = [
+            x for x, kind in zip(names, parameters, strict=True) if kind not in ("float", "int", "array")
+        ]
+        body[:0] = [
+            f"{x} = {x}" for x in copies if re.search(rf"(?m)^ *{x}[.\[]|\.drift\({x}\b", "\n".join(body))
+        ]
         self._results, self._unfinished = caller, self._unfinished - 1
 
         shared = mentioned([*(each.name for each in self.parameters), *OTHERS, "i", "j"], body)

@@ -67,6 +67,7 @@ class StatementWriter(Expressions):
             self._loop: (5, 3 * (not scope.gentle), 0)[scope.loops] * room,
             self._search: 0.7 * (scope.loops < 2 and not scope.gentle),
             self._running: 0.7 * (scope.loops < 2 and not scope.gentle),
+            self._rows: 0.7 * (not scope.loops),
             self._leave: (0.7 if scope.gentle else 2.5) if scope.loops else 0.4,
         }
 
@@ -269,6 +270,19 @@ class StatementWriter(Expressions):
         total = dice.choice(scope.variables["float"])
         scope.variables["float"].append(best)
         return [*start, f"for {counter} in {trips}:", *indented(body), f"{total} += 0.5 * {best}"]
+
+    def _rows(self, scope: Scope) -> list[str]:
+        """A loop that carries nothing, and writes what it computes from the result of an inner loop."""
+        row, column, total = map(self._fresh, "kkv")
+        outer = scope.inner(loops=1)
+        outer.integers.append(row)
+        inner = outer.inner(loops=2)
+        inner.integers.append(column)
+        term = f"{total} += 0.25 * float({row} + 1) * {self.value('float', inner)}"
+        outer.variables["float"] = [total]
+        body = [f"{total} = 0.0", f"for {column} in range({self.integer(scope)} % 3 + 1):", *indented([term])]
+        body += [f"{total} = bend({total})", *self._write(outer)]
+        return [f"for {row} in range({self.integer(scope)} % 4 + 1):", *indented(body)]
 
     def _loop(self, scope: Scope) -> list[str]:
         dice, counter = self.dice, self._fresh("k")
