@@ -12,7 +12,7 @@ from kerngrad.lowering.llvm import loading
 _LIBM = (
     "sin cos tan asin acos atan atan2 sinh cosh tanh exp expm1 exp2 log log1p log2 log10 pow cbrt erf fmod"
 )
-_VECTOR = "masked.load masked.store" + "".join(
+_VECTOR = "masked.load masked.store experimental.vector.compress" + "".join(
     f" vector.reduce.{name}" for name in ("or", "and", "add", "smax", "umax")
 )
 _CALLEES = loading.INTRINSICS.union(

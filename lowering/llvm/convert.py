@@ -15,6 +15,7 @@ from kerngrad.dialects.interfaces import (
     MAPPED,
     Stage,
 )
+from kerngrad.dialects.simd import PackOp
 from kerngrad.dialects.types import i32, i64, info, intern, number_type
 from kerngrad.lowering.llvm import arithmetic, simd
 from kerngrad.lowering.llvm import machine as machine_rules
@@ -60,6 +61,8 @@ class ConvertToLLVM(ModulePass):
 
     fma: bool = True
     """Whether the target has a fused multiply-add."""
+    register: int = 0
+    """The f32 values in a CPU's register, if that is known. With 16, it has AVX-512."""
     exported: bool = False
     """Whether other modules may call the functions that are not kernels."""
 
@@ -72,7 +75,7 @@ class ConvertToLLVM(ModulePass):
             while name in symbols:
                 name, number = f"{SYMBOL}{number + 1}", number + 1
             symbols[name] = func
-            converted = _Converter(func, symbols, self.fma).run(name, self.exported)
+            converted = _Converter(func, symbols, self.fma, self.register).run(name, self.exported)
             new = [symbol for symbol in symbols.values() if symbol.parent is None]
             op.body.block.insert_ops_before([*new, converted], func)
             op.body.block.detach_op(func)
@@ -82,12 +85,13 @@ class ConvertToLLVM(ModulePass):
 class _Converter:
     """Converts one function, op by op."""
 
-    def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], fma: bool) -> None:
+    def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], fma: bool, register: int) -> None:
         self.func, self.is_entry = func, "internal" not in func.attributes
         self.returned: Attribute | None = None
         gpu = func.stage is Stage.CUDA_GRID
         self.b = LLVMBuilder(Block(), func.location, symbols, gpu)
         self.arithmetic = arithmetic.RULES if fma else arithmetic.RULES | {k.FmaOp: arithmetic.unfused_fma}
+        self.rules = _RULES | {PackOp: simd.compress} if register == 16 else _RULES
         self.values: dict[Value, Value] = {}
         self.blocks = {func.block: self.b.entry}
 
@@ -141,7 +145,7 @@ class _Converter:
         operands = [values[value] for value in op.inputs]
         if elementwise := self.arithmetic.get(type(op)):
             values[op.output] = elementwise(b, op, *operands)
-        elif rule := _RULES.get(type(op)):
+        elif rule := self.rules.get(type(op)):
             values.update(zip(op.outputs, rule(b, op, *operands) or (), strict=True))
         elif type(op) is machine.JumpOp:
             b.add(llvm.BrOp, operands, successors=[self.blocks[op.target]])

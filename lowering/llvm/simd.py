@@ -349,6 +349,20 @@ def _pack(b: LLVMBuilder, op: Op, address: Value, mask: Value, vector: Value) ->
         pointer = b.offset(pointer, scalar, b.intrinsic("llvm.ctpop", own))
 
 
+def compress(b: LLVMBuilder, op: Op, address: Value, mask: Value, vector: Value) -> None:
+    """Convert a `simd.pack` for AVX-512, which compresses a register by one instruction."""
+    lanes, scalar, pointer = info(vector.type).lanes, with_lanes(vector.type, 0), b.pointer(address)
+    width = min(lanes, 512 // info(scalar).bits)
+    for first in range(0, lanes, width):
+        piece, on = (b.pick(each, range(first, min(first + width, lanes))) for each in (vector, mask))
+        b.store(
+            pointer, b.intrinsic("llvm.experimental.vector.compress", piece, on, b.constant(0, piece.type))
+        )
+        bits = b.bit_cast(on, number_type("i", info(on.type).lanes))
+        bits = bits if bits.type is i64 else b.op(llvm.ZExtOp, bits, type=i64)
+        pointer = b.offset(pointer, scalar, b.intrinsic("llvm.ctpop", bits))
+
+
 RULES: dict[type[Op], Rule] = {
     simd.SplatOp: lambda b, op, scalar: [b.splat(scalar, info(op.output.type).lanes)],
     simd.IotaOp: lambda b, op: [b.steps(signless(op.output.type))],

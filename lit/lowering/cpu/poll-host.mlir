@@ -46,6 +46,32 @@ kernel.func @constant_but_long(%arguments: i64, %counter: i64, %worker: i64, %wo
   kernel.yield %zero
 }
 
+// A call costs what its function does. A loop that delegates leaves the polls to those inside it.
+// CHECK-LABEL: @calls
+// CHECK-DAG:   %[[COST:.*]] = kernel.constant 5 : i64
+// CHECK:       kernel.function
+// CHECK-NEXT:    machine.store
+// CHECK:       kernel.loop %i < %workers {
+// CHECK-NEXT:    kernel.loop %j < %workers {
+// CHECK-NEXT:      %[[HAD:.*]] = kernel.get
+// CHECK-NEXT:      kernel.sub %[[HAD]], %[[COST]]
+kernel.func @calls(%arguments: i64, %counter: i64, %worker: i64, %workers: i64) attributes {stage = #kernel.stage<cpu_worker>} {
+  %true = kernel.constant 1 : i1
+  %f = kernel.function {name = "f"} (%n: i64) {
+    machine.store %counter, %n
+    machine.store %counter, %n
+    kernel.yield
+  }
+  kernel.loop %i < %workers {
+    kernel.loop %j < %workers {
+      kernel.call %f, %j
+      kernel.yield %true
+    }
+    kernel.yield %true
+  } {delegates}
+  kernel.yield
+}
+
 // -----
 
 // expected-error @below {{it takes a function at stage cpu_worker, not thread}}

@@ -395,3 +395,25 @@ kernel.func @no_rule(%n: i32) attributes {stage = #kernel.stage<cpu_thread>} {
   machine.call %n {callee = "effect"}
   kernel.yield
 }
+
+// -----
+
+// A function gets a masked version for each pattern of strides. An index that counts up goes as its first lane.
+// CHECK-LABEL: @callees
+// CHECK:       %[[DENSE:.*]] = kernel.function {name = "read"} (%{{.*}}: vector<{{[0-9]+}}xi1>, %[[FIRST:.*]]: i32) {
+// CHECK:         kernel.address %x[%[[FIRST]]] : i64
+// CHECK:       %[[ANY:.*]] = kernel.function {name = "read"} (%{{.*}}: vector<{{[0-9]+}}xi1>, %{{.*}}: vector<{{[0-9]+}}xi32>) {
+// CHECK:       %[[AT:.*]] = kernel.call %[[DENSE]], %[[MASK:[0-9]+]],
+// CHECK-NEXT:  kernel.call %[[ANY]], %[[MASK]], %[[AT]]
+kernel.func @callees(%x: !kernel.array<i32[?], [4]>) attributes {stage = #kernel.stage<addressed>} {
+  %read = kernel.function {name = "read"} (%n: i32) {
+    %a = kernel.address %x[%n] : i64
+    %v = machine.load %a : i32
+    kernel.yield %v
+  }
+  %i = kernel.thread_id {axis = 0} : i32
+  %at = kernel.call %read, %i : i32
+  %y = kernel.call %read, %at : i32
+  kernel.print %y {message = "{}"}
+  kernel.yield
+}
