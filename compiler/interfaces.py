@@ -6,7 +6,7 @@ from typing import cast
 from xdsl.dialects.builtin import ModuleOp
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, walk
+from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import f32, scalar_name
 from kerngrad.language.errors import Frame
@@ -28,9 +28,16 @@ def interface_of(func: k.FuncOp) -> Interface:
     """The interface of a kernel, as the frontend or a derivation made it."""
     position = {array: n for n, array in enumerate(func.arrays)}
     writes = [op for op in walk(func.block) if is_access(op) and op.EFFECTS.writes]
-    places = {position[op.array]: frames(op.location) for op in reversed(writes)}
+    places = {position[op.array]: _with_callers(op) for op in reversed(writes)}
     draws = any(type(op) is k.RandomOp for op in walk(func.block))
     return Interface(func.sym_name.data, [func.name_of(array) for array in position], places, draws)
+
+
+def _with_callers(op: Op) -> tuple[Frame, ...]:
+    """The source position of an op, with one chain of calls that leads there if it is in a function."""
+    around = k.function_around(op)
+    calls = around.calls if around else []
+    return (*(_with_callers(calls[-1]) if calls else ()), *frames(op.location))
 
 
 def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
@@ -59,7 +66,7 @@ def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:
     arguments = [value for op in ops if type(op) is k.CustomBeginOp for value in op.outputs]
     calls = [op for op in ops if type(op) is k.CustomOp and any(map(activity.on_path, op.outputs))]
     bodies = Activity(func, arguments, [value for op in calls for value in op.values])
-    for op in ops:
-        if any(v.type == f32 and (activity.on_path(v) or bodies.on_path(v)) for v in op.outputs):
-            return frames(op.location)
+    for op, context in activity.walk():
+        if any(v.type == f32 and (context.on_path(v) or bodies.on_path(v)) for v in op.outputs):
+            return context.frames(op)
     return None
