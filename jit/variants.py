@@ -58,7 +58,7 @@ class CompiledVariant:
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._target, self._load = target, load
         self._versions: dict[Assumptions, Executable] = {}
-        self._scalar_versions: dict[Assumptions, Executable] = {}
+        self._small_versions: dict[Assumptions, Executable] = {}
         """The versions for launches of few threads, which no other launch uses."""
         self._deterministic_versions: dict[tuple[Target, Assumptions], Executable] = {}
 
@@ -88,7 +88,7 @@ class CompiledVariant:
         A small launch reuses any valid version that has been loaded. So does every launch once there are
         `_MOST_VERSIONS`, and failing that it gets the version that assumes nothing.
         """
-        versions = self._scalar_versions if _is_scalar(self._target, dim) else self._versions
+        versions = self._small_versions if _has_few_threads(self._target, dim) else self._versions
         if found := versions.get(assumptions):
             return found
         is_full, threads = len(versions) >= _MOST_VERSIONS, math.prod(dim)
@@ -127,8 +127,8 @@ def _hinted(target: Target, assumptions: Assumptions, dim: Dim, deterministic: b
     target = target._replace(deterministic=deterministic)
     if target.kind != "cpu":
         return target
-    if _is_scalar(target, dim):
-        return target._replace(lanes=1)
+    if _has_few_threads(target, dim):
+        return target._replace(lanes=int(dim[-1] <= 2), few=True)
     dim = dim[:-1] if assumptions.narrow else dim
     workers = _NOMINAL_WORKERS if deterministic else pool.num_threads()
     return target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
@@ -149,7 +149,7 @@ def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, p
     return lambda views, scalars, sink: call(views, scalars + extents, sink)
 
 
-def _is_scalar(target: Target, dim: Dim) -> bool:
+def _has_few_threads(target: Target, dim: Dim) -> bool:
     """Whether a launch has so few threads that lanes would gain little. Scalar code compiles far sooner."""
     return target.kind == "cpu" and not target.lanes and dim[-1] <= 8 and math.prod(dim) <= _FEW_THREADS
 

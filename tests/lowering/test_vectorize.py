@@ -7,6 +7,7 @@ import pytest
 from differences import assert_close, integers, marked_line, parameter
 
 import kerngrad as kg
+from kerngrad.compiler import backend
 
 pytestmark = pytest.mark.cpu_only
 
@@ -151,3 +152,29 @@ def test_a_last_group_that_moves_back_repeats_no_thread(columns):
         out, total, expected = kg.zeros((130, 80)), kg.zeros(()), data * (np.arange(80) < width)
         add[130, width](kg.array(data), out, total)
         assert (out.numpy() == expected).all() and total.item() == expected.sum()
+
+
+def test_few_threads_get_lanes_only_for_a_long_loop_and_never_lend_scalar_code(monkeypatch):
+    texts, generate = [], backend.generate
+    monkeypatch.setattr(
+        backend, "generate", lambda text, target: texts.append(text) or generate(text, target)
+    )
+    monkeypatch.setenv("KERNGRAD_COMPILE_SERVERS", "0")
+
+    @kg.kernel
+    def once(x):
+        x[kg.tid()] += 0.375
+
+    @kg.kernel
+    def often(x, n: int):
+        for _ in range(n):
+            x[kg.tid()] = x[kg.tid()] * 0.5 + 0.625
+
+    def compiles_lanes(launch, *arguments):
+        texts.clear()
+        launch(*arguments)
+        return " x float>" in texts[-1]
+
+    x = kg.array(np.zeros(100, np.float32))
+    assert not compiles_lanes(once[6], x) and compiles_lanes(once[100], x) and compiles_lanes(often[6], x, 1)
+    assert x.numpy().tolist() == [1.0] * 6 + [0.375] * 94
