@@ -16,7 +16,7 @@ from kerngrad.frontend.intrinsics import REDUCTIONS, RULES, Rule
 from kerngrad.frontend.names import Definition
 from kerngrad.frontend.places import class_member, items_of, read
 from kerngrad.frontend.promotion import as_float, concrete_type, convert, convert_field, viewed_as
-from kerngrad.frontend.records import is_record_class
+from kerngrad.frontend.records import forgetting_aliases, is_record_class
 from kerngrad.frontend.scope import (
     HANDLERS,
     NEVER,
@@ -83,7 +83,8 @@ def _call(s: Scope, node: ast.Call) -> Term:
             if name in kwargs:
                 raise s.b.error(f"the argument `{name}` is given twice", "Give it once.")
             kwargs[name] = value
-    return call(s, callee, args, kwargs)
+    with forgetting_aliases(s):  # The rest of the statement may read them.
+        return call(s, callee, args, kwargs)
 
 
 def _is_pythons_reduction(callee: Term) -> bool:

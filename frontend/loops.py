@@ -54,6 +54,7 @@ from kerngrad.frontend.terms import (
 )
 from kerngrad.frontend.treedefs import (
     UNSET,
+    children_of,
     concretize_treedef,
     flatten,
     join_terms,
@@ -257,6 +258,11 @@ def _add_arguments(s: Scope, block: Block, treedef: Term) -> Iterator[Value]:
     return iter([block.insert_arg(zero.type, len(block.args)) for zero in flatten(s.b, treedef, UNSET)])
 
 
+def _unusable_part(term: Term) -> Unusable | None:
+    parts = map(_unusable_part, children_of(term) or ())
+    return term if isinstance(term, Unusable) else next(filter(None, parts), None)
+
+
 def _after_trip(
     s: Scope, first: Treedefs, carried: Treedefs, live: dict[str, Term], local_arrays: int
 ) -> Treedefs:
@@ -276,7 +282,7 @@ def _after_trip(
                     "Make both arrays before the loop, and swap them in it, as in `old, new = new, old`.",
                 )
             elif isinstance(joined := join_terms(s.b, first[name], last, variable=True), Unusable):
-                found[name] = Unusable(
+                found[name] = _unusable_part(last) or Unusable(
                     f"it is {describe(term)} before the loop and {describe(last)} after a trip"
                 )
             else:

@@ -33,6 +33,7 @@ from kerngrad.frontend.promotion import (
     operate,
     whole,
 )
+from kerngrad.frontend.records import forgetting_aliases
 from kerngrad.frontend.scope import Scope, Write, handles
 from kerngrad.frontend.source import is_enclosing_variable, root
 from kerngrad.frontend.tensors import term_of
@@ -96,7 +97,7 @@ def resolve(s: Scope, node: ast.expr) -> Place | ArrayRef:
             return temporary(term)
         return _constant(s, term, "a part of a temporary value")
     outer = s.at(node.value, resolve_once)
-    base = s.at(node.value, lambda *_: outer.read()) if isinstance(outer, Place) else outer
+    base = s.at(node.value, lambda *_: read(s, outer)) if isinstance(outer, Place) else outer
     if isinstance(node, ast.Subscript):
         return _subscript(s, node, outer, base)
     return _attribute(s, node, outer, base)
@@ -110,7 +111,10 @@ def resolve_once(s: Scope, node: ast.expr) -> Place | ArrayRef:
 
 
 def read(s: Scope, place: Place | ArrayRef) -> Term:
-    return place.read() if isinstance(place, Place) else arrays.finish(s.b, place)
+    term = place.read() if isinstance(place, Place) else arrays.finish(s.b, place)
+    if isinstance(term, Unusable):  # a part of a variable: see `forgetting_aliases`
+        raise s.b.error(f"this value cannot be used here: {term.reason}", term.hint)
+    return term
 
 
 def write(s: Scope, place: Place | ArrayRef, term: Term, alone: bool = True, seen: bool = False) -> None:
@@ -124,7 +128,8 @@ def write(s: Scope, place: Place | ArrayRef, term: Term, alone: bool = True, see
             seen &= name not in s.items  # What a method did to an item was meant for the sequence.
             s.writes.append(Write(place.node, s.variables[name], s.b.frames, alone, seen))
         s.changes += 1
-    place.write(term)
+    with forgetting_aliases(s):
+        place.write(term)
 
 
 def rebind(s: Scope, name: str, term: Term) -> None:

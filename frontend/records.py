@@ -7,11 +7,13 @@ through one variable, the others that held it cannot be read.
 import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from kerngrad.frontend.captures import Captures
 from kerngrad.frontend.scope import Scope
 from kerngrad.frontend.terms import Record, Term, Unusable, aliased, describe
+from kerngrad.frontend.treedefs import children_of, with_children
 from kerngrad.language.captures import Host
 
 
@@ -77,24 +79,39 @@ def _names(cls: Any) -> list[str]:
 
 
 def _dataclasses_in(term: Term) -> Iterator[Record]:
-    """The dataclasses in a term that can be changed."""
-    if isinstance(term, Record) and not term.is_tuple and not term.cls.value.__dataclass_params__.frozen:
+    """The dataclasses in a term, those that a closure or a partial holds included."""
+    if isinstance(term, Record) and not term.is_tuple:
         yield term
-    for part in term.children if isinstance(term, Record) else term if type(term) is tuple else ():
+    for part in children_of(term) or ():
         yield from _dataclasses_in(part)
 
 
-def forget_aliases(s: Scope, before: dict[str, Term], changed: Sequence[Record]) -> None:
-    """Make a variable unusable if it is as `before` a statement that `changed` a dataclass that it holds."""
+@contextmanager
+def forgetting_aliases(s: Scope) -> Iterator[None]:
+    """Make unusable each copy, among the variables, of a dataclass that the block changes.
+
+    Of a record or a tuple that holds such a copy, only that part is lost, so `a.b = moved(a.b)` mends it.
+    """
+    first, before = len(s.shared.changed), list(s.variables.values())
+    yield
+    if not (changed := s.shared.changed[first:]):
+        return
     identities = {identity for record in changed for identity in record.identities}
-    for name, term in s.variables.items():
-        for record in _dataclasses_in(term) if term is before.get(name) and name[0] != "<" else ():
-            if not identities.isdisjoint(record.identities):
-                s.variables[name] = Unusable(
-                    f"its {record.cls.value.__name__} was changed under another name, which held a copy",
-                    "Use that name, or have the function return the object. dataclasses.replace(...) makes a "
-                    "copy that can change by itself.",
-                )
+    held = (record for term in before for record in _dataclasses_in(term))
+    stale = {record for record in held if not identities.isdisjoint(record.identities)}
+
+    def forget(term: Term) -> Term:
+        if (found := next((x for x in _dataclasses_in(term) if x in stale), None)) is None:
+            return term
+        if found is not term and type(term) in (Record, tuple):
+            return with_children(term, [forget(part) for part in children_of(term) or ()])
+        return Unusable(
+            f"its {found.cls.value.__name__} was changed under another name, which held a copy",
+            "Use that name, or have the function return the object. dataclasses.replace(...) makes a "
+            "copy that can change by itself.",
+        )
+
+    s.variables.update({name: forget(term) for name, term in s.variables.items() if name[0] != "<"})
 
 
 def replaced(s: Scope, record: Term, /, **changes: Term) -> Record:

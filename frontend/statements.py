@@ -41,21 +41,20 @@ def execute(s: Scope, statements: Sequence[ast.stmt]) -> None:
             rest = statements[position:]
             return unless_exited(s, lambda: s.execute(rest), end(rest[-1]))  # noqa: B023
         s.statement = statement, s.effects
-        changes, before = len(s.shared.changed), dict(s.variables)
         try:
             if not isinstance(statement, ast.If):
-                s.evaluate(statement)
+                with records.forgetting_aliases(s):
+                    s.evaluate(statement)
             elif s.at(statement, _if, statements[position + 1 :]):
                 return
         except Unreachable:
             s.defined = None
-        if len(s.shared.changed) > changes:
-            records.forget_aliases(s, before, s.shared.changed[changes:])
 
 
 def _if(s: Scope, node: ast.If, rest: Sequence[ast.stmt]) -> bool:
     """Emit an `if`. If just one branch always exits, emit `rest` in the other, and return True."""
-    test = condition(s, node.test)
+    with records.forgetting_aliases(s):
+        test = condition(s, node.test)
     if type(test) is bool:
         s.execute(node.body if test else node.orelse)
         return False

@@ -58,6 +58,12 @@ class Span(typing.NamedTuple):
 Pair = collections.namedtuple("Pair", "first second")
 
 
+@dataclasses.dataclass
+class Two:
+    first: Hit
+    second: Hit
+
+
 def moved(hit, by):
     hit.at.x += by
     return hit
@@ -153,9 +159,40 @@ def test_a_change_that_python_would_share_is_refused():
             hit.deepen(x)
         return x
 
-    for f in (assigned, passed, looped):
+    def held_twice(x, n):
+        both = Two(hit := Hit(x), hit)
+        both.first.depth = 1.0
+        return both.second.depth  # <- held_twice
+
+    def in_default(x, n):
+        hit = Hit(x)
+        depth = lambda kept=hit: kept.depth  # noqa: E731
+        hit.depth = 1.0
+        return depth()  # <- in_default
+
+    def same_statement(x, n):
+        hit = Hit(x)
+        return moved(hit, x).at.x + hit.at.x  # <- same_statement
+
+    def two_targets(x, n):
+        first = second = Hit(x)
+        first.depth, second.at = 1.0, first.at  # <- two_targets
+        return second.depth
+
+    for f in (assigned, passed, looped, held_twice, in_default, same_statement, two_targets):
         error = refusal(f)
         assert error.lineno == marked_line(f.__name__) and "changed under another name" in error.message
+
+
+def test_a_changed_part_may_be_replaced():
+    def f(x, n):
+        both, hits = Two(Hit(x), Hit(x * x)), (Hit(x), Hit(2 * x))
+        for _ in range(n):
+            both.first = moved(both.first, x)
+            hits = moved(hits[0], x), moved(hits[1], both.second.depth)
+        return both.first.at.x + hits[0].at.x * hits[1].at.x
+
+    check(f)
 
 
 def test_what_python_refuses():
