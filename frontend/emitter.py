@@ -76,9 +76,10 @@ class Emitter(Builder):
         """Whether a call may be a `kernel.call`. In an array expression or a custom rule, all are inlined."""
         self.functions: dict[Hashable, object] = {}
         """What `outlining.py` knows of the functions and signatures that it has met."""
+        self.large_builtins: set[object] = set()
         self.sealed = 0
         """How many bodies of a `kg.grad` or of a function with rules surround this. They check each write."""
-        self._size = self._effort = self._depth = self._deepest = 0
+        self.size = self._effort = self._depth = self._deepest = 0
         self._outer_frames = 0
         """How many of `frames` lead to the function that is being built. Its locations leave those out."""
 
@@ -154,7 +155,7 @@ class Emitter(Builder):
 
     def insert(self, op: OpT) -> OpT:
         self.sealed += (type(op) is k.GradBeginOp) - (type(op) is k.GradientOp)
-        self._size += max(1, len(op.results), len(op.operands) - 2)
+        self.size += max(1, len(op.results), len(op.operands) - 2)
         self.spend(0)
         if isinstance(op, k.StoreOp | k.AccumulateOp | k.AtomicOp | k.PrintOp):
             self.effects.append(op)
@@ -171,7 +172,7 @@ class Emitter(Builder):
     def spend(self, steps: int = 1) -> None:
         """Charge the compilation for some work, and refuse a kernel that has grown too large."""
         self._effort += steps
-        if self._effort > MAX_EFFORT or self._size > MAX_OPS:
+        if self._effort > MAX_EFFORT or self.size > MAX_OPS:
             raise CompileError(
                 "the kernel is too large once its calls are inlined and its static loops unrolled",
                 self.frames,
@@ -181,7 +182,7 @@ class Emitter(Builder):
     def mark(self) -> Callable[[], None]:
         """A function that rolls back all that is added to the present block from now on."""
         block, position = self.block, self.position
-        mark = Mark(block.last_op, len(self._scope), self._size, len(self.effects), self.sealed)
+        mark = Mark(block.last_op, len(self._scope), self.size, len(self.effects), self.sealed)
 
         def undo() -> None:
             # Constants are at the top of the function, where they do no harm.
@@ -189,7 +190,7 @@ class Emitter(Builder):
                 block.erase_op(op, safe_erase=False)
             while len(self._scope) > mark.shared:
                 self._shared.pop(self._scope.popitem()[0], None)
-            self._size, self.sealed, self.position = mark.size, mark.sealed, position
+            self.size, self.sealed, self.position = mark.size, mark.sealed, position
             del self.effects[mark.effects :]
 
         return undo

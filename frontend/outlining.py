@@ -45,8 +45,8 @@ from kerngrad.language.types import DType
 
 _MOST_CALLS = 40
 """Calls that are nested more deeply are inlined, since passes recurse into callees."""
-_LARGE_BUILTIN = 150
-"""A built-in with fewer syntax nodes than this is inlined."""
+_LONG_BUILTIN, _LARGE_EXPANSION = 150, 24
+"""A built-in with fewer syntax nodes than the first is inlined, until a call of it has given so many ops."""
 
 Inline = Callable[[dict[str, Term]], Term]
 Rename = Callable[[frozenset[object]], Iterable[object]]
@@ -86,9 +86,13 @@ def call(
     within a `kernel.function`. It may raise `Opaque`.
     """
     b, passed, code = s.b, _Passed([], []), function.value if isinstance(function, Host) else function.source
-    is_small_builtin = isinstance(code, LibraryFunction) and _is_small(code)
-    if not b.outlines or is_small_builtin or code in b.functions or len(s.shared.stack) > _MOST_CALLS:
+    if not b.outlines or code in b.functions or len(s.shared.stack) > _MOST_CALLS:
         return inline(arguments)
+    if isinstance(code, LibraryFunction) and _is_short(code) and code not in b.large_builtins:
+        size, result = b.size, inline(arguments)
+        if b.size - size >= _LARGE_EXPANSION:
+            b.large_builtins.add(code)
+        return result
     try:
         signature = b.float.key, _key(s, function, _Passed([], [])), _key(s, arguments, passed)
     except Opaque:
@@ -110,8 +114,8 @@ def call(
 
 
 @cache
-def _is_small(function: LibraryFunction) -> bool:
-    return sum(1 for _ in ast.walk(source_of(function).node)) < _LARGE_BUILTIN
+def _is_short(function: LibraryFunction) -> bool:
+    return sum(1 for _ in ast.walk(source_of(function).node)) < _LONG_BUILTIN
 
 
 def _outline(

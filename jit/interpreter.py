@@ -11,8 +11,8 @@ from typing import Any
 
 from kerngrad.language.lazy import cached_property
 
-_MOST_UNEXAMINED = 400_000
-"""How many objects compiles may leave before a full collection. That is about 40 MB."""
+_MOST_UNEXAMINED = 1_000_000
+"""How many objects compiles may leave before a full collection. That is about 100 MB."""
 
 _unexamined = 0
 _pausers: set[object] = set()
