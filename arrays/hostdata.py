@@ -74,6 +74,12 @@ def infer_dtype(data: Any) -> DType:
         return types.bool_ if examples.keys() == {bool} else types.i32
     if any(issubclass(cls, _TYPED) for cls in examples):
         return _joined_dtype(list(_items(data)))
+    if (
+        len(examples) == 1
+        and issubclass(cls := next(iter(examples)), enum.Enum)
+        and not issubclass(cls, int | float)
+    ):
+        return types.as_dtype(cls)
     return scalar_of(as_numpy(data).dtype.newbyteorder("="))
 
 

@@ -39,6 +39,7 @@ _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 _ON_ONE: dict[object, object] = {np.sum: numbers.sum, np.mean: numbers.mean, np.min: kg.min, np.max: kg.max}
 _ON_ONE |= {np.any: numbers.any, np.all: numbers.all, np.trace: linalg.trace, np.transpose: linalg.transpose}
 _ON_ONE |= {np.linalg.norm: linalg.length, np.linalg.det: linalg.determinant, np.linalg.inv: linalg.inverse}
+_ON_ONE |= {np.argmin: numbers.argmin, np.argmax: numbers.argmax}
 _ON_TWO: dict[object, object] = {
     np.cross: linalg.cross,
     np.outer: linalg.outer,

@@ -17,6 +17,7 @@ from kerngrad.frontend.scope import Scope, handles
 from kerngrad.frontend.source import source_of
 from kerngrad.frontend.terms import (
     ArrayRef,
+    Member,
     Method,
     Place,
     Scalar,
@@ -145,6 +146,9 @@ def _combine(s: Scope, element: ArrayRef, kind: type[ast.operator], term: Term) 
     """Update an element by an accumulation or an atomic, which are safe when threads collide."""
     b, dtype, what = s.b, element.stored, f"{BINARY[kind].symbol}="
     scalar = dtype.leaves[0].scalar
+    if kind in _ATOMICS and isinstance(term, Member) and term.dtype.is_flag and term.dtype.key == dtype.key:
+        arrays.atomic(b, _ATOMICS[kind], element, [arrays.stored_values(b, element, term)])
+        return
 
     def operand(number: Term) -> Term:
         if kind in _ATOMICS:

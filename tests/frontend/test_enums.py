@@ -122,6 +122,17 @@ def test_a_member_from_the_host_is_a_constant():
             pick[1](phase, Side.LEFT, joint, out)
 
 
+def test_flags_of_an_element_are_safe_when_threads_collide():
+    @kg.kernel
+    def mark(found: kg.Array[Wall], walls: kg.Array[Wall]):
+        walls[0] |= found[kg.tid()]
+        walls[1] &= ~found[kg.tid()]
+
+    walls = kg.array([Wall(0), Wall.NORTH | Wall.SOUTH])
+    mark[100](kg.array([Wall.NORTH, Wall.EAST] * 50), walls)
+    assert [walls[n].item() for n in (0, 1)] == [Wall.NORTH | Wall.EAST, Wall.SOUTH]
+
+
 def test_fields_and_elements():
     @kg.kernel
     def warm(cells: kg.Array[Cell], like: Cell, before: kg.Array[Phase]):

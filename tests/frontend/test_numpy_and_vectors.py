@@ -22,7 +22,8 @@ def scalars(x, n):
 
 def vectors(x, n):
     v, w = kg.vec3(x, n, 1.0), kg.vec3(1.0, x * x, 2.0)
-    return np.dot(v, w) + np.linalg.norm(np.cross(v, w)) + np.sum(np.tanh(v)) + np.max(w) * np.mean(v)
+    total = np.dot(v, w) + np.linalg.norm(np.cross(v, w)) + np.sum(np.tanh(v)) + np.max(w) * np.mean(v)
+    return total + x * np.argmax(v) + np.argmin(w)
 
 
 def swizzles(x, n):
