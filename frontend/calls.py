@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import FunctionType
@@ -39,6 +40,7 @@ from kerngrad.frontend.terms import (
     Keywords,
     Method,
     Record,
+    Tensor,
     Term,
     Unusable,
     aliased,
@@ -179,6 +181,8 @@ def _takes_a_loop(callee: Host, args: Sequence[Term], kwargs: dict[str, Term]) -
             return True
     if len(args) > 1 and callee.value is not sum:
         return False
+    if callee.value is math.prod and isinstance(first, Tensor):
+        return first.is_large and len(first.dtype.shape) == 1
     return isinstance(first, Generator | CountedIterator | ChunkedIterator) or (
         type(first) is ArrayRef and first.rank > 0
     )

@@ -240,6 +240,8 @@ def apply_comparison(s: Scope, kind: type[ast.cmpop], x: Term, y: Term) -> Term:
     if kind in _OPPOSITES:
         return negation(b, apply_comparison(s, _OPPOSITES[kind], x, y))
     if kind is ast.In and not (isinstance(y, Host) and not is_sequence(y)):
+        if is_number(x) and isinstance(y, Tensor) and y.is_large and len(y.dtype.shape) == 1:
+            return operators.reduced_flags(b, operators.compare(b, ast.Eq, x, y), every=False)
         if not isinstance(y, str):
             return any_of(b, [_equal(s, x, item) for item in items_of(s, y)])
     elif kind in (ast.Is, ast.Eq):

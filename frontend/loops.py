@@ -1,4 +1,4 @@
-"""Loops. One over a tuple, a vector or a `kg.static(...)` is unrolled; any other is a `kernel.loop`.
+"""Loops. One over a tuple, a small vector or a `kg.static(...)` is unrolled; any other is a `kernel.loop`.
 
 A loop-carried variable has the join of its types before the loop and after a trip. That is found by
 fixed-point iteration: the body is evaluated again until no type changes.
@@ -17,6 +17,7 @@ from kerngrad.frontend.expressions import condition
 from kerngrad.frontend.intrinsics import RULES
 from kerngrad.frontend.names import assigned_names
 from kerngrad.frontend.operators import all_of, negation, select
+from kerngrad.frontend.places import items_of
 from kerngrad.frontend.promotion import cast, emit
 from kerngrad.frontend.scope import (
     BROKEN,
@@ -79,6 +80,13 @@ def _for(s: Scope, node: ast.For) -> None:
     outer, s.exits = s.exits, Exits()
     if isinstance(items, ChunkedIterator):
         _emit_chunked_loop(s, node, items)
+    elif isinstance(items, CountedIterator) and items.may_unroll:
+        restore = s.mark()
+        try:
+            _emit_counted_loops(s, node, items)
+        except CompileError:  # The body may need a constant index, as it has with a small vector.
+            restore()
+            _unroll(s, node, items_of(s, items))
     elif isinstance(items, CountedIterator):
         _emit_counted_loops(s, node, items)
     else:

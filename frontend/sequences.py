@@ -4,6 +4,7 @@ import ast
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from kerngrad.dialects import kernel as k
@@ -54,6 +55,7 @@ def iterable(s: Scope, term: Term) -> CountedIterator | tuple[Term, ...]:
         return CountedIterator(
             cast(b, rows, types.i32),
             lambda n: term_of(t.extract(b, value, [n.value], steps, (*rest,)), term.dtype.scalar),
+            may_unroll=True,
         )
     return term if isinstance(term, CountedIterator) else items_of(s, term)
 
@@ -110,15 +112,15 @@ def make_reversed(s: Scope, sequence: Term, /) -> Term:
         return items[::-1]
     dtype = items.count.dtype
     last = operate(b, k.SubOp, dtype, items.count, 1)
-    return CountedIterator(items.count, lambda n: items.item(operate(b, k.SubOp, dtype, last, n)))
+    return replace(items, item=lambda n: items.item(operate(b, k.SubOp, dtype, last, n)), factors=())
 
 
 def make_enumerate(s: Scope, sequence: Term, start: Term = 0) -> Term:
     b = s.b
     if not isinstance(items := iterable(s, sequence), CountedIterator):
         return tuple((binary(b, ast.Add, start, n), item) for n, item in enumerate(items))
-    return CountedIterator(
-        items.count, lambda n: (binary(b, ast.Add, start, cast(b, n, types.i32)), items.item(n))
+    return replace(
+        items, item=lambda n: (binary(b, ast.Add, start, cast(b, n, types.i32)), items.item(n)), factors=()
     )
 
 
@@ -131,7 +133,9 @@ def make_zip(s: Scope, *sequences: Term) -> Term:
     dtype = counts[0].dtype if all(count.dtype is counts[0].dtype for count in counts) else types.i64
     count = reduce(lambda x, y: operate(b, k.MinOp, dtype, x, y), counts)
     return CountedIterator(
-        count, lambda n: tuple(items.item(cast(b, n, items.count.dtype)) for items in counted)
+        count,
+        lambda n: tuple(items.item(cast(b, n, items.count.dtype)) for items in counted),
+        may_unroll=all(items.may_unroll for items in counted),
     )
 
 

@@ -356,6 +356,8 @@ class CountedIterator:
     """Gives the item for a loop's counter, which has the type of `count`."""
     factors: tuple[CountedIterator, ...] = ()
     """The arguments, if this is an `itertools.product`. A `for` over it is a nest of loops over those."""
+    may_unroll: bool = False
+    """Whether it runs over large vectors, so that a `for` whose body needs a constant index is unrolled."""
 
 
 @dataclass(slots=True, eq=False)

@@ -1,5 +1,6 @@
 """NumPy's functions, swizzles, optional arrays, global totals, and operators of structs in f64."""
 
+import math
 import typing
 
 import numpy as np
@@ -33,7 +34,16 @@ def swizzles(x, n):
     return kg.dot(v.xyz, v.wwx) * v.zyx.xy.y + kg.quat(x, 1.0, n, 3.0).xyz[2]
 
 
-@pytest.mark.parametrize("f", [scalars, vectors, swizzles])
+def items_of_a_large_vector(x, n):
+    v, total, kept = kg.vector(17, kg.f64)([x + k for k in range(17)]), 0.0, ()
+    for k, (p, q) in enumerate(zip(v, reversed(v))):  # noqa: B905
+        if kg.static(k % 2):  # Each of these lines needs the loop unrolled.
+            total += (math.sin, math.cos, abs)[k % 3](p)
+        kept += (q,)
+    return total + kept[3] * math.prod(v / 8) + (x + 2 in v) + 2 * (x + n + 0.5 in v)
+
+
+@pytest.mark.parametrize("f", [scalars, vectors, swizzles, items_of_a_large_vector])
 def test_it_means_what_it_means_in_python(f):
     check(f)
 
