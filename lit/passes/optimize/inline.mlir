@@ -1,6 +1,6 @@
-// RUN: kopt %s -p 'inline{mode=auto}' --split-input-file | filecheck %s --check-prefixes CHECK,AUTO
-// RUN: kopt %s -p 'inline{mode=never}' --split-input-file | filecheck %s --check-prefixes CHECK,NEVER
-// RUN: kopt %s -p 'inline{mode=always}' --split-input-file | filecheck %s --check-prefix ALWAYS
+// RUN: kopt %s -p 'inline{mode=auto}' --split-input-file --verify-diagnostics | filecheck %s --check-prefixes CHECK,AUTO
+// RUN: kopt %s -p 'inline{mode=never}' --split-input-file --verify-diagnostics | filecheck %s --check-prefixes CHECK,NEVER
+// RUN: kopt %s -p 'inline{mode=always}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix ALWAYS
 // RUN: not kopt %s -p 'inline{mode=often}' --split-input-file 2>&1 | filecheck %s --check-prefix MODE
 
 // ALWAYS-NOT: kernel.function
@@ -84,5 +84,12 @@ kernel.func @memory(%x: !floats, %sums: !floats, %y: !floats) {
   %old = kernel.call %get, %at : f32
   %new = kernel.sin %old : f32
   kernel.store %y[%at], %new
+  kernel.yield
+}
+
+// -----
+
+// expected-error @below {{not simd}}
+kernel.func @vectorized(%v: f32) attributes {lanes = 4, stage = #kernel.stage<simd>} {
   kernel.yield
 }
