@@ -15,6 +15,8 @@ _MOST_UNEXAMINED = 1_000_000
 """How many objects compiles may leave before a full collection. That is about 100 MB."""
 
 _unexamined = 0
+_program_freezes = False
+"""Whether the program has called `gc.freeze`, whose effect a promotion would undo."""
 _pausers: set[object] = set()
 """The blocks that have turned the collector off. A forked child turns it on, as it may never end them."""
 os.register_at_fork(after_in_child=lambda: gc.enable() if _pausers else None)
@@ -26,11 +28,12 @@ def collector_paused() -> Iterator[None]:
 
     Most of that is modules and IR that will stay, which the collector would walk once for each generation.
     """
-    global _unexamined
+    global _unexamined, _program_freezes
     if not gc.isenabled():
         yield
         return
-    if promotes := not gc.get_freeze_count():  # What the program has frozen must stay so.
+    _program_freezes = _program_freezes or bool(gc.get_freeze_count())  # which walks all that is frozen
+    if promotes := not _program_freezes:
         gc.collect(1)
     token = object()
     try:

@@ -1,27 +1,9 @@
 """What the passes of lowering ask about a kernel's functions and their calls."""
 
-from collections.abc import Iterator
-from typing import cast
 
-from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
-
-
-def calls_of(function: k.FunctionOp) -> list[k.CallOp]:
-    return [cast(k.CallOp, use.operation) for use in function.output.uses]
-
-
-def reached(block: Block) -> Iterator[Op]:
-    """The ops of a block, of its regions and of the functions that any of those call, each once."""
-    pending, seen = [block], {block}
-    while pending:
-        for op in walk(pending.pop()):
-            yield op
-            if type(op) is k.CallOp and op.callee.block not in seen:
-                seen.add(op.callee.block)
-                pending.append(op.callee.block)
 
 
 def captures(function: k.FunctionOp) -> list[Value]:
@@ -41,5 +23,5 @@ def runners(op: Op) -> set[Op]:
     while pending:
         if (outer := k.outermost(pending.pop())) not in found:
             found.add(outer)
-            pending += calls_of(outer) if type(outer) is k.FunctionOp else ()
+            pending += outer.calls if type(outer) is k.FunctionOp else ()
     return {each for each in found if type(each) is not k.FunctionOp}

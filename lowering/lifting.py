@@ -15,7 +15,7 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.interfaces import MAPPED, Stages
 from kerngrad.dialects.rewriting import KernelPass, copy_op, replace
 from kerngrad.dialects.types import i1
-from kerngrad.lowering.call_graph import calls_of, captures
+from kerngrad.lowering.call_graph import captures
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class LiftFunctions(KernelPass):
         captured = _close(function)
         name = string_attr(f"{re.sub(r'[^A-Za-z_]', '_', function.label.data) or 'f'}.{len(module.ops)}")
         types = [value.type for value in k.yielded(block)]
-        for call in calls_of(function):
+        for call in function.calls:
             b = Builder(func.block, call.location)
             b.block, b.anchor = cast(Block, call.parent), call
             passed = [value for value, is_used in zip(call.arguments, used, strict=True) if is_used]

@@ -11,11 +11,10 @@ from typing import cast
 from xdsl.ir import Block, Region
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Value, walk
+from kerngrad.dialects.base import Value, ops, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import FUNCTION, i32, local_type
-from kerngrad.lowering.call_graph import reached
 from kerngrad.lowering.cpu.lanes import Lanes, Strided
 
 _MOST_STRIDED = 2
@@ -35,7 +34,7 @@ class Callee:
         self.place = v.b.insert(k.LocalOp.create(result_types=[local_type(i32, 1)]))
         """A placeholder, before which the versions go. It is dead code."""
         self.versions: dict[Steps, Value] = {}
-        self.indexes = any(type(op) is k.AddressOp for op in reached(function.block))
+        self.indexes = any(type(op) is k.AddressOp for op in k.reached(ops(function.block)))
 
     def call(self, op: k.CallOp) -> Sequence[Value]:
         """Build a call for the running lanes, and give its results."""

@@ -13,7 +13,7 @@ from kerngrad.dialects.interfaces import (
 )
 from kerngrad.dialects.rewriting import KernelPass
 from kerngrad.dialects.types import i64, info
-from kerngrad.lowering.call_graph import captures, reached
+from kerngrad.lowering.call_graph import captures
 from kerngrad.lowering.cpu import features
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.uniformity import varying
@@ -55,7 +55,7 @@ class PlanCompaction(KernelPass):
         trips = {loop: counted[ops(loop.block)[-1]] for loop in loops}
         work = {loop: 1 + sum(times for _, times in frequencies(loop.block, trips[loop])) for loop in loops}
         loop = max(loops, key=work.__getitem__)
-        nests = any(type(op) is k.LoopOp and op in varies for op in reached(loop.block))
+        nests = any(type(op) is k.LoopOp and op in varies for op in k.reached(ops(loop.block)))
         if 2 * work[loop] < sum(counted.values()) or nests or obstacle(func, loop, varies):
             return
         inside, after = live_ins(func, loop, varies)
@@ -92,7 +92,7 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
             value in placed or value not in varies for value in sources
         )
         placed.update(value for value in op.outputs if follows and value in varies)
-    for op in reached(loop.block):
+    for op in k.reached(ops(loop.block)):
         if op.EFFECTS.updates and not isinstance(op, machine.AddToOp | machine.SumOp):  # Those commute.
             return f"it has a {op.name}"
         if isinstance(op, machine.MemoryOp) and op.inputs[0] in placed:
