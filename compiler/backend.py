@@ -1,6 +1,7 @@
 """Takes a variant that `tidy` has finished down to a target's code, given what its launch has proved."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -42,7 +43,7 @@ def listings(module: ModuleOp, target: Target) -> tuple[str, str]:
     _check_architecture(target)
     text, _ = _to_llvm(module, target, Assumptions())
     if target.kind == "cpu":
-        return text, codegen.emit_assembly(text, jit.machine(cpu_of(target)))
+        return text, codegen.emit_assembly(text, partial(jit.machine, cpu_of(target)))
     return text, generate(text, target).decode()
 
 

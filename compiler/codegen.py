@@ -1,6 +1,7 @@
 """From LLVM text to a target's code. LLVM cannot be interrupted, so a large module gets its own process."""
 
 import threading
+from functools import partial
 
 from kerngrad.protocol.code import Target
 from kerngrad.runtime import servers
@@ -27,7 +28,7 @@ def _generate(text: str, target: Target) -> bytes:
     if target.kind == "cpu":
         from kerngrad.lowering.cpu.codegen import emit_object
 
-        return emit_object(text, jit.machine(cpu_of(target)))
+        return emit_object(text, partial(jit.machine, cpu_of(target)))
     from kerngrad.lowering.cuda.codegen import emit_ptx
 
     return emit_ptx(text, target.architecture).encode()

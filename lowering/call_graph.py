@@ -1,7 +1,5 @@
 """What the passes of lowering ask about a kernel's functions and their calls."""
 
-
-
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 

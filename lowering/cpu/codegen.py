@@ -1,7 +1,7 @@
 """From LLVM text to machine code for a CPU."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import llvmlite.binding as llvm
@@ -37,6 +37,12 @@ _LONG_SCALAR_FLAGS = (
 _LONG, _HUGE = 20_000, 500_000
 """The characters in a module that is worth those flags, and in one for which quadratic time is too much."""
 
+Machines = Callable[[bool], llvm.TargetMachine]
+"""Gives a code generator, and another if it is for FastISel.
+
+One that has used FastISel goes on doing so, and then aborts the process on a vector of booleans.
+"""
+
 
 def libraries(llvm_text: str, fma: bool = True) -> list[str]:
     """The LLVM text of each function of the math library that a module calls, and must be linked with."""
@@ -59,8 +65,8 @@ def optimize(llvm_text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 @contextmanager
-def _flags_for(llvm_text: str) -> Iterator[None]:
-    """Set the code generator's flags. They are the whole process's, so they are put back afterwards."""
+def _machine_for(llvm_text: str, machines: Machines) -> Iterator[llvm.TargetMachine]:
+    """Choose and set up a code generator. Its flags are the whole process's, and are put back afterwards."""
     is_long_scalar = len(llvm_text) > _LONG and not re.search(r"<\d+ x", llvm_text)
     flags = dict.fromkeys(_FLAGS + _LONG_SCALAR_FLAGS * is_long_scalar, True)
     if len(llvm_text) > _HUGE:
@@ -68,19 +74,19 @@ def _flags_for(llvm_text: str) -> Iterator[None]:
     try:
         for flag, value in flags.items():
             llvm.set_option("kerngrad", f"-{flag}={value:d}")
-        yield
+        yield machines(is_long_scalar)
     finally:
         for flag, value in flags.items():
             llvm.set_option("kerngrad", f"-{flag}={not value:d}")
 
 
-def emit_object(llvm_text: str, machine: llvm.TargetMachine) -> bytes:
+def emit_object(llvm_text: str, machines: Machines) -> bytes:
     """Optimize LLVM text, and compile it to an object file."""
-    with optimize(llvm_text, machine) as module, _flags_for(llvm_text):
+    with _machine_for(llvm_text, machines) as machine, optimize(llvm_text, machine) as module:
         return bytes(machine.emit_object(module))
 
 
-def emit_assembly(llvm_text: str, machine: llvm.TargetMachine) -> str:
+def emit_assembly(llvm_text: str, machines: Machines) -> str:
     """Optimize LLVM text, and compile it to assembly."""
-    with optimize(llvm_text, machine) as module, _flags_for(llvm_text):
+    with _machine_for(llvm_text, machines) as machine, optimize(llvm_text, machine) as module:
         return str(machine.emit_assembly(module))

@@ -66,8 +66,8 @@ def host() -> HostCpu:
 
 
 @functools.cache
-def machine(host: HostCpu) -> TargetMachine:
-    """The code generator for a CPU. What it emits is fit for `load`."""
+def machine(host: HostCpu, fast_isel: bool = False) -> TargetMachine:
+    """The code generator for a CPU, or a second one for FastISel. What they emit is fit for `load`."""
     with lock:
         target = _llvm().Target.from_triple(host.triple)
         return target.create_target_machine(

@@ -56,6 +56,7 @@ def test_garbage_that_compiles_leave_is_collected_in_the_end(monkeypatch):
 
     gc.unfreeze()
     monkeypatch.setattr(interpreter, "_unexamined", 0)
+    monkeypatch.setattr(interpreter, "_program_freezes", False)
     monkeypatch.setattr(interpreter, "_MOST_UNEXAMINED", 1000)
     users = weakref.ref(Cycle())
     with collector_paused():

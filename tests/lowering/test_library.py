@@ -1,9 +1,13 @@
 """A kernel with many uses of mathematical functions calls one copy of each, which gives the same bits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import kerngrad as kg
+from kerngrad.lowering.cpu.codegen import emit_assembly
+from kerngrad.runtime.cpu import jit
 
 
 @kg.func
@@ -52,3 +56,15 @@ def test_calls_give_the_bits_of_code_in_place(dtype, threads, rng):
     assert not out.numpy()[:, ~runs].any()
     text = many.lower(x, out).llvm
     assert sum("call" in line and ("tanh.v" in line or "@tanh" in line) for line in text.splitlines()) == 3
+
+
+def test_vector_code_is_the_same_after_long_scalar_code():
+    vector = (
+        "define <16 x float> @f(<16 x float> %x, <16 x float> %y) {\n  %less = fcmp olt <16 x float> %x, %y\n"
+        "  br label %next\nnext:\n  %z = select <16 x i1> %less, <16 x float> %y, <16 x float> zeroinitializer\n"
+        "  ret <16 x float> %z\n}\n"
+    )
+    scalar = "define float @g(float %x) {\n  ret float %x\n}\n" + "; padding\n" * 5000
+    before = emit_assembly(vector, machines := partial(jit.machine, jit.host()))
+    emit_assembly(scalar, machines)
+    assert emit_assembly(vector, machines) == before and machines(True) is not machines(False)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
@@ -81,7 +82,7 @@ def every_op(type):
 @pytest.mark.parametrize("name", SCALARS)
 def test_every_elementwise_op_lowers_for_the_cpu(name):
     text = targets.to_llvm(every_op(SCALARS[name]))
-    code = [emit_object(each, jit.machine(jit.host())) for each in (text, *libraries(text))]
+    code = [emit_object(each, partial(jit.machine, jit.host())) for each in (text, *libraries(text))]
     assert jit.load(code, "kernel").address("kernel")
 
 

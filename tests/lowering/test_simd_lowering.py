@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def worker(build, through_text=False):
             module = parse_module(text)
             assert print_module(module) == text
         verify(module)
-    library = jit.load(emit_object(emit(module), jit.machine(jit.host())), "kernel")
+    library = jit.load(emit_object(emit(module), partial(jit.machine, jit.host())), "kernel")
 
     def run(*arrays):
         function = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 4)(library.address("kernel"))
