@@ -8,6 +8,7 @@ IR, which is why the frontend decides this, whenever it has finished a loop. It 
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple, TypeVar, cast
@@ -27,13 +28,16 @@ T = TypeVar("T")
 _EXTREMES = k.MinOp | k.MaxOp | k.SplitOp
 Update = tuple[Value | float, Value | float]
 """A value before a trip and after it. A float stands for a constant of any type."""
+_Cell = tuple[Value, ...]
+"""An array or a large tensor, and indices into it."""
 
 
 def break_ties_in_loop(b: Emitter, body: Block) -> None:
     """Break the ties of each running minimum or maximum in a loop's body, which has no parent yet."""
-    for update in zip(body.args[1:], k.yielded(body)[1:], strict=True):
+    updates = list(zip(body.args[1:], k.yielded(body)[1:], strict=True))
+    for update in updates:
         _break_ties(b, [update])
-    for indices, history in _element_updates(ops(body)):
+    for indices, history in _element_updates(ops(body), _versions(updates)):
         # An element that a counter picks is updated once, as by `a[k] = max(a[k], 0.0)`.
         if not any(_is_counter(value, body) for value in _closure(indices, _operands)):
             _break_ties(b, history)
@@ -50,14 +54,15 @@ def break_ties_in_unrolled_loop(
     while op is not None and op is not previous:
         emitted.append(cast(Op, op))
         op = op.prev_op
-    for _, history in _element_updates(emitted[::-1]):
-        if len(history) > 1:
-            _break_ties(b, history)
     updates: dict[Hashable, list[Update]] = defaultdict(list)
     for before, after in pairwise(states):
         for name, term in after.items():
             for place, update in _changes((name,), before.get(name), term):
                 updates[place].append(update)
+    versions = _versions((history[0][0], history[-1][1]) for history in updates.values())
+    for _, history in _element_updates(emitted[::-1], versions, is_unrolled=True):
+        if len(history) > 1:
+            _break_ties(b, history)
     for history in updates.values():
         _break_ties(b, history)
 
@@ -74,28 +79,85 @@ def must_see(function: k.FunctionOp) -> bool:
     return any(type(op) is k.LoadOp and not t.allocation(op.array) for op in ends)
 
 
-def _element_updates(body: Sequence[Op]) -> Iterator[tuple[Sequence[Value], list[Update]]]:
-    """The indices and the updates of each scalar that is loaded and then stored.
-
-    Arrays that are also accumulated into, or updated atomically, are left out.
-    """
-    loaded: dict[tuple[Value, ...], Op] = {}
-    updates: dict[tuple[tuple[Value, ...], int], list[Update]] = defaultdict(list)
-    summed = set()
-    for op in k.reached(body):
-        if type(op) is t.InsertOp and (read := _read_of(op)):
-            updates[(op.whole, *op.starts), 0].append((read, op.part))
-        if not isinstance(op, k.AccessOp):
+def _versions(updates: Iterable[Update]) -> dict[Value, Value]:
+    """The values of each large tensor that a loop changes only by insertions, mapped to its last one."""
+    found: dict[Value, Value] = {}
+    for old, new in updates:
+        if isinstance(new, int | float) or not is_large(shape_of(new.type)):
             continue
-        cell = (op.array, *op.indices)
-        if type(op) is k.LoadOp:
-            loaded[cell] = op
-        elif type(op) is not k.StoreOp:
-            summed.add(op.array)
-        elif cell in loaded:
-            for position, update in enumerate(_scalar_updates(loaded[cell].outputs[0], op.values)):
-                updates[cell, position].append(update)
-    return ((cell[1:], history) for (cell, _), history in updates.items() if cell[0] not in summed)
+        values = _closure([new], partial(_inserted_into, old))
+        starts = [x for x in values if not _inserted_into(old, x)]
+        if all(x is old or k.constant_value(x) == old for x in starts):
+            found |= dict.fromkeys(values, new)
+    return found
+
+
+def _inserted_into(first: Value | float, value: Value) -> Sequence[Value]:
+    """The tensors that become `value` by one insertion or merge. The search ends at `first`."""
+    if value is first:
+        return ()
+    return [op.whole] if type(op := producer(value)) is t.InsertOp else _merged(value)
+
+
+def _element_updates(
+    body: Sequence[Op], versions: Mapping[Value, Value], is_unrolled: bool = False
+) -> Iterator[tuple[Sequence[Value], list[Update]]]:
+    """The indices and the updates of each scalar that is loaded and then stored, or replaced in `versions`.
+
+    Arrays that are also accumulated into, or updated atomically, are left out. So is a scalar that may be
+    overwritten between one trip's update and the next, as scratch memory is.
+    """
+    loaded: dict[_Cell, Op] = {}
+    updates: dict[tuple[_Cell, int], list[Update]] = defaultdict(list)
+    overwrites: dict[Value, list[tuple[Op, _Cell]]] = defaultdict(list)
+    checked: dict[_Cell, int] = {}  # how many of its array's overwrites came before a cell's last update
+    excluded = set[Value | _Cell]()
+
+    def update(op: Op, cell: _Cell, scalars: Iterable[Update]) -> None:
+        earlier = overwrites[cell[0]]
+        since = checked.get(cell, len(earlier) if is_unrolled else 0)
+        if any(_may_meet(cell, other) and _precedes(write, op) for write, other in earlier[since:]):
+            excluded.add(cell)
+        checked[cell] = len(earlier)
+        for position, each in enumerate(scalars):
+            updates[cell, position].append(each)
+
+    for op in k.reached(body):
+        if type(op) is t.InsertOp and op.output in versions:
+            cell = (versions[op.output], *op.starts)
+            if read := _read_of(op):
+                update(op, cell, [(read, op.part)])
+            else:
+                overwrites[cell[0]].append((op, cell[:1] if op.steps else cell))
+        elif type(op) is t.FillOp:
+            overwrites[op.array].append((op, (op.array,)))
+        elif isinstance(op, k.AccessOp):
+            cell = (op.array, *op.indices)
+            if type(op) is k.LoadOp:
+                loaded[cell] = op
+            elif type(op) is not k.StoreOp:
+                excluded.add(op.array)
+            elif cell in loaded:
+                update(op, cell, _scalar_updates(loaded[cell].outputs[0], op.values))
+            else:
+                overwrites[op.array].append((op, cell))
+    return ((cell[1:], x) for (cell, _), x in updates.items() if excluded.isdisjoint((cell[0], cell)))
+
+
+def _may_meet(x: _Cell, y: _Cell) -> bool:
+    """Whether two cells of an array may overlap: they differ in no index that is a constant in both."""
+    pairs = zip(map(k.constant_value, x[1:]), map(k.constant_value, y[1:]), strict=False)
+    return all(p is None or q is None or p == q for p, q in pairs)
+
+
+def _precedes(earlier: Op, later: Op) -> bool:
+    """Whether each branch around an op is also around a later one."""
+    outer = earlier.parent
+    while outer is not None and not outer.is_ancestor(later):
+        if type(outer.parent_op()) is k.IfOp:
+            return False
+        outer = outer.parent_block()
+    return True
 
 
 def _scalar_updates(loaded: Value, stored: Sequence[Value]) -> Iterable[Update]:

@@ -181,3 +181,56 @@ def test_array_expressions_split_a_tie_and_array_reductions_do_not():
         loss = kg.sum(kg.min(x, 1.0)) + kg.max(y)
     tape.backward(loss)
     assert x.grad.numpy().tolist() == [0.5, 0, 0] and sorted(y.grad.numpy()) == [0, 0, 1]
+
+
+def softplus_by_steps(u, z):
+    for _ in range(2):
+        rest = kg.log1p(kg.exp(-abs(u[0])))
+        u[0] = max(u[0], 0.0)
+        u = u + rest
+    return u[0]
+
+
+def softplus_of_a_new_vector(u, z):
+    total = 0.0
+    for _ in range(2):
+        u = z * 1.5
+        u[0] = max(u[0], 0.0)
+        total += u[0] + kg.log1p(kg.exp(-abs(1.5 * z[0])))
+    return total
+
+
+def softplus_in_scratch_memory(u, z):
+    total, kept = 0.0, kg.zeros(2)
+    for _ in range(2):
+        new = kg.full(2, z[0])
+        u[0] = kept[0] = z[0]
+        u[0] = max(u[0], 0.0)
+        new[0] = max(new[0], 0.0)
+        kept[0] = max(kept[0], 0.0)
+        total += u[0] + new[0] + kept[0] + 3 * kg.log1p(kg.exp(-abs(z[0])))
+    return total
+
+
+def running_component(u, z):
+    for n in (2, 3):
+        u[0] = min(u[0], n * z[0])
+    for n in range(4, 6):
+        u[0] = min(u[0], n * z[0])
+    return u[0]
+
+
+@pytest.mark.parametrize("size", [3, 17])
+@pytest.mark.parametrize(
+    ("f", "slope"),
+    [
+        (softplus_by_steps, 1 / 3),
+        (softplus_of_a_new_vector, 1.5),
+        (softplus_in_scratch_memory, 3),
+        (running_component, 1),
+    ],
+)
+def test_a_component_is_a_running_extreme_whatever_the_size_of_its_vector(f, slope, size):
+    with kg.FwdMode(param=(x := kg.zeros(1, kg.vector(size, kg.f64))), seed=np.ones((1, size))):
+        y = kg.map(lambda z: f(z, z), x)
+    assert y.dual.numpy()[0] == pytest.approx(slope)
