@@ -61,7 +61,8 @@ def test_calls_give_the_bits_of_code_in_place(dtype, threads, rng):
 def test_vector_code_is_the_same_after_long_scalar_code():
     vector = (
         "define <16 x float> @f(<16 x float> %x, <16 x float> %y) {\n  %less = fcmp olt <16 x float> %x, %y\n"
-        "  br label %next\nnext:\n  %z = select <16 x i1> %less, <16 x float> %y, <16 x float> zeroinitializer\n"
+        "  br label %next\nnext:\n"
+        "  %z = select <16 x i1> %less, <16 x float> %y, <16 x float> zeroinitializer\n"
         "  ret <16 x float> %z\n}\n"
     )
     scalar = "define float @g(float %x) {\n  ret float %x\n}\n" + "; padding\n" * 5000
