@@ -46,9 +46,9 @@ class KernelPass(ModulePass):
         """Transform one kernel in place."""
         raise NotImplementedError
 
-    def refuse(self, op: Operation, reason: str) -> CompileError:
+    def refuse(self, op: Operation, reason: str, hint: str = "") -> CompileError:
         """The error for input that this pass cannot take."""
-        return CompileError(f"{self.name}: {reason}", frames(op.location))
+        return CompileError(f"{self.name}: {reason}", frames(op.location), hint)
 
     def advance(self, func: k.FuncOp, stage: Stage) -> None:
         """Set a function's stage. An op that is left over from an earlier stage is refused."""

@@ -77,6 +77,7 @@ class Emitter(Builder):
         self.functions: dict[Hashable, object] = {}
         """What `outlining.py` knows of the functions and signatures that it has met."""
         self.large_builtins: set[object] = set()
+        """The built-ins whose calls `outlining.py` keeps, since one has given many ops."""
         self.sealed = 0
         """How many bodies of a `kg.grad` or of a function with rules surround this. They check each write."""
         self.size = self._effort = self._depth = self._deepest = 0
@@ -176,7 +177,7 @@ class Emitter(Builder):
             raise CompileError(
                 "the kernel is too large once its calls are inlined and its static loops unrolled",
                 self.frames,
-                "Loop over range() without kg.static, and keep large matrices in arrays.",
+                "Loop over range() without kg.static.",
             )
 
     def mark(self) -> Callable[[], None]:

@@ -66,7 +66,10 @@ class Vectorize(KernelPass):
                 raise self.refuse(op, f"it cannot take this {op.name}")
         if (stack := stack_bytes(func) if k.LocalOp in kinds else 0) > MOST_STACK:
             raise self.refuse(
-                func, f"a thread may keep {MOST_STACK} bytes for its loops, and this needs {stack}"
+                func,
+                f"a thread may keep {MOST_STACK} bytes for its loops, and this needs {stack}",
+                "Carry smaller matrices or local arrays through loops, or keep them in an array from the "
+                "host, with a row for each thread.",
             )
         while width * stack > MOST_STACK:
             width //= 2
