@@ -11,7 +11,6 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.locations import frames
 from kerngrad.lowering import arrays, pipelines, reports
 from kerngrad.lowering.cpu import codegen, features, partial_sums
-from kerngrad.lowering.cpu.width import is_small_and_long
 from kerngrad.lowering.llvm.emit import emit
 from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.lowering.remarks import remarks
@@ -57,9 +56,7 @@ def remarks_on(module: ModuleOp, target: Target, assumptions: Assumptions) -> li
         for op in cost.atomic_sums(func)
         if is_gpu and target.deterministic and not func.sequential and (place := frames(op.location))
     ]
-    pipelines.run(
-        "cuda-threads" if is_gpu else f"cpu-threads{{{_cpu_options(func, target, assumptions)}}}", module
-    )
+    pipelines.run("cuda-threads" if is_gpu else f"cpu-threads{{{_cpu_options(target, assumptions)}}}", module)
     return [Remark(*each) for each in remarks(func, is_gpu)] + in_order
 
 
@@ -86,7 +83,7 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     plans, atomic_sums = cost.plans(func), bool(cost.atomic_sums(func))
     if target.kind == "cpu":
         mode = f"deterministic={target.deterministic}".lower()
-        pipelines.run(f"cpu{{{_cpu_options(func, target, assumptions)} {mode}}}", module)
+        pipelines.run(f"cpu{{{_cpu_options(target, assumptions)} {mode}}}", module)
     elif target.deterministic:
         bounds = cost.most_scattered(func)
         pipelines.run("cuda-deterministic", module)
@@ -107,9 +104,8 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     )
 
 
-def _cpu_options(func: k.FuncOp, target: Target, assumptions: Assumptions) -> str:
+def _cpu_options(target: Target, assumptions: Assumptions) -> str:
     """The options of the pipelines `cpu` and `cpu-threads`, as text."""
     has = cpu_of(target).features
     flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={assumptions.narrow}"
-    lanes = target.lanes or int(target.few and not is_small_and_long(func))
-    return f"lanes={lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()
+    return f"lanes={target.lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()

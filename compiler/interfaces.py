@@ -56,7 +56,13 @@ def signature_of(func: k.FuncOp, target: Target) -> Signature:
     copiable = {*privatizable(func), *(access.array for access in queries.accesses if access.kind == "other")}
     has_workers = target.kind == "cpu" and not func.sequential
     shared = {n: traffic[n] for n in sorted(copiable) if has_workers}
-    return Signature(queries, extra_arrays(func), shared, has_workers and not func.library)
+    return Signature(
+        queries,
+        extra_arrays(func),
+        shared,
+        has_workers and not func.library,
+        sum(1 for _ in walk(func.block)),
+    )
 
 
 def first_single_precision(func: k.FuncOp) -> Sequence[Frame] | None:

@@ -17,7 +17,7 @@ from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
 _MOST_MEMOIZED = 4096
-_FEW_THREADS = 32
+_FEW_THREADS, _MANY_OPS = 32, 180
 _NOMINAL_WORKERS = 8
 """The number of workers for which deterministic code is tuned, whatever the real one."""
 
@@ -58,7 +58,7 @@ class CompiledVariant:
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._target, self._load = target, load
         self._versions: dict[Assumptions, Executable] = {}
-        self._small_versions: dict[Assumptions, Executable] = {}
+        self._scalar_versions: dict[Assumptions, Executable] = {}
         """The versions for launches of few threads, which no other launch uses."""
         self._deterministic_versions: dict[tuple[Target, Assumptions], Executable] = {}
 
@@ -88,7 +88,7 @@ class CompiledVariant:
         A small launch reuses any valid version that has been loaded. So does every launch once there are
         `_MOST_VERSIONS`, and failing that it gets the version that assumes nothing.
         """
-        versions = self._small_versions if _has_few_threads(self._target, dim) else self._versions
+        versions = self._scalar_versions if _is_scalar(self._signature, self._target, dim) else self._versions
         if found := versions.get(assumptions):
             return found
         is_full, threads = len(versions) >= _MOST_VERSIONS, math.prod(dim)
@@ -96,7 +96,7 @@ class CompiledVariant:
             if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
                 return executable
         assumptions = Assumptions() if is_full else assumptions
-        target = _hinted(self._target, assumptions, dim, False)
+        target = _hinted(self._signature, self._target, assumptions, dim, False)
         return versions.setdefault(assumptions, self._load(target, assumptions))
 
     @cached_property
@@ -105,7 +105,7 @@ class CompiledVariant:
 
     def _deterministic_version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """The version for exactly this launch. No other will do, since each rounds sums in its own way."""
-        key = _hinted(self._target, assumptions, dim, True), assumptions
+        key = _hinted(self._signature, self._target, assumptions, dim, True), assumptions
         versions = self._deterministic_versions
         return versions.get(key) or versions.setdefault(key, self._load(*key))
 
@@ -115,20 +115,22 @@ def first_version(
 ) -> tuple[Target, Assumptions]:
     """The version that a variant loads for its first launch."""
     assumptions, _ = _checker(signature, target, deterministic)(dim, views, scalars)
-    return _hinted(target, assumptions, dim, deterministic), assumptions
+    return _hinted(signature, target, assumptions, dim, deterministic), assumptions
 
 
 def _checker(signature: Signature, target: Target, deterministic: bool) -> AssumptionChecker:
     return AssumptionChecker(signature, deterministic, target._replace(deterministic=deterministic).colors)
 
 
-def _hinted(target: Target, assumptions: Assumptions, dim: Dim, deterministic: bool) -> Target:
+def _hinted(
+    signature: Signature, target: Target, assumptions: Assumptions, dim: Dim, deterministic: bool
+) -> Target:
     """The target in a mode, with the hints that a launch gives."""
     target = target._replace(deterministic=deterministic)
     if target.kind != "cpu":
         return target
-    if _has_few_threads(target, dim):
-        return target._replace(lanes=int(dim[-1] <= 2), few=True)
+    if _is_scalar(signature, target, dim):
+        return target._replace(lanes=1)
     dim = dim[:-1] if assumptions.narrow else dim
     workers = _NOMINAL_WORKERS if deterministic else pool.num_threads()
     return target._replace(broad=_is_broad(dim, workers), long_rows=_has_long_rows(dim))
@@ -149,9 +151,10 @@ def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, p
     return lambda views, scalars, sink: call(views, scalars + extents, sink)
 
 
-def _has_few_threads(target: Target, dim: Dim) -> bool:
-    """Whether a launch has so few threads that lanes would gain little. Scalar code compiles far sooner."""
-    return target.kind == "cpu" and not target.lanes and dim[-1] <= 8 and math.prod(dim) <= _FEW_THREADS
+def _is_scalar(signature: Signature, target: Target, dim: Dim) -> bool:
+    """Whether lanes would gain a launch little, and its kernel is so large that they take long to compile."""
+    is_few = dim[-1] <= 8 and math.prod(dim) <= _FEW_THREADS
+    return is_few and signature.ops >= _MANY_OPS and target.kind == "cpu" and not target.lanes
 
 
 def _is_broad(dim: Dim, workers: int) -> bool:

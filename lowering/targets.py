@@ -20,7 +20,7 @@ Runner = Callable[[Sequence[ModulePass], ModuleOp], None]
 DEFAULT_ARCHITECTURE = "sm_90"
 
 _NEXT_PASS = {
-    Stage.THREAD: "expand-random",
+    Stage.THREAD: "promote-arrays",
     **dict.fromkeys([Stage.ADDRESSED, Stage.CPU_THREAD, Stage.CUDA_THREAD], "legalize-arithmetic"),
     Stage.SIMD: "lower-arrays",
     **dict.fromkeys(MAPPED, "lift-functions"),
@@ -58,7 +58,7 @@ def _targets(module: ModuleOp) -> set[str]:
 
 def _lower(module: ModuleOp, target: str, run: Runner) -> None:
     """Run the passes that remain on the way to the llvm dialect for `target`."""
-    passes = pipelines.parse_pipeline(f"expand-random,expand-gradients,finish,{target}")
+    passes = pipelines.parse_pipeline(f"flatten,inline,expand-random,expand-gradients,finish,{target}")
     names = [each.name for each in passes]
     if starts := [names.index(_NEXT_PASS[op.stage]) for op in module.ops if isinstance(op, k.FuncOp)]:
         run(passes[max(starts) :], module)

@@ -33,8 +33,6 @@ class Target(NamedTuple):
     """Whether the launch that asks for the code could fill the widest groups of lanes."""
     long_rows: bool = False
     """Whether that launch is large, and each of its rows fills a group. See the pass `vectorize`."""
-    few: bool = False
-    """Whether that launch has so few threads that lanes may not be worth their compile time."""
     deterministic: bool = False
     """Whether the results must have the same bits in every run, however the threads are scheduled."""
 
@@ -124,6 +122,7 @@ class Signature(NamedTuple):
     """On the CPU, how many scalars a thread may add to each array of floats that others add to as well."""
     folds: bool
     """Whether narrow launches are worth a version of their own, made by `fold-last-axis`."""
+    ops: int
 
 
 class Code(NamedTuple):

@@ -30,8 +30,6 @@ _WIDE = 16
 """The lanes of a register over which a group's overhead is spread thin, unless groups move back in rows."""
 _TRIP_OPS_PER_LANE = 3
 """The most vector ops in a trip of a tight loop, for each lane of a register."""
-_SMALL, _LONG = 300, 32
-"""The most ops of a kernel that compiles quickly at any width, and the fewest trips of a long loop."""
 MOST_STACK = 2 << 20
 """The most bytes for the locals of all lanes. The launching thread takes part, and usually has 8 MB."""
 
@@ -40,12 +38,6 @@ def stack_bytes(func: k.FuncOp) -> int:
     """The bytes that one thread's locals take."""
     each = (k.slots(op.output) for op in walk(func.block) if type(op) is k.LocalOp)
     return sum(size * info(element).size for element, size in each)
-
-
-def is_small_and_long(func: k.FuncOp) -> bool:
-    """Whether a kernel has few ops but may run them for long, so that lanes pay even for a few threads."""
-    counted = [times for _, times in frequencies(func.block)]
-    return len(counted) <= _SMALL and max(counted) >= _LONG
 
 
 def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = False) -> int:

@@ -154,27 +154,23 @@ def test_a_last_group_that_moves_back_repeats_no_thread(columns):
         assert (out.numpy() == expected).all() and total.item() == expected.sum()
 
 
-def test_few_threads_get_lanes_only_for_a_long_loop_and_never_lend_scalar_code(monkeypatch):
+def test_few_threads_get_scalar_code_only_for_a_large_kernel_and_never_lend_it(monkeypatch):
     texts, generate = [], backend.generate
-    monkeypatch.setattr(
-        backend, "generate", lambda text, target: texts.append(text) or generate(text, target)
-    )
-    monkeypatch.setenv("KERNGRAD_COMPILE_SERVERS", "0")
+    monkeypatch.setattr(backend, "generate", lambda *both: texts.append(both[0]) or generate(*both))
+    monkeypatch.delenv("KERNGRAD_LANES", raising=False)
 
     @kg.kernel
-    def once(x):
-        x[kg.tid()] += 0.375
+    def halve(x, times: int):
+        v = x[kg.tid()]
+        for _ in kg.static(range(times)):
+            v = abs(v * 0.5 + 0.625)
+        x[kg.tid()] = v
 
-    @kg.kernel
-    def often(x, n: int):
-        for _ in range(n):
-            x[kg.tid()] = x[kg.tid()] * 0.5 + 0.625
-
-    def compiles_lanes(launch, *arguments):
+    def compiles_lanes(threads, times):
         texts.clear()
-        launch(*arguments)
+        halve[threads](x, times)
         return " x float>" in texts[-1]
 
-    x = kg.array(np.zeros(100, np.float32))
-    assert not compiles_lanes(once[6], x) and compiles_lanes(once[100], x) and compiles_lanes(often[6], x, 1)
-    assert x.numpy().tolist() == [1.0] * 6 + [0.375] * 94
+    x = kg.zeros(100)
+    assert compiles_lanes(6, 2) and not compiles_lanes(6, 200) and compiles_lanes(100, 200)
+    assert_close(x, [1.25] * 100)
