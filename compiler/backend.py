@@ -42,7 +42,8 @@ def listings(module: ModuleOp, target: Target) -> tuple[str, str]:
     _check_architecture(target)
     text, _ = _to_llvm(module, target, Assumptions())
     if target.kind == "cpu":
-        return text, codegen.emit_assembly(text, partial(jit.machine, cpu_of(target)))
+        with jit.generating:
+            return text, codegen.emit_assembly(text, partial(jit.machine, cpu_of(target)))
     return text, generate(text, target).decode()
 
 

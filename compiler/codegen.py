@@ -28,7 +28,8 @@ def _generate(text: str, target: Target) -> bytes:
     if target.kind == "cpu":
         from kerngrad.lowering.cpu.codegen import emit_object
 
-        return emit_object(text, partial(jit.machine, cpu_of(target)))
+        with jit.lock, jit.generating:
+            return emit_object(text, partial(jit.machine, cpu_of(target)))
     from kerngrad.lowering.cuda.codegen import emit_ptx
 
     return emit_ptx(text, target.architecture).encode()

@@ -46,10 +46,8 @@ class _Example(NamedTuple):
 @functools.cache
 def start_native_code() -> None:
     """Have the runtime's own native code compiled, if the cache lacks it, while the compiler is imported."""
-    if (limit := background.capacity(pool.num_threads())) and devices.get_device() is CPU:
-        for libraries in native_code:
-            for modules in libraries():
-                jit.compile_ahead(modules, limit)
+    if background.capacity(pool.num_threads()) and devices.get_device() is CPU:
+        jit.compile_ahead([modules for libraries in native_code for modules in libraries()])
 
 
 def expect_guess(program: Program[Any]) -> None:

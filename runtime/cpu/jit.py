@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
-import math
 import os
 import threading
 import weakref
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from kerngrad.runtime import background, cache
+from kerngrad.runtime import cache
 from kerngrad.runtime.isolation import isolated
 
 if TYPE_CHECKING:
@@ -22,14 +22,18 @@ if TYPE_CHECKING:
 lock = threading.RLock()
 """Hold this while calling LLVM. A fork waits for it, or the child would inherit LLVM's own lock, held."""
 
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+generating = threading.RLock()
+"""Hold this while generating code, which has flags for the whole process. Never take `lock` after it."""
+
+for _lock in generating, lock:  # A fork calls the last first.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 _library_numbers = itertools.count()
 _LIBRARIES_PER_ENGINE = 32
 _dropped: list[ResourceTracker] = []
 """Code that the next `load` unloads. That calls LLVM, and the garbage collector must not wait for `lock`."""
-_ahead: dict[str, background.Task[bytes]] = {}
-"""The tasks of `compile_ahead`, by their keys in the code cache."""
+_ahead: dict[str, bytes] = {}
+"""The results of `compile_ahead`, by their keys in the code cache."""
 
 
 class HostCpu(NamedTuple):
@@ -90,7 +94,7 @@ def load(code: bytes | Sequence[bytes], *symbols: str) -> Library:
 
 
 def link(modules: Sequence[str], triple: str) -> ModuleRef:
-    """Parse modules of LLVM IR that name no target, and link them into one for `triple`. Hold `lock`."""
+    """Parse modules of LLVM IR that name no target, and link them into one for `triple`. Hold a lock."""
     linked, *others = map(_llvm().parse_assembly, modules)
     for module in others:
         linked.link_in(module)
@@ -102,30 +106,39 @@ def link(modules: Sequence[str], triple: str) -> ModuleRef:
 def load_ir(modules: Sequence[str], *symbols: str) -> Library:
     """Link and load modules of LLVM IR, through the code cache. No optimization passes run."""
     key = _key_of(modules)
-    code = cache.load(key)
-    if code is None:
-        task = _ahead.pop(key, None)
-        code = (task and task.result()) or _compile_ir(modules)
+    if (code := cache.load(key)) is None:
+        generator = machine(host())
+        with generating:
+            code = _ahead.pop(key, None) or _compile_ir(modules, host().triple, generator)
         cache.store(key, code)
     return load(code, *symbols)
 
 
-def compile_ahead(modules: Sequence[str], servers: int) -> None:
-    """Start on what `load_ir` will need, in one of so many compile servers, unless the code cache has it."""
-    if not cache.has(key := _key_of(modules)):
-        task = _ahead[key] = background.Task(math.inf, host, _compile_ir, modules)
-        task.submit(servers)
+def compile_ahead(libraries: Sequence[Sequence[str]]) -> None:
+    """Start on what `load_ir` will need and the code cache lacks, in a thread. LLVM does not hold the GIL."""
+    missing = {key: modules for modules in libraries if not cache.has(key := _key_of(modules))}
+    triple, generator = host().triple, machine(host())
+
+    @isolated
+    def compile_missing() -> None:
+        for key, modules in missing.items():
+            with generating:
+                if not cache.has(key):
+                    _ahead[key] = _compile_ir(modules, triple, generator)
+
+    if missing:
+        with contextlib.suppress(RuntimeError):  # No more threads can be started.
+            threading.Thread(target=compile_missing, name="kerngrad native code").start()
 
 
 def _key_of(modules: Sequence[str]) -> str:
     return cache.key("llvm", *modules, *host())
 
 
-def _compile_ir(modules: Sequence[str]) -> bytes:
-    with lock:
-        module = link(modules, host().triple)
-        module.data_layout = str(machine(host()).target_data)
-        return bytes(machine(host()).emit_object(module))
+def _compile_ir(modules: Sequence[str], triple: str, generator: TargetMachine) -> bytes:
+    with link(modules, triple) as module:
+        module.data_layout = str(generator.target_data)
+        return bytes(generator.emit_object(module))
 
 
 def load_for_good(modules: Sequence[str], *symbols: str) -> Library:
