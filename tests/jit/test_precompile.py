@@ -244,3 +244,21 @@ def test_no_server_outlives_its_client(ending):
     done = subprocess.run(command, capture_output=True, text=True, timeout=100, start_new_session=True)
     assert (done.returncode, done.stderr) == (-signal.SIGKILL if ending == "kill" else 0, "")
     wait_until(lambda: not is_running(int(done.stdout)))
+
+
+FORK = """
+import os
+import kerngrad as kg
+from kerngrad.runtime.cpu import jit, pool
+
+jit.compile_ahead(pool.usual_code())
+child = os.fork()
+assert kg.sum(kg.ones(100) * 3).item() == 300
+os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.cpu_only
+def test_a_process_may_fork_while_native_code_is_compiled(tmp_path):
+    env = os.environ | {"KERNGRAD_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", FORK], env=env, timeout=120, check=True)
