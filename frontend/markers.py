@@ -39,9 +39,13 @@ def _unlikely(s: Scope, condition: Term) -> Term:
 
 @rule(markers.factors)
 def _factors(s: Scope, matrix: Term, *values_and_vectors: Term) -> Term:
+    size = {"size": integer_attr(matrix.dtype.shape[0])}
+    if matrix.is_large:
+        operands = [whole(s.b, x) for x in (matrix, *values_and_vectors)]
+        results = s.b.make(k.FactorsOp, operands, [value.type for value in operands[1:]], size)
+        return tuple(Tensor(x.dtype, value=y) for x, y in zip(values_and_vectors, results, strict=True))
     given = [x.value for x in floats_in(values_and_vectors)]
-    operands, size = [*(x.value for x in matrix.items), *given], integer_attr(matrix.dtype.shape[0])
-    results = s.b.make(k.FactorsOp, operands, [value.type for value in given], {"size": size})
+    results = s.b.make(k.FactorsOp, [*(x.value for x in matrix.items), *given], [x.type for x in given], size)
     return with_floats(values_and_vectors, results)
 
 

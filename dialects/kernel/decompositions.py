@@ -12,13 +12,15 @@ from xdsl.irdl import attr_def, irdl_op_definition, opt_attr_def, var_operand_de
 from kerngrad.dialects.base import Op, Value, require, require_kind, require_types
 from kerngrad.dialects.interfaces import PURE, Effects
 from kerngrad.dialects.kernel.arithmetic import BinaryOp
+from kerngrad.dialects.types import element_of, shape_of, tensor_type
 
 
 @irdl_op_definition
 class FactorsOp(Op):
     """The factors of a square matrix of this `size`, which are passed through unchanged.
 
-    The operands are the matrix, its values, and then U and V, or Q alone. Matrices go row by row.
+    The operands are the matrix, its values, and then U and V, or Q alone. Those of a large matrix are whole
+    tensors, and the others are scalars, row by row.
     """
 
     name = "kernel.factors"
@@ -30,17 +32,30 @@ class FactorsOp(Op):
     factors = var_result_def()
 
     @property
+    def is_whole(self) -> bool:
+        return any(shape_of(operand.type) for operand in self.inputs[:1])
+
+    @property
+    def name_of_marks(self) -> Value:
+        """The result by which a `GaugeOp` refers to this op: the first that `scalarize` leaves as it is."""
+        return self.outputs[self.is_whole]
+
+    @property
     def matrix(self) -> tuple[Value, ...]:
-        """The entries of the decomposed matrix, row by row."""
-        return self.inputs[: self.integer("size") ** 2]
+        """The decomposed matrix, or its entries."""
+        return self.inputs[: 1 if self.is_whole else self.integer("size") ** 2]
 
     def verify_(self) -> None:
         n = self.integer("size")
-        fits = n > 0 and len(self.inputs) in (2 * n * n + n, 3 * n * n + n)
+        matrix, values = (1, 1) if self.is_whole else (n * n, n)
+        fits = n > 0 and len(self.inputs) in (2 * matrix + values, 3 * matrix + values)
         require(fits, "it needs a matrix, its values, and one or two matrices of vectors")
-        require_kind(self.inputs[0], "f", "an operand", scalar=True)
-        require_types(self.inputs, [self.inputs[0].type] * len(self.inputs), "the operands")
-        require_types(self.outputs, [factor.type for factor in self.inputs[n * n :]], "the results")
+        require_kind(self.inputs[0], "f", "an operand", scalar=not self.is_whole)
+        types = [element := element_of(self.inputs[0].type)] * len(self.inputs)
+        if self.is_whole:
+            types = [tensor_type(element, (n,) if place == 1 else (n, n)) for place in range(len(types))]
+        require_types(self.inputs, types, "the operands")
+        require_types(self.outputs, types[matrix:], "the results")
 
 
 @irdl_op_definition
@@ -57,14 +72,14 @@ class LinearOp(BinaryOp):
 class GaugeOp(BinaryOp):
     """The identity on `rhs`, a value in which a decomposition's freedom to choose its vectors cancels.
 
-    `lhs` names the decomposition: it is the first result of its `kernel.factors`.
+    `lhs` names the decomposition: it is the `name_of_marks` of its `kernel.factors`.
     """
 
     COST: ClassVar[int] = 0
 
     def verify_(self) -> None:
         for operand in self.inputs:
-            require_kind(operand, "f", "an operand", scalar=True)
+            require_kind(operand, "f", "an operand")
         require_types(self.outputs, [self.rhs.type], "the result")
 
 

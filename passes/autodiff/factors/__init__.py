@@ -10,6 +10,7 @@ quotient has a limit.
     products        `U @ diag(g) @ transpose(V)` and its like, whose quotients are divided differences of g
     invariants      the same quotients for any code, which serves the second and higher orders
     slices          forward mode over the ops between a decomposition and a value, which gives the limits
+    large/          the frame and the products of a large matrix, in ops on whole tensors
 
 It may import `language`, `protocol`, `dialects`, xDSL, and other modules of `passes` if that makes no cycle.
 """

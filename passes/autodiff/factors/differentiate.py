@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Use
@@ -14,8 +14,10 @@ from kerngrad.dialects.locations import frames
 from kerngrad.dialects.rewriting import ThreadPass, replace
 from kerngrad.language.errors import GradientError
 from kerngrad.passes.analysis.activity import Activity
-from kerngrad.passes.autodiff.factors.frame import Frame
+from kerngrad.passes.autodiff.factors.frame import SmallFrame, data_uses
 from kerngrad.passes.autodiff.factors.invariants import complete_exits, dependents
+from kerngrad.passes.autodiff.factors.large.frame import LargeFrame
+from kerngrad.passes.autodiff.factors.large.products import complete_large_products
 from kerngrad.passes.autodiff.factors.products import complete_products, mark_products
 from kerngrad.passes.optimize.simplify import Simplify
 
@@ -47,8 +49,8 @@ def differentiate_factors(func: k.FuncOp, analyze: Callable[[k.FuncOp], Activity
     # From the last to the first, since a slice of one may pass through those that follow it.
     for op in reversed([op for op in walk(func.block) if type(op) is k.FactorsOp]):
         if any(map((activity := analyze(func)).is_active, op.outputs)):
-            uses = {result: list(result.uses) for result in op.outputs}
-            frame, changed = Frame(func, op, activity), True
+            uses = {result: data_uses(result) for result in op.outputs}
+            frame, changed = (LargeFrame if op.is_whole else SmallFrame)(func, op, activity), True
             _higher_order(frame, uses, analyze) if op.differentiated else _first_order(frame, uses)
     if changed:
         Simplify().run(func)
@@ -71,28 +73,33 @@ def _merge_duplicates(func: k.FuncOp) -> bool:
     return merged
 
 
-def _first_order(frame: Frame, uses: Mapping[Value, Iterable[Use]]) -> None:
+def _first_order(frame: SmallFrame | LargeFrame, uses: Mapping[Value, Iterable[Use]]) -> None:
     """Give derivatives to the values and the vectors of a decomposition that has none yet."""
     frame.op.attributes["differentiated"] = UnitAttr()
     vectors = frame.turning()
     _redirect(uses, dict(zip(frame.op.outputs, [*frame.values, *vectors.values()], strict=True)))
-    if frame.turns:
+    if isinstance(frame, LargeFrame):
+        complete_large_products(frame, vectors)
+    elif frame.turns:
         mark_products(frame, vectors)
         complete_products(frame, vectors)
 
 
 def _higher_order(
-    frame: Frame, uses: Mapping[Value, Iterable[Use]], analyze: Callable[[k.FuncOp], Activity]
+    frame: SmallFrame | LargeFrame,
+    uses: Mapping[Value, Iterable[Use]],
+    analyze: Callable[[k.FuncOp], Activity],
 ) -> None:
     """Give derivatives to the code that an earlier differentiation has built from the vectors."""
-    if not frame.turns:
+    if frame.size == 1:
         return
-    vectors = frame.turning()
-    complete_products(frame, frame.vectors, dependents(frame).values)
+    vectors: Mapping[Any, Value] = frame.turning()
+    if isinstance(frame, SmallFrame):
+        complete_products(frame, frame.vectors, dependents(frame).values)
     found, activity = dependents(frame), analyze(frame.func)
     if complete_exits(frame, [(user, n) for user, n in found.exits if activity.is_active(user.inputs[n])]):
-        return
-    if found.completed:
+        vectors = frame.turning_far() if isinstance(frame, LargeFrame) else {}
+    elif found.completed:
         raise GradientError(
             "a third derivative of this decomposition would pass through an array or a loop that writes",
             frames(frame.op.location),

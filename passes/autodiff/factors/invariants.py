@@ -15,8 +15,9 @@ from kerngrad.dialects.base import Op, Value, ops
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i1, i32, is_float
 from kerngrad.passes.analysis.graph import merges
+from kerngrad.passes.autodiff import tensors
 from kerngrad.passes.autodiff.elementwise import carriers
-from kerngrad.passes.autodiff.factors.frame import Entry, Estimate, Frame, Turn, builder_at, contents, total
+from kerngrad.passes.autodiff.factors.frame import Estimate, Frame, builder_at, contents, data_uses
 from kerngrad.passes.autodiff.factors.slices import Slice
 
 
@@ -32,11 +33,11 @@ class Dependents(NamedTuple):
 
 def dependents(frame: Frame) -> Dependents:
     """Follow the uses of a decomposition's vectors forward, as far as the exits."""
-    pending = list(frame.vectors.values())
+    pending = frame.slopes()
     found, exits, completed = set(pending), [], False
     while pending:
         value = pending.pop()
-        for use in value.uses:
+        for use in data_uses(value):
             user, results = cast(Op, use.operation), list[Value]()
             leaves = type(user) is k.YieldOp and user.parent is frame.op.parent
             if frame.owns(user) and type(user) is k.CompleteOp:
@@ -56,6 +57,8 @@ def dependents(frame: Frame) -> Dependents:
 def _carriers(op: Op) -> Sequence[Value]:
     if isinstance(op, k.ElementwiseOp):
         return carriers(op)
+    if type(op) in tensors.OPS:
+        return tensors.carriers(op)
     return op.arguments if type(op) is k.CustomOp else op.inputs[: type(op) is k.SingularOp]
 
 
@@ -70,7 +73,7 @@ def complete_exits(frame: Frame, exits: Sequence[tuple[Op, int]]) -> bool:
     blocks = dict.fromkeys(cast(Block, user.parent) for user, _ in exits)
     groups = [group for block in blocks for group in _gather(block, marks)]
     for group in groups:
-        vectors, b = list(frame.vectors.values()), builder_at(frame.func, group[0])
+        vectors, b = frame.slopes(), builder_at(frame.func, group[0])
         if Slice(frame, group[0], vectors, [op.rhs for op in group], b, turning=True).gaps():
             return False
     for group in groups:
@@ -106,39 +109,20 @@ def _complete(frame: Frame, marks: Sequence[k.InvariantOp]) -> None:
     with b.inside(Block(arg_types=[i32, *(value.type for value in values)])) as body:
         b.yield_([b.constant(1, i1), *body.args[1:]])
     zeros = [b.constant(0.0, value.type) for value in values]
-    sums, end = b.loop_op(b.constant(len(frame.turns), i32), zeros, body), cast(Op, body.last_op)
+    sums, end = b.loop_op(frame.count(b), zeros, body), cast(Op, body.last_op)
     with b.inside(body):
         b.anchor, counter = end, Expr(b, body.args[0])
-
-        def chosen(choices: Sequence[Value]) -> Value:
-            found = choices[0]
-            for number, choice in enumerate(choices[1:], 1):
-                found = b.select(counter.eq(number).value, choice, found)
-            return found
-
-        def number(choices: Sequence[float]) -> Value:
-            return chosen([b.constant(choice, frame.name.type) for choice in choices])
-
-        def turning(entry: Entry) -> Value:
-            others = [column for column in range(frame.size) if column != entry.column]
-            spins = [number([_spin(turn, entry, other) for turn in frame.turns]) for other in others]
-            sources = [frame.vectors[entry._replace(column=other)] for other in others]
-            return total(Expr(b, spin) * Expr(b, x) for spin, x in zip(spins, sources, strict=True)).value
-
-        seeds = {value: turning(entry) for entry, value in frame.vectors.items()}
+        turn, seeds, widening = frame.choose(counter)
         numerators = Slice(frame, end, list(seeds), values, b, turning=True).tangents(seeds)
-        columns = frame.columns()
-        wanted = [*numerators, *Slice(frame, end, list(columns), numerators, b).probes()]
-        rounded = [*columns, *seeds, *seeds.values()]
+        wanted = [*numerators, *Slice(frame, end, list(widening), numerators, b).probes()]
+        rounded = [*widening, *seeds, *seeds.values()]
         between = Slice(frame, end, rounded, wanted, b)
-        widening = {s: number([turn.widening(n) for turn in frame.turns]) for s, n in columns.items()}
         estimates = [
             Estimate(Expr(b, value), Expr(b, limit), abs(Expr(b, limit)), Expr(b, error))
             for value, limit, error in zip(
                 wanted, between.tangents(widening), between.errors(rounded), strict=True
             )
         ]
-        turn = Turn(*frame.turns[0][:3], *map(chosen, list(zip(*frame.turns, strict=True))[3:]))
         following = [
             Expr(b, carried) + frame.turned(turn, numerator, probe)
             for carried, numerator, probe in zip(
@@ -149,10 +133,3 @@ def _complete(frame: Frame, marks: Sequence[k.InvariantOp]) -> None:
     for op, share in zip(marks, sums, strict=True):
         b.anchor = op
         frame.complete(op, Expr(b, op.rhs) + Expr(b, share))
-
-
-def _spin(turn: Turn, entry: Entry, other: int) -> float:
-    """How much of another column a turn by a unit angle adds to the column of `entry`."""
-    return turn.sense(entry.side) * {(turn.q, turn.p): 1.0, (turn.p, turn.q): -1.0}.get(
-        (entry.column, other), 0.0
-    )

@@ -17,8 +17,17 @@ from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import rewrite
-from kerngrad.dialects.types import is_float
-from kerngrad.passes.autodiff.factors.frame import Entry, Estimate, Frame, Turn, builder_at, linear, total
+from kerngrad.dialects.types import element_of, is_float
+from kerngrad.passes.autodiff.factors.frame import (
+    Entry,
+    Estimate,
+    Frame,
+    SmallFrame,
+    Turn,
+    builder_at,
+    linear,
+    total,
+)
 from kerngrad.passes.autodiff.factors.slices import Slice
 
 Monomial = tuple[Entry, ...]
@@ -28,33 +37,35 @@ Rows = tuple[Entry, Entry]
 """Two rows, each named by its entry in column 0."""
 
 _PRODUCTS = k.MulOp, k.ScaleOp, k.PairOp
-_ARITHMETIC = *_PRODUCTS, k.AddOp, k.SubOp, k.NegOp, k.FmaOp, k.DivOp, k.SelectOp, k.ConvertOp
+ARITHMETIC = *_PRODUCTS, k.AddOp, k.SubOp, k.NegOp, k.FmaOp, k.DivOp, k.SelectOp, k.ConvertOp
 
 
-def mark_products(frame: Frame, vectors: Mapping[Entry, Value]) -> None:
+def mark_products(frame: SmallFrame, vectors: Mapping[Entry, Value]) -> None:
     """Put a `kernel.invariant` on the earliest values that are sums of `g[k] * a[k] * b[k]`."""
-    expansion = _Expansion(vectors)
+    expansion = Expansion(vectors)
     for op in list(walk(frame.func.block)):
-        if (polynomial := expansion.visit(op)) and _is_product(frame, polynomial):
+        if (polynomial := expansion.visit(op)) and is_product(frame, polynomial):
             uses, b = list(op.output.uses), builder_at(frame.func, cast(Op, op.next_op))
             marked = b.op(k.InvariantOp, frame.name, op.output)
             for use in uses:
                 use.operation.operands[use.index] = marked
 
 
-def complete_products(frame: Frame, vectors: Mapping[Entry, Value], opaque: Container[Value] = ()) -> None:
+def complete_products(
+    frame: SmallFrame, vectors: Mapping[Entry, Value], opaque: Container[Value] = ()
+) -> None:
     """Give a derivative to each `kernel.invariant` on a sum of `g[k] * a[k] * b[k]`.
 
     One that has a coefficient in `opaque` is left alone.
     """
-    expansion, marks = _Expansion(vectors, opaque), defaultdict[Block, list[k.InvariantOp]](list)
+    expansion, marks = Expansion(vectors, opaque), defaultdict[Block, list[k.InvariantOp]](list)
     for op in walk(frame.func.block):
         expansion.visit(op)
         if type(op) is k.InvariantOp and frame.owns(op):
             polynomial = expansion.polynomials.get(op.rhs, {})
             # A term off the diagonal needs vectors that have derivatives of their own.
             fits = vectors is not frame.vectors or all(len({e.column for e in m}) < 2 for m in polynomial)
-            if fits and _is_product(frame, polynomial):
+            if fits and is_product(frame, polynomial):
                 marks[cast(Block, op.parent)].append(op)
     expansion.build(frame.func, [op.rhs for group in marks.values() for op in group])
     completions = [_Completion(frame, vectors, group, expansion.polynomials) for group in marks.values()]
@@ -66,25 +77,25 @@ def complete_products(frame: Frame, vectors: Mapping[Entry, Value], opaque: Cont
         completion.replace_marks()
 
 
-def _rows(monomial: Monomial) -> Rows:
+def rows_of(monomial: Monomial) -> Rows:
     first, second = monomial
     return first._replace(column=0), second._replace(column=0)
 
 
-def _diagonal(frame: Frame, rows: Rows) -> list[Monomial]:
+def diagonal_of(frame: Frame, rows: Rows) -> list[Monomial]:
     """The monomials `a[k] * b[k]` of two rows, for all columns k."""
     return [tuple(row._replace(column=column) for row in rows) for column in range(frame.size)]
 
 
-def _is_product(frame: Frame, polynomial: Polynomial) -> bool:
+def is_product(frame: Frame, polynomial: Polynomial) -> bool:
     """Whether a polynomial is a constant plus quadratic terms, with the whole diagonal of each row pair."""
     if set(map(len, polynomial)) - {0} != {2}:
         return False
-    pairs = {_rows(monomial) for monomial in polynomial if monomial}
-    return all(monomial in polynomial for rows in pairs for monomial in _diagonal(frame, rows))
+    pairs = {rows_of(monomial) for monomial in polynomial if monomial}
+    return all(monomial in polynomial for rows in pairs for monomial in diagonal_of(frame, rows))
 
 
-class _Expansion:
+class Expansion:
     """The values that are polynomials of degree 1 or 2 in the vectors. Any other is a coefficient."""
 
     def __init__(self, vectors: Mapping[Entry, Value], opaque: Container[Value] = ()) -> None:
@@ -93,14 +104,14 @@ class _Expansion:
 
     def visit(self, op: Op, b: Builder | None = None) -> Polynomial | None:
         """Expand the result of `op`. Given a builder, it builds the coefficients."""
-        if type(op) not in _ARITHMETIC or self.polynomials.keys().isdisjoint(op.inputs):
+        if type(op) not in ARITHMETIC or self.polynomials.keys().isdisjoint(op.inputs):
             return None
         if not is_float(op.output.type) or (type(op) is k.DivOp and op.inputs[1] in self.polynomials):
             return None
         if any(value in self._opaque and value not in self.polynomials for value in op.inputs):
             return None
         operands = [self._operand(value, b) for value in op.inputs]
-        if max(map(len, polynomial := _expand(op, operands))) > 2:
+        if max(map(len, polynomial := expand(op, operands))) > 2:
             return None
         self.polynomials[op.output] = polynomial
         return polynomial
@@ -124,25 +135,28 @@ class _Expansion:
                 self.visit(op, b)
 
         if needed:
-            rewrite(func, dict.fromkeys(_ARITHMETIC, rule))
+            rewrite(func, dict.fromkeys(ARITHMETIC, rule))
 
 
-def _expand(op: Op, operands: Sequence[Polynomial]) -> Polynomial:
+def expand(op: Op, operands: Sequence[Polynomial]) -> Polynomial:
     """The polynomial of an arithmetic op's result, given those of its operands."""
     kind, x, y = type(op), operands[0], operands[1] if len(operands) > 1 else {}
     if kind in _PRODUCTS:
-        return _multiply(cast(type[k.ElementwiseOp], kind), x, y)
+        return multiply(cast(type[k.ElementwiseOp], kind), x, y)
     if kind is k.FmaOp:
-        return _add(_multiply(k.MulOp, x, y), operands[2])
+        return add(multiply(k.MulOp, x, y), operands[2])
     if kind is k.AddOp or kind is k.SubOp:
-        return _add(x, y if kind is k.AddOp else _negate(y))
+        return add(x, y if kind is k.AddOp else _negate(y))
     if kind is k.NegOp:
         return _negate(x)
     if kind is k.ConvertOp:
-        return {monomial: None if c is None else c.convert(op.output.type) for monomial, c in x.items()}
+        return {
+            monomial: None if c is None else c.convert(element_of(op.output.type))
+            for monomial, c in x.items()
+        }
     if kind is k.DivOp:
         return {
-            monomial: c if _is_zero(c) or c is None else c / cast(Expr, y[()]) for monomial, c in x.items()
+            monomial: c if is_zero(c) or c is None else c / cast(Expr, y[()]) for monomial, c in x.items()
         }
     condition, z = x[()], operands[2]
     if condition is None:
@@ -150,11 +164,13 @@ def _expand(op: Op, operands: Sequence[Polynomial]) -> Polynomial:
     return {monomial: _select(condition, y.get(monomial), z.get(monomial)) for monomial in y | z}
 
 
-def _is_zero(c: Expr | None) -> bool:
+def is_zero(c: Expr | None) -> bool:
     return c is not None and k.constant_value(c.value) == 0
 
 
 def _select(condition: Expr, x: Expr | None, y: Expr | None) -> Expr:
+    if all(c is None or is_zero(c) for c in (x, y)):
+        return cast(Expr, y if x is None else x)
     return where(condition, 0.0 if x is None else x, 0.0 if y is None else y)
 
 
@@ -162,26 +178,26 @@ def _negate(x: Polynomial) -> Polynomial:
     return {monomial: None if c is None else -c for monomial, c in x.items()}
 
 
-def _add(x: Polynomial, y: Polynomial) -> Polynomial:
+def add(x: Polynomial, y: Polynomial) -> Polynomial:
     found = dict(x)
     for monomial, c in y.items():
         before = found.get(monomial)
-        if before is None or _is_zero(before):
+        if before is None or is_zero(before):
             found[monomial] = c
-        elif c is not None and not _is_zero(c):
+        elif c is not None and not is_zero(c):
             found[monomial] = before + c
     return found
 
 
-def _multiply(kind: type[k.ElementwiseOp], x: Polynomial, y: Polynomial) -> Polynomial:
+def multiply(kind: type[k.ElementwiseOp], x: Polynomial, y: Polynomial) -> Polynomial:
     if (degree := max(map(len, x)) + max(map(len, y))) > 2:
         return {(Entry(0, 0, 0),) * degree: None}  # Only its degree will be looked at.
 
     def times(c: Expr | None, d: Expr | None) -> Expr | None:
-        return c if c is None or _is_zero(c) else d if d is None or _is_zero(d) else c.apply(kind, d)
+        return c if c is None or is_zero(c) else d if d is None or is_zero(d) else c.apply(kind, d)
 
     rows = ({tuple(sorted(m + n)): times(c, d) for n, d in y.items()} for m, c in x.items())
-    return reduce(_add, rows)
+    return reduce(add, rows)
 
 
 class _Completion:
@@ -192,7 +208,7 @@ class _Completion:
 
     def __init__(
         self,
-        frame: Frame,
+        frame: SmallFrame,
         vectors: Mapping[Entry, Value],
         marks: Sequence[k.InvariantOp],
         polynomials: Mapping[Value, Polynomial],
@@ -226,7 +242,7 @@ class _Completion:
             b.block, b.anchor = cast(Block, op.parent), op
             coefficients = {monomial: Expr(b, value) for monomial, value in terms.items()}
             parts = [coefficients[()]] if () in coefficients else []
-            for rows in dict.fromkeys(_rows(monomial) for monomial in terms if monomial):
+            for rows in dict.fromkeys(rows_of(monomial) for monomial in terms if monomial):
                 parts += self._of_rows(rows, coefficients)
             self._derivatives[op] = total(parts)
 
@@ -238,19 +254,19 @@ class _Completion:
     def _of_rows(self, rows: Rows, coefficients: Mapping[Monomial, Expr]) -> list[Expr]:
         """Terms whose derivative is that of `a @ D @ b`, for two rows a and b and their coefficients D."""
         frame, n = self._frame, self._frame.size
-        g = [coefficients[monomial] for monomial in _diagonal(frame, rows)]
+        g = [coefficients[monomial] for monomial in diagonal_of(frame, rows)]
         b, type, terms = g[0].builder, g[0].type, []
         middle = defaultdict[tuple[int, ...], list[Expr]](list)
         for monomial, c in coefficients.items():
             place = tuple(entry.column for entry in monomial)
-            if monomial and _rows(monomial) == rows and (place[0] == place[1] or not _is_zero(c)):
+            if monomial and rows_of(monomial) == rows and (place[0] == place[1] or not is_zero(c)):
                 middle[place].append(c)
                 terms += [self._off_diagonal(monomial, c)] if place[0] != place[1] else []
         for turn in frame.turns:
             left, right = (turn.sense(row.side) for row in rows)
             terms_of_g = [(g[turn.q], left), (g[turn.p], -right)]
             probes = [(Expr(b, self._probes[c.value]), sense) for c, sense in terms_of_g]
-            probe = None if all(_is_zero(c) for c, _ in probes) else self._estimate(turn, probes)
+            probe = None if all(is_zero(c) for c, _ in probes) else self._estimate(turn, probes)
             turned = frame.turned(turn, self._estimate(turn, terms_of_g), probe)
             middle[turn.p, turn.q].append(turned)
             middle[turn.q, turn.p].append(turned * (left * right))

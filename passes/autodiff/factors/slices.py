@@ -3,14 +3,15 @@
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import cast
 
-from xdsl.ir import Block
+from xdsl.ir import Attribute, Block
 
 from kerngrad.dialects import kernel as k
+from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder
-from kerngrad.dialects.types import i32, info
+from kerngrad.dialects.types import element_of, i32, info, shape_of
 from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.liveness import live
 from kerngrad.passes.autodiff.custom import rule_operands
@@ -112,9 +113,11 @@ class Slice:
         sources = [*moving, *(value for op in loads for value in op.outputs)]
         other = Slice(frame, self._end, sources, self._wanted, self._b, turning=True)
         leaves = [*moving, *(value for op in other._unrepeatable for value in op.outputs)]
-        constant = Builder(frame.func.block).constant
+        b = self._b or builder_at(frame.func, ops(frame.func.block)[0])
         seeds = {
-            value: constant(1 + number * _GOLDEN_RATIO % 1, value.type)
+            value: _hashed(b, number, (), value.type)
+            if shape_of(value.type)
+            else b.constant(1 + number * _GOLDEN_RATIO % 1, value.type)
             for number, value in enumerate(leaves)
             if other.activity.is_active(value) and type(producer(value)) is not k.LoadOp
         }
@@ -192,10 +195,20 @@ class _Probes(_Tangents):
             return super().derive(op)
         b, group = self.b, self.owner.activity.accesses.group[op.array]
         for indices, result in zip(b.components(op.array, self.new(op.indices)), op.outputs, strict=True):
-            place = Expr(b, b.constant(group, i32))
-            for index in indices:
-                place = (place + Expr(b, index).convert(i32)) * 389
-            self.tangents[result] = ((place & 1023).convert(result.type) / 1024.0 + 1.0).value
+            self.tangents[result] = _hashed(b, group, indices, result.type)
+
+
+def _hashed(b: Builder, key: int, indices: Sequence[Value], type: Attribute) -> Value:
+    """An arbitrary float from 1 to 2 for a key and some indices. Each component of a tensor adds its own."""
+
+    def component(inner: Sequence[Value], carried: Sequence[Value]) -> list[Value]:
+        place = Expr(b, b.constant(key, i32))
+        for index in (*indices, *inner):
+            place = (place + Expr(b, index).convert(i32)) * 389
+        number = ((place & 1023).convert(element_of(type)) / 1024.0 + 1.0).value
+        return [t.insert(b, carried[0], number, inner) if shape_of(type) else number]
+
+    return t.loop_nest(b, shape_of(type), [b.constant(0.0, type)], component)[0]
 
 
 class _Errors(_Tangents):
@@ -207,10 +220,23 @@ class _Errors(_Tangents):
         return shares if exact or not shares else [*shares, _rounding(Expr(self.b, self.values[op.output]))]
 
     def derive(self, op: Op) -> None:
+        if type(op) is t.MatmulOp and op.slope is None:
+            return self._of_product(op)
         super().derive(op)
-        for result in op.outputs if type(op) is k.CustomOp else ():
+        for result in op.outputs if type(op) in (k.CustomOp, t.MatmulOp, t.SumOp) else ():
             error, value = Expr(self.b, *self.dense([result])), Expr(self.b, self.values[result])
             self.tangents[result] = (abs(error) + _rounding(value)).value
+
+    def _of_product(self, op: t.MatmulOp) -> None:
+        """The errors of a product's terms do not cancel, although the terms may."""
+        b, terms = self.b, []
+        x, y = (abs(Expr(b, operand)) for operand in self.new(op.inputs))
+        if (error := self.tangents.get(op.lhs)) is not None:
+            terms.append(t.matmul(b, (Expr(b, error) + _rounding(x)).value, y.value))
+        if (error := self.tangents.get(op.rhs)) is not None:
+            terms.append(t.matmul(b, x.value, (Expr(b, error) + _rounding(y)).value))
+        if terms:
+            self.tangents[op.output] = total(Expr(b, term) for term in terms).value
 
 
 def _rounding(value: Expr) -> Expr:
