@@ -114,6 +114,8 @@ class _Checker(Taint):
 
     def op(self, op: Op) -> Sequence[Value]:
         passes_on = op.regions or type(op) in (k.CallOp, k.GetOp, k.SetOp)  # A local keeps taints too.
+        # `lower-tensors` looks for NaNs in all entries of a product, even those that nothing uses.
+        passes_on = passes_on or (type(op) is k.NeOp and op.lhs is op.rhs)
         used = () if passes_on else [value for value in op.inputs if value not in _followed(op)]
         for taint in dict.fromkeys(self.tangents[value] for value in used if value in self.tangents):
             for site in self._sites:

@@ -191,7 +191,7 @@ def test_the_curvature_of_a_quadratic_form_whose_vectors_are_scalars(rng):
     check_curvature(energy, reference, near_ties(rng, SMALL_VALUES, symmetric=True), rng, kg.f64, "hvp")
 
 
-@pytest.mark.parametrize("mode", ["reverse"])
+@pytest.mark.parametrize("mode", ["reverse", heavy("forward")])
 def test_the_vector_of_a_single_value_beside_others_that_repeat(mode, rng):
     @kg.func
     def first_image(m):
