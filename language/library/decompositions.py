@@ -207,7 +207,8 @@ def _one_sided_jacobi(a: Any) -> Any:
     for _ in range(_most_sweeps(n)):
         for p in span(a, n):
             for q in span(a, p + 1, n):
-                c, s = _diagonalizing(*_products(columns, p, q), tiny)
+                pp, qq, pq = _products(columns, p, q)
+                c, s = _diagonalizing(pp, qq, pq, tiny)
                 columns, v = _turned(columns, p, q, c, s), _turned(v, p, q, c, s)
         if _is_diagonal(columns @ transpose(columns)):
             break

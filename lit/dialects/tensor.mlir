@@ -11,6 +11,8 @@ kernel.func @values(%x: !kernel.array<f32[?, 2, 3], [24, 12, 4]>, %s: f32) {
   %v = tensor.splat %s : tensor<3xf32>
   // CHECK-NEXT: %p = tensor.matmul %m, %v {strong_zero} : tensor<2xf32>
   %p = tensor.matmul %m, %v {strong_zero} : tensor<2xf32>
+  // CHECK-NEXT: %linear = tensor.matmul %m, %v {slope = 0 : i64} : tensor<2xf32>
+  %linear = tensor.matmul %m, %v {slope = 0} : tensor<2xf32>
   // CHECK-NEXT: %a, %b = tensor.unpack %p : f32, f32
   %a, %b = tensor.unpack %p : f32, f32
   // CHECK-NEXT: %q = tensor.pack %b, %a : tensor<2xf32>

@@ -15,6 +15,8 @@ from kerngrad.runtime.cpu.privatization import CACHE_LINE, Copies, is_worth_copi
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import View
 
+_FEW_THREADS = 8
+"""So few threads sum on one worker. They fit in one group of lanes, and so round alike in every run."""
 _WORTH_A_WORKER = 100_000
 """The work, in instructions of single threads, that pays for waking one more worker."""
 _WORTH_A_CHUNK = 50_000
@@ -56,7 +58,8 @@ class CpuExecutable(Executable):
         code, threads = self.code, math.prod(dim)
         work = threads * code.cost
         max_workers = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)
-        max_workers = 1 if code.sequential else max_workers
+        has_sums = code.sums or code.scratch or code.atomic_sums
+        max_workers = 1 if code.sequential or (has_sums and threads <= _FEW_THREADS) else max_workers
         chunks = min(work // _WORTH_A_CHUNK, _MOST_CHUNKS) if max_workers > 1 else 1
         padded = *dim, *_PADDING[len(dim) :]
 

@@ -94,6 +94,7 @@ def fibonacci(t, n):
     return 0.7 * fibonacci(t, n - 1) + 0.3 * fibonacci(t, n - 2)
 
 
+@pytest.mark.heavy
 def test_a_recursion_has_one_body_for_each_constant():
     def f(t):
         return fibonacci(t, 18)

@@ -79,7 +79,7 @@ def _repeated(script: Script, wanted: Iterable[str]) -> list[dict[str, NDArray[A
     """
     lanes = os.environ.get("KERNGRAD_LANES") or "1220"[len(script.body) % 4]
     with (
-        mock.patch.multiple(executable, _WORTH_A_WORKER=1, _WORTH_A_CHUNK=1),
+        mock.patch.multiple(executable, _WORTH_A_WORKER=1, _WORTH_A_CHUNK=1, _FEW_THREADS=0),
         mock.patch.object(partition, "_WORK_PER_COPIED", 1),
         mock.patch.dict(os.environ, KERNGRAD_LANES=lanes),
     ):

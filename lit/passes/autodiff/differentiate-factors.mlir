@@ -19,6 +19,22 @@ kernel.func @value(%x: !kernel.array<f32[], []>, %found: f32, %vector: f32) {
   kernel.yield
 }
 
+// The factors of a large matrix are whole, and the change of its values is the diagonal of Qᵀ dM Q.
+// CHECK-LABEL:   @whole
+// CHECK:         kernel.factors {{.*}} differentiated
+// CHECK-COUNT-2: tensor.matmul {{.*}}slope
+// CHECK:         kernel.recorded
+// CHECK:         tensor.sum
+kernel.func @whole(%x: !kernel.array<f32[20, 20], [80, 4]>, %y: !kernel.array<f32[], []>) {
+  %m = kernel.load %x[] : tensor<20x20xf32>
+  %found = kernel.constant 1.0 : tensor<20xf32>
+  %vectors = kernel.detach %m : tensor<20x20xf32>
+  %w, %q = kernel.factors %m, %found, %vectors {size = 20} : tensor<20xf32>, tensor<20x20xf32>
+  %trace = tensor.sum %w : f32
+  kernel.store %y[], %trace
+  kernel.yield
+}
+
 // An entry of Q @ diag(exp(w)) @ transpose(Q) gets the divided difference of exp, or its limit.
 // CHECK-LABEL: @product
 // CHECK:       %[[G0:.*]] = kernel.exp

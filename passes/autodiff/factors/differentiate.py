@@ -76,7 +76,7 @@ def _merge_duplicates(func: k.FuncOp) -> bool:
 def _first_order(frame: SmallFrame | LargeFrame, uses: Mapping[Value, Iterable[Use]]) -> None:
     """Give derivatives to the values and the vectors of a decomposition that has none yet."""
     frame.op.attributes["differentiated"] = UnitAttr()
-    vectors = frame.turning()
+    vectors: Mapping[Any, Value] = frame.turning()
     _redirect(uses, dict(zip(frame.op.outputs, [*frame.values, *vectors.values()], strict=True)))
     if isinstance(frame, LargeFrame):
         complete_large_products(frame, vectors)

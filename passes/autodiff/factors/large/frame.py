@@ -4,6 +4,7 @@ The turns of sign 1 lie above the diagonal, and those of sign -1, which only `sv
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import UnitAttr
 
@@ -82,7 +83,7 @@ class LargeFrame(Frame):
         # They get theirs as a matrix, since `scalarize` may take a vector apart before the next order.
         self.values = [diagonal(rotated.apply(k.RecordedOp, by_column(Expr(b, self.spectrum)))).value]
         zeros = b.constant(0, tensor_type(i32, (n,)))
-        indices = Expr(b, *t.loop_nest(b, (n,), [zeros], lambda at, old: [t.insert(b, *old, *at, at)]))
+        indices = Expr(b, *t.loop_nest(b, (n,), [zeros], lambda at, old: [t.insert(b, old[0], at[0], at)]))
         is_upper, one = by_row(indices) < by_column(indices), left.lift(1.0)
         has_both_signs = len(self.vectors) == 2
         self.exists = (by_row(indices).ne(by_column(indices)) if has_both_signs else is_upper).value
@@ -168,7 +169,7 @@ class LargeFrame(Frame):
     def choose(self, counter: Expr) -> Choice:
         b, n = counter.builder, self.size
         p, q = (t.extract(b, self._near[1], [counter.value, axis]) for axis in range(2))
-        turning = {}
+        turning: dict[Any, Value] = {}
         for side, value in self.vectors.items():
             sense = spread(b, t.extract(b, self.sense(b, side).value, [p, q]), (n,))
             first, second = (Expr(b, t.extract(b, value, [0, each], _COLUMN, (n,))) for each in (p, q))

@@ -135,7 +135,7 @@ class _Products:
 
     def _paired(self, x: Form, y: Form) -> Expr | None:
         """The derivative of `x @ transpose(y)`, for linear forms with their columns last."""
-        b, terms = self._b, []
+        b, terms = self._b, list[Sequence[Factor | Expr]]()
         for p, q in product(x.terms, y.terms):
             second = Expr(b, q.scale)
             second = transposed(second) if len(shape_of(second.type)) == 2 else second
@@ -144,7 +144,9 @@ class _Products:
 
     def _summed(self, form: Form) -> Expr | None:
         """The derivative of the sum over the columns of a quadratic form."""
-        terms = [(*term.factors, Expr(self._b, term.scale)) for term in form.terms]
+        terms: list[Sequence[Factor | Expr]] = [
+            (*term.factors, Expr(self._b, term.scale)) for term in form.terms
+        ]
         if form.degree != 2 or (found := self._mapped(terms)) is None:
             return None
         return total(diagonal(each) if shape_of(each.type) else each for each in found)
@@ -184,7 +186,9 @@ class _Products:
         return {(Entry(0, self._numbers[key], int(column)),): Expr(self._b, one)}
 
     def _unpack(self, op: t.UnpackOp | t.ExtractOp) -> None:
-        places = [op.starts] if type(op) is t.ExtractOp else _places(op.inputs[0])
+        places: Iterable[Sequence[Value | int]] = (
+            [op.starts] if type(op) is t.ExtractOp else _places(op.inputs[0])
+        )
         for result, place in zip(op.outputs, places, strict=True):
             if variable := self._variable(op.inputs[0], place):
                 self._expansion.polynomials[result] = variable
