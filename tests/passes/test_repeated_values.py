@@ -445,3 +445,28 @@ def test_polar_is_refused_where_no_single_rotation_is_nearest(m):
     ones = np.ones((2, *m.shape))
     with pytest.raises(kg.GradientError, match=r"nearest rotation.*thread 1 "):
         paired(kg.func(lambda m: kg.polar(m)[0]), x, ones, ones, "reverse")
+
+
+@pytest.mark.parametrize("n", [2, heavy(7)])
+def test_a_product_whose_diagonal_depends_on_an_earlier_product(n, rng):
+    start, change, weights = np.diag(np.maximum(np.arange(n) / 4, 0.25)), rng.randn(n, n), rng.randn(n, n)
+    matrices = tuple(map(kg.matrix((n, n), kg.f64), (start, change, weights)))
+
+    def curve(t, scale):
+        w, q = kg.eigh(matrices[0] + t * matrices[1])
+        first = q @ kg.diag(kg.exp(w)) @ kg.transpose(q)
+        return kg.ddot(matrices[2], q @ kg.diag(kg.sin(w * scale(first))) @ kg.transpose(q))
+
+    def reference(t):
+        first = of_eigenvalues(np.exp)(m := start + t * change)
+        return np.sum(weights * of_eigenvalues(lambda w: np.sin(w * (first[0, 0] + first[0, 1])))(m))
+
+    def derivative(f):
+        with kg.Tape() as tape:
+            y = kg.map(f, t := kg.zeros(1, kg.f64, requires_grad=True))
+        return tape.gradient(y, [t])[0].item()
+
+    found = derivative(kg.grad(lambda t: curve(t, lambda first: first[0, 0] + first[0, 1])))
+    assert found == pytest.approx(slope(lambda t: slope(reference, t, 1), 0, 1), SECOND_ORDER[kg.f64])
+    with pytest.raises(kg.GradientError, match="where its values repeat"):  # Equal values are treated apart.
+        derivative(lambda t: curve(t, lambda first: first[0] + first[1]))

@@ -226,9 +226,10 @@ class _Completion:
         frame, terms, columns = self._frame, self._terms.values(), self._frame.columns()
         diagonal = (c for each in terms for m, c in each.items() if m and m[0].column == m[1].column)
         wanted, end = list(dict.fromkeys(diagonal)), list(self._terms)[-1]
-        self._probes = dict(zip(wanted, Slice(frame, end, list(columns), wanted).probes(), strict=True))
+        probes = Slice(frame, end, list(columns), wanted, holding=True).probes()
+        self._probes = dict(zip(wanted, probes, strict=True))
         wanted += self._probes.values()
-        between = Slice(frame, end, list(columns), wanted)
+        between = Slice(frame, end, list(columns), wanted, holding=True)
         one = Builder(frame.func.block).constant(1.0, frame.name.type)
         for column in range(frame.size):
             slopes = between.tangents({value: one for value in columns if columns[value] == column})

@@ -32,6 +32,8 @@ class Slice:
 
     Args:
         turning: whether the flow ends at the decomposition's own marks, as a turn of its vectors does.
+        holding: whether it ends at the marks after the sources. A divided difference of g holds fixed the
+            earlier products that g depends on, as it does any other parameter, and `probes` moves them.
     """
 
     def __init__(
@@ -42,10 +44,12 @@ class Slice:
         wanted: Sequence[Value],
         b: Builder | None = None,
         turning: bool = False,
+        holding: bool = False,
     ) -> None:
         self.frame, self._end, self._wanted, self._b = frame, end, wanted, b
         marks = {cast(Op, use.operation) for use in frame.name.uses} if turning else set()
-        self.stops = set(filter(frame.owns, marks))
+        self._held = _marks_after(frame, sources) if holding else []
+        self.stops = {*filter(frame.owns, marks), *self._held}
         self.activity = Activity(frame.func, sources, wanted, self.stops)
         self.needed = live(frame.func, roots=wanted)
         before, loops = list[Op](), list[k.LoopOp]()
@@ -108,6 +112,7 @@ class Slice:
         reads = (op for outer in self._later for op in contents(outer) if not op.EFFECTS.pure)
         fetched = [value for op in reads if not op.regions for value in op.outputs]
         moving = [*frame.origins, *self.gaps(), *filter(self.activity.is_active, fetched)]
+        moving += [op.output for op in self._held]
         arrays = {group[op.array] for op in map(producer, moving) if type(op) is k.LoadOp}
         loads = [op for op in walk(frame.func.block) if type(op) is k.LoadOp and group[op.array] in arrays]
         sources = [*moving, *(value for op in loads for value in op.outputs)]
@@ -138,6 +143,13 @@ class Slice:
             forward.b.location = op.location
             forward.op(op) if op.regions else forward.derive(op)
         return forward.dense(self._wanted)
+
+
+def _marks_after(frame: Frame, values: Sequence[Value]) -> list[Op]:
+    """The decomposition's marks that follow the definitions of all these values."""
+    body, definitions = list(walk(frame.func.block)), set(map(producer, values))
+    last = max((n for n, op in enumerate(body) if op in definitions), default=0)
+    return [op for op in body[last:] if frame.owns(op)]
 
 
 def _written(op: Op, arrays: Collection[Value]) -> list[Value]:

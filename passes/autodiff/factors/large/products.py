@@ -291,9 +291,9 @@ def _variations(frame: LargeFrame, g: Expr) -> list[tuple[Expr, Expr, Expr]]:
     """g with its Jacobian by the values and its error, and then the same for its probe, unless that is 0."""
     b, n, columns = g.builder, frame.size, list(frame.columns())
     anchor, location = cast(Op, b.anchor), b.location
-    probes = Slice(frame, anchor, columns, [g.value], b).probes()
+    probes = Slice(frame, anchor, columns, [g.value], b, holding=True).probes()
     wanted = [g.value, *(probe for probe in probes if k.constant_value(probe) != 0)]
-    errors = Slice(frame, anchor, columns, wanted, b).errors(columns)
+    errors = Slice(frame, anchor, columns, wanted, b, holding=True).errors(columns)
     zeros = [b.constant(0.0, tensor_type(element_of(g.type), (n, n)))] * len(wanted)
     # A slice looks for its ops before the end of the loop, which must therefore be in place.
     with b.inside(Block(arg_types=[i32, *(each.type for each in zeros)])) as body:
@@ -304,7 +304,7 @@ def _variations(frame: LargeFrame, g: Expr) -> list[tuple[Expr, Expr, Expr]]:
         one = b.constant(1.0, element_of(frame.spectrum.type))
         unit = t.insert(b, b.constant(0.0, frame.spectrum.type), one, [counter])
         unit = by_column(Expr(b, unit)).value
-        slopes = Slice(frame, end, columns, wanted, b).tangents(dict.fromkeys(columns, unit))
+        slopes = Slice(frame, end, columns, wanted, b, holding=True).tangents(dict.fromkeys(columns, unit))
         following = (
             t.insert(b, *pair, [0, counter], ((1, 0),)) for pair in zip(carried, slopes, strict=True)
         )
