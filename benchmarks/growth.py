@@ -40,7 +40,7 @@ def unrolling(n):
     return f"for k in kg.static(range({n})):\n  v = v * w + k"
 
 
-def inlining(n):
+def calls(n):
     return "v = step(v, w)\n" * n
 
 
@@ -58,11 +58,11 @@ def components(n):
 
 JOBS = {
     "unrolling": (unrolling, 100),
-    "inlining": (inlining, 100),
+    "calls": (calls, 100),
     "branches": (branches, 10),
     "loops": (loops, 2),
     "components": (components, 100),
-    "kopt": (inlining, 500),
+    "kopt": (calls, 500),
 }
 
 

@@ -1,18 +1,14 @@
-"""Measures what is paid around a kernel: for a launch, for a second thread, and for compiling.
+"""Measures what is paid around a kernel: for a launch, and for a second thread.
 
-    python benchmarks/overheads.py [launches] [threads] [compile]
+    python benchmarks/overheads.py [launches] [threads]
 
 Each time is the least of several runs. Launches stand beside Warp's if that is installed. They count CPU
-time, and the other parts need an idle machine.
+time, and the other part needs an idle machine.
 """
 
 import importlib.util
-import os
-import runpy
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import with_kerngrad
@@ -119,45 +115,8 @@ def threads():
     kg.set_num_threads(None)
 
 
-def long_kernel(folder, statements):
-    """Each statement is ten ops, with a load, and every tenth is under a branch."""
-    lines = ["import kerngrad as kg", "@kg.kernel", "def long(x, w, y):", " i = kg.tid()", " a = b = x[i]"]
-    for n in range(statements):
-        branch = f"if b > {n / statements}: " if n % 10 == 9 else ""
-        lines.append(f" {branch}a, b = b * w[{n}] + {1 + n / statements}, (a - b) / (2.0 + a * a)")
-    path = Path(folder, f"long{statements}.py")
-    path.write_text("\n".join([*lines, " y[i] = a + b", ""]))
-    return runpy.run_path(str(path))["long"]
-
-
-def compile_times(folder, statements):
-    kernel = long_kernel(folder, statements)
-    x, w, y = kg.ones(WIDTH, requires_grad=True), kg.ones(statements), kg.zeros(WIDTH)
-
-    def differentiate():
-        with kg.Tape() as tape:
-            kernel[WIDTH](x, w, y)
-        tape.backward(grads={y: kg.ones(WIDTH)})
-
-    functions = lambda: kernel[WIDTH](x, w, y), differentiate
-    return [least(function, time.perf_counter, runs=1) for function in functions]
-
-
-def compile():
-    print("| Ops | Primal, s | Adjoint, s | Primal, ms an op | Adjoint, ms an op |\n|--:|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["KERNGRAD_CACHE_DIR"] = os.path.join(folder, "cache")
-        compile_times(folder, 10)  # for the imports
-        for ops in (1000, 10000):
-            times = compile_times(folder, ops // 10)
-            print(
-                f"| {ops} |", " | ".join(f"{t:.2f}" for t in (*times, *(1e3 * t / ops for t in times))), "|"
-            )
-        del os.environ["KERNGRAD_CACHE_DIR"]
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (launches, threads, compile)}
+    parts = {part.__name__: part for part in (launches, threads)}
     for name in sys.argv[1:] or parts:
         parts[name]()
         print()

@@ -18,6 +18,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import tensor as t
 from kerngrad.dialects.base import Value, producer, string_attr, walk
+from kerngrad.dialects.builder import name_hint
 from kerngrad.dialects.types import FUNCTION
 from kerngrad.frontend import ties
 from kerngrad.frontend.emitter import Emitter
@@ -128,7 +129,9 @@ def _outline(
     effects, narrowings, changed = len(b.effects), b.narrowings, len(s.shared.changed)
     try:
         with b.function_body(block) as depth:
-            result = body(_mapped(b, arguments, lambda _: next(parameters), lambda _: [next(tokens)]))
+            given = _mapped(b, arguments, lambda _: next(parameters), lambda _: [next(tokens)])
+            _name_parameters(block, given)
+            result = body(given)
             _mapped(b, result, lambda value: results.setdefault(value) or value, list)
             b.yield_([value for value in results if value.owner is not block])
         made = k.FunctionOp.create(
@@ -152,6 +155,12 @@ def _outline(
     finally:
         b.narrowings = narrowings
         del b.effects[effects:], s.shared.changed[changed:]
+
+
+def _name_parameters(block: Block, arguments: dict[str, Term]) -> None:
+    for name, term in arguments.items():
+        if isinstance(term, Scalar | Tensor) and term.value is not None and term.value.owner is block:
+            term.value.name_hint = name_hint(name)
 
 
 def _has_closure(term: Term) -> bool:
