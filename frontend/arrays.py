@@ -113,11 +113,15 @@ def with_view(array: ArrayRef, view: Sequence[Term]) -> ArrayRef:
 
 
 def position_in(
-    b: Emitter, window: tuple[Scalar, ...], term: Term, subject: str, shape: Sequence[Term]
+    b: Emitter, window: tuple[Term, ...], term: Term, subject: str, shape: Sequence[Term]
 ) -> Scalar:
     """The position on an array's axis of an index into a window, which is checked against that window."""
     start, step, count = window
     check_index(b, position := as_index(b, term, count), count, subject, shape)
+    return _along(b, start, step, position)
+
+
+def _along(b: Emitter, start: Term, step: Term, position: Term) -> Scalar:
     return operate(b, k.AddOp, types.i32, start, operate(b, k.MulOp, types.i32, step, position))
 
 
@@ -172,9 +176,8 @@ def _part(b: Emitter, element: ArrayRef, subscripts: Sequence[Term]) -> ArrayRef
         if isinstance(axis, range) and isinstance(subscript := next(remaining, slice(None)), slice):
             axes[n] = axis[subscript]
         elif isinstance(axis, range):
-            position = as_index(b, subscript, len(axis))
-            check_index(b, position, len(axis), f"an element of {element.name}", element.stored.shape)
-            axes[n] = _along(b, axis, cast(b, position, types.i32))
+            window, subject = (axis.start, axis.step, len(axis)), f"an element of {element.name}"
+            axes[n] = position_in(b, window, subscript, subject, element.stored.shape)
     shape = tuple(len(axis) for axis in axes if isinstance(axis, range))
     if 0 in shape:
         raise b.error("the slice is empty", "Choose bounds that keep at least one component.")
@@ -188,14 +191,10 @@ def _part(b: Emitter, element: ArrayRef, subscripts: Sequence[Term]) -> ArrayRef
     )
 
 
-def _along(b: Emitter, axis: range, position: Term) -> Scalar:
-    return operate(b, k.AddOp, types.i32, axis.start, operate(b, k.MulOp, types.i32, axis.step, position))
-
-
 def _cell(b: Emitter, element: ArrayRef, positions: Sequence[Value | int]) -> list[Value]:
     """The indices in its array of the component at these positions of a part of an element."""
     terms = iter(x if isinstance(x, int) else Scalar(types.i32, x) for x in positions)
-    own = (_along(b, axis, next(terms)) if isinstance(axis, range) else axis for axis in element.part)
+    own = (_along(b, x.start, x.step, next(terms)) if isinstance(x, range) else x for x in element.part)
     return [position.value for position in (*element.indices, *own)]
 
 

@@ -113,9 +113,10 @@ def _bind(
 
 def _with_values_uploaded(views: Sequence[View]) -> tuple[View, ...] | None:
     """The views, with the matrices passed by value moved to the launch's device. None if they are there."""
-    values = [view for view in views if view.buffer.by_value]
+    if not (values := [view for view in views if view.buffer.by_value]):
+        return None
     device = next((view.buffer.device for view in views if not view.buffer.by_value), None) or get_device()
-    if not values or values[0].buffer.device is device:
+    if values[0].buffer.device is device:
         return None
     with unrecorded():  # A graph keeps them as constants, as it does scalars.
         copies = {view: untracked.dense(device, view.buffer.scalar, view.shape, view.rank) for view in values}

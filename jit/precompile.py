@@ -74,8 +74,7 @@ def compile_all(needs: Sequence[tuple[KernelLaunch, Variant]]) -> None:
     if not missing or not (limit := background.capacity(pool.num_threads())):
         return
     wanted = [launch.program.tasks.get(query) for launch, query in missing]
-    guesses = [task for task in background.pending() if task.prepare is _import]
-    background.cancel([task for task in guesses if task not in wanted])
+    background.cancel([task for task in background.pending() if task not in wanted])
     missing.sort(key=lambda each: _seconds(each[0].program), reverse=True)
     tasks, is_free = [], True
     for launch, query in missing:
