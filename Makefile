@@ -7,7 +7,7 @@
 #   make check-native  only check that they agree. CI runs this and `make test`.
 #   make setup      only install, with the tools for development
 #   make format     reformat the code, and fix what ruff can
-#   make bench      install Warp, Taichi, Dr.Jit and JAX, and time the workloads in each (ARGS= for run.py)
+#   make bench      install Warp, Taichi, Dr.Jit and JAX, and time thirteen workloads in each (ARGS= for run.py)
 #   make gpu-check  test and time on this machine's GPU, and write gpu-report.md
 #                     WHEELS=folder  install from there, with no network
 #                     SIMULATE=1     try it on the simulated GPU
