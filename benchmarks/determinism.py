@@ -9,6 +9,7 @@ bind again, so the first call after it is not timed. It also checks the bits wit
 import argparse
 import statistics
 import time
+from unittest import mock
 
 import numpy as np
 import with_kerngrad
@@ -58,7 +59,9 @@ def main():
     print("|---|--:|--:|--:|--:|--:|--:|")
     ratios = []
     for name in options.names:
-        forward, gradient = getattr(with_kerngrad, name)(getattr(workloads, name).inputs(options.size))
+        # Without graphs, since a graph keeps the mode in which it was recorded.
+        with mock.patch.object(with_kerngrad, "replayed", lambda passes: passes):
+            forward, gradient = getattr(with_kerngrad, name)(getattr(workloads, name).inputs(options.size))
         check(name, gradient)
         rounds = [
             [[milliseconds(function, mode) for mode in (False, True)] for function in (forward, gradient)]

@@ -52,7 +52,8 @@ def summary(counts, kernels):
 
 def count_kerngrad(name, inputs):
     kg.set_device("cuda")
-    _, gradient = getattr(with_kerngrad, name)(inputs)
+    with mock.patch.object(with_kerngrad, "replayed", lambda passes: passes):
+        _, gradient = getattr(with_kerngrad, name)(inputs)
     gradient()
     gpusim.driver().launches.clear()
     with mock.patch.object(CudaExecutable, "run", autospec=True, side_effect=CudaExecutable.run) as run:

@@ -63,7 +63,7 @@ def jacobians(compiles):
 
 def workload(name):
     """The `simulate(loss)` of one of the benchmark's workloads, and the arrays to differentiate by."""
-    with mock.patch.object(with_kerngrad, "closures", lambda *parts: parts):
+    with mock.patch.multiple(with_kerngrad, closures=lambda *parts: parts, replayed=lambda parts: parts):
         simulate, wrt = getattr(with_kerngrad, name)(getattr(workloads, name).inputs("full"))
     return lambda loss: simulate(loss, True), list(wrt.values())
 

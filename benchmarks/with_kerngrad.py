@@ -30,6 +30,23 @@ def closures(simulate, wrt):
     return forward, gradient
 
 
+def replayed(passes):
+    """The pair of functions from `closures`, each recorded in a graph by its first call and then replayed."""
+    recorded = {}
+
+    def run(index):
+        if index in recorded:
+            recorded[index][0].replay()
+            kg.synchronize()
+        else:
+            with kg.Graph() as graph:
+                readers = passes[index]()
+            recorded[index] = graph, readers
+        return recorded[index][1]
+
+    return lambda: run(0), lambda: run(1)
+
+
 def elementwise(inputs):
     x, a, b = (kg.array(inputs[name], requires_grad=True) for name in "xab")
 
@@ -92,7 +109,7 @@ def wave(inputs):
             old, u = u, new
         mean_square[n, n](u, loss)
 
-    return closures(simulate, {"u0": u0, "u1": u1, "c": c})
+    return replayed(closures(simulate, {"u0": u0, "u1": u1, "c": c}))
 
 
 @kg.kernel
@@ -136,7 +153,7 @@ def springs(inputs):
             x = new
         mean_square_distance[len(x)](x, x0, loss)
 
-    return closures(simulate, {"v0": v0, "stiffness": stiffness})
+    return replayed(closures(simulate, {"v0": v0, "stiffness": stiffness}))
 
 
 def raymarch(inputs):
@@ -229,7 +246,7 @@ def mpm(inputs):
             x, v, C, F = new_x, new_v, new_C, new_F
         mean_square_distance[n](x, x0, loss)
 
-    return closures(simulate, {"v0": v0})
+    return replayed(closures(simulate, {"v0": v0}))
 
 
 def tiny(inputs):
