@@ -216,6 +216,10 @@ def ba_input(rng, n, m, p):
     return {"n": n, "m": m, "p": p, "cam": camera, "x": [1.0, -2.0, 7.0], "w": 0.4, "feat": [50.0, -80.0]}
 
 
+def lse_input(rng, n):
+    return {"x": rng.uniform(size=n).tolist()}
+
+
 def det_input(rng, ell):
     return {"A": rng.uniform(size=ell * ell).tolist(), "ell": ell}
 

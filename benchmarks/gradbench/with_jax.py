@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from det import MINOR_SIZE
 from gmm import log_normalizer
 from jax.nn import logsumexp
 
@@ -53,6 +54,68 @@ def gmm(given):
 
     parameters = {name: jnp.array(np.array(given[name])) for name in ("alpha", "mu", "q", "l")}
     return ready([posterior, jax.grad(posterior)], parameters, jnp.array(np.array(given["x"])))
+
+
+def lse(given):
+    return ready([logsumexp, jax.grad(logsumexp)], jnp.array(np.array(given["x"])))
+
+
+def det(given):
+    def unrolled(rows):
+        """A small determinant as one formula of its entries, which XLA fuses."""
+        if len(rows) == 1:
+            return rows[0][0]
+        minors = ([row[:j] + row[j + 1 :] for row in rows[1:]] for j in range(len(rows)))
+        return sum((-1) ** j * rows[0][j] * unrolled(minor) for j, minor in enumerate(minors))
+
+    def expand(a):
+        """The determinants of a batch, which is the last axis, from the larger batch of all their minors."""
+        size = len(a)
+        if size <= MINOR_SIZE:
+            return unrolled([jnp.unstack(row) for row in jnp.unstack(a)])
+        minors = [jnp.concatenate([a[1:, :j], a[1:, j + 1 :]], 1) for j in range(size)]
+        cofactors = expand(jnp.concatenate(minors, 2)).reshape(size, -1)
+        return sum((-1) ** j * a[0, j] * cofactors[j] for j in range(size))
+
+    def determinant(entries):
+        return expand(entries.reshape(given["ell"], given["ell"], 1))[0]
+
+    return ready([determinant, jax.grad(determinant)], jnp.array(given["A"]))
+
+
+def kmeans(given):
+    def cost(centroids, points):
+        # The search is a matrix product, and the gradient passes through the chosen centroids alone.
+        nearest = jnp.argmin(jnp.sum(centroids**2, 1) - 2 * points @ centroids.T, 1)
+        return jnp.sum((points - centroids[nearest]) ** 2)
+
+    return ready([cost, jax.grad(cost)], *(jnp.array(np.array(given[k])) for k in ("centroids", "points")))
+
+
+def lstm(given):
+    def entropy(parameters, state, text):
+        main, (in_weight, out_weight, out_bias) = parameters
+        layers = main.reshape(-1, 2, 4, text.shape[1])
+
+        def step(states, x):
+            new = []
+            for (weight, bias), (hidden, cell) in zip(layers, states, strict=True):
+                gates = jnp.stack([x, hidden, x, hidden]) * weight + bias
+                forget, admit, emit = jax.nn.sigmoid(gates[:3])
+                cell = cell * forget + admit * jnp.tanh(gates[3])
+                x = emit * jnp.tanh(cell)
+                new.append((x, cell))
+            return new, x
+
+        _, outputs = jax.lax.scan(
+            step, list(zip(state[::2], state[1::2], strict=True)), text[:-1] * in_weight
+        )
+        logits = outputs * out_weight + out_bias
+        return jnp.mean(text[1:] * (jnp.log(2 + jnp.exp(logits).sum(1, keepdims=True)) - logits))
+
+    names = "main_params", "extra_params", "state", "sequence"
+    main, extra, state, text = (jnp.array(np.array(given[name])) for name in names)
+    return ready([entropy, jax.grad(entropy)], (main, extra), state, text)
 
 
 def ba(given):
