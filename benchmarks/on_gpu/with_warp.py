@@ -1,5 +1,7 @@
 """Moves Warp's workloads to the GPU, by replacing the helpers in which they name the CPU."""
 
+import sys
+
 import warp as wp
 import with_warp
 
@@ -43,4 +45,6 @@ def closures(simulate, wrt, capture=True):
     return tuple(map(waiting, _closures(simulate, wrt, capture=False)))
 
 
-vars(with_warp).update(array=array, zeros=zeros, launch=launch, closures=closures)
+# The file in `wide` has already imported the helpers by name.
+for module in [module for name, module in sys.modules.items() if name.endswith("with_warp")]:
+    vars(module).update(array=array, zeros=zeros, launch=launch, closures=closures)
