@@ -15,6 +15,10 @@ from programs import oracle
 from programs.generator import Outline, draft, generate
 from programs.generator.dice import Dice
 from programs.generator.program import MODES
+from programs.large import generator as large_generator
+from programs.large import oracle as large_oracle
+from programs.large import program as large
+from programs.large import runner as large_runner
 from programs.runner import judge, standalone
 from programs.script import Script
 from programs.shrinker import shrink
@@ -229,3 +233,61 @@ def test_a_planted_fault_is_found_and_shrunk(monkeypatch, tmp_path):
 def test_the_command_line():
     command = [sys.executable, PACKAGE, "--count", "1", "--seed", str(TINY[0]), "--modes", "reverse"]
     assert subprocess.check_output(command, text=True) == "after 1 programs: reverse 1 right\n"
+
+
+@pytest.mark.cpu_only
+class TestLargePrograms:
+    @pytest.mark.parametrize("seed, optimize", [(n, "1") for n in range(12)] + [(n, "0") for n in range(4)])
+    def test_a_random_program(self, seed, optimize, monkeypatch):
+        monkeypatch.setenv("KERNGRAD_OPTIMIZE", optimize)
+        program, mode = large_generator.generate(seed), large.MODES[seed % len(large.MODES)]
+        fault = large_runner.judge(program, mode)
+        assert not fault, f"large program {seed}: {fault}\n\n{large_runner.standalone(program, mode, fault)}"
+
+    @staticmethod
+    def product(term="a[i, k] * b[k, j]", edits=()):
+        """A matrix product, or another sum of `term` over k."""
+        body = ["i, j = kg.tid()", "s = 0.0", "for k in range(67):", f"    s += {term}", "y[i, j] = s"]
+        launch = large.Launch((130, 33), {name: name for name in "aby"}, body)
+        inputs = {"a": large.Array((130, 67)), "b": large.Array((67, 33), layout="F")}
+        return large.Program(0, 64, [launch], inputs, {"y": large.Array((130, 33))}, edits=list(edits))
+
+    def test_the_oracle_imports_nothing_of_kerngrad(self):
+        code = "import sys, programs.large.generator; print(*sys.modules)"
+        modules = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True).split()
+        assert "programs.large.oracle" in modules and "kerngrad" not in modules
+
+    def test_the_oracle_against_a_closed_form(self):
+        program = self.product()
+        data = program.data()
+        (a, b), (da, db), c = data["values"].values(), data["tangents"].values(), data["cotangents"]["y"]
+        expected = large_oracle.expect(program, "reverse") | large_oracle.expect(program, "forward")
+        closed = {"y": a @ b, "y.dual": da @ b + a @ db, "a.grad": c @ b.T, "b.grad": a.T @ c}
+        for name, values in closed.items():
+            np.testing.assert_allclose(expected[name].values, values, rtol=0, atol=1e-13)
+            assert expected[name].tolerances.max() < 1e-11
+
+    @pytest.mark.parametrize("mode", ["reverse", "graph", "deterministic"])
+    def test_an_infinite_operand_in_a_row_without_cotangents(self, mode):
+        program = self.product(edits=["values['a'][5, 9] = np.inf", "cotangents['y'][5] = 0.0"])
+        expected = large_oracle.expect(program, mode)
+        assert np.isinf(expected["y"].values[5]).all() and np.isfinite(expected["b.grad"]).all()
+        assert not large_runner.judge(program, mode)
+
+    def test_a_planted_fault_is_found(self, monkeypatch, tmp_path):
+        program = self.product("kg.sqrt(a[i, k]) * b[k, j]", ["values['a'] += 2"])
+        monkeypatch.setenv("KERNGRAD_CACHE_DIR", str(tmp_path / "faulty"))
+        with monkeypatch.context() as patch:
+            patch.setitem(rules.RULES, k.SqrtOp, (lambda d, r, x: d * (0.500000001 / r),))
+            fault = large_runner.judge(program, "reverse")
+            assert fault.kind == "a wrong gradient"
+            path = tmp_path / "large.py"
+            path.write_text(large_runner.standalone(program, "reverse", fault), encoding="utf-8")
+            with pytest.raises(AssertionError, match="Not equal to tolerance"):
+                runpy.run_path(str(path))
+        monkeypatch.setenv("KERNGRAD_CACHE_DIR", str(tmp_path / "sound"))
+        runpy.run_path(str(path))
+
+    def test_the_command_line(self):
+        command = [sys.executable, PACKAGE, "--large", "--count", "1", "--seed", "13", "--no-optimize"]
+        assert subprocess.check_output(command, text=True) == "after 1 programs: forward 1 right\n"

@@ -18,9 +18,11 @@ import kerngrad as kg
 import programs
 from programs.generator import generate
 from programs.generator.program import MODES
+from programs.large import generator as large_generator
+from programs.large import runner as large_runner
+from programs.large.program import MODES as LARGE_MODES
 from programs.oracle import Invalid
 from programs.runner import Fault, judge, standalone
-from programs.script import Script
 from programs.shrinker import shrink
 
 
@@ -45,17 +47,34 @@ class Worker(threading.local):
                 self._pool.submit(signal.alarm, 0)
         return result
 
-    def judge(self, script: Script) -> Fault | None:
+    def judge(self, *arguments, using=judge) -> Fault | None:
         try:
-            return self.call(judge, script)
+            return self.call(using, *arguments)
         except BrokenProcessPool:
             return Fault("a crash or a hang", f"the process died, or took over {self._seconds} seconds")
+
+
+def modes_of(seed: int, options: argparse.Namespace) -> list[str]:
+    return [options.modes[seed % len(options.modes)]] if options.rotate else options.modes
+
+
+def examine_large(seed: int, worker: Worker, options: argparse.Namespace) -> list[tuple[str, str]]:
+    """Like `examine`, for a large program, which is not shrunk."""
+    program, verdicts = worker.call(large_generator.generate, seed), []
+    for mode in modes_of(seed, options):
+        fault = worker.judge(program, mode, using=large_runner.judge)
+        verdicts.append((mode, "wrong" if fault else "right"))
+        if fault:
+            script = large_runner.standalone(program, mode, fault)
+            print(f"large program {seed}, {mode}: {fault.kind}: {fault.details}\n\n{script}", flush=True)
+            break
+    return verdicts
 
 
 def examine(seed: int, worker: Worker, options: argparse.Namespace) -> list[tuple[str, str]]:
     """Run one program, print what goes wrong, and give each mode with its verdict."""
     program, verdicts = worker.call(generate, seed, options.device == "cpu"), []
-    for mode in [options.modes[seed % len(options.modes)]] if options.rotate else options.modes:
+    for mode in modes_of(seed, options):
         script, title = MODES[mode](program), f"program {seed}, {mode}"
         try:
             fault = worker.judge(script)
@@ -79,7 +98,9 @@ def main() -> int:
     )
     parser.add_argument("--seed", type=int, default=0, help="the number of the first program")
     parser.add_argument("--count", type=int, default=100, help="how many to run (100)")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="(all)")
+    parser.add_argument("--modes", nargs="+", choices=MODES, help="(all)")
+    parser.add_argument("--large", action="store_true", help="large launches; rotates unless given --modes")
+    parser.add_argument("--no-optimize", action="store_true", help="run with KERNGRAD_OPTIMIZE=0")
     parser.add_argument("--rotate", action="store_true", help="check each program in only one of the modes")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--inline", choices=("always", "never"), help="overrule the inliner's cost model")
@@ -90,19 +111,28 @@ def main() -> int:
     options = parser.parse_args()
     if options.inline:
         os.environ["KERNGRAD_INLINE"] = options.inline
+    if options.no_optimize:
+        os.environ["KERNGRAD_OPTIMIZE"] = "0"
+    options.rotate |= options.large and not options.modes
+    options.modes = options.modes or list(LARGE_MODES if options.large else MODES)
+    if options.large and (options.device != "cpu" or set(options.modes) - set(LARGE_MODES)):
+        parser.error(f"large programs run on the CPU, in the modes {', '.join(LARGE_MODES)}")
+    if options.show and options.large:
+        program = large_generator.generate(options.seed)
+        print(large_runner.standalone(program, modes_of(options.seed, options)[0]))
+        return 0
     if options.show:
         program = generate(options.seed, options.device == "cpu")
         print(standalone(MODES[options.modes[0]](program), None, options.device))
         return 0
     kg.set_device(options.device)
     worker, tally = Worker(options.device, options.timeout), Counter()
+    check = examine_large if options.large else examine
     with tempfile.TemporaryDirectory() as cache:
         os.environ["KERNGRAD_CACHE_DIR"] = cache
         seeds = range(options.seed, options.seed + options.count)
         with ThreadPoolExecutor(options.jobs) as threads:
-            for done, verdicts in enumerate(
-                threads.map(lambda seed: examine(seed, worker, options), seeds), 1
-            ):
+            for done, verdicts in enumerate(threads.map(lambda seed: check(seed, worker, options), seeds), 1):
                 tally.update(verdicts)
                 if done % 50 == 0 or done == options.count:
                     counts = ", ".join(

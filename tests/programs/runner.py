@@ -33,13 +33,18 @@ class Fault(NamedTuple):
     """A line that fails if it is put after the script."""
 
 
+def settings() -> str:
+    """Lines that repeat what the environment tells the compiler."""
+    names = [name for name in ("KERNGRAD_INLINE", "KERNGRAD_OPTIMIZE") if os.environ.get(name)]
+    lines = "".join(f"os.environ[{name!r}] = {os.environ[name]!r}\n" for name in names)
+    return lines and f"import os\n\n{lines}"
+
+
 def standalone(script: Script, fault: Fault | None, device: str) -> str:
     """A file that shows the fault with nothing but kerngrad."""
     choice = f"kg.set_device({device!r})\n" * (device != "cpu")
     choice += "kg.set_deterministic(True)\n" * script.deterministic
-    if inline := os.environ.get("KERNGRAD_INLINE"):
-        choice = f"import os\n\nos.environ['KERNGRAD_INLINE'] = {inline!r}\n{choice}"
-    return f"{IMPORTS}{choice}{script.short_text()}{fault.assertion if fault else ''}\n"
+    return f"{IMPORTS}{settings()}{choice}{script.short_text()}{fault.assertion if fault else ''}\n"
 
 
 def judge(script: Script) -> Fault | None:
