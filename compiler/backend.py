@@ -15,7 +15,11 @@ from kerngrad.lowering.llvm.emit import emit
 from kerngrad.lowering.llvm.frames import frame_bytes
 from kerngrad.lowering.remarks import remarks
 from kerngrad.passes.analysis import cost
+from kerngrad.passes.nests.interchange import InterchangeAxes
+from kerngrad.passes.nests.jam import UnrollAndJam
+from kerngrad.passes.nests.pack import PackOperands
 from kerngrad.protocol.code import Assumptions, Code, Target
+from kerngrad.protocol.nests import Schedule
 from kerngrad.protocol.requests import Remark
 from kerngrad.runtime import cache
 from kerngrad.runtime.cpu import jit
@@ -70,9 +74,17 @@ def _check_architecture(target: Target) -> None:
 
 
 def _specialize(module: ModuleOp, assumptions: Assumptions) -> None:
-    """Run the pipeline `specialize`, with the assumptions as its options."""
+    """Run the pipeline `specialize`, with the assumptions as its options, and then apply the schedule."""
     options = " ".join(f"{name}={','.join(map(str, n))}" for name, n in assumptions.assumed().items() if n)
     pipelines.run(f"specialize{{{options}}}", module)
+    if (schedule := assumptions.schedule) != Schedule():
+        positions, axes = zip(*schedule.packed, strict=True) if schedule.packed else ((), ())
+        passes = (
+            PackOperands(positions, axes),
+            InterchangeAxes(schedule.order, schedule.lane_axis),
+            UnrollAndJam(schedule.jam_axis, schedule.factor),
+        )
+        pipelines.run(passes, module)
 
 
 def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tuple[str, Code]:
@@ -81,6 +93,9 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     _specialize(module, assumptions)
     additions: Sequence[int | None] = cost.additions(func)
     instructions, collides = cost.instructions(func), cost.collides(func)
+    if (factor := assumptions.schedule.factor) > 1:  # The body runs that many threads.
+        additions, instructions = [-(-n // factor) for n in cost.additions(func)], instructions // factor
+    packed = [(n, axis, k.layout(func.arrays[n]).rank) for n, axis in assumptions.schedule.packed]
     plans, atomic_sums = cost.plans(func), bool(cost.atomic_sums(func))
     if target.kind == "cpu":
         mode = f"deterministic={target.deterministic}".lower()
@@ -101,6 +116,7 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
         deterministic=target.deterministic,
         sequential=bool(func.sequential),
         atomic_sums=atomic_sums,
+        packed=packed,
         partial_sums=partial_sums.count(module),
     )
 
@@ -109,4 +125,5 @@ def _cpu_options(target: Target, assumptions: Assumptions) -> str:
     """The options of the pipelines `cpu` and `cpu-threads`, as text."""
     has = cpu_of(target).features
     flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={assumptions.narrow}"
-    return f"lanes={target.lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()
+    lanes = target.lanes or assumptions.schedule.lanes
+    return f"lanes={lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()

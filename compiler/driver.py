@@ -31,6 +31,7 @@ from kerngrad.passes.analysis.commutation import allows_lockstep
 from kerngrad.passes.configure.activity import SetActivity
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
+from kerngrad.passes.nests.distribute import ExtractReduction, RemoveReductions
 from kerngrad.passes.summaries import activity_summary, memory_summary
 from kerngrad.passes.verify.custom import nonlinear_vjp
 from kerngrad.passes.verify.kernel import verify
@@ -198,6 +199,20 @@ def _race_instrumented(variant: r.RaceInstrumented, compiler: Compiler, target: 
     return module
 
 
+@_build.register
+def _remainder(variant: r.Remainder, compiler: Compiler, target: Target) -> ModuleOp:
+    module = compiler.clone(compiler.tidied(variant.whole, target, keep=True))
+    pipelines.run([RemoveReductions(variant.numbers)], module)
+    return module
+
+
+@_build.register
+def _extracted(variant: r.Extracted, compiler: Compiler, target: Target) -> ModuleOp:
+    module = compiler.clone(compiler.tidied(variant.whole, target, keep=True))
+    pipelines.run([ExtractReduction(*variant.plan)], module)
+    return module
+
+
 # Queries
 
 
@@ -247,7 +262,8 @@ def _single_precision(query: r.FirstSinglePrecision, compiler: Compiler) -> Sequ
 
 @_handles_query(r.SignatureOf)
 def _signature(query: r.SignatureOf, compiler: Compiler) -> Signature:
-    return signature_of(kernel_in(compiler.tidied(query.variant, query.target, keep=True)), query.target)
+    func = kernel_in(compiler.tidied(query.variant, query.target, keep=True))
+    return signature_of(func, query.target, isinstance(query.variant, r.Remainder | r.Extracted))
 
 
 @_handles_query(r.CodeOf)

@@ -5,14 +5,19 @@ from typing import cast
 
 from xdsl.dialects.builtin import ModuleOp
 
+from kerngrad.compiler.codegen import cpu_of
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, walk
 from kerngrad.dialects.locations import frames
 from kerngrad.dialects.types import f32, scalar_name
 from kerngrad.language.errors import Frame
+from kerngrad.lowering import pipelines
+from kerngrad.lowering.cpu import features
 from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.nests.profile import profile_of
+from kerngrad.passes.nests.reductions import Reductions
 from kerngrad.passes.optimize.assume import launch_queries, privatizable
 from kerngrad.protocol.code import ExtraArray, Signature, Target
 from kerngrad.protocol.layout import Layout
@@ -50,18 +55,25 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
     return [ExtraArray(role, source, layout(array)) for array, (role, source) in func.extra_arrays().items()]
 
 
-def signature_of(func: k.FuncOp, target: Target) -> Signature:
-    """The signature of a variant that `tidy` has finished."""
+def signature_of(func: k.FuncOp, target: Target, is_part: bool) -> Signature:
+    """The signature of a variant that `tidy` has finished. A part of a distributed one stays in one piece."""
     traffic, queries = cost.additions(func), launch_queries(func)
     copiable = {*privatizable(func), *(access.array for access in queries.accesses if access.kind == "other")}
     has_workers = target.kind == "cpu" and not func.sequential
     shared = {n: traffic[n] for n in sorted(copiable) if has_workers}
+    profile = reductions = None
+    if has_workers and pipelines.optimizes():
+        has = cpu_of(target).features
+        profile = profile_of(func, features.lanes(has), features.registers(has))
+        reductions = Reductions(func).described() if any(traffic) and not is_part else None
     return Signature(
         queries,
         extra_arrays(func),
         shared,
         has_workers and not func.library,
         sum(1 for _ in walk(func.block)),
+        profile,
+        reductions,
     )
 
 

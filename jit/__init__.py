@@ -9,6 +9,7 @@
     launcher        checks a launch and submits it, with `aliasing`, `rng`, `race_check` and `monitoring`
     binding         what launches of the same shapes share, such as the proofs of `analysis/`
     variants        picks the compiled version whose assumptions a launch has proved
+    distribution    runs a large launch as several, if its reductions are quicker in nests of their own
     launch          the command; `workspace` allocates the extra arrays of its variants
     domains         the interface of sparse grids
     shape_inference a recorder that drops launches

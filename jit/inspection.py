@@ -5,9 +5,9 @@ from typing import Any
 
 from kerngrad.jit import workspace
 from kerngrad.jit.aliasing import aliasing_of, placement_of
-from kerngrad.jit.analysis.assumptions import AssumptionChecker
 from kerngrad.jit.binding import AccessAnalyses, BoundLaunch
 from kerngrad.jit.program import Program
+from kerngrad.jit.variants import first_versions
 from kerngrad.language import sources
 from kerngrad.protocol import requests
 from kerngrad.protocol.code import Target
@@ -36,13 +36,15 @@ def explain(
             program = program.derive(requests.InOrder(aliasing, racy=False))
             text.append("The threads run in order, since deterministic mode cannot rule out that it matters.")
     variant, chosen = _variant(program, views, mode, disjoint), _target(target)
-    signature = program.get_uncached(requests.SignatureOf(variant, chosen))
-    views = [*views, *workspace.placeholders(dim, views, signature.extras)]
-    assumptions, _ = AssumptionChecker(signature, determinism.enabled, chosen.colors)(dim, views, scalars)
+    signature = program.get_uncached(query := requests.SignatureOf(variant, chosen))
+    launch = dim, [*views, *workspace.placeholders(dim, views, signature.extras)], scalars
 
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}
-    for frame, subject, what in program.get_uncached(requests.RemarksOn(variant, chosen, assumptions)):
-        lines.setdefault((frame.filename, frame.lineno), {}).setdefault(subject, {})[what] = None
+    for code in first_versions(program.get_uncached, signature, query, launch, determinism.enabled):
+        for frame, subject, what in program.get_uncached(
+            requests.RemarksOn(code.variant, chosen, code.assumptions)
+        ):
+            lines.setdefault((frame.filename, frame.lineno), {}).setdefault(subject, {})[what] = None
     for (filename, lineno), subjects in sorted(lines.items()):
         text.append(f"{filename}:{lineno}: {sources.line(filename, lineno).strip()}")
         text += [f"    {subject}: {', '.join(methods)}" for subject, methods in subjects.items()]

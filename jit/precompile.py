@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from kerngrad.jit import workspace
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Answers, Program, compiling
-from kerngrad.jit.variants import first_version
+from kerngrad.jit.variants import first_versions
 from kerngrad.language.errors import Error
-from kerngrad.protocol.requests import CodeOf, SignatureOf, Variant
+from kerngrad.protocol.requests import SignatureOf, Variant
 from kerngrad.runtime import background, determinism, devices, recorders
 from kerngrad.runtime.cpu import jit, pool
 from kerngrad.runtime.cpu.device import CPU
@@ -114,10 +114,9 @@ def _compile(program: Program[Any], query: SignatureOf, example: _Example) -> No
     signature = program.get_ahead(query)
     views = [workspace.placeholder(*each) for each in example.arrays]
     views += workspace.placeholders(example.dim, views, signature.extras)
-    version = first_version(
-        signature, query.target, example.dim, views, example.scalars, example.deterministic
-    )
-    program.get_ahead(CodeOf(query.variant, *version))
+    launch = example.dim, views, example.scalars
+    for code in first_versions(program.get_ahead, signature, query, launch, example.deterministic):
+        program.get_ahead(code)
 
 
 # The server's side

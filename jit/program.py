@@ -14,7 +14,7 @@ from kerngrad.jit.binding import AccessAnalyses, BoundLaunch, classifier
 from kerngrad.jit.interpreter import collector_paused, lazy_dataclass_methods
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import Assumptions, Target
-from kerngrad.protocol.requests import CodeOf, Derivation, Query, SignatureOf, Variant
+from kerngrad.protocol.requests import CodeOf, Derivation, Extracted, Query, Remainder, SignatureOf, Variant
 from kerngrad.protocol.summaries import Aliasing, Interface, Positions
 from kerngrad.runtime import background, cache, devices, profiling, terminal
 from kerngrad.runtime.cpu import jit
@@ -127,7 +127,8 @@ class Program(Generic[Info]):
                 with profiling.span(program.interface.name, "compile", "loading"):
                     return devices.load(program._get_from_disk(CodeOf(variant, hinted, assumptions)), device)
 
-            made = CompiledVariant(self._get_from_disk(SignatureOf(variant, target)), target, load)
+            signature = self._get_from_disk(SignatureOf(variant, target))
+            made = CompiledVariant(variant, signature, target, load, lambda x: program.executable(device, x))
             found = self._variants.setdefault((device, variant), made)
         return found
 
@@ -201,5 +202,8 @@ class Program(Generic[Info]):
 
 def _label(request: object) -> str:
     """What logs and profiles call a request, such as "adjoint" or "memory summary"."""
-    name = type(request.variant if isinstance(request, CodeOf) else request).__name__.removesuffix("Of")
+    request = request.variant if isinstance(request, CodeOf) else request
+    if isinstance(request, Extracted):
+        return f"reduction {request.plan.number} of the {_label(request.whole)}"
+    name = type(request.whole if isinstance(request, Remainder) else request).__name__.removesuffix("Of")
     return "".join(f" {letter.lower()}" if letter.isupper() else letter for letter in name).strip()

@@ -1,21 +1,29 @@
 """A variant's compiled versions, and the choice among them by what each launch can prove."""
 
+from __future__ import annotations
+
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kerngrad.jit.analysis.assumptions import WORTH_A_VERSION, AssumptionChecker
 from kerngrad.jit.analysis.intervals import Regions
 from kerngrad.jit.analysis.memo import Dim
+from kerngrad.jit.analysis.schedules import Scheduler
+from kerngrad.jit.distribution import Distribution, Distributor
 from kerngrad.language.lazy import cached_property
 from kerngrad.protocol.code import DEVICE_AXES, Assumptions, Signature, Target
 from kerngrad.protocol.index_expr import pruned
+from kerngrad.protocol.nests import Schedule
+from kerngrad.protocol.requests import CodeOf, SignatureOf, Variant
 from kerngrad.runtime import determinism
 from kerngrad.runtime.cpu import pool
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import View
 
 _MOST_VERSIONS = 4
+_MOST_SCHEDULES = 8
+"""The further versions for launches that have a schedule of their own, which are large."""
 _MOST_MEMOIZED = 4096
 _FEW_THREADS, _MANY_OPS = 32, 180
 _NOMINAL_WORKERS = 8
@@ -49,14 +57,24 @@ class CompiledVariant:
     """The guess at the pages of residuals, on a device that cannot reserve memory. Overflows increase it."""
 
     def __init__(
-        self, signature: Signature, target: Target, load: Callable[[Target, Assumptions], Executable]
+        self,
+        variant: Variant,
+        signature: Signature,
+        target: Target,
+        load: Callable[[Target, Assumptions], Executable],
+        other: Callable[[Variant], CompiledVariant],
     ) -> None:
-        """`load` gives the version for some assumptions, and for `target` with its hints and its mode set."""
+        """`load` gives the version for some assumptions, and for `target` with its hints and its mode set.
+
+        `other` gives another variant of the same kernel on the same device.
+        """
         self.extras = signature.extras
         self._signature, self._checker = signature, AssumptionChecker(signature)
         nodes, accesses = signature.queries
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
-        self._target, self._load = target, load
+        self._scheduler = signature.profile and Scheduler(signature.profile)
+        self._distributor = signature.reductions and Distributor(variant, signature.reductions)
+        self._target, self._load, self._other = target, load, other
         self._versions: dict[Assumptions, Executable] = {}
         self._scalar_versions: dict[Assumptions, Executable] = {}
         """The versions for launches of few threads, which no other launch uses."""
@@ -70,17 +88,26 @@ class CompiledVariant:
         checker, version = self._checker, self._version
         if determinism.enabled:
             checker, version = self._deterministic_checker, self._deterministic_version
-        proofs = checker.at(dim, views)
+        proofs, scheduler, distributor = checker.at(dim, views), self._scheduler, self._distributor
         parts = self._parts.at(dim, views).of if self._parts.arrays else None
         calls: dict[tuple[Assumptions, int], Call] = {}
+        distributed: dict[Distribution, Call] = {}
 
         def choose(views: Sequence[View], scalars: bytes) -> Call:
+            if distributor and (found := distributor(dim, views, scalars)):
+                if found not in distributed:
+                    launches = found.launches(views, scalars)
+                    distributed[found] = found.call([self._other(x[0]).bind(*x[1:]) for x in launches])
+                return distributed[found]
             proof = proofs.of(views, scalars)
+            if scheduler:
+                proof = scheduler(proof[0], dim, views, scalars), proof[1]
             return calls.get(proof) or calls.setdefault(
                 proof, _bind(version(proof[0], dim), dim, views, proof[1], parts)
             )
 
-        return CallsByScalars(choose) if checker.arguments else choose(views, scalars)
+        depends = any(each and each.arguments for each in (checker, scheduler, distributor))
+        return CallsByScalars(choose) if depends else choose(views, scalars)
 
     def _version(self, assumptions: Assumptions, dim: Dim) -> Executable:
         """A version that is valid under these assumptions.
@@ -88,12 +115,15 @@ class CompiledVariant:
         A small launch reuses any valid version that has been loaded. So does every launch once there are
         `_MOST_VERSIONS`, and failing that it gets the version that assumes nothing.
         """
-        versions = self._scalar_versions if _is_scalar(self._signature, self._target, dim) else self._versions
+        is_scheduled = assumptions.schedule != Schedule()
+        is_scalar = not is_scheduled and _is_scalar(self._signature, self._target, dim)
+        versions = self._scalar_versions if is_scalar else self._versions
         if found := versions.get(assumptions):
             return found
-        is_full, threads = len(versions) >= _MOST_VERSIONS, math.prod(dim)
+        is_full = len(versions) >= _MOST_VERSIONS + _MOST_SCHEDULES * is_scheduled
+        is_small = math.prod(dim) < WORTH_A_VERSION and not is_scheduled
         for compiled_for, executable in (versions | self._versions).items():
-            if (is_full or threads < WORTH_A_VERSION) and assumptions.implies(compiled_for):
+            if (is_full or is_small) and assumptions.implies(compiled_for):
                 return executable
         assumptions = Assumptions() if is_full else assumptions
         target = _hinted(self._signature, self._target, assumptions, dim, False)
@@ -110,12 +140,26 @@ class CompiledVariant:
         return versions.get(key) or versions.setdefault(key, self._load(*key))
 
 
-def first_version(
-    signature: Signature, target: Target, dim: Dim, views: Sequence[View], scalars: bytes, deterministic: bool
-) -> tuple[Target, Assumptions]:
-    """The version that a variant loads for its first launch."""
-    assumptions, _ = _checker(signature, target, deterministic)(dim, views, scalars)
-    return _hinted(signature, target, assumptions, dim, deterministic), assumptions
+def first_versions(
+    signature_of: Callable[[SignatureOf], Signature],
+    signature: Signature,
+    query: SignatureOf,
+    launch: tuple[Dim, Sequence[View], bytes],
+    deterministic: bool,
+) -> Iterator[CodeOf]:
+    """The code that a variant loads for its first launch, given the `signature` that its `query` has found."""
+    variant, target = query.variant, query.target
+    if signature.reductions and (found := Distributor(variant, signature.reductions)(*launch)):
+        for part, dim, views, scalars in found.launches(*launch[1:]):
+            own = SignatureOf(part, target)
+            yield from first_versions(
+                signature_of, signature_of(own), own, (dim, views, scalars), deterministic
+            )
+        return
+    assumptions, _ = _checker(signature, target, deterministic)(*launch)
+    if signature.profile:
+        assumptions = Scheduler(signature.profile)(assumptions, *launch)
+    yield CodeOf(variant, _hinted(signature, target, assumptions, launch[0], deterministic), assumptions)
 
 
 def _checker(signature: Signature, target: Target, deterministic: bool) -> AssumptionChecker:
@@ -129,7 +173,10 @@ def _hinted(
     target = target._replace(deterministic=deterministic)
     if target.kind != "cpu":
         return target
-    if _is_scalar(signature, target, dim):
+    if (schedule := assumptions.schedule).order:
+        dim = collapsed(dim)
+        dim = *(n for axis, n in enumerate(dim) if axis != schedule.lane_axis), dim[schedule.lane_axis]
+    elif _is_scalar(signature, target, dim):
         return target._replace(lanes=1)
     dim = dim[:-1] if assumptions.narrow else dim
     workers = _NOMINAL_WORKERS if deterministic else pool.num_threads()

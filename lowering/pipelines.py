@@ -65,8 +65,14 @@ _HOMES = {
     "unroll": "passes.optimize.unroll.Unroll",
     "form-fma": "passes.optimize.fma.FormFma",
     "elide-bounds-checks": "passes.optimize.bounds.ElideBoundsChecks",
+    "speculate-guards": "passes.optimize.speculation.SpeculateGuards",
     "assume": "passes.optimize.assume.Assume",
     "plan-accumulation": "passes.optimize.accumulation.PlanAccumulation",
+    "remove-reductions": "passes.nests.distribute.RemoveReductions",
+    "extract-reduction": "passes.nests.distribute.ExtractReduction",
+    "pack-operands": "passes.nests.pack.PackOperands",
+    "interchange-axes": "passes.nests.interchange.InterchangeAxes",
+    "unroll-and-jam": "passes.nests.jam.UnrollAndJam",
     "collapse-axes": "lowering.collapse.CollapseAxes",
     "lower-accesses": "lowering.accesses.LowerAccesses",
     "lower-arrays": "lowering.arrays.LowerArrays",
@@ -103,7 +109,7 @@ PIPELINES = {
     "reverse": "prepare,plan,adjoint",
     "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,simplify,"
     "elide-bounds-checks",
-    "specialize": "assume,plan-accumulation,reverse-threads,collapse-axes",
+    "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
     "cpu-threads": "lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,expand-math,"
@@ -126,6 +132,7 @@ OPTIONAL = frozenset(
         "elide-bounds-checks",
         "assume",
         "plan-accumulation",
+        "speculate-guards",
         "fold-last-axis",
         "plan-compaction",
         "hoist-invariants",
@@ -133,6 +140,11 @@ OPTIONAL = frozenset(
     ]
 )
 """The passes that only make code faster. KERNGRAD_OPTIMIZE=0 leaves them out, to test them by."""
+
+
+def optimizes() -> bool:
+    """Whether the optional passes run, and launches may choose schedules and distribute loops."""
+    return os.environ.get("KERNGRAD_OPTIMIZE") != "0"
 
 
 class _Passes(Mapping[str, type[ModulePass]]):
@@ -190,7 +202,7 @@ def run(
 ) -> None:
     """Run passes in place. `after` is told of each one and the seconds that it took."""
     for each in parse_pipeline(passes) if isinstance(passes, str) else passes:
-        if each.name in OPTIONAL and os.environ.get("KERNGRAD_OPTIMIZE") == "0":
+        if each.name in OPTIONAL and not optimizes():
             continue
         start = time.perf_counter()
         each.apply(context(), module)

@@ -6,6 +6,7 @@
     tensors/      take whole vectors and matrices, and local arrays, down to scalars
     legalize/     restate ops in the forms that later passes expect
     optimize/     make a kernel faster
+    nests/        loop nest optimization: distribution, interchange, packing and unroll-and-jam
     autodiff/     forward and reverse mode
     instrument/   variants that inspect a launch: its writes, its races and its NaNs
     sparse/       sparse grids as ordinary arrays

@@ -4,6 +4,7 @@
     expressions     whole-array expressions, which the frontend takes in place of a kernel's source
     summaries       what the compiler reports about memory and derivatives; `index_expr` has their indices
     code            targets, signatures, assumptions and compiled code
+    nests           a kernel as a loop nest, and the schedules that a launch may choose for it
     layout          what code may assume of an array; `sparse_layout` and `cuda_abi` are further agreements
     reports         what a running kernel tells the host; `sums` bounds the rounding of f32 sums
 

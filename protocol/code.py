@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from kerngrad.protocol.index_expr import AccessSet
 from kerngrad.protocol.layout import Layout
+from kerngrad.protocol.nests import Profile, Reductions, Schedule
 from kerngrad.protocol.reports import Site
 
 SCALAR_WORDS = {"f32": "d", "f64": "d", "u64": "Q", "bool": "?7x"}
@@ -67,6 +68,8 @@ class Role(StrEnum):
     """The indices of each entry of that list."""
     VALUES = "values"
     """A number for each entry of that list."""
+    TEMPORARY = "temporary"
+    """A value that a kernel stores for a reduction which loop distribution has taken out of it."""
     MARKS = "marks"
     """The state and the tables of an instrumented run, which looks for races."""
 
@@ -85,7 +88,7 @@ class ExtraArray(NamedTuple):
 
 
 class Assumptions(NamedTuple):
-    """What a launch has proved: the options of the pass `assume`, and one of `fold-last-axis`."""
+    """What a launch has proved, as the options of the pass `assume`, and how it is best run on the CPU."""
 
     checks: tuple[int, ...] = ()
     owned: tuple[int, ...] = ()
@@ -93,15 +96,18 @@ class Assumptions(NamedTuple):
     privatized: tuple[int, ...] = ()
     no_overlap: tuple[int, ...] = ()
     narrow: bool = False
+    """The option of `fold-last-axis`."""
+    schedule: Schedule = Schedule()
 
     def assumed(self) -> dict[str, tuple[int, ...]]:
         """The options of the pass `assume`, by name."""
-        return {name: numbers for name, numbers in self._asdict().items() if name != "narrow"}
+        return {name: getattr(self, name) for name in self._fields[:-2]}
 
     def implies(self, other: Assumptions) -> bool:
         """Whether code that was compiled for `other` is valid for a launch of which these hold."""
         pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
-        return self.narrow >= other.narrow and all(set(ours) >= set(theirs) for ours, theirs in pairs)
+        is_packed_alike = other.schedule.packed in ((), self.schedule.packed)
+        return self.narrow >= other.narrow and is_packed_alike and all({*x} >= {*y} for x, y in pairs)
 
 
 class Signature(NamedTuple):
@@ -123,6 +129,10 @@ class Signature(NamedTuple):
     folds: bool
     """Whether narrow launches are worth a version of their own, made by `fold-last-axis`."""
     ops: int
+    profile: Profile | None = None
+    """On the CPU, what a launch needs to choose a `Schedule`, if there is a choice."""
+    reductions: Reductions | None = None
+    """On the CPU, the candidates for loop distribution, if any."""
 
 
 class Code(NamedTuple):
@@ -154,5 +164,7 @@ class Code(NamedTuple):
     """As `collides`, but for floats of any width."""
     partial_sums: int = 0
     """In deterministic code for the CPU, the f64 words in which each chunk leaves its reductions."""
+    packed: Sequence[tuple[int, int, int]] = ()
+    """The arrays that must be contiguous along another axis: the position, that axis, and the rank."""
     libraries: Sequence[bytes] = ()
     """On the CPU, the object files of the mathematical functions that the image calls."""

@@ -16,6 +16,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from kerngrad.language.errors import Frame
 from kerngrad.protocol.code import Assumptions, Code, Signature, Target
+from kerngrad.protocol.nests import ReductionPlan
 from kerngrad.protocol.sparse_layout import Blocking
 from kerngrad.protocol.summaries import (
     ActivitySummary,
@@ -100,6 +101,22 @@ class RaceInstrumented(Variant):
     """A kernel that runs threads one after another, and records their accesses to find races."""
 
     aliasing: Aliasing | None
+
+
+@dataclass(frozen=True)
+class Remainder(Variant):
+    """Another variant without some of its `Signature`'s reductions. It also takes their temporaries."""
+
+    whole: Variant
+    numbers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Extracted(Variant):
+    """One of those reductions by itself. See the pass `extract-reduction` for its arguments."""
+
+    whole: Variant
+    plan: ReductionPlan
 
 
 # Queries

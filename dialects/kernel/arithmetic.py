@@ -201,6 +201,16 @@ class PairOp(BinaryOp):
 
 
 @irdl_op_definition
+class GuardOp(BinaryOp):
+    """`rhs`, or zero where `lhs` is. The result is only multiplied by `lhs`, or by a multiple of that.
+
+    So the guard changes nothing unless the product would be NaN without it. See `speculate-guards`.
+    """
+
+    name = "kernel.guard"
+
+
+@irdl_op_definition
 class NegOp(UnaryOp):
     """`-operand`."""
 

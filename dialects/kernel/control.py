@@ -55,7 +55,7 @@ from kerngrad.protocol.code import DEVICE_AXES, Role
 UNBOUNDED = 2**63 - 1
 """The i64 count of a loop that runs until its body stops it."""
 MOST_AXES = 16
-"""The most axes that batches may give a launch, until `collapse-axes` merges them."""
+"""The most axes that batches and loop distribution may give a launch, until `collapse-axes` merges them."""
 
 
 @irdl_op_definition
@@ -128,6 +128,12 @@ class FuncOp(Op):
     """Set if a sequential kernel runs from its last thread to its first, until `reverse-threads`."""
     stage_attr = opt_attr_def(StageAttr, attr_name="stage")
     """The attribute behind the property `stage`."""
+    order = opt_attr_def(ArrayAttr[IntegerAttr])
+    """Set by `interchange-axes`: the launch's axes in the order of a worker's loops, from the outermost."""
+    vector_axis = opt_attr_def(IntegerAttr)
+    """Set by `interchange-axes`: the attribute behind the property `lane_axis`."""
+    jam = opt_attr_def(ArrayAttr[IntegerAttr])
+    """Set by `unroll-and-jam`: an axis, and the number of neighbours along it that the body runs."""
     folded = opt_attr_def(UnitAttr)
     """Set by `fold-last-axis`: the body then runs all threads along the launch's last axis."""
     product_bits = opt_attr_def(IntegerAttr)
@@ -165,8 +171,16 @@ class FuncOp(Op):
 
     @property
     def lane_axis(self) -> int:
-        """The last axis of the launch along which the body has an index."""
+        """The axis that SIMD lanes lie along: by default, the last along which the body has an index."""
+        if "vector_axis" in self.attributes:
+            return self.integer("vector_axis")
         return self.integer("rank") - 1 - bool(self.folded)
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes along which the body has an index, in the order of a worker's loops."""
+        given = [axis.value.data for axis in self.order or ()]
+        return given or list(range(self.integer("rank") - bool(self.folded)))
 
     def name_of(self, argument: Value) -> str:
         """The name of an argument, for messages to the user."""
@@ -221,9 +235,15 @@ class FuncOp(Op):
 
     def verify_(self) -> None:
         require(self.body.first_block, "it needs a body")
-        most = MOST_AXES if self.batch_axes and self.stage is Stage.THREAD else DEVICE_AXES
+        most = MOST_AXES if self.stage is Stage.THREAD else DEVICE_AXES
         require(1 <= self.integer("rank") <= most, f"the rank of a launch must be from 1 to {most}")
         require(self.lane_axis >= 0, "a launch of one axis cannot be folded")
+        is_permutation = sorted(self.axes) == list(range(self.integer("rank") - bool(self.folded)))
+        require(is_permutation and self.lane_axis in self.axes, "the order must have each axis once")
+        if self.jam is not None:
+            axis, *factor = [each.value.data for each in self.jam] or [-1]
+            is_jam = axis in self.axes and axis != self.lane_axis and len(factor) == 1 and factor[0] > 0
+            require(is_jam, "a jam is an axis along which the lanes do not lie, and a factor")
         is_kernel = not isinstance(self.parent_op(), FuncOp)
         for argument in self.block.args:
             if not isinstance(argument.type, ArrayType) and not self.internal:

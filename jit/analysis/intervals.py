@@ -309,3 +309,13 @@ def _byte_interval(
     return affine_interval(
         {v: w for v, w in terms.items() if v not in inner}, stretch.least, stretch.most
     ), pins
+
+
+class Bounds(LaunchAnalysis[tuple[int, ...]]):
+    """Finds the greatest value of each index of one access, such as the counts of a kernel's loops."""
+
+    is_literal = True
+
+    def compute(self, params: LaunchParams) -> tuple[int, ...]:
+        values = intervals_of(self.nodes, params)
+        return tuple([values[n].most for n in self.accesses[0].indices])

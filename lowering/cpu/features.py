@@ -9,6 +9,12 @@ def lanes(features: str) -> int:
     return 16 if "+avx512f" in present else 8 if "+avx" in present else 4
 
 
+def registers(features: str) -> int:
+    """The number of vector registers. Only an x86 has fewer than 32, and each of those has SSE2."""
+    present = features.split(",")
+    return 16 if "+sse2" in present and "+avx512f" not in present else 32
+
+
 def has_fma(features: str) -> bool:
     """Whether the CPU has a fused multiply-add. Only an x86 may lack it, and then its list says so."""
     return "-fma" not in features.split(",")

@@ -34,7 +34,7 @@ class FoldLastAxis(KernelPass):
     def run(self, func: k.FuncOp) -> None:
         if not self.narrow:
             return
-        if func.folded or func.integer("rank") < 2:
+        if func.folded or func.order or func.jam or func.integer("rank") < 2:
             raise self.refuse(func, "it takes the program of one thread, in a launch of two or more axes")
         if func.sequential:
             raise self.refuse(func, "it would change the order of a sequential kernel's threads")

@@ -101,11 +101,15 @@ class _Worker:
         for argument, name in zip(b.entry.args, ("arguments", "context", "worker", "workers"), strict=True):
             argument.name_hint = name
         self.launch_dims = [self.word(axis) for axis in range(func.integer("rank"))]
-        self.dims = self.launch_dims[: func.lane_axis + 1]
-        self.lanes = func.integer("lanes") if func.lanes else 1
+        self.steps = dict.fromkeys(func.axes, 1)
+        """For each axis, from that of the outermost loop, the threads along it that the body runs."""
+        self.steps[func.lane_axis] = func.integer("lanes") if func.lanes else 1
+        if func.jam:
+            axis, factor = (each.value.data for each in func.jam)
+            self.steps[axis] = factor
         self.batch = func.integer("batch") if func.batch else 1
         self.covered = b.constant(1, i32)
-        self.thread: list[Value] = []
+        self.thread: dict[int, Value] = {}
         self.owner: Value = b.entry.args[2]
         """The number of the scratch copies that are added to: the worker's, or else the chunk's."""
         self.sites = number_sites(func)
@@ -175,11 +179,10 @@ class _Worker:
         starts `totals` afresh.
         """
         b = self.b
-        shift = self.lanes.bit_length() - 1
-        across = (self.dims[-1] + (self.lanes - 1)) >> shift
-        groups = prod(self.dims[:-1], start=across)
-        rows = self.word(_ROWS)
-        shortest = prod(self.dims[1:-1], start=rows * across) if len(self.dims) > 1 else (rows >> shift) + 1
+        counts = [_quotient(self.launch_dims[axis] + (step - 1), step) for axis, step in self.steps.items()]
+        (*outer_axes, last), across, groups = self.steps, counts[-1], prod(counts[1:], start=counts[0])
+        rows, height = self.word(_ROWS), next(iter(self.steps.values()))
+        shortest = prod(counts[1:], start=_quotient(rows + (height - 1), height))
         workers = Expr(b, b.entry.args[3])
         planned = self.word(_CHUNKS)
         if not self.deterministic:
@@ -191,17 +194,18 @@ class _Worker:
         def row(position: Expr, end: Expr) -> list[Value]:
             """Run the groups from `position` to the end of its row or of the chunk."""
             coordinates, rest = [], position
-            for extent in [*self.dims[1:-1], across][::-1][: len(self.dims) - 1]:
+            for extent in counts[:0:-1]:
                 quotient = rest.apply(machine.QuotientOp, extent)
                 coordinates.append(rest - quotient * extent)
                 rest = quotient
             *outer, column = [rest, *coordinates[::-1]]
-            self.thread = [coordinate.convert(i32).value for coordinate in outer]
+            for axis, coordinate in zip(outer_axes, outer, strict=True):
+                self.thread[axis] = (coordinate.convert(i32) * self.steps[axis]).value
             count = (across - column).apply(k.MinOp, end - position)
 
             def group(step: Value, nothing: Sequence[Value]) -> Sequence[Value]:
                 done = Expr(b, step) * self.batch
-                self.thread.append(((column.convert(i32) + done) * self.lanes).value)
+                self.thread[last] = ((column.convert(i32) + done) * self.steps[last]).value
                 self.covered = (count.convert(i32) - done).apply(k.MinOp, self.batch).value
                 for op in body:
                     b.insert(self.func.block.detach_op(op))
@@ -219,7 +223,7 @@ class _Worker:
             self.owner = number.value if self.deterministic else self.owner
 
             def run() -> None:
-                if len(self.dims) == 1:
+                if len(counts) == 1:
                     row(start, end)
                 else:
                     _delegating_loop(b, [start.value], lambda _, at: row(Expr(b, at[0]), end))
@@ -305,6 +309,11 @@ class Host:
         """Report, and give whether the launch is to stop. A negative site reports nothing."""
         operands = [*self._leading, b.constant(site, i64), words]
         return Expr(b, *b.make(machine.CallbackOp, operands, [i32])).ne(0).value
+
+
+def _quotient(x: Expr, divisor: int) -> Expr:
+    """`x // divisor`, for an `x` that is not negative."""
+    return x >> divisor.bit_length() - 1 if divisor.bit_count() == 1 else x.apply(machine.QuotientOp, divisor)
 
 
 def _delegating_loop(b: Builder, initial: Sequence[Value], body: LoopBody) -> None:

@@ -100,6 +100,18 @@ class Footprints:
             self._define(value, "unknown")
         return self._of[value]
 
+    def threads(self, axis: int) -> int:
+        """The number of the node for the launch's extent along an axis."""
+        return self._add(IndexExpr("threads", "i32", literal=(axis,)))
+
+    def extent(self, array: Value, axis: int) -> int:
+        """The number of the node for an array's extent along an axis."""
+        return self._add(IndexExpr("extent", "i32", literal=(self._positions[array], axis)))
+
+    def bounds(self, nodes: Iterable[int]) -> AccessSet:
+        """The query for the greatest values of some nodes, which `Bounds` evaluates for a launch."""
+        return self.of((), also=[Access(0, "check", tuple(nodes), -1, (), ())])
+
     def negation(self, condition: Value) -> int:
         """The number of a node that is true where `condition` is false."""
         return self._logic("eq", self.node(condition), self._add(IndexExpr("constant", "bool", literal=(0,))))

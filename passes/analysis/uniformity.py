@@ -1,11 +1,12 @@
 """Uniformity (divergence) analysis: the values that may differ between threads that run as SIMD lanes."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, string_attr, walk
+from kerngrad.dialects.base import Op, Value, string_attr, walk
 from kerngrad.dialects.interfaces import (
     UNMAPPED,
     VECTORIZED,
@@ -16,32 +17,58 @@ from kerngrad.dialects.types import LocalType
 from kerngrad.passes.analysis.graph import Graph, controls
 
 
-def varying(func: k.FuncOp) -> set[Hashable]:
-    """The values that may differ along the launch's last axis, and the ops whose regions may diverge."""
-    graph = Graph()
-    sources: list[Hashable] = []
-    for op in walk(func.block):
-        if type(op) is k.CallOp:  # All calls share one body, in which an argument varies if it does at any.
-            block = op.callee.block
-            for source, target in zip(op.arguments + k.yielded(block), block.args + op.outputs, strict=True):
-                graph.link([source], [target])
-            graph.link(_regions_between(op, func), [op.callee])
-        elif type(op) is k.FunctionOp:
-            pass
-        elif op.regions:
-            graph.link_merges(op)
-            graph.link(controls(op), [op])
-            # Not a loop's arguments: the lanes that remain have all made as many trips.
-            graph.link([op], op.outputs)
-        elif op.EFFECTS.writes:
-            sources += op.outputs  # Each thread runs it in turn, so an atomic gives each another result.
-            for local in op.written([x for x in op.inputs if type(x.type) is LocalType]):
-                graph.link([*op.inputs, *_regions_between(op, local.owner.parent_op())], [local])
-        elif type(op) is k.ThreadIdOp:
-            sources += op.outputs * (op.integer("axis") == func.lane_axis)
-        elif type(op) is not k.CommonBoundOp:
-            graph.link(op.inputs, op.outputs)
-    return graph.downstream(sources)
+class Dependences:
+    """What may change along an axis of the launch, or from one trip of a loop to the next."""
+
+    Set = set[Hashable]
+    """Some values, and the ops whose regions they decide."""
+
+    def __init__(self, func: k.FuncOp, of_lanes: bool = False) -> None:
+        """`of_lanes` says that the threads to be compared run in lockstep, and so have common bounds."""
+        self._graph = graph = Graph()
+        self._always: list[Hashable] = []
+        self._threads: dict[int, list[Value]] = defaultdict(list)
+        self._found: dict[Op | int, Dependences.Set] = {}
+        for op in walk(func.block):
+            if (
+                type(op) is k.CallOp
+            ):  # All calls share one body, in which an argument varies if it does at any.
+                graph.link_call(op)
+                graph.link(_regions_between(op, func), [op.callee])
+            elif type(op) is k.FunctionOp:
+                pass
+            elif op.regions:
+                graph.link_merges(op)
+                graph.link(controls(op), [op])
+                # Not a loop's arguments: the lanes that remain have all made as many trips.
+                graph.link([op], op.outputs)
+            elif op.EFFECTS.writes:
+                self._always += (
+                    op.outputs
+                )  # Each thread runs it in turn, so an atomic gives each another result.
+                for local in op.written([x for x in op.inputs if type(x.type) is LocalType]):
+                    graph.link([*op.inputs, *_regions_between(op, local.owner.parent_op())], [local])
+            elif type(op) is k.ThreadIdOp:
+                self._threads[op.integer("axis")].append(op.output)
+            elif not (of_lanes and type(op) is k.CommonBoundOp):
+                graph.link(op.inputs, op.outputs)
+
+    def on_axis(self, axis: int) -> Set:
+        """What may differ between threads that are neighbours along an axis."""
+        if axis not in self._found:
+            self._found[axis] = self._graph.downstream(self._always + self._threads[axis])
+        return self._found[axis]
+
+    def on_loop(self, loop: k.LoopOp) -> Set:
+        """What may differ between the trips of a loop, if that writes nothing that it reads."""
+        if loop not in self._found:
+            self._found[loop] = self._graph.downstream([*self._always, *loop.block.args])
+        return self._found[loop]
+
+
+def varying(func: k.FuncOp, axis: int | None = None) -> Dependences.Set:
+    """The values that may differ along an axis, by default the lanes', and the ops whose regions may diverge."""
+    return Dependences(func, axis is None).on_axis(func.lane_axis if axis is None else axis)
 
 
 def _regions_between(op: Op, outer: object) -> list[Hashable]:

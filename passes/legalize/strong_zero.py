@@ -19,8 +19,7 @@ class ExpandStrongZero(ThreadPass):
     equal ones cancel. `detach`, arithmetic fences, custom rules and the shares of ties have done their work,
     and go too.
 
-        %p = kernel.scale %d, %s    ->    %z = kernel.eq %d, %zero
-                                          %t = kernel.select %z, %zero, %s
+        %p = kernel.scale %d, %s    ->    %t = kernel.guard %d, %s
                                           %p = kernel.mul %d, %t
     """
 
@@ -37,7 +36,7 @@ class ExpandStrongZero(ThreadPass):
             return product
 
         def scale(d: Expr, slope: Expr) -> Expr:
-            return remember(d, slope if _is_finite(slope.value) else where(d.eq(0.0), 0.0, slope))
+            return remember(d, slope if _is_finite(slope.value) else d.apply(k.GuardOp, slope))
 
         def pair(x: Expr, y: Expr) -> Expr:
             # Two selects are quicker than joining their masks, where a vector spans two registers.

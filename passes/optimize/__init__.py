@@ -4,6 +4,7 @@
     simplify                 folding, CSE, store-to-load forwarding, if-conversion and dead code elimination
     unroll, fma, bounds      loop unrolling, fused multiply-adds, and the removal of redundant bounds checks
     assume                   specialization on what a launch has proved
+    speculation              loops that run without their guards of zero derivatives, and again on a NaN
     accumulation, in_place   the plan of each `+=`, and the additions that need no atomic
 
 It may import `language`, `protocol`, `dialects`, xDSL, and other modules of `passes` if that makes no cycle.

@@ -50,6 +50,8 @@ class JobList(CommandList):
         self._staged: list[object] = []
         """The memory of host data and of temporaries."""
         self._temporary: Buffer | None = None
+        self.spares: list[Buffer] = []
+        """The memory that earlier launches have used for their temporaries. See `packing.py`."""
         self._threads, self._is_deterministic = 0, determinism.enabled
 
         def collect(job: bytes) -> None:

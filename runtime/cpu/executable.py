@@ -9,7 +9,7 @@ from typing import Any
 
 from kerngrad.protocol.code import PARTIAL_SUMS_OFFSET, Code
 from kerngrad.protocol.reports import Site
-from kerngrad.runtime.cpu import allocator, jit, partition, pool
+from kerngrad.runtime.cpu import allocator, jit, packing, partition, pool
 from kerngrad.runtime.cpu.allocator import address_of
 from kerngrad.runtime.cpu.privatization import CACHE_LINE, Copies, is_worth_copies
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
@@ -55,6 +55,12 @@ class CpuExecutable(Executable):
         self._stack = code.stack + _SPILLED_PER_BYTE * len(code.image) + _CALLEES_STACK
 
     def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
+        if not self.code.cost:  # as when loop distribution has taken all of a kernel's work
+            return lambda views, scalars, sink: None
+        call = self._bind(dim, reach, parts)
+        return packing.with_packed(call, self.code.packed, views) if self.code.packed else call
+
+    def _bind(self, dim: tuple[int, ...], reach: int, parts: Parts | None) -> Call:
         code, threads = self.code, math.prod(dim)
         work = threads * code.cost
         max_workers = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)

@@ -1,0 +1,119 @@
+"""Speculation that no derivative meets an infinite slope, so that loops can do without their guards."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import cast
+
+from xdsl.ir import Block
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects.base import Op, Value, ops, walk
+from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, replace
+from kerngrad.dialects.types import is_float, shape_of
+from kerngrad.passes.analysis.cost import frequencies
+from kerngrad.passes.analysis.graph import merges
+
+_OPS_PER_GUARD = 12
+"""With more work than this for each guard, a loop gains too little to be compiled twice."""
+_MOST_OPS = 400
+_KEEPS_NAN: dict[type[Op], tuple[int, ...]] = {
+    **dict.fromkeys((k.AddOp, k.SubOp, k.MulOp, k.DivOp, k.FmaOp, k.NegOp, k.ConvertOp), (0, 1, 2)),
+    k.SelectOp: (1, 2),
+    k.GuardOp: (0, 1),
+}
+"""The operands in which a NaN either makes the result NaN, or has no effect."""
+
+
+@dataclass(frozen=True)
+class SpeculateGuards(ThreadPass):
+    """Run each loop that only computes without its guards, and again with them if a NaN comes out.
+
+    A guard makes a product zero where that would otherwise be NaN. If every such NaN would reach the loop's
+    results, then results that are not NaN are right, apart from the sign of a zero.
+
+        %s = kernel.loop {                      %t = kernel.loop { ... kernel.fma %d, %x, %sum }
+          %g = kernel.guard %d, %x        ->    %s = kernel.if %t is NaN {
+          ... kernel.fma %d, %g, %sum             kernel.loop { as before }
+        }                                       } else { %t }
+    """
+
+    name = "speculate-guards"
+
+    def run(self, func: k.FuncOp) -> None:
+        if loops := list(_candidates(func.block)):
+            for loop, guards, results in loops:
+                _speculate(func, loop, guards, results)
+            dce(func)
+
+
+def _candidates(block: Block) -> Iterator[tuple[k.LoopOp, set[Op], list[Value]]]:
+    """The outermost loops that are worth it, each with the guards to drop and the results that those reach."""
+    for op in ops(block):
+        inside = list(walk(op.block)) if type(op) is k.LoopOp else []
+        if inside and len(inside) <= _MOST_OPS and all(map(_only_computes, inside)):
+            loop = cast(k.LoopOp, op)
+            reached = {each: _results_reached(each, loop) for each in inside if type(each) is k.GuardOp}
+            guards, counted = (
+                {each for each, found in reached.items() if found},
+                dict(frequencies(loop.block)),
+            )
+            work = sum(times * getattr(each, "COST", 0) for each, times in counted.items())
+            if guards and work <= _OPS_PER_GUARD * sum(counted[each] for each in guards):
+                yield loop, guards, [x for x in loop.outputs if any(x in (reached[g] or ()) for g in guards)]
+        elif not (type(op) is k.IfOp and op.is_unlikely):
+            for region in op.regions:
+                yield from _candidates(region.block)
+
+
+def _only_computes(op: Op) -> bool:
+    is_idle = not op.EFFECTS.writes or type(op) in (k.IfOp, k.LoopOp, k.YieldOp, k.CheckOp)
+    return is_idle and type(op) is not k.CallOp and not any(shape_of(value.type) for value in op.outputs)
+
+
+def _results_reached(guard: Op, loop: k.LoopOp) -> set[Value] | None:
+    """The loop's results that a NaN in place of a guard's would reach. None if it could do anything else."""
+    pending, seen = [guard.output], {guard.output}
+    while pending:
+        value = pending.pop()
+        for use in () if value in loop.outputs else value.uses:
+            user = cast(Op, use.operation)
+            owner = cast(Op, user.parent_op()) if type(user) is k.YieldOp else user
+            if owner.regions:
+                results = merges(owner)[use.index - (type(owner) is k.LoopOp)][1]
+            elif use.index in _KEEPS_NAN.get(type(user), ()) and is_float(user.output.type):
+                results = user.outputs
+            else:
+                return None
+            # A guard that stays gives the slope for a NaN, but its product is NaN all the same.
+            pending += [result for result in results if result not in seen]
+            seen.update(results)
+    return seen.intersection(loop.outputs)
+
+
+class _Copier(Rebuilder):
+    """Copies a loop in its own place, without some of its guards."""
+
+    def __init__(self, b: Builder, dropped: set[Op]) -> None:
+        super().__init__(b, {})
+        self._dropped = dropped
+
+    def new(self, old: Sequence[Value]) -> list[Value]:
+        return [self.values.get(value, value) for value in old]
+
+    def op(self, op: Op) -> Sequence[Value]:
+        return self.new(op.inputs[1:]) if op in self._dropped else super().op(op)
+
+
+def _speculate(func: k.FuncOp, loop: k.LoopOp, guards: set[Op], reached: Sequence[Value]) -> None:
+    b = Builder(func.block, loop.location)
+    b.block, b.anchor = cast(Block, loop.parent), loop
+    quick = _Copier(b, guards).op(loop)
+    b.location = loop.location
+    tests = [
+        Expr(b, new).ne(Expr(b, new)) for new, old in zip(quick, loop.outputs, strict=True) if old in reached
+    ]
+    failed = b.op(k.UnlikelyOp, reduce(Expr.__or__, tests).value)
+    replace(loop, b.if_(failed, lambda: _Copier(b, set()).op(loop), lambda: quick))
