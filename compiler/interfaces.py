@@ -57,7 +57,7 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
 
 def signature_of(func: k.FuncOp, target: Target, is_part: bool) -> Signature:
     """The signature of a variant that `tidy` has finished. A part of a distributed one stays in one piece."""
-    traffic, queries = cost.additions(func), launch_queries(func)
+    traffic, queries = cost.additions(func), launch_queries(func, target.kind == "cpu")
     copiable = {*privatizable(func), *(access.array for access in queries.accesses if access.kind == "other")}
     has_workers = target.kind == "cpu" and not func.sequential
     shared = {n: traffic[n] for n in sorted(copiable) if has_workers}

@@ -77,6 +77,7 @@ _HOMES = {
     "lower-accesses": "lowering.accesses.LowerAccesses",
     "lower-arrays": "lowering.arrays.LowerArrays",
     "expand-math": "lowering.cpu.math.expand.ExpandMath",
+    "form-waterfall": "lowering.cpu.waterfall.FormWaterfall",
     "fold-last-axis": "lowering.cpu.narrow.FoldLastAxis",
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
@@ -112,8 +113,8 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,expand-math,"
-    "fold-last-axis,plan-compaction,vectorize",
+    "cpu-threads": "form-waterfall,lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,"
+    "expand-math,fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
     "math-to-libdevice",
@@ -133,6 +134,7 @@ OPTIONAL = frozenset(
         "assume",
         "plan-accumulation",
         "speculate-guards",
+        "form-waterfall",
         "fold-last-axis",
         "plan-compaction",
         "hoist-invariants",

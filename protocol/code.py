@@ -97,17 +97,20 @@ class Assumptions(NamedTuple):
     no_overlap: tuple[int, ...] = ()
     narrow: bool = False
     """The option of `fold-last-axis`."""
+    span: int = 0
+    """The option of `form-waterfall`."""
     schedule: Schedule = Schedule()
 
     def assumed(self) -> dict[str, tuple[int, ...]]:
         """The options of the pass `assume`, by name."""
-        return {name: getattr(self, name) for name in self._fields[:-2]}
+        return {name: getattr(self, name) for name in self._fields[:5]}
 
     def implies(self, other: Assumptions) -> bool:
         """Whether code that was compiled for `other` is valid for a launch of which these hold."""
         pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
         is_packed_alike = other.schedule.packed in ((), self.schedule.packed)
-        return self.narrow >= other.narrow and is_packed_alike and all({*x} >= {*y} for x, y in pairs)
+        suits = self.narrow >= other.narrow and other.span in (0, self.span)
+        return suits and is_packed_alike and all({*x} >= {*y} for x, y in pairs)
 
 
 class Signature(NamedTuple):
@@ -121,6 +124,7 @@ class Signature(NamedTuple):
         loops     an update of f32, with the counters of the loops around it in `pins`
         revisits  an update of f32, with only the loops that may round an owned element again
         part      the leading indices of a `+=`, which all threads share
+        divisor   the divisors of the quotients that neighbouring threads may share
         other     the leading indices of a load, store or atomic that may overlap a part
     """
     extras: Sequence[ExtraArray]

@@ -138,6 +138,8 @@ class FuncOp(Op):
     """Set by `fold-last-axis`: the body then runs all threads along the launch's last axis."""
     product_bits = opt_attr_def(IntegerAttr)
     """Set by `lower-tensors` if it has blocked a matrix product for registers: the bits of its scalars."""
+    most_lanes = opt_attr_def(IntegerAttr)
+    """Set by `form-waterfall`: the width beyond which lanes would mostly take turns."""
     lanes = opt_attr_def(IntegerAttr)
     """Set by `vectorize`: the body then runs this many threads, neighbours along `lane_axis`."""
     batch = opt_attr_def(IntegerAttr)
@@ -444,7 +446,7 @@ class LaunchDimOp(LaunchAxisOp):
 
 @irdl_op_definition
 class CommonBoundOp(Op):
-    """A uniform upper bound: at least the operand, and the same for all threads that run in lockstep."""
+    """The greatest operand among the threads that run this op in lockstep. The operand is not negative."""
 
     name = "kernel.common_bound"
     EFFECTS: ClassVar[Effects] = PINNED

@@ -25,6 +25,7 @@ WORTH_A_VERSION = 1 << 14
 """A launch of fewer threads makes do with code that assumes less, if that has been compiled."""
 NARROW = 12
 """With a last axis up to this long, a launch runs faster with its lanes along the axis before."""
+_WORTH_A_WATERFALL, _FEWEST_SHARERS = 1 << 10, 8
 _MOST_NEIGHBOURS = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
 
@@ -48,6 +49,7 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
             _by_array(self.accesses, kind) for kind in ("check", "update", "part", "other")
         )
         self._loops, self._revisits = (_by_array(self.accesses, kind) for kind in ("loops", "revisits"))
+        self._divisors = [access.indices[0] for access in self.accesses if access.kind == "divisor"]
 
     def compute(self, params: LaunchParams) -> tuple[Assumptions, int]:
         values, views = intervals_of(self.nodes, params), params.views
@@ -70,8 +72,10 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
             ):
                 no_overlap.append(n)
         narrow = self._folds and is_narrow(params.dim)
-        assumptions = Assumptions(checks, owned, tuple(reaches), tuple(privatized), tuple(no_overlap), narrow)
-        return assumptions, max(reaches.values(), default=0)
+        is_long = not narrow and params.dim[-1] >= _FEWEST_SHARERS and threads >= _WORTH_A_WATERFALL
+        span = min((_span(values[n].least) for n in self._divisors), default=0) if is_long else 0
+        proved = checks, owned, tuple(reaches), tuple(privatized), tuple(no_overlap)
+        return Assumptions(*proved, narrow, span), max(reaches.values(), default=0)
 
     def _owned_and_colored(
         self, params: LaunchParams, values: Sequence[AffineInterval]
@@ -144,6 +148,16 @@ def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval],
     if reach is None or len(stepping) < len(dim):
         return None
     return None if 16 * reach > dim[0] and math.prod(dim) > 4 * WORTH_A_VERSION else reach
+
+
+def _span(divisor: int) -> int:
+    """The most lanes that seldom straddle a multiple of a divisor, or 0 if too few do."""
+    fitting = (
+        lanes
+        for lanes in (64, 32, 16, _FEWEST_SHARERS)
+        if divisor >= 3 * lanes or divisor in (lanes, 2 * lanes)
+    )
+    return next(fitting, 0)
 
 
 def is_narrow(dim: Dim) -> bool:

@@ -18,6 +18,7 @@ _MOST_EXTRA_KEYS = 64
 _EAGER_SYMBOLIC_RUNS = 8
 _WORDS = {"i8": "b7x", "u8": "B7x", "bool": "B7x", "i16": "h6x", "u16": "H6x", "i32": "i4x", "u32": "I4x"}
 """How `struct` unpacks an integer of under 64 bits from its 8-byte word."""
+_OF_NO_ARRAY = "check", "divisor"
 _MISSING: Any = object()
 
 
@@ -54,7 +55,9 @@ class LaunchAnalysis(Generic[T]):
 
     def __init__(self, accesses: AccessSet, measured: Iterable[int] = ()) -> None:
         self.nodes, self.accesses = accesses
-        self.arrays = tuple(sorted({access.array for access in self.accesses if access.kind != "check"}))
+        self.arrays = tuple(
+            sorted({access.array for access in self.accesses if access.kind not in _OF_NO_ARRAY})
+        )
         arguments = {node.literal[0]: node.type for node in self.nodes if node.op == "argument"}
         words = [_WORDS.get(scalar, "Q" if scalar == "u64" else "q") if (scalar := arguments.get(n)) else "8x"
                  for n in range(max(arguments, default=-1) + 1)]  # fmt: skip

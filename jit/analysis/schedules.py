@@ -59,6 +59,8 @@ class Scheduler:
         self, assumptions: Assumptions, dim: Dim, views: Sequence[View], scalars: bytes
     ) -> Assumptions:
         """The assumptions of a launch, with its schedule."""
+        if assumptions.span:
+            return assumptions
         # Counts that differ by less than a factor of two share a schedule.
         counts = tuple(
             _ASSUMED_TRIPS if count >= _UNKNOWN_TRIPS else count if count < 8 else 1 << count.bit_length() - 1

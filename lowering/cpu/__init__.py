@@ -3,6 +3,7 @@
     math/                    mathematical functions as polynomials
     library                  the same as functions, which are compiled once for all kernels
     narrow, width            which axis the lanes lie along, and how many there are
+    waterfall                loops in which a value that most lanes share is uniform
     vectorize, vectorizer    the pass, and its engine for control flow
     lanes, lane_rules        the vectorizer's state, and its rules for the other ops
     products                 the sum of the lanes' outer products, as a matrix product

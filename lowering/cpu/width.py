@@ -42,6 +42,11 @@ def stack_bytes(func: k.FuncOp) -> int:
 
 def choose_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool = False) -> int:
     """The number of lanes for a kernel: one, two or four times the f32 values in a `register`."""
+    usual = _usual_width(func, register, broad, long_rows)
+    return min(usual, func.integer("most_lanes")) if func.most_lanes else usual
+
+
+def _usual_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool) -> int:
     if func.product_bits:  # Products are blocked for two registers to a value.
         return register * (1 if func.integer("product_bits") == 64 else 2)
     counted = list(frequencies(func.block))

@@ -4,7 +4,7 @@
     activity, activity_graph   where derivatives flow, by the rules of `autodiff/registry.py`
     exponentials               the values that an `exp` may take out of range
     liveness, numbering        dead code, and value numbering
-    uniformity                 the values that are equal in neighbouring threads
+    uniformity, quotients      the values that are equal in neighbouring threads, always or mostly
     ordering, races            how threads synchronize, and which accesses may race
     commutation                which writes give the same result in any order
     cost, repeats              how often ops run, and how often a `+=` returns to one element

@@ -44,6 +44,7 @@ _MAX_WEIGHT = 1024
 _ANY_ARRAY = Resource.ANYTHING, Resource.MEMORY
 _LINEAR = frozenset([k.ThreadIdOp, k.ConstantOp, k.AddOp, k.SubOp, k.NegOp, k.MulOp, k.ConvertOp])
 _WIDE = frozenset(map(id, (i32, u32, i64, u64)))
+_PLAIN = k.LoadOp, k.StoreOp, k.AccumulateOp
 _REPEATING = k.LoopOp, k.FunctionOp
 
 
@@ -159,6 +160,22 @@ class Accesses:
                 case [(int(axis), weight)] if max(ends) - min(ends) < abs(weight) <= _MAX_WEIGHT:
                     return axis
         return None
+
+    def are_apart_by_trip(self, accesses: Sequence[k.AccessOp], loop: k.LoopOp) -> bool:
+        """Whether some plain accesses in a loop touch no element in two different trips, as `y[i, j]` in `j`."""
+        array, counter = accesses[0].array, loop.block.args[0]
+        if k.layout(array).overlapping or any(op.array is not array for op in accesses):
+            return False
+        if any(type(op) not in _PLAIN or op.relaxed or not loop.is_ancestor(op) for op in accesses):
+            return False
+        for column in zip(*(op.indices for op in accesses), strict=False):
+            first, *others = map(self.linear, column)
+            changing = [x for x in first.terms if not isinstance(x, int) and _is_made_in(x, loop)]
+            changing = [x for x in changing if x not in self.invariant]
+            is_stepped = changing == [counter] and abs(first.terms[counter]) <= _MAX_WEIGHT
+            if is_stepped and all(form == first for form in others):
+                return True
+        return False
 
     def never_meet(self, first: k.AccessOp, second: k.AccessOp, across_threads: bool) -> bool:
         """Whether two accesses always touch different elements, within a thread or in any two."""
@@ -289,6 +306,10 @@ class _Node:
         self.members: set[Op] = set()
         self.ending: set[Op] = set()
         self.children: dict[object, dict[int, _Node]] = defaultdict(lambda: defaultdict(_Node))
+
+
+def _is_made_in(value: Value, loop: k.LoopOp) -> bool:
+    return value.owner is not loop and loop.is_ancestor(value.owner)
 
 
 def loop_depth(op: Op) -> int:

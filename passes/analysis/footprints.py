@@ -108,6 +108,14 @@ class Footprints:
         """The number of the node for an array's extent along an axis."""
         return self._add(IndexExpr("extent", "i32", literal=(self._positions[array], axis)))
 
+    def divisor(self, op: Op) -> int:
+        """The number of the node for what a `kernel.floordiv`, or a shift by a constant, divides by."""
+        if type(op) is k.FloorDivOp:
+            return self.node(op.rhs)
+        return self._add(
+            IndexExpr("constant", "i64", literal=(1 << min(int(k.constant_value(op.inputs[1]) or 0), 62),))
+        )
+
     def bounds(self, nodes: Iterable[int]) -> AccessSet:
         """The query for the greatest values of some nodes, which `Bounds` evaluates for a launch."""
         return self.of((), also=[Access(0, "check", tuple(nodes), -1, (), ())])

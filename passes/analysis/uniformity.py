@@ -59,6 +59,11 @@ class Dependences:
             self._found[axis] = self._graph.downstream(self._always + self._threads[axis])
         return self._found[axis]
 
+    def apart_from(self, axis: int, uniform: set[Value]) -> Set:
+        """What would still differ along an axis if some values did not."""
+        others = self.on_axis(axis) - uniform
+        return self._graph.downstream(self._always + self._threads[axis], others) - uniform
+
     def on_loop(self, loop: k.LoopOp) -> Set:
         """What may differ between the trips of a loop, if that writes nothing that it reads."""
         if loop not in self._found:

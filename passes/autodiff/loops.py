@@ -1,7 +1,7 @@
 """The derivatives of a loop: a tangent beside each active carried value, and three forms of adjoint.
 
 The trips of a sum do not pass derivatives to one another, so its adjoint is one more loop in the same
-order, which stores nothing. A value that trips only keep or replace, such as a minimum, owes its derivative
+order, which stores nothing. So is that of a loop whose trips write elements of their own. A value that trips only keep or replace, such as a minimum, owes its derivative
 to the last trip that replaced it, and only that one is reversed. Any other loop is reversed from its last
 trip to its first, and each trip needs the values that were carried into it. `Checkpoints` supplies those
 from a fixed amount of memory.
@@ -13,6 +13,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Value
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.types import i32
+from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.autodiff.carried import Chain, active_slots, choice_chain, is_recurrence, is_sum
 from kerngrad.passes.autodiff.checkpoints import Checkpoints
 from kerngrad.passes.autodiff.choices import WinnerSearch
@@ -47,13 +48,7 @@ def adjoint(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
         sweep.repeat(op)
         return None
     accesses = sweep.shadowed_accesses(op)
-    loaded = {access.array for access in accesses if not access.EFFECTS.writes}
-    group = sweep.activity.accesses.group
-    through_memory = any(
-        (access.EFFECTS.writes and type(access) not in _ADDING)
-        or (access.EFFECTS.writes and any(group[access.array] == group[other] for other in loaded))
-        for access in accesses
-    )
+    through_memory = _has_memory_recurrence(sweep.activity.accesses, op, accesses)
     active = active_slots(sweep.activity, op)
     others = [slot for slot in active if not is_sum(sweep.activity, op, slot)]
     chains = {
@@ -72,6 +67,15 @@ def adjoint(sweep: Sweep, op: k.LoopOp) -> OpPullback | None:
         sums(outer)
 
     return pullback
+
+
+def _has_memory_recurrence(known: Accesses, op: k.LoopOp, accesses: Sequence[k.AccessOp]) -> bool:
+    """Whether the trips of a loop may pass derivatives to one another through some of its `accesses`."""
+    for group in {known.group[access.array] for access in accesses if access.EFFECTS.writes}:
+        own = [access for access in accesses if known.group[access.array] == group]
+        if not all(type(access) in _ADDING for access in own) and not known.are_apart_by_trip(own, op):
+            return True
+    return False
 
 
 def _in_order(sweep: Sweep, op: k.LoopOp) -> OpPullback:

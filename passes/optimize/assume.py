@@ -16,13 +16,14 @@ from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses, AccessTrie
 from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
+from kerngrad.passes.analysis.quotients import shared_quotients
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.legalize.atomics import demote
 from kerngrad.passes.optimize.accumulation import choose_plans
 from kerngrad.protocol.index_expr import Access, AccessSet
 
 
-def launch_queries(func: k.FuncOp) -> AccessSet:
+def launch_queries(func: k.FuncOp, on_cpu: bool) -> AccessSet:
     """What a launch has to evaluate to choose the options of `assume`. See `jit/analysis/assumptions.py`."""
     accesses, footprints = Accesses(func), Footprints(func)
     repeats, unproved = Repeats(accesses), list[k.AccessOp]()
@@ -41,7 +42,11 @@ def launch_queries(func: k.FuncOp) -> AccessSet:
     loops = [
         access for op in unproved if op in repeats.nests for access in _loop_queries(repeats, footprints, op)
     ]
-    return footprints.of(unproved, also=checks + parts + loops)
+    divisors = [
+        Access(0, "divisor", (footprints.divisor(op),), -1, (), ())
+        for op in (shared_quotients(func) if on_cpu else ())
+    ]
+    return footprints.of(unproved, also=checks + parts + loops + divisors)
 
 
 def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
