@@ -81,6 +81,7 @@ _HOMES = {
     "fold-last-axis": "lowering.cpu.narrow.FoldLastAxis",
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
+    "split-interiors": "lowering.cpu.interiors.SplitInteriors",
     "map-to-workers": "lowering.cpu.workers.MapToWorkers",
     "hoist-invariants": "lowering.cpu.invariants.HoistInvariants",
     "poll-host": "lowering.cpu.polling.PollHost",
@@ -115,7 +116,7 @@ PIPELINES = {
     # From what `finish` gives to the LLVM dialect.
     "cpu-threads": "form-waterfall,lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,"
     "expand-math,fold-last-axis,plan-compaction,vectorize",
-    "cpu": "cpu-threads,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
+    "cpu": "cpu-threads,split-interiors,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
     "math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
@@ -137,6 +138,7 @@ OPTIONAL = frozenset(
         "form-waterfall",
         "fold-last-axis",
         "plan-compaction",
+        "split-interiors",
         "hoist-invariants",
         "merge-in-warps",
     ]

@@ -57,8 +57,8 @@ class Profile(NamedTuple):
     operands: dict[int, Operand]
     accumulators: Sequence[Place]
     """The values that the innermost loops carry."""
-    jammed_ops: int
-    """The ops that `unroll-and-jam` would copy, or 0 if it cannot take the kernel."""
+    jammed_ops: Sequence[int]
+    """For each axis, the ops that `unroll-and-jam` would copy. It is 0 if that cannot take the kernel."""
     bits: int
     """The width of most of the floats."""
     register: int

@@ -20,13 +20,19 @@ _WORTH_A_SCHEDULE = 1 << 17
 _LEAST_GAIN = 1.2
 """How much quicker than the default a schedule must seem, since the model is rough."""
 _UNKNOWN_TRIPS, _ASSUMED_TRIPS = 1 << 30, 32
-_FACTORS = 2, 3, 4, 6, 8, 12
+_FACTORS = 2, 3, 4, 6, 8
 _MOST_OPS = 640
 """The most ops in the jammed code. More would take long to compile."""
 _SCALAR = 0.25
 """The slots of an op on scalars. Those have ports of their own."""
-_GATHERED, _CACHED, _SCATTERED = 1.5, 0.8, 3.0
+_GATHERED, _CACHED, _SCATTERED = 2.5, 0.8, 4.0
 """The slots for each lane of a gather, of a load through the row cache, and of a scatter."""
+_ALIASED, _CONFLICTS = 1024, 6
+"""Lanes that lie a multiple of so many bytes apart evict each other from the cache, and take so much longer."""
+_STREAMED, _BROADCAST = 2, 1.25
+"""The slots of a vector load in a loop, which mostly misses the first cache, and of a scalar for all lanes."""
+_ROOMY, _CROWDING = 16, 0.012
+"""Each sum in a register beyond the first number costs this share of the time, in spills around the loop."""
 _PACKED = 12
 """The slots for each scalar of a packed copy."""
 _TRIP, _TILE = 3, 30
@@ -105,14 +111,14 @@ class _Model:
             packed = self._packed(lane_axis)
             for registers in (1, 2, 4):
                 yield _Tile(lane_axis, registers, packed=packed)
-                for axis in (axis for axis in axes if axis != lane_axis and profile.jammed_ops):
+                for axis in (axis for axis in axes if axis != lane_axis and profile.jammed_ops[axis]):
                     for factor in _FACTORS:
                         tile = _Tile(lane_axis, registers, axis, min(factor, self.dim[axis]), packed)
                         live = max(self._sums(tile).values(), default=0) + registers + 1
                         if (
                             tile.factor > 1
                             and live <= profile.registers
-                            and factor * profile.jammed_ops <= _MOST_OPS
+                            and factor * profile.jammed_ops[axis] <= _MOST_OPS
                         ):
                             yield tile
 
@@ -160,6 +166,7 @@ class _Model:
         for loops, (arithmetic, accesses) in slots.items():
             arithmetic *= max(_IN_FLIGHT / (sums.get(loops) or _IN_FLIGHT), 1)
             trip = max(arithmetic, accesses) + min(arithmetic, accesses) / 2 + _TRIP
+            trip *= 1 + _CROWDING * max(sums.get(loops, 0) - _ROOMY, 0)
             total += trip * math.prod(max(self.counts[loop], 0) for loop in loops)
         steps = {tile.jam_axis: tile.factor} | {tile.lane_axis: tile.registers * self.lanes}
         tiles = math.prod(-(-extent // steps.get(axis, 1)) for axis, extent in enumerate(self.dim))
@@ -172,12 +179,14 @@ class _Model:
         """The slots of one access by all lanes."""
         operand, step = self.profile.operands[reference.array], reference.steps[tile.lane_axis]
         if tile.lane_axis not in reference.place.axes:  # A write has to sum over the lanes first.
-            return reference.scalars * (8 + tile.registers if reference.writes else 1)
+            return reference.scalars * (8 + tile.registers if reference.writes else _BROADCAST)
         last = operand.rank - 1 if operand.is_contiguous else None
         if step is not None and step == dict(tile.packed).get(reference.array, last):
-            return reference.scalars * tile.registers * (1 + reference.writes)
+            return reference.scalars * tile.registers * (_STREAMED if reference.writes or reference.place.loops else 1)
         walks = reference.walks or (folded is not None and reference.steps[folded] == last)
         each = _CACHED if walks and last is not None else _SCATTERED if reference.writes else _GATHERED
+        if step is not None and not self.views[reference.array].strides[step] % _ALIASED:
+            each *= _CONFLICTS
         return tile.registers * self.lanes * each * (1 + reference.scalars // 4)
 
     def _schedule(self, tile: _Tile) -> Schedule:

@@ -10,6 +10,7 @@
     callees                  masked vector versions of functions
     addressing, rows         vector accesses, and caches for threads that walk along rows
     compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that
+    interiors                a second body without the tests of a border, for the trips that pass them
     workers, polling         the loops of a pool worker, and the polls that make them interruptible
     invariants               loop-invariant code motion
     partial_sums             how a deterministic worker combines the totals of its chunks

@@ -1,6 +1,7 @@
 """The engine of `vectorize`: it copies a body for a group of lanes, and turns divergence into masks."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import reduce
 from types import MappingProxyType
 
 from xdsl.ir import Block
@@ -16,6 +17,8 @@ from kerngrad.lowering.cpu.callees import Callee
 from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.rows import RowCache, plan_rows
+
+_MOST_CONJUNCTS = 8
 
 
 class Vectorizer(Lanes):
@@ -97,7 +100,9 @@ class Vectorizer(Lanes):
     def divergent_if(self, op: k.IfOp) -> Sequence[Value]:
         """Predicate an `if`. A side runs if any lane takes it, and only then are its results blended in."""
 
-        def side(block: Block, taken: Expr, before: Sequence[Value] | None) -> Sequence[Value]:
+        def side(
+            block: Block, taken: Expr, before: Sequence[Value] | None, only_if: Value | None = None
+        ) -> Sequence[Value]:
             mask = (Expr(self.b, self.mask) & taken).value
 
             def run() -> Sequence[Value]:
@@ -108,7 +113,8 @@ class Vectorizer(Lanes):
 
             if block.first_op is block.last_op:
                 return run()
-            return self.b.if_(self.reduce("any", mask), run, lambda: before or self.zeros(op.outputs))
+            runs = self.b.op(k.AndOp, only_if, self.reduce("any", mask)) if only_if else self.reduce("any", mask)
+            return self.b.if_(runs, run, lambda: before or self.zeros(op.outputs))
 
         (then, otherwise), condition = op.blocks, self.vector(op.condition)
         if op.is_unlikely:
@@ -117,8 +123,25 @@ class Vectorizer(Lanes):
             is_possible = self.b.op(k.UnlikelyOp, self.reduce("any", condition.value))
             return self.b.if_(is_possible, lambda: side(then, condition, usual), lambda: usual)
         if otherwise.first_op is otherwise.last_op:
-            return side(then, condition, side(otherwise, ~condition, None))
+            usual, (shared, own) = side(otherwise, ~condition, None), self._conjuncts(op.condition)
+            if shared and then.first_op is not then.last_op:
+                # A border's test for a row, say, is scalar, and the mask for its columns then leaves the loop.
+                return side(then, reduce(Expr.__and__, map(self.vector, own)), usual, shared)
+            return side(then, condition, usual)
         return side(otherwise, ~condition, side(then, condition, None))
+
+    def _conjuncts(self, condition: Value) -> tuple[Value | None, list[Value]]:
+        """A varying condition as the conjunction of a new scalar, if any, and of some old values."""
+        shared, own, pending = None, [], [condition]
+        while pending:
+            value = pending.pop()
+            if value not in self.varying:
+                shared = self.b.op(k.AndOp, shared, self.values[value]) if shared else self.values[value]
+            elif type(op := self.source(value)) is k.AndOp and len(pending) + len(own) < _MOST_CONJUNCTS:
+                pending += op.inputs
+            else:
+                own.append(value)
+        return (shared, own) if own else (None, [condition])
 
     def uniform_loop(self, op: k.LoopOp) -> Sequence[Value]:
         """Copy a loop in which all lanes make the same trips, under the same mask."""

@@ -34,7 +34,7 @@ def profile_of(func: k.FuncOp, register: int, registers: int) -> Profile | None:
         found.references,
         found.operands,
         found.accumulators,
-        len(found.jammed),
+        [found.copied[axis] for axis in range(func.integer("rank"))],
         64 if 2 * floats.count(f64) > len(floats) else 32,
         register,
         registers,
@@ -71,6 +71,7 @@ class _Profiler:
         self._varies = [self._dependences.on_axis(axis) for axis in range(func.integer("rank"))]
         self._positions = {array: n for n, array in enumerate(func.arrays)}
         self.jammed = {inner for op in jammable(func) for inner in with_nested(op)}
+        self.copied: Counter[int] = Counter()
         self.loops: list[k.LoopOp] = []
         self.arithmetic: Counter[Place] = Counter()
         self.references: list[Reference] = []
@@ -86,6 +87,7 @@ class _Profiler:
         for op in ops(block):
             axes = self._axes(op) if op.regions else self._axes(*op.inputs, *op.outputs)
             place = Place(loops, axes, fused - axes if op in self.jammed else frozenset())
+            self.copied.update(set(range(len(self._varies))) - place.shared if op in self.jammed else ())
             if type(op) is k.LoopOp:
                 self.loops.append(op)
                 inner = (*loops, len(self.loops) - 1)
@@ -94,7 +96,7 @@ class _Profiler:
                     each = (self._axes(value) for value in op.outputs)
                     self.accumulators += [Place(inner, own, place.shared - own) for own in each]
             elif type(op) is k.IfOp:
-                self.arithmetic[place] += 1
+                self.arithmetic[place] += 2
                 for side in op.blocks[op.is_unlikely or period(op) > 1 :]:
                     self._visit(side, loops, place.shared)
             elif isinstance(op, k.AccessOp):
