@@ -6,9 +6,9 @@ that is masked off touches no memory, and what it holds or loads is unspecified.
 
 from typing import ClassVar
 
-from xdsl.dialects.builtin import IntegerAttr, StringAttr
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Dialect
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, result_def, var_operand_def, var_result_def
+from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, result_def, var_operand_def, var_result_def
 
 from kerngrad.dialects.base import Op, Value, defined_ops, require, require_kind, require_types
 from kerngrad.dialects.interfaces import (
@@ -114,7 +114,7 @@ class ShiftOp(LaneOp):
 
 @irdl_op_definition
 class FoldOp(LaneOp):
-    """A vector of floats, cut into parts of the result's length, which are summed in f64."""
+    """A vector of floats, cut into parts of the result's length, which are summed in its type."""
 
     name = "simd.fold"
     vector = operand_def()
@@ -123,8 +123,8 @@ class FoldOp(LaneOp):
         lanes = _lanes(self.vector, "f")
         require(len(self.outputs) == 1, "it has one result")
         part = _lanes(self.outputs[0], "f")
-        is_wide = info(self.outputs[0].type).bits == 64
-        require(is_wide and not lanes % part, "the result must be of f64, and its length divide the other's")
+        is_wide = info(self.outputs[0].type).bits >= info(self.vector.type).bits
+        require(is_wide and not lanes % part, "the result must be no narrower, and its length divide the other's")
 
 
 REDUCTIONS = {"any": "b", "all": "b", "add": "fiu", "max": "iu"}
@@ -216,6 +216,8 @@ class AddTotalsOp(Op):
     STAGES: ClassVar[Stages] = VECTORIZED
     address = operand_def(i64)
     values = var_operand_def()
+    cached = opt_attr_def(UnitAttr)
+    """Set by `cache-lane-sums` if the sums may reach memory as late as the end of the launch."""
 
     def verify_(self) -> None:
         values = self.inputs[1:]

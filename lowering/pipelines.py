@@ -82,6 +82,7 @@ _HOMES = {
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
     "split-interiors": "lowering.cpu.interiors.SplitInteriors",
+    "cache-lane-sums": "lowering.cpu.lane_sums.CacheLaneSums",
     "map-to-workers": "lowering.cpu.workers.MapToWorkers",
     "hoist-invariants": "lowering.cpu.invariants.HoistInvariants",
     "poll-host": "lowering.cpu.polling.PollHost",
@@ -116,7 +117,8 @@ PIPELINES = {
     # From what `finish` gives to the LLVM dialect.
     "cpu-threads": "form-waterfall,lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,"
     "expand-math,fold-last-axis,plan-compaction,vectorize",
-    "cpu": "cpu-threads,split-interiors,lower-arrays,map-to-workers,hoist-invariants,poll-host,to-llvm",
+    "cpu": "cpu-threads,split-interiors,cache-lane-sums,lower-arrays,"
+    "map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
     "math-to-libdevice",
     "cuda": "cuda-threads,lower-arrays,map-to-grid,to-llvm",
@@ -139,6 +141,7 @@ OPTIONAL = frozenset(
         "fold-last-axis",
         "plan-compaction",
         "split-interiors",
+        "cache-lane-sums",
         "hoist-invariants",
         "merge-in-warps",
     ]

@@ -11,6 +11,7 @@
     addressing, rows         vector accesses, and caches for threads that walk along rows
     compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that
     interiors                a second body without the tests of a border, for the trips that pass them
+    lane_sums                a cache of sums that have not been reduced over the lanes yet
     workers, polling         the loops of a pool worker, and the polls that make them interruptible
     invariants               loop-invariant code motion
     partial_sums             how a deterministic worker combines the totals of its chunks

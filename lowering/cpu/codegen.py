@@ -18,7 +18,7 @@ _VECTOR = "masked.load masked.store experimental.vector.compress" + "".join(
 _CALLEES = loading.INTRINSICS.union(
     (name + suffix for name in _LIBM.split() for suffix in ("", "f")),
     (f"llvm.{name}" for name in _VECTOR.split()),
-    ["llvm.ldexp", "sched_yield"],
+    ["llvm.ldexp", "sched_yield", *(f"llvm.x86.avx512.mask.fixupimm.p{kind}.512" for kind in "sd")],
 )
 _PASSES = "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg"
 """What kerngrad's own passes leave for LLVM's. Its `O2` takes far longer, and gives no faster code."""

@@ -29,7 +29,7 @@ def _add_to(v: Lanes, op: machine.AddToOp) -> Sequence[Value]:
     """Vectorize a `machine.add_to`. If its address is uniform, the lanes are summed first."""
     if op.address in v.varying:
         return VectorAccess(v, op, simd.AddToOp).build()
-    if len(op.values) > 1 and v.width >= 4 and info(op.values[0].type).kind == "f":
+    if v.width >= 4 and info(op.values[0].type).kind == "f":
         terms = [v.masked(v.vector(value).value) for value in op.values]
         return v.b.make(simd.AddTotalsOp, [v.values[op.address], *terms])
     return copy_op(v.b, op, [v.values[op.address], *(_total(v, value) for value in op.values)])

@@ -32,7 +32,8 @@ from kerngrad.dialects.types import (
     local_type,
     with_lanes,
 )
-from kerngrad.lowering.cpu import partial_sums
+from kerngrad.lowering.cpu import features, partial_sums
+from kerngrad.lowering.cpu.lane_sums import LaneSums
 from kerngrad.lowering.cpu.invariants import is_speculatable
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
@@ -74,6 +75,8 @@ class MapToWorkers(KernelPass):
     STAGES: ClassVar[Stages] = SCALAR_CPU | {Stage.SIMD}
 
     deterministic: bool = False
+    register: int = 0
+    """The f32 values in a register, or 0 for this machine's."""
 
     def run(self, func: k.FuncOp) -> None:
         if func.arrays:
@@ -88,7 +91,7 @@ class MapToWorkers(KernelPass):
             for op in found[machine.SumOp]:
                 if op.inputs[0] not in fixed:
                     raise self.refuse(op, "the address of a sum must depend only on the kernel's arguments")
-        _Worker(func, self.deterministic).build(found)
+        _Worker(func, self.deterministic).build(found, self.register or features.lanes(features.of_host()))
         self.advance(func, Stage.CPU_WORKER)
 
 
@@ -113,6 +116,7 @@ class _Worker:
         self.owner: Value = b.entry.args[2]
         """The number of the scratch copies that are added to: the worker's, or else the chunk's."""
         self.sites = number_sites(func)
+        self.caches: dict[tuple[Attribute, int], LaneSums] = {}
         self.totals: dict[tuple[Value, int], Value] = {}
         """The local that holds each sum, by its address and its number of lanes."""
         self.terms: dict[Value, Attribute] = {}
@@ -125,7 +129,7 @@ class _Worker:
         (stored,) = b.make(machine.LoadOp, [address.value], [_PASSED_AS.get(type, type)], _INVARIANT)
         return Expr(b, stored).convert(type)
 
-    def build(self, found: dict[type[Op], list[Any]]) -> None:
+    def build(self, found: dict[type[Op], list[Any]], register: int) -> None:
         """Build the worker, given the kernel's ops of each class."""
         b, func, body = self.b, self.func, ops(self.func.block)[:-1]
         known: dict[Value, Value] = {}
@@ -137,6 +141,8 @@ class _Worker:
         dims = [dim.convert(i32).value for dim in self.launch_dims]
         known |= {op.output: dims[op.integer("axis")] for op in found[k.LaunchDimOp]}
         sums = {op: self.total_for(op, known) for op in found[machine.SumOp]}
+        shapes = {op: LaneSums.shape_of(op, register) for op in found[simd.AddTotalsOp] if op.cached}
+        self.caches = {shape: LaneSums(b, *shape) for shape in dict.fromkeys(shapes.values())}
         atomics = set(found[machine.AtomicOp])
         self.host = Host(b)
         room = max((len(reported(op)) for op in self.sites), default=0)
@@ -154,6 +160,8 @@ class _Worker:
         for key, total in self.totals.items():
             if key not in of_chunks:
                 self.flush(key[0], self.reduced(total), self.terms[total])
+        for cache in () if self.deterministic else self.caches.values():
+            cache.flush(b)
         set_body(func, b, [b.constant(0, i32)])
         func.attributes.pop("names", None)
         rules: dict[type[Op], Rule] = {
@@ -166,6 +174,7 @@ class _Worker:
             machine.BatchOp: lambda b, op: [self.covered],
             machine.WorkerOp: lambda b, op: [self.owner],
             machine.SumOp: lambda b, op: _add(b, sums[op], op.value),
+            simd.AddTotalsOp: lambda b, op: self.caches[shapes[op]].add(b, op) if op in shapes else None,
             machine.BufferedAddOp: lambda b, op: _buffered_add(b, op.inputs)[:0],
             machine.AtomicOp: lambda b, op: _atomic(b, op) if op in atomics else None,
         }
@@ -227,6 +236,8 @@ class _Worker:
                     row(start, end)
                 else:
                     _delegating_loop(b, [start.value], lambda _, at: row(Expr(b, at[0]), end))
+                for cache in self.caches.values() if self.deterministic else ():
+                    cache.flush(b)
                 if totals:
                     self.end_chunk(number, chunks, totals)
 

@@ -11,11 +11,15 @@ from xdsl.ir import Attribute, Operation
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import llvmx, machine
 from kerngrad.dialects.base import Op, Value
-from kerngrad.dialects.types import NumberInfo, i1, info, like
+from kerngrad.dialects.types import NumberInfo, i1, i32, info, like, number_type
 from kerngrad.lowering.llvm.builder import LLVMBuilder, signless
 
 Rule = Callable[..., Value]
 """A conversion rule: it takes the builder, the op and its converted operands, and gives the result."""
+
+_ZERO_FOR_ZERO = 8 << 4 * 2
+"""The table of `vfixupimm`: class 2, the zeros, gets response 8, which is +0. Others keep the destination."""
+_CURRENT_ROUNDING = 4
 
 
 def _kind(op: Op) -> str:
@@ -109,12 +113,30 @@ def unfused_fma(b: LLVMBuilder, op: Op, x: Value, y: Value, addend: Value) -> Va
     return b.op(llvm.FAddOp, b.op(llvm.FMulOp, x, y), addend)
 
 
+def _guard(b: LLVMBuilder, op: Op, x: Value, y: Value) -> Value:
+    zero = b.constant(0.0, x.type)
+    return b.select(b.compare("oeq", x, zero), zero, y)
+
+
+def fixup_guard(b: LLVMBuilder, op: Op, x: Value, y: Value) -> Value:
+    """A `kernel.guard` for AVX-512, which has an instruction for it that needs no mask register."""
+    _, bits, lanes = info(x.type)
+    if lanes < (width := 512 // bits):
+        return _guard(b, op, x, y)
+    name = f"llvm.x86.avx512.mask.fixupimm.p{'s' if bits == 32 else 'd'}.512"
+    table = b.constant(_ZERO_FOR_ZERO, number_type("i", bits, width))
+    rest = table, b.constant(0, i32), b.constant(-1, number_type("i", width)), b.constant(_CURRENT_ROUNDING, i32)
+    registers = zip(b.split(y, width), b.split(x, width), strict=True)
+    return b.concatenate([b.intrinsic(name, *pair, *rest) for pair in registers])
+
+
 RULES: dict[type[Op], Rule] = {
     k.AddOp: _instruction(llvm.FAddOp, llvm.AddOp),
     k.SubOp: _instruction(llvm.FSubOp, llvm.SubOp),
     k.MulOp: _instruction(llvm.FMulOp, llvm.MulOp),
     k.DivOp: _always(llvm.FDivOp),
     k.FmaOp: _always(llvm.FMAOp),
+    k.GuardOp: _guard,
     k.NegOp: _neg,
     k.AbsOp: _abs,
     k.CopysignOp: _always(llvm.FCopySignOp),

@@ -226,6 +226,20 @@ class LLVMBuilder:
         """The picked lanes of one vector."""
         return self.shuffle(vector, vector, picks)
 
+    def split(self, vector: Value, width: int) -> list[Value]:
+        """A vector in parts of `width` lanes."""
+        if (lanes := info(vector.type).lanes) == width:
+            return [vector]
+        return [self.pick(vector, range(first, first + width)) for first in range(0, lanes, width)]
+
+    def concatenate(self, vectors: Sequence[Value]) -> Value:
+        """Vectors of one type, end to end. The last is repeated until their number is a power of two."""
+        while len(vectors) > 1:
+            picks = range(2 * info(vectors[0].type).lanes)
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [self.shuffle(first, second, picks) for first, second in pairs]
+        return vectors[0]
+
     # Memory
 
     def pointer(self, address: Value) -> Value:

@@ -91,6 +91,8 @@ class _Converter:
         gpu = func.stage is Stage.CUDA_GRID
         self.b = LLVMBuilder(Block(), func.location, symbols, gpu)
         self.arithmetic = arithmetic.RULES if fma else arithmetic.RULES | {k.FmaOp: arithmetic.unfused_fma}
+        if register == 16:
+            self.arithmetic = self.arithmetic | {k.GuardOp: arithmetic.fixup_guard}
         self.rules = _RULES | {PackOp: simd.compress} if register == 16 else _RULES
         self.values: dict[Value, Value] = {}
         self.blocks = {func.block: self.b.entry}

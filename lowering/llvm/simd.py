@@ -40,12 +40,16 @@ def _reduce(b: LLVMBuilder, op: Op, vector: Value) -> list[Value]:
         names = {"any": "or", "all": "and", "add": "add", "max": "smax" if kind == "i" else "umax"}
         name = f"llvm.vector.reduce.{names[op.string('kind')]}"
         return [b.intrinsic(name, vector, type=with_lanes(vector.type, 0))]
+    return [_sum_of_lanes(b, vector)]
+
+
+def _sum_of_lanes(b: LLVMBuilder, vector: Value) -> Value:
     # Without a fast-math flag, LLVM's reduction would add the lanes one by one.
     vector = _tree_reduce(b, vector, 1)
     total = b.extract(vector, 0)
     for lane in range(1, info(vector.type).lanes):
         total = b.plus(total, b.extract(vector, lane))
-    return [total]
+    return total
 
 
 def _tree_reduce(b: LLVMBuilder, vector: Value, least: int) -> Value:
@@ -78,15 +82,6 @@ def _shift(b: LLVMBuilder, op: Op, vector: Value) -> list[Value]:
     lanes = info(vector.type).lanes
     sources = (lane - op.integer("by") for lane in range(lanes))
     return [b.shuffle(vector, b.constant(0, vector.type), [n if 0 <= n < lanes else lanes for n in sources])]
-
-
-def _concatenate(b: LLVMBuilder, vectors: Sequence[Value]) -> Value:
-    """Vectors of one type, end to end. The last is repeated until their number is a power of two."""
-    while len(vectors) > 1:
-        picks = range(2 * info(vectors[0].type).lanes)
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-        vectors = [b.shuffle(first, second, picks) for first, second in pairs]
-    return vectors[0]
 
 
 def _shuffle_many(b: LLVMBuilder, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
@@ -207,7 +202,7 @@ class _Access:
                 for lane, piece in enumerate(pieces):
                     vectors[-1] = b.insert(vectors[-1], lane, piece)
             else:
-                vectors += _transpose(b, [_concatenate(b, pieces[n::width]) for n in range(width)])
+                vectors += _transpose(b, [b.concatenate(pieces[n::width]) for n in range(width)])
         return vectors
 
     def _scatter(self, values: Sequence[Value], add: bool) -> None:
@@ -303,7 +298,11 @@ def _add_totals(b: LLVMBuilder, op: Op, address: Value, *values: Value) -> None:
     pointer, scalar = b.pointer(address), with_lanes(values[0].type, 0)
     for start in range(0, len(values), 4):
         vectors = [*_narrowed(b, values[start : start + 4])]
-        count = len(vectors)
+        if (count := len(vectors)) == 1:
+            total, place = _sum_of_lanes(b, vectors[0]), b.offset(pointer, scalar, start)
+            total = total if total.type is scalar else b.op(llvm.FPExtOp, total, type=scalar)
+            b.store(place, b.plus(b.load(place, scalar), total))
+            continue
         vectors += [b.constant(0, vectors[0].type)] * (4 - count)
         while len(vectors) > 1:
             half = len(vectors) // 2

@@ -6,20 +6,20 @@ from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import Op, Value
+from kerngrad.dialects.base import Value
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.interfaces import (
     LOWERED,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, Rule, formula, rewrite
+from kerngrad.dialects.rewriting import KernelPass, formula, rewrite
 from kerngrad.dialects.types import info, is_float, like
 
 
 @dataclass(frozen=True)
 class LegalizeArithmetic(KernelPass):
-    """Expand floordiv, mod, guards and float-to-integer conversions into machine arithmetic.
+    """Expand floordiv, mod and float-to-integer conversions into machine arithmetic.
 
     Machines divide toward zero, and trap on some divisors. What this pass gives is safe for any operands,
     since a SIMD lane that is masked off computes on junk. Float division comes to rest on `kernel.fmod`.
@@ -31,13 +31,7 @@ class LegalizeArithmetic(KernelPass):
     STAGES: ClassVar[Stages] = LOWERED
 
     def run(self, func: k.FuncOp) -> None:
-        rules: dict[type[Op], Rule] = {
-            k.FloorDivOp: formula(_floordiv),
-            k.ModOp: formula(_mod),
-            k.ConvertOp: _convert,
-            k.GuardOp: formula(lambda x, y: where(x.eq(0.0), 0.0, y)),
-        }
-        rewrite(func, rules)
+        rewrite(func, {k.FloorDivOp: formula(_floordiv), k.ModOp: formula(_mod), k.ConvertOp: _convert})
 
 
 def _floordiv(x: Expr, y: Expr) -> Expr:

@@ -39,8 +39,7 @@ class ExpandStrongZero(ThreadPass):
             return remember(d, slope if _is_finite(slope.value) else d.apply(k.GuardOp, slope))
 
         def pair(x: Expr, y: Expr) -> Expr:
-            # Two selects are quicker than joining their masks, where a vector spans two registers.
-            product = where(y.eq(0.0), 0.0, x * where(x.eq(0.0), 0.0, y))
+            product = y.apply(k.GuardOp, x.apply(k.GuardOp, x * y))
             pairs.add(product.value)
             return product
 
