@@ -82,7 +82,7 @@ def _specialize(module: ModuleOp, assumptions: Assumptions) -> None:
         passes = (
             PackOperands(positions, axes),
             InterchangeAxes(schedule.order, schedule.lane_axis),
-            UnrollAndJam(schedule.jam_axis, schedule.factor),
+            UnrollAndJam(schedule.jam_axis, schedule.factor, schedule.divides),
         )
         pipelines.run(passes, module)
 

@@ -125,12 +125,18 @@ def dce(func: k.FuncOp) -> None:
         for op in reversed(ops(block)):
             for region in op.regions:
                 visit(region.block)
-            is_idle = not op.EFFECTS.writes or type(op) is k.FunctionOp
+            is_idle = not op.EFFECTS.writes or type(op) is k.FunctionOp or (op.regions and _is_empty(op))
             if is_idle and all(value.first_use is None for value in op.outputs):
                 _erase(op)
 
     for block in reversed(func.body.blocks):
         visit(block)
+
+
+def _is_empty(op: Op) -> bool:
+    """Whether an `if` or a loop does nothing, and is sure to end."""
+    is_bounded = type(op) is k.IfOp or k.constant_value(op.inputs[0]) != k.UNBOUNDED
+    return is_bounded and all(region.block.first_op is region.block.last_op for region in op.regions)
 
 
 def copy_op(b: Builder, op: Op, operands: Sequence[Value]) -> tuple[Value, ...]:

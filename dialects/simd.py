@@ -8,7 +8,15 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr
 from xdsl.ir import Dialect
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, result_def, var_operand_def, var_result_def
+from xdsl.irdl import (
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    result_def,
+    var_operand_def,
+    var_result_def,
+)
 
 from kerngrad.dialects.base import Op, Value, defined_ops, require, require_kind, require_types
 from kerngrad.dialects.interfaces import (
@@ -124,7 +132,9 @@ class FoldOp(LaneOp):
         require(len(self.outputs) == 1, "it has one result")
         part = _lanes(self.outputs[0], "f")
         is_wide = info(self.outputs[0].type).bits >= info(self.vector.type).bits
-        require(is_wide and not lanes % part, "the result must be no narrower, and its length divide the other's")
+        require(
+            is_wide and not lanes % part, "the result must be no narrower, and its length divide the other's"
+        )
 
 
 REDUCTIONS = {"any": "b", "all": "b", "add": "fiu", "max": "iu"}

@@ -108,9 +108,9 @@ class Assumptions(NamedTuple):
     def implies(self, other: Assumptions) -> bool:
         """Whether code that was compiled for `other` is valid for a launch of which these hold."""
         pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
-        is_packed_alike = other.schedule.packed in ((), self.schedule.packed)
+        may_run = other.schedule.is_general or other.schedule == self.schedule
         suits = self.narrow >= other.narrow and other.span in (0, self.span)
-        return suits and is_packed_alike and all({*x} >= {*y} for x, y in pairs)
+        return suits and may_run and all({*x} >= {*y} for x, y in pairs)
 
 
 class Signature(NamedTuple):

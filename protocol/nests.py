@@ -75,10 +75,16 @@ class Schedule(NamedTuple):
     lanes: int = 0
     """The SIMD width, or 0 for what `vectorize` chooses."""
     jam_axis: int = 0
-    """The option of `unroll-and-jam`, with `factor`."""
+    """The option of `unroll-and-jam`, with `factor` and `divides`."""
     factor: int = 1
+    divides: bool = False
     packed: tuple[tuple[int, int], ...] = ()
     """The arrays for `pack-operands`, each with the axis that is to be contiguous."""
+
+    @property
+    def is_general(self) -> bool:
+        """Whether code with this schedule suits any launch."""
+        return not (self.divides or self.packed)
 
 
 class Reduction(NamedTuple):

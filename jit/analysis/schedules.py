@@ -31,6 +31,8 @@ _ALIASED, _CONFLICTS = 1024, 6
 """Lanes that lie a multiple of so many bytes apart evict each other from the cache, and take so much longer."""
 _STREAMED, _BROADCAST = 2, 1.25
 """The slots of a vector load in a loop, which mostly misses the first cache, and of a scalar for all lanes."""
+_WRITTEN = 5
+"""The slots of a vector store or addition."""
 _ROOMY, _CROWDING = 16, 0.012
 """Each sum in a register beyond the first number costs this share of the time, in spills around the loop."""
 _PACKED = 12
@@ -182,7 +184,11 @@ class _Model:
             return reference.scalars * (8 + tile.registers if reference.writes else _BROADCAST)
         last = operand.rank - 1 if operand.is_contiguous else None
         if step is not None and step == dict(tile.packed).get(reference.array, last):
-            return reference.scalars * tile.registers * (_STREAMED if reference.writes or reference.place.loops else 1)
+            return (
+                reference.scalars
+                * tile.registers
+                * (_WRITTEN if reference.writes else _STREAMED if reference.place.loops else 1)
+            )
         walks = reference.walks or (folded is not None and reference.steps[folded] == last)
         each = _CACHED if walks and last is not None else _SCATTERED if reference.writes else _GATHERED
         if step is not None and not self.views[reference.array].strides[step] % _ALIASED:
@@ -207,5 +213,6 @@ class _Model:
             tile.registers * self.lanes if tile.factor > 1 else 0,
             max(tile.jam_axis - self.surplus, 0),
             tile.factor,
+            tile.factor > 1 and not self.dim[tile.jam_axis] % tile.factor,
             tile.packed,
         )

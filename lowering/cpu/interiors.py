@@ -35,7 +35,9 @@ class SplitInteriors(KernelPass):
     STAGES: ClassVar[Stages] = SCALAR_CPU | {Stage.SIMD}
 
     def run(self, func: k.FuncOp) -> None:
-        found = [(loop, tests) for loop in _innermost(func.block) if len(tests := _tests(loop)) >= _FEWEST_TESTS]
+        found = [
+            (loop, tests) for loop in _innermost(func.block) if len(tests := _tests(loop)) >= _FEWEST_TESTS
+        ]
         for loop, tests in found:
             _split(func, loop, tests)
         if found:
@@ -103,7 +105,11 @@ def _split(func: k.FuncOp, loop: k.LoopOp, tests: Sequence[k.IfOp]) -> None:
     outside = {value: value for op in walk(loop.block) for value in op.inputs if value not in inside}
 
     def trip(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        arguments, known, is_interior = [counter, *carried], outside | {loop.block.args[0]: counter}, b.constant(1, i1)
+        arguments, known, is_interior = (
+            [counter, *carried],
+            outside | {loop.block.args[0]: counter},
+            b.constant(1, i1),
+        )
         for test in tests:
             is_interior = b.op(k.AndOp, is_interior, hoist(b, test.condition, known))
         go = k.yielded(loop.block)[0]

@@ -134,4 +134,6 @@ def _is_worth_strips(loop: k.LoopOp) -> bool:
     """Whether an innermost loop fills the registers, some of which a call in it would keep on the stack."""
     carried = sum(info(value.type).lanes * info(value.type).size for value in loop.outputs)
     runs_to_its_end = k.constant_value(k.yielded(loop.block)[0]) == 1
-    return carried >= _CROWDED and runs_to_its_end and not any(type(op) is k.LoopOp for op in walk(loop.block))
+    return (
+        carried >= _CROWDED and runs_to_its_end and not any(type(op) is k.LoopOp for op in walk(loop.block))
+    )

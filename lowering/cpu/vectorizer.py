@@ -113,7 +113,9 @@ class Vectorizer(Lanes):
 
             if block.first_op is block.last_op:
                 return run()
-            runs = self.b.op(k.AndOp, only_if, self.reduce("any", mask)) if only_if else self.reduce("any", mask)
+            runs = (
+                self.b.op(k.AndOp, only_if, self.reduce("any", mask)) if only_if else self.reduce("any", mask)
+            )
             return self.b.if_(runs, run, lambda: before or self.zeros(op.outputs))
 
         (then, otherwise), condition = op.blocks, self.vector(op.condition)

@@ -44,7 +44,7 @@ class RemoveReductions(ThreadPass):
             b = Builder(func.block, (op or cast(Op, value.owner.parent_op())).location)
             b.block = cast(Block, op.parent if op else value.owner)
             b.anchor = op.next_op if op else b.block.first_op
-            variables = found.variables_of(value)
+            variables = found.axes_of(value)
             b.store(array, [b.thread_id(v) if isinstance(v, int) else v for v in variables], [value])
         for reduction in chosen:
             for addition in reduction.additions:
@@ -281,7 +281,7 @@ class _Point(Rebuilder):
             return b.convert(self._at[old], old.type)
         if old in nest.temporaries:
             return b.load(
-                self.values[nest.temporaries[old]], [self._at[v] for v in self._found.variables_of(old)]
+                self.values[nest.temporaries[old]], [self._at[v] for v in self._found.axes_of(old)]
             )[0]
         for skewed, value in self._skews:
             if old.type is i32 and form.terms == skewed.terms:

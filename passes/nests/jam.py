@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Block
@@ -9,7 +11,7 @@ from xdsl.ir import Block
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, ops, producer, walk
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.expr import Expr
+from kerngrad.dialects.expr import Expr, where
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import LocalType, i32, is_float, local_type, shape_of
 from kerngrad.passes.analysis.uniformity import varying
@@ -22,8 +24,8 @@ class UnrollAndJam(ThreadPass):
     """Make the body run `factor` threads, neighbours along an `axis`, with their loops fused into one.
 
     What those threads have in common is then loaded and computed once, and their sums overlap. Each thread
-    still adds its terms in the same order. Only the code up to the first write is copied. The rest runs in a
-    loop over the threads, which leaves out any that lie past the end of the launch.
+    still adds its terms in the same order, and terms for one element are summed before they go to memory. The
+    code after the last loop is not copied, but runs in a loop over the threads.
 
         %s = kernel.loop %k < %n {           %s0, %s1 = kernel.loop %k < %n {
           ... %x[%i, %k] * %w[%k, %j]   ->     ... %x[%i0, %k] * %w[%k, %j], %x[%i1, %k] * %w[%k, %j]
@@ -35,6 +37,8 @@ class UnrollAndJam(ThreadPass):
 
     axis: int = 0
     factor: int = 1
+    divides: bool = False
+    """Whether the launch's extent along the axis is known to be a multiple of the factor."""
 
     def run(self, func: k.FuncOp) -> None:
         if self.factor == 1:
@@ -44,17 +48,21 @@ class UnrollAndJam(ThreadPass):
         if not 1 < self.factor <= MOST_COPIES:
             raise self.refuse(func, f"the factor must be from 1 to {MOST_COPIES}")
         if not (copied := jammable(func)):
-            raise self.refuse(func, "it takes a kernel of scalars and no calls, with a loop before any write")
+            raise self.refuse(func, "it takes a kernel of scalars and no calls, with a loop")
+        if op := obstacle(copied, varies := varying(func, self.axis)):
+            raise self.refuse(
+                op, "threads diverge here, and write both to memory and to a local from outside"
+            )
         b = fresh_body(func)
         first, extent = Expr(b, b.thread_id(self.axis)), Expr(b, b.launch_dim(self.axis))
-        count = (extent - first).apply(k.MinOp, self.factor)
-        # A thread past the end repeats the last one, so that it loads nothing that it may not.
+        count = first.lift(self.factor) if self.divides else (extent - first).apply(k.MinOp, self.factor)
+        # A thread past the end repeats the last one in lockstep, so it loads and stores only what that does.
         threads = [first + (count - 1).apply(k.MinOp, n) if n else first for n in range(self.factor)]
         arguments = dict(zip(func.block.args, b.entry.args, strict=True))
         copies = [_Thread(b, arguments, self.axis, thread.value) for thread in threads]
-        jammer = _Jammer(b, copies, varying(func, self.axis))
+        jammer = _Jammer(b, copies, varies, count)
         jammer.run(copied)
-        jammer.finish(ops(func.block)[len(copied) : -1], count.value)
+        jammer.finish(ops(func.block)[len(copied) : -1])
         set_body(func, b)
         func.attributes["jam"] = ArrayAttr([integer_attr(self.axis), integer_attr(self.factor)])
         dce(func)
@@ -68,11 +76,26 @@ def jammable(func: k.FuncOp) -> list[Op]:
             return []
     body, end = ops(func.block)[:-1], 0
     for n, op in enumerate(body):
-        if not all(map(_is_read_only, with_nested(op))):
-            break
-        if type(op) is k.LoopOp or (end and _uses_local(op, body[:end])):
+        if _has_hot_loop(op) or (end and _uses_local(op, body[:end])):
             end = n + 1
-    return [] if any(_uses_local(op, body[:end]) for op in body[end:]) else body[:end]
+    return body[:end]
+
+
+def obstacle(copied: Sequence[Op], varies: set[Hashable]) -> Op | None:
+    """An op that a thread past the end of the launch could neither repeat nor leave out, if there is one."""
+    for op in (
+        inner for outer in copied for inner in with_nested(outer) if inner.regions and inner in varies
+    ):
+        inside = with_nested(op)
+        sets = (each for each in inside if type(each) is k.SetOp and not op.is_ancestor(each.local.owner))
+        if next(sets, None) is not None and not all(map(_is_read_only, inside)):
+            return op
+    return None
+
+
+def _has_hot_loop(op: Op) -> bool:
+    sides = op.blocks[op.is_unlikely :] if type(op) is k.IfOp else ()
+    return type(op) is k.LoopOp or any(_has_hot_loop(inner) for side in sides for inner in ops(side))
 
 
 def with_nested(op: Op) -> list[Op]:
@@ -108,19 +131,47 @@ class _Thread(Rebuilder):
 class _Jammer:
     """Copies ops for several threads. Those that do not vary between them are shared, and so are their regions."""
 
-    def __init__(self, b: Builder, threads: Sequence[_Thread], varies: set[Hashable]) -> None:
-        self.b, self.threads, self.varies = b, threads, varies
+    def __init__(self, b: Builder, threads: Sequence[_Thread], varies: set[Hashable], count: Expr) -> None:
+        """Only the first `count` threads exist."""
+        self.b, self.threads, self.varies, self.count = b, threads, varies, count
 
     def run(self, body: Sequence[Op]) -> None:
         for op in body:
             self.b.location = op.location
             if op.regions and op not in self.varies:
                 self._bind(op.outputs, self._fused(op))
+            elif type(op) is k.AccumulateOp and self.varies.isdisjoint(op.indices):
+                self._summed(op)
+            elif type(op) is not k.StoreOp and not all(map(_is_read_only, with_nested(op))):
+                self._guarded(op)
             elif op.regions or not self.varies.isdisjoint(op.inputs + op.outputs):
                 for thread in self.threads:
                     thread.copy(op)
             else:
                 self._bind(op.outputs, self.threads[0].op(op))
+
+    def _summed(self, op: k.AccumulateOp) -> None:
+        """Make one addition for all threads, which add to the same element."""
+        first, totals = self.threads[0], []
+        for value in op.values:
+            total, source = Expr(self.b, first.values[value]), producer(value)
+            for n, thread in enumerate(self.threads[1:], 1):
+                if type(source) is k.MulOp and is_float(value.type):
+                    more = Expr(self.b, self.b.op(k.FmaOp, *thread.new(source.inputs), total.value))
+                else:
+                    more = total + Expr(self.b, thread.values[value])
+                total = where(self.count > n, more, total)
+            totals.append(total.value)
+        self.b.make(k.AccumulateOp, [*first.new([op.array, *op.indices]), *totals], (), op.attributes)
+
+    def _guarded(self, op: Op) -> None:
+        """Copy an op that must not run twice. A thread that does not exist takes the results of the last."""
+        self.threads[0].copy(op)
+        for n, (before, thread) in enumerate(pairwise(self.threads), 1):
+            results = self.b.if_(
+                (self.count > n).value, partial(thread.op, op), partial(before.new, op.outputs)
+            )
+            thread.values.update(zip(op.outputs, results, strict=True))
 
     def _fused(self, op: Op) -> Sequence[Value]:
         """One `if` or loop for all threads. It has a result for each of them where theirs differ."""
@@ -158,8 +209,8 @@ class _Jammer:
             for thread in self.threads:
                 thread.values[value] = shared or next(remaining)
 
-    def finish(self, rest: Sequence[Op], count: Value) -> None:
-        """Run the `rest` of the body for each of `count` threads in turn. Locals take their values there."""
+    def finish(self, rest: Sequence[Op]) -> None:
+        """Run the `rest` of the body for each thread in turn. Locals take their values there."""
         b, first = self.b, self.threads[0]
         used = [value for op in rest for inner in with_nested(op) for value in inner.inputs]
         repeated, kept = self._live_ins(used)
@@ -177,7 +228,7 @@ class _Jammer:
                 thread.copy(op)
             return nothing
 
-        b.for_(count, (), one_thread)
+        b.for_(self.count.value, (), one_thread)
 
     def _live_ins(self, used: Sequence[Value]) -> tuple[list[Op], list[Value]]:
         """For the `used` values that differ between threads: the ops to repeat, and the values to keep.

@@ -12,7 +12,7 @@ from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.uniformity import Dependences
-from kerngrad.passes.nests.jam import jammable, with_nested
+from kerngrad.passes.nests.jam import jammable, obstacle, with_nested
 from kerngrad.protocol.nests import Axes, Operand, Place, Profile, Reference
 
 _MOST_OPS = 2000
@@ -34,7 +34,7 @@ def profile_of(func: k.FuncOp, register: int, registers: int) -> Profile | None:
         found.references,
         found.operands,
         found.accumulators,
-        [found.copied[axis] for axis in range(func.integer("rank"))],
+        found.jammed_ops(),
         64 if 2 * floats.count(f64) > len(floats) else 32,
         register,
         registers,
@@ -70,7 +70,8 @@ class _Profiler:
         self._accesses, self._dependences = Accesses(func), Dependences(func)
         self._varies = [self._dependences.on_axis(axis) for axis in range(func.integer("rank"))]
         self._positions = {array: n for n, array in enumerate(func.arrays)}
-        self.jammed = {inner for op in jammable(func) for inner in with_nested(op)}
+        self._jammable = jammable(func)
+        self.jammed = {inner for op in self._jammable for inner in with_nested(op)}
         self.copied: Counter[int] = Counter()
         self.loops: list[k.LoopOp] = []
         self.arithmetic: Counter[Place] = Counter()
@@ -78,6 +79,10 @@ class _Profiler:
         self.operands: dict[int, Operand] = {}
         self.accumulators: list[Place] = []
         self._visit(func.block, (), frozenset(range(len(self._varies))))
+
+    def jammed_ops(self) -> list[int]:
+        each = enumerate(self._varies)
+        return [0 if obstacle(self._jammable, varies) else self.copied[axis] for axis, varies in each]
 
     def _axes(self, *nodes: Op | Value) -> Axes:
         return frozenset(axis for axis, varies in enumerate(self._varies) if not varies.isdisjoint(nodes))
@@ -100,7 +105,11 @@ class _Profiler:
                 for side in op.blocks[op.is_unlikely or period(op) > 1 :]:
                     self._visit(side, loops, place.shared)
             elif isinstance(op, k.AccessOp):
-                self._reference(op, place._replace(axes=self._axes(*op.indices)))
+                axes = self._axes(*op.indices)
+                if type(op) is k.AccumulateOp and op in self.jammed:  # Its terms are summed first.
+                    self.arithmetic[place] += len(op.values)
+                    place = place._replace(shared=fused - axes)
+                self._reference(op, place._replace(axes=axes))
             elif isinstance(op, k.ElementwiseOp) and not (loops and self._is_hoisted(op, loops[-1])):
                 self.arithmetic[place] += op.COST
 

@@ -99,6 +99,11 @@ class Reductions:
         loops = [each for each in enclosing(op) if type(each) is k.LoopOp]
         return [*range(self.func.integer("rank")), *(loop.block.args[0] for loop in reversed(loops))]
 
+    def axes_of(self, value: Value) -> list[Variable]:
+        """The variables that index an expanded value's temporary. The lanes' is last, for vector stores."""
+        lanes = self.func.lane_axis
+        return [*(v for v in self.variables_of(value) if v != lanes), lanes]
+
     def _may_move(self, op: k.AccumulateOp) -> bool:
         accesses = self.accesses
         return (
@@ -106,8 +111,16 @@ class Reductions:
             and not (op.is_whole or op.relaxed or k.function_around(op))
             and not accesses.invariant.issuperset(op.indices)
             and not accesses.other_than(accesses.group[op.array], k.AccumulateOp)
-            and all(_runs_to_its_end(each) for each in enclosing(op) if type(each) is k.LoopOp)
+            and all(self._may_interchange(each) for each in enclosing(op) if type(each) is k.LoopOp)
         )
+
+    def _may_interchange(self, loop: k.LoopOp) -> bool:
+        if k.constant_value(k.yielded(loop.block)[0]) != 1:
+            return False
+        # A triangle of loops would become a square. `unroll-and-jam` does better, if all threads have the same.
+        axes = range(self.func.integer("rank"))
+        is_triangle = loop.count not in self.accesses.invariant and len(axes) > 1
+        return not is_triangle or any(loop.count in self.varying_with(axis) for axis in axes)
 
     def _reduction(self, additions: Sequence[k.AccumulateOp]) -> Reduction | None:
         variables, indices = self.variables_of(additions[0]), additions[0].indices
@@ -282,7 +295,7 @@ class Reductions:
                     k.layout(array).element is f32,
                 )
             )
-        shapes = [(scalar_name(x.type), tuple(map(number, self.variables_of(x)))) for x in temporaries]
+        shapes = [(scalar_name(x.type), tuple(map(number, self.axes_of(x)))) for x in temporaries]
         nodes = [cast(tuple[object, int], key)[1] for key in extents]
         return nests.Reductions(footprints.bounds(nodes), candidates, shapes)
 
@@ -303,7 +316,7 @@ class Reductions:
                 if (axis := stepped_axis(self.accesses, op, variable, varies)) is None:
                     return None
                 found.append(axis == k.layout(op.array).rank - 1)
-        each = (self.variables_of(value) for value in reduction.expanded)
+        each = map(self.axes_of, reduction.expanded)
         return found + [variables[-1] == variable for variables in each if variable in variables]
 
     def across(self, reduction: Reduction) -> Variable | None:
@@ -315,10 +328,6 @@ class Reductions:
         if len(reduction.summed) < 2 or any(map(is_contiguous, reduction.kept)):
             return None
         return next(filter(is_contiguous, reduction.summed), None)
-
-
-def _runs_to_its_end(loop: k.LoopOp) -> bool:
-    return k.constant_value(k.yielded(loop.block)[0]) == 1
 
 
 def free_operands(op: Op) -> list[Value]:
