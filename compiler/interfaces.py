@@ -16,10 +16,13 @@ from kerngrad.lowering.cpu import features
 from kerngrad.passes.analysis import cost
 from kerngrad.passes.analysis.accesses import is_access
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.footprints import Footprints
+from kerngrad.passes.autodiff.residuals import loops_around
 from kerngrad.passes.nests.profile import profile_of
 from kerngrad.passes.nests.reductions import Reductions
 from kerngrad.passes.optimize.assume import launch_queries, privatizable
-from kerngrad.protocol.code import ExtraArray, Signature, Target
+from kerngrad.protocol.code import ExtraArray, Role, Signature, Target
+from kerngrad.protocol.index_expr import AccessSet
 from kerngrad.protocol.layout import Layout
 from kerngrad.protocol.summaries import Interface
 
@@ -52,7 +55,16 @@ def extra_arrays(func: k.FuncOp) -> list[ExtraArray]:
         found = k.layout(array)
         return Layout(scalar_name(found.element), found.shape, found.strides, found.overlapping)
 
-    return [ExtraArray(role, source, layout(array)) for array, (role, source) in func.extra_arrays().items()]
+    def trips(role: Role, array: Value) -> AccessSet | None:
+        if role is not Role.SLOT or k.layout(array).rank == func.integer("rank") or array.first_use is None:
+            return None
+        footprints, access = Footprints(func), cast(Op, array.first_use.operation)
+        return footprints.bounds([footprints.node(loop.count) for loop in loops_around(access)])
+
+    return [
+        ExtraArray(role, source, layout(array), trips(role, array))
+        for array, (role, source) in func.extra_arrays().items()
+    ]
 
 
 def signature_of(func: k.FuncOp, target: Target, is_part: bool) -> Signature:
@@ -72,6 +84,7 @@ def signature_of(func: k.FuncOp, target: Target, is_part: bool) -> Signature:
         shared,
         has_workers and not func.library,
         sum(1 for _ in walk(func.block)),
+        any(type(op) is k.LoopOp for op in walk(func.block)),
         profile,
         reductions,
     )

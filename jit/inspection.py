@@ -37,7 +37,7 @@ def explain(
             text.append("The threads run in order, since deterministic mode cannot rule out that it matters.")
     variant, chosen = _variant(program, views, mode, disjoint), _target(target)
     signature = program.get_uncached(query := requests.SignatureOf(variant, chosen))
-    launch = dim, [*views, *workspace.placeholders(dim, views, signature.extras)], scalars
+    launch = dim, [*views, *workspace.placeholders(views, signature.extras)], scalars
 
     lines: dict[tuple[str, int], dict[str, dict[str, None]]] = {}
     for code in first_versions(program.get_uncached, signature, query, launch, determinism.enabled):

@@ -113,7 +113,7 @@ def _compile(program: Program[Any], query: SignatureOf, example: _Example) -> No
     """Compile a variant's signature, and its code for the example."""
     signature = program.get_ahead(query)
     views = [workspace.placeholder(*each) for each in example.arrays]
-    views += workspace.placeholders(example.dim, views, signature.extras)
+    views += workspace.placeholders(views, signature.extras)
     launch = example.dim, views, example.scalars
     for code in first_versions(program.get_ahead, signature, query, launch, example.deterministic):
         program.get_ahead(code)

@@ -199,9 +199,10 @@ def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, p
 
 
 def _is_scalar(signature: Signature, target: Target, dim: Dim) -> bool:
-    """Whether lanes would gain a launch little, and its kernel is so large that they take long to compile."""
-    is_few = dim[-1] <= 8 and math.prod(dim) <= _FEW_THREADS
-    return is_few and signature.ops >= _MANY_OPS and target.kind == "cpu" and not target.lanes
+    """Whether lanes would only slow a launch's loops, or would gain it little and take long to compile."""
+    is_large = dim[-1] <= 8 and math.prod(dim) <= _FEW_THREADS and signature.ops >= _MANY_OPS
+    is_serial = math.prod(dim) <= 2 and signature.has_loops
+    return (is_large or is_serial) and target.kind == "cpu" and not target.lanes
 
 
 def _is_broad(dim: Dim, workers: int) -> bool:

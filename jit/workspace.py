@@ -3,15 +3,18 @@
 Some have a size that only running the kernel shows. `run_until_it_fits` tries a guess, and grows it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
+from kerngrad.jit.analysis.intervals import Bounds
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.language import types
 from kerngrad.protocol.code import ExtraArray, Role
+from kerngrad.protocol.index_expr import AccessSet
 from kerngrad.protocol.reports import WorkspaceFull
 from kerngrad.runtime import graph, untracked
 from kerngrad.runtime.cpu.device import CPU
@@ -51,7 +54,8 @@ def allocate(
                     owner_tables[source.buffer] = _owner_table(launch, extra)
                 view = source.on(owner_tables[source.buffer])
             case Role.SLOT:
-                view = _dense(launch, extra, launch.dim)
+                trips = _bounds(extra.trips)(launch.dim, launch.views, launch.scalars) if extra.trips else ()
+                view = _dense(launch, extra, (*(max(count, 0) for count in trips), *launch.dim))
             case Role.PAGES:
                 view = _pages(launch, extra, capacity)
             case Role.PAGE_COUNT:  # Each thread starts on a page of its own.
@@ -67,13 +71,11 @@ def allocate(
     return views
 
 
-def placeholders(dim: tuple[int, ...], views: Sequence[View], extras: Sequence[ExtraArray]) -> list[View]:
+def placeholders(views: Sequence[View], extras: Sequence[ExtraArray]) -> list[View]:
     """Stand-ins for extra arrays, whose geometries are enough for a launch analysis."""
     found = []
-    for role, source, layout in extras:
+    for role, source, layout, _ in extras:
         shape = tuple(extent or 0 for extent in layout.shape)
-        if role is Role.SLOT:
-            shape = dim + shape[len(dim) :]
         found.append(views[source] if role.mirrors else placeholder(layout.scalar, shape, (0,) * len(shape)))
     return found
 
@@ -104,6 +106,11 @@ def run_until_it_fits(attempt: Callable[[], T], grow: Callable[[], None], writte
             restore()
             raise
         grow()
+
+
+@functools.lru_cache(maxsize=256)
+def _bounds(counts: AccessSet) -> Bounds:
+    return Bounds(counts)
 
 
 def _dense(launch: KernelLaunch, extra: ExtraArray, outer: tuple[int, ...], zero: bool = False) -> View:

@@ -110,7 +110,8 @@ PIPELINES = {
     "forward": "prepare,tangent",
     "record": "prepare,plan,save-residuals",
     "reverse": "prepare,plan,adjoint",
-    "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,simplify,"
+    "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,"
+    "simplify{race_free=true},"
     "elide-bounds-checks",
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",

@@ -57,7 +57,7 @@ class Role(StrEnum):
     FINAL_OWNER = "final_owner"
     """An `OWNER` array as the launch left it."""
     SLOT = "slot"
-    """A residual that each thread stores once."""
+    """A residual that each thread stores once, or once in each trip of some loops."""
     PAGES = "pages"
     """The residuals of loops, in pages that threads take as they need them."""
     PAGE_COUNT = "page_count"
@@ -85,6 +85,8 @@ class ExtraArray(NamedTuple):
     role: Role
     source: int
     layout: Layout
+    trips: AccessSet | None = None
+    """For a `SLOT` in loops, one access whose indices are their counts. Its axes start with those."""
 
 
 class Assumptions(NamedTuple):
@@ -133,6 +135,7 @@ class Signature(NamedTuple):
     folds: bool
     """Whether narrow launches are worth a version of their own, made by `fold-last-axis`."""
     ops: int
+    has_loops: bool = False
     profile: Profile | None = None
     """On the CPU, what a launch needs to choose a `Schedule`, if there is a choice."""
     reductions: Reductions | None = None

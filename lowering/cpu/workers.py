@@ -33,8 +33,8 @@ from kerngrad.dialects.types import (
     with_lanes,
 )
 from kerngrad.lowering.cpu import features, partial_sums
-from kerngrad.lowering.cpu.lane_sums import LaneSums
 from kerngrad.lowering.cpu.invariants import is_speculatable
+from kerngrad.lowering.cpu.lane_sums import LaneSums
 from kerngrad.lowering.reports import number_sites, reported, to_word
 
 _REPORTER, _CHUNKS, _ROWS, _ROUND, _HEADER_WORDS = 4, 5, 6, 7, 8

@@ -118,7 +118,8 @@ class Footprints:
 
     def bounds(self, nodes: Iterable[int]) -> AccessSet:
         """The query for the greatest values of some nodes, which `Bounds` evaluates for a launch."""
-        return self.of((), also=[Access(0, "check", tuple(nodes), -1, (), ())])
+        needed, accesses = self.of((), also=[Access(0, "check", tuple(nodes), -1, (), ())])
+        return AccessSet(tuple(needed), tuple(accesses))  # so that it can be hashed
 
     def negation(self, condition: Value) -> int:
         """The number of a node that is true where `condition` is false."""

@@ -39,7 +39,8 @@ _LARGE_STATE = 16 << 10
 class Checkpoints:
     """The checkpoint stack of one loop. Constructing it emits the loop's replay, which fills the stack."""
 
-    def __init__(self, replay: Replay, loop: k.LoopOp, stack_bytes: int) -> None:
+    def __init__(self, replay: Replay, loop: k.LoopOp, stack_bytes: int, is_invariant: bool) -> None:
+        """`is_invariant` says that the loop's count is the same in all threads."""
         self.b = b = replay.b
         self._replay = replay
         self._loop = loop
@@ -80,10 +81,12 @@ class Checkpoints:
             b.set(self._stacks[n], b.constant(0, i32), initial[n])
         *results, trips = b.loop(count, [*initial, b.constant(0, count.type)], trip)
         replay.values.update(zip(loop.outputs, results, strict=True))
-        if k.constant_value(k.yielded(loop.block)[0]) == 1:
+        if runs_to_its_end := k.constant_value(k.yielded(loop.block)[0]) == 1:
             trips = Expr(b, count).apply(k.MaxOp, 0).value
         self._trips = Expr(b, trips)
-        self.length = Expr(b, b.make(k.CommonBoundOp, [trips], [trips.type])[0]).convert(i64)
+        self._is_uniform = runs_to_its_end and is_invariant
+        longest = trips if self._is_uniform else b.make(k.CommonBoundOp, [trips], [trips.type])[0]
+        self.length = Expr(b, longest).convert(i64)
         """The number of positions in the schedule."""
         self._is_short = Expr(b, b.constant(1, i1)) if self._is_surely_short else self.length <= self._short
 
@@ -130,20 +133,16 @@ class Checkpoints:
         b = self.b
         if not self._stacks and not self._kept:
             return b.constant(0, i32)
-        kept = where(self._is_short, self.length, 1).convert(i32)
-
-        def number(slot: Value, nothing: Sequence[Value]) -> Sequence[Value]:
-            b.set(self._positions, slot, b.convert(slot, i64))
-            return nothing
-
-        b.for_(kept.value, (), number)
-        return (kept - 1).value
+        b.set(self._positions, b.constant(0, i32), b.constant(0, i64))  # A short loop needs no positions.
+        return (where(self._is_short, self.length, 1).convert(i32) - 1).value
 
     def if_reached(
         self, position: Expr, then: Callable[[Value], Sequence[Value]], otherwise: Sequence[Value]
     ) -> tuple[Value, ...]:
         """Build `then(counter)` for the threads whose loop has a trip at `position`."""
         counter = position.convert(self._trips.type)
+        if self._is_uniform:
+            return tuple(then(counter.value))
         return self.b.if_((counter < self._trips).value, lambda: then(counter.value), lambda: otherwise)
 
     def seek(self, top: Value, target: Expr) -> Value:
@@ -158,7 +157,7 @@ class Checkpoints:
             short = (position < target).value
             return [short, *b.if_(short, lambda: [self._push(top, position, target)], lambda: carried)]
 
-        return b.loop(None, [top], step)[0]
+        return b.if_(self._is_short.value, lambda: [top], lambda: b.loop(None, [top], step))[0]
 
     def _push(self, top: Expr, position: Expr, target: Expr) -> Value:
         """Run on from the top checkpoint toward `target`, push a new checkpoint, and give its slot."""

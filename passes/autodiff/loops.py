@@ -145,7 +145,9 @@ def _winners_only(sweep: Sweep, op: k.LoopOp, chains: dict[int, Chain]) -> OpPul
 def _backward(sweep: Sweep, op: k.LoopOp, active: list[int]) -> OpPullback:
     """The general adjoint of a loop, which uses checkpoints to reverse its trips from last to first."""
     b = sweep.b
-    checkpoints = Checkpoints(sweep.replay, op, sweep.stack_bytes)
+    checkpoints = Checkpoints(
+        sweep.replay, op, sweep.stack_bytes, op.count in sweep.activity.accesses.invariant
+    )
 
     def pullback(outer: Cotangents) -> None:
         sums, kept, own = FreeSums(sweep, op, outer), KeptSums(sweep, op, active), len(active)

@@ -1,9 +1,10 @@
 """Residuals: values that an adjoint needs and cannot recompute, saved by the forward launch.
 
 They are the results of atomics, and loads that may see their own thread's writes. They are kept in
-ordinary arrays, so no later pass knows about them. A value outside any loop has a `slot` array
-with one element per thread. Values in loops go to a chain of `pages` for each thread, which starts
-at the page of its own number. The last word of a page names the next one, taken from `page_count`.
+ordinary arrays, so no later pass knows about them. If the launch alone decides how often a thread computes a
+value, that has a `slot` array, with an element for each trip of its loops and each thread. Other values in
+loops go to a chain of `pages` for each thread, which starts at the page of its own number. The last word of a
+page names the next one, taken from `page_count`.
 A cursor into that chain is carried through the control flow like any other integer.
 """
 
@@ -15,15 +16,20 @@ from typing import cast
 from xdsl.dialects.builtin import UnitAttr
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, walk
+from kerngrad.dialects.base import Op, Value, producer, walk
 from kerngrad.dialects.expr import Expr, thread_number
 from kerngrad.dialects.rewriting import Carrier, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import SCALARS, array_type, i1, i32, i64, info, like, u32, u64
 from kerngrad.passes.analysis.accesses import Accesses, loop_depth
 from kerngrad.passes.analysis.activity import Activity
+from kerngrad.passes.analysis.ordering import enclosing
 from kerngrad.passes.autodiff.reverse import differentiate
 from kerngrad.passes.tensors.split import split_accesses
 from kerngrad.protocol.code import Role
+
+_COUNT_OPS = k.AddOp, k.SubOp, k.MulOp, k.NegOp, k.MinOp, k.MaxOp
+"""The ops that the host evaluates exactly, and `_MOST_COUNT_OPS` bounds the search through them."""
+_MOST_COUNT_OPS = 64
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,35 @@ class LoadResiduals(ThreadPass):
         _ResidualRewriter.apply(func, writing=False)
 
 
+def loops_around(op: Op) -> list[k.LoopOp]:
+    """The loops around an op, from the outermost."""
+    return [each for each in enclosing(op) if type(each) is k.LoopOp][::-1]
+
+
+def _is_counted(op: Op) -> bool:
+    """Whether an op runs in each trip of its loops, whose counts the host can work out from the launch."""
+    around = list(enclosing(op))
+    if k.function_around(op) or any(type(each) is not k.LoopOp for each in around):
+        return False
+    if any(k.constant_value(k.yielded(loop.regions[0].block)[0]) != 1 for loop in around):
+        return False
+    pending = [loop.inputs[0] for loop in around]
+    for _ in range(_MOST_COUNT_OPS):
+        if not pending:
+            return True
+        value = pending.pop()
+        if value.type is not i32:
+            return False
+        if (source := producer(value)) is None:
+            if type(value.owner.parent_op()) is not k.FuncOp:
+                return False
+        elif type(source) in _COUNT_OPS:
+            pending += source.inputs
+        elif type(source) not in (k.ConstantOp, k.DimOp, k.LaunchDimOp):
+            return False
+    return False
+
+
 def _word_count(op: Op) -> int:
     """The number of 32-bit words that an op's results take in a page."""
     return len(op.outputs) * (2 if info(op.outputs[0].type).bits == 64 else 1)
@@ -98,13 +133,13 @@ class _ResidualRewriter(Carrier):
     def __init__(self, func: k.FuncOp, residuals: list[Op], writing: bool) -> None:
         self.writing = writing
         self.rank = func.integer("rank")
-        self.paged = {op for op in residuals if loop_depth(op)}
+        self.paged = {op for op in residuals if loop_depth(op) and not _is_counted(op)}
         self.slots: dict[Op, Value] = {}
         for number, op in enumerate(op for op in residuals if op not in self.paged):
             # The block keeps its shape, since as one vector the scalars of a small matrix may be a large one.
             element, block = op.outputs[0].type, cast(k.AccessOp, op).shape or (1,)
             strides = [prod(block[n:]) * info(element).size for n in range(len(block) + 1)]
-            outer = (None,) * self.rank
+            outer = (None,) * (loop_depth(op) + self.rank)
             slot = array_type(element, (*outer, *block), (*outer[1:], *strides))
             self.slots[op] = func.add_array(slot, k.Extra(Role.SLOT, number))
         if self.paged:
@@ -130,8 +165,9 @@ class _ResidualRewriter(Carrier):
         )
 
     def _slot(self, op: Op, results: Sequence[Value]) -> Sequence[Value]:
-        """Save or load the results of an op outside any loop, in the thread's element of its `slot` array."""
-        slot, thread = self.values[self.slots[op]], [self.b.thread_id(axis) for axis in range(self.rank)]
+        """Save or load the results of an op, in the element of its `slot` array for this trip and thread."""
+        counters = self.new([loop.block.args[0] for loop in loops_around(op)])
+        slot, thread = self.values[self.slots[op]], [*counters, *map(self.b.thread_id, range(self.rank))]
         if not self.writing:
             return self.b.load(slot, thread)
         self.b.store(slot, thread, results)

@@ -9,6 +9,7 @@ from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.rewriting import ThreadPass, rewrite
 from kerngrad.dialects.types import i32, i64, info
 from kerngrad.passes.analysis.accesses import is_access
+from kerngrad.protocol.code import Role
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,11 @@ def check_accesses(func: k.FuncOp, among: Container[object] | None = None) -> No
     arrays = func.arrays
     # An array that mirrors another is measured by that one, so that their checks are shared.
     mirrored = {a: arrays[source] for a, (role, source) in func.extra_arrays().items() if role.mirrors}
+    slots = {array for array, (role, _) in func.extra_arrays().items() if role is Role.SLOT}  # They fit.
     names = {array: func.name_of(array).replace("{", "{{").replace("}", "}}") for array in arrays}
 
     def check(b: Builder, op: k.AccessOp) -> None:
-        if among is None or op in among:
+        if (among is None or op in among) and op.array not in slots:
             array = mirrored.get(op.array, op.array)
             _check(b, array, op.indices, names[array])
 

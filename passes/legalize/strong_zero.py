@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, producer
-from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rule, ThreadPass, dce, formula, rewrite
 from kerngrad.dialects.types import is_float
 

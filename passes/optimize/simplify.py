@@ -33,8 +33,11 @@ class Simplify(ThreadPass):
 
     name = "simplify"
 
+    race_free: bool = False
+    """Whether no race is to be looked for any more. A `+=` on an element just zeroed is then a store."""
+
     def run(self, func: k.FuncOp) -> None:
-        simplifier = _Simplifier(func)
+        simplifier = _Simplifier(func, self.race_free and not func.sequential)
         set_body(func, simplifier.b, simplifier.block(func.block, simplifier.b.entry.args))
         dce(func)
 
@@ -45,8 +48,9 @@ class _Simplifier(Rebuilder):
     The builder does the folding and the CSE.
     """
 
-    def __init__(self, func: k.FuncOp) -> None:
+    def __init__(self, func: k.FuncOp, race_free: bool) -> None:
         super().__init__(fresh_body(func), {})
+        self.race_free = race_free
         self.live = live(func)
         self.group = func.alias_groups()
         self.written = {self.group[array] for op in walk(func.block) for array in op.written(self.group)}
@@ -110,8 +114,17 @@ class _Simplifier(Rebuilder):
                 for cell, value in zip(cells, super().op(op), strict=True):
                     known.setdefault(cell, value)
             return [known[cell] for cell in cells]
+        is_sum = (
+            type(op) is k.AccumulateOp and self.race_free and not (op.relaxed or op.ordered or op.is_whole)
+        )
+        zeros = [
+            known[cell] for cell in cells if is_sum and cell in known and k.constant_value(known[cell]) == 0
+        ]
         for cell in [cell for cell in known if not all(_differ(cell, other) for other in cells)]:
             del known[cell]
+        if len(zeros) == len(cells):  # In an adjoint, this follows the store of an update in place.
+            sums = [self.b.op(k.AddOp, x, zero) for x, zero in zip(values, zeros, strict=True)]
+            return self.b.indexed(k.StoreOp, array, indices, sums)
         if type(op) is k.StoreOp and len(known) < _MOST_CELLS:
             known.update(zip(cells, values, strict=True))
         if type(op) is k.AtomicOp and op.kind.data == "add" and op.output not in self.live:
