@@ -117,6 +117,7 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
         sequential=bool(func.sequential),
         atomic_sums=atomic_sums,
         packed=packed,
+        scattered=max(sum(additions[n] or 0 for n, _ in scratch), 1) * arrays.takes_lane_copies(module),
         partial_sums=partial_sums.count(module),
     )
 

@@ -208,6 +208,20 @@ class WorkerOp(Op):
 
 
 @irdl_op_definition
+class LaneCopiesOp(Op):
+    """How a worker's scratch copies are replicated for its lanes, so that lanes which collide need not wait.
+
+    Lane `n` may add to the copy that lies `(n & mask) * spacing` bytes after the worker's first.
+    """
+
+    name = "machine.lane_copies"
+    EFFECTS: ClassVar[Effects] = PURE
+    STAGES: ClassVar[Stages] = VECTORIZED & UNMAPPED
+    mask = result_def(i64)
+    spacing = result_def(i64)
+
+
+@irdl_op_definition
 class BatchOp(Op):
     """How many groups of lanes this run of the body covers: from 1 to the function's `batch`."""
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, cast
 
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, UnitAttr
 from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
-from kerngrad.dialects.base import Value, integer_attr
+from kerngrad.dialects.base import Value, integer_attr, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.interfaces import (
@@ -19,7 +19,7 @@ from kerngrad.dialects.interfaces import (
 from kerngrad.dialects.rewriting import KernelPass, rewrite
 from kerngrad.dialects.types import i32, i64, info, like
 
-_SCRATCH = "kernel.scratch"
+_SCRATCH, _REPLICATED = "kernel.scratch", "kernel.lane_copies"
 
 
 class _Descriptor(NamedTuple):
@@ -35,7 +35,8 @@ class LowerArrays(KernelPass):
     """Replace each array by its address, extents and strides, and compute addresses from those.
 
     The new arguments are those of each array, then the scalars, then for each array with scratch
-    copies their origin and the distance between workers' copies, which is 0 if there are none.
+    copies their origin and the distance between workers' copies, which is 0 if there are none. Last come
+    the results of `machine.lane_copies`, if the kernel has that.
 
         kernel.func @f(%x: !kernel.array<f32[?], [4]>)   ->   kernel.func @f(%x: i64, %n: i32, %s: i64)
           %a = kernel.address %x[%i]                            %a = %x + 4 * %i
@@ -64,11 +65,14 @@ class LowerArrays(KernelPass):
         position = len(block.args)
         summed = [a for a in arrays if any(type(use.operation) is k.ScratchOp for use in a.uses)]
         scratch = {array: (word(array, "scratch"), word(array, "spacing")) for array in summed}
+        is_replicated = any(type(op) is machine.LaneCopiesOp for op in walk(block))
+        lane_words = [word(arrays[0], what) for what in ("lane_mask", "lane_spacing") if is_replicated]
         rewrite(
             func,
             {
                 k.DimOp: lambda b, op: [words[op.array].extents[op.integer("axis")]],
                 k.AddressOp: lambda b, op: [_address(b, op, words[op.array])],
+                machine.LaneCopiesOp: lambda b, op: lane_words,
                 k.ScratchOp: lambda b, op: _scratch(b, *(Expr(b, value) for value in scratch[op.array])),
             },
         )
@@ -76,6 +80,8 @@ class LowerArrays(KernelPass):
             block.erase_arg(argument)
         for attribute in ("names", "aliases", "active", "seeded", "extras"):
             func.attributes.pop(attribute, None)
+        if is_replicated:
+            cast(ModuleOp, func.parent_op()).attributes[_REPLICATED] = UnitAttr()
         if summed:
             positions = ArrayAttr([integer_attr(arrays.index(array)) for array in summed])
             cast(ModuleOp, func.parent_op()).attributes[_SCRATCH] = positions
@@ -84,6 +90,11 @@ class LowerArrays(KernelPass):
 def scratch_arrays(module: ModuleOp) -> list[int]:
     """The positions of the arrays for which a lowered kernel takes scratch copies."""
     return [entry.value.data for entry in cast(ArrayAttr[IntegerAttr], module.attributes.get(_SCRATCH, ()))]
+
+
+def takes_lane_copies(module: ModuleOp) -> bool:
+    """Whether a lowered kernel takes the words of a `machine.lane_copies`."""
+    return _REPLICATED in module.attributes
 
 
 def _scratch(b: Builder, origin: Expr, spacing: Expr) -> list[Value]:

@@ -171,6 +171,8 @@ class Code(NamedTuple):
     """As `collides`, but for floats of any width."""
     partial_sums: int = 0
     """In deterministic code for the CPU, the f64 words in which each chunk leaves its reductions."""
+    scattered: int = 0
+    """On the CPU, if lanes can scatter into copies of their own: about how many scalars a thread adds."""
     packed: Sequence[tuple[int, int, int]] = ()
     """The arrays that must be contiguous along another axis: the position, that axis, and the rank."""
     libraries: Sequence[bytes] = ()

@@ -173,6 +173,10 @@ class VectorAccess:
         v, known = self.v, self.v.scattered.get(self.place)
         if known is None or known.mask is not v.mask or self.kind is simd.StoreOp:
             return self._move(v.vector(self.place).value, v.mask, self.values)
+        if self.kind is simd.AddToOp and self.place in v.private:
+            mask, spacing = (Expr(v.b, v.widen(x)) for x in v.b.make(machine.LaneCopiesOp, (), [i64, i64]))
+            own = (v.iota().convert(mask.type) & mask) * spacing
+            known = known._replace(vector=(Expr(v.b, known.vector) + own).value)
         # Idle lanes go where a running one does, to read or to add nothing.
         addresses = v.b.op(k.AddOp, known.vector, v.widen(known.scalar))
         terms = [v.masked(value) for value in self.values]

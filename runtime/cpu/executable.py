@@ -29,6 +29,7 @@ _CALLEES_STACK = 64 << 10
 
 _pack_header = struct.Struct("<4qQ3q").pack
 _pack_address = struct.Struct("<Q").pack
+_pack_lane_copies = struct.Struct("<2q").pack
 _PADDING = (1, 1, 1, 1)
 
 _Launchers = Callable[[int, int], list[Callable[..., int]]]
@@ -111,6 +112,11 @@ class _ScratchLaunch:
         self._launchers = launchers
         self._parts = parts
 
+    def _arguments(self, copies: Copies, views: Sequence[View], base: int, replicas: int) -> bytes:
+        """The words that tell the code where its copies are. See the pass `lower-arrays`."""
+        lanes = _pack_lane_copies(replicas - 1, copies.spacing) if self._code.scattered else b""
+        return copies.arguments(views, base, replicas) + lanes
+
 
 class _PrivatizedLaunch(_ScratchLaunch):
     """A launch with privatization: workers sum into f64 copies of their own, where that beats atomics."""
@@ -129,14 +135,15 @@ class _PrivatizedLaunch(_ScratchLaunch):
         """Make the launch, and merge the workers' copies into the arrays."""
         workers = min(self._max_workers, pool.num_threads())
         copies = self._whole or self._lay_out(views, scalars, workers)
+        replicas = copies.replicas(self._threads * self._code.scattered // workers) if self._code.scattered else 1
         # It is put back only once it has been merged, and so is zero again.
-        memory = allocator.take_scratch(copies.spacing * workers + CACHE_LINE)
+        memory = allocator.take_scratch(copies.spacing * workers * replicas + CACHE_LINE)
         base = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
-        scalars += copies.arguments(views, base)
+        scalars += self._arguments(copies, views, base, replicas)
         used = 0
         for launch in self._launchers(workers, self._chunks):
             used = max(used, abs(launch(views, scalars)))
-        copies.merge(views, base, used, workers)
+        copies.merge(views, base, used * replicas, workers)
         allocator.give_scratch(memory)
 
 
@@ -162,7 +169,7 @@ class _DeterministicLaunch(_ScratchLaunch):
             CACHE_LINE + size + PARTIAL_SUMS_OFFSET + 8 * code.partial_sums * sets
         )
         base = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
-        scalars += copies.arguments(views, base) + _pack_address(base + size)
+        scalars += self._arguments(copies, views, base, 1) + _pack_address(base + size)
         for launch in self._launchers(self._max_workers, chunks):
             launch(views, scalars)
         if size:

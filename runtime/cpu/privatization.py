@@ -17,6 +17,10 @@ _ALWAYS_COPIED = 1 << 14
 """Private copies of up to this many scalars, over all workers, pay however few the terms are."""
 _WORTH_A_MERGER = 16_000
 """The number of terms above which all workers help to merge the private copies."""
+_MOST_REPLICAS, _CACHED_BYTES = 8, 32 << 10
+"""A worker's replicas must all stay in its first cache."""
+_TERMS_PER_REPLICA = 32
+"""The terms that pay for merging one more scalar."""
 
 _pack_scratch = struct.Struct("<2Q").pack
 
@@ -68,8 +72,19 @@ class Copies:
             self._copies.append(copy)
         self.is_complete = None not in self._copies
 
-    def arguments(self, views: Sequence[View], base: int) -> bytes:
-        """The words that follow a kernel's scalars, if the first set is at the address `base`."""
+    def replicas(self, terms: int) -> int:
+        """How many sets a worker's lanes should share, if it scatters so many terms.
+
+        In a small table most terms collide with one that is still in flight, and would wait for it.
+        """
+        fitting = min(_CACHED_BYTES, 8 * terms // _TERMS_PER_REPLICA) // max(self.spacing, 1)
+        return min(1 << max(fitting, 1).bit_length() - 1, _MOST_REPLICAS)
+
+    def arguments(self, views: Sequence[View], base: int, replicas: int = 1) -> bytes:
+        """The words that follow a kernel's scalars, if the first set is at the address `base`.
+
+        Each worker has so many `replicas` of the set.
+        """
         words = b""
         for copy in self._copies:
             if copy is None:
@@ -77,7 +92,7 @@ class Copies:
                 continue
             view = views[copy.position]
             first = view.buffer.address + view.offset + copy.start
-            words += _pack_scratch((base + copy.offset - first * copy.widening) % 2**64, self.spacing)
+            words += _pack_scratch((base + copy.offset - first * copy.widening) % 2**64, self.spacing * replicas)
         return words
 
     def merge(self, views: Sequence[View], base: int, sets: int, workers: int) -> None:
