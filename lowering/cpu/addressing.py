@@ -15,6 +15,7 @@ from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import copy_op
 from kerngrad.dialects.types import i32, i64, info, with_lanes
 from kerngrad.lowering.cpu.lanes import Lanes, Scattered, Strided
+from kerngrad.lowering.llvm import gathers
 from kerngrad.protocol.layout import PADDING
 
 _NEARBY = 1024
@@ -171,7 +172,8 @@ class VectorAccess:
     def _gather_or_scatter(self) -> Sequence[Value]:
         """A gather or a scatter, for addresses that do not follow one another."""
         v, known = self.v, self.v.scattered.get(self.place)
-        if known is None or known.mask is not v.mask or self.kind is simd.StoreOp:
+        is_native = v.has_gathers and self.types and gathers.suits(v.width, 8 * self.scalar_size, len(self.types))
+        if known is None or known.mask is not v.mask or self.kind is simd.StoreOp or is_native:
             return self._move(v.vector(self.place).value, v.mask, self.values)
         if self.kind is simd.AddToOp and self.place in v.private:
             mask, spacing = (Expr(v.b, v.widen(x)) for x in v.b.make(machine.LaneCopiesOp, (), [i64, i64]))

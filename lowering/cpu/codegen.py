@@ -15,10 +15,12 @@ _LIBM = (
 _VECTOR = "masked.load masked.store experimental.vector.compress" + "".join(
     f" vector.reduce.{name}" for name in ("or", "and", "add", "smax", "umax")
 )
+_AVX512 = "fixupimm.p gather.dp gather.qp"
 _CALLEES = loading.INTRINSICS.union(
     (name + suffix for name in _LIBM.split() for suffix in ("", "f")),
     (f"llvm.{name}" for name in _VECTOR.split()),
-    ["llvm.ldexp", "sched_yield", *(f"llvm.x86.avx512.mask.fixupimm.p{kind}.512" for kind in "sd")],
+    (f"llvm.x86.avx512.mask.{name}{kind}.512" for name in _AVX512.split() for kind in "sd"),
+    ["llvm.ldexp", "sched_yield"],
 )
 _PASSES = "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg"
 """What kerngrad's own passes leave for LLVM's. Its `O2` takes far longer, and gives no faster code."""

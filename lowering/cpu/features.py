@@ -15,6 +15,15 @@ def registers(features: str) -> int:
     return 16 if "+sse2" in present and "+avx512f" not in present else 32
 
 
+def has_quick_gathers(features: str) -> bool:
+    """Whether a gather is no slower than a load for each lane.
+
+    That is so from Zen 4 and Sapphire Rapids on, which brought bfloat16 too. Intel's earlier AVX-512 has had
+    its gathers slowed by the microcode against Gather Data Sampling.
+    """
+    return "+avx512bf16" in features.split(",")
+
+
 def has_fma(features: str) -> bool:
     """Whether the CPU has a fused multiply-add. Only an x86 may lack it, and then its list says so."""
     return "-fma" not in features.split(",")

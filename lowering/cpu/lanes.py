@@ -35,6 +35,8 @@ class Lanes:
 
     has_library = True
     """Whether functions may be called by their vector versions, which is not so within those."""
+    has_gathers = False
+    """Whether a masked gather of short records is one instruction."""
 
     def __init__(self, b: Builder, width: int, varying: set[Hashable], axis: int, long_rows: bool) -> None:
         self.b = b

@@ -53,6 +53,8 @@ class Vectorize(KernelPass):
     """Whether launches are expected to have enough threads for the greatest width."""
     long_rows: bool = False
     """Whether a launch's rows are expected to fill a group. If not, what idle lanes load is zeroed."""
+    gathers: bool = False
+    """Whether the CPU has quick gathers, which take a mask."""
 
     def run(self, func: k.FuncOp) -> None:
         width = self.lanes or choose_width(
@@ -79,6 +81,7 @@ class Vectorize(KernelPass):
         expand_outer_products(func, keep_shared=True)
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
+        v.has_gathers = self.gathers
         loops = [op for op in walk(func.block) if type(op) is k.LoopOp] if k.LoopOp in kinds else []
         marked = [loop for loop in loops if loop.regroup is not None]
         for loop in marked:

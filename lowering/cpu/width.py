@@ -4,9 +4,11 @@ With more than one register to a value, ops that would wait for one another over
 shared by more threads. That pays until the registers run out, or lanes stand idle.
 """
 
+from collections.abc import Hashable
+
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import walk
+from kerngrad.dialects.base import producer, walk
 from kerngrad.dialects.types import f32, info, is_float
 from kerngrad.lowering.cpu.math.symbols import parse
 from kerngrad.passes.analysis.cost import frequencies
@@ -16,6 +18,8 @@ _MOST_DIVERGING = 16
 """The most lanes to which the width is doubled for a divergent loop that is not regrouped."""
 _MOST_OPS = 1000
 """The most ops in a kernel that gets more than one register to a value."""
+_MOST_IRREGULAR = 8
+"""The most gathers and scatters in such a kernel."""
 _OPS_PER_ACCESS = 8
 """The float ops for each scalar accessed above which a kernel counts as compute-bound."""
 _OPS_PER_CALL = 25
@@ -54,6 +58,11 @@ def _usual_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool) ->
     if len(counted) + _OPS_PER_CALL * len(calls) > _MOST_OPS:
         return register
     varies = varying(func)
+    # A gather or a scatter has code for each lane, and a lot of that runs from beyond the decoders' cache.
+    irregular = [op for op, _ in counted if isinstance(op, machine.MemoryOp) and _is_irregular(op, varies)]
+    if len(irregular) > _MOST_IRREGULAR:
+        is_double = all(info((*op.outputs, *op.inputs[1:])[0].type).bits == 64 for op in irregular)
+        return max(register // 2, 4) if is_double else register
     diverging = [op for op, _ in counted if type(op) is k.LoopOp and op in varies]
     if 2 * register > _MOST_DIVERGING and any(loop.regroup is None for loop in diverging):
         return register
@@ -91,3 +100,21 @@ def _usual_width(func: k.FuncOp, register: int, broad: bool, long_rows: bool) ->
         return register * 4
     short = (register < _WIDE or long_rows) and not trips and len(counted) <= _SHORT
     return register * 2 if short or is_heavy else register
+
+
+def _is_irregular(op: machine.MemoryOp, varies: set[Hashable]) -> bool:
+    """Whether an access is likely to be a gather or a scatter: its lanes do not step along the last index."""
+    pending = [op.inputs[0]] if op.inputs[0] in varies else []
+    while pending and (source := producer(pending.pop())) is not None:
+        if type(source) is k.ThreadIdOp:
+            return False
+        if type(source) is k.AddressOp:
+            rank = k.layout(source.array).rank
+            if not rank or not varies.isdisjoint(source.indices[: rank - 1]):
+                return True
+            pending = [source.indices[rank - 1]]
+        elif isinstance(source, k.ElementwiseOp):
+            pending = [value for value in source.inputs if value in varies][-1:]
+        else:
+            break
+    return op.inputs[0] in varies

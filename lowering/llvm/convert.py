@@ -15,9 +15,9 @@ from kerngrad.dialects.interfaces import (
     MAPPED,
     Stage,
 )
-from kerngrad.dialects.simd import PackOp
+from kerngrad.dialects.simd import LoadOp, PackOp
 from kerngrad.dialects.types import i32, i64, info, intern, number_type
-from kerngrad.lowering.llvm import arithmetic, simd
+from kerngrad.lowering.llvm import arithmetic, gathers, simd
 from kerngrad.lowering.llvm import machine as machine_rules
 from kerngrad.lowering.llvm.builder import (
     GENERIC,
@@ -63,6 +63,8 @@ class ConvertToLLVM(ModulePass):
     """Whether the target has a fused multiply-add."""
     register: int = 0
     """The f32 values in a CPU's register, if that is known. With 16, it has AVX-512."""
+    gathers: bool = False
+    """Whether the CPU has AVX-512, and its gathers are quick."""
     exported: bool = False
     """Whether other modules may call the functions that are not kernels."""
 
@@ -75,7 +77,7 @@ class ConvertToLLVM(ModulePass):
             while name in symbols:
                 name, number = f"{SYMBOL}{number + 1}", number + 1
             symbols[name] = func
-            converted = _Converter(func, symbols, self.fma, self.register).run(name, self.exported)
+            converted = _Converter(func, symbols, self).run(name, self.exported)
             new = [symbol for symbol in symbols.values() if symbol.parent is None]
             op.body.block.insert_ops_before([*new, converted], func)
             op.body.block.detach_op(func)
@@ -85,7 +87,8 @@ class ConvertToLLVM(ModulePass):
 class _Converter:
     """Converts one function, op by op."""
 
-    def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], fma: bool, register: int) -> None:
+    def __init__(self, func: k.FuncOp, symbols: dict[str, Operation], options: ConvertToLLVM) -> None:
+        fma, register = options.fma, options.register
         self.func, self.is_entry = func, "internal" not in func.attributes
         self.returned: Attribute | None = None
         gpu = func.stage is Stage.CUDA_GRID
@@ -94,6 +97,8 @@ class _Converter:
         if register == 16:
             self.arithmetic = self.arithmetic | {k.GuardOp: arithmetic.fixup_guard}
         self.rules = _RULES | {PackOp: simd.compress} if register == 16 else _RULES
+        if options.gathers:
+            self.rules = self.rules | {LoadOp: gathers.load}
         self.values: dict[Value, Value] = {}
         self.blocks = {func.block: self.b.entry}
 

@@ -285,7 +285,8 @@ def _shifted(addresses: Value) -> tuple[Value, Value] | None:
     return None
 
 
-def _load(b: LLVMBuilder, op: Op, address: Value, mask: Value) -> list[Value]:
+def load(b: LLVMBuilder, op: Op, address: Value, mask: Value) -> list[Value]:
+    """Convert a `simd.load`."""
     return _Access(b, address, mask, signless(op.outputs[0].type), len(op.outputs)).load()
 
 
@@ -371,7 +372,7 @@ RULES: dict[type[Op], Rule] = {
     simd.ShiftOp: _shift,
     simd.FoldOp: _fold,
     simd.ReduceOp: _reduce,
-    simd.LoadOp: _load,
+    simd.LoadOp: load,
     simd.StoreOp: _write,
     simd.AddToOp: _write,
     simd.AddTotalsOp: _add_totals,
