@@ -1,6 +1,6 @@
 """From accesses of arrays to accesses of addresses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Attribute
@@ -26,7 +26,7 @@ class LowerAccesses(ThreadPass):
     """Split each access into an address and a machine access, following the plan of an accumulation.
 
     A block moves as one record if it is contiguous, and otherwise scalar by scalar. Booleans are bytes.
-    Additions to neighbouring elements become one record too. With `buffered`, which is for the CPU, an f32
+    Accesses to neighbouring elements become one record too. With `buffered`, which is for the CPU, an f32
     accumulation that needs an atomic becomes a `machine.buffered_add`, if its term may be held back.
 
         %v = kernel.load %x[%i] : f32    ->    %a = kernel.address %x[%i] : i64
@@ -43,23 +43,27 @@ class LowerAccesses(ThreadPass):
                 func, f"it takes a launch of at most {DEVICE_AXES} axes, as collapse-axes gives"
             )
         ordered = any(type(op) is k.AtomicOp or op.EFFECTS.orders for op in walk(func.block))
-        joined = {op: run for run in runs(func) if len(run) > 1 for op in run}
-        waiting: dict[Op, tuple[Sequence[Value], Sequence[Value]]] = {}
+        joined = _Runs(runs(func, self.buffered))
 
         def accumulate(b: Builder, op: k.AccumulateOp) -> tuple[()]:
-            if op not in joined:
+            if op not in joined.runs:
                 # After an atomic, any thread may look at the element, and must then see every term.
                 may_wait = not ordered or op.plan is AccumulationPlan.MAYBE_PRIVATIZED
                 return _accumulate(b, op, func, self.buffered and may_wait)
-            waiting[op] = op.indices, op.values
-            if all(each in waiting for each in joined[op]):
-                address = _address(b, op.array, waiting[joined[op][0]][0])
-                _add_to(b, op, address, [value for each in joined[op] for value in waiting[each][1]])
+            if record := joined.written(b, op):
+                _add_to(b, op, record[0], record[1:])
+            return ()
+
+        def store(b: Builder, op: k.StoreOp) -> tuple[()]:
+            if op not in joined.runs:
+                return _store(b, op)
+            if record := joined.written(b, op):
+                b.make(machine.StoreOp, record)
             return ()
 
         rules: dict[type[Op], Rule] = {
-            k.LoadOp: _load,
-            k.StoreOp: _store,
+            k.LoadOp: lambda b, op: joined.loaded(b, op) if op in joined.runs else _load(b, op),
+            k.StoreOp: store,
             k.AccumulateOp: accumulate,
             t.AccumulateOuterOp: lambda b, op: _accumulate_outer(b, op, self.buffered),
             k.AtomicOp: lambda b, op: _atomic(b, op.kind.data, _address(b, op.array, op.indices), op.values),
@@ -67,6 +71,32 @@ class LowerAccesses(ThreadPass):
         }
         rewrite(func, rules)
         self.advance(func, Stage.CPU_THREAD if self.buffered else Stage.ADDRESSED)
+
+
+class _Runs:
+    """Makes one record of each run of accesses, as they are visited in program order."""
+
+    def __init__(self, found: Iterable[Sequence[k.AccessOp]]) -> None:
+        self.runs = {op: run for run in found if len(run) > 1 for op in run}
+        self._waiting: dict[Op, tuple[Sequence[Value], Sequence[Value]]] = {}
+        self._loaded: dict[Op, Sequence[Value]] = {}
+
+    def written(self, b: Builder, op: k.AccessOp) -> list[Value] | None:
+        """The address and the values of the record, if this is the last write of its run."""
+        run, self._waiting[op] = self.runs[op], (op.indices, op.values)
+        if any(each not in self._waiting for each in run):
+            return None
+        values = [value for each in run for value in self._waiting[each][1]]
+        return [_address(b, op.array, self._waiting[run[0]][0]), *values]
+
+    def loaded(self, b: Builder, op: k.LoadOp) -> Sequence[Value]:
+        """The results of a load. The first of its run loads the record."""
+        if op not in self._loaded:
+            run, size, (*outer, last) = self.runs[op], len(op.outputs), op.indices
+            address = _address(b, op.array, [*outer, (Expr(b, last) - run.index(op)).value])
+            record = b.make(machine.LoadOp, [address], [op.outputs[0].type] * size * len(run))
+            self._loaded |= {each: record[n * size : (n + 1) * size] for n, each in enumerate(run)}
+        return self._loaded[op]
 
 
 def _address(b: Builder, array: Value, indices: Sequence[Value]) -> Value:

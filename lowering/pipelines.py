@@ -78,6 +78,7 @@ _HOMES = {
     "lower-arrays": "lowering.arrays.LowerArrays",
     "expand-math": "lowering.cpu.math.expand.ExpandMath",
     "form-waterfall": "lowering.cpu.waterfall.FormWaterfall",
+    "stream-rows": "lowering.cpu.streams.StreamRows",
     "fold-last-axis": "lowering.cpu.narrow.FoldLastAxis",
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
@@ -116,8 +117,8 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "form-waterfall,lower-tensors,lower-accesses{buffered=true},legalize-arithmetic,"
-    "expand-math,fold-last-axis,plan-compaction,vectorize",
+    "cpu-threads": "form-waterfall,lower-tensors,stream-rows,lower-accesses{buffered=true},"
+    "legalize-arithmetic,expand-math,fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,split-interiors,cache-lane-sums,lower-arrays,"
     "map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
@@ -139,6 +140,7 @@ OPTIONAL = frozenset(
         "plan-accumulation",
         "speculate-guards",
         "form-waterfall",
+        "stream-rows",
         "fold-last-axis",
         "plan-compaction",
         "split-interiors",

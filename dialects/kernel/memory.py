@@ -398,6 +398,8 @@ class LocalOp(Op):
     EFFECTS: ClassVar[Effects] = PINNED
     STAGES: ClassVar[Stages] = ANY_STAGE
     result = result_def(LocalType)
+    line = opt_attr_def(UnitAttr)
+    """Set by `stream-rows`: a loop fills all slots in each trip whose counter is a multiple of their number."""
 
 
 @irdl_op_definition

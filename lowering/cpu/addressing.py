@@ -172,28 +172,35 @@ class VectorAccess:
     def _gather_or_scatter(self) -> Sequence[Value]:
         """A gather or a scatter, for addresses that do not follow one another."""
         v, known = self.v, self.v.scattered.get(self.place)
-        is_native = v.has_gathers and self.types and gathers.suits(v.width, 8 * self.scalar_size, len(self.types))
+        is_native = (
+            v.has_gathers and self.types and gathers.suits(v.width, 8 * self.scalar_size, len(self.types))
+        )
         if known is None or known.mask is not v.mask or self.kind is simd.StoreOp or is_native:
             return self._move(v.vector(self.place).value, v.mask, self.values)
-        if self.kind is simd.AddToOp and self.place in v.private:
-            mask, spacing = (Expr(v.b, v.widen(x)) for x in v.b.make(machine.LaneCopiesOp, (), [i64, i64]))
-            own = (v.iota().convert(mask.type) & mask) * spacing
-            known = known._replace(vector=(Expr(v.b, known.vector) + own).value)
-        # Idle lanes go where a running one does, to read or to add nothing.
+        if self.kind is simd.AddToOp:
+            return self._scatter_add(known)
+        # Idle lanes load what a running one does. Four scalars move as one piece, and three as two.
         addresses = v.b.op(k.AddOp, known.vector, v.widen(known.scalar))
-        terms = [v.masked(value) for value in self.values]
-        # Four scalars move as one piece, and three as two.
         if len(self.types) % 4 == 3 and self.place in v.padded:
             return v.b.make(self.kind, [addresses, v.all_lanes], [*self.types, self.types[0]])[:-1]
-        if (element := v.private.get(self.place)) and 1 < element < len(terms):
-            # Nearby lanes reach the same elements, and a load that overlaps only part of a store is slow.
-            for start in range(0, len(terms), element):
-                shift = v.widen((Expr(v.b, known.scalar) + start * self.scalar_size).value)
-                self._move(v.b.op(k.AddOp, known.vector, shift), v.all_lanes, terms[start : start + element])
-            return ()
-        if element and len(terms) % 4 == 3:
+        return self._move(addresses, v.all_lanes, ())
+
+    def _scatter_add(self, known: Scattered) -> tuple[()]:
+        v, vector, element = self.v, Expr(self.v.b, known.vector), self.v.private.get(self.place)
+        # Idle lanes can add nothing where a running one adds, but each then waits for the one before.
+        mask = v.all_lanes if v.mask in v.whole else v.mask
+        terms = list(map(v.masked, self.values)) if mask is v.all_lanes else [*self.values]
+        if element:
+            bits, spacing = (Expr(v.b, v.widen(x)) for x in v.b.make(machine.LaneCopiesOp, (), [i64, i64]))
+            vector += (v.iota().convert(bits.type) & bits) * spacing
+        if element and len(terms) % 4 == 3 and not 1 < element < len(terms):
             terms.append(v.b.constant(0, terms[0].type))
-        return self._move(addresses, v.all_lanes, terms)
+        # Nearby lanes reach the same elements, and a load that overlaps only part of a store is slow.
+        length = element if element and 1 < element < len(self.values) else len(terms)
+        for start in range(0, len(terms), length):
+            shift = Expr(v.b, v.widen((Expr(v.b, known.scalar) + start * self.scalar_size).value))
+            self._move((vector + shift).value, mask, terms[start : start + length])
+        return ()
 
     def _contiguous(self, stride: Strided) -> Sequence[Value]:
         """A vector load, store or addition, for records that follow one another."""

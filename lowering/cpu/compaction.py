@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from math import lcm
 from typing import ClassVar, NamedTuple
 
 from kerngrad.dialects import kernel as k
@@ -63,7 +64,16 @@ class PlanCompaction(KernelPass):
         if sum(max(info(value.type).size, 4) for value in {*moved, *after.kept}) <= _MOST_BYTES:
             moves = 2 + sum(value in varies for value in moved)
             trip = sum(times for _, times in frequencies(loop.block))
-            loop.attributes["regroup"] = integer_attr(min(-(-_OPS_PER_MOVE * moves // trip), _MOST_TRIPS))
+            trips_a_round = min(-(-_OPS_PER_MOVE * moves // trip), _MOST_TRIPS)
+            loop.attributes["regroup"] = integer_attr(
+                trips_a_round + -trips_a_round % line_length(func, loop, varies)
+            )
+
+
+def line_length(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> int:
+    """What the trips of a round must be a multiple of, so that it starts by filling the lines of `stream-rows`."""
+    lines = [op for op in live_ins(func, loop, varies)[0].recomputed if type(op) is k.LocalOp]
+    return lcm(*(k.slots(op.output).size for op in lines))
 
 
 def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | None:
@@ -136,7 +146,7 @@ def live_ins(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> tuple[Liv
                 if type(op) is k.FunctionOp:
                     found.recomputed.append(op)
                     wanted.update(captures(op))
-                elif known or (op.EFFECTS.pure and first.type is i64):
+                elif known or "line" in op.attributes or (op.EFFECTS.pure and first.type is i64):
                     found.recomputed.append(op)
                     wanted.update(op.inputs)
                 else:

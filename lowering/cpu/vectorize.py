@@ -13,7 +13,7 @@ from kerngrad.dialects.interfaces import (
 )
 from kerngrad.dialects.rewriting import KernelPass, dce, fresh_body, set_body
 from kerngrad.lowering.cpu import features
-from kerngrad.lowering.cpu.compaction import obstacle
+from kerngrad.lowering.cpu.compaction import line_length, obstacle
 from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.regrouping import Regrouping
 from kerngrad.lowering.cpu.vectorizer import Vectorizer
@@ -87,6 +87,8 @@ class Vectorize(KernelPass):
         for loop in marked:
             if not 0 < loop.integer("regroup") < 128 or loop is not marked[0]:
                 raise self.refuse(loop, "one loop may be regrouped, after every 1 to 127 trips")
+            if loop.integer("regroup") % line_length(func, loop, v.varying):
+                raise self.refuse(loop, "a round must use up the lines that it has loaded")
             if reason := obstacle(func, loop, v.varying):
                 raise self.refuse(loop, f"this loop cannot be regrouped: {reason}")
         v.values.update(zip(func.block.args, b.entry.args, strict=True))

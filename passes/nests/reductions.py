@@ -26,9 +26,9 @@ from kerngrad.dialects.types import f32, i32, is_float, scalar_name, shape_of
 from kerngrad.passes.analysis.accesses import Accesses, Atom, Linear
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.ordering import enclosing
+from kerngrad.passes.analysis.strides import stepped_axis
 from kerngrad.passes.analysis.uniformity import Dependences
 from kerngrad.passes.nests.jam import with_nested
-from kerngrad.passes.nests.profile import stepped_axis
 from kerngrad.protocol import nests
 
 Variable = Atom

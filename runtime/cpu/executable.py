@@ -135,7 +135,9 @@ class _PrivatizedLaunch(_ScratchLaunch):
         """Make the launch, and merge the workers' copies into the arrays."""
         workers = min(self._max_workers, pool.num_threads())
         copies = self._whole or self._lay_out(views, scalars, workers)
-        replicas = copies.replicas(self._threads * self._code.scattered // workers) if self._code.scattered else 1
+        replicas = (
+            copies.replicas(self._threads * self._code.scattered // workers) if self._code.scattered else 1
+        )
         # It is put back only once it has been merged, and so is zero again.
         memory = allocator.take_scratch(copies.spacing * workers * replicas + CACHE_LINE)
         base = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE

@@ -92,7 +92,9 @@ class Copies:
                 continue
             view = views[copy.position]
             first = view.buffer.address + view.offset + copy.start
-            words += _pack_scratch((base + copy.offset - first * copy.widening) % 2**64, self.spacing * replicas)
+            words += _pack_scratch(
+                (base + copy.offset - first * copy.widening) % 2**64, self.spacing * replicas
+            )
         return words
 
     def merge(self, views: Sequence[View], base: int, sets: int, workers: int) -> None:
