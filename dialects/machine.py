@@ -109,6 +109,16 @@ class AddToOp(MemoryOp):
 
 
 @irdl_op_definition
+class PrefetchOp(Op):
+    """A hint that the cache line at an address will be used soon. Any address will do."""
+
+    name = "machine.prefetch"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.SCHEDULE])
+    STAGES: ClassVar[Stages] = ON_CPU
+    address = operand_def(i64)
+
+
+@irdl_op_definition
 class AddOuterOp(Op):
     """Add the outer product of two locals to a packed matrix of f64 in the worker's own scratch memory."""
 

@@ -79,6 +79,7 @@ _HOMES = {
     "expand-math": "lowering.cpu.math.expand.ExpandMath",
     "form-waterfall": "lowering.cpu.waterfall.FormWaterfall",
     "stream-rows": "lowering.cpu.streams.StreamRows",
+    "prefetch-rows": "lowering.cpu.prefetch.PrefetchRows",
     "fold-last-axis": "lowering.cpu.narrow.FoldLastAxis",
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
@@ -117,8 +118,8 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "form-waterfall,lower-tensors,stream-rows,lower-accesses{buffered=true},"
-    "legalize-arithmetic,expand-math,fold-last-axis,plan-compaction,vectorize",
+    "cpu-threads": "form-waterfall,lower-tensors,stream-rows,prefetch-rows,"
+    "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,split-interiors,cache-lane-sums,lower-arrays,"
     "map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
@@ -141,6 +142,7 @@ OPTIONAL = frozenset(
         "speculate-guards",
         "form-waterfall",
         "stream-rows",
+        "prefetch-rows",
         "fold-last-axis",
         "plan-compaction",
         "split-interiors",

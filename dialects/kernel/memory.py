@@ -35,6 +35,8 @@ from kerngrad.dialects.interfaces import (
     LOWERED,
     PINNED,
     PURE,
+    SCALAR_CPU,
+    SOURCE,
     UNMAPPED,
     EffectKind,
     Effects,
@@ -355,6 +357,27 @@ class IsActiveOp(IndexedOp):
     def verify_(self) -> None:
         self.verify_indices()
         require(len(self.inputs) == 1 + layout(self.array).rank, "it takes one index for each axis")
+
+
+@irdl_op_definition
+class PrefetchOp(IndexedOp):
+    """A hint that the body has `rows` rows at some leading indices, and that its next run has those after them.
+
+    It is ignored if the rows lie more than `most` bytes apart.
+    """
+
+    name = "kernel.prefetch"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.SCHEDULE])
+    STAGES: ClassVar[Stages] = SOURCE | SCALAR_CPU
+    rows = attr_def(IntegerAttr)
+    most = attr_def(IntegerAttr)
+
+    def verify_(self) -> None:
+        require(self.inputs and isinstance(self.array.type, ArrayType), "the first operand must be an array")
+        count = self.integer("index_count")
+        require(0 < count == len(self.inputs) - 1 < layout(self.array).rank, "it takes the indices of a row")
+        for index in self.indices:
+            require_kind(index, "iu", "an index", scalar=True)
 
 
 @irdl_op_definition

@@ -10,6 +10,7 @@
     callees                  masked vector versions of functions
     addressing, rows         vector accesses, and caches for threads that walk along rows
     streams                  loads that run ahead along a ragged row
+    prefetch                 software prefetching of the next group's rows
     compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that
     interiors                a second body without the tests of a border, for the trips that pass them
     lane_sums                a cache of sums that have not been reduced over the lanes yet

@@ -20,7 +20,7 @@ _CALLEES = loading.INTRINSICS.union(
     (name + suffix for name in _LIBM.split() for suffix in ("", "f")),
     (f"llvm.{name}" for name in _VECTOR.split()),
     (f"llvm.x86.avx512.mask.{name}{kind}.512" for name in _AVX512.split() for kind in "sd"),
-    ["llvm.ldexp", "sched_yield"],
+    ["llvm.ldexp", "llvm.prefetch", "sched_yield"],
 )
 _PASSES = "sroa", "simplify_cfg", "instruction_combine", "simplify_cfg"
 """What kerngrad's own passes leave for LLVM's. Its `O2` takes far longer, and gives no faster code."""

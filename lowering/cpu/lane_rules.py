@@ -11,6 +11,7 @@ from kerngrad.dialects.types import f32, i1, i32, i64, info, local_type, with_la
 from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.math.symbols import vector_version
+from kerngrad.lowering.cpu.prefetch import prefetch
 from kerngrad.lowering.cpu.products import add_outer
 
 _WIDE_MASK = 32
@@ -163,6 +164,7 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     k.AddressOp: address,
     k.CheckOp: _check,
     k.PrintOp: scalarize,
+    k.PrefetchOp: prefetch,
     k.LocalOp: _local,
     k.GetOp: _get,
     k.SetOp: _set,

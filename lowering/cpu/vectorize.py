@@ -11,7 +11,7 @@ from kerngrad.dialects.interfaces import (
     Stage,
     Stages,
 )
-from kerngrad.dialects.rewriting import KernelPass, dce, fresh_body, set_body
+from kerngrad.dialects.rewriting import KernelPass, dce, fresh_body, rewrite, set_body
 from kerngrad.lowering.cpu import features
 from kerngrad.lowering.cpu.compaction import line_length, obstacle
 from kerngrad.lowering.cpu.lane_rules import RULES
@@ -77,6 +77,8 @@ class Vectorize(KernelPass):
             width //= 2
         # Lanes run in lockstep, so one that waits would hold up the one that it waits for.
         if width == 1 or k.PauseOp in kinds or (func.sequential and not func.lockstep):
+            if k.PrefetchOp in kinds:  # One thread after another goes through memory in order.
+                rewrite(func, {k.PrefetchOp: lambda b, op: ()})
             return expand_outer_products(func)
         expand_outer_products(func, keep_shared=True)
         b = fresh_body(func)

@@ -7,7 +7,7 @@ from xdsl.ir import Attribute
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import llvmx, machine
 from kerngrad.dialects.base import Op, Value, string_attr
-from kerngrad.dialects.types import info, like
+from kerngrad.dialects.types import i32, info, like
 from kerngrad.lowering.llvm.builder import LLVMBuilder, signless
 
 Rule = Callable[..., Sequence[Value] | None]
@@ -97,6 +97,11 @@ def _callback(b: LLVMBuilder, op: Op, address: Value, *arguments: Value) -> list
     return b.call(b.pointer(address), arguments, _result_types(op))
 
 
+def _prefetch(b: LLVMBuilder, op: Op, address: Value) -> None:
+    to_read, locality, is_data = (b.constant(n, i32) for n in (0, 2, 1))
+    b.call("llvm.prefetch", [b.pointer(address), to_read, locality, is_data], [])
+
+
 RULES: dict[type[Op], Rule] = {
     k.ConstantOp: lambda b, op: [b.constant(op.number.data, signless(op.output.type))],
     k.FenceOp: _fence,
@@ -108,6 +113,7 @@ RULES: dict[type[Op], Rule] = {
     machine.LoadOp: _load,
     machine.StoreOp: _store,
     machine.AddToOp: _add_to,
+    machine.PrefetchOp: _prefetch,
     machine.AtomicOp: _atomic,
     machine.FunctionOp: _call,
     machine.CallOp: _call,

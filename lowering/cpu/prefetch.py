@@ -1,0 +1,102 @@
+"""Software prefetching of the rows that the next group of threads will use.
+
+A group that works on a few rows at once goes through memory out of order, which the hardware does not foresee.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kerngrad.dialects import kernel as k
+from kerngrad.dialects import machine
+from kerngrad.dialects.base import Value, integer_attr
+from kerngrad.dialects.builder import Builder
+from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.rewriting import ThreadPass, hoist, hoistable
+from kerngrad.dialects.types import i32, i64
+from kerngrad.lowering.cpu.lanes import Lanes
+from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.cost import frequencies
+
+_LINE = 64
+_LONGEST_ROW = 1024
+"""The hardware keeps up with longer rows by itself."""
+_FEWEST_BYTES = 32
+_MOST_ARRAYS = 16
+
+
+@dataclass(frozen=True)
+class PrefetchRows(ThreadPass):
+    """Start the body by prefetching the next rows of each array in which a thread has a row of its own.
+
+    That is a row for each lane, or for each thread that `unroll-and-jam` has joined. `vectorize` expands the
+    op. A row is left alone if the thread seems to use less than half of it.
+
+                                                 kernel.prefetch %x[%i] {rows = 1, most = 256}
+        kernel.loop %j < %n {              ->    kernel.loop %j < %n {
+          %v = kernel.load %x[%i, %j]              %v = kernel.load %x[%i, %j]
+    """
+
+    name = "prefetch-rows"
+
+    long_rows: bool = False
+    """Whether launches are expected to be large. If not, nothing changes."""
+
+    def run(self, func: k.FuncOp) -> None:
+        if not self.long_rows or all(k.layout(array).rank < 2 for array in func.arrays):
+            return
+        accesses, fixed = Accesses(func), hoistable(func, lambda op: op.EFFECTS.pure)
+        heights = {func.lane_axis: 1} | dict([[each.value.data for each in func.jam]] if func.jam else [])
+        used: Counter[tuple[Value, int, tuple[Value, ...]]] = Counter()
+        for op, times in frequencies(func.block):
+            if not isinstance(op, k.AccessOp) or k.function_around(op) or _is_private(op):
+                continue
+            for position, index in enumerate(op.indices[: k.layout(op.array).rank - 1]):
+                terms = accesses.linear(index).terms
+                if axes := [axis for axis in heights if terms.get(axis) == 1]:
+                    if fixed.issuperset(op.indices[:position]):
+                        lanes = _LONGEST_ROW if heights[axes[0]] > 1 else 1
+                        size = times * k.layout(op.array).block_bytes(len(op.indices)) * lanes
+                        used[op.array, axes[0], op.indices[:position]] += size
+                    break
+        b = Builder(func.block, func.location)
+        b.anchor, known = (
+            func.block.first_op,
+            dict[Value, Value](zip(func.block.args, func.block.args, strict=True)),
+        )
+        for (array, axis, outer), size in used.most_common(_MOST_ARRAYS):
+            if size >= _FEWEST_BYTES:
+                indices = [*(hoist(b, index, known) for index in outer), b.thread_id(axis)]
+                numbers = {
+                    "index_count": len(indices),
+                    "rows": heights[axis],
+                    "most": min(2 * size, _LONGEST_ROW),
+                }
+                b.make(k.PrefetchOp, [array, *indices], (), {x: integer_attr(n) for x, n in numbers.items()})
+
+
+def _is_private(op: k.AccessOp) -> bool:
+    return type(op) is k.AccumulateOp and op.plan not in (
+        k.AccumulationPlan.COLORED,
+        k.AccumulationPlan.OWNED,
+    )
+
+
+def prefetch(v: Lanes, op: k.PrefetchOp) -> Sequence[Value]:
+    """Vectorize a `kernel.prefetch`, as a loop over the cache lines of the rows that follow the group's."""
+    b, array, zero = v.b, v.values[op.array], v.b.constant(0, i32)
+    *outer, row = (v.extract(index, zero) for index in v.new(op.indices))
+    rest = [zero] * (k.layout(array).rank - len(op.indices))
+    start, following = (
+        Expr(b, b.indexed(k.AddressOp, array, [*outer, index, *rest], types=[i64])[0])
+        for index in (row, (Expr(b, row) + 1).value)
+    )
+    stride = following - start
+    size = stride * op.integer("rows") * (v.width if op.indices[-1] in v.varying else 1)
+
+    def one_line(number: Value, nothing: Sequence[Value]) -> Sequence[Value]:
+        b.make(machine.PrefetchOp, [(start + size + Expr(b, number) * _LINE).value])
+        return nothing
+
+    lines = where(stride <= op.integer("most"), (size + _LINE - 1) >> _LINE.bit_length() - 1, 0)
+    return b.for_(lines.value, (), one_line)
