@@ -1,7 +1,7 @@
 """The state of one backward pass: a shadow for each buffer that has cotangents, and the gradients so far."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Protocol
 
 from kerngrad.autograd.restored import RestoredMemory
@@ -9,6 +9,7 @@ from kerngrad.jit.launch import KernelLaunch
 from kerngrad.runtime import callsites, profiling, recorders, untracked
 from kerngrad.runtime.cpu import pool
 from kerngrad.runtime.cpu.device import CPU
+from kerngrad.runtime.cpu.privatization import MOST_PRIVATE_BYTES, PendingCopies
 from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.memory import Buffer, View
 
@@ -38,6 +39,7 @@ class Cotangents:
         is_native: whether the CPU's pool can run that as one list, since nothing else needs to see it.
         memory: the forward pass's arrays, as they were at this point.
         shadows: for each buffer, the cotangents of what it holds at this point. Those absent are zero.
+        written: the buffers whose shadows an adjoint may read, or None if that could be any.
         totals: in f64, the part of a shadow's cotangents that has been moved out of it.
         gradients: what has been found for each watched buffer. Those absent are zero.
     """
@@ -48,6 +50,8 @@ class Cotangents:
         self.is_native = recorders.thread.base is None and not profiling.running
         self.memory = RestoredMemory()
         self.shadows: dict[Buffer, View] = {}
+        self.written: Container[Buffer] | None = None
+        self._pending_bytes = 0
         self.totals: dict[Buffer, View] = {}
         self.gradients: dict[Buffer, Buffer] = {}
         self.sink = ErrorSink()
@@ -64,7 +68,10 @@ class Cotangents:
     def shadow(self, view: View) -> View:
         """All the cotangents of a view."""
         self.merge_total(view.buffer)
-        return self.accumulator(view)
+        if (shadow := self.accumulator(view)).buffer.pending:
+            self.flush()
+            PendingCopies.merge(shadow.buffer)
+        return shadow
 
     def merge_total(self, buffer: Buffer) -> None:
         """Add a buffer's f64 total, if it has one, back to its shadow."""
@@ -92,12 +99,22 @@ class Cotangents:
                 spare.source_geometry = buffer.source_geometry
                 self.queue.append(spare) if is_queued else untracked.clear(spare)
             self.shadows[buffer] = shadow
+            if buffer.requires_grad and is_queued:
+                self._defer_merges(buffer, shadow.buffer)
         if shadow.geometry is not view.geometry or shadow.offset != view.offset:
             shadow = self.shadows[buffer] = view.on(shadow.buffer)
         return shadow
 
+    def _defer_merges(self, parameter: Buffer, shadow: Buffer) -> None:
+        """Let workers keep their copies of a parameter's shadow between launches, if no adjoint reads that."""
+        nbytes = self._pending_bytes + 2 * parameter.nbytes * pool.num_threads()
+        is_unread = self.written is not None and parameter not in self.written
+        if is_unread and self.is_native and nbytes <= MOST_PRIVATE_BYTES:
+            shadow.pending, self._pending_bytes = PendingCopies(), nbytes
+
     def recycle(self, shadow: View) -> None:
         """Keep a shadow that has ended for a later buffer, if there is room."""
+        shadow.buffer.pending = None
         if self._spare_bytes + (nbytes := shadow.buffer.nbytes) <= _SPARE_BYTES:
             self._spare_bytes += nbytes
             self._spares[nbytes].append(shadow)

@@ -2,7 +2,7 @@
 ;   autograd/native/record.c
 ;   autograd/native/backward.c
 ;   autograd/native/module.c
-; Checksum of the sources and of the IR: 7b019a1ee81a71e7cba6d9f65b998c08af97ecfd39c186348389664fb354c285
+; Checksum of the sources and of the IR: e4298046265ee34eec8b50764f126c6584587036fe138f0c604507b666838894
 
 %struct.anon = type { ptr, ptr, ptr }
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }

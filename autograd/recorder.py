@@ -296,7 +296,7 @@ class TapeRecorder(BlockRecorder):
 
     def reverse(self, backward: BackwardPass, retain: bool) -> None:
         """Sweep over the planned nodes. Unless it is to `retain` them, each is freed on the way."""
-        entries = list(self.entries)
+        entries, backward.written = list(self.entries), set(self.overwritten)
         if not retain:
             self.close()
         backward.sweep(entries, RestoredMemory())

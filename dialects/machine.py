@@ -187,6 +187,28 @@ class BufferedAddOp(MemoryOp):
 
 
 @irdl_op_definition
+class SharedAddOp(Op):
+    """Add to a record of floats on the CPU, by the end of the launch, in memory that all workers add to.
+
+    That is the f64 copy at `origin` (see `kernel.scratch`), or the array itself if `origin` is 0. With vectors,
+    each lane has its own address and record. A zero is not added, so an idle lane may have any address.
+    """
+
+    name = "machine.shared_add"
+    EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.MEMORY])
+    STAGES: ClassVar[Stages] = ON_CPU & UNMAPPED
+    address = operand_def()
+    origin = operand_def(i64)
+    values = var_operand_def()
+
+    def verify_(self) -> None:
+        require(self.values, "it must add something")
+        require_kind(self.values[0], "f", "what it adds")
+        require_types(self.values, [self.values[0].type] * len(self.values), "what it adds")
+        require_types([self.address], [like(self.values[0].type, "i", 64)], "the address")
+
+
+@irdl_op_definition
 class AddressOfOp(Op):
     """The address of a local's first slot, for a call on the CPU. The local then escapes."""
 

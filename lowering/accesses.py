@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.ir import Attribute
 
@@ -27,7 +28,8 @@ class LowerAccesses(ThreadPass):
 
     A block moves as one record if it is contiguous, and otherwise scalar by scalar. Booleans are bytes.
     Accesses to neighbouring elements become one record too. With `buffered`, which is for the CPU, an f32
-    accumulation that needs an atomic becomes a `machine.buffered_add`, if its term may be held back.
+    accumulation that needs an atomic becomes a `machine.buffered_add`, if its term may be held back. One
+    that could be privatized, but is not in this launch, becomes a `machine.shared_add`.
 
         %v = kernel.load %x[%i] : f32    ->    %a = kernel.address %x[%i] : i64
                                                %v = machine.load %a : f32
@@ -154,18 +156,16 @@ def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) 
     """Lower one `kernel.accumulate` as its plan says. Without a plan it is atomic."""
     plan = op.plan or AccumulationPlan.ATOMIC
 
-    def thread() -> Value:
-        unread = plan is AccumulationPlan.MAYBE_PRIVATIZED
-        return (
-            b.constant(machine.BufferedAddOp.ANY_THREAD, i64) if unread else thread_number(b, func, i64).value
-        )
-
     def atomically() -> None:
         for address, part in _records(b, op, whole=False):
             if buffered and op.values[0].type is f32:
-                b.make(machine.BufferedAddOp, [address, *op.values[part], thread()])
+                b.make(machine.BufferedAddOp, [address, *op.values[part], thread_number(b, func, i64).value])
             else:
                 _atomic(b, "add", address, op.values[part])
+
+    def shared(origin: Value) -> None:
+        for address, part in _records(b, op):
+            b.make(machine.SharedAddOp, [address, origin, *op.values[part]])
 
     def plainly() -> None:
         for address, part in _records(b, op):
@@ -177,7 +177,8 @@ def _accumulate(b: Builder, op: k.AccumulateOp, func: k.FuncOp, buffered: bool) 
     elif plan in (AccumulationPlan.OWNED, AccumulationPlan.COLORED, AccumulationPlan.PRIVATIZED):
         plainly()
     elif plan is AccumulationPlan.MAYBE_PRIVATIZED and is_float(op.values[0].type):
-        b.if_(b.make(k.ScratchOp, [op.array], [i1, i64])[0], plainly, atomically)
+        present, origin = b.make(k.ScratchOp, [op.array], [i1, i64])
+        b.if_(present, plainly, partial(shared, origin) if buffered else atomically)
     else:
         atomically()
     return ()

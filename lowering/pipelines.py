@@ -80,6 +80,7 @@ _HOMES = {
     "form-waterfall": "lowering.cpu.waterfall.FormWaterfall",
     "stream-rows": "lowering.cpu.streams.StreamRows",
     "prefetch-rows": "lowering.cpu.prefetch.PrefetchRows",
+    "test-before-atomics": "lowering.cpu.atomics.TestBeforeAtomics",
     "fold-last-axis": "lowering.cpu.narrow.FoldLastAxis",
     "plan-compaction": "lowering.cpu.compaction.PlanCompaction",
     "vectorize": "lowering.cpu.vectorize.Vectorize",
@@ -118,7 +119,7 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "form-waterfall,lower-tensors,stream-rows,prefetch-rows,"
+    "cpu-threads": "form-waterfall,lower-tensors,stream-rows,prefetch-rows,test-before-atomics,"
     "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,split-interiors,cache-lane-sums,lower-arrays,"
     "map-to-workers,hoist-invariants,poll-host,to-llvm",
@@ -143,6 +144,7 @@ OPTIONAL = frozenset(
         "form-waterfall",
         "stream-rows",
         "prefetch-rows",
+        "test-before-atomics",
         "fold-last-axis",
         "plan-compaction",
         "split-interiors",

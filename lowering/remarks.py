@@ -30,6 +30,7 @@ _SCALAR: dict[type[Op], str] = {
     machine.SumOp: "sum in registers",
     machine.AtomicOp: "atomic",
     machine.BufferedAddOp: "atomic",
+    machine.SharedAddOp: "atomic, or under a lock in a shared copy",
 }
 
 
@@ -56,7 +57,7 @@ def remarks(func: k.FuncOp, gpu: bool) -> Iterator[tuple[Frame, str, str]]:
             yield place[-1], "loop", "threads are regrouped as others leave it"
         elif "row_of" in op.attributes:
             yield place[-1], name(arrays[op.integer("row_of")]), "row cache"
-        elif isinstance(op, simd.MemoryOp | simd.AddTotalsOp | machine.MemoryOp):
+        elif isinstance(op, simd.MemoryOp | simd.AddTotalsOp | machine.MemoryOp | machine.SharedAddOp):
             array, privatized = _array_of(op.inputs[0])
             if array is None:
                 continue

@@ -43,6 +43,7 @@ class Buffer:
         suspended: what is read from it counts as a constant.
         has_readers: a pending array may read it, so `deferred.before_change` has work to do.
         hooks: None, or weak references to the `WriteHook`s that are told before it changes.
+        pending: None, or while launches only add to it, the `PendingCopies` that hold some of their terms.
         last_slice: where the last slice starts, while it is a batch of which each command accesses the same
             bytes in all slices. Otherwise 0.
         views: None, or all the views that have been made on it, which it needs if it is to `move`.
@@ -64,6 +65,7 @@ class Buffer:
         "nbytes",
         "owner",
         "padded",
+        "pending",
         "requires_grad",
         "scalar",
         "source_geometry",
@@ -101,6 +103,7 @@ class Buffer:
         self.suspended = False
         self.has_readers = False
         self.hooks: Any = None
+        self.pending: Any = None
         self.last_slice = 0
         self.user: Callable[[], object] | None = None
         self.views: list[View] | None = None

@@ -58,7 +58,8 @@ MODULES = (
     _cpu(
         "pool",
         PORTABLE,
-        *("python", "lists", "threads", "pool", "worker", "accumulator_cache", "callbacks", "move"),
+        *("python", "lists", "threads", "pool", "worker", "accumulator_cache", "scatter", "callbacks"),
+        "move",
     ),
     _cpu("strided", PORTABLE, "strided"),
     _cpu("merge_f32", PORTABLE, "merge", defines=("-DELEMENT_BITS=32",)),

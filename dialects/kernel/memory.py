@@ -402,7 +402,8 @@ class ScratchOp(Op):
     """Privatization: whether the launch gave this worker an f64 copy of an array to sum into, and where.
 
     The copy of the element at `address` lies at `origin + address * (8 / element size)`. The runtime
-    adds the copies to the array after the launch. Deterministic code for a GPU gets bins instead of a copy.
+    adds the copies to the array after the launch. A worker without a copy of its own may have the origin of one
+    that all share, or else 0. Deterministic code for a GPU gets bins instead of a copy.
     """
 
     name = "kernel.scratch"

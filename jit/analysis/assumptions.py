@@ -19,7 +19,7 @@ from kerngrad.protocol.code import Assumptions, Signature
 from kerngrad.protocol.index_expr import Access
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import pool
-from kerngrad.runtime.cpu.privatization import FEWEST_SHARES, is_worth_copies
+from kerngrad.runtime.cpu.privatization import FEWEST_SHARES, is_private, is_worth_copies
 
 WORTH_A_VERSION = 1 << 14
 """A launch of fewer threads makes do with code that assumes less, if that has been compiled."""
@@ -57,14 +57,16 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         owned, reaches = self._owned_and_colored(params, values)
         reaches = reaches if self._colors else {}
         atomic_free, threads = {*owned, *reaches}, math.prod(params.dim)
-        workers = FEWEST_SHARES if self._deterministic else pool.num_threads()
+        pays, workers = (
+            (is_worth_copies, FEWEST_SHARES) if self._deterministic else (is_private, pool.num_threads())
+        )
         parts = {
             n: box(accesses, values, views[n]) for n, accesses in self._parts.items() if n not in atomic_free
         }
         privatized, no_overlap = [], []
         for n, traffic in self._traffic.items():
             start, stop, _, _ = region(views[n], parts.get(n, ()))
-            if n not in atomic_free and is_worth_copies(views[n], stop - start, threads * traffic, workers):
+            if n not in atomic_free and pays(views[n], stop - start, threads * traffic, workers):
                 privatized.append(n)
         for n, others in self._others.items():
             if n not in atomic_free and all(

@@ -11,6 +11,7 @@
     addressing, rows         vector accesses, and caches for threads that walk along rows
     streams                  loads that run ahead along a ragged row
     prefetch                 software prefetching of the next group's rows
+    atomics                  a test that spares most atomic minima and maxima
     compaction, regrouping   which loop packs its remaining threads into full groups, and the code for that
     interiors                a second body without the tests of a border, for the trips that pass them
     lane_sums                a cache of sums that have not been reduced over the lanes yet

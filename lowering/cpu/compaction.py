@@ -105,7 +105,9 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
         )
         placed.update(value for value in op.outputs if follows and value in varies)
     for op in k.reached(ops(loop.block)):
-        if op.EFFECTS.updates and not isinstance(op, machine.AddToOp | machine.SumOp):  # Those commute.
+        if op.EFFECTS.updates and not isinstance(
+            op, machine.AddToOp | machine.SumOp | machine.SharedAddOp
+        ):  # Those commute.
             return f"it has a {op.name}"
         if isinstance(op, machine.MemoryOp) and op.inputs[0] in placed:
             return "it accesses memory by the thread's index"

@@ -78,6 +78,14 @@ def _buffered_add(v: Lanes, op: machine.BufferedAddOp) -> Sequence[Value]:
     return copy_op(v.b, op, [v.values[op.address], _total(v, op.value), thread])
 
 
+def _shared_add(v: Lanes, op: machine.SharedAddOp) -> Sequence[Value]:
+    """Vectorize a `machine.shared_add`. If its address is uniform, the lanes are summed first."""
+    if op.address not in v.varying:
+        return copy_op(v.b, op, [*v.new(op.inputs[:2]), *(_total(v, value) for value in op.values)])
+    terms = [v.masked(v.vector(value).value) for value in op.values]
+    return copy_op(v.b, op, [v.vector(op.address).value, v.values[op.origin], *terms])
+
+
 def _check(v: Lanes, op: k.CheckOp) -> Sequence[Value]:
     """Vectorize a check, which then reports the first lane that fails."""
     b, failing = v.b, Expr(v.b, v.mask) & ~v.vector(op.condition)
@@ -175,6 +183,7 @@ RULES: dict[type[Op], Callable[..., Sequence[Value]]] = {
     machine.SumOp: _sum,
     machine.AtomicOp: _atomic,
     machine.BufferedAddOp: _buffered_add,
+    machine.SharedAddOp: _shared_add,
     machine.FunctionOp: _function,
 }
 """The rule for each op that takes or gives a varying value, or whose effect each thread must have."""

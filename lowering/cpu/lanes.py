@@ -169,7 +169,20 @@ class Lanes:
 
             return self.b.if_(self.extract(self.mask, lane), run, lambda: vectors)
 
-        return self.b.for_(self.b.constant(self.width, i32), self.zeros(op.outputs), trip)
+        def next_running(_: Value, carried: Sequence[Value]) -> list[Value]:
+            (waiting, *vectors), numbers = carried, self.iota()
+            (filled,) = self.b.make(simd.FillOp, [numbers.value, waiting], [numbers.type])
+            lane = self.extract(filled, self.b.constant(0, i32))
+            vectors = [self.insert(vector, lane, x) for vector, x in zip(vectors, body(lane), strict=True)]
+            waiting = (Expr(self.b, waiting) & numbers.ne(Expr(self.b, self.widen(lane)))).value
+            return [self.reduce("any", waiting), waiting, *vectors]
+
+        if self.mask in self.whole:
+            return self.b.for_(self.b.constant(self.width, i32), self.zeros(op.outputs), trip)
+        # Where lanes have diverged, a test of each would be mispredicted.
+        return self.b.loop(
+            self.b.constant(self.width, i32), [self.mask, *self.zeros(op.outputs)], next_running
+        )[1:]
 
     def stride_of(self, old: Value) -> Strided | None:
         """An old value as an affine function of the lane number, if known. A uniform one has a step of 0."""

@@ -29,6 +29,7 @@ from kerngrad.dialects.types import (
     i64,
     info,
     is_float,
+    like,
     local_type,
     with_lanes,
 )
@@ -47,7 +48,7 @@ _TOTAL_LANES = 8
 """The most lanes of a sum's f64 total. Any more would not stay in registers."""
 _PASSED_AS: dict[Attribute, Attribute] = {i1: SCALARS["u8"], f32: f64}
 """The type in which an argument's word holds it, where that is not its own."""
-_TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _BACKWARD = 0, 1, 2, 3, 7
+_TAKE, _REPORT, _BUFFERED_ADD, _CACHE, _BACKWARD, _SCATTER_ADD = 0, 1, 2, 3, 7, 10
 """The words of a `WorkerContext`. See `runtime/cpu/native/job.h`."""
 
 
@@ -176,6 +177,7 @@ class _Worker:
             machine.SumOp: lambda b, op: _add(b, sums[op], op.value),
             simd.AddTotalsOp: lambda b, op: self.caches[shapes[op]].add(b, op) if op in shapes else None,
             machine.BufferedAddOp: lambda b, op: _buffered_add(b, op.inputs)[:0],
+            machine.SharedAddOp: _shared_add,
             machine.AtomicOp: lambda b, op: _atomic(b, op) if op in atomics else None,
         }
         rewrite(func, rules)
@@ -341,6 +343,22 @@ def _from_context(b: Builder, word: int) -> Value:
 def _buffered_add(b: Builder, operands: Sequence[Value]) -> Sequence[Value]:
     function, cache = _from_context(b, _BUFFERED_ADD), _from_context(b, _CACHE)
     return b.make(machine.CallbackOp, [function, cache, *operands], [f32])
+
+
+def _shared_add(b: Builder, op: machine.SharedAddOp) -> tuple[()]:
+    """Lower a `machine.shared_add` to a call of `scatter_add`, which takes its vectors on the stack."""
+
+    def on_stack(values: Sequence[Value]) -> Value:
+        (local,) = b.make(k.LocalOp, (), [local_type(values[0].type, len(values))])
+        for slot, value in enumerate(values):
+            b.set(local, b.constant(slot, i32), value)
+        return b.make(machine.AddressOfOp, [local], [i64])[0]
+
+    facts, terms = info(op.values[0].type), [b.convert(x, like(x.type, "f", 64)) for x in op.values]
+    sizes = (b.constant(number, i64) for number in (max(facts.lanes, 1), len(terms), facts.size))
+    leading = _from_context(b, _SCATTER_ADD), _from_context(b, _CACHE)
+    b.make(machine.CallbackOp, [*leading, on_stack([op.address]), on_stack(terms), *sizes, op.origin])
+    return ()
 
 
 def _atomic(b: Builder, op: machine.AtomicOp) -> Sequence[Value] | None:

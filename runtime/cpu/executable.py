@@ -11,7 +11,14 @@ from kerngrad.protocol.code import PARTIAL_SUMS_OFFSET, Code
 from kerngrad.protocol.reports import Site
 from kerngrad.runtime.cpu import allocator, jit, packing, partition, pool
 from kerngrad.runtime.cpu.allocator import address_of
-from kerngrad.runtime.cpu.privatization import CACHE_LINE, Copies, is_worth_copies
+from kerngrad.runtime.cpu.privatization import (
+    CACHE_LINE,
+    MOST_PRIVATE_BYTES,
+    NO_COPY,
+    Copies,
+    is_private,
+    is_worth_copies,
+)
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
 from kerngrad.runtime.memory import View
 
@@ -112,40 +119,58 @@ class _ScratchLaunch:
         self._launchers = launchers
         self._parts = parts
 
-    def _arguments(self, copies: Copies, views: Sequence[View], base: int, replicas: int) -> bytes:
-        """The words that tell the code where its copies are. See the pass `lower-arrays`."""
-        lanes = _pack_lane_copies(replicas - 1, copies.spacing) if self._code.scattered else b""
-        return copies.arguments(views, base, replicas) + lanes
-
 
 class _PrivatizedLaunch(_ScratchLaunch):
-    """A launch with privatization: workers sum into f64 copies of their own, where that beats atomics."""
+    """A launch with privatization: workers sum into f64 copies, where that beats atomics."""
 
-    _whole: Copies | None = None
+    _whole: tuple[int, Copies, int, int] | None = None
 
-    def _lay_out(self, views: Sequence[View], scalars: bytes, workers: int) -> Copies:
-        def pays(view: View, nbytes: int, terms: int) -> bool:
-            return is_worth_copies(view, nbytes, self._threads * terms, workers)
-
-        copies = Copies(self._code.scratch, views, self._parts(views, scalars) if self._parts else {}, pays)
-        self._whole = None if self._parts else copies
-        return copies
+    def _lay_out(self, views: Sequence[View], scalars: bytes, available: int) -> tuple[int, Copies, int, int]:
+        """The `available` workers, the copies, the workers that take part, and the replicas of each."""
+        threads, parts = self._threads, self._parts(views, scalars) if self._parts else {}
+        copies = Copies(
+            self._code.scratch,
+            views,
+            parts,
+            lambda view, nbytes, terms: is_private(view, nbytes, threads * terms, available),
+            lambda view, nbytes, terms: is_worth_copies(view, nbytes, threads * terms, 1),
+        )
+        # Code that was compiled for fewer threads may count on a copy for each worker, however large.
+        largest = max((place[0].length for place in copies.places if place and not place[2]), default=0)
+        workers = min(available, max(MOST_PRIVATE_BYTES // max(8 * largest, 1), 1))
+        layout = available, copies, workers, copies.replicas(threads * self._code.scattered // workers)
+        self._whole = None if self._parts else layout
+        return layout
 
     def run(self, views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
         """Make the launch, and merge the workers' copies into the arrays."""
-        workers = min(self._max_workers, pool.num_threads())
-        copies = self._whole or self._lay_out(views, scalars, workers)
-        replicas = (
-            copies.replicas(self._threads * self._code.scattered // workers) if self._code.scattered else 1
-        )
+        available, layout = min(self._max_workers, pool.num_threads()), self._whole
+        if layout is None or layout[0] != available:
+            layout = self._lay_out(views, scalars, available)
+        _, copies, workers, replicas = layout
         # It is put back only once it has been merged, and so is zero again.
-        memory = allocator.take_scratch(copies.spacing * workers * replicas + CACHE_LINE)
-        base = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
-        scalars += self._arguments(copies, views, base, replicas)
+        memory = allocator.take_scratch(
+            copies.shared_bytes + copies.spacing * workers * replicas + CACHE_LINE
+        )
+        base, merged = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE, []
+        for place in copies.places:
+            if place is None:
+                scalars += NO_COPY
+                continue
+            copy, first, is_shared = place
+            view, first = views[copy.position], base + first + (0 if is_shared else copies.shared_bytes)
+            pending = view.buffer.pending if replicas == 1 and not is_shared else None
+            if pending and (kept := pending.address(copy, view, workers)):
+                scalars += copy.words(view, kept, copy.spacing)
+            else:
+                scalars += copy.words(view, first, 0 if is_shared else copies.spacing * replicas)
+                merged.append((copy, view, first, is_shared))
+        scalars += _pack_lane_copies(replicas - 1, copies.spacing) if self._code.scattered else b""
         used = 0
         for launch in self._launchers(workers, self._chunks):
             used = max(used, abs(launch(views, scalars)))
-        copies.merge(views, base, used * replicas, workers)
+        for copy, view, first, is_shared in merged:
+            copy.merge(view, first, copies.spacing, 1 if is_shared else used * replicas, workers)
         allocator.give_scratch(memory)
 
 
@@ -171,9 +196,16 @@ class _DeterministicLaunch(_ScratchLaunch):
             CACHE_LINE + size + PARTIAL_SUMS_OFFSET + 8 * code.partial_sums * sets
         )
         base = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
-        scalars += self._arguments(copies, views, base, 1) + _pack_address(base + size)
+        for place in copies.places:
+            scalars += (
+                place[0].words(views[place[0].position], base + place[1], copies.spacing)
+                if place
+                else NO_COPY
+            )
+        scalars += (_pack_lane_copies(0, 0) if code.scattered else b"") + _pack_address(base + size)
         for launch in self._launchers(self._max_workers, chunks):
             launch(views, scalars)
-        if size:
-            copies.merge(views, base, sets, min(self._max_workers, pool.num_threads()))
+        workers = min(self._max_workers, pool.num_threads())
+        for copy, offset, _ in filter(None, copies.places):
+            copy.merge(views[copy.position], base + offset, copies.spacing, sets, workers)
         allocator.give_scratch(memory)

@@ -5,9 +5,10 @@
 ;   runtime/cpu/native/pool.c
 ;   runtime/cpu/native/worker.c
 ;   runtime/cpu/native/accumulator_cache.c
+;   runtime/cpu/native/scatter.c
 ;   runtime/cpu/native/callbacks.c
 ;   runtime/cpu/native/move.c
-; Checksum of the sources and of the IR: f1431760e9e51aee8eecf72b1dc8c2eee10986121305421090b0ac029540e8c2
+; Checksum of the sources and of the IR: 2bd38278d6260badcbf17f661b11091be8f26868f9a2e2c73fc75dcb3f0bf736
 
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
 %struct.PyObject = type { i64, ptr }
@@ -16,6 +17,7 @@
 %struct.Job = type { ptr, ptr, ptr, i64 }
 %struct.pthread_mutex_t = type { [128 x i8] }
 %struct.pthread_cond_t = type { [128 x i8] }
+%struct.anon.0 = type { i32, [124 x i8] }
 %struct.JobList = type { ptr, i64, i64 }
 %struct.PackedJob = type { i64, ptr, i64, i64, [0 x i8] }
 %struct.MoveArguments = type { ptr, ptr, i64 }
@@ -23,8 +25,9 @@
 %struct.Interrupt = type { i64, i64, ptr, ptr, ptr }
 %struct.RemoteCall = type { ptr, i64, i64 }
 %struct.timespec = type { i64, i64 }
-%struct.AccumulatorCache = type { ptr, i64, i64, i64 }
-%struct.WorkerContext = type { ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, i64, i64 }
+%struct.AccumulatorCache = type { ptr, i64, i64, i64, ptr }
+%struct.WorkerContext = type { ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, i64, i64, ptr }
+%struct.Term = type { ptr, double }
 %struct.pthread_attr_t = type { [128 x i8] }
 %struct.CacheEntry = type { ptr, i64, double }
 
@@ -52,6 +55,7 @@
 @.str.5 = private unnamed_addr constant [64 x i8] c"this thread's stack is too small, and no other could be started\00", align 1
 @pool = internal global %struct.anon zeroinitializer, align 128
 @.str.6 = private unnamed_addr constant [3 x i8] c"LK\00", align 1
+@stripe_locks = internal global [64 x %struct.anon.0] zeroinitializer, align 128
 @main_thread = internal unnamed_addr global i64 0, align 8
 @PyCFunction_Type = external global %struct.PyObject, align 8
 
@@ -65,6 +69,17 @@ entry:
   store i64 0, ptr getelementptr inbounds (i8, ptr @pool, i64 131496), align 8
   %call.i = tail call i32 @pthread_mutex_init(ptr nonnull getelementptr inbounds (i8, ptr @pool, i64 131584), ptr null) nounwind
   %call1.i = tail call i32 @pthread_cond_init(ptr nonnull getelementptr inbounds (i8, ptr @pool, i64 131712), ptr null) nounwind
+  br label %for.body.i
+
+for.body.i:
+  %stripe.03.i = phi i64 [ 0, %entry ], [ %inc.i, %for.body.i ]
+  %arrayidx.i = getelementptr [64 x %struct.anon.0], ptr @stripe_locks, i64 0, i64 %stripe.03.i
+  store i32 0, ptr %arrayidx.i, align 128
+  %inc.i = add nuw nsw i64 %stripe.03.i, 1
+  %exitcond.not.i = icmp eq i64 %inc.i, 64
+  br i1 %exitcond.not.i, label %reset_stripes.exit, label %for.body.i
+
+reset_stripes.exit:
   ret void
 }
 
@@ -1209,11 +1224,11 @@ entry:
   %context = alloca %struct.WorkerContext, align 8
   %workers1 = getelementptr inbounds i8, ptr %job, i64 24
   %0 = load i64, ptr %workers1, align 8
-  call void @llvm.lifetime.start.p0(i64 32, ptr nonnull %cache) nounwind
-  call void @llvm.memset.p0.i64(ptr noundef nonnull align 8 dereferenceable(32) %cache, i8 0, i64 24, i1 false)
+  call void @llvm.lifetime.start.p0(i64 40, ptr nonnull %cache) nounwind
+  call void @llvm.memset.p0.i64(ptr noundef nonnull align 8 dereferenceable(40) %cache, i8 0, i64 40, i1 false)
   %workers2 = getelementptr inbounds i8, ptr %cache, i64 24
   store i64 %0, ptr %workers2, align 8
-  call void @llvm.lifetime.start.p0(i64 80, ptr nonnull %context) nounwind
+  call void @llvm.lifetime.start.p0(i64 88, ptr nonnull %context) nounwind
   store ptr @take, ptr %context, align 8
   %report = getelementptr inbounds i8, ptr %context, i64 8
   store ptr @report, ptr %report, align 8
@@ -1235,15 +1250,41 @@ entry:
   store i64 %first_share, ptr %share, align 8
   %untried = getelementptr inbounds i8, ptr %context, i64 72
   store i64 %0, ptr %untried, align 8
+  %scatter_add = getelementptr inbounds i8, ptr %context, i64 80
+  store ptr @scatter_add, ptr %scatter_add, align 8
   %call = call i64 @fenv_set_default() nounwind
   %2 = load ptr, ptr %job, align 8
   %arguments = getelementptr inbounds i8, ptr %job, i64 8
   %3 = load ptr, ptr %arguments, align 8
   %call7 = call i32 %2(ptr %3, ptr nonnull %context, i64 %worker, i64 %0) nounwind
+  %buckets.i = getelementptr inbounds i8, ptr %cache, i64 32
+  %4 = load ptr, ptr %buckets.i, align 8
+  %tobool.not.i = icmp eq ptr %4, null
+  br i1 %tobool.not.i, label %flush_buckets.exit, label %for.body.i
+
+for.cond.cleanup.i:
+  %5 = load ptr, ptr %buckets.i, align 8
+  call void @free(ptr %5) nounwind
+  br label %flush_buckets.exit
+
+for.body.i:
+  %stripe.012.i = phi i64 [ %inc.i, %for.body.i ], [ 0, %entry ]
+  %6 = load ptr, ptr %buckets.i, align 8
+  %terms.i = getelementptr inbounds i8, ptr %6, i64 256
+  %arrayidx.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %stripe.012.i
+  %arrayidx3.i = getelementptr [64 x i32], ptr %6, i64 0, i64 %stripe.012.i
+  %7 = load i32, ptr %arrayidx3.i, align 4
+  %conv.i = sext i32 %7 to i64
+  call fastcc void @add_locked(i64 %stripe.012.i, ptr %arrayidx.i, i64 %conv.i)
+  %inc.i = add nuw nsw i64 %stripe.012.i, 1
+  %exitcond.not.i = icmp eq i64 %inc.i, 64
+  br i1 %exitcond.not.i, label %for.cond.cleanup.i, label %for.body.i
+
+flush_buckets.exit:
   call fastcc void @flush_cache(ptr nonnull %cache)
   call void @fenv_restore(i64 %call) nounwind
-  call void @llvm.lifetime.end.p0(i64 80, ptr nonnull %context) nounwind
-  call void @llvm.lifetime.end.p0(i64 32, ptr nonnull %cache) nounwind
+  call void @llvm.lifetime.end.p0(i64 88, ptr nonnull %context) nounwind
+  call void @llvm.lifetime.end.p0(i64 40, ptr nonnull %cache) nounwind
   ret i32 %call7
 }
 
@@ -1469,6 +1510,179 @@ cleanup:
   ret float %retval.0
 }
 
+define internal void @scatter_add(ptr nocapture %cache, ptr nocapture readonly %addresses, ptr nocapture readonly %values, i64 %lanes, i64 %length, i64 %size, i64 %origin) nounwind {
+entry:
+  %.compoundliteral72 = alloca %struct.Term, align 8
+  %tobool.not = icmp eq i64 %origin, 0
+  br i1 %tobool.not, label %if.end, label %land.lhs.true
+
+land.lhs.true:
+  %buckets = getelementptr inbounds i8, ptr %cache, i64 32
+  %0 = load ptr, ptr %buckets, align 8
+  %tobool1.not = icmp eq ptr %0, null
+  br i1 %tobool1.not, label %land.lhs.true2, label %if.end.thread
+
+land.lhs.true2:
+  %call = tail call ptr @malloc(i64 262400) nounwind
+  store ptr %call, ptr %buckets, align 8
+  %tobool4.not = icmp eq ptr %call, null
+  br i1 %tobool4.not, label %if.end.thread, label %if.then
+
+if.then:
+  %call6 = tail call ptr @memset(ptr nonnull %call, i32 0, i64 256) nounwind
+  br label %if.end.thread
+
+if.end.thread:
+  %cmp7683 = icmp sgt i64 %lanes, 0
+  br i1 %cmp7683, label %for.cond13.preheader.lr.ph, label %for.cond.cleanup11
+
+if.end:
+  %cmp76 = icmp sgt i64 %lanes, 0
+  br i1 %cmp76, label %for.body, label %for.cond.cleanup11
+
+for.cond9.preheader:
+  br i1 %cmp76, label %for.cond13.preheader.lr.ph, label %for.cond.cleanup11
+
+for.cond13.preheader.lr.ph:
+  %cmp1478 = icmp sgt i64 %length, 0
+  %buckets26 = getelementptr inbounds i8, ptr %cache, i64 32
+  %cmp27 = icmp eq i64 %size, 4
+  %sh_prom = zext i1 %cmp27 to i64
+  %.compoundliteral.sroa.2.0..compoundliteral72.sroa_idx = getelementptr inbounds i8, ptr %.compoundliteral72, i64 8
+  %workers.i = getelementptr inbounds i8, ptr %cache, i64 24
+  br label %for.cond13.preheader
+
+for.body:
+  %lane.077 = phi i64 [ %inc, %for.body ], [ 0, %if.end ]
+  %arrayidx = getelementptr i64, ptr %addresses, i64 %lane.077
+  %1 = load i64, ptr %arrayidx, align 8
+  %2 = inttoptr i64 %1 to ptr
+  tail call void @llvm.prefetch.p0(ptr %2, i32 1, i32 3, i32 1)
+  %inc = add nuw nsw i64 %lane.077, 1
+  %cmp = icmp slt i64 %inc, %lanes
+  br i1 %cmp, label %for.body, label %for.cond9.preheader
+
+for.cond13.preheader:
+  %lane8.081 = phi i64 [ 0, %for.cond13.preheader.lr.ph ], [ %inc44, %for.cond.cleanup15 ]
+  %invariant.gep = getelementptr double, ptr %values, i64 %lane8.081
+  br i1 %cmp1478, label %for.body16.lr.ph, label %for.cond.cleanup15
+
+for.body16.lr.ph:
+  %arrayidx17 = getelementptr i64, ptr %addresses, i64 %lane8.081
+  br label %for.body16
+
+for.cond.cleanup11:
+  ret void
+
+for.cond.cleanup15:
+  %inc44 = add nuw nsw i64 %lane8.081, 1
+  %exitcond82.not = icmp eq i64 %inc44, %lanes
+  br i1 %exitcond82.not, label %for.cond.cleanup11, label %for.cond13.preheader
+
+for.body16:
+  %n.079 = phi i64 [ 0, %for.body16.lr.ph ], [ %inc40, %cleanup ]
+  %3 = load i64, ptr %arrayidx17, align 8
+  %mul = mul i64 %n.079, %size
+  %add = add i64 %3, %mul
+  %mul18 = mul i64 %n.079, %lanes
+  %gep = getelementptr double, ptr %invariant.gep, i64 %mul18
+  %4 = load double, ptr %gep, align 8
+  %cmp21 = fcmp oeq double %4, 0.000000e+00
+  br i1 %cmp21, label %cleanup, label %if.end23
+
+if.end23:
+  br i1 %tobool.not, label %if.else, label %if.then25
+
+if.then25:
+  %5 = load ptr, ptr %buckets26, align 8
+  %shl = shl i64 %add, %sh_prom
+  %add28 = add i64 %shl, %origin
+  %6 = inttoptr i64 %add28 to ptr
+  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %.compoundliteral72)
+  store ptr %6, ptr %.compoundliteral72, align 8
+  store double %4, ptr %.compoundliteral.sroa.2.0..compoundliteral72.sroa_idx, align 8
+  %shr.i.i = lshr i64 %add28, 12
+  %shr1.i.i = lshr i64 %add28, 18
+  %xor.i.i = xor i64 %shr.i.i, %shr1.i.i
+  %shr2.i.i = lshr i64 %add28, 24
+  %xor3.i.i = xor i64 %xor.i.i, %shr2.i.i
+  %rem.i.i = and i64 %xor3.i.i, 63
+  %tobool.not.i = icmp eq ptr %5, null
+  br i1 %tobool.not.i, label %if.then.i, label %if.end.i
+
+if.then.i:
+  call fastcc void @add_locked(i64 %rem.i.i, ptr nonnull readonly %.compoundliteral72, i64 1)
+  br label %add_to_bucket.exit
+
+if.end.i:
+  %arrayidx.i = getelementptr [64 x i32], ptr %5, i64 0, i64 %rem.i.i
+  %7 = load i32, ptr %arrayidx.i, align 4
+  %terms.i = getelementptr inbounds i8, ptr %5, i64 256
+  %inc.i = add i32 %7, 1
+  %idxprom.i = sext i32 %7 to i64
+  %arrayidx2.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %rem.i.i, i64 %idxprom.i
+  call void @llvm.memcpy.p0.p0.i64(ptr noundef nonnull align 8 dereferenceable(16) %arrayidx2.i, ptr noundef nonnull readonly align 8 dereferenceable(16) %.compoundliteral72, i64 16, i1 false)
+  %cmp.i = icmp eq i32 %inc.i, 256
+  br i1 %cmp.i, label %if.then3.i, label %if.end6.i
+
+if.then3.i:
+  %arrayidx1.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %rem.i.i
+  tail call fastcc void @add_locked(i64 %rem.i.i, ptr %arrayidx1.i, i64 256)
+  br label %if.end6.i
+
+if.end6.i:
+  %rem.i = srem i32 %inc.i, 256
+  store i32 %rem.i, ptr %arrayidx.i, align 4
+  br label %add_to_bucket.exit
+
+add_to_bucket.exit:
+  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %.compoundliteral72)
+  br label %cleanup
+
+if.else:
+  %8 = inttoptr i64 %add to ptr
+  br i1 %cmp27, label %if.then32, label %if.else35
+
+if.then32:
+  %conv33 = fptrunc double %4 to float
+  %9 = load atomic i32, ptr %8 monotonic, align 4
+  %10 = bitcast i32 %9 to float
+  %11 = tail call float @llvm.fabs.f32(float %conv33)
+  %mul.i = fmul float %11, 1.280000e+02
+  %12 = tail call float @llvm.fabs.f32(float %10)
+  %cmp.i73 = fcmp olt float %mul.i, %12
+  %cmp1.i = fcmp one float %conv33, 0.000000e+00
+  %or.cond.i = and i1 %cmp1.i, %cmp.i73
+  br i1 %or.cond.i, label %if.then.i75, label %if.end.i74
+
+if.then.i75:
+  %call2.i = tail call fastcc float @add_small(ptr %cache, ptr nonnull %8, float %conv33, i64 -1, float %10)
+  br label %cleanup
+
+if.end.i74:
+  %13 = load i64, ptr %workers.i, align 8
+  %cmp3.i = icmp eq i64 %13, 1
+  br i1 %cmp3.i, label %if.end.i.i, label %if.then.i.i
+
+if.then.i.i:
+  %14 = atomicrmw fadd ptr %8, float %conv33 seq_cst, align 4
+  br label %cleanup
+
+if.end.i.i:
+  %add.i.i = fadd float %conv33, %10
+  store float %add.i.i, ptr %8, align 4
+  br label %cleanup
+
+if.else35:
+  %15 = atomicrmw fadd ptr %8, double %4 monotonic, align 8
+  br label %cleanup
+
+cleanup:
+  %inc40 = add nuw nsw i64 %n.079, 1
+  %exitcond.not = icmp eq i64 %inc40, %length
+  br i1 %exitcond.not, label %for.cond.cleanup15, label %for.body16
+}
+
 declare hidden i64 @fenv_set_default() local_unnamed_addr
 
 define internal fastcc void @flush_cache(ptr nocapture readonly %cache) unnamed_addr noinline nounwind {
@@ -1681,6 +1895,69 @@ entry:
 declare ptr @calloc(i64, i64) local_unnamed_addr
 
 declare double @llvm.fabs.f64(double) nounwind
+
+declare ptr @malloc(i64) local_unnamed_addr
+
+declare void @llvm.prefetch.p0(ptr nocapture readonly, i32 immarg, i32 immarg, i32 immarg) nounwind
+
+define internal fastcc void @add_locked(i64 %stripe, ptr nocapture readonly %terms, i64 %count) unnamed_addr noinline nounwind {
+entry:
+  %arrayidx = getelementptr [64 x %struct.anon.0], ptr @stripe_locks, i64 0, i64 %stripe
+  %cond.i = tail call i64 @llvm.smin.i64(i64 %count, i64 16)
+  %cmp34 = icmp sgt i64 %count, 0
+  br i1 %cmp34, label %for.body, label %while.cond.preheader
+
+while.cond.preheader:
+  %0 = atomicrmw xchg ptr %arrayidx, i32 1 acquire, align 4
+  %tobool.not36 = icmp eq i32 %0, 0
+  br i1 %tobool.not36, label %for.cond5.preheader, label %while.body
+
+for.body:
+  %n.035 = phi i64 [ %inc, %for.body ], [ 0, %entry ]
+  %arrayidx2 = getelementptr %struct.Term, ptr %terms, i64 %n.035
+  %1 = load ptr, ptr %arrayidx2, align 8
+  tail call void @llvm.prefetch.p0(ptr %1, i32 1, i32 3, i32 1)
+  %inc = add nuw nsw i64 %n.035, 1
+  %exitcond.not = icmp eq i64 %inc, %cond.i
+  br i1 %exitcond.not, label %while.cond.preheader, label %for.body
+
+for.cond5.preheader:
+  br i1 %cmp34, label %for.body8, label %for.cond.cleanup7
+
+while.body:
+  %call3 = tail call i32 @sched_yield() nounwind
+  %2 = atomicrmw xchg ptr %arrayidx, i32 1 acquire, align 4
+  %tobool.not = icmp eq i32 %2, 0
+  br i1 %tobool.not, label %for.cond5.preheader, label %while.body
+
+for.cond.cleanup7:
+  store atomic i32 0, ptr %arrayidx release, align 128
+  ret void
+
+for.body8:
+  %n4.038 = phi i64 [ %inc18, %if.end ], [ 0, %for.cond5.preheader ]
+  %add = add nuw nsw i64 %n4.038, 16
+  %cmp9 = icmp slt i64 %add, %count
+  br i1 %cmp9, label %if.then, label %if.end
+
+if.then:
+  %arrayidx11 = getelementptr %struct.Term, ptr %terms, i64 %add
+  %3 = load ptr, ptr %arrayidx11, align 8
+  tail call void @llvm.prefetch.p0(ptr %3, i32 1, i32 3, i32 1)
+  br label %if.end
+
+if.end:
+  %arrayidx13 = getelementptr %struct.Term, ptr %terms, i64 %n4.038
+  %value = getelementptr inbounds i8, ptr %arrayidx13, i64 8
+  %4 = load double, ptr %value, align 8
+  %5 = load ptr, ptr %arrayidx13, align 8
+  %6 = load double, ptr %5, align 8
+  %add16 = fadd double %4, %6
+  store double %add16, ptr %5, align 8
+  %inc18 = add nuw nsw i64 %n4.038, 1
+  %exitcond39.not = icmp eq i64 %inc18, %count
+  br i1 %exitcond39.not, label %for.cond.cleanup7, label %for.body8
+}
 
 declare i32 @usleep(i32) local_unnamed_addr
 

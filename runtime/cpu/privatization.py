@@ -1,15 +1,21 @@
-"""Privatization: f64 copies of arrays for workers to sum into, and whether those beat atomics."""
+"""Privatization: f64 copies of arrays for workers to sum into, and whether those beat atomics.
+
+Each worker has a copy of a small array. All share one of a large array (`native/scatter.c`), so that scratch
+memory does not grow with the cores. Without enough terms to pay for merging that, they use atomics.
+"""
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kerngrad.runtime.cpu import pool
-from kerngrad.runtime.memory import Region, View
+from kerngrad.runtime.cpu import allocator, pool
+from kerngrad.runtime.memory import Buffer, Region, View
 
 CACHE_LINE = 64
 FEWEST_SHARES = 2
 """The fewest copies with which a launch is parallel. Deterministic mode decides for this many."""
+MOST_PRIVATE_BYTES = 32 << 20
+"""The most memory for all workers' copies of one array, if there are several workers."""
 
 _MERGES_PER_ATOMIC = 16
 """About how many elements of a scratch copy can be merged in the time of one atomic addition."""
@@ -23,31 +29,53 @@ _TERMS_PER_REPLICA = 32
 """The terms that pay for merging one more scalar."""
 
 _pack_scratch = struct.Struct("<2Q").pack
+NO_COPY = _pack_scratch(0, 0)
+"""The words for an array that has none."""
 
 
-def is_worth_copies(view: View, nbytes: int, terms: int, workers: int) -> bool:
-    """Whether `nbytes` of a view can be privatized, and that beats atomics for so many `terms`."""
+def is_worth_copies(view: View, nbytes: int, terms: int, copies: int) -> bool:
+    """Whether `nbytes` of a view can be privatized, and so many `copies` beat atomics for so many `terms`."""
     size = view.buffer.scalar.numpy.itemsize
     if any(stride % size for stride in view.strides):
         return False
-    return nbytes * workers <= size * max(_MERGES_PER_ATOMIC * terms, _ALWAYS_COPIED)
+    return nbytes * copies <= size * max(_MERGES_PER_ATOMIC * terms, _ALWAYS_COPIED)
 
 
-class _PrivateCopy(NamedTuple):
-    """Where the f64 copy of a part of an array lies in a set of copies."""
+def is_private(view: View, nbytes: int, terms: int, workers: int) -> bool:
+    """Whether each worker should have its own copy of `nbytes` of a view."""
+    fits = workers == 1 or 8 * nbytes * workers <= view.buffer.scalar.numpy.itemsize * MOST_PRIVATE_BYTES
+    return fits and is_worth_copies(view, nbytes, terms, workers)
+
+
+class Copy(NamedTuple):
+    """The f64 copies of a part of an array. They lie one after another, `spacing` bytes apart."""
 
     position: int
     start: int
-    """The first byte of the array that the copy stands for, from the view's offset."""
+    """The first byte of the array that a copy stands for, from the view's offset."""
     length: int
     widening: int
-    offset: int
+
+    @property
+    def spacing(self) -> int:
+        return -(-8 * (self.length + 1) // CACHE_LINE) * CACHE_LINE  # The code may add zero after the last.
+
+    def words(self, view: View, first: int, spacing: int) -> bytes:
+        """The words that tell the code of copies from the address `first` on. See the pass `lower-arrays`."""
+        start = view.buffer.address + view.offset + self.start
+        return _pack_scratch((first - start * self.widening) % 2**64, spacing)
+
+    def merge(self, view: View, first: int, spacing: int, count: int, workers: int) -> None:
+        """Add so many copies to their array, in order, and zero them."""
+        buffer, mergers = view.buffer, workers if self.length * count > _WORTH_A_MERGER else 1
+        target = buffer.address + view.offset + self.start
+        pool.merge(target, buffer.scalar, self.length, first, spacing, count, mergers)
 
 
 class Copies:
-    """The layout of one set of private copies. A launch has several sets, `spacing` bytes apart."""
+    """The layout of a launch's copies: those that are shared, and then sets of the others, `spacing` apart."""
 
-    __slots__ = ("_copies", "is_complete", "spacing")
+    __slots__ = ("is_complete", "places", "shared_bytes", "spacing")
 
     def __init__(
         self,
@@ -55,22 +83,27 @@ class Copies:
         views: Sequence[View],
         parts: Mapping[int, Region],
         pays: Callable[[View, int, int], bool],
+        pays_shared: Callable[[View, int, int], bool] = lambda view, nbytes, terms: False,
     ) -> None:
-        """`arrays` is `Code.scratch`. `pays` takes a view, the bytes to copy, and the terms of one thread."""
-        self._copies: list[_PrivateCopy | None] = []
-        self.spacing = 0
+        """`arrays` is `Code.scratch`. The tests take a view, the bytes to copy, and one thread's terms."""
+        self.places: list[tuple[Copy, int, bool] | None] = []
+        """For each array that has copies: those, their offset in a set or among the shared, and which it is."""
+        self.spacing = self.shared_bytes = 0
         for position, traffic in arrays:
-            view, copy = views[position], None
+            view, size = views[position], views[position].buffer.scalar.numpy.itemsize
             start, stop = (
                 parts[position][:2] if position in parts else (view.geometry.low, view.geometry.high)
             )
+            copy = Copy(position, start, (stop - start) // size, 8 // size)
             if traffic is None or pays(view, stop - start, traffic):
-                size = view.buffer.scalar.numpy.itemsize
-                copy = _PrivateCopy(position, start, (stop - start) // size, 8 // size, self.spacing)
-                # The code may add zero to the scalar after the last.
-                self.spacing += -(-8 * (copy.length + 1) // CACHE_LINE) * CACHE_LINE
-            self._copies.append(copy)
-        self.is_complete = None not in self._copies
+                self.places.append((copy, self.spacing, False))
+                self.spacing += copy.spacing
+            elif pays_shared(view, stop - start, traffic):
+                self.places.append((copy, self.shared_bytes, True))
+                self.shared_bytes += copy.spacing
+            else:
+                self.places.append(None)
+        self.is_complete = None not in self.places
 
     def replicas(self, terms: int) -> int:
         """How many sets a worker's lanes should share, if it scatters so many terms.
@@ -80,27 +113,36 @@ class Copies:
         fitting = min(_CACHED_BYTES, 8 * terms // _TERMS_PER_REPLICA) // max(self.spacing, 1)
         return min(1 << max(fitting, 1).bit_length() - 1, _MOST_REPLICAS)
 
-    def arguments(self, views: Sequence[View], base: int, replicas: int = 1) -> bytes:
-        """The words that follow a kernel's scalars, if the first set is at the address `base`.
 
-        Each worker has so many `replicas` of the set.
-        """
-        words = b""
-        for copy in self._copies:
-            if copy is None:
-                words += _pack_scratch(0, 0)
-                continue
-            view = views[copy.position]
-            first = view.buffer.address + view.offset + copy.start
-            words += _pack_scratch(
-                (base + copy.offset - first * copy.widening) % 2**64, self.spacing * replicas
-            )
-        return words
+class PendingCopies:
+    """The workers' copies of an array that launches only add to for a while, as to a parameter's shadow.
 
-    def merge(self, views: Sequence[View], base: int, sets: int, workers: int) -> None:
-        """Add so many sets to their arrays, in order, and zero them."""
-        for position, start, length, _, offset in filter(None, self._copies):
-            buffer = (view := views[position]).buffer
-            mergers = workers if length * sets > _WORTH_A_MERGER else 1
-            first = buffer.address + view.offset + start
-            pool.merge(first, buffer.scalar, length, base + offset, self.spacing, sets, mergers)
+    From the second launch that adds to a part of it, its copies are kept, and are merged once at the end.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, int, int], tuple[Copy, View, object, int] | None] = {}
+
+    def address(self, copy: Copy, view: View, workers: int) -> int | None:
+        """Where the kept copies start, or None if this launch is to merge its own."""
+        key = view.offset + copy.start, copy.length, workers
+        if key not in self._kept:
+            self._kept[key] = None
+            return None
+        if (kept := self._kept[key]) is None:
+            if (
+                sum(each[0].length for each in self._kept.values() if each) * 8
+                > copy.widening * view.buffer.nbytes
+            ):
+                return None  # Overlapping parts could take any amount of memory.
+            kept = self._kept[key] = copy, view, *allocator.take(copy.spacing * workers, True)
+        return kept[3]
+
+    @staticmethod
+    def merge(buffer: Buffer) -> None:
+        """Add the copies of a buffer to it, and keep no more."""
+        pending, buffer.pending = buffer.pending, None
+        for (_, _, workers), kept in pending._kept.items():
+            if kept:
+                copy, view, _, first = kept
+                copy.merge(view, first, copy.spacing, workers, workers)

@@ -23,13 +23,17 @@ struct WorkerContext {
     float (*buffered_add)(AccumulatorCache *cache, float *element, float term, int64_t thread);
     AccumulatorCache *cache;
 
-    // The rest is the pool's, but a job that needs its chunks in rising order may zero `backward`.
+    // These are the pool's, but a job that needs its chunks in rising order may zero `backward`.
     Interrupt *interrupt;
     Cursor *cursors;  // One for each share of the chunks.
     int64_t shares;
     int64_t backward; // Nonzero if the chunks of a share are taken from last to first.
     int64_t share;    // The share that this worker is taking from.
     int64_t untried;  // How many shares it has not yet found empty.
+
+    // Adds the records of some lanes to a large table by the end of the job. See scatter.c.
+    void (*scatter_add)(AccumulatorCache *cache, const uintptr_t *addresses, const double *values,
+                        int64_t lanes, int64_t length, int64_t size, uintptr_t origin);
 };
 
 // Kernels reach these fields by number. lowering/cpu/workers.py has the same numbers.
@@ -39,3 +43,4 @@ ASSERT_WORD(report, 1);
 ASSERT_WORD(buffered_add, 2);
 ASSERT_WORD(cache, 3);
 ASSERT_WORD(backward, 7);
+ASSERT_WORD(scatter_add, 10);

@@ -6,6 +6,7 @@
 //   pool.c               handing a job to the pool's threads, which spin or sleep between jobs
 //   worker.c             one worker's part in a job: its context, and work stealing
 //   accumulator_cache.c  accurate atomic additions of f32
+//   scatter.c            additions to a table that is too large for a copy for each worker
 //   callbacks.c          calls from a running job back into Python, and Ctrl-C
 //   move.c               the job that copies or clears memory
 //
@@ -76,14 +77,22 @@ static int32_t work(const Job *job, Cursor *cursors, int64_t backward, int64_t f
 static int64_t take(WorkerContext *context, int64_t count);
 
 // accumulator_cache.c
+typedef struct Buckets Buckets;
 struct AccumulatorCache {
     struct CacheEntry *entries; // Or NULL.
     int64_t log2_capacity;
     int64_t room;    // How many more entries may be filled.
     int64_t workers; // The job's. One worker alone needs no atomics.
+    Buckets *buckets; // Or NULL.
 };
 static float buffered_add(AccumulatorCache *cache, float *element, float term, int64_t thread);
 static void flush_cache(AccumulatorCache *cache);
+
+// scatter.c
+static void scatter_add(AccumulatorCache *cache, const uintptr_t *addresses, const double *values,
+                        int64_t lanes, int64_t length, int64_t size, uintptr_t origin);
+static void flush_buckets(AccumulatorCache *cache);
+static void reset_stripes(void);
 
 // callbacks.c
 static void set_main_thread(pthread_t thread);

@@ -217,6 +217,7 @@ void pool_reset(pthread_t main_thread) {
     set_main_thread(main_thread);
     pool_limit = 0;
     reset_pool();
+    reset_stripes();
 }
 
 // Called once, with the functions for `get_limit` and `get_stack_floor`, the class `View` and four offsets.

@@ -39,10 +39,12 @@ static int32_t work(const Job *job, Cursor *cursors, int64_t backward, int64_t f
         .backward = backward,
         .share = first_share,
         .untried = workers,
+        .scatter_add = scatter_add,
     };
     int64_t environment = fenv_set_default();
     int32_t status = job->function(job->arguments, &context, worker, workers);
-    flush_cache(&cache); // This adds floats too, so it comes before the environment is restored.
+    flush_buckets(&cache);
+    flush_cache(&cache); // These add floats too, so they come before the environment is restored.
     fenv_restore(environment);
     return status;
 }
