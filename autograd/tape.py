@@ -8,13 +8,14 @@ import itertools
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from kerngrad.arrays.array import Array, allocate
-from kerngrad.arrays.creation import zeros_like
+from kerngrad.arrays.creation import empty_like, zeros_like
 from kerngrad.arrays.pytree import arrays_in, describe, float_views
 from kerngrad.autograd import buffers
 from kerngrad.autograd.backward import BackwardPass, accumulate_grads
@@ -163,7 +164,7 @@ class Tape:
         self._check_sources(sources)
         batches, seeds = self._open_batches(), self._seeds(loss, None)
         with _recorded_if_nested(self._recorder):
-            results = [zeros_like(source) for source in sources]
+            results = [empty_like(x) if _is_unobserved(x.views) else zeros_like(x) for x in sources]
         views, targets = ([view for x in each for view in float_views(x)] for each in (sources, results))
         seeds, pairs = _lowered(batches, seeds), _lowered(batches, list(zip(views, targets, strict=True)))
         with batches.beneath():
@@ -290,7 +291,7 @@ class Tape:
         lose_gradients(missing, gradients)
 
     def _store_gradients(self, seeds: Seeds, pairs: Sequence[tuple[View, View]], retain: bool) -> None:
-        """Run one backward pass. Each of `pairs` is a source, and the zeros that get its gradient."""
+        """Run one backward pass. Each of `pairs` is a source, and the new array for its gradient."""
         recorder, wanted = self._recording(), {view.buffer for view, _ in pairs}
         # A loss with no derivative was more likely computed outside the block, if that has used a source.
         is_unused = not recorder.overwritten or wanted.isdisjoint([w.view.buffer for w in recorder.watches])
@@ -298,9 +299,21 @@ class Tape:
         missing = unaware_blocks(recorder)
         found = self._gradients(seeds, retain, False, wanted)
         with _recorded_if_nested(recorder):
+            uses = Counter(view.buffer for view, _ in pairs)
             for view, target in pairs:
-                if view.buffer in found:
-                    buffers.copy(target, view.on(found[view.buffer]))
+                gradient = found.get(view.buffer)
+                if gradient is None:
+                    if _is_unobserved([target]):
+                        untracked.clear(target.buffer)
+                elif (
+                    _is_unobserved([target])
+                    and uses[view.buffer] == 1
+                    and _may_adopt(target, view.on(gradient))
+                ):
+                    target.buffer.views = [target]
+                    target.buffer.point_at(gradient)
+                else:
+                    buffers.copy(target, view.on(gradient))
         gradients = [target.buffer for _, target in pairs]
         recorder.note_gradients([view for view, _ in seeds], gradients, retain)
         lose_gradients(missing, gradients)
@@ -335,6 +348,21 @@ class Tape:
             self._watched, self._recorder = [watch.view for watch in recorder.watches], None
         if self._batches:
             self._batches.batches[0].tapes.discard(self)
+
+
+def _is_unobserved(views: Sequence[View]) -> bool:
+    """Whether some gradients are floats, and no recorder sees how they come about. They need not start as zeros."""
+    thread = recorders.thread
+    return (
+        thread.block is None and thread.base is None and all(view.buffer.scalar.kind == "f" for view in views)
+    )
+
+
+def _may_adopt(target: View, found: View) -> bool:
+    """Whether a new array can take over the memory of a gradient, in place of a copy."""
+    ours, theirs = target.buffer, found.buffer
+    is_alike = (target.offset, target.strides, ours.nbytes) == (found.offset, found.strides, theirs.nbytes)
+    return is_alike and ours.padded == theirs.padded
 
 
 def _lowered(batches: OpenBatches, pairs: Sequence[tuple[View, View]]) -> list[tuple[View, View]]:

@@ -15,7 +15,7 @@ from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, ops, walk
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.types import i1, i32, i64
-from kerngrad.passes.analysis.accesses import Accesses
+from kerngrad.passes.analysis.accesses import Accesses, counted_loop
 from kerngrad.passes.analysis.strides import stepped_axis
 from kerngrad.passes.analysis.uniformity import Dependences, varying
 
@@ -107,6 +107,12 @@ class _Finder:
 
     def _is_scattered(self, op: k.AccessOp) -> bool:
         """Whether the lanes would need a gather or a scatter for an access by itself."""
+        terms = self._accesses.linear(op.indices[-1]).terms
+        walks = any(
+            not isinstance(atom, int) and counted_loop(atom) and abs(w) == 1 for atom, w in terms.items()
+        )
+        if walks and not op.shape and not _fills_line(op):  # The row cache does better.
+            return False
         stepped = stepped_axis(self._accesses, op, self._func.lane_axis, self._varying)
         return stepped != len(op.indices) - 1 and not self._varying.isdisjoint(op.indices)
 
@@ -120,6 +126,12 @@ class _Finder:
         if kind is k.StoreOp:
             return not all(never_meet(op, member, False) for member in row.members.values())
         return is_alike and not all(never_meet(op, each, False) for each in row.passed if each.EFFECTS.writes)
+
+
+def _fills_line(op: k.AccessOp) -> bool:
+    """Whether an access is one of the loads by which `stream-rows` runs ahead."""
+    users = (use.operation for value in op.outputs for use in value.uses)
+    return any(type(user) is k.SetOp and "line" in user.local.owner.attributes for user in users)
 
 
 def _may_join(op: k.AccessOp, has_lanes: bool) -> bool:

@@ -19,8 +19,8 @@ from kerngrad.ops.launching import STORE, Along, Node, Space, Whole, operation
 from kerngrad.ops.operands import device_of
 from kerngrad.protocol.expressions import Accumulate, Call, Fold, Operator, Subscript
 
-_FAN_IN = 64
-"""How many candidates for an extreme one thread compares."""
+_FAN_IN = 16
+"""How many candidates for an extreme one thread compares. Each is a stream that the CPU has to prefetch."""
 
 _ACCUMULATE = operation("sum", Accumulate(), ("total", "x"))
 _TEST = operation("test", Call((None,)), ("function", "x"))

@@ -130,6 +130,7 @@ _constant(k.FuncOp, k.YieldOp)
 
 # The launch and the host. An adjoint needs no fence, since `verify-differentiable` refuses what one guards.
 _constant(k.ThreadIdOp, k.LaunchDimOp, k.CommonBoundOp, k.CheckOp, k.PrintOp, k.FenceOp, k.PauseOp)
+_constant(k.PrefetchOp)
 _define(
     k.RandomOp,
     activity=None,

@@ -175,6 +175,7 @@ RULES: dict[type[k.ElementwiseOp], tuple[Term, ...]] = {
     k.SplitMaxOp: _split(operator.gt),
     k.SelectOp: (None, lambda d, r, c, x, y: d.when(c), lambda d, r, c, x, y: d.when(~c)),
     k.ConvertOp: (lambda d, r, x: d,),
+    k.GuardOp: (None, lambda d, r, x, y: Derivative(x.apply(k.GuardOp, d.value))),
     k.RecordedOp: (lambda d, r, x, y: d, None),
     k.ArithmeticFenceOp: (lambda d, r, x: Derivative(d.value.apply(k.ArithmeticFenceOp)),),
     k.LinearOp: (lambda d, r, x, slope: d * slope, None),
