@@ -225,6 +225,11 @@ def walk(block: Block) -> Iterator[Op]:
                     pending += ops(inner)[::-1]
 
 
+def with_nested(op: Op) -> list[Op]:
+    """An op, and all those in its regions."""
+    return [op, *(inner for region in op.regions for inner in walk(region.block))]
+
+
 def producer(value: Value) -> Op | None:
     """The op that gives `value`, or None for the argument of a block."""
     return getattr(value, "op", None)

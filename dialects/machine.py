@@ -116,6 +116,8 @@ class PrefetchOp(Op):
     EFFECTS: ClassVar[Effects] = Effects(updates=[Resource.SCHEDULE])
     STAGES: ClassVar[Stages] = ON_CPU
     address = operand_def(i64)
+    write = opt_attr_def(UnitAttr)
+    """Set if the line will be written, so that the core is to own it."""
 
 
 @irdl_op_definition

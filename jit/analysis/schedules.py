@@ -27,6 +27,8 @@ _SCALAR = 0.25
 """The slots of an op on scalars. Those have ports of their own."""
 _GATHERED, _CACHED, _SCATTERED = 2.5, 0.8, 4.0
 """The slots for each lane of a gather, of a load through the row cache, and of a scatter."""
+_PIECE = 4
+"""The scalars that a lane moves at once."""
 _ALIASED, _CONFLICTS = 1024, 6
 """Lanes that lie a multiple of so many bytes apart evict each other from the cache, and take so much longer."""
 _STREAMED, _BROADCAST = 2, 1.25
@@ -172,10 +174,17 @@ class _Model:
             total += trip * math.prod(max(self.counts[loop], 0) for loop in loops)
         steps = {tile.jam_axis: tile.factor} | {tile.lane_axis: tile.registers * self.lanes}
         tiles = math.prod(-(-extent // steps.get(axis, 1)) for axis, extent in enumerate(self.dim))
+        if tile.factor > 1 and (left := self.dim[tile.jam_axis] % tile.factor):
+            rows = self.dim[tile.jam_axis] // tile.factor + 1
+            alone = self._cost(tile._replace(factor=1)) / self.dim[tile.jam_axis]
+            return self._packing(tile) + tiles * total * (rows - 1) / rows + left * alone
+        return self._packing(tile) + tiles * total
+
+    def _packing(self, tile: _Tile) -> float:
         copied = [
             n for n, axis in tile.packed if not is_packed(self.views[n], axis, self.profile.operands[n].rank)
         ]
-        return tiles * total + _PACKED * sum(math.prod(self.views[n].shape) for n in copied)
+        return _PACKED * sum(math.prod(self.views[n].shape) for n in copied)
 
     def _access(self, tile: _Tile, reference: Reference, folded: int | None) -> float:
         """The slots of one access by all lanes."""
@@ -189,11 +198,21 @@ class _Model:
                 * tile.registers
                 * (_WRITTEN if reference.writes else _STREAMED if reference.place.loops else 1)
             )
+        if self._is_transposed(tile, reference):
+            pieces = -(-tile.factor * reference.scalars // _PIECE)  # The jammed threads move one record.
+            return tile.registers * self.lanes * _GATHERED * pieces / tile.factor
         walks = reference.walks or (folded is not None and reference.steps[folded] == last)
         each = _CACHED if walks and last is not None else _SCATTERED if reference.writes else _GATHERED
         if step is not None and not self.views[reference.array].strides[step] % _ALIASED:
             each *= _CONFLICTS
-        return tile.registers * self.lanes * each * (1 + reference.scalars // 4)
+        return tile.registers * self.lanes * each * (1 + reference.scalars // _PIECE)
+
+    def _is_transposed(self, tile: _Tile, reference: Reference) -> bool:
+        """Whether each lane has a row of its own, along which the jammed threads are neighbours."""
+        operand = self.profile.operands[reference.array]
+        is_plain = operand.is_contiguous and reference.array not in dict(tile.packed)
+        is_along = tile.factor > 1 and reference.steps[tile.jam_axis] == operand.rank - 1
+        return is_plain and is_along and tile.lane_axis in reference.place.axes and not reference.walks
 
     def _schedule(self, tile: _Tile) -> Schedule:
         inner = [tile.lane_axis]
@@ -205,7 +224,9 @@ class _Model:
                 if tile.jam_axis in each.place.shared and tile.lane_axis in each.place.axes
             )
             fits = shared * self.dim[tile.lane_axis] * self.profile.bits // 8 <= _CACHE_BYTES
-            inner.insert(0 if fits else 1, tile.jam_axis)
+            # A transposed operand has more of each cache line for the next tile along that axis.
+            is_transposed = any(self._is_transposed(tile, each) for each in self.profile.references)
+            inner.insert(0 if fits and not is_transposed else 1, tile.jam_axis)
         order = [*(axis for axis in range(self.surplus, len(self.dim)) if axis not in inner), *inner]
         return Schedule(
             tuple(axis - self.surplus for axis in order),

@@ -11,7 +11,7 @@ from kerngrad.dialects.types import f32, i1, i32, i64, info, local_type, with_la
 from kerngrad.lowering.cpu.addressing import VectorAccess, address, thread_id
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.math.symbols import vector_version
-from kerngrad.lowering.cpu.prefetch import prefetch
+from kerngrad.lowering.cpu.prefetch import prefetch, prefetch_lanes
 from kerngrad.lowering.cpu.products import add_outer
 
 _WIDE_MASK = 32
@@ -64,12 +64,15 @@ def _atomic(v: Lanes, op: machine.AtomicOp) -> Sequence[Value]:
     """Scalarize an atomic. An addition to a uniform address whose result is unused is made only once."""
     if op.kind.data == "add" and op.address not in v.varying and op.output.first_use is None:
         return copy_op(v.b, op, [v.values[op.address], _total(v, op.inputs[1])])
+    if op.address in v.varying:
+        prefetch_lanes(v, op.address)
     return scalarize(v, op)
 
 
 def _buffered_add(v: Lanes, op: machine.BufferedAddOp) -> Sequence[Value]:
     """Vectorize a `machine.buffered_add`. A total of several lanes belongs to `ANY_THREAD`."""
     if op.address in v.varying:
+        prefetch_lanes(v, op.address)
         return scalarize(v, op)
     thread = v.values[op.thread]
     if op.thread in v.varying:

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import UnitAttr
+
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
 from kerngrad.dialects.base import Value, integer_attr
@@ -100,3 +102,14 @@ def prefetch(v: Lanes, op: k.PrefetchOp) -> Sequence[Value]:
 
     lines = where(stride <= op.integer("most"), (size + _LINE - 1) >> _LINE.bit_length() - 1, 0)
     return b.for_(lines.value, (), one_line)
+
+
+def prefetch_lanes(v: Lanes, address: Value) -> None:
+    """Prefetch each lane's element for an atomic. Those cannot overlap, so each would wait for its own miss."""
+
+    def one_lane(lane: Value, nothing: Sequence[Value]) -> Sequence[Value]:
+        v.b.make(machine.PrefetchOp, [v.extract(v.values[address], lane)], (), {"write": UnitAttr()})
+        return nothing
+
+    if v.mask in v.whole:  # Otherwise few lanes may be running.
+        v.b.for_(v.b.constant(v.width, i32), (), one_lane)

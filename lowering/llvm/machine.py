@@ -98,8 +98,8 @@ def _callback(b: LLVMBuilder, op: Op, address: Value, *arguments: Value) -> list
 
 
 def _prefetch(b: LLVMBuilder, op: Op, address: Value) -> None:
-    to_read, locality, is_data = (b.constant(n, i32) for n in (0, 2, 1))
-    b.call("llvm.prefetch", [b.pointer(address), to_read, locality, is_data], [])
+    to_write, locality, is_data = (b.constant(n, i32) for n in ("write" in op.attributes, 2, 1))
+    b.call("llvm.prefetch", [b.pointer(address), to_write, locality, is_data], [])
 
 
 RULES: dict[type[Op], Rule] = {

@@ -1,22 +1,20 @@
-"""Unroll-and-jam of threads, which blocks a sum of products for registers."""
+"""Unroll-and-jam of threads, which blocks a sum of products for registers, and a transpose for the cache."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, integer_attr, ops, producer, walk
+from kerngrad.dialects.base import Op, Value, integer_attr, ops, producer, walk, with_nested
 from kerngrad.dialects.builder import Builder
-from kerngrad.dialects.expr import Expr, where
+from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, fresh_body, set_body
 from kerngrad.dialects.types import LocalType, i32, is_float, local_type, shape_of
 from kerngrad.passes.analysis.uniformity import varying
 
-MOST_COPIES = 16
+_MOST_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -25,12 +23,13 @@ class UnrollAndJam(ThreadPass):
 
     What those threads have in common is then loaded and computed once, and their sums overlap. Each thread
     still adds its terms in the same order, and terms for one element are summed before they go to memory. The
-    code after the last loop is not copied, but runs in a loop over the threads.
+    code after the last loop is not copied, but runs in a loop over the threads. So does all of the body for
+    the threads that are left over at the end of the axis.
 
         %s = kernel.loop %k < %n {           %s0, %s1 = kernel.loop %k < %n {
-          ... %x[%i, %k] * %w[%k, %j]   ->     ... %x[%i0, %k] * %w[%k, %j], %x[%i1, %k] * %w[%k, %j]
+          ... %x[%i, %k] * %w[%k, %j]   ->     ... %x[%i, %k] * %w[%k, %j], %x[%i + 1, %k] * %w[%k, %j]
         }                                    }
-        kernel.store %y[%i, %j], %s          kernel.loop %u < %two { kernel.store %y[%i0 + %u, %j], ... }
+        kernel.store %y[%i, %j], %s          kernel.loop %u < %two { kernel.store %y[%i + %u, %j], ... }
     """
 
     name = "unroll-and-jam"
@@ -45,24 +44,32 @@ class UnrollAndJam(ThreadPass):
             return
         if not 0 <= self.axis < func.integer("rank") or self.axis == func.lane_axis or func.jam:
             raise self.refuse(func, "it takes one axis of the launch, along which the lanes do not lie")
-        if not 1 < self.factor <= MOST_COPIES:
-            raise self.refuse(func, f"the factor must be from 1 to {MOST_COPIES}")
+        if not 1 < self.factor <= _MOST_COPIES:
+            raise self.refuse(func, f"the factor must be from 1 to {_MOST_COPIES}")
         if not (copied := jammable(func)):
-            raise self.refuse(func, "it takes a kernel of scalars and no calls, with a loop")
-        if op := obstacle(copied, varies := varying(func, self.axis)):
             raise self.refuse(
-                op, "threads diverge here, and write both to memory and to a local from outside"
+                func, "it takes a kernel of scalars, with no calls, whose threads are unordered"
             )
-        b = fresh_body(func)
-        first, extent = Expr(b, b.thread_id(self.axis)), Expr(b, b.launch_dim(self.axis))
-        count = first.lift(self.factor) if self.divides else (extent - first).apply(k.MinOp, self.factor)
-        # A thread past the end repeats the last one in lockstep, so it loads and stores only what that does.
-        threads = [first + (count - 1).apply(k.MinOp, n) if n else first for n in range(self.factor)]
-        arguments = dict(zip(func.block.args, b.entry.args, strict=True))
-        copies = [_Thread(b, arguments, self.axis, thread.value) for thread in threads]
-        jammer = _Jammer(b, copies, varies, count)
-        jammer.run(copied)
-        jammer.finish(ops(func.block)[len(copied) : -1])
+        b, body = fresh_body(func), ops(func.block)[:-1]
+        first = Expr(b, b.thread_id(self.axis))
+        left = Expr(b, b.launch_dim(self.axis)) - first
+        arguments: dict[Value, Value] = dict(zip(func.block.args, b.entry.args, strict=True))
+
+        def jammed() -> None:
+            threads = [_Thread(b, arguments, self.axis, (first + n).value) for n in range(self.factor)]
+            jammer = _Jammer(b, threads, varying(func, self.axis))
+            jammer.run(copied)
+            jammer.finish(body[len(copied) :])
+
+        def one_thread(number: Value, nothing: Sequence[Value]) -> Sequence[Value]:
+            return _Thread(b, arguments, self.axis, (first + Expr(b, number)).value).block(
+                func.block, b.entry.args
+            )
+
+        if self.divides:
+            jammed()
+        else:
+            b.if_((left >= self.factor).value, jammed, lambda: b.for_(left.value, (), one_thread))
         set_body(func, b)
         func.attributes["jam"] = ArrayAttr([integer_attr(self.axis), integer_attr(self.factor)])
         dce(func)
@@ -78,33 +85,12 @@ def jammable(func: k.FuncOp) -> list[Op]:
     for n, op in enumerate(body):
         if _has_hot_loop(op) or (end and _uses_local(op, body[:end])):
             end = n + 1
-    return body[:end]
-
-
-def obstacle(copied: Sequence[Op], varies: set[Hashable]) -> Op | None:
-    """An op that a thread past the end of the launch could neither repeat nor leave out, if there is one."""
-    for op in (
-        inner for outer in copied for inner in with_nested(outer) if inner.regions and inner in varies
-    ):
-        inside = with_nested(op)
-        sets = (each for each in inside if type(each) is k.SetOp and not op.is_ancestor(each.local.owner))
-        if next(sets, None) is not None and not all(map(_is_read_only, inside)):
-            return op
-    return None
+    return body[: end or None]
 
 
 def _has_hot_loop(op: Op) -> bool:
     sides = op.blocks[op.is_unlikely :] if type(op) is k.IfOp else ()
     return type(op) is k.LoopOp or any(_has_hot_loop(inner) for side in sides for inner in ops(side))
-
-
-def with_nested(op: Op) -> list[Op]:
-    """An op, and all those in its regions."""
-    return [op, *(inner for region in op.regions for inner in walk(region.block))]
-
-
-def _is_read_only(op: Op) -> bool:
-    return type(op) is not k.PrintOp and op.is_repeatable()
 
 
 def _uses_local(op: Op, among: Sequence[Op]) -> bool:
@@ -129,11 +115,10 @@ class _Thread(Rebuilder):
 
 
 class _Jammer:
-    """Copies ops for several threads. Those that do not vary between them are shared, and so are their regions."""
+    """Copies ops for several threads. Those that do not vary between them are shared, as are their regions."""
 
-    def __init__(self, b: Builder, threads: Sequence[_Thread], varies: set[Hashable], count: Expr) -> None:
-        """Only the first `count` threads exist."""
-        self.b, self.threads, self.varies, self.count = b, threads, varies, count
+    def __init__(self, b: Builder, threads: Sequence[_Thread], varies: set[Hashable]) -> None:
+        self.b, self.threads, self.varies = b, threads, varies
 
     def run(self, body: Sequence[Op]) -> None:
         for op in body:
@@ -142,9 +127,7 @@ class _Jammer:
                 self._bind(op.outputs, self._fused(op))
             elif type(op) is k.AccumulateOp and self.varies.isdisjoint(op.indices):
                 self._summed(op)
-            elif type(op) is not k.StoreOp and not all(map(_is_read_only, with_nested(op))):
-                self._guarded(op)
-            elif op.regions or not self.varies.isdisjoint(op.inputs + op.outputs):
+            elif op.regions or op.EFFECTS.updates or not self.varies.isdisjoint(op.inputs + op.outputs):
                 for thread in self.threads:
                     thread.copy(op)
             else:
@@ -152,26 +135,16 @@ class _Jammer:
 
     def _summed(self, op: k.AccumulateOp) -> None:
         """Make one addition for all threads, which add to the same element."""
-        first, totals = self.threads[0], []
+        b, (first, *others), totals = self.b, self.threads, []
         for value in op.values:
-            total, source = Expr(self.b, first.values[value]), producer(value)
-            for n, thread in enumerate(self.threads[1:], 1):
+            total, source = first.values[value], producer(value)
+            for thread in others:
                 if type(source) is k.MulOp and is_float(value.type):
-                    more = Expr(self.b, self.b.op(k.FmaOp, *thread.new(source.inputs), total.value))
+                    total = b.op(k.FmaOp, *thread.new(source.inputs), total)
                 else:
-                    more = total + Expr(self.b, thread.values[value])
-                total = where(self.count > n, more, total)
-            totals.append(total.value)
-        self.b.make(k.AccumulateOp, [*first.new([op.array, *op.indices]), *totals], (), op.attributes)
-
-    def _guarded(self, op: Op) -> None:
-        """Copy an op that must not run twice. A thread that does not exist takes the results of the last."""
-        self.threads[0].copy(op)
-        for n, (before, thread) in enumerate(pairwise(self.threads), 1):
-            results = self.b.if_(
-                (self.count > n).value, partial(thread.op, op), partial(before.new, op.outputs)
-            )
-            thread.values.update(zip(op.outputs, results, strict=True))
+                    total = b.op(k.AddOp, total, thread.values[value])
+            totals.append(total)
+        b.make(k.AccumulateOp, [*first.new([op.array, *op.indices]), *totals], (), op.attributes)
 
     def _fused(self, op: Op) -> Sequence[Value]:
         """One `if` or loop for all threads. It has a result for each of them where theirs differ."""
@@ -228,7 +201,7 @@ class _Jammer:
                 thread.copy(op)
             return nothing
 
-        b.for_(self.count.value, (), one_thread)
+        b.for_(b.constant(len(self.threads), i32), (), one_thread)
 
     def _live_ins(self, used: Sequence[Value]) -> tuple[list[Op], list[Value]]:
         """For the `used` values that differ between threads: the ops to repeat, and the values to keep.

@@ -6,14 +6,14 @@ from math import prod
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, ops, walk
+from kerngrad.dialects.base import Op, Value, ops, walk, with_nested
 from kerngrad.dialects.types import f64, is_float, shape_of
 from kerngrad.passes.analysis.accesses import Accesses
 from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.strides import stepped_axis
 from kerngrad.passes.analysis.uniformity import Dependences
-from kerngrad.passes.nests.jam import jammable, obstacle, with_nested
+from kerngrad.passes.nests.jam import jammable
 from kerngrad.protocol.nests import Axes, Operand, Place, Profile, Reference
 
 _MOST_OPS = 2000
@@ -35,7 +35,7 @@ def profile_of(func: k.FuncOp, register: int, registers: int) -> Profile | None:
         found.references,
         found.operands,
         found.accumulators,
-        found.jammed_ops(),
+        [found.copied[axis] for axis in range(func.integer("rank"))],
         64 if 2 * floats.count(f64) > len(floats) else 32,
         register,
         registers,
@@ -49,8 +49,7 @@ class _Profiler:
         self._accesses, self._dependences = Accesses(func), Dependences(func)
         self._varies = [self._dependences.on_axis(axis) for axis in range(func.integer("rank"))]
         self._positions = {array: n for n, array in enumerate(func.arrays)}
-        self._jammable = jammable(func)
-        self.jammed = {inner for op in self._jammable for inner in with_nested(op)}
+        self.jammed = {inner for op in jammable(func) for inner in with_nested(op)}
         self.copied: Counter[int] = Counter()
         self.loops: list[k.LoopOp] = []
         self.arithmetic: Counter[Place] = Counter()
@@ -58,10 +57,6 @@ class _Profiler:
         self.operands: dict[int, Operand] = {}
         self.accumulators: list[Place] = []
         self._visit(func.block, (), frozenset(range(len(self._varies))))
-
-    def jammed_ops(self) -> list[int]:
-        each = enumerate(self._varies)
-        return [0 if obstacle(self._jammable, varies) else self.copied[axis] for axis, varies in each]
 
     def _axes(self, *nodes: Op | Value) -> Axes:
         return frozenset(axis for axis, varies in enumerate(self._varies) if not varies.isdisjoint(nodes))

@@ -21,14 +21,13 @@ from functools import cached_property
 from typing import NamedTuple, cast
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, producer, walk
+from kerngrad.dialects.base import Op, Value, producer, walk, with_nested
 from kerngrad.dialects.types import f32, i32, is_float, scalar_name, shape_of
 from kerngrad.passes.analysis.accesses import Accesses, Atom, Linear
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.ordering import enclosing
 from kerngrad.passes.analysis.strides import stepped_axis
 from kerngrad.passes.analysis.uniformity import Dependences
-from kerngrad.passes.nests.jam import with_nested
 from kerngrad.protocol import nests
 
 Variable = Atom

@@ -13,6 +13,7 @@ from kerngrad.runtime.cpu import allocator, jit, packing, partition, pool
 from kerngrad.runtime.cpu.allocator import address_of
 from kerngrad.runtime.cpu.privatization import (
     CACHE_LINE,
+    FEWEST_SHARES,
     MOST_PRIVATE_BYTES,
     NO_COPY,
     Copies,
@@ -137,7 +138,7 @@ class _PrivatizedLaunch(_ScratchLaunch):
         )
         # Code that was compiled for fewer threads may count on a copy for each worker, however large.
         largest = max((place[0].length for place in copies.places if place and not place[2]), default=0)
-        workers = min(available, max(MOST_PRIVATE_BYTES // max(8 * largest, 1), 1))
+        workers = min(available, max(MOST_PRIVATE_BYTES // max(8 * largest, 1), FEWEST_SHARES))
         layout = available, copies, workers, copies.replicas(threads * self._code.scattered // workers)
         self._whole = None if self._parts else layout
         return layout

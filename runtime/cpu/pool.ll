@@ -8,7 +8,7 @@
 ;   runtime/cpu/native/scatter.c
 ;   runtime/cpu/native/callbacks.c
 ;   runtime/cpu/native/move.c
-; Checksum of the sources and of the IR: 2bd38278d6260badcbf17f661b11091be8f26868f9a2e2c73fc75dcb3f0bf736
+; Checksum of the sources and of the IR: d0715fa31573543ee9249b94ad6579f8d9d4793801ea2ce7ea775d289858f88b
 
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
 %struct.PyObject = type { i64, ptr }
@@ -1274,7 +1274,7 @@ for.body.i:
   %arrayidx.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %stripe.012.i
   %arrayidx3.i = getelementptr [64 x i32], ptr %6, i64 0, i64 %stripe.012.i
   %7 = load i32, ptr %arrayidx3.i, align 4
-  %conv.i = sext i32 %7 to i64
+  %conv.i = zext i32 %7 to i64
   call fastcc void @add_locked(i64 %stripe.012.i, ptr %arrayidx.i, i64 %conv.i)
   %inc.i = add nuw nsw i64 %stripe.012.i, 1
   %exitcond.not.i = icmp eq i64 %inc.i, 64
@@ -1512,7 +1512,7 @@ cleanup:
 
 define internal void @scatter_add(ptr nocapture %cache, ptr nocapture readonly %addresses, ptr nocapture readonly %values, i64 %lanes, i64 %length, i64 %size, i64 %origin) nounwind {
 entry:
-  %.compoundliteral72 = alloca %struct.Term, align 8
+  %.compoundliteral.i = alloca %struct.Term, align 8
   %tobool.not = icmp eq i64 %origin, 0
   br i1 %tobool.not, label %if.end, label %land.lhs.true
 
@@ -1533,58 +1533,58 @@ if.then:
   br label %if.end.thread
 
 if.end.thread:
-  %cmp7683 = icmp sgt i64 %lanes, 0
-  br i1 %cmp7683, label %for.cond13.preheader.lr.ph, label %for.cond.cleanup11
+  %cmp7481 = icmp sgt i64 %lanes, 0
+  br i1 %cmp7481, label %for.cond13.preheader.lr.ph, label %for.cond.cleanup11
 
 if.end:
-  %cmp76 = icmp sgt i64 %lanes, 0
-  br i1 %cmp76, label %for.body, label %for.cond.cleanup11
+  %cmp74 = icmp sgt i64 %lanes, 0
+  br i1 %cmp74, label %for.body, label %for.cond.cleanup11
 
 for.cond9.preheader:
-  br i1 %cmp76, label %for.cond13.preheader.lr.ph, label %for.cond.cleanup11
+  br i1 %cmp74, label %for.cond13.preheader.lr.ph, label %for.cond.cleanup11
 
 for.cond13.preheader.lr.ph:
-  %cmp1478 = icmp sgt i64 %length, 0
+  %cmp1476 = icmp sgt i64 %length, 0
   %buckets26 = getelementptr inbounds i8, ptr %cache, i64 32
   %cmp27 = icmp eq i64 %size, 4
   %sh_prom = zext i1 %cmp27 to i64
-  %.compoundliteral.sroa.2.0..compoundliteral72.sroa_idx = getelementptr inbounds i8, ptr %.compoundliteral72, i64 8
+  %value2.i = getelementptr inbounds i8, ptr %.compoundliteral.i, i64 8
   %workers.i = getelementptr inbounds i8, ptr %cache, i64 24
   br label %for.cond13.preheader
 
 for.body:
-  %lane.077 = phi i64 [ %inc, %for.body ], [ 0, %if.end ]
-  %arrayidx = getelementptr i64, ptr %addresses, i64 %lane.077
+  %lane.075 = phi i64 [ %inc, %for.body ], [ 0, %if.end ]
+  %arrayidx = getelementptr i64, ptr %addresses, i64 %lane.075
   %1 = load i64, ptr %arrayidx, align 8
   %2 = inttoptr i64 %1 to ptr
   tail call void @llvm.prefetch.p0(ptr %2, i32 1, i32 3, i32 1)
-  %inc = add nuw nsw i64 %lane.077, 1
+  %inc = add nuw nsw i64 %lane.075, 1
   %cmp = icmp slt i64 %inc, %lanes
   br i1 %cmp, label %for.body, label %for.cond9.preheader
 
 for.cond13.preheader:
-  %lane8.081 = phi i64 [ 0, %for.cond13.preheader.lr.ph ], [ %inc44, %for.cond.cleanup15 ]
-  %invariant.gep = getelementptr double, ptr %values, i64 %lane8.081
-  br i1 %cmp1478, label %for.body16.lr.ph, label %for.cond.cleanup15
+  %lane8.079 = phi i64 [ 0, %for.cond13.preheader.lr.ph ], [ %inc43, %for.cond.cleanup15 ]
+  %invariant.gep = getelementptr double, ptr %values, i64 %lane8.079
+  br i1 %cmp1476, label %for.body16.lr.ph, label %for.cond.cleanup15
 
 for.body16.lr.ph:
-  %arrayidx17 = getelementptr i64, ptr %addresses, i64 %lane8.081
+  %arrayidx17 = getelementptr i64, ptr %addresses, i64 %lane8.079
   br label %for.body16
 
 for.cond.cleanup11:
   ret void
 
 for.cond.cleanup15:
-  %inc44 = add nuw nsw i64 %lane8.081, 1
-  %exitcond82.not = icmp eq i64 %inc44, %lanes
-  br i1 %exitcond82.not, label %for.cond.cleanup11, label %for.cond13.preheader
+  %inc43 = add nuw nsw i64 %lane8.079, 1
+  %exitcond80.not = icmp eq i64 %inc43, %lanes
+  br i1 %exitcond80.not, label %for.cond.cleanup11, label %for.cond13.preheader
 
 for.body16:
-  %n.079 = phi i64 [ 0, %for.body16.lr.ph ], [ %inc40, %cleanup ]
+  %n.077 = phi i64 [ 0, %for.body16.lr.ph ], [ %inc39, %cleanup ]
   %3 = load i64, ptr %arrayidx17, align 8
-  %mul = mul i64 %n.079, %size
+  %mul = mul i64 %n.077, %size
   %add = add i64 %3, %mul
-  %mul18 = mul i64 %n.079, %lanes
+  %mul18 = mul i64 %n.077, %lanes
   %gep = getelementptr double, ptr %invariant.gep, i64 %mul18
   %4 = load double, ptr %gep, align 8
   %cmp21 = fcmp oeq double %4, 0.000000e+00
@@ -1598,9 +1598,7 @@ if.then25:
   %shl = shl i64 %add, %sh_prom
   %add28 = add i64 %shl, %origin
   %6 = inttoptr i64 %add28 to ptr
-  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %.compoundliteral72)
-  store ptr %6, ptr %.compoundliteral72, align 8
-  store double %4, ptr %.compoundliteral.sroa.2.0..compoundliteral72.sroa_idx, align 8
+  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %.compoundliteral.i)
   %shr.i.i = lshr i64 %add28, 12
   %shr1.i.i = lshr i64 %add28, 18
   %xor.i.i = xor i64 %shr.i.i, %shr1.i.i
@@ -1611,75 +1609,79 @@ if.then25:
   br i1 %tobool.not.i, label %if.then.i, label %if.end.i
 
 if.then.i:
-  call fastcc void @add_locked(i64 %rem.i.i, ptr nonnull readonly %.compoundliteral72, i64 1)
+  store ptr %6, ptr %.compoundliteral.i, align 8
+  store double %4, ptr %value2.i, align 8
+  call fastcc void @add_locked(i64 %rem.i.i, ptr nonnull %.compoundliteral.i, i64 1)
   br label %add_to_bucket.exit
 
 if.end.i:
   %arrayidx.i = getelementptr [64 x i32], ptr %5, i64 0, i64 %rem.i.i
   %7 = load i32, ptr %arrayidx.i, align 4
   %terms.i = getelementptr inbounds i8, ptr %5, i64 256
+  %idxprom.i = zext i32 %7 to i64
+  %arrayidx4.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %rem.i.i, i64 %idxprom.i
+  store ptr %6, ptr %arrayidx4.i, align 8
+  %value10.i = getelementptr inbounds i8, ptr %arrayidx4.i, i64 8
+  store double %4, ptr %value10.i, align 8
   %inc.i = add i32 %7, 1
-  %idxprom.i = sext i32 %7 to i64
-  %arrayidx2.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %rem.i.i, i64 %idxprom.i
-  call void @llvm.memcpy.p0.p0.i64(ptr noundef nonnull align 8 dereferenceable(16) %arrayidx2.i, ptr noundef nonnull readonly align 8 dereferenceable(16) %.compoundliteral72, i64 16, i1 false)
   %cmp.i = icmp eq i32 %inc.i, 256
-  br i1 %cmp.i, label %if.then3.i, label %if.end6.i
+  br i1 %cmp.i, label %if.then11.i, label %if.end14.i
 
-if.then3.i:
-  %arrayidx1.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %rem.i.i
-  tail call fastcc void @add_locked(i64 %rem.i.i, ptr %arrayidx1.i, i64 256)
-  br label %if.end6.i
+if.then11.i:
+  %arrayidx3.i = getelementptr [64 x [256 x %struct.Term]], ptr %terms.i, i64 0, i64 %rem.i.i
+  tail call fastcc void @add_locked(i64 %rem.i.i, ptr %arrayidx3.i, i64 256)
+  br label %if.end14.i
 
-if.end6.i:
-  %rem.i = srem i32 %inc.i, 256
+if.end14.i:
+  %rem.i = and i32 %inc.i, 255
   store i32 %rem.i, ptr %arrayidx.i, align 4
   br label %add_to_bucket.exit
 
 add_to_bucket.exit:
-  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %.compoundliteral72)
+  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %.compoundliteral.i)
   br label %cleanup
 
 if.else:
   %8 = inttoptr i64 %add to ptr
-  br i1 %cmp27, label %if.then32, label %if.else35
+  br i1 %cmp27, label %if.then31, label %if.else34
 
-if.then32:
-  %conv33 = fptrunc double %4 to float
+if.then31:
+  %conv32 = fptrunc double %4 to float
   %9 = load atomic i32, ptr %8 monotonic, align 4
   %10 = bitcast i32 %9 to float
-  %11 = tail call float @llvm.fabs.f32(float %conv33)
+  %11 = tail call float @llvm.fabs.f32(float %conv32)
   %mul.i = fmul float %11, 1.280000e+02
   %12 = tail call float @llvm.fabs.f32(float %10)
-  %cmp.i73 = fcmp olt float %mul.i, %12
-  %cmp1.i = fcmp one float %conv33, 0.000000e+00
-  %or.cond.i = and i1 %cmp1.i, %cmp.i73
-  br i1 %or.cond.i, label %if.then.i75, label %if.end.i74
+  %cmp.i71 = fcmp olt float %mul.i, %12
+  %cmp1.i = fcmp one float %conv32, 0.000000e+00
+  %or.cond.i = and i1 %cmp1.i, %cmp.i71
+  br i1 %or.cond.i, label %if.then.i73, label %if.end.i72
 
-if.then.i75:
-  %call2.i = tail call fastcc float @add_small(ptr %cache, ptr nonnull %8, float %conv33, i64 -1, float %10)
+if.then.i73:
+  %call2.i = tail call fastcc float @add_small(ptr %cache, ptr nonnull %8, float %conv32, i64 -1, float %10)
   br label %cleanup
 
-if.end.i74:
+if.end.i72:
   %13 = load i64, ptr %workers.i, align 8
   %cmp3.i = icmp eq i64 %13, 1
   br i1 %cmp3.i, label %if.end.i.i, label %if.then.i.i
 
 if.then.i.i:
-  %14 = atomicrmw fadd ptr %8, float %conv33 seq_cst, align 4
+  %14 = atomicrmw fadd ptr %8, float %conv32 seq_cst, align 4
   br label %cleanup
 
 if.end.i.i:
-  %add.i.i = fadd float %conv33, %10
+  %add.i.i = fadd float %conv32, %10
   store float %add.i.i, ptr %8, align 4
   br label %cleanup
 
-if.else35:
+if.else34:
   %15 = atomicrmw fadd ptr %8, double %4 monotonic, align 8
   br label %cleanup
 
 cleanup:
-  %inc40 = add nuw nsw i64 %n.079, 1
-  %exitcond.not = icmp eq i64 %inc40, %length
+  %inc39 = add nuw nsw i64 %n.077, 1
+  %exitcond.not = icmp eq i64 %inc39, %length
   br i1 %exitcond.not, label %for.cond.cleanup15, label %for.body16
 }
 
@@ -1903,7 +1905,7 @@ declare void @llvm.prefetch.p0(ptr nocapture readonly, i32 immarg, i32 immarg, i
 define internal fastcc void @add_locked(i64 %stripe, ptr nocapture readonly %terms, i64 %count) unnamed_addr noinline nounwind {
 entry:
   %arrayidx = getelementptr [64 x %struct.anon.0], ptr @stripe_locks, i64 0, i64 %stripe
-  %cond.i = tail call i64 @llvm.smin.i64(i64 %count, i64 16)
+  %cond.i = tail call i64 @llvm.smin.i64(i64 %count, i64 32)
   %cmp34 = icmp sgt i64 %count, 0
   br i1 %cmp34, label %for.body, label %while.cond.preheader
 
@@ -1936,7 +1938,7 @@ for.cond.cleanup7:
 
 for.body8:
   %n4.038 = phi i64 [ %inc18, %if.end ], [ 0, %for.cond5.preheader ]
-  %add = add nuw nsw i64 %n4.038, 16
+  %add = add nuw nsw i64 %n4.038, 32
   %cmp9 = icmp slt i64 %add, %count
   br i1 %cmp9, label %if.then, label %if.end
 

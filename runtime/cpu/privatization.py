@@ -15,7 +15,7 @@ CACHE_LINE = 64
 FEWEST_SHARES = 2
 """The fewest copies with which a launch is parallel. Deterministic mode decides for this many."""
 MOST_PRIVATE_BYTES = 32 << 20
-"""The most memory for all workers' copies of one array, if there are several workers."""
+"""The most memory for all workers' copies of one array, if there are more workers than that."""
 
 _MERGES_PER_ATOMIC = 16
 """About how many elements of a scratch copy can be merged in the time of one atomic addition."""
@@ -43,7 +43,10 @@ def is_worth_copies(view: View, nbytes: int, terms: int, copies: int) -> bool:
 
 def is_private(view: View, nbytes: int, terms: int, workers: int) -> bool:
     """Whether each worker should have its own copy of `nbytes` of a view."""
-    fits = workers == 1 or 8 * nbytes * workers <= view.buffer.scalar.numpy.itemsize * MOST_PRIVATE_BYTES
+    fits = (
+        workers <= FEWEST_SHARES
+        or 8 * nbytes * workers <= view.buffer.scalar.numpy.itemsize * MOST_PRIVATE_BYTES
+    )
     return fits and is_worth_copies(view, nbytes, terms, workers)
 
 

@@ -8,7 +8,7 @@
 
 #define STRIPES 64
 #define BUCKET_TERMS 256
-#define AHEAD 16 // How many terms before its addition an element is prefetched.
+#define AHEAD 32 // How many terms before its addition an element is prefetched.
 
 typedef struct {
     double *element;
@@ -16,7 +16,7 @@ typedef struct {
 } Term;
 
 struct Buckets {
-    int32_t counts[STRIPES];
+    uint32_t counts[STRIPES];
     Term terms[STRIPES][BUCKET_TERMS];
 };
 
@@ -51,13 +51,14 @@ static void add_locked(uint64_t stripe, const Term *terms, int64_t count) {
     __atomic_store_n(held, 0, RELEASE);
 }
 
-static void add_to_bucket(Buckets *buckets, Term term) {
-    uint64_t stripe = stripe_of(term.element);
+static void add_to_bucket(Buckets *buckets, double *element, double value) {
+    uint64_t stripe = stripe_of(element);
     if (!buckets)
-        return add_locked(stripe, &term, 1);
-    int32_t count = buckets->counts[stripe];
-    buckets->terms[stripe][count++] = term;
-    if (count == BUCKET_TERMS)
+        return add_locked(stripe, &(Term){element, value}, 1);
+    uint32_t count = buckets->counts[stripe];
+    buckets->terms[stripe][count].element = element;
+    buckets->terms[stripe][count].value = value;
+    if (++count == BUCKET_TERMS)
         add_locked(stripe, buckets->terms[stripe], count);
     buckets->counts[stripe] = count % BUCKET_TERMS;
 }
@@ -87,7 +88,7 @@ static void scatter_add(AccumulatorCache *cache, const uintptr_t *addresses, con
             if (value == 0.0)
                 continue;
             if (origin)
-                add_to_bucket(cache->buckets, (Term){(double *)(origin + (address << (size == 4))), value});
+                add_to_bucket(cache->buckets, (double *)(origin + (address << (size == 4))), value);
             else if (size == 4)
                 buffered_add(cache, (float *)address, (float)value, ANY_THREAD);
             else
