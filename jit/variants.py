@@ -12,7 +12,7 @@ from kerngrad.jit.analysis.memo import Dim
 from kerngrad.jit.analysis.schedules import Scheduler
 from kerngrad.jit.distribution import Distribution, Distributor
 from kerngrad.language.lazy import cached_property
-from kerngrad.protocol.code import DEVICE_AXES, Assumptions, Signature, Target
+from kerngrad.protocol.code import DEVICE_AXES, Assumptions, Reach, Signature, Target
 from kerngrad.protocol.index_expr import pruned
 from kerngrad.protocol.nests import Schedule
 from kerngrad.protocol.requests import CodeOf, SignatureOf, Variant
@@ -90,7 +90,7 @@ class CompiledVariant:
             checker, version = self._deterministic_checker, self._deterministic_version
         proofs, scheduler, distributor = checker.at(dim, views), self._scheduler, self._distributor
         parts = self._parts.at(dim, views).of if self._parts.arrays else None
-        calls: dict[tuple[Assumptions, int], Call] = {}
+        calls: dict[tuple[Assumptions, Reach], Call] = {}
         distributed: dict[Distribution, Call] = {}
 
         def choose(views: Sequence[View], scalars: bytes) -> Call:
@@ -188,12 +188,13 @@ def collapsed(dim: Dim) -> Dim:
     return (math.prod(dim[: 1 - DEVICE_AXES]), *dim[1 - DEVICE_AXES :]) if len(dim) > DEVICE_AXES else dim
 
 
-def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: int, parts: Parts | None) -> Call:
+def _bind(executable: Executable, dim: Dim, views: Sequence[View], reach: Reach, parts: Parts | None) -> Call:
     """`Executable.bind`, for a launch of any number of axes."""
     if len(dim) <= DEVICE_AXES:
         return executable.bind(dim, views, reach, parts)
     merged = dim[: 1 - DEVICE_AXES]
-    call = executable.bind(collapsed(dim), views, (reach + 1) * math.prod(merged[1:]) - 1, parts)
+    rows = (reach.rows + 1) * math.prod(merged[1:]) - 1
+    call = executable.bind(collapsed(dim), views, reach._replace(rows=rows), parts)
     extents = struct.pack(f"<{len(merged)}q", *merged)
     return lambda views, scalars, sink: call(views, scalars + extents, sink)
 

@@ -115,6 +115,14 @@ class Assumptions(NamedTuple):
         return suits and may_run and all({*x} >= {*y} for x, y in pairs)
 
 
+class Reach(NamedTuple):
+    """How far apart along the first axis two threads may be that add to one element of a colored array."""
+
+    rows: int = 0
+    wraps: bool = False
+    """Whether that counts around the end too, from the last threads to the first."""
+
+
 class Signature(NamedTuple):
     """What is known of a variant of a kernel before it is compiled to machine code."""
 

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 
-from kerngrad.protocol.code import Code
+from kerngrad.protocol.code import Code, Reach
 from kerngrad.runtime.memory import Region, View
 
 
@@ -30,9 +30,8 @@ class Executable(abc.ABC):
         self.code = code
 
     @abc.abstractmethod
-    def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
+    def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: Reach, parts: Parts | None) -> Call:
         """The call that launches the code on a `dim` that is not empty, for views of these geometries.
 
-        `views` has one for each array and extra array. If the code is colored, threads that add to the same
-        element are at most `reach` apart along the first axis.
+        `views` has one for each array and extra array. The `reach` matters if the code is colored.
         """

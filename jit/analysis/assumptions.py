@@ -15,7 +15,7 @@ from kerngrad.jit.analysis.intervals import (
     region,
 )
 from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
-from kerngrad.protocol.code import Assumptions, Signature
+from kerngrad.protocol.code import Assumptions, Reach, Signature
 from kerngrad.protocol.index_expr import Access
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import pool
@@ -28,13 +28,12 @@ NARROW = 12
 _WORTH_A_WATERFALL, _FEWEST_SHARERS = 1 << 10, 8
 _MOST_NEIGHBOURS = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
+_MOST_STACKED = 16
+"""How many threads along other axes, such as that of a pixel's channels, may add to the same element."""
 
 
-class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
-    """Finds the assumptions that hold for a launch, and the reach of its colored arrays.
-
-    The *reach* is how far apart along the first axis two threads may be that add to the same element.
-    """
+class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, Reach]]):
+    """Finds the assumptions that hold for a launch, and the reach of its colored arrays."""
 
     def __init__(self, signature: Signature, deterministic: bool = False, colors: bool = True) -> None:
         """If it is `deterministic`, the assumptions do not depend on the number of the CPU's threads.
@@ -51,7 +50,7 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         self._loops, self._revisits = (_by_array(self.accesses, kind) for kind in ("loops", "revisits"))
         self._divisors = [access.indices[0] for access in self.accesses if access.kind == "divisor"]
 
-    def compute(self, params: LaunchParams) -> tuple[Assumptions, int]:
+    def compute(self, params: LaunchParams) -> tuple[Assumptions, Reach]:
         values, views = intervals_of(self.nodes, params), params.views
         checks = tuple(n for n, (access,) in self._checks.items() if values[access.indices[0]].least == 1)
         owned, reaches = self._owned_and_colored(params, values)
@@ -77,11 +76,14 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
         is_long = not narrow and params.dim[-1] >= _FEWEST_SHARERS and threads >= _WORTH_A_WATERFALL
         span = min((_span(values[n].least) for n in self._divisors), default=0) if is_long else 0
         proved = checks, owned, tuple(reaches), tuple(privatized), tuple(no_overlap)
-        return Assumptions(*proved, narrow, span), max(reaches.values(), default=0)
+        reach = Reach(
+            max((x.rows for x in reaches.values()), default=0), any(x.wraps for x in reaches.values())
+        )
+        return Assumptions(*proved, narrow, span), reach
 
     def _owned_and_colored(
         self, params: LaunchParams, values: Sequence[AffineInterval]
-    ) -> tuple[tuple[int, ...], dict[int, int]]:
+    ) -> tuple[tuple[int, ...], dict[int, Reach]]:
         """The sums that need no atomics: the owned arrays, and the reach of each array that is colored."""
         if self._updates and min(params.dim) < 2:  # What holds only for one row is not worth its own code.
             params = params._replace(dim=tuple(max(extent, 2) for extent in params.dim))
@@ -91,11 +93,38 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, int]]):
             if are_disjoint(accesses, values, params.views[array], params.dim):
                 if _rounds_rarely(self._revisits.get(array, ()), values, ()):
                     owned.append(array)
-            elif (reach := _stencil_reach(accesses, values, params.dim)) is not None and _rounds_rarely(
-                self._loops.get(array, ()), values, params.dim
-            ):
-                reaches[array] = int(reach)
+                continue
+            unwrapped = self._unwrapped(accesses, values, params.views[array].shape, params.dim)
+            seen = [unwrapped.get(n, value) for n, value in enumerate(values)] if unwrapped else values
+            reach = _stencil_reach(accesses, seen, params.dim)
+            if reach is not None and _rounds_rarely(self._loops.get(array, ()), seen, params.dim):
+                wraps = any(axis == 0 for each in unwrapped.values() for axis, _ in each.terms)
+                reaches[array] = Reach(int(reach), wraps)
         return tuple(owned), reaches
+
+    def _unwrapped(
+        self, accesses: Sequence[Access], values: Sequence[AffineInterval], shape: Sequence[int], dim: Dim
+    ) -> dict[int, AffineInterval]:
+        """For each index such as `(i + 1) % n` on a periodic axis of an array, its value before it wraps."""
+        found: dict[int, AffineInterval] = {}
+        for access in accesses:
+            for n, extent in zip(access.indices, shape, strict=False):
+                node = self.nodes[n]
+                if node.op not in ("mod", "and") or values[n].terms:
+                    continue
+                x, modulus = (values[operand] for operand in node.operands)
+                is_mask = node.op == "and"
+                if not modulus.least == modulus.most == extent - is_mask or (is_mask and extent & extent - 1):
+                    return {}
+                # The threads go around once at most, so that only the first and the last can meet that way.
+                if (
+                    sum(abs(w) * (dim[axis] - (axis > 0)) for (axis, _), w in x.terms.items() if axis >= 0)
+                    > extent
+                ):
+                    return {}
+                turns = (x.low + extent // 2) // extent * extent
+                found[n] = affine_interval(x.terms, x.low - turns, x.high - turns)
+        return found
 
 
 def _by_array(accesses: Sequence[Access], kind: str) -> dict[int, list[Access]]:
@@ -147,7 +176,7 @@ def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval],
         if weight := abs(steps[0].get(0, 0)):
             spread = max(offset.most for offset in offsets) - min(offset.least for offset in offsets)
             reach = (spread + sum(abs(w) * (dim[axis] - 1) for axis, w in steps[0].items() if axis)) // weight
-    if reach is None or len(stepping) < len(dim):
+    if reach is None or math.prod(n for axis, n in enumerate(dim) if axis not in stepping) > _MOST_STACKED:
         return None
     return None if 16 * reach > dim[0] and math.prod(dim) > 4 * WORTH_A_VERSION else reach
 

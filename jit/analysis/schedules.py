@@ -27,6 +27,8 @@ _SCALAR = 0.25
 """The slots of an op on scalars. Those have ports of their own."""
 _GATHERED, _CACHED, _SCATTERED = 2.5, 0.8, 4.0
 """The slots for each lane of a gather, of a load through the row cache, and of a scatter."""
+_SPREAD = 0.3
+"""How much more each lane of such an access costs for each further register."""
 _PIECE = 4
 """The scalars that a lane moves at once."""
 _ALIASED, _CONFLICTS = 1024, 6
@@ -198,14 +200,16 @@ class _Model:
                 * tile.registers
                 * (_WRITTEN if reference.writes else _STREAMED if reference.place.loops else 1)
             )
+        # The more lines the lanes have in use at once, the fewer of those stay in the cache.
+        lanes = tile.registers * self.lanes * (1 + _SPREAD * (tile.registers - 1))
         if self._is_transposed(tile, reference):
             pieces = -(-tile.factor * reference.scalars // _PIECE)  # The jammed threads move one record.
-            return tile.registers * self.lanes * _GATHERED * pieces / tile.factor
+            return lanes * _GATHERED * pieces / tile.factor
         walks = reference.walks or (folded is not None and reference.steps[folded] == last)
         each = _CACHED if walks and last is not None else _SCATTERED if reference.writes else _GATHERED
         if step is not None and not self.views[reference.array].strides[step] % _ALIASED:
             each *= _CONFLICTS
-        return tile.registers * self.lanes * each * (1 + reference.scalars // _PIECE)
+        return lanes * each * (1 + reference.scalars // _PIECE)
 
     def _is_transposed(self, tile: _Tile, reference: Reference) -> bool:
         """Whether each lane has a row of its own, along which the jammed threads are neighbours."""

@@ -59,7 +59,7 @@ class MapToWorkers(KernelPass):
     It takes what `lower-arrays` gives. The worker reads 8-byte words at `arguments`: four launch
     dimensions, a reporter for the host, the most chunks that pay, a number of rows and a round,
     then the kernel's arguments. If the rows are not 0, a chunk spans at least so many along the first axis,
-    and the worker takes only the even chunks in round 0 and the odd ones in round 1. It keeps each
+    and the worker takes every other chunk from the round's number on, or in round -1 just the first. It keeps each
     `machine.sum` in a wide register until it is done, and returns 1 after a check has failed. An f32
     argument comes as an f64, and atomic additions of f32 go through the worker's `AccumulatorCache`.
 
@@ -199,8 +199,9 @@ class _Worker:
         if not self.deterministic:
             planned = planned.apply(k.MinOp, workers * _CHUNKS_PER_WORKER)
         size = ((groups - 1).apply(machine.QuotientOp, planned) + 1).apply(k.MaxOp, shortest)
-        step, first = where(rows.eq(0), size, size + size), self.word(_ROUND) * size
-        chunks = (groups - first + step - 1).apply(machine.QuotientOp, step)
+        step, first = where(rows.eq(0), size, size + size), self.word(_ROUND).apply(k.MaxOp, 0) * size
+        chunks = where(self.word(_ROUND) < 0, 1, (groups - first + step - 1).apply(machine.QuotientOp, step))
+        chunks = chunks.apply(k.MaxOp, 0)
 
         def row(position: Expr, end: Expr) -> list[Value]:
             """Run the groups from `position` to the end of its row or of the chunk."""

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kerngrad.protocol.code import PARTIAL_SUMS_OFFSET, Code
+from kerngrad.protocol.code import PARTIAL_SUMS_OFFSET, Code, Reach
 from kerngrad.protocol.reports import Site
 from kerngrad.runtime.cpu import allocator, jit, packing, partition, pool
 from kerngrad.runtime.cpu.allocator import address_of
@@ -63,13 +63,13 @@ class CpuExecutable(Executable):
         self._reporter = functools.partial(_report, code.sites)
         self._stack = code.stack + _SPILLED_PER_BYTE * len(code.image) + _CALLEES_STACK
 
-    def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
+    def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: Reach, parts: Parts | None) -> Call:
         if not self.code.cost:  # as when loop distribution has taken all of a kernel's work
             return lambda views, scalars, sink: None
         call = self._bind(dim, reach, parts)
         return packing.with_packed(call, self.code.packed, views) if self.code.packed else call
 
-    def _bind(self, dim: tuple[int, ...], reach: int, parts: Parts | None) -> Call:
+    def _bind(self, dim: tuple[int, ...], reach: Reach, parts: Parts | None) -> Call:
         code, threads = self.code, math.prod(dim)
         work = threads * code.cost
         max_workers = max(min(work // _WORTH_A_WORKER, threads, pool.MAX_THREADS), 1)
@@ -81,7 +81,11 @@ class CpuExecutable(Executable):
         @functools.cache
         def launchers(workers: int, chunks: int) -> list[Callable[..., int]]:
             # Two-colouring: the even chunks run first, and then the odd ones that lie between them.
-            rounds = [(reach + 1, 0), (reach + 1, 1)] if code.colored and chunks > 1 else [(0, 0)]
+            # If the last may meet the first, that has a round to itself.
+            starts = (-1, 2, 1) if reach.wraps else (0, 1)
+            rounds = (
+                [(reach.rows + 1, start) for start in starts] if code.colored and chunks > 1 else [(0, 0)]
+            )
             headers = [_pack_header(*padded, id(self._reporter), chunks, *each) for each in rounds]
             workers = min(workers, chunks)
             return [pool.launcher(self._function, workers, header, self, self._stack) for header in headers]
@@ -93,12 +97,12 @@ class CpuExecutable(Executable):
         elif code.scratch:
             return _PrivatizedLaunch(code, threads, max_workers, chunks, launchers, parts).run
         calls = launchers(max_workers, chunks)
-        return calls[0] if len(calls) == 1 else functools.partial(_in_turn, *calls)
+        return calls[0] if len(calls) == 1 else functools.partial(_in_turn, calls)
 
 
-def _in_turn(first: Call, second: Call, *arguments: Any) -> None:
-    first(*arguments)
-    second(*arguments)
+def _in_turn(calls: Sequence[Call], *arguments: Any) -> None:
+    for call in calls:
+        call(*arguments)
 
 
 class _ScratchLaunch:

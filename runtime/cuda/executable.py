@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kerngrad.language import types
 from kerngrad.protocol import cuda_abi
-from kerngrad.protocol.code import Code
+from kerngrad.protocol.code import Code, Reach
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cuda import capture
 from kerngrad.runtime.cuda.device import CudaDevice
@@ -47,7 +47,7 @@ class CudaExecutable(Executable):
         self._is_binned = code.deterministic and not code.sequential
         self._waits = must_wait(code.sites)
 
-    def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: int, parts: Parts | None) -> Call:
+    def bind(self, dim: tuple[int, ...], views: Sequence[View], reach: Reach, parts: Parts | None) -> Call:
         return lambda views, scalars, sink: self.run(dim, parts, views, scalars, sink)
 
     def run(
