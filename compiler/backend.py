@@ -18,6 +18,7 @@ from kerngrad.passes.analysis import cost
 from kerngrad.passes.nests.interchange import InterchangeAxes
 from kerngrad.passes.nests.jam import UnrollAndJam
 from kerngrad.passes.nests.pack import PackOperands
+from kerngrad.passes.optimize.speculation import SpeculateGuards
 from kerngrad.protocol.code import Assumptions, Code, Target
 from kerngrad.protocol.nests import Schedule
 from kerngrad.protocol.requests import Remark
@@ -83,6 +84,7 @@ def _specialize(module: ModuleOp, assumptions: Assumptions) -> None:
             PackOperands(positions, axes),
             InterchangeAxes(schedule.order, schedule.lane_axis),
             UnrollAndJam(schedule.jam_axis, schedule.factor, schedule.divides),
+            SpeculateGuards(),
         )
         pipelines.run(passes, module)
 

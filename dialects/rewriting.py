@@ -110,10 +110,11 @@ def replace(op: Op, results: Sequence[Value]) -> None:
     """Replace all uses of an op's results by `results`, and erase the op."""
     for old, new in zip(op.outputs, results, strict=True):
         old.replace_all_uses_with(new)
-    _erase(op)
+    erase(op)
 
 
-def _erase(op: Op) -> None:
+def erase(op: Op) -> None:
+    """Erase an op whose results nothing uses."""
     cast(Block, op.parent).detach_op(op)
     op.drop_all_references()
 
@@ -127,7 +128,7 @@ def dce(func: k.FuncOp) -> None:
                 visit(region.block)
             is_idle = not op.EFFECTS.writes or type(op) is k.FunctionOp or (op.regions and _is_empty(op))
             if is_idle and all(value.first_use is None for value in op.outputs):
-                _erase(op)
+                erase(op)
 
     for block in reversed(func.body.blocks):
         visit(block)

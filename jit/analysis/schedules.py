@@ -118,6 +118,9 @@ class _Model:
             for registers in (1, 2, 4):
                 yield _Tile(lane_axis, registers, packed=packed)
                 for axis in (axis for axis in axes if axis != lane_axis and profile.jammed_ops[axis]):
+                    pair = _Tile(lane_axis, registers, axis, 2, packed)
+                    if not any(self._gains(pair, each) for each in profile.references):
+                        continue
                     for factor in _FACTORS:
                         tile = _Tile(lane_axis, registers, axis, min(factor, self.dim[axis]), packed)
                         live = max(self._sums(tile).values(), default=0) + registers + 1
@@ -210,6 +213,11 @@ class _Model:
         if step is not None and not self.views[reference.array].strides[step] % _ALIASED:
             each *= _CONFLICTS
         return lanes * each * (1 + reference.scalars // _PIECE)
+
+    def _gains(self, tile: _Tile, reference: Reference) -> bool:
+        """Whether jamming spares an access much. Less would not pay for the longer code."""
+        place = reference.place
+        return bool(place.loops and tile.jam_axis in place.shared) or self._is_transposed(tile, reference)
 
     def _is_transposed(self, tile: _Tile, reference: Reference) -> bool:
         """Whether each lane has a row of its own, along which the jammed threads are neighbours."""

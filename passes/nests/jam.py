@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Block
@@ -137,13 +138,15 @@ class _Jammer:
         """Make one addition for all threads, which add to the same element."""
         b, (first, *others), totals = self.b, self.threads, []
         for value in op.values:
+            if is_negated := type(negation := producer(value)) is k.NegOp:
+                value = cast(Op, negation).inputs[0]
             total, source = first.values[value], producer(value)
             for thread in others:
                 if type(source) is k.MulOp and is_float(value.type):
                     total = b.op(k.FmaOp, *thread.new(source.inputs), total)
                 else:
                     total = b.op(k.AddOp, total, thread.values[value])
-            totals.append(total)
+            totals.append(b.op(k.NegOp, total) if is_negated else total)
         b.make(k.AccumulateOp, [*first.new([op.array, *op.indices]), *totals], (), op.attributes)
 
     def _fused(self, op: Op) -> Sequence[Value]:

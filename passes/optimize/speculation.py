@@ -8,17 +8,19 @@ from typing import cast
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, ops, walk
+from kerngrad.dialects.base import Op, Value, ops, producer, walk
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr
-from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, replace
+from kerngrad.dialects.rewriting import Rebuilder, ThreadPass, dce, erase
 from kerngrad.dialects.types import is_float, shape_of
+from kerngrad.passes.analysis.accesses import loop_depth
 from kerngrad.passes.analysis.cost import frequencies
 from kerngrad.passes.analysis.graph import merges
 
 _OPS_PER_GUARD = 12
 """With more work than this for each guard, a loop gains too little to be compiled twice."""
 _MOST_OPS = 400
+_GUARDS_PER_TEST = 4
 _KEEPS_NAN: dict[type[Op], tuple[int, ...]] = {
     **dict.fromkeys((k.AddOp, k.SubOp, k.MulOp, k.DivOp, k.FmaOp, k.NegOp, k.ConvertOp), (0, 1, 2)),
     k.SelectOp: (1, 2),
@@ -32,7 +34,8 @@ class SpeculateGuards(ThreadPass):
     """Run each loop that only computes without its guards, and again with them if a NaN comes out.
 
     A guard makes a product zero where that would otherwise be NaN. If every such NaN would reach the loop's
-    results, then results that are not NaN are right, apart from the sign of a zero.
+    results, then results that are not NaN are right, apart from the sign of a zero. The same is done for a
+    long sum of products that a loop adds to memory, as `unroll-and-jam` makes.
 
         %s = kernel.loop {                      %t = kernel.loop { ... kernel.fma %d, %x, %sum }
           %g = kernel.guard %d, %x        ->    %s = kernel.if %t is NaN {
@@ -43,9 +46,19 @@ class SpeculateGuards(ThreadPass):
     name = "speculate-guards"
 
     def run(self, func: k.FuncOp) -> None:
-        if loops := list(_candidates(func.block)):
-            for loop, guards, results in loops:
-                _speculate(func, loop, guards, results)
+        if not any(type(op) is k.GuardOp for op in walk(func.block)):
+            return
+        loops = list(_candidates(func.block))
+        for loop, guards, results in loops:
+            _speculate(func, [loop], guards, results)
+        sums = [op for op in walk(func.block) if type(op) is k.AccumulateOp and loop_depth(op)]
+        for op in sums:
+            terms = _exclusive_slice(op)
+            if len(guards := {each for each in terms if type(each) is k.GuardOp}) >= _GUARDS_PER_TEST * len(
+                op.values
+            ):
+                _speculate(func, terms, guards, [value for value in op.values if producer(value) in terms])
+        if loops or sums:
             dce(func)
 
 
@@ -93,8 +106,18 @@ def _results_reached(guard: Op, loop: k.LoopOp) -> set[Value] | None:
     return seen.intersection(loop.outputs)
 
 
+def _exclusive_slice(addition: k.AccumulateOp) -> list[Op]:
+    """The ops of its block that serve only an addition's values and would pass on a NaN, in program order."""
+    found: dict[Op, None] = {addition: None}
+    for op in reversed(ops(cast(Block, addition.parent))):
+        if type(op) in _KEEPS_NAN and is_float(op.output.type) and not shape_of(op.output.type):
+            if op.output.first_use and all(use.operation in found for use in op.output.uses):
+                found[op] = None
+    return list(found)[:0:-1]
+
+
 class _Copier(Rebuilder):
-    """Copies a loop in its own place, without some of its guards."""
+    """Copies ops in their own place, without some of their guards."""
 
     def __init__(self, b: Builder, dropped: set[Op]) -> None:
         super().__init__(b, {})
@@ -106,14 +129,23 @@ class _Copier(Rebuilder):
     def op(self, op: Op) -> Sequence[Value]:
         return self.new(op.inputs[1:]) if op in self._dropped else super().op(op)
 
+    def run(self, body: Sequence[Op], wanted: Sequence[Value]) -> list[Value]:
+        for op in body:
+            self.b.location = op.location
+            self.values.update(zip(op.outputs, self.op(op), strict=True))
+        return self.new(wanted)
 
-def _speculate(func: k.FuncOp, loop: k.LoopOp, guards: set[Op], reached: Sequence[Value]) -> None:
-    b = Builder(func.block, loop.location)
-    b.block, b.anchor = cast(Block, loop.parent), loop
-    quick = _Copier(b, guards).op(loop)
-    b.location = loop.location
-    tests = [
-        Expr(b, new).ne(Expr(b, new)) for new, old in zip(quick, loop.outputs, strict=True) if old in reached
-    ]
+
+def _speculate(func: k.FuncOp, body: Sequence[Op], guards: set[Op], reached: Sequence[Value]) -> None:
+    """Replace some ops of a block, whose results are used only after the last, by their two versions."""
+    b, own = Builder(func.block, body[-1].location), set(body)
+    b.block, b.anchor = cast(Block, body[-1].parent), body[-1]
+    results = [x for op in body for x in op.outputs if any(use.operation not in own for use in x.uses)]
+    quick = _Copier(b, guards)
+    tests = [Expr(b, value).ne(Expr(b, value)) for value in quick.run(body, reached)]
     failed = b.op(k.UnlikelyOp, reduce(Expr.__or__, tests).value)
-    replace(loop, b.if_(failed, lambda: _Copier(b, set()).op(loop), lambda: quick))
+    chosen = b.if_(failed, lambda: _Copier(b, set()).run(body, results), lambda: quick.new(results))
+    for old, new in zip(results, chosen, strict=True):
+        old.replace_all_uses_with(new)
+    for op in reversed(body):
+        erase(op)
