@@ -8,7 +8,7 @@
 ;   runtime/cpu/native/scatter.c
 ;   runtime/cpu/native/callbacks.c
 ;   runtime/cpu/native/move.c
-; Checksum of the sources and of the IR: d0715fa31573543ee9249b94ad6579f8d9d4793801ea2ce7ea775d289858f88b
+; Checksum of the sources and of the IR: 5e4ed4f351cc0c95cdd84a2981c900aa65ba6d0834b9aa7af745b75d19777b3f
 
 %struct.PyMethodDef = type { ptr, ptr, i32, ptr }
 %struct.PyObject = type { i64, ptr }
@@ -18,15 +18,15 @@
 %struct.pthread_mutex_t = type { [128 x i8] }
 %struct.pthread_cond_t = type { [128 x i8] }
 %struct.anon.0 = type { i32, [124 x i8] }
+%struct.timespec = type { i64, i64 }
 %struct.JobList = type { ptr, i64, i64 }
 %struct.PackedJob = type { i64, ptr, i64, i64, [0 x i8] }
 %struct.MoveArguments = type { ptr, ptr, i64 }
 %struct.Run = type { %struct.Interrupt, [24 x i8], i64, i64, i64, [40 x i8] }
 %struct.Interrupt = type { i64, i64, ptr, ptr, ptr }
 %struct.RemoteCall = type { ptr, i64, i64 }
-%struct.timespec = type { i64, i64 }
 %struct.AccumulatorCache = type { ptr, i64, i64, i64, ptr }
-%struct.WorkerContext = type { ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, i64, i64, ptr }
+%struct.WorkerContext = type { ptr, ptr, ptr, ptr, ptr, ptr, i64, i64, i64, i64, ptr, i64 }
 %struct.Term = type { ptr, double }
 %struct.pthread_attr_t = type { [128 x i8] }
 %struct.CacheEntry = type { ptr, i64, double }
@@ -184,53 +184,111 @@ declare void @llvm.memcpy.p0.p0.i64(ptr noalias nocapture writeonly, ptr noalias
 
 define internal i64 @take(ptr nocapture %context, i64 %count) noinline nounwind {
 entry:
+  %time.i14.i = alloca %struct.timespec, align 8
+  %time.i.i = alloca %struct.timespec, align 8
   %shares1 = getelementptr inbounds i8, ptr %context, i64 48
   %0 = load i64, ptr %shares1, align 8
   %untried = getelementptr inbounds i8, ptr %context, i64 72
   %1 = load i64, ptr %untried, align 8
-  %cmp.not43 = icmp eq i64 %1, 0
-  br i1 %cmp.not43, label %cleanup22, label %while.body.lr.ph
+  %cmp.not54 = icmp eq i64 %1, 0
+  br i1 %cmp.not54, label %cleanup28, label %while.body.lr.ph
 
 while.body.lr.ph:
   %share2 = getelementptr inbounds i8, ptr %context, i64 64
-  %cursors = getelementptr inbounds i8, ptr %context, i64 40
+  %cursors.i = getelementptr inbounds i8, ptr %context, i64 40
+  %waited_ns.i = getelementptr inbounds i8, ptr %context, i64 88
+  %tv_nsec.i.i = getelementptr inbounds i8, ptr %time.i.i, i64 8
+  %tv_nsec.i17.i = getelementptr inbounds i8, ptr %time.i14.i, i64 8
   %.pre = load i64, ptr %share2, align 8
   br label %while.body
 
 while.body:
-  %2 = phi i64 [ %.pre, %while.body.lr.ph ], [ %cond16, %cleanup ]
+  %2 = phi i64 [ %.pre, %while.body.lr.ph ], [ %cond22, %cleanup ]
+  %3 = phi i64 [ %1, %while.body.lr.ph ], [ %dec, %cleanup ]
   %mul = mul i64 %2, %count
   %div = udiv i64 %mul, %0
   %add = add i64 %mul, %count
   %div4 = udiv i64 %add, %0
-  %3 = load ptr, ptr %cursors, align 8
-  %arrayidx = getelementptr %struct.Cursor, ptr %3, i64 %2
-  %4 = atomicrmw add ptr %arrayidx, i64 1 monotonic, align 8
-  %add6 = add i64 %4, %div
-  %cmp7.not = icmp slt i64 %add6, %div4
-  br i1 %cmp7.not, label %cleanup.thread, label %cleanup
+  %4 = load i64, ptr %shares1, align 8
+  %cmp7.not = icmp eq i64 %3, %4
+  %.pre59 = load ptr, ptr %cursors.i, align 8
+  br i1 %cmp7.not, label %if.end, label %if.then
+
+if.then:
+  %sub = sub i64 %div4, %div
+  %arrayidx.i = getelementptr %struct.Cursor, ptr %.pre59, i64 %2
+  %5 = load i64, ptr %waited_ns.i, align 8
+  %cmp19.i = icmp slt i64 %5, 15000
+  br i1 %cmp19.i, label %while.body.i, label %if.end
+
+while.body.i:
+  %6 = load atomic i64, ptr %arrayidx.i monotonic, align 8
+  %cmp2.i = icmp ne i64 %6, 0
+  %cmp3.not.i = icmp slt i64 %6, %sub
+  %or.cond.i = select i1 %cmp2.i, i1 %cmp3.not.i, i1 false
+  br i1 %or.cond.i, label %if.end.i, label %if.end.loopexit
+
+if.end.i:
+  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %time.i.i) nounwind
+  %call.i.i = call i32 @clock_gettime(i32 0, ptr nonnull %time.i.i) nounwind
+  %7 = load i64, ptr %time.i.i, align 8
+  %8 = load i64, ptr %tv_nsec.i.i, align 8
+  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %time.i.i) nounwind
+  br label %for.cond.i
+
+for.cond.i:
+  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %time.i14.i) nounwind
+  %call.i15.i = call i32 @clock_gettime(i32 0, ptr nonnull %time.i14.i) nounwind
+  %9 = load i64, ptr %time.i14.i, align 8
+  %10 = load i64, ptr %tv_nsec.i17.i, align 8
+  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %time.i14.i) nounwind
+  %reass.add.i = sub i64 %9, %7
+  %reass.mul.i = mul i64 %reass.add.i, 1000000000
+  %add.i18.i = sub i64 %10, %8
+  %sub.i = add i64 %add.i18.i, %reass.mul.i
+  %cmp5.i = icmp ult i64 %sub.i, 700
+  br i1 %cmp5.i, label %for.cond.i, label %for.cond.cleanup.i
+
+for.cond.cleanup.i:
+  %11 = load i64, ptr %waited_ns.i, align 8
+  %add.i = add i64 %11, 700
+  store i64 %add.i, ptr %waited_ns.i, align 8
+  %cmp.i = icmp slt i64 %add.i, 15000
+  br i1 %cmp.i, label %while.body.i, label %if.end.loopexit
+
+if.end.loopexit:
+  %.pre58 = load ptr, ptr %cursors.i, align 8
+  br label %if.end
+
+if.end:
+  %12 = phi ptr [ %.pre58, %if.end.loopexit ], [ %.pre59, %if.then ], [ %.pre59, %while.body ]
+  %arrayidx = getelementptr %struct.Cursor, ptr %12, i64 %2
+  %13 = atomicrmw add ptr %arrayidx, i64 1 monotonic, align 8
+  %add9 = add i64 %13, %div
+  %cmp10.not = icmp slt i64 %add9, %div4
+  br i1 %cmp10.not, label %cleanup.thread, label %cleanup
 
 cleanup.thread:
   %backward = getelementptr inbounds i8, ptr %context, i64 56
-  %5 = load i64, ptr %backward, align 8
-  %tobool.not = icmp eq i64 %5, 0
-  %6 = xor i64 %4, -1
-  %sub8 = add i64 %div4, %6
-  %cond = select i1 %tobool.not, i64 %add6, i64 %sub8
-  br label %cleanup22
+  %14 = load i64, ptr %backward, align 8
+  %tobool.not = icmp eq i64 %14, 0
+  %15 = xor i64 %13, -1
+  %sub13 = add i64 %div4, %15
+  %cond = select i1 %tobool.not, i64 %add9, i64 %sub13
+  br label %cleanup28
 
 cleanup:
-  %add10 = add i64 %2, 1
-  %cmp11 = icmp eq i64 %add10, %0
-  %cond16 = select i1 %cmp11, i64 0, i64 %add10
-  store i64 %cond16, ptr %share2, align 8
-  %7 = load i64, ptr %untried, align 8
-  %dec = add i64 %7, -1
+  %add16 = add i64 %2, 1
+  %cmp17 = icmp eq i64 %add16, %0
+  %cond22 = select i1 %cmp17, i64 0, i64 %add16
+  store i64 %cond22, ptr %share2, align 8
+  %16 = load i64, ptr %untried, align 8
+  %dec = add i64 %16, -1
   store i64 %dec, ptr %untried, align 8
   %cmp.not = icmp eq i64 %dec, 0
-  br i1 %cmp.not, label %cleanup22, label %while.body
+  br i1 %cmp.not, label %cleanup28, label %while.body
 
-cleanup22:
+cleanup28:
   %retval.2 = phi i64 [ %cond, %cleanup.thread ], [ -1, %entry ], [ -1, %cleanup ]
   ret i64 %retval.2
 }
@@ -1038,30 +1096,31 @@ declare i64 @PyLong_AsLongLong(ptr) local_unnamed_addr
 
 define internal fastcc void @poll_signals(ptr %interrupt) unnamed_addr nounwind {
 entry:
-  %time = alloca %struct.timespec, align 8
+  %time.i = alloca %struct.timespec, align 8
   %call = tail call i64 @pthread_self() nounwind
   %0 = load i64, ptr @main_thread, align 8
   %cmp.not = icmp eq i64 %call, %0
   br i1 %cmp.not, label %if.end, label %cleanup.cont
 
 if.end:
-  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %time) nounwind
-  %call1 = call i32 @clock_gettime(i32 0, ptr nonnull %time) nounwind
-  %1 = load i64, ptr %time, align 8
-  %mul = mul i64 %1, 1000000000
-  %tv_nsec = getelementptr inbounds i8, ptr %time, i64 8
-  %2 = load i64, ptr %tv_nsec, align 8
-  %add = add i64 %mul, %2
+  call void @llvm.lifetime.start.p0(i64 16, ptr nonnull %time.i) nounwind
+  %call.i = call i32 @clock_gettime(i32 0, ptr nonnull %time.i) nounwind
+  %1 = load i64, ptr %time.i, align 8
+  %mul.i = mul i64 %1, 1000000000
+  %tv_nsec.i = getelementptr inbounds i8, ptr %time.i, i64 8
+  %2 = load i64, ptr %tv_nsec.i, align 8
+  %add.i = add i64 %mul.i, %2
+  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %time.i) nounwind
   %last_poll_ns = getelementptr inbounds i8, ptr %interrupt, i64 8
   %3 = load i64, ptr %last_poll_ns, align 8
-  %sub = sub i64 %add, %3
+  %sub = sub i64 %add.i, %3
   %cmp2 = icmp ult i64 %sub, 100000001
-  br i1 %cmp2, label %cleanup, label %if.end4
+  br i1 %cmp2, label %cleanup.cont, label %if.end4
 
 if.end4:
-  store i64 %add, ptr %last_poll_ns, align 8
+  store i64 %add.i, ptr %last_poll_ns, align 8
   %cmp6 = icmp eq i64 %3, 0
-  br i1 %cmp6, label %cleanup, label %if.end8
+  br i1 %cmp6, label %cleanup.cont, label %if.end8
 
 if.end8:
   %call9 = call i32 @PyGILState_Ensure() nounwind
@@ -1087,10 +1146,6 @@ if.else.i:
 
 if.end13:
   call void @PyGILState_Release(i32 %call9) nounwind
-  br label %cleanup
-
-cleanup:
-  call void @llvm.lifetime.end.p0(i64 16, ptr nonnull %time) nounwind
   br label %cleanup.cont
 
 cleanup.cont:
@@ -1228,7 +1283,7 @@ entry:
   call void @llvm.memset.p0.i64(ptr noundef nonnull align 8 dereferenceable(40) %cache, i8 0, i64 40, i1 false)
   %workers2 = getelementptr inbounds i8, ptr %cache, i64 24
   store i64 %0, ptr %workers2, align 8
-  call void @llvm.lifetime.start.p0(i64 88, ptr nonnull %context) nounwind
+  call void @llvm.lifetime.start.p0(i64 96, ptr nonnull %context) nounwind
   store ptr @take, ptr %context, align 8
   %report = getelementptr inbounds i8, ptr %context, i64 8
   store ptr @report, ptr %report, align 8
@@ -1252,6 +1307,8 @@ entry:
   store i64 %0, ptr %untried, align 8
   %scatter_add = getelementptr inbounds i8, ptr %context, i64 80
   store ptr @scatter_add, ptr %scatter_add, align 8
+  %waited_ns = getelementptr inbounds i8, ptr %context, i64 88
+  store i64 0, ptr %waited_ns, align 8
   %call = call i64 @fenv_set_default() nounwind
   %2 = load ptr, ptr %job, align 8
   %arguments = getelementptr inbounds i8, ptr %job, i64 8
@@ -1283,7 +1340,7 @@ for.body.i:
 flush_buckets.exit:
   call fastcc void @flush_cache(ptr nonnull %cache)
   call void @fenv_restore(i64 %call) nounwind
-  call void @llvm.lifetime.end.p0(i64 88, ptr nonnull %context) nounwind
+  call void @llvm.lifetime.end.p0(i64 96, ptr nonnull %context) nounwind
   call void @llvm.lifetime.end.p0(i64 40, ptr nonnull %cache) nounwind
   ret i32 %call7
 }
@@ -1978,9 +2035,9 @@ declare i32 @pthread_join(i64, ptr) local_unnamed_addr
 
 declare i64 @pthread_self() local_unnamed_addr
 
-declare i32 @clock_gettime(i32, ptr) local_unnamed_addr
-
 declare i32 @PyErr_CheckSignals() local_unnamed_addr
+
+declare i32 @clock_gettime(i32, ptr) local_unnamed_addr
 
 declare ptr @PyCFunction_GetFunction(ptr) local_unnamed_addr
 

@@ -10,6 +10,12 @@
 
 static pthread_t main_thread;
 
+static uint64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
 static void set_main_thread(pthread_t thread) { main_thread = thread; }
 
 static bool is_raised(const Interrupt *interrupt) {
@@ -29,9 +35,7 @@ static void catch_exception(Interrupt *interrupt) {
 static void poll_signals(Interrupt *interrupt) {
     if (pthread_self() != main_thread)
         return;
-    struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
-    uint64_t now = time.tv_sec * 1000000000 + time.tv_nsec, last = interrupt->last_poll_ns;
+    uint64_t now = now_ns(), last = interrupt->last_poll_ns;
     if (now - last <= POLL_INTERVAL_NS) // Unsigned, so a clock that was set back makes a poll due.
         return;
     interrupt->last_poll_ns = now;

@@ -34,6 +34,8 @@ struct WorkerContext {
     // Adds the records of some lanes to a large table by the end of the job. See scatter.c.
     void (*scatter_add)(AccumulatorCache *cache, const uintptr_t *addresses, const double *values,
                         int64_t lanes, int64_t length, int64_t size, uintptr_t origin);
+
+    int64_t waited_ns; // How long it has put off stealing.
 };
 
 // Kernels reach these fields by number. lowering/cpu/workers.py has the same numbers.

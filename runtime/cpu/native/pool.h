@@ -95,6 +95,7 @@ static void flush_buckets(AccumulatorCache *cache);
 static void reset_stripes(void);
 
 // callbacks.c
+static uint64_t now_ns(void);
 static void set_main_thread(pthread_t thread);
 static int32_t report(WorkerContext *context, PyObject *reporter, int64_t site, uint64_t words);
 static void poll_signals(Interrupt *interrupt);
