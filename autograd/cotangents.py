@@ -106,7 +106,7 @@ class Cotangents:
         return shadow
 
     def _defer_merges(self, parameter: Buffer, shadow: Buffer) -> None:
-        """Let workers keep their copies of a parameter's shadow between launches, if no adjoint reads that."""
+        """Let workers keep their copies of a parameter's shadow between launches, if nothing reads it."""
         nbytes = self._pending_bytes + 2 * parameter.nbytes * pool.num_threads()
         is_unread = self.written is not None and parameter not in self.written
         if is_unread and self.is_native and nbytes <= MOST_PRIVATE_BYTES:

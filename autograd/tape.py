@@ -301,15 +301,11 @@ class Tape:
         with _recorded_if_nested(recorder):
             uses = Counter(view.buffer for view, _ in pairs)
             for view, target in pairs:
-                gradient = found.get(view.buffer)
+                gradient, is_empty = found.get(view.buffer), _is_unobserved([target])
                 if gradient is None:
-                    if _is_unobserved([target]):
+                    if is_empty:
                         untracked.clear(target.buffer)
-                elif (
-                    _is_unobserved([target])
-                    and uses[view.buffer] == 1
-                    and _may_adopt(target, view.on(gradient))
-                ):
+                elif is_empty and uses[view.buffer] == 1 and _may_adopt(target, view.on(gradient)):
                     target.buffer.views = [target]
                     target.buffer.point_at(gradient)
                 else:
@@ -351,11 +347,9 @@ class Tape:
 
 
 def _is_unobserved(views: Sequence[View]) -> bool:
-    """Whether some gradients are floats, and no recorder sees how they come about. They need not start as zeros."""
-    thread = recorders.thread
-    return (
-        thread.block is None and thread.base is None and all(view.buffer.scalar.kind == "f" for view in views)
-    )
+    """Whether some gradients need not start as zeros: they are floats, and no recorder sees them made."""
+    is_recorded = recorders.thread.block is not None or recorders.thread.base is not None
+    return not is_recorded and all(view.buffer.scalar.kind == "f" for view in views)
 
 
 def _may_adopt(target: View, found: View) -> bool:

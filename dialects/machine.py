@@ -192,8 +192,8 @@ class BufferedAddOp(MemoryOp):
 class SharedAddOp(Op):
     """Add to a record of floats on the CPU, by the end of the launch, in memory that all workers add to.
 
-    That is the f64 copy at `origin` (see `kernel.scratch`), or the array itself if `origin` is 0. With vectors,
-    each lane has its own address and record. A zero is not added, so an idle lane may have any address.
+    That is the f64 copy at `origin` (see `kernel.scratch`), or the array itself if `origin` is 0. With
+    vectors, each lane has its own address and record. A zero is not added, so idle lanes need no mask.
     """
 
     name = "machine.shared_add"

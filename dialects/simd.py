@@ -132,9 +132,8 @@ class FoldOp(LaneOp):
         require(len(self.outputs) == 1, "it has one result")
         part = _lanes(self.outputs[0], "f")
         is_wide = info(self.outputs[0].type).bits >= info(self.vector.type).bits
-        require(
-            is_wide and not lanes % part, "the result must be no narrower, and its length divide the other's"
-        )
+        require(is_wide, "the result's floats must be no narrower")
+        require(not lanes % part, "the result's length must divide the other's")
 
 
 REDUCTIONS = {"any": "b", "all": "b", "add": "fiu", "max": "iu"}

@@ -31,7 +31,7 @@ _FEWEST_LANES = 8
 _BLOCK = 128
 """The terms that are summed in the array's own type, if there are too many to sum all of them so."""
 _SMALL_RESULT = 1 << 16
-"""With up to so many elements, each worker keeps a copy of the result in its cache, and takes whole blocks."""
+"""With up to so many elements, each worker caches a copy of the result, and takes whole blocks."""
 _SPARE_BYTES = 32 << 20
 """Temporaries may take this much memory, or as much as the launch's largest array if that is more."""
 _MOST_KNOWN = 256
@@ -134,7 +134,7 @@ def _temporary(name: str, variables: Sequence[int], extents: Sequence[int]) -> V
 
 
 def _nest(whole: Variant, number: int, reduction: Reduction, extents: Sequence[int]) -> Part:
-    """The launch of one reduction. Its sum is cut into blocks if it is too long to be accurate, or parallel."""
+    """The launch of one reduction. A long sum is cut into blocks, for accuracy or for parallelism."""
     across = [v for v in reduction.summed if v == reduction.across and extents[v] >= _FEWEST_LANES]
     summed = [extents[v] for v in reduction.summed if v not in across]
     dim = [extents[v] for v in (*reduction.kept, *across)]

@@ -147,7 +147,7 @@ def first_versions(
     launch: tuple[Dim, Sequence[View], bytes],
     deterministic: bool,
 ) -> Iterator[CodeOf]:
-    """The code that a variant loads for its first launch, given the `signature` that its `query` has found."""
+    """The code that a variant loads for its first launch, given the `signature` that `query` found."""
     variant, target = query.variant, query.target
     if signature.reductions and (found := Distributor(variant, signature.reductions)(*launch)):
         for part, dim, views, scalars in found.launches(*launch[1:]):

@@ -6,15 +6,15 @@ another, as in `x[2 * i]` and `x[2 * i + 1]`, move them as whole vectors.
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 
 from xdsl.ir import Block
 
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, ops, walk
+from kerngrad.dialects.base import Op, ops, producer, walk
 from kerngrad.dialects.kernel import AccumulationPlan
 from kerngrad.dialects.types import i1, i32, i64
+from kerngrad.language.lazy import cached_property
 from kerngrad.passes.analysis.accesses import Accesses, counted_loop
 from kerngrad.passes.analysis.strides import stepped_axis
 from kerngrad.passes.analysis.uniformity import Dependences, varying
@@ -42,9 +42,8 @@ def runs(func: k.FuncOp, has_lanes: bool) -> Iterator[list[k.AccessOp]]:
         for row in finder.rows(block):
             run: list[k.AccessOp] = []
             for offset, op in sorted(row.members.items()):
-                if run and (
-                    offset - 1 not in row.members or (len(run) + 1) * prod(op.shape) > _LONGEST[type(op)]
-                ):
+                is_full = (len(run) + 1) * prod(op.shape) > _LONGEST[type(op)]
+                if run and (is_full or offset - 1 not in row.members):
                     yield run
                     run = []
                 run.append(op)
@@ -81,9 +80,8 @@ class _Finder:
                 continue
             own, (key, offset) = rows.setdefault(group := accesses.group[op.array], {}), self._key(op)
             if group in self._written:
-                yield from map(
-                    own.pop, [each for each, row in own.items() if self._ends(row, op, each == key)]
-                )
+                ended = [each for each, row in own.items() if self._ends(row, op, each == key)]
+                yield from map(own.pop, ended)
                 for each, row in own.items():
                     row.passed += [op] * (each != key)
             if key is not None:
@@ -97,13 +95,8 @@ class _Finder:
             return None, 0
         *outer, last = map(self._accesses.linear, op.indices)
         others = tuple((frozenset(index.terms.items()), index.offset) for index in outer)
-        return (
-            type(op),
-            op.array,
-            op.attributes.get("plan"),
-            others,
-            frozenset(last.terms.items()),
-        ), last.offset
+        kind = type(op), op.array, op.attributes.get("plan")
+        return (kind, others, frozenset(last.terms.items())), last.offset
 
     def _is_scattered(self, op: k.AccessOp) -> bool:
         """Whether the lanes would need a gather or a scatter for an access by itself."""
@@ -131,7 +124,8 @@ class _Finder:
 def _fills_line(op: k.AccessOp) -> bool:
     """Whether an access is one of the loads by which `stream-rows` runs ahead."""
     users = (use.operation for value in op.outputs for use in value.uses)
-    return any(type(user) is k.SetOp and "line" in user.local.owner.attributes for user in users)
+    stores = (producer(user.local) for user in users if type(user) is k.SetOp)
+    return any(type(local) is k.LocalOp and local.line for local in stores)
 
 
 def _may_join(op: k.AccessOp, has_lanes: bool) -> bool:

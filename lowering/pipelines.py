@@ -114,8 +114,7 @@ PIPELINES = {
     "record": "prepare,plan,save-residuals",
     "reverse": "prepare,plan,adjoint",
     "tidy": "expand-compare-and-store,expand-singular,expand-strong-zero,legalize-isnan,"
-    "simplify{race_free=true},"
-    "elide-bounds-checks",
+    "simplify{race_free=true},elide-bounds-checks",
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.

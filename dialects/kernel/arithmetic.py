@@ -202,9 +202,10 @@ class PairOp(BinaryOp):
 
 @irdl_op_definition
 class GuardOp(BinaryOp):
-    """`rhs`, or zero where `lhs` is. Either `rhs` has `lhs` as a factor, or the result is only multiplied by it.
+    """`rhs`, or zero where `lhs` is.
 
-    So the guard changes nothing unless that product would be NaN without it. See `speculate-guards`.
+    Either `rhs` has `lhs` as a factor, or the result is only multiplied by it. So the guard changes nothing
+    unless that product would be NaN without it. See `speculate-guards`.
     """
 
     name = "kernel.guard"

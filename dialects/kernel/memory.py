@@ -361,7 +361,7 @@ class IsActiveOp(IndexedOp):
 
 @irdl_op_definition
 class PrefetchOp(IndexedOp):
-    """A hint that the body has `rows` rows at some leading indices, and that its next run has those after them.
+    """A hint that the body uses `rows` rows at some leading indices, and its next run those after them.
 
     It is ignored if the rows lie more than `most` bytes apart.
     """
@@ -402,8 +402,8 @@ class ScratchOp(Op):
     """Privatization: whether the launch gave this worker an f64 copy of an array to sum into, and where.
 
     The copy of the element at `address` lies at `origin + address * (8 / element size)`. The runtime
-    adds the copies to the array after the launch. A worker without a copy of its own may have the origin of one
-    that all share, or else 0. Deterministic code for a GPU gets bins instead of a copy.
+    adds the copies to the array after the launch. A worker without a copy of its own may have the origin of
+    one that all share, or else 0. Deterministic code for a GPU gets bins instead of a copy.
     """
 
     name = "kernel.scratch"
@@ -423,7 +423,7 @@ class LocalOp(Op):
     STAGES: ClassVar[Stages] = ANY_STAGE
     result = result_def(LocalType)
     line = opt_attr_def(UnitAttr)
-    """Set by `stream-rows`: a loop fills all slots in each trip whose counter is a multiple of their number."""
+    """Set by `stream-rows`: a loop fills its n slots in each trip whose counter is a multiple of n."""
 
 
 @irdl_op_definition

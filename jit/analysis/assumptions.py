@@ -117,10 +117,8 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, Reach]]):
                 if not modulus.least == modulus.most == extent - is_mask or (is_mask and extent & extent - 1):
                     return {}
                 # The threads go around once at most, so that only the first and the last can meet that way.
-                if (
-                    sum(abs(w) * (dim[axis] - (axis > 0)) for (axis, _), w in x.terms.items() if axis >= 0)
-                    > extent
-                ):
+                spans = (abs(w) * (dim[axis] - (axis > 0)) for (axis, _), w in x.terms.items() if axis >= 0)
+                if sum(spans) > extent:
                     return {}
                 turns = (x.low + extent // 2) // extent * extent
                 found[n] = affine_interval(x.terms, x.low - turns, x.high - turns)

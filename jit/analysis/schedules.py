@@ -32,9 +32,9 @@ _SPREAD = 0.3
 _PIECE = 4
 """The scalars that a lane moves at once."""
 _ALIASED, _CONFLICTS = 1024, 6
-"""Lanes that lie a multiple of so many bytes apart evict each other from the cache, and take so much longer."""
+"""Lanes that lie a multiple of so many bytes apart evict each other's lines, and take so much longer."""
 _STREAMED, _BROADCAST = 2, 1.25
-"""The slots of a vector load in a loop, which mostly misses the first cache, and of a scalar for all lanes."""
+"""The slots of a vector load in a loop, which mostly misses the first cache, and of a broadcast."""
 _WRITTEN = 5
 """The slots of a vector store or addition."""
 _ROOMY, _CROWDING = 16, 0.012
@@ -83,9 +83,7 @@ class Scheduler:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             schedule = self._known[key] = _Model(self._profile, dim, counts, views).best(assumptions)
-        return (
-            assumptions if schedule == Schedule() else assumptions._replace(narrow=False, schedule=schedule)
-        )
+        return assumptions._replace(narrow=False, schedule=schedule) if schedule.order else assumptions
 
 
 class _Model:
@@ -124,11 +122,8 @@ class _Model:
                     for factor in _FACTORS:
                         tile = _Tile(lane_axis, registers, axis, min(factor, self.dim[axis]), packed)
                         live = max(self._sums(tile).values(), default=0) + registers + 1
-                        if (
-                            tile.factor > 1
-                            and live <= profile.registers
-                            and factor * profile.jammed_ops[axis] <= _MOST_OPS
-                        ):
+                        is_short = factor * profile.jammed_ops[axis] <= _MOST_OPS
+                        if tile.factor > 1 and live <= profile.registers and is_short:
                             yield tile
 
     def _packed(self, lane_axis: int) -> tuple[tuple[int, int], ...]:
@@ -198,11 +193,8 @@ class _Model:
             return reference.scalars * (8 + tile.registers if reference.writes else _BROADCAST)
         last = operand.rank - 1 if operand.is_contiguous else None
         if step is not None and step == dict(tile.packed).get(reference.array, last):
-            return (
-                reference.scalars
-                * tile.registers
-                * (_WRITTEN if reference.writes else _STREAMED if reference.place.loops else 1)
-            )
+            vector = _WRITTEN if reference.writes else _STREAMED if reference.place.loops else 1
+            return reference.scalars * tile.registers * vector
         # The more lines the lanes have in use at once, the fewer of those stay in the cache.
         lanes = tile.registers * self.lanes * (1 + _SPREAD * (tile.registers - 1))
         if self._is_transposed(tile, reference):

@@ -71,7 +71,7 @@ class PlanCompaction(KernelPass):
 
 
 def line_length(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> int:
-    """What the trips of a round must be a multiple of, so that it starts by filling the lines of `stream-rows`."""
+    """The trips that the lines of `stream-rows` last. A round must use them up, since lanes then move."""
     lines = [op for op in live_ins(func, loop, varies)[0].recomputed if type(op) is k.LocalOp]
     return lcm(*(k.slots(op.output).size for op in lines))
 
@@ -105,9 +105,8 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
         )
         placed.update(value for value in op.outputs if follows and value in varies)
     for op in k.reached(ops(loop.block)):
-        if op.EFFECTS.updates and not isinstance(
-            op, machine.AddToOp | machine.SumOp | machine.SharedAddOp
-        ):  # Those commute.
+        commutes = isinstance(op, machine.AddToOp | machine.SumOp | machine.SharedAddOp)
+        if op.EFFECTS.updates and not commutes:
             return f"it has a {op.name}"
         if isinstance(op, machine.MemoryOp) and op.inputs[0] in placed:
             return "it accesses memory by the thread's index"

@@ -1,4 +1,4 @@
-"""Splits the interior of a stencil from its border, so that most trips of a loop have one test and not many."""
+"""Splits the interior of a stencil from its border, so that most trips of a loop make just one test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ def _innermost(block: Block) -> list[k.LoopOp]:
 
 
 def _tests(loop: k.LoopOp) -> list[k.IfOp]:
-    """The small ifs of a loop's own block that have no else, and whose conditions follow from indices alone."""
+    """The small ifs of a loop's own block that have no else, and that test only indices."""
     if sum(1 for _ in walk(loop.block)) > _MOST_OPS:
         return []
     return [
@@ -69,12 +69,11 @@ def _tests(loop: k.LoopOp) -> list[k.IfOp]:
 
 
 def _follows_from_indices(condition: Value) -> bool:
-    """Whether pure ops compute a condition from integers that are arguments, counters and the thread's index."""
+    """Whether pure ops compute a condition from integer arguments, counters and the thread's index."""
     pending, seen = [condition], {condition}
     while pending:
         if (op := producer(value := pending.pop())) is None:
-            is_carried = type(value.owner.parent_op()) is k.LoopOp and value is not value.owner.args[0]
-            if is_carried:
+            if type(loop := value.owner.parent_op()) is k.LoopOp and value is not loop.block.args[0]:
                 return False
         elif not op.EFFECTS.pure or type(op) in (k.UnlikelyOp, k.EqOp) or info(value.type).kind == "f":
             return False
@@ -105,11 +104,8 @@ def _split(func: k.FuncOp, loop: k.LoopOp, tests: Sequence[k.IfOp]) -> None:
     outside = {value: value for op in walk(loop.block) for value in op.inputs if value not in inside}
 
     def trip(counter: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        arguments, known, is_interior = (
-            [counter, *carried],
-            outside | {loop.block.args[0]: counter},
-            b.constant(1, i1),
-        )
+        arguments, known = [counter, *carried], outside | {loop.block.args[0]: counter}
+        is_interior = b.constant(1, i1)
         for test in tests:
             is_interior = b.op(k.AndOp, is_interior, hoist(b, test.condition, known))
         go = k.yielded(loop.block)[0]

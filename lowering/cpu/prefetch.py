@@ -1,6 +1,6 @@
 """Software prefetching of the rows that the next group of threads will use.
 
-A group that works on a few rows at once goes through memory out of order, which the hardware does not foresee.
+A group that works on several rows at once goes through memory in an order that the hardware cannot foresee.
 """
 
 from collections import Counter
@@ -48,7 +48,10 @@ class PrefetchRows(ThreadPass):
         if not self.long_rows or all(k.layout(array).rank < 2 for array in func.arrays):
             return
         accesses, fixed = Accesses(func), hoistable(func, lambda op: op.EFFECTS.pure)
-        heights = {func.lane_axis: 1} | dict([[each.value.data for each in func.jam]] if func.jam else [])
+        heights = {func.lane_axis: 1}
+        if func.jam:
+            axis, factor = (each.value.data for each in func.jam)
+            heights[axis] = factor
         used: Counter[tuple[Value, int, tuple[Value, ...]]] = Counter()
         for op, times in frequencies(func.block):
             if not isinstance(op, k.AccessOp) or k.function_around(op) or _is_private(op):
@@ -57,31 +60,26 @@ class PrefetchRows(ThreadPass):
                 terms = accesses.linear(index).terms
                 if axes := [axis for axis in heights if terms.get(axis) == 1]:
                     if fixed.issuperset(op.indices[:position]):
-                        lanes = _LONGEST_ROW if heights[axes[0]] > 1 else 1
-                        size = times * k.layout(op.array).block_bytes(len(op.indices)) * lanes
+                        size = times * k.layout(op.array).block_bytes(len(op.indices))
                         used[op.array, axes[0], op.indices[:position]] += size
                     break
-        b = Builder(func.block, func.location)
-        b.anchor, known = (
-            func.block.first_op,
-            dict[Value, Value](zip(func.block.args, func.block.args, strict=True)),
+        # The row of a jammed thread is one that the lanes, and the groups beside them, use up together.
+        sizes = Counter(
+            {row: size if row[1] == func.lane_axis else _LONGEST_ROW for row, size in used.items()}
         )
-        for (array, axis, outer), size in used.most_common(_MOST_ARRAYS):
+        b, known = Builder(func.block, func.location), dict[Value, Value]((x, x) for x in func.block.args)
+        b.anchor = func.block.first_op
+        for (array, axis, outer), size in sizes.most_common(_MOST_ARRAYS):
             if size >= _FEWEST_BYTES:
                 indices = [*(hoist(b, index, known) for index in outer), b.thread_id(axis)]
-                numbers = {
-                    "index_count": len(indices),
-                    "rows": heights[axis],
-                    "most": min(2 * size, _LONGEST_ROW),
-                }
+                numbers = dict(index_count=len(indices), rows=heights[axis], most=min(2 * size, _LONGEST_ROW))
                 b.make(k.PrefetchOp, [array, *indices], (), {x: integer_attr(n) for x, n in numbers.items()})
 
 
 def _is_private(op: k.AccessOp) -> bool:
-    return type(op) is k.AccumulateOp and op.plan not in (
-        k.AccumulationPlan.COLORED,
-        k.AccumulationPlan.OWNED,
-    )
+    """Whether an access may go to a worker's copy, and not to the array."""
+    in_place = k.AccumulationPlan.COLORED, k.AccumulationPlan.OWNED
+    return type(op) is k.AccumulateOp and op.plan not in in_place
 
 
 def prefetch(v: Lanes, op: k.PrefetchOp) -> Sequence[Value]:
@@ -105,7 +103,7 @@ def prefetch(v: Lanes, op: k.PrefetchOp) -> Sequence[Value]:
 
 
 def prefetch_lanes(v: Lanes, address: Value) -> None:
-    """Prefetch each lane's element for an atomic. Those cannot overlap, so each would wait for its own miss."""
+    """Prefetch each lane's element for an atomic, since the cache misses of atomics do not overlap."""
 
     def one_lane(lane: Value, nothing: Sequence[Value]) -> Sequence[Value]:
         v.b.make(machine.PrefetchOp, [v.extract(v.values[address], lane)], (), {"write": UnitAttr()})

@@ -26,9 +26,9 @@ class StreamRows(ThreadPass):
     Each lane then loads a record in one trip of eight, where it had a gather in each. Only the first scalar
     is known to be in bounds, so the array must be padded. The others are used only after their own checks.
 
-        kernel.loop %k < %n {                     kernel.loop %k < %n {
-          %v = kernel.load %a[%start + %k]  ->      kernel.if %k & 7 == 0 { %line = %a[%start + %k], and 7 more }
-        }                                           %v = kernel.get %line, %k & 7
+        kernel.loop %k < %n {                 kernel.loop %k < %n {
+          %v = kernel.load %a[%s + %k]  ->      kernel.if %k & 7 == 0 { %line = %a[%s + %k], and 7 more }
+        }                                       %v = kernel.get %line, %k & 7
     """
 
     name = "stream-rows"

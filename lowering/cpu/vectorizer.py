@@ -113,9 +113,8 @@ class Vectorizer(Lanes):
 
             if block.first_op is block.last_op:
                 return run()
-            runs = (
-                self.b.op(k.AndOp, only_if, self.reduce("any", mask)) if only_if else self.reduce("any", mask)
-            )
+            runs = self.reduce("any", mask)
+            runs = self.b.op(k.AndOp, only_if, runs) if only_if else runs
             return self.b.if_(runs, run, lambda: before or self.zeros(op.outputs))
 
         (then, otherwise), condition = op.blocks, self.vector(op.condition)
@@ -127,14 +126,14 @@ class Vectorizer(Lanes):
         if otherwise.first_op is otherwise.last_op:
             usual, (shared, own) = side(otherwise, ~condition, None), self._conjuncts(op.condition)
             if shared and then.first_op is not then.last_op:
-                # A border's test for a row, say, is scalar, and the mask for its columns then leaves the loop.
+                # A border's test of the row, say, is scalar, and its mask of columns is then invariant.
                 return side(then, reduce(Expr.__and__, map(self.vector, own)), usual, shared)
             return side(then, condition, usual)
         return side(otherwise, ~condition, side(then, condition, None))
 
     def _conjuncts(self, condition: Value) -> tuple[Value | None, list[Value]]:
         """A varying condition as the conjunction of a new scalar, if any, and of some old values."""
-        shared, own, pending = None, [], [condition]
+        shared, own, pending = None, list[Value](), [condition]
         while pending:
             value = pending.pop()
             if value not in self.varying:

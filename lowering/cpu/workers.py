@@ -59,8 +59,8 @@ class MapToWorkers(KernelPass):
     It takes what `lower-arrays` gives. The worker reads 8-byte words at `arguments`: four launch
     dimensions, a reporter for the host, the most chunks that pay, a number of rows and a round,
     then the kernel's arguments. If the rows are not 0, a chunk spans at least so many along the first axis,
-    and the worker takes every other chunk from the round's number on, or in round -1 just the first. It keeps each
-    `machine.sum` in a wide register until it is done, and returns 1 after a check has failed. An f32
+    and the worker takes every other chunk from the round's number on, or in round -1 just the first. It
+    keeps each `machine.sum` in a wide register until it is done, and returns 1 after a failed check. An f32
     argument comes as an f64, and atomic additions of f32 go through the worker's `AccumulatorCache`.
 
     A `deterministic` worker cuts the launch into as many chunks as it is told, however many workers there

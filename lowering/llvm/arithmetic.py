@@ -125,12 +125,8 @@ def fixup_guard(b: LLVMBuilder, op: Op, x: Value, y: Value) -> Value:
         return _guard(b, op, x, y)
     name = f"llvm.x86.avx512.mask.fixupimm.p{'s' if bits == 32 else 'd'}.512"
     table = b.constant(_ZERO_FOR_ZERO, number_type("i", bits, width))
-    rest = (
-        table,
-        b.constant(0, i32),
-        b.constant(-1, number_type("i", width)),
-        b.constant(_CURRENT_ROUNDING, i32),
-    )
+    no_exceptions, all_lanes = b.constant(0, i32), b.constant(-1, number_type("i", width))
+    rest = table, no_exceptions, all_lanes, b.constant(_CURRENT_ROUNDING, i32)
     registers = zip(b.split(y, width), b.split(x, width), strict=True)
     return b.concatenate([b.intrinsic(name, *pair, *rest) for pair in registers])
 

@@ -47,10 +47,12 @@ def _decomposed(b: LLVMBuilder, addresses: Value) -> tuple[Value, Value, int]:
     """Some addresses as a scalar plus a vector times a scale, with the narrowest vector that can be found."""
     base, scale = b.constant(0, i64), 1
     while isinstance(total := addresses.owner, llvm.AddOp):
-        scalars = [(x, y) for x, y in permutations(total.operands) if isinstance(x.owner, llvmx.SplatOp)]
-        if not scalars:
+        for x, y in permutations(total.operands):
+            if isinstance(x.owner, llvmx.SplatOp):
+                base, addresses = b.plus(base, x.owner.operands[0]), y
+                break
+        else:
             break
-        base, addresses = b.plus(base, scalars[0][0].owner.operands[0]), scalars[0][1]
     if isinstance(product := addresses.owner, llvm.MulOp) and b.known.get(product.rhs) in (2, 4, 8):
         addresses, scale = product.lhs, int(b.known[product.rhs])
     if isinstance(wide := addresses.owner, llvm.SExtOp) and info(wide.arg.type).bits == 32:

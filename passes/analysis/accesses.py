@@ -162,7 +162,7 @@ class Accesses:
         return None
 
     def are_apart_by_trip(self, accesses: Sequence[k.AccessOp], loop: k.LoopOp) -> bool:
-        """Whether some plain accesses in a loop touch no element in two different trips, as `y[i, j]` in `j`."""
+        """Whether some plain accesses in a loop touch no element in two trips, as `y[i, j]` in `j`."""
         array, counter = accesses[0].array, loop.block.args[0]
         if k.layout(array).overlapping or any(op.array is not array for op in accesses):
             return False

@@ -1,4 +1,4 @@
-"""Finds quotients of the thread's index, such as the number of its tile, which its neighbours mostly share."""
+"""Finds quotients of the thread's index that neighbours mostly share, such as the number of its tile."""
 
 from math import prod
 

@@ -30,9 +30,8 @@ class Dependences:
         self._threads: dict[int, list[Value]] = defaultdict(list)
         self._found: dict[Op | int, Dependences.Set] = {}
         for op in walk(func.block):
-            if (
-                type(op) is k.CallOp
-            ):  # All calls share one body, in which an argument varies if it does at any.
+            if type(op) is k.CallOp:
+                # All calls share one body, in which an argument varies if it does at any.
                 graph.link_call(op)
                 graph.link(_regions_between(op, func), [op.callee])
             elif type(op) is k.FunctionOp:
@@ -43,9 +42,8 @@ class Dependences:
                 # Not a loop's arguments: the lanes that remain have all made as many trips.
                 graph.link([op], op.outputs)
             elif op.EFFECTS.writes:
-                self._always += (
-                    op.outputs
-                )  # Each thread runs it in turn, so an atomic gives each another result.
+                # Each thread runs it in turn, so an atomic gives each another result.
+                self._always += op.outputs
                 for local in op.written([x for x in op.inputs if type(x.type) is LocalType]):
                     graph.link([*op.inputs, *_regions_between(op, local.owner.parent_op())], [local])
             elif type(op) is k.ThreadIdOp:
@@ -72,7 +70,7 @@ class Dependences:
 
 
 def varying(func: k.FuncOp, axis: int | None = None) -> Dependences.Set:
-    """The values that may differ along an axis, by default the lanes', and the ops whose regions may diverge."""
+    """The values that may differ along an axis, by default the lanes', and the ops that may diverge."""
     return Dependences(func, axis is None).on_axis(func.lane_axis if axis is None else axis)
 
 

@@ -1,10 +1,10 @@
 """The derivatives of a loop: a tangent beside each active carried value, and three forms of adjoint.
 
 The trips of a sum do not pass derivatives to one another, so its adjoint is one more loop in the same
-order, which stores nothing. So is that of a loop whose trips write elements of their own. A value that trips only keep or replace, such as a minimum, owes its derivative
-to the last trip that replaced it, and only that one is reversed. Any other loop is reversed from its last
-trip to its first, and each trip needs the values that were carried into it. `Checkpoints` supplies those
-from a fixed amount of memory.
+order, which stores nothing. So is that of a loop whose trips write elements of their own. A value that
+trips only keep or replace, such as a minimum, owes its derivative to the last trip that replaced it, and
+only that one is reversed. Any other loop is reversed from its last trip to its first, and each trip needs
+the values that were carried into it. `Checkpoints` supplies those from a fixed amount of memory.
 """
 
 from collections.abc import Sequence

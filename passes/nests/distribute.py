@@ -59,9 +59,9 @@ class ExtractReduction(ThreadPass):
     It takes the kernel's arguments, the temporaries that it reads, and then the extent of each old variable
     and the length of a block. Its launch has an axis for each variable that selects the element.
 
-        thread i, j:                                    thread k, j:
-          kernel.loop %k < %n {                   ->      %s = kernel.loop %i < %m { ... %temporary[%i, %j] * %x }
-            kernel.accumulate %w[%k, %j], %d * %x         kernel.accumulate %w[%k, %j], %s
+        thread i, j:                                thread k, j:
+          kernel.loop %k < %n {               ->      %s = kernel.loop %i < %m { ... %t[%i, %j] * %x }
+            kernel.accumulate %w[%k, %j], %d * %x     kernel.accumulate %w[%k, %j], %s
     """
 
     name = "extract-reduction"
@@ -72,7 +72,7 @@ class ExtractReduction(ThreadPass):
     cut: int = -1
     """Which of the other summed variables is strip-mined into blocks, if any. Blocks are added up in f64."""
     parallel: bool = False
-    """Whether the blocks, and the summed variables outside them, are the launch's first axes and not loops."""
+    """Whether the blocks, and the summed variables outside them, are the launch's first axes."""
 
     def run(self, func: k.FuncOp) -> None:
         found = Reductions(func)
@@ -136,7 +136,7 @@ class _Nest:
         """The value of each variable of the new nest, where the builder stands."""
         self.groups = found.accumulators(reduction)
         self.is_guarded = False
-        """Whether some addition has a condition, so that its indices may be out of bounds if it never runs."""
+        """Whether an addition has a condition. If it never runs, its indices may be out of bounds."""
 
     def build(
         self, summed: Sequence[Variable], across: Variable | None, cut: int, length: Value, parallel: bool
@@ -202,27 +202,25 @@ class _Nest:
         """Add the values of one addition to `sums`, if the old kernel would have reached it."""
         b, point = self.b, _Point(self, addition)
         b.location = addition.location
-        tests: list[Callable[[], Value]] = []
-        for outer, inner in zip(enclosing(addition), [addition, *enclosing(addition)], strict=False):
-            if type(outer) is k.IfOp or outer.inputs[0] not in self.found.accesses.invariant:
-                tests.insert(0, lambda outer=outer, inner=inner: point.reaches(outer, inner))  # type: ignore[misc]
+        nested = zip(enclosing(addition), [addition, *enclosing(addition)], strict=False)
+        invariant = self.found.accesses.invariant
+        tests = [(x, y) for x, y in nested if type(x) is k.IfOp or x.inputs[0] not in invariant][::-1]
         self.is_guarded |= bool(tests or point.in_range)
 
-        def guarded(condition: Value, tests: Sequence[Callable[[], Value]]) -> Sequence[Value]:
-            return b.if_(condition, lambda: guarded(tests[0](), tests[1:]) if tests else add(), lambda: sums)
+        def guarded(condition: Value, tests: Sequence[tuple[Op, Op]]) -> Sequence[Value]:
+            def then() -> Sequence[Value]:
+                if tests:
+                    return guarded(point.reaches(*tests[0]), tests[1:])
+                return [point.plus(total, x) for total, x in zip(sums, addition.values, strict=True)]
 
-        def add() -> list[Value]:
-            return [point.plus(total, value) for total, value in zip(sums, addition.values, strict=True)]
+            return b.if_(condition, then, lambda: sums)
 
         # Conditions without loads are joined, so that they leave the loops together.
         condition = b.constant(1, i1)
         for each in point.in_range:
             condition = b.op(k.AndOp, condition, each)
-        for outer in reversed(list(enclosing(addition))):
-            if tests and (type(outer) is k.IfOp or outer.inputs[0] not in self.found.accesses.invariant):
-                if not point.is_pure(outer.inputs[0]):
-                    break
-                condition = b.op(k.AndOp, condition, tests.pop(0)())
+        while tests and point.is_pure(tests[0][0].inputs[0]):
+            condition = b.op(k.AndOp, condition, point.reaches(*tests.pop(0)))
         return guarded(condition, tests)
 
     def _commit(self, addition: k.AccumulateOp, sums: Sequence[Value]) -> None:
@@ -280,9 +278,8 @@ class _Point(Rebuilder):
         if old in self._at:
             return b.convert(self._at[old], old.type)
         if old in nest.temporaries:
-            return b.load(
-                self.values[nest.temporaries[old]], [self._at[v] for v in self._found.axes_of(old)]
-            )[0]
+            indices = [self._at[v] for v in self._found.axes_of(old)]
+            return b.load(self.values[nest.temporaries[old]], indices)[0]
         for skewed, value in self._skews:
             if old.type is i32 and form.terms == skewed.terms:
                 return (Expr(b, value) + (form.offset - skewed.offset)).value

@@ -13,7 +13,7 @@ from kerngrad.dialects.rewriting import ThreadPass
 class InterchangeAxes(ThreadPass):
     """Choose the `order` of a worker's loops over the launch's axes, and the axis that the lanes lie along.
 
-    Threads may run in any order, so the body stays as it is. `vectorize` and `map-to-workers` read the result.
+    Threads may run in any order, so only attributes change, for `vectorize` and `map-to-workers`.
 
         kernel.func @f attributes {rank = 2}    ->    ... {rank = 2, order = [1, 0], vector_axis = 0}
     """

@@ -48,9 +48,7 @@ class UnrollAndJam(ThreadPass):
         if not 1 < self.factor <= _MOST_COPIES:
             raise self.refuse(func, f"the factor must be from 1 to {_MOST_COPIES}")
         if not (copied := jammable(func)):
-            raise self.refuse(
-                func, "it takes a kernel of scalars, with no calls, whose threads are unordered"
-            )
+            raise self.refuse(func, "it takes a kernel of scalars, with no calls and unordered threads")
         b, body = fresh_body(func), ops(func.block)[:-1]
         first = Expr(b, b.thread_id(self.axis))
         left = Expr(b, b.launch_dim(self.axis)) - first
@@ -63,9 +61,8 @@ class UnrollAndJam(ThreadPass):
             jammer.finish(body[len(copied) :])
 
         def one_thread(number: Value, nothing: Sequence[Value]) -> Sequence[Value]:
-            return _Thread(b, arguments, self.axis, (first + Expr(b, number)).value).block(
-                func.block, b.entry.args
-            )
+            thread = _Thread(b, arguments, self.axis, (first + Expr(b, number)).value)
+            return thread.block(func.block, b.entry.args)
 
         if self.divides:
             jammed()
@@ -116,7 +113,7 @@ class _Thread(Rebuilder):
 
 
 class _Jammer:
-    """Copies ops for several threads. Those that do not vary between them are shared, as are their regions."""
+    """Copies ops for several threads. Those that do not vary between them are shared, with their regions."""
 
     def __init__(self, b: Builder, threads: Sequence[_Thread], varies: set[Hashable]) -> None:
         self.b, self.threads, self.varies = b, threads, varies

@@ -11,7 +11,7 @@ from kerngrad.passes.configure.positions import arrays_at
 
 @dataclass(frozen=True)
 class PackOperands(ThreadPass):
-    """Take each of some `arrays` to be contiguous along one of its `axes`, so that gathers become vector loads.
+    """Take each of some `arrays` to be contiguous along one of its `axes`, which spares the lanes gathers.
 
     The launch passes a copy with that layout, unless the array has it already (`runtime/cpu/packing.py`).
 
@@ -34,7 +34,8 @@ class PackOperands(ThreadPass):
             element, *components = (info(old.element).size * prod(block[n:]) for n in range(len(block) + 1))
             strides = (*(element if n == axis else None for n in range(old.rank)), *components)
             packed = array_type(old.element, old.shape, strides, old.overlapping, old.padded)
-            new = func.block.insert_arg(packed, func.block.args.index(array))
+            position = func.block.args.index(array)
+            new = func.block.insert_arg(packed, position)
             new.name_hint = array.name_hint
             array.replace_all_uses_with(new)
-            func.block.erase_arg(array)
+            func.block.erase_arg(func.block.args[position + 1])

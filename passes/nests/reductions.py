@@ -9,20 +9,22 @@ own, the variables that select the element go outside, and the others are summed
         w'[k, j] += d * x[i, k]                    w'[k, j] += sum
 
 The *variables* of an addition are the launch's axes and the counters of the loops around it. What it needs
-is rematerialized in the new nest, or else *expanded*: stored in a temporary array, as `d` is. An index such as
-`i + u` is *skewed*: the new nest runs over its values, and works out `i` from those.
+is rematerialized in the new nest, or else *expanded*: stored in a temporary array, as `d` is. An index such
+as `i + u` is *skewed*: the new nest runs over its values, and works out `i` from those.
 
 This is legal if the kernel touches the array in no other way, since then the additions commute with all else.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple, cast
 
+from xdsl.ir import Block
+
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects.base import Op, Value, producer, walk, with_nested
+from kerngrad.dialects.base import Op, Value, ops, producer, walk, with_nested
 from kerngrad.dialects.types import f32, i32, is_float, scalar_name, shape_of
+from kerngrad.language.lazy import cached_property
 from kerngrad.passes.analysis.accesses import Accesses, Atom, Linear
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.analysis.ordering import enclosing
@@ -36,7 +38,7 @@ Variable = Atom
 _MOST_OPS = 2000
 _MOST_ACCUMULATORS = 32
 _MOST_DILATION = 8
-"""The greatest weight of another variable in a skewed index. With more, most of the new nest would be idle."""
+"""The greatest weight of another variable in a skewed index. With more, the new nest would mostly idle."""
 _CHEAP = 2
 """The cost up to which a value from outside the loop is rematerialized, and not expanded."""
 _REPEATED_PER_SCALAR = 6
@@ -94,7 +96,7 @@ class Reductions:
 
     def variables_of(self, node: Op | Value) -> list[Variable]:
         """The launch's axes, and then the counters of the loops around an op or a value's definition."""
-        op = node if isinstance(node, Op) else producer(node) or cast(Op, node.owner.first_op)
+        op = node if isinstance(node, Op) else producer(node) or ops(cast(Block, node.owner))[0]
         loops = [each for each in enclosing(op) if type(each) is k.LoopOp]
         return [*range(self.func.integer("rank")), *(loop.block.args[0] for loop in reversed(loops))]
 
@@ -116,7 +118,7 @@ class Reductions:
     def _may_interchange(self, loop: k.LoopOp) -> bool:
         if k.constant_value(k.yielded(loop.block)[0]) != 1:
             return False
-        # A triangle of loops would become a square. `unroll-and-jam` does better, if all threads have the same.
+        # A triangular nest would become square. If all threads share it, `unroll-and-jam` does better.
         axes = range(self.func.integer("rank"))
         is_triangle = loop.count not in self.accesses.invariant and len(axes) > 1
         return not is_triangle or any(loop.count in self.varying_with(axis) for axis in axes)
@@ -134,9 +136,9 @@ class Reductions:
         summed = [v for v in variables if v not in gone]
         rank = self.func.integer("rank")
         # `plan-accumulation` sums over a thread's innermost loops by itself.
-        if not kept or summed == variables[max(len(variables) - len(summed), rank) :]:
-            if not (summed and any(isinstance(each, Skew) for each in kept)):
-                return None
+        is_innermost = summed == variables[max(len(variables) - len(summed), rank) :]
+        if not kept or (is_innermost and not (summed and any(isinstance(each, Skew) for each in kept))):
+            return None
         found = Reduction(additions, variables, list(kept), summed, (), ())
         if len(self.accumulators(found)) * len(additions[0].values) > _MOST_ACCUMULATORS:
             return None
@@ -319,7 +321,7 @@ class Reductions:
         return found + [variables[-1] == variable for variables in each if variable in variables]
 
     def across(self, reduction: Reduction) -> Variable | None:
-        """A summed variable for the lanes, if the operands are contiguous along it and along none that is kept."""
+        """A summed variable for the lanes, if the operands are contiguous along it and no kept one."""
 
         def is_contiguous(variable: Variable | Skew) -> bool:
             return bool(steps := self._steps(reduction, variable)) and all(steps or ())

@@ -114,12 +114,9 @@ class _Simplifier(Rebuilder):
                 for cell, value in zip(cells, super().op(op), strict=True):
                     known.setdefault(cell, value)
             return [known[cell] for cell in cells]
-        is_sum = (
-            type(op) is k.AccumulateOp and self.race_free and not (op.relaxed or op.ordered or op.is_whole)
-        )
-        zeros = [
-            known[cell] for cell in cells if is_sum and cell in known and k.constant_value(known[cell]) == 0
-        ]
+        is_sum = type(op) is k.AccumulateOp and not (op.relaxed or op.ordered or op.is_whole)
+        stored = [known[cell] for cell in cells if cell in known] if is_sum and self.race_free else []
+        zeros = [value for value in stored if k.constant_value(value) == 0]
         for cell in [cell for cell in known if not all(_differ(cell, other) for other in cells)]:
             del known[cell]
         if len(zeros) == len(cells):  # In an adjoint, this follows the store of an update in place.

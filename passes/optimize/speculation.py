@@ -54,25 +54,23 @@ class SpeculateGuards(ThreadPass):
         sums = [op for op in walk(func.block) if type(op) is k.AccumulateOp and loop_depth(op)]
         for op in sums:
             terms = _exclusive_slice(op)
-            if len(guards := {each for each in terms if type(each) is k.GuardOp}) >= _GUARDS_PER_TEST * len(
-                op.values
-            ):
+            guards = {each for each in terms if type(each) is k.GuardOp}
+            if len(guards) >= _GUARDS_PER_TEST * len(op.values):
                 _speculate(func, terms, guards, [value for value in op.values if producer(value) in terms])
         if loops or sums:
             dce(func)
 
 
 def _candidates(block: Block) -> Iterator[tuple[k.LoopOp, set[Op], list[Value]]]:
-    """The outermost loops that are worth it, each with the guards to drop and the results that those reach."""
+    """The outermost loops that are worth it, each with the guards to drop and the results they reach."""
     for op in ops(block):
         inside = list(walk(op.block)) if type(op) is k.LoopOp else []
         if inside and len(inside) <= _MOST_OPS and all(map(_only_computes, inside)):
             loop = cast(k.LoopOp, op)
-            reached = {each: _results_reached(each, loop) for each in inside if type(each) is k.GuardOp}
-            guards, counted = (
-                {each for each, found in reached.items() if found},
-                dict(frequencies(loop.block)),
-            )
+            own: list[Op] = [each for each in inside if type(each) is k.GuardOp]
+            reached = {each: _results_reached(each, loop) for each in own}
+            guards = {each for each, found in reached.items() if found}
+            counted = dict(frequencies(loop.block))
             work = sum(times * getattr(each, "COST", 0) for each, times in counted.items())
             if guards and work <= _OPS_PER_GUARD * sum(counted[each] for each in guards):
                 yield loop, guards, [x for x in loop.outputs if any(x in (reached[g] or ()) for g in guards)]
@@ -110,9 +108,9 @@ def _exclusive_slice(addition: k.AccumulateOp) -> list[Op]:
     """The ops of its block that serve only an addition's values and would pass on a NaN, in program order."""
     found: dict[Op, None] = {addition: None}
     for op in reversed(ops(cast(Block, addition.parent))):
-        if type(op) in _KEEPS_NAN and is_float(op.output.type) and not shape_of(op.output.type):
-            if op.output.first_use and all(use.operation in found for use in op.output.uses):
-                found[op] = None
+        keeps_nan = type(op) in _KEEPS_NAN and is_float(op.output.type) and not shape_of(op.output.type)
+        if keeps_nan and op.output.first_use and all(use.operation in found for use in op.output.uses):
+            found[op] = None
     return list(found)[:0:-1]
 
 

@@ -202,11 +202,8 @@ class _DeterministicLaunch(_ScratchLaunch):
         )
         base = -(-address_of(memory) // CACHE_LINE) * CACHE_LINE
         for place in copies.places:
-            scalars += (
-                place[0].words(views[place[0].position], base + place[1], copies.spacing)
-                if place
-                else NO_COPY
-            )
+            copy, offset, _ = place or (None, 0, False)
+            scalars += copy.words(views[copy.position], base + offset, copies.spacing) if copy else NO_COPY
         scalars += (_pack_lane_copies(0, 0) if code.scattered else b"") + _pack_address(base + size)
         for launch in self._launchers(self._max_workers, chunks):
             launch(views, scalars)

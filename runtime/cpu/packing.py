@@ -39,7 +39,7 @@ def temporaries() -> Iterator[Callable[[ScalarType, int], Buffer]]:
 
 
 def is_packed(view: View, axis: int, rank: int) -> bool:
-    """Whether the elements of a view with `rank` outer axes are dense, and follow one another along an axis."""
+    """Whether the elements of a view with `rank` outer axes are dense, and contiguous along an axis."""
     element = dense_strides((1, *view.shape[rank:]), view.buffer.scalar.numpy.itemsize)
     return (view.strides[axis], *view.strides[rank:]) == element
 

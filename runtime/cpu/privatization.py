@@ -43,10 +43,8 @@ def is_worth_copies(view: View, nbytes: int, terms: int, copies: int) -> bool:
 
 def is_private(view: View, nbytes: int, terms: int, workers: int) -> bool:
     """Whether each worker should have its own copy of `nbytes` of a view."""
-    fits = (
-        workers <= FEWEST_SHARES
-        or 8 * nbytes * workers <= view.buffer.scalar.numpy.itemsize * MOST_PRIVATE_BYTES
-    )
+    scalars = nbytes // view.buffer.scalar.numpy.itemsize
+    fits = workers <= FEWEST_SHARES or 8 * scalars * workers <= MOST_PRIVATE_BYTES
     return fits and is_worth_copies(view, nbytes, terms, workers)
 
 
@@ -76,7 +74,7 @@ class Copy(NamedTuple):
 
 
 class Copies:
-    """The layout of a launch's copies: those that are shared, and then sets of the others, `spacing` apart."""
+    """The layout of a launch's copies: the shared ones, and then sets of the others, `spacing` apart."""
 
     __slots__ = ("is_complete", "places", "shared_bytes", "spacing")
 
@@ -90,7 +88,7 @@ class Copies:
     ) -> None:
         """`arrays` is `Code.scratch`. The tests take a view, the bytes to copy, and one thread's terms."""
         self.places: list[tuple[Copy, int, bool] | None] = []
-        """For each array that has copies: those, their offset in a set or among the shared, and which it is."""
+        """For each array: its copies, their offset in a set or among the shared, and if they are shared."""
         self.spacing = self.shared_bytes = 0
         for position, traffic in arrays:
             view, size = views[position], views[position].buffer.scalar.numpy.itemsize
@@ -133,10 +131,8 @@ class PendingCopies:
             self._kept[key] = None
             return None
         if (kept := self._kept[key]) is None:
-            if (
-                sum(each[0].length for each in self._kept.values() if each) * 8
-                > copy.widening * view.buffer.nbytes
-            ):
+            scalars = sum(each[0].length for each in self._kept.values() if each)
+            if 8 * scalars > copy.widening * view.buffer.nbytes:
                 return None  # Overlapping parts could take any amount of memory.
             kept = self._kept[key] = copy, view, *allocator.take(copy.spacing * workers, True)
         return kept[3]
