@@ -30,6 +30,7 @@ builtin.module {
     %mod = kernel.mod %x, %y : f32
     %scale = kernel.scale %x, %y : f32
     %pair = kernel.pair %x, %y : f32
+    %guard = kernel.guard %x, %y : f32
     %copysign = kernel.copysign %x, %y : f32
     %min = kernel.min %x, %y : f32
     %max = kernel.max %x, %y : f32
@@ -107,6 +108,11 @@ builtin.module {
   kernel.func @addresses(%x: !kernel.array<f32[?], [4]>, %i: i32) attributes {rank = 1 : i64, stage = #kernel.stage<addressed>} {
     %at = kernel.address %x[%i] : i64
     %present, %origin = kernel.scratch %x : i1, i64
+    kernel.yield
+  }
+  kernel.func @scheduled(%x: !kernel.array<f32[?, ?], [?, 4]>, %i: i32) attributes {rank = 3 : i64, order = [2 : i64, 0 : i64, 1 : i64], vector_axis = 1 : i64, jam = [0 : i64, 4 : i64], most_lanes = 16 : i64} {
+    kernel.prefetch %x[%i] {rows = 4 : i64, most = 256 : i64}
+    %ahead = kernel.local {line} : !kernel.local<f32, 8>
     kernel.yield
   }
   kernel.func @control(%c: i1, %v: f32) attributes {rank = 2 : i64} {

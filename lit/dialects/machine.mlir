@@ -6,6 +6,14 @@ kernel.func @group(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd>} {
   machine.sum %a, %x
   // CHECK: machine.buffered_add %a, %x, %a
   machine.buffered_add %a, %x, %a
+  // CHECK: machine.shared_add %a, %a, %x, %x
+  machine.shared_add %a, %a, %x, %x
+  %places = simd.splat %a : vector<4xi64>
+  %terms = simd.splat %x : vector<4xf32>
+  // CHECK: machine.shared_add %places, %a, %terms
+  machine.shared_add %places, %a, %terms
+  // CHECK: %mask, %spacing = machine.lane_copies : i64, i64
+  %mask, %spacing = machine.lane_copies : i64, i64
   // CHECK: %worker = machine.worker : i64
   %worker = machine.worker : i64
   // CHECK: %groups = machine.batch : i32
@@ -26,6 +34,10 @@ kernel.func @worker(%a: i64, %x: f32, %n: i32, %c: i1) attributes {stage = #kern
   machine.store %a, %u, %v
   // CHECK: machine.add_to %a, %u, %v
   machine.add_to %a, %u, %v
+  // CHECK: machine.prefetch %a
+  machine.prefetch %a
+  // CHECK: machine.prefetch %a {write}
+  machine.prefetch %a {write}
   // CHECK: %old = machine.atomic %a, %u, %v {kind = "cas"} : f32
   %old = machine.atomic %a, %u, %v {kind = "cas"} : f32
   %local = kernel.local : !kernel.local<f32, 2>
@@ -171,5 +183,62 @@ kernel.func @mixed_outer_product(%a: i64) attributes {stage = #kernel.stage<addr
   %columns = kernel.local : !kernel.local<f64, 2>
   // expected-error @below {{the locals must hold floats of one type}}
   machine.add_outer %a, %rows, %columns
+  kernel.yield
+}
+
+// -----
+
+kernel.func @narrow_prefetch(%a: i32) attributes {stage = #kernel.stage<cpu_thread>} {
+  // expected-error @below {{Expected attribute i64 but got i32}}
+  machine.prefetch %a
+  kernel.yield
+}
+
+// -----
+
+kernel.func @prefetch_on_a_gpu(%a: i64) attributes {stage = #kernel.stage<cuda_thread>} {
+  // expected-error @below {{it is not legal at stage cuda_thread}}
+  machine.prefetch %a
+  kernel.yield
+}
+
+// -----
+
+kernel.func @copies_without_lanes() attributes {stage = #kernel.stage<cpu_thread>} {
+  // expected-error @below {{it is not legal at stage cpu_thread}}
+  %mask, %spacing = machine.lane_copies : i64, i64
+  kernel.yield
+}
+
+// -----
+
+kernel.func @no_shared_terms(%a: i64) attributes {stage = #kernel.stage<cpu_thread>} {
+  // expected-error @below {{it must add something}}
+  machine.shared_add %a, %a
+  kernel.yield
+}
+
+// -----
+
+kernel.func @shared_integers(%a: i64) attributes {stage = #kernel.stage<cpu_thread>} {
+  // expected-error @below {{what it adds must be a float}}
+  machine.shared_add %a, %a, %a
+  kernel.yield
+}
+
+// -----
+
+kernel.func @mixed_shared_terms(%a: i64, %x: f32, %y: f64) attributes {stage = #kernel.stage<cpu_thread>} {
+  // expected-error @below {{what it adds must be (f32, f32), not (f32, f64)}}
+  machine.shared_add %a, %a, %x, %y
+  kernel.yield
+}
+
+// -----
+
+kernel.func @one_address_for_all_lanes(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd>} {
+  %v = simd.splat %x : vector<4xf32>
+  // expected-error @below {{the address must be (vector<4xi64>), not (i64)}}
+  machine.shared_add %a, %a, %v
   kernel.yield
 }

@@ -14,6 +14,8 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage
   %total = simd.reduce %w {kind = "add"} : f32
   // CHECK: %halves = simd.fold %w : vector<2xf64>
   %halves = simd.fold %w : vector<2xf64>
+  // CHECK: %narrow = simd.fold %w : vector<2xf32>
+  %narrow = simd.fold %w : vector<2xf32>
   %mask = kernel.constant 1 : vector<4xi1>
   // CHECK: %p, %q = simd.load %a, %mask : vector<4xf32>, vector<4xf32>
   %p, %q = simd.load %a, %mask : vector<4xf32>, vector<4xf32>
@@ -23,6 +25,8 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage
   simd.add_to %a, %mask, %p
   // CHECK: simd.add_totals %a, %p, %q
   simd.add_totals %a, %p, %q
+  // CHECK: simd.add_totals %a, %p {cached}
+  simd.add_totals %a, %p {cached}
   // CHECK: simd.pack %a, %mask, %p
   simd.pack %a, %mask, %p
   kernel.yield
@@ -66,8 +70,17 @@ kernel.func @insert(%x: f32, %lane: i32) attributes {stage = #kernel.stage<simd>
 
 kernel.func @fold(%x: f32) attributes {stage = #kernel.stage<simd>} {
   %v = simd.splat %x : vector<4xf32>
-  // expected-error @below {{its length divide the other's}}
+  // expected-error @below {{the result's length must divide the other's}}
   %y = simd.fold %v : vector<8xf64>
+  kernel.yield
+}
+
+// -----
+
+kernel.func @narrowing_fold(%x: f64) attributes {stage = #kernel.stage<simd>} {
+  %v = simd.splat %x : vector<4xf64>
+  // expected-error @below {{the result's floats must be no narrower}}
+  %y = simd.fold %v : vector<2xf32>
   kernel.yield
 }
 
@@ -114,5 +127,14 @@ kernel.func @odd_totals(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd
   %v = simd.splat %x : vector<6xf32>
   // expected-error @below {{it takes vectors of 4, 8, 16 or more lanes}}
   simd.add_totals %a, %v
+  kernel.yield
+}
+
+// -----
+
+kernel.func @cached_with_a_value(%a: i64, %x: f32) attributes {stage = #kernel.stage<simd>} {
+  %v = simd.splat %x : vector<4xf32>
+  // expected-error @below {{unit}}
+  simd.add_totals %a, %v {cached = 1}
   kernel.yield
 }

@@ -2,6 +2,7 @@
 // RUN: kopt %s -p 'lower-accesses{buffered=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=BUFFERED
 
 !floats = !kernel.array<f32[?], [4]>
+!padded = !kernel.array<f32[?], [4], padded>
 
 // CHECK-LABEL: @records
 // CHECK:       %[[FROM:.*]] = kernel.address %packed[%i] : i64
@@ -60,13 +61,15 @@ kernel.func @maybe_privatized(%x: !floats, %i: i32, %v: f32) {
   kernel.yield
 }
 
-// A buffered addition needs the thread's number only if that thread may load its own sum.
-// An atomic in the kernel rules out buffering.
+// A worker without a private copy adds to the shared one. A buffered addition needs the thread's number,
+// since that thread may load its own sum. An atomic in the kernel rules out buffering.
 // BUFFERED-LABEL: @plans
 // BUFFERED-NOT:   machine.buffered_add
 // BUFFERED-LABEL: @maybe_privatized
-// BUFFERED:       %[[ANY:.*]] = kernel.constant -1 : i64
-// BUFFERED:       machine.buffered_add %{{.*}}, %v, %[[ANY]]
+// BUFFERED:       %{{.*}}, %[[ORIGIN:.*]] = kernel.scratch %x
+// BUFFERED:       } else {
+// BUFFERED-NEXT:    %[[AT:.*]] = kernel.address %x[%i]
+// BUFFERED-NEXT:    machine.shared_add %[[AT]], %[[ORIGIN]], %v
 // BUFFERED-LABEL: @read_back
 // BUFFERED:       %[[ID:.*]] = kernel.thread_id
 // BUFFERED:       %[[THREAD:.*]] = kernel.convert %[[ID]] : i64
@@ -94,6 +97,85 @@ kernel.func @neighbours(%u: !kernel.array<f32[?], [4]>, %i: i32, %a: f32, %b: f3
   %next = kernel.add %i, %one : i32
   kernel.accumulate %u[%next], %b {plan = #kernel.plan<colored>}
   kernel.accumulate %u[%i], %a {plan = #kernel.plan<colored>}
+  kernel.yield
+}
+
+// On the CPU, so do loads, at the first of them, and stores, at the last.
+// BUFFERED-LABEL: @coalesced
+// BUFFERED:       %[[LOWEST:.*]] = kernel.sub %odd, %{{.*}}
+// BUFFERED-NEXT:  %[[FROM:.*]] = kernel.address %x[%[[LOWEST]]]
+// BUFFERED-NEXT:  %[[A:.*]], %[[B:.*]] = machine.load %[[FROM]] : f32, f32
+// BUFFERED-NEXT:  %[[TO:.*]] = kernel.address %y[%even]
+// BUFFERED-NEXT:  machine.store %[[TO]], %[[B]], %[[A]]
+// BUFFERED-NEXT:  kernel.yield
+// CHECK-LABEL:    @coalesced
+// CHECK-COUNT-2:  machine.load
+// CHECK-COUNT-2:  machine.store
+kernel.func @coalesced(%x: !padded, %y: !floats) {
+  %one = kernel.constant 1 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  %even = kernel.add %i, %i : i32
+  %odd = kernel.add %even, %one : i32
+  %b = kernel.load %x[%odd] : f32
+  kernel.store %y[%even], %b
+  %a = kernel.load %x[%even] : f32
+  kernel.store %y[%odd], %a
+  kernel.yield
+}
+
+// A load would rise above its bounds check, so what lies beside the array must be readable.
+// BUFFERED-LABEL:   @unpadded
+// BUFFERED-COUNT-2: machine.load
+kernel.func @unpadded(%x: !floats) {
+  %one = kernel.constant 1 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  %even = kernel.add %i, %i : i32
+  %odd = kernel.add %even, %one : i32
+  %a = kernel.load %x[%even] : f32
+  %b = kernel.load %x[%odd] : f32
+  kernel.yield
+}
+
+// No load rises above a store that may be to its element, and no store sinks below such a load.
+// BUFFERED-LABEL: @store_between
+// BUFFERED:       machine.load
+// BUFFERED:       machine.store
+// BUFFERED:       machine.load
+kernel.func @store_between(%x: !padded, %j: i32, %v: f32) {
+  %one = kernel.constant 1 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  %even = kernel.add %i, %i : i32
+  %odd = kernel.add %even, %one : i32
+  %a = kernel.load %x[%even] : f32
+  kernel.store %x[%j], %v
+  %b = kernel.load %x[%odd] : f32
+  kernel.yield
+}
+
+// BUFFERED-LABEL: @load_between
+// BUFFERED:       machine.store
+// BUFFERED:       machine.load
+// BUFFERED:       machine.store
+kernel.func @load_between(%x: !padded, %j: i32, %v: f32) {
+  %one = kernel.constant 1 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  %even = kernel.add %i, %i : i32
+  %odd = kernel.add %even, %one : i32
+  kernel.store %x[%even], %v
+  %a = kernel.load %x[%j] : f32
+  kernel.store %x[%odd], %v
+  kernel.yield
+}
+
+// Each of these is one vector load as it is.
+// BUFFERED-LABEL:   @contiguous
+// BUFFERED-COUNT-2: machine.load
+kernel.func @contiguous(%x: !padded) {
+  %one = kernel.constant 1 : i32
+  %i = kernel.thread_id {axis = 0} : i32
+  %next = kernel.add %i, %one : i32
+  %a = kernel.load %x[%i] : f32
+  %b = kernel.load %x[%next] : f32
   kernel.yield
 }
 

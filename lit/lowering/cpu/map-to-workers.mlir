@@ -35,6 +35,42 @@ kernel.func @two_axes(%at: i64) attributes {rank = 2, stage = #kernel.stage<addr
   kernel.yield
 }
 
+// With this order, the innermost loop runs along the first axis.
+// CHECK-LABEL: @interchanged
+// CHECK:       machine.callback
+// CHECK:       %[[ROW:.*]] = machine.quotient
+// CHECK:       %[[J:.*]] = kernel.convert %[[ROW]] : i32
+// CHECK:       kernel.loop %[[STEP:[0-9]+]] <
+// CHECK:         %[[I:.*]] = kernel.add %{{.*}}, %[[STEP]]
+// CHECK-NEXT:    machine.store %at, %[[I]], %[[J]]
+kernel.func @interchanged(%at: i64) attributes {rank = 2, order = [1, 0], vector_axis = 0, stage = #kernel.stage<addressed>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %j = kernel.thread_id {axis = 1} : i32
+  machine.store %at, %i, %j
+  kernel.yield
+}
+
+// The body runs three rows and four columns, so the rows are counted in threes, rounded up.
+// CHECK-LABEL: @jammed
+// CHECK-DAG:   %[[TWO:.*]] = kernel.constant 2 : i64
+// CHECK-DAG:   %[[HEIGHT:.*]] = kernel.constant 3 : i64
+// CHECK-DAG:   %[[THREE:.*]] = kernel.constant 3 : i32
+// CHECK-DAG:   %[[FOUR:.*]] = kernel.constant 4 : i32
+// CHECK:       %[[ROWS:.*]] = machine.load %arguments
+// CHECK:       %[[PADDED:.*]] = kernel.add %[[ROWS]], %[[TWO]]
+// CHECK-NEXT:  machine.quotient %[[PADDED]], %[[HEIGHT]]
+// CHECK:       machine.callback
+// CHECK:       %[[I:.*]] = kernel.mul %{{.*}}, %[[THREE]]
+// CHECK:       kernel.loop
+// CHECK:         %[[J:.*]] = kernel.mul %{{.*}}, %[[FOUR]]
+// CHECK-NEXT:    machine.store %at, %[[I]], %[[J]]
+kernel.func @jammed(%at: i64) attributes {rank = 2, jam = [0, 3], lanes = 4, stage = #kernel.stage<simd>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %j = kernel.thread_id {axis = 1} : i32
+  machine.store %at, %i, %j
+  kernel.yield
+}
+
 // Each step covers up to eight groups of four threads.
 // CHECK-LABEL: @batches
 // CHECK-DAG:   %[[EIGHT:.*]] = kernel.constant 8 : i32
@@ -81,6 +117,41 @@ kernel.func @atomic_f32(%at: i64, %v: f32) attributes {stage = #kernel.stage<add
 // CHECK:       machine.callback %{{[0-9]+}}, %{{[0-9]+}}, %at, %v, %thread
 kernel.func @buffered_adds(%at: i64, %v: f32, %thread: i64) attributes {stage = #kernel.stage<cpu_thread>} {
   machine.buffered_add %at, %v, %thread
+  kernel.yield
+}
+
+// A shared addition passes its address and its terms, as f64, on the stack.
+// CHECK-LABEL: @shared_adds
+// CHECK:       %[[WIDE:.*]] = kernel.convert %v : f64
+// CHECK:       kernel.set %[[PLACE:.*]], %{{.*}}, %at
+// CHECK-NEXT:  %[[PLACES:.*]] = machine.address_of %[[PLACE]]
+// CHECK:       kernel.set %[[TERM:.*]], %{{.*}}, %[[WIDE]]
+// CHECK-NEXT:  %[[TERMS:.*]] = machine.address_of %[[TERM]]
+// CHECK-NEXT:  machine.callback %{{.*}}, %[[PLACES]], %[[TERMS]], {{.*}}, %origin
+kernel.func @shared_adds(%at: i64, %origin: i64, %v: f32) attributes {stage = #kernel.stage<cpu_thread>} {
+  machine.shared_add %at, %origin, %v
+  kernel.yield
+}
+
+// A cached sum is reduced when its line is replaced, and when the worker ends.
+// CHECK-LABEL: @cached_sums
+// CHECK:       %[[TAGS:.*]] = kernel.local : !kernel.local<i64, 128>
+// CHECK:       %[[SUMS:.*]] = kernel.local : !kernel.local<vector<4xf32>, 128>
+// CHECK:       machine.callback
+// CHECK:         %[[TAG:.*]] = kernel.get %[[TAGS]], %[[LINE:.*]] : i64
+// CHECK-NEXT:    kernel.eq %at, %[[TAG]]
+// CHECK:           %[[HELD:.*]] = kernel.get %[[SUMS]], %[[LINE]]
+// CHECK-NEXT:      kernel.add %[[HELD]], %terms
+// CHECK:         } else {
+// CHECK:           simd.add_totals
+// CHECK:           kernel.set %[[TAGS]], %[[LINE]], %at
+// CHECK:       kernel.loop
+// CHECK-NEXT:    %[[LAST:.*]] = kernel.get %[[TAGS]],
+// CHECK:         simd.add_totals %[[LAST]],
+kernel.func @cached_sums(%at: i64, %v: f32) attributes {lanes = 4, stage = #kernel.stage<simd>} {
+  %terms = simd.splat %v : vector<4xf32>
+  %wide = kernel.convert %terms : vector<4xf64>
+  simd.add_totals %at, %wide {cached}
   kernel.yield
 }
 

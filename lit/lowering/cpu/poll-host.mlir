@@ -72,6 +72,47 @@ kernel.func @calls(%arguments: i64, %counter: i64, %worker: i64, %workers: i64) 
   kernel.yield
 }
 
+// A loop that carries 256 bytes of vectors runs in strips, each of which pays before it starts.
+// CHECK-LABEL: @crowded
+// CHECK-DAG:   %[[LENGTH:.*]] = kernel.constant 65536 : i64
+// CHECK:       kernel.loop %[[STRIP:.*]] < %{{.*}} (%[[SO_FAR:.*]] = %zeros) {
+// CHECK-NEXT:    %[[START:.*]] = kernel.mul %[[STRIP]], %[[LENGTH]]
+// CHECK-NEXT:    %[[LEFT:.*]] = kernel.sub %workers, %[[START]]
+// CHECK-NEXT:    %[[TRIPS:.*]] = kernel.min %[[LEFT]], %[[LENGTH]]
+// CHECK:         machine.callback
+// CHECK:         %[[MORE:.*]] = kernel.lt %[[LENGTH]], %[[LEFT]]
+// CHECK-NEXT:    %[[SUMS:.*]] = kernel.loop %i < %[[TRIPS]] (%s = %[[SO_FAR]]) {
+// CHECK-NEXT:      %[[WHOLE:.*]] = kernel.add %i, %[[START]]
+// CHECK-NEXT:      machine.store %counter, %[[WHOLE]]
+// CHECK:         kernel.yield %[[MORE]], %[[SUMS]]
+kernel.func @crowded(%arguments: i64, %counter: i64, %worker: i64, %workers: i64) attributes {stage = #kernel.stage<cpu_worker>} {
+  %true = kernel.constant 1 : i1
+  %zeros = kernel.constant 0.0 : vector<64xf32>
+  %sums = kernel.loop %i < %workers (%s = %zeros) {
+    machine.store %counter, %i
+    %more = kernel.add %s, %s : vector<64xf32>
+    kernel.yield %true, %more
+  }
+  kernel.yield
+}
+
+// The next strip would not know of a break.
+// CHECK-LABEL: @crowded_with_a_break
+// CHECK:       kernel.loop %i < %workers
+// CHECK:         machine.callback
+// CHECK:         machine.store %counter, %i
+kernel.func @crowded_with_a_break(%arguments: i64, %counter: i64, %worker: i64, %workers: i64) attributes {stage = #kernel.stage<cpu_worker>} {
+  %true = kernel.constant 1 : i1
+  %zeros = kernel.constant 0.0 : vector<64xf32>
+  %sums = kernel.loop %i < %workers (%s = %zeros) {
+    machine.store %counter, %i
+    %more = kernel.add %s, %s : vector<64xf32>
+    %go = kernel.lt %i, %worker : i1
+    kernel.yield %go, %more
+  }
+  kernel.yield
+}
+
 // -----
 
 // expected-error @below {{it takes a function at stage cpu_worker, not thread}}

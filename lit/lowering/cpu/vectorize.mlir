@@ -417,3 +417,60 @@ kernel.func @callees(%x: !kernel.array<i32[?], [4]>) attributes {stage = #kernel
   kernel.print %y {message = "{}"}
   kernel.yield
 }
+
+// -----
+
+// The uniform half of a conjunction is tested as a scalar, and stays out of the mask.
+// CHECK-LABEL: @conjuncts
+// CHECK:       %[[RUNNING:.*]] = kernel.lt %{{.*}} : vector<4xi1>
+// CHECK:       %[[COLUMN:.*]] = kernel.in_range %{{.*}} : vector<4xi1>
+// CHECK:       %[[MASK:.*]] = kernel.and %[[RUNNING]], %[[COLUMN]]
+// CHECK:       %[[ANY:.*]] = simd.reduce %[[MASK]] {kind = "any"}
+// CHECK-NEXT:  %[[RUNS:.*]] = kernel.and %row, %[[ANY]] : i1
+// CHECK-NEXT:  kernel.if %[[RUNS]] {
+// CHECK:         simd.store %{{.*}}, %[[MASK]],
+kernel.func @conjuncts(%x: !kernel.array<f32[?], [4]>, %n: i32, %row: i1, %v: f32) attributes {stage = #kernel.stage<addressed>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %column = kernel.in_range %i, %n : i1
+  %inside = kernel.and %row, %column : i1
+  kernel.if %inside {
+    %at = kernel.address %x[%i] : i64
+    machine.store %at, %v
+    kernel.yield
+  }
+  kernel.yield
+}
+
+// With an else, the lanes that fail either half have work to do, so the whole condition is the mask.
+// CHECK-LABEL: @conjuncts_with_an_else
+// CHECK:       simd.splat %row
+// CHECK-NOT:   kernel.and %row
+// CHECK:       kernel.print
+kernel.func @conjuncts_with_an_else(%x: !kernel.array<f32[?], [4]>, %n: i32, %row: i1, %v: f32) attributes {stage = #kernel.stage<addressed>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %column = kernel.in_range %i, %n : i1
+  %inside = kernel.and %row, %column : i1
+  kernel.if %inside {
+    %at = kernel.address %x[%i] : i64
+    machine.store %at, %v
+    kernel.yield
+  } else {
+    kernel.print {message = "outside"}
+    kernel.yield
+  }
+  kernel.yield
+}
+
+// Idle lanes add zeros to the shared copy. At a uniform address, the lanes are summed first.
+// CHECK-LABEL: @shared_adds
+// CHECK:       %[[TERMS:.*]] = kernel.select %{{.*}} : vector<4xf32>
+// CHECK:       machine.shared_add %{{[0-9]+}}, %origin, %[[TERMS]]
+// CHECK:       %[[TOTAL:.*]] = simd.reduce %{{.*}} {kind = "add"}
+// CHECK-NEXT:  machine.shared_add %one, %origin, %[[TOTAL]]
+kernel.func @shared_adds(%x: !kernel.array<f32[?], [4]>, %one: i64, %origin: i64, %v: f32) attributes {stage = #kernel.stage<cpu_thread>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %at = kernel.address %x[%i] : i64
+  machine.shared_add %at, %origin, %v
+  machine.shared_add %one, %origin, %v
+  kernel.yield
+}

@@ -1,4 +1,5 @@
 // RUN: kopt %s -p convert-to-llvm --split-input-file --verify-diagnostics | kopt --split-input-file | filecheck %s
+// RUN: kopt %s -p 'convert-to-llvm{register=16 gathers=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=AVX512
 
 // The sign of a type chooses the instruction.
 // CHECK-LABEL: llvm.func @kernel(
@@ -48,6 +49,69 @@ kernel.func @scatter(%a: i64, %status: i32) attributes {stage = #kernel.stage<cp
   %x = simd.load %a, %all : vector<4xf32>
   %wide = kernel.convert %x : vector<4xf64>
   simd.add_to %places, %all, %wide, %wide
+  machine.return %status
+}
+
+// -----
+
+// A guard is a select, or one instruction if it fills a register of AVX-512.
+// CHECK-LABEL:  kernel.name = "guards"
+// CHECK:        %[[D:.*]] = llvm.load {{.*}} -> vector<16xf32>
+// CHECK:        %[[X:.*]] = llvm.fneg %[[D]]
+// CHECK-NEXT:   %[[NONE:.*]] = llvmx.fcmp %[[D]], %[[ZERO:[0-9]+]] {{.*}}"oeq"
+// CHECK-NEXT:   select %[[NONE]], %[[ZERO]], %[[X]]
+// AVX512-LABEL: kernel.name = "guards"
+// AVX512:       %[[D:.*]] = llvm.load {{.*}} -> vector<16xf32>
+// AVX512:       %[[X:.*]] = llvm.fneg %[[D]]
+// AVX512-NEXT:  llvm.x86.avx512.mask.fixupimm.ps.512{{.*}}%[[X]], %[[D]],
+// AVX512:       llvmx.fcmp {{.*}}vector<8xi1>
+kernel.func @guards(%a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
+  %all = kernel.constant 1 : vector<16xi1>
+  %d = simd.load %a, %all : vector<16xf32>
+  %x = kernel.neg %d : vector<16xf32>
+  %whole = kernel.guard %d, %x : vector<16xf32>
+  %eight = kernel.constant 1 : vector<8xi1>
+  %e = simd.load %a, %eight : vector<8xf32>
+  %half = kernel.guard %e, %e : vector<8xf32>
+  machine.return %status
+}
+
+// -----
+
+// A quick gather takes the base, the 32-bit indices and the scale apart. Two f32 move as one f64.
+// CHECK-LABEL:  kernel.name = "gathers"
+// CHECK-NOT:    avx512
+// CHECK:        llvm.return
+// AVX512-LABEL: kernel.name = "gathers"
+// AVX512:       %[[INDICES:.*]] = llvm.load {{.*}} -> vector<16xi32>
+// AVX512:       llvm.x86.avx512.mask.gather.dps.512{{.*}}%[[INDICES]],
+// AVX512-COUNT-2: llvm.x86.avx512.mask.gather.dpd.512
+// AVX512-NOT:   mask.gather
+// AVX512:       llvm.return
+kernel.func @gathers(%a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
+  %all = kernel.constant 1 : vector<16xi1>
+  %four = kernel.constant 4 : vector<16xi64>
+  %indices = simd.load %a, %all : vector<16xi32>
+  %wide = kernel.convert %indices : vector<16xi64>
+  %offsets = kernel.mul %wide, %four : vector<16xi64>
+  %base = simd.splat %a : vector<16xi64>
+  %places = kernel.add %base, %offsets : vector<16xi64>
+  %scalar = simd.load %places, %all : vector<16xf32>
+  %x, %y = simd.load %places, %all : vector<16xf32>, vector<16xf32>
+  %p, %q = simd.load %places, %all : vector<16xf64>, vector<16xf64>
+  machine.return %status
+}
+
+// -----
+
+// CHECK-LABEL: kernel.name = "prefetches"
+// CHECK-DAG:   %[[READ:.*]] = llvm{{.*}}constant{{[ (]}}0 : i32
+// CHECK-DAG:   %[[WRITE:.*]] = llvm{{.*}}constant{{[ (]}}1 : i32
+// CHECK:       llvm.prefetch{{.*}}(%{{[0-9]+}}, %[[READ]],
+// CHECK:       llvm.prefetch{{.*}}(%{{[0-9]+}}, %[[WRITE]],
+kernel.func @prefetches(%a: i64, %status: i32) attributes {stage = #kernel.stage<cpu_worker>} {
+  machine.prefetch %a
+  machine.prefetch %a {write}
   machine.return %status
 }
 

@@ -107,6 +107,49 @@ kernel.func @sum(%x: !floats, %y: !floats, %n: i32, %start: f32, %go: i1) {
   kernel.yield
 }
 
+// Trips that store to elements of their own are not reversed either.
+// CHECK-LABEL: @independent_trips
+// CHECK-NOT:   kernel.local
+// CHECK:       kernel.loop %[[J:.*]] < %n {
+// CHECK-NEXT:    %[[D:.*]] = kernel.load %y_shadow[%{{.*}}, %[[J]]]
+// CHECK:         kernel.accumulate %x_shadow[%[[J]]], %[[D]]
+kernel.func @independent_trips(%x: !floats, %y: !kernel.array<f32[?, ?], [?, 4]>, %n: i32, %go: i1) {
+  %i = kernel.thread_id {axis = 0} : i32
+  kernel.loop %j < %n {
+    %v = kernel.load %x[%j] : f32
+    kernel.store %y[%i, %j], %v
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
+// They are if one reads what another has stored, or overwrites it.
+// CHECK-LABEL: @shifted_trips
+// CHECK:       kernel.common_bound
+kernel.func @shifted_trips(%y: !kernel.array<f32[?, ?], [?, 4]>, %n: i32, %go: i1) {
+  %i = kernel.thread_id {axis = 0} : i32
+  %one = kernel.constant 1 : i32
+  kernel.loop %j < %n {
+    %next = kernel.add %j, %one : i32
+    %v = kernel.load %y[%i, %j] : f32
+    kernel.store %y[%i, %next], %v
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
+// CHECK-LABEL: @overwriting_trips
+// CHECK:       kernel.common_bound
+kernel.func @overwriting_trips(%x: !floats, %y: !kernel.array<f32[?, ?], [?, 4]>, %n: i32, %go: i1) {
+  %i = kernel.thread_id {axis = 0} : i32
+  kernel.loop %j < %n {
+    %v = kernel.load %x[%j] : f32
+    kernel.store %y[%i, %n], %v
+    kernel.yield %go
+  }
+  kernel.yield
+}
+
 // Of a minimum, only the trip that won is reversed.
 // CHECK-LABEL: @minimum
 // CHECK-NOT:   kernel.local

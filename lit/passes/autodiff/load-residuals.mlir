@@ -47,6 +47,30 @@ kernel.func @unmarked(%x: !floats, %j: i32) {
   kernel.yield
 }
 
+// Each trip of counted loops reads the element that it wrote.
+// CHECK-LABEL: @counted
+// CHECK-SAME:  extras = [#kernel.extra<slot 0>]
+// CHECK:       kernel.loop %[[J:.*]] < %n {
+// CHECK-NEXT:    kernel.loop %[[K:.*]] <
+// CHECK-NEXT:      %[[V:.*]] = kernel.load %x[
+// CHECK-NEXT:      %[[I:.*]] = kernel.thread_id
+// CHECK-NEXT:      %[[SEEN:.*]] = kernel.load %slot{{[_0-9]*}}[%[[J]], %[[K]], %[[I]]]
+// CHECK-NEXT:      kernel.recorded %[[V]], %[[SEEN]]
+kernel.func @counted(%x: !floats, %n: i32) {
+  %true = kernel.constant 1 : i1
+  %length = kernel.dim %x {axis = 0} : i32
+  %rest = kernel.sub %length, %n : i32
+  kernel.loop %j < %n {
+    kernel.loop %k < %rest {
+      %v = kernel.load %x[%k] {residual} : f32
+      kernel.print %v {message = "{}"}
+      kernel.yield %true
+    }
+    kernel.yield %true
+  }
+  kernel.yield
+}
+
 // -----
 
 // expected-error @below {{load-residuals: it takes a function at stage thread}}

@@ -55,6 +55,58 @@ kernel.func @unmarked(%x: !floats, %j: i32, %v: f32) {
   kernel.yield
 }
 
+// If the host can work out the counts, each trip has an element of a slot array.
+// CHECK-LABEL: @counted
+// CHECK-SAME:  %[[SLOT:slot[_0-9]*]]: !kernel.array<f32[?, ?, ?, 1], [?, ?, 4, 4]>
+// CHECK-SAME:  extras = [#kernel.extra<slot 0>]
+// CHECK:       kernel.loop %[[J:.*]] < %n {
+// CHECK-NEXT:    kernel.loop %[[K:.*]] <
+// CHECK-NEXT:      %[[V:.*]] = kernel.load %x[
+// CHECK-NEXT:      %[[I:.*]] = kernel.thread_id
+// CHECK-NEXT:      kernel.store %[[SLOT]][%[[J]], %[[K]], %[[I]]], %[[V]]
+kernel.func @counted(%x: !floats, %n: i32) {
+  %true = kernel.constant 1 : i1
+  %length = kernel.dim %x {axis = 0} : i32
+  %rest = kernel.sub %length, %n : i32
+  kernel.loop %j < %n {
+    kernel.loop %k < %rest {
+      %v = kernel.load %x[%k] {residual} : f32
+      kernel.print %v {message = "{}"}
+      kernel.yield %true
+    }
+    kernel.yield %true
+  }
+  kernel.yield
+}
+
+// It cannot if a count depends on the thread.
+// CHECK-LABEL: @triangle
+// CHECK-SAME:  extras = [#kernel.extra<pages 0>,
+kernel.func @triangle(%x: !floats) {
+  %true = kernel.constant 1 : i1
+  %i = kernel.thread_id {axis = 0} : i32
+  kernel.loop %j < %i {
+    %v = kernel.load %x[%j] {residual} : f32
+    kernel.yield %true
+  }
+  kernel.yield
+}
+
+// Few trips may reach a value in a branch.
+// CHECK-LABEL: @in_a_branch
+// CHECK-SAME:  extras = [#kernel.extra<pages 0>,
+kernel.func @in_a_branch(%x: !floats, %n: i32, %c: i1) {
+  %true = kernel.constant 1 : i1
+  kernel.loop %j < %n {
+    kernel.if %c {
+      %v = kernel.load %x[%j] {residual} : f32
+      kernel.yield
+    }
+    kernel.yield %true
+  }
+  kernel.yield
+}
+
 // -----
 
 // expected-error @below {{save-residuals: it takes a function at stage thread}}

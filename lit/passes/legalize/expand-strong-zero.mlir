@@ -1,9 +1,7 @@
 // RUN: kopt %s -p expand-strong-zero --split-input-file --verify-diagnostics | filecheck %s
 
 // CHECK-LABEL: @guarded
-// CHECK-NEXT:  %[[ZERO:.*]] = kernel.constant 0.0 : f32
-// CHECK-NEXT:  %[[NONE:.*]] = kernel.eq %d, %[[ZERO]]
-// CHECK-NEXT:  %[[SAFE:.*]] = kernel.select %[[NONE]], %[[ZERO]], %slope
+// CHECK-NEXT:  %[[SAFE:.*]] = kernel.guard %d, %slope
 // CHECK-NEXT:  %[[P:.*]] = kernel.mul %d, %[[SAFE]]
 // CHECK-NEXT:  kernel.print %[[P]]
 kernel.func @guarded(%d: f32, %slope: f32) {
@@ -13,7 +11,7 @@ kernel.func @guarded(%d: f32, %slope: f32) {
 }
 
 // CHECK-LABEL: @finite_slopes
-// CHECK-NOT:   kernel.select
+// CHECK-NOT:   kernel.guard
 // CHECK:       kernel.mul %d, %two
 // CHECK-NEXT:  kernel.mul %{{.*}}, %count
 // CHECK-NEXT:  kernel.mul %{{.*}}, %signed
@@ -29,8 +27,8 @@ kernel.func @finite_slopes(%d: f32, %x: f32, %n: i32) {
 }
 
 // CHECK-LABEL: @infinite_slopes
-// CHECK:       kernel.select %{{.*}}, %{{.*}}, %infinite
-// CHECK:       kernel.select %{{.*}}, %{{.*}}, %narrowed
+// CHECK:       kernel.guard %d, %infinite
+// CHECK:       kernel.guard %{{.*}}, %narrowed
 kernel.func @infinite_slopes(%d: f32, %wide: f64) {
   %infinite = kernel.constant inf : f32
   %narrowed = kernel.convert %wide : f32
@@ -41,7 +39,7 @@ kernel.func @infinite_slopes(%d: f32, %wide: f64) {
 }
 
 // CHECK-LABEL: @fused
-// CHECK:       %[[SAFE:.*]] = kernel.select
+// CHECK:       %[[SAFE:.*]] = kernel.guard %d, %slope
 // CHECK-NEXT:  kernel.fma %d, %[[SAFE]], %total
 // CHECK-NEXT:  %[[MINUS:.*]] = kernel.neg %d
 // CHECK-NEXT:  kernel.fma %[[MINUS]], %[[SAFE]], %total
@@ -77,11 +75,10 @@ kernel.func @plain_product(%x: f32, %y: f32) {
 
 // In a pair, each factor guards the other.
 // CHECK-LABEL: @pair
-// CHECK:       %[[NO_Y:.*]] = kernel.eq %y, %[[ZERO:.*]] :
-// CHECK-NEXT:  %[[NO_X:.*]] = kernel.eq %x, %[[ZERO]]
-// CHECK-NEXT:  %[[Y:.*]] = kernel.select %[[NO_X]], %[[ZERO]], %y
-// CHECK-NEXT:  %[[P:.*]] = kernel.mul %x, %[[Y]]
-// CHECK-NEXT:  kernel.select %[[NO_Y]], %[[ZERO]], %[[P]]
+// CHECK-NEXT:  %[[P:.*]] = kernel.mul %x, %y
+// CHECK-NEXT:  %[[BY_X:.*]] = kernel.guard %x, %[[P]]
+// CHECK-NEXT:  %[[BY_BOTH:.*]] = kernel.guard %y, %[[BY_X]]
+// CHECK-NEXT:  kernel.print %[[BY_BOTH]]
 kernel.func @pair(%x: f32, %y: f32) {
   %p = kernel.pair %x, %y : f32
   kernel.print %p {message = "{}"}

@@ -4,12 +4,14 @@
 
 // CHECK-LABEL: @over_its_length
 // CHECK:       kernel.loop %j < %n {
+// CHECK-NEXT:    kernel.print %j
 // CHECK-NEXT:    kernel.yield
 kernel.func @over_its_length(%x: !floats, %go: i1) {
   %n = kernel.dim %x {axis = 0} : i32
   kernel.loop %j < %n {
     %ok = kernel.in_range %j, %n : i1
     kernel.check %ok {error = "bounds", message = "implied"}
+    kernel.print %j {message = "{}"}
     kernel.yield %go
   }
   kernel.yield

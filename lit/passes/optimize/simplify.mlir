@@ -1,4 +1,5 @@
 // RUN: kopt %s -p simplify --split-input-file --verify-diagnostics | filecheck %s
+// RUN: kopt %s -p 'simplify{race_free=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=RACE-FREE
 
 !floats = !kernel.array<f32[?], [4]>
 
@@ -167,6 +168,59 @@ kernel.func @checks(%ok: i1, %c: i1) {
 kernel.func @unused_old_values(%x: !floats, %i: i32, %v: f32) {
   %a = kernel.atomic %x[%i], %v {kind = "add"} : f32
   %b = kernel.atomic %x[%i], %v {kind = "min"} : f32
+  kernel.yield
+}
+
+// Once races are not looked for, an addition to a zero is a store. It still turns -0.0 into 0.0.
+// CHECK-LABEL:     @just_zeroed
+// CHECK:           kernel.accumulate
+// RACE-FREE-LABEL: @just_zeroed
+// RACE-FREE:       %[[ZERO:.*]] = kernel.constant 0.0
+// RACE-FREE:       %[[SUM:.*]] = kernel.add %v, %[[ZERO]]
+// RACE-FREE-NEXT:  kernel.store %x[%i], %[[SUM]]
+// RACE-FREE-NEXT:  kernel.yield
+kernel.func @just_zeroed(%x: !floats, %i: i32, %j: i32, %v: f32) {
+  %zero = kernel.constant 0.0 : f32
+  kernel.store %x[%i], %zero
+  kernel.accumulate %x[%i], %v
+  kernel.yield
+}
+
+// RACE-FREE-LABEL: @not_zeroed
+// RACE-FREE:       kernel.accumulate
+kernel.func @not_zeroed(%x: !floats, %i: i32, %j: i32, %v: f32) {
+  %zero = kernel.constant 0.0 : f32
+  kernel.store %x[%i], %v
+  kernel.accumulate %x[%i], %v
+  kernel.yield
+}
+
+// RACE-FREE-LABEL: @maybe_overwritten
+// RACE-FREE:       kernel.accumulate
+kernel.func @maybe_overwritten(%x: !floats, %i: i32, %j: i32, %v: f32) {
+  %zero = kernel.constant 0.0 : f32
+  kernel.store %x[%i], %zero
+  kernel.store %x[%j], %v
+  kernel.accumulate %x[%i], %v
+  kernel.yield
+}
+
+// RACE-FREE-LABEL: @zeroed_before_a_fence
+// RACE-FREE:       kernel.accumulate
+kernel.func @zeroed_before_a_fence(%x: !floats, %i: i32, %j: i32, %v: f32) {
+  %zero = kernel.constant 0.0 : f32
+  kernel.store %x[%i], %zero
+  kernel.fence
+  kernel.accumulate %x[%i], %v
+  kernel.yield
+}
+
+// RACE-FREE-LABEL: @zeroed_in_order
+// RACE-FREE:       kernel.accumulate
+kernel.func @zeroed_in_order(%x: !floats, %i: i32, %j: i32, %v: f32) attributes {sequential} {
+  %zero = kernel.constant 0.0 : f32
+  kernel.store %x[%i], %zero
+  kernel.accumulate %x[%i], %v
   kernel.yield
 }
 

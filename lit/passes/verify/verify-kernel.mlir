@@ -607,8 +607,13 @@ kernel.func @defined_on_one_path(%c: i1) attributes {stage = #kernel.stage<cpu_w
 
 // -----
 
+// expected-error @below {{the rank of a launch must be from 1 to 16}}
+kernel.func @rank() attributes {rank = 17} { kernel.yield }
+
+// -----
+
 // expected-error @below {{the rank of a launch must be from 1 to 4}}
-kernel.func @rank() attributes {rank = 5} { kernel.yield }
+kernel.func @lowered_rank() attributes {rank = 5, stage = #kernel.stage<addressed>} { kernel.yield }
 
 // -----
 
