@@ -86,7 +86,9 @@ class Cotangents:
         """
         buffer = view.buffer
         if (shadow := self.shadows.get(buffer)) is None:
-            if spares := self._spares[buffer.nbytes]:
+            # Queued adjoints may still add to a spare, and their terms must not be held back with ours.
+            defers = buffer.requires_grad and is_queued and self._reserve_copies(buffer)
+            if not defers and (spares := self._spares[buffer.nbytes]):
                 shadow = spares.pop()
                 self._spare_bytes -= buffer.nbytes
             if (
@@ -99,22 +101,21 @@ class Cotangents:
                 spare.source_geometry = buffer.source_geometry
                 self.queue.append(spare) if is_queued else untracked.clear(spare)
             self.shadows[buffer] = shadow
-            if buffer.requires_grad and is_queued:
-                self._defer_merges(buffer, shadow.buffer)
+            shadow.buffer.pending = PendingCopies() if defers else None
         if shadow.geometry is not view.geometry or shadow.offset != view.offset:
             shadow = self.shadows[buffer] = view.on(shadow.buffer)
         return shadow
 
-    def _defer_merges(self, parameter: Buffer, shadow: Buffer) -> None:
-        """Let workers keep their copies of a parameter's shadow between launches, if nothing reads it."""
+    def _reserve_copies(self, parameter: Buffer) -> bool:
+        """Whether workers may keep their copies of a parameter's shadow between launches, and have room."""
         nbytes = self._pending_bytes + 2 * parameter.nbytes * pool.num_threads()
         is_unread = self.written is not None and parameter not in self.written
-        if is_unread and self.is_native and nbytes <= MOST_PRIVATE_BYTES:
-            shadow.pending, self._pending_bytes = PendingCopies(), nbytes
+        if may := is_unread and self.is_native and nbytes <= MOST_PRIVATE_BYTES:
+            self._pending_bytes = nbytes
+        return may
 
     def recycle(self, shadow: View) -> None:
         """Keep a shadow that has ended for a later buffer, if there is room."""
-        shadow.buffer.pending = None
         if self._spare_bytes + (nbytes := shadow.buffer.nbytes) <= _SPARE_BYTES:
             self._spare_bytes += nbytes
             self._spares[nbytes].append(shadow)
