@@ -170,7 +170,47 @@ kernel.func @equality(%at: i64, %count: i32, %n0: i32, %n1: i32, %n2: i32, %n3: 
   kernel.yield
 }
 
-// A test of data says nothing of borders.
+// A test of a carried value says nothing of borders.
+// CHECK-LABEL: @carried
+// CHECK-NOT:   kernel.unlikely
+kernel.func @carried(%at: i64, %count: i32, %n0: i32, %n1: i32, %n2: i32, %n3: i32, %start: f32) attributes {stage = #kernel.stage<simd>} {
+  %true = kernel.constant 1 : i1
+  %sum = kernel.loop %u < %count (%s0 = %start) {
+    %in0 = kernel.in_range %u, %n0 : i1
+    %s1 = kernel.if %in0 : f32 {
+      %v0 = machine.load %at : f32
+      kernel.yield %v0
+    } else {
+      kernel.yield %s0
+    }
+    %in1 = kernel.in_range %u, %n1 : i1
+    %s2 = kernel.if %in1 : f32 {
+      %v1 = machine.load %at : f32
+      kernel.yield %v1
+    } else {
+      kernel.yield %s1
+    }
+    %in2 = kernel.in_range %u, %n2 : i1
+    %s3 = kernel.if %in2 : f32 {
+      %v2 = machine.load %at : f32
+      kernel.yield %v2
+    } else {
+      kernel.yield %s2
+    }
+    %in3 = kernel.lt %s0, %start : i1
+    %s4 = kernel.if %in3 : f32 {
+      %v3 = machine.load %at : f32
+      kernel.yield %v3
+    } else {
+      kernel.yield %s3
+    }
+    kernel.yield %true, %s4
+  }
+  machine.store %at, %sum
+  kernel.yield
+}
+
+// Nor does one of floats.
 // CHECK-LABEL: @of_floats
 // CHECK-NOT:   kernel.unlikely
 kernel.func @of_floats(%at: i64, %count: i32, %n0: i32, %n1: i32, %n2: i32, %n3: i32, %start: f32) attributes {stage = #kernel.stage<simd>} {
@@ -197,7 +237,8 @@ kernel.func @of_floats(%at: i64, %count: i32, %n0: i32, %n1: i32, %n2: i32, %n3:
     } else {
       kernel.yield %s2
     }
-    %in3 = kernel.lt %s0, %start : i1
+    %x = kernel.convert %u : f32
+    %in3 = kernel.lt %x, %start : i1
     %s4 = kernel.if %in3 : f32 {
       %v3 = machine.load %at : f32
       kernel.yield %v3
