@@ -96,7 +96,7 @@ def _to_llvm(module: ModuleOp, target: Target, assumptions: Assumptions) -> tupl
     additions: Sequence[int | None] = cost.additions(func)
     instructions, collides = cost.instructions(func), cost.collides(func)
     if (factor := assumptions.schedule.factor) > 1:  # The body runs that many threads.
-        additions, instructions = [-(-n // factor) for n in cost.additions(func)], instructions // factor
+        additions, instructions = [-(-n // factor) for n in cost.additions(func)], -(-instructions // factor)
     packed = [(n, axis, k.layout(func.arrays[n]).rank) for n, axis in assumptions.schedule.packed]
     plans, atomic_sums = cost.plans(func), bool(cost.atomic_sums(func))
     if target.kind == "cpu":

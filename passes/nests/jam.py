@@ -47,9 +47,11 @@ class UnrollAndJam(ThreadPass):
             raise self.refuse(func, "it takes one axis of the launch, along which the lanes do not lie")
         if not 1 < self.factor <= _MOST_COPIES:
             raise self.refuse(func, f"the factor must be from 1 to {_MOST_COPIES}")
+        if not (body := ops(func.block)[:-1]):  # It had only checks, which the launch has proved.
+            return
         if not (copied := jammable(func)):
             raise self.refuse(func, "it takes a kernel of scalars, with no calls and unordered threads")
-        b, body = fresh_body(func), ops(func.block)[:-1]
+        b = fresh_body(func)
         first = Expr(b, b.thread_id(self.axis))
         left = Expr(b, b.launch_dim(self.axis)) - first
         arguments: dict[Value, Value] = dict(zip(func.block.args, b.entry.args, strict=True))
