@@ -25,6 +25,7 @@ class Dependences:
 
     def __init__(self, func: k.FuncOp, of_lanes: bool = False) -> None:
         """`of_lanes` says that the threads to be compared run in lockstep, and so have common bounds."""
+        self._func = func
         self._graph = graph = Graph()
         self._always: list[Hashable] = []
         self._threads: dict[int, list[Value]] = defaultdict(list)
@@ -63,10 +64,22 @@ class Dependences:
         return self._graph.downstream(self._always + self._threads[axis], others) - uniform
 
     def on_loop(self, loop: k.LoopOp) -> Set:
-        """What may differ between the trips of a loop, if that writes nothing that it reads."""
+        """What may differ between the trips of a loop, by way of its arguments or of what it writes."""
         if loop not in self._found:
-            self._found[loop] = self._graph.downstream([*self._always, *loop.block.args])
+            self._found[loop] = self._graph.downstream([*self._always, *loop.block.args, *self._reread(loop)])
         return self._found[loop]
+
+    def _reread(self, loop: k.LoopOp) -> list[Value]:
+        """The values that a loop reads from memory which may change between its trips."""
+        body, group = [op for op in walk(loop.block) if not op.regions], self._func.alias_groups()
+        is_fenced = any(op.EFFECTS.orders for op in body)
+        written = {group[array] for op in body for array in op.written(group)}
+        return [
+            value
+            for op in body
+            if not op.EFFECTS.pure and (type(op) is not k.LoadOp or is_fenced or group[op.array] in written)
+            for value in op.outputs
+        ]
 
 
 def varying(func: k.FuncOp, axis: int | None = None) -> Dependences.Set:
