@@ -116,6 +116,12 @@ class Footprints:
             IndexExpr("constant", "i64", literal=(1 << min(int(k.constant_value(op.inputs[1]) or 0), 62),))
         )
 
+    def exactly(self, value: Value) -> int:
+        """The number of a node for an integer, which is unbounded unless a launch knows its one value."""
+        node = self.node(value)
+        choices = self._logic("eq", node, node), node, self._add(IndexExpr("unknown", "i64"))
+        return self._add(IndexExpr("select", "i64", choices))
+
     def bounds(self, nodes: Iterable[int]) -> AccessSet:
         """The query for the greatest values of some nodes, which `Bounds` evaluates for a launch."""
         needed, accesses = self.of((), also=[Access(0, "check", tuple(nodes), -1, (), ())])

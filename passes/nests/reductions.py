@@ -17,6 +17,7 @@ This is legal if the kernel touches the array in no other way, since then the ad
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple, cast
 
 from xdsl.ir import Block
@@ -267,15 +268,16 @@ class Reductions:
             return None
         footprints, extents = Footprints(self.func), dict[object, int]()
 
+        @cache
+        def trips(count: Value) -> int:
+            # The new nest tests a count that varies. Any other is the extent itself, so no bound will do.
+            return footprints.exactly(count) if count in self.accesses.invariant else footprints.node(count)
+
         def number(each: Variable | Skew, array: Value | None = None) -> int:
             if isinstance(each, Skew):
                 node = footprints.extent(cast(Value, array), each.position)
             else:
-                node = (
-                    footprints.threads(each)
-                    if isinstance(each, int)
-                    else footprints.node(loop_of(each).count)
-                )
+                node = footprints.threads(each) if isinstance(each, int) else trips(loop_of(each).count)
             return extents.setdefault((each, node), len(extents))
 
         temporaries = self.temporaries(self.candidates)
