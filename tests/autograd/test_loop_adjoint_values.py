@@ -3,6 +3,7 @@
 import numpy as np
 import optimized
 import pytest
+from differences import check_program
 from optimized import assert_equal, check_step, whole_numbers
 
 import kerngrad as kg
@@ -155,3 +156,80 @@ def test_gradients_of_parts_and_of_a_seed_itself(adopted):
     one.fill(7)
     assert tape.gradient(loss, [alone])[0].item() == 30
     assert adopted
+
+
+def test_gradients_of_an_inner_tape_after_the_outer_has_ended(adopted):
+    x, y = (kg.array([1.0, 2, 3], requires_grad=True) for _ in range(2))
+    with kg.Tape(), kg.Tape() as inner:
+        loss = kg.sum((x + y) ** 2)
+    for _ in range(2):
+        for result in inner.gradient(loss, [x, y], retain_graph=True):
+            assert_equal(result, [4, 8, 12])
+            result.fill(7)
+    assert adopted
+
+
+def stores_of_its_own(i, x, y):
+    for j in range(x.shape[1]):
+        y[i, j] = y[i, j] * x[i, j] + x[i, 0]
+        if x[i, j] > 1.3:
+            break
+
+
+def a_running_maximum(i, x, y):
+    top = x[i, 0]
+    for j in range(x.shape[1]):
+        top = max(top, x[i, j])
+        y[i, j] = y[i, j] * top
+
+
+def a_maximum_of_what_it_stores(i, x, y):
+    top = x[i, 0]
+    for j in range(x.shape[1]):
+        y[i, j] = y[i, j] * x[i, j]
+        top = max(top, y[i, j])
+    y[i, 0] = top
+
+
+def a_sum_of_what_it_replaces(i, x, y):
+    total = 0.0
+    for j in range(x.shape[1]):
+        total += y[i, j] * y[i, j]
+        y[i, j] = x[i, j] * y[i, j]
+        y[i, j] += y[i, j] * x[i, 0]
+    y[i, 0] *= total
+
+
+def rows_in_turn(i, x, y):
+    for n in range(1, x.shape[1] - 6):
+        for j in range(x.shape[1] - n):
+            y[i, n + j] = y[i, n + j] * x[i, j]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        stores_of_its_own,
+        a_running_maximum,
+        a_maximum_of_what_it_stores,
+        a_sum_of_what_it_replaces,
+        rows_in_turn,
+    ],
+)
+def test_a_loop_whose_trips_write_their_own_elements(function, rng):
+    compiled = kg.func(function)
+
+    @kg.kernel
+    def each(x, y):
+        compiled(kg.tid(), x, y)
+
+    def program(x, y):
+        each[3](x, y := y.copy())
+        return y
+
+    def reference(x, y):
+        for i in range(3):
+            function(i, x, y)
+        return y
+
+    check_program(program, reference, rng.uniform(0.5, 1.5, (2, 3, 10)))

@@ -4,7 +4,7 @@ import numpy as np
 import optimized
 import pytest
 from differences import integers, marked_line
-from optimized import Products, assert_equal, check_products, grid, whole_numbers
+from optimized import Products, assert_equal, check_products, check_step, grid, whole_numbers
 
 import kerngrad as kg
 from kerngrad.interop.batching import batched
@@ -228,4 +228,30 @@ def test_values_that_the_nest_reads_from_temporaries(compiles, rng):
     slopes = 2 * seed * (a @ b) * (a[:, :1] > -2) * (-1) ** np.arange(5)[:, None, None]
     assert_equal(arrays[0].grad, np.einsum("nij,nkj->ik", slopes, b))
     assert_equal(arrays[1].grad, a.T @ slopes)
+    assert compiles.plans
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_long_tape_of_products_that_share_their_weights(checkpoint, compiles, rng):
+    """The backward pass queues these launches, which then take turns with the memory of their temporaries."""
+    kernel, steps = kg.kernel(product), 40
+    x, w, seed = (
+        whole_numbers(rng, 67, 67),
+        np.float32(rng.permutation(np.eye(67))),
+        whole_numbers(rng, 67, 67),
+    )
+    start, weights, given = kg.array(x), kg.array(w, requires_grad=True), kg.array(seed)
+
+    def step():
+        with kg.Tape(checkpoint=checkpoint) as tape:
+            y = start
+            for _ in range(steps):
+                kernel[67, 67](y, weights, y := kg.zeros((67, 67)))
+            loss = kg.sum(y * given)
+        return tape.gradient(loss, [weights])
+
+    powers = [np.linalg.matrix_power(w, n) for n in range(steps)]
+    check_step(
+        step, [sum((x @ early).T @ seed @ late.T for early, late in zip(powers, powers[::-1], strict=True))]
+    )
     assert compiles.plans

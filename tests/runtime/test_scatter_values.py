@@ -121,18 +121,24 @@ def test_pending_copies_of_overlapping_views_and_of_host_copies(lookups):
     check_step(step, [3 * (np.roll(counts, 1) + 2 * counts + counts[::-1]) + 2], also_deterministic=True)
 
 
-def test_pending_copies_beside_a_parameter_that_is_overwritten(lookups):
-    @kg.kernel
-    def double(x):
-        x[kg.tid()] *= 2
+@kg.kernel
+def double(x):
+    x[kg.tid()] *= 2
 
+
+@pytest.mark.parametrize(
+    ("write", "factor"),
+    [(double[3001], 2), (lambda x: x.assign(2 * x), 2), (lambda x: x.fill(5), 0)],
+    ids=["kernel", "assign", "fill"],
+)
+def test_pending_copies_beside_a_parameter_that_is_overwritten(write, factor, lookups):
     other = kg.ones(3001, requires_grad=True)
     with kg.Tape() as tape:
         loss = lookups.run(3, other) + lookups.run(3)
-        double[3001](other)
+        write(other)
         loss = loss + lookups.run(3, other)
     tape.backward(loss)
-    assert_equal(other.grad, 9 * lookups.counts)
+    assert_equal(other.grad, 3 * (1 + factor) * lookups.counts)
     assert_equal(lookups.table.grad, 3 * lookups.counts)
 
 
