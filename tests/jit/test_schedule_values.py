@@ -7,6 +7,8 @@ from differences import marked_line
 from optimized import assert_equal, check_step, whole_numbers
 
 import kerngrad as kg
+from kerngrad.jit.analysis import schedules
+from kerngrad.protocol.nests import Schedule
 
 pytestmark = pytest.mark.cpu_only
 compiles = optimized.compiles
@@ -99,7 +101,10 @@ def test_a_transpose(dtype, compiles, rng):
     assert any(each.factor > 1 for each in compiles.schedules)
 
 
-def test_jammed_threads_that_diverge(compiles, rng):
+def test_jammed_threads_that_diverge(compiles, rng, monkeypatch):
+    """The schedule is given, since the cost model would not choose it on every CPU."""
+    monkeypatch.setattr(schedules._Model, "best", lambda *_: Schedule((0, 1), 1, jam_axis=0, factor=4))
+
     @kg.kernel
     def nearest(a, b, y, which):
         i, j = kg.tid()
