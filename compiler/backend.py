@@ -128,6 +128,6 @@ def _cpu_options(target: Target, assumptions: Assumptions) -> str:
     """The options of the pipelines `cpu` and `cpu-threads`, as text."""
     has = cpu_of(target).features
     flags = f"fma={features.has_fma(has)} broad={target.broad} narrow={assumptions.narrow}"
-    flags += f" span={assumptions.span} gathers={features.has_quick_gathers(has)}"
+    flags += f" span={assumptions.span} loops={assumptions.loops} gathers={features.has_quick_gathers(has)}"
     lanes = target.lanes or assumptions.schedule.lanes
     return f"lanes={lanes} register={features.lanes(has)} {flags} long_rows={target.long_rows}".lower()

@@ -32,6 +32,7 @@ from kerngrad.passes.configure.activity import SetActivity
 from kerngrad.passes.configure.aliasing import SetAliasing
 from kerngrad.passes.configure.disjoint import MarkDisjoint
 from kerngrad.passes.nests.distribute import ExtractReduction, RemoveReductions
+from kerngrad.passes.nests.promote import PromoteLoop
 from kerngrad.passes.summaries import activity_summary, memory_summary
 from kerngrad.passes.verify.custom import nonlinear_vjp
 from kerngrad.passes.verify.kernel import verify
@@ -196,6 +197,13 @@ def _inspector(variant: r.Inspector, compiler: Compiler, target: Target | None) 
 def _race_instrumented(variant: r.RaceInstrumented, compiler: Compiler, target: Target) -> ModuleOp:
     module = compiler.clone(compiler.prepared(variant.aliasing))
     pipelines.run("drop-prints,mark-accesses", module)
+    return module
+
+
+@_build.register
+def _promoted(variant: r.Promoted, compiler: Compiler, target: Target) -> ModuleOp:
+    module = compiler.clone(compiler.tidied(variant.whole, target, keep=True))
+    pipelines.run([PromoteLoop()], module)
     return module
 
 

@@ -19,6 +19,7 @@ from kerngrad.passes.analysis.activity import Activity
 from kerngrad.passes.analysis.footprints import Footprints
 from kerngrad.passes.autodiff.residuals import loops_around
 from kerngrad.passes.nests.profile import profile_of
+from kerngrad.passes.nests.promote import outer_loop
 from kerngrad.passes.nests.reductions import Reductions
 from kerngrad.passes.optimize.assume import launch_queries, privatizable
 from kerngrad.protocol.code import ExtraArray, Role, Signature, Target
@@ -73,11 +74,12 @@ def signature_of(func: k.FuncOp, target: Target, is_part: bool) -> Signature:
     copiable = {*privatizable(func), *(access.array for access in queries.accesses if access.kind == "other")}
     has_workers = target.kind == "cpu" and not func.sequential
     shared = {n: traffic[n] for n in sorted(copiable) if has_workers}
-    profile = reductions = None
+    profile = reductions = loop = None
     if has_workers and pipelines.optimizes():
         has = cpu_of(target).features
         profile = profile_of(func, features.lanes(has), features.registers(has))
         reductions = Reductions(func).described() if any(traffic) and not is_part else None
+        loop = None if is_part else outer_loop(func)
     return Signature(
         queries,
         extra_arrays(func),
@@ -87,6 +89,7 @@ def signature_of(func: k.FuncOp, target: Target, is_part: bool) -> Signature:
         any(type(op) is k.LoopOp for op in walk(func.block)),
         profile,
         reductions,
+        loop,
     )
 
 

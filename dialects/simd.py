@@ -26,7 +26,7 @@ from kerngrad.dialects.interfaces import (
     Resource,
     Stages,
 )
-from kerngrad.dialects.types import i32, i64, info, with_lanes
+from kerngrad.dialects.types import i32, i64, info, u64, with_lanes
 
 
 def _lanes(vector: Value, kinds: str = "fiub") -> int:
@@ -105,6 +105,29 @@ class FillOp(LaneOp):
     def verify_(self) -> None:
         require(_lanes(self.vector) == _lanes(self.mask, "b"), "the mask must be as long as the vector")
         require_types(self.outputs, [self.vector.type], "the result")
+
+
+@irdl_op_definition
+class BitsOp(LaneOp):
+    """A mask as an integer, with lane 0 in its lowest bit."""
+
+    name = "simd.bits"
+    mask = operand_def()
+
+    def verify_(self) -> None:
+        require(_lanes(self.mask, "b") <= 64, "the mask may have 64 lanes")
+        require_types(self.outputs, [u64], "the result")
+
+
+@irdl_op_definition
+class LowestOp(LaneOp):
+    """The first lane that is on in what `simd.bits` gives, or 64 if none is."""
+
+    name = "simd.lowest"
+    bits = operand_def(u64)
+
+    def verify_(self) -> None:
+        require_types(self.outputs, [i32], "the result")
 
 
 @irdl_op_definition

@@ -1,7 +1,10 @@
 """Loop distribution at the launch: which reductions get a nest of their own, and the launches that follow.
 
 `passes/nests/reductions.py` tells what those are. Each part is a variant, with its own proofs and schedule.
+A kernel whose outer loop is promoted to an axis is one such part, which may be distributed in its turn.
 """
+
+from __future__ import annotations
 
 import math
 import struct
@@ -12,8 +15,9 @@ from typing import NamedTuple
 from kerngrad.jit.analysis.intervals import Bounds
 from kerngrad.jit.analysis.memo import Dim
 from kerngrad.language.types import SCALARS
+from kerngrad.protocol.code import Signature
 from kerngrad.protocol.nests import Reduction, ReductionPlan, Reductions
-from kerngrad.protocol.requests import Extracted, Remainder, Variant
+from kerngrad.protocol.requests import Extracted, Promoted, Remainder, Variant
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import packing
 from kerngrad.runtime.cpu.device import CPU
@@ -28,6 +32,8 @@ _UNKNOWN = 1 << 30
 _MOST_WASTE = 2
 """How much larger than the old nest the new one may be, where skewing has added trips that do nothing."""
 _FEWEST_LANES = 8
+_FEWEST_THREADS = 64
+"""With fewer, some workers or lanes would idle."""
 _BLOCK = 128
 """The terms that are summed in the array's own type, if there are too many to sum all of them so."""
 _SMALL_RESULT = 1 << 16
@@ -63,6 +69,8 @@ class Distribution:
 
     def call(self, calls: Sequence[Call]) -> Call:
         """The call for the whole launch, given that of each part."""
+        if len(calls) == 1:
+            return calls[0]
 
         def run(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
             with packing.temporaries() as allocate:
@@ -74,21 +82,44 @@ class Distribution:
 
 
 class Distributor:
-    """Decides for the launches of one variant which reductions are worth a nest of their own."""
+    """Decides for the launches of one variant whether its outer loop or its reductions get other launches."""
 
-    def __init__(self, whole: Variant, found: Reductions) -> None:
-        self._whole, self._found, self._extents = whole, found, Bounds(found.extents)
-        self.arguments = self._extents.arguments
+    def __init__(self, whole: Variant, signature: Signature) -> None:
+        self._whole, self._reductions, loop = whole, signature.reductions, signature.outer_loop
+        self._extents = self._reductions and Bounds(self._reductions.extents)
+        self._counts = loop and Bounds(loop.counts)
+        self.arguments = any(each and each.arguments for each in (self._extents, self._counts))
         self._known: dict[object, Distribution | None] = {}
+
+    @staticmethod
+    def of(whole: Variant, signature: Signature) -> Distributor | None:
+        """The distributor for a variant, unless that gives it no choice."""
+        return Distributor(whole, signature) if signature.reductions or signature.outer_loop else None
 
     def __call__(self, dim: Dim, views: Sequence[View], scalars: bytes) -> Distribution | None:
         """The launches that take the place of one, if any do."""
-        key = self._extents(dim, views, scalars), dim, max(_SPARE_BYTES, *(view.nbytes for view in views))
-        if key not in self._known:
-            if len(self._known) >= _MOST_KNOWN:
-                self._known.clear()
-            return self._known.setdefault(key, _distribute(self._whole, self._found, *key))
-        return self._known.get(key)
+        counts, extents = (
+            each(dim, views, scalars) if each else () for each in (self._counts, self._extents)
+        )
+        key = counts, extents, dim, max(_SPARE_BYTES, *(view.nbytes for view in views))
+        if key in self._known:
+            return self._known.get(key)
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        if counts and _is_worth_an_axis(dim, counts[0], counts[1:]):
+            found: Distribution | None = Distribution(
+                [Part(Promoted(self._whole), (*dim, counts[0]), (), b"")], {}
+            )
+        else:
+            found = self._reductions and _distribute(self._whole, self._reductions, *key[1:])
+        return self._known.setdefault(key, found)
+
+
+def _is_worth_an_axis(dim: Dim, count: int, inner: Sequence[int]) -> bool:
+    """Whether a loop is large, and either holds long loops to be jammed, or has few threads to run it."""
+    threads, trips = math.prod(dim), max((n for n in inner if n < _UNKNOWN), default=1)
+    is_large = _FEWEST_LANES <= count < _UNKNOWN and threads * count * trips >= _WORTH_A_NEST
+    return is_large and (trips >= _FEWEST_LANES or threads < _FEWEST_THREADS)
 
 
 def _distribute(

@@ -14,7 +14,16 @@ from kerngrad.jit.binding import AccessAnalyses, BoundLaunch, classifier
 from kerngrad.jit.interpreter import collector_paused, lazy_dataclass_methods
 from kerngrad.jit.variants import CompiledVariant
 from kerngrad.protocol.code import Assumptions, Target
-from kerngrad.protocol.requests import CodeOf, Derivation, Extracted, Query, Remainder, SignatureOf, Variant
+from kerngrad.protocol.requests import (
+    CodeOf,
+    Derivation,
+    Extracted,
+    Promoted,
+    Query,
+    Remainder,
+    SignatureOf,
+    Variant,
+)
 from kerngrad.protocol.summaries import Aliasing, Interface, Positions
 from kerngrad.runtime import background, cache, devices, profiling, terminal
 from kerngrad.runtime.cpu import jit
@@ -205,5 +214,7 @@ def _label(request: object) -> str:
     request = request.variant if isinstance(request, CodeOf) else request
     if isinstance(request, Extracted):
         return f"reduction {request.plan.number} of the {_label(request.whole)}"
-    name = type(request.whole if isinstance(request, Remainder) else request).__name__.removesuffix("Of")
+    if isinstance(request, Remainder | Promoted):
+        return _label(request.whole)
+    name = type(request).__name__.removesuffix("Of")
     return "".join(f" {letter.lower()}" if letter.isupper() else letter for letter in name).strip()

@@ -73,7 +73,7 @@ class CompiledVariant:
         nodes, accesses = signature.queries
         self._parts = Regions(pruned(nodes, [access for access in accesses if access.kind == "part"]))
         self._scheduler = signature.profile and Scheduler(signature.profile)
-        self._distributor = signature.reductions and Distributor(variant, signature.reductions)
+        self._distributor = Distributor.of(variant, signature)
         self._target, self._load, self._other = target, load, other
         self._versions: dict[Assumptions, Executable] = {}
         self._scalar_versions: dict[Assumptions, Executable] = {}
@@ -149,7 +149,7 @@ def first_versions(
 ) -> Iterator[CodeOf]:
     """The code that a variant loads for its first launch, given the `signature` that `query` found."""
     variant, target = query.variant, query.target
-    if signature.reductions and (found := Distributor(variant, signature.reductions)(*launch)):
+    if (distributor := Distributor.of(variant, signature)) and (found := distributor(*launch)):
         for part, dim, views, scalars in found.launches(*launch[1:]):
             own = SignatureOf(part, target)
             yield from first_versions(

@@ -68,6 +68,7 @@ _HOMES = {
     "speculate-guards": "passes.optimize.speculation.SpeculateGuards",
     "assume": "passes.optimize.assume.Assume",
     "plan-accumulation": "passes.optimize.accumulation.PlanAccumulation",
+    "promote-loop": "passes.nests.promote.PromoteLoop",
     "remove-reductions": "passes.nests.distribute.RemoveReductions",
     "extract-reduction": "passes.nests.distribute.ExtractReduction",
     "pack-operands": "passes.nests.pack.PackOperands",
@@ -78,6 +79,7 @@ _HOMES = {
     "lower-arrays": "lowering.arrays.LowerArrays",
     "expand-math": "lowering.cpu.math.expand.ExpandMath",
     "form-waterfall": "lowering.cpu.waterfall.FormWaterfall",
+    "plan-loop-lanes": "lowering.cpu.trips.PlanLoopLanes",
     "stream-rows": "lowering.cpu.streams.StreamRows",
     "prefetch-rows": "lowering.cpu.prefetch.PrefetchRows",
     "test-before-atomics": "lowering.cpu.atomics.TestBeforeAtomics",
@@ -118,8 +120,9 @@ PIPELINES = {
     "specialize": "assume,plan-accumulation,speculate-guards,reverse-threads,collapse-axes",
     "finish": "tidy,specialize",
     # From what `finish` gives to the LLVM dialect.
-    "cpu-threads": "form-waterfall,lower-tensors,stream-rows,prefetch-rows,test-before-atomics,"
-    "lower-accesses{buffered=true},legalize-arithmetic,expand-math,fold-last-axis,plan-compaction,vectorize",
+    "cpu-threads": "form-waterfall,lower-tensors,plan-loop-lanes,stream-rows,prefetch-rows,"
+    "test-before-atomics,lower-accesses{buffered=true},legalize-arithmetic,expand-math,"
+    "fold-last-axis,plan-compaction,vectorize",
     "cpu": "cpu-threads,split-interiors,cache-lane-sums,lower-arrays,"
     "map-to-workers,hoist-invariants,poll-host,to-llvm",
     "cuda-threads": "lower-tensors,lower-accesses,multiply-in-warps,merge-in-warps,legalize-arithmetic,"
@@ -141,6 +144,7 @@ OPTIONAL = frozenset(
         "plan-accumulation",
         "speculate-guards",
         "form-waterfall",
+        "plan-loop-lanes",
         "stream-rows",
         "prefetch-rows",
         "test-before-atomics",

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Literal, NamedTuple
 
 from kerngrad.protocol.index_expr import AccessSet
 from kerngrad.protocol.layout import Layout
-from kerngrad.protocol.nests import Profile, Reductions, Schedule
+from kerngrad.protocol.nests import OuterLoop, Profile, Reductions, Schedule
 from kerngrad.protocol.reports import Site
 
 SCALAR_WORDS = {"f32": "d", "f64": "d", "u64": "Q", "bool": "?7x"}
@@ -89,6 +89,20 @@ class ExtraArray(NamedTuple):
     """For a `SLOT` in loops, one access whose indices are their counts. Its axes start with those."""
 
 
+FEWEST_TRIPS = 24
+"""The trips from which a loop is worth running as lanes."""
+
+
+class LoopLanes(IntEnum):
+    """Which of a kernel's parallel loops have their trips as lanes, once a launch shows them to be long."""
+
+    NONE = 0
+    ROWS = 1
+    """Those that walk along a thread's own row, where neighbouring threads lie far apart."""
+    ALL = 2
+    """Any, since the launch has too few threads to fill the lanes."""
+
+
 class Assumptions(NamedTuple):
     """What a launch has proved, as the options of the pass `assume`, and how it is best run on the CPU."""
 
@@ -101,6 +115,8 @@ class Assumptions(NamedTuple):
     """The option of `fold-last-axis`."""
     span: int = 0
     """The option of `form-waterfall`."""
+    loops: int = 0
+    """The option of `plan-loop-lanes`: one of `LoopLanes`."""
     schedule: Schedule = Schedule()
 
     def assumed(self) -> dict[str, tuple[int, ...]]:
@@ -111,7 +127,9 @@ class Assumptions(NamedTuple):
         """Whether code that was compiled for `other` is valid for a launch of which these hold."""
         pairs = zip(self.assumed().values(), other.assumed().values(), strict=True)
         may_run = other.schedule.is_general or other.schedule == self.schedule
-        suits = self.narrow >= other.narrow and other.span in (0, self.span)
+        suits = (
+            self.narrow >= other.narrow and other.span in (0, self.span) and other.loops in (0, self.loops)
+        )
         return suits and may_run and all({*x} >= {*y} for x, y in pairs)
 
 
@@ -135,6 +153,8 @@ class Signature(NamedTuple):
         revisits  an update of f32, with only the loops that may round an owned element again
         part      the leading indices of a `+=`, which all threads share
         divisor   the divisors of the quotients that neighbouring threads may share
+        row       the count of a loop whose trips could be lanes, and that walks along a thread's own row
+        trips     the count of any other such loop
         other     the leading indices of a load, store or atomic that may overlap a part
     """
     extras: Sequence[ExtraArray]
@@ -148,6 +168,7 @@ class Signature(NamedTuple):
     """On the CPU, what a launch needs to choose a `Schedule`, if there is a choice."""
     reductions: Reductions | None = None
     """On the CPU, the candidates for loop distribution, if any."""
+    outer_loop: OuterLoop | None = None
 
 
 class Code(NamedTuple):

@@ -87,6 +87,13 @@ class Schedule(NamedTuple):
         return not (self.divides or self.packed)
 
 
+class OuterLoop(NamedTuple):
+    """A parallel loop that is nearly all of a kernel, and that `promote-loop` could make an axis."""
+
+    counts: AccessSet
+    """One access, whose indices are the loop's count, and then those of the loops in it."""
+
+
 class Reduction(NamedTuple):
     """Some `+=` on one array that could have a loop nest of their own. See `passes/nests/reductions.py`.
 

@@ -104,6 +104,13 @@ class RaceInstrumented(Variant):
 
 
 @dataclass(frozen=True)
+class Promoted(Variant):
+    """Another variant with its `Signature`'s outer loop as one more axis of the launch."""
+
+    whole: Variant
+
+
+@dataclass(frozen=True)
 class Remainder(Variant):
     """Another variant without some of its `Signature`'s reductions. It also takes their temporaries."""
 

@@ -368,6 +368,8 @@ class LoopOp(Op):
     final = var_result_def()
     regroup = opt_attr_def(IntegerAttr)
     """Set by `plan-compaction`: after so many trips, the threads that remain are packed into full groups."""
+    lanes = opt_attr_def(IntegerAttr)
+    """Set by `plan-loop-lanes`: so many of the trips of one thread are to run at once."""
     body = region_def("single_block")
 
     @property

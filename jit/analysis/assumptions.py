@@ -15,7 +15,7 @@ from kerngrad.jit.analysis.intervals import (
     region,
 )
 from kerngrad.jit.analysis.memo import Dim, LaunchAnalysis, LaunchParams
-from kerngrad.protocol.code import Assumptions, Reach, Signature
+from kerngrad.protocol.code import FEWEST_TRIPS, Assumptions, LoopLanes, Reach, Signature
 from kerngrad.protocol.index_expr import Access
 from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime.cpu import pool
@@ -26,6 +26,7 @@ WORTH_A_VERSION = 1 << 14
 NARROW = 12
 """With a last axis up to this long, a launch runs faster with its lanes along the axis before."""
 _WORTH_A_WATERFALL, _FEWEST_SHARERS = 1 << 10, 8
+_FEW_THREADS = 8
 _MOST_NEIGHBOURS = 64
 """How many neighbouring threads one access may send to the same element, which sums them in its own type."""
 _MOST_STACKED = 16
@@ -48,7 +49,10 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, Reach]]):
             _by_array(self.accesses, kind) for kind in ("check", "update", "part", "other")
         )
         self._loops, self._revisits = (_by_array(self.accesses, kind) for kind in ("loops", "revisits"))
-        self._divisors = [access.indices[0] for access in self.accesses if access.kind == "divisor"]
+        self._divisors, self._rows, self._trips = (
+            [access.indices[0] for access in self.accesses if access.kind == kind]
+            for kind in ("divisor", "row", "trips")
+        )
 
     def compute(self, params: LaunchParams) -> tuple[Assumptions, Reach]:
         values, views = intervals_of(self.nodes, params), params.views
@@ -79,7 +83,15 @@ class AssumptionChecker(LaunchAnalysis[tuple[Assumptions, Reach]]):
         reach = Reach(
             max((x.rows for x in reaches.values()), default=0), any(x.wraps for x in reaches.values())
         )
-        return Assumptions(*proved, narrow, span), reach
+        return Assumptions(*proved, narrow, span, int(self._loop_lanes(values, threads))), reach
+
+    def _loop_lanes(self, values: Sequence[AffineInterval], threads: int) -> LoopLanes:
+        def are_long(counts: Sequence[int]) -> bool:
+            return bool(counts) and all(values[n].least >= FEWEST_TRIPS for n in counts)
+
+        if threads <= _FEW_THREADS and self._trips and are_long(self._rows + self._trips):
+            return LoopLanes.ALL
+        return LoopLanes.ROWS if are_long(self._rows) else LoopLanes.NONE
 
     def _owned_and_colored(
         self, params: LaunchParams, values: Sequence[AffineInterval]

@@ -18,7 +18,7 @@ _MOST_EXTRA_KEYS = 64
 _EAGER_SYMBOLIC_RUNS = 8
 _WORDS = {"i8": "b7x", "u8": "B7x", "bool": "B7x", "i16": "h6x", "u16": "H6x", "i32": "i4x", "u32": "I4x"}
 """How `struct` unpacks an integer of under 64 bits from its 8-byte word."""
-_OF_NO_ARRAY = "check", "divisor"
+_OF_NO_ARRAY = "check", "divisor", "row", "trips"
 _MISSING: Any = object()
 
 

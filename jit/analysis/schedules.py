@@ -83,7 +83,9 @@ class Scheduler:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             schedule = self._known[key] = _Model(self._profile, dim, counts, views).best(assumptions)
-        return assumptions._replace(narrow=False, schedule=schedule) if schedule.order else assumptions
+        return (
+            assumptions._replace(narrow=False, loops=0, schedule=schedule) if schedule.order else assumptions
+        )
 
 
 class _Model:

@@ -4,6 +4,7 @@
     library                  the same as functions, which are compiled once for all kernels
     narrow, width            which axis the lanes lie along, and how many there are
     waterfall                loops in which a value that most lanes share is uniform
+    trips                    loops whose trips are the lanes, for one thread at a time
     vectorize, vectorizer    the pass, and its engine for control flow
     lanes, lane_rules        the vectorizer's state, and its rules for the other ops
     products                 the sum of the lanes' outer products, as a matrix product

@@ -7,6 +7,7 @@ tested when the code runs. Any others are a vector that neighbouring accesses sh
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
+from typing import cast
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
@@ -18,6 +19,8 @@ from kerngrad.lowering.cpu.lanes import Lanes, Scattered, Strided
 from kerngrad.lowering.llvm import gathers
 from kerngrad.protocol.layout import PADDING
 
+_RUN, _MOST_BREAKS = 4, 4
+"""The lanes that a run of contiguous records must have on average, and the most breaks between runs."""
 _NEARBY = 1024
 """The largest constant that is split off an index. A larger one might make it wrap around."""
 
@@ -44,12 +47,18 @@ def _track_stride(v: Lanes, op: Op) -> None:
         step = known[0].step - known[1].step
     elif type(op) is k.MulOp and (factor := k.constant_value(op.rhs)) is not None:
         step = known[0].step * int(factor)
-    elif type(op) is k.ConvertOp and type(producer(op.operand)) is k.ThreadIdOp:
+    elif type(op) is k.ConvertOp and op.operand in v.counting:
         step = known[0].step  # Any other integer may wrap between two lanes, which a wider type would not do.
     else:
         return
     (first,) = copy_op(v.b, op, [stride.first for stride in known])
-    v.strided[op.output] = Strided(first, step, _all_of(v, known))
+    v.strided[op.output] = Strided(first, step, _all_of(v, known), _drift(known))
+
+
+def _drift(strides: Sequence[Strided]) -> Value | None:
+    """The drift of a linear function of some integers, if only one of them differs between lanes."""
+    moving = [stride for stride in strides if stride.step or stride.only_if]
+    return moving[0].drift if len(moving) == 1 else None
 
 
 def _all_of(v: Lanes, strides: Sequence[Strided]) -> Value | None:
@@ -79,6 +88,7 @@ def thread_id(v: Lanes, op: k.ThreadIdOp) -> Sequence[Value]:
     """Widen the thread's index along the lanes' axis, which has a stride of 1."""
     first = v.first_thread
     v.strided[op.output] = Strided(first, 1)
+    v.counting.add(op.output)
     return [(v.iota() + Expr(v.b, v.widen(first))).value]
 
 
@@ -94,7 +104,8 @@ def address(v: Lanes, op: k.AddressOp) -> Sequence[Value]:
     if all(each and (stride or not each.step) for each, (_, stride) in zip(known, axes, strict=True)):
         strides = [each for each in known if each]
         step = sum(each.step * (stride or 0) for each, (_, stride) in zip(strides, axes, strict=True))
-        v.strided[op.output] = Strided(at([each.first for each in strides]).value, step, _all_of(v, strides))
+        first = at([each.first for each in strides]).value
+        v.strided[op.output] = Strided(first, step, _all_of(v, strides), _drift(strides))
     vectors, scalars = zip(*(_split(v, index) for index in op.indices), strict=True)
     shift = at(scalars) - at([b.constant(0, i32)] * len(scalars))
     v.scattered[op.output] = Scattered(
@@ -118,7 +129,8 @@ def _speculate_stride(v: Lanes, index: Value) -> Strided | None:
         return None
     vector = v.vector(index)
     first = v.extract(vector.value, v.b.constant(0, i32))
-    return Strided(first, 1, v.reduce("all", vector.eq(v.iota() + Expr(v.b, v.widen(first))).value))
+    drift = vector - (v.iota() + Expr(v.b, v.widen(first)))
+    return Strided(first, 1, v.reduce("all", drift.eq(0).value), drift.value)
 
 
 def _split(v: Lanes, index: Value) -> tuple[Value, Value]:
@@ -156,7 +168,33 @@ class VectorAccess:
             return self._gather_or_scatter()
         if stride.only_if is None:
             return usual(stride)
-        return self.v.b.if_(stride.only_if, lambda: usual(stride), self._gather_or_scatter)
+        has_runs = stride.drift and self.kind is simd.AddToOp and self.v.width > _RUN
+        otherwise = partial(self._in_runs, stride) if has_runs and stride.step == self.size else None
+        return self.v.b.if_(stride.only_if, lambda: usual(stride), otherwise or self._gather_or_scatter)
+
+    def _in_runs(self, stride: Strided) -> Sequence[Value]:
+        """An addition whose records follow one another in runs, as where an index wraps or is clamped.
+
+        Each run is one masked vector addition, unless there are too many. A load gains nothing that way.
+        """
+        v, b, drift = self.v, self.v.b, Expr(self.v.b, cast(Value, stride.drift))
+
+        def trip(number: Value, carried: Sequence[Value]) -> list[Value]:
+            waiting, shift = Expr(b, carried[0]), v.extract(drift.value, v.lowest(v.bits(carried[0])))
+            run = drift.eq(Expr(b, v.widen(shift)))
+            first = Expr(b, stride.first) + Expr(b, shift).convert(i64) * stride.step
+            self._move(first.value, (run & waiting).value, self.values)
+            waiting &= ~run
+            return [v.reduce("any", waiting.value), waiting.value]
+
+        def by_runs() -> None:
+            b.loop(b.constant(v.width, i32), [v.mask], trip)
+
+        (before,) = b.make(simd.ShiftOp, [drift.value], [drift.type], {"by": integer_attr(1)})
+        breaks = v.bits((Expr(b, v.mask) & drift.ne(Expr(b, before))).value)
+        for _ in range(min(v.width // _RUN, _MOST_BREAKS)):
+            breaks &= breaks - 1
+        return b.if_(breaks.eq(0).value, by_runs, self._gather_or_scatter)
 
     def _overlaps(self, step: int) -> bool:
         """Whether the records of lanes `step` bytes apart overlap in the way that `_overlapping` takes."""

@@ -80,6 +80,8 @@ def obstacle(func: k.FuncOp, loop: k.LoopOp, varies: set[Hashable]) -> str | Non
     """Why the threads in a loop cannot be regrouped, if they cannot."""
     if loop.parent is not func.block or loop not in varies:
         return "it is nested, or all threads make the same trips"
+    if loop.lanes:
+        return "its trips are the lanes"
     if func.axes[-1] != func.lane_axis:
         return "the groups of lanes do not follow one another"
     if not all(info(value.type).bits for needs in live_ins(func, loop, varies) for value in needs.kept):

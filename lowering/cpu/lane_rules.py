@@ -49,7 +49,7 @@ def _sum(v: Lanes, op: machine.SumOp) -> Sequence[Value]:
 
 def scalarize(v: Lanes, op: Op) -> Sequence[Value]:
     """Scalarize an op: run it once for each running lane."""
-    return v.lane_by_lane(op, lambda lane: copy_op(v.b, op, [v.extract(x, lane) for x in v.new(op.inputs)]))
+    return v.lane_by_lane(v.new(op.inputs), op.outputs, lambda _, scalars: copy_op(v.b, op, scalars))
 
 
 def _function(v: Lanes, op: machine.FunctionOp) -> Sequence[Value]:
@@ -145,18 +145,16 @@ def _get(v: Lanes, op: k.GetOp) -> Sequence[Value]:
         return [v.zero_idle(value) if op.local in v.blended else value]
     if addresses := _own_slots(v, op):
         return v.b.make(simd.LoadOp, [addresses, v.mask], [with_lanes(op.output.type, v.width)])
-    if op.local not in v.varying:
-        return v.lane_by_lane(op, lambda lane: [v.b.get(local, v.extract(slot, lane))])
-    return v.lane_by_lane(op, lambda lane: [v.extract(v.b.get(local, v.extract(slot, lane)), lane)])
+    return v.lane_by_lane([slot], op.outputs, lambda lane, own: [v.extract(v.b.get(local, *own), lane)])
 
 
 def _set(v: Lanes, op: k.SetOp) -> Sequence[Value]:
     """Write a slot of a widened local. Lanes that have the local but are masked off keep their values."""
     b, (local, slot, _), value = v.b, v.new(op.inputs), v.vector(op.value).value
 
-    def set_lane(lane: Value) -> tuple[()]:
-        own = v.extract(slot, lane)
-        b.set(local, own, v.insert(b.get(local, own), lane, v.extract(value, lane)))
+    def set_lane(lane: Value, scalars: Sequence[Value]) -> tuple[()]:
+        own, scalar = scalars
+        b.set(local, own, v.insert(b.get(local, own), lane, scalar))
         return ()
 
     if op.slot in v.varying or v.mask is not v.owners[op.local]:
@@ -164,7 +162,7 @@ def _set(v: Lanes, op: k.SetOp) -> Sequence[Value]:
     if addresses := _own_slots(v, op):
         return b.make(simd.StoreOp, [addresses, v.mask, value])
     if op.slot in v.varying:
-        return v.lane_by_lane(op, set_lane)
+        return v.lane_by_lane([slot, value], (), set_lane)
     b.set(local, slot, value if v.mask is v.owners[op.local] else b.select(v.mask, value, b.get(local, slot)))
     return ()
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from xdsl.dialects.builtin import VectorType
+
 from kerngrad.dialects import kernel as k
-from kerngrad.dialects import simd
+from kerngrad.dialects import machine, simd
 from kerngrad.dialects.base import Op, Value, producer, string_attr
 from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.expr import Expr, where
-from kerngrad.dialects.types import f32, i1, i32, info, is_float, with_lanes
+from kerngrad.dialects.types import f32, i1, i32, i64, info, is_float, like, local_type, u64, with_lanes
 
 
 class Strided(NamedTuple):
@@ -17,6 +19,8 @@ class Strided(NamedTuple):
     first: Value
     step: int
     only_if: Value | None = None
+    drift: Value | None = None
+    """Where the condition fails, if it is known: a vector of i32 to add to the lanes' numbers."""
 
 
 class Scattered(NamedTuple):
@@ -25,6 +29,32 @@ class Scattered(NamedTuple):
     vector: Value
     scalar: Value
     mask: Value
+
+
+class _Spill:
+    """A vector on the stack, where each lane has an address. Booleans are bytes there."""
+
+    def __init__(self, b: Builder, initial: Value) -> None:
+        self._b, self._type = b, initial.type
+        self._stored = like(initial.type, "u", 8) if info(initial.type).kind == "b" else initial.type
+        (self._local,) = b.make(k.LocalOp, (), [local_type(self._stored, 1)])
+        b.set(self._local, b.constant(0, i32), b.convert(initial, self._stored))
+        self._start = Expr(b, b.make(machine.AddressOfOp, [self._local], [i64])[0])
+
+    def _address(self, lane: Value) -> Value:
+        return (self._start + Expr(self._b, lane).convert(i64) * info(self._stored).size).value
+
+    def load(self, lane: Value) -> Value:
+        (scalar,) = self._b.make(machine.LoadOp, [self._address(lane)], [with_lanes(self._stored, 0)])
+        return self._b.convert(scalar, with_lanes(self._type, 0))
+
+    def store(self, lane: Value, scalar: Value) -> None:
+        self._b.make(
+            machine.StoreOp, [self._address(lane), self._b.convert(scalar, with_lanes(self._stored, 0))]
+        )
+
+    def vector(self) -> Value:
+        return self._b.convert(self._b.get(self._local, self._b.constant(0, i32)), self._type)
 
 
 class Lanes:
@@ -51,6 +81,8 @@ class Lanes:
         self.scattered: dict[Value, Scattered] = {}
         self.computed: set[Value] = set()
         """The varying values that vary only with the thread's index, and not with what it has loaded."""
+        self.counting: set[Value] = set()
+        """The thread's index or a loop's counter, which does not wrap around between two lanes."""
         self.padded: set[Value] = set()
         """The addresses around which it is safe to read."""
         self.private: dict[Value, int] = {}
@@ -160,29 +192,42 @@ class Lanes:
     def zeros(self, like: Sequence[Value]) -> list[Value]:
         return [self.b.constant(0, with_lanes(value.type, self.width)) for value in like]
 
-    def lane_by_lane(self, op: Op, body: Callable[[Value], Sequence[Value]]) -> Sequence[Value]:
-        """Run `body(lane)` for each running lane in turn, and gather the results of `op` that it gives."""
+    def bits(self, mask: Value) -> Expr:
+        """A mask as an integer, with lane 0 in its lowest bit."""
+        return Expr(self.b, self.b.make(simd.BitsOp, [mask], [u64])[0])
 
-        def trip(lane: Value, vectors: Sequence[Value]) -> Sequence[Value]:
-            def run() -> list[Value]:
-                return [self.insert(vector, lane, x) for vector, x in zip(vectors, body(lane), strict=True)]
+    def lowest(self, bits: Expr) -> Value:
+        """The first lane that is on in the `bits` of a mask."""
+        return self.b.make(simd.LowestOp, [bits.value], [i32])[0]
 
-            return self.b.if_(self.extract(self.mask, lane), run, lambda: vectors)
+    def lane_by_lane(
+        self,
+        operands: Sequence[Value],
+        outputs: Sequence[Value],
+        body: Callable[[Value, Sequence[Value]], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """Run `body` for each running lane in turn, with its number and its scalars of some new `operands`.
 
-        def next_running(_: Value, carried: Sequence[Value]) -> list[Value]:
-            (waiting, *vectors), numbers = carried, self.iota()
-            (filled,) = self.b.make(simd.FillOp, [numbers.value, waiting], [numbers.type])
-            lane = self.extract(filled, self.b.constant(0, i32))
-            vectors = [self.insert(vector, lane, x) for vector, x in zip(vectors, body(lane), strict=True)]
-            waiting = (Expr(self.b, waiting) & numbers.ne(Expr(self.b, self.widen(lane)))).value
-            return [self.reduce("any", waiting), waiting, *vectors]
+        It gives a scalar for each of some old `outputs`. Both ways lead over the stack, since LLVM
+        would spill a whole vector in each trip to reach one lane.
+        """
+        b = self.b
+        given = [_Spill(b, x) if isinstance(x.type, VectorType) else x for x in operands]
+        results = [_Spill(b, zero) for zero in self.zeros(outputs)]
 
-        if self.mask in self.whole:
-            return self.b.for_(self.b.constant(self.width, i32), self.zeros(op.outputs), trip)
-        # Where lanes have diverged, a test of each would be mispredicted.
-        return self.b.loop(
-            self.b.constant(self.width, i32), [self.mask, *self.zeros(op.outputs)], next_running
-        )[1:]
+        def run(lane: Value) -> None:
+            scalars = [x.load(lane) if isinstance(x, _Spill) else x for x in given]
+            for result, scalar in zip(results, body(lane, scalars), strict=True):
+                result.store(lane, scalar)
+
+        def trip(number: Value, waiting: Sequence[Value]) -> list[Value]:
+            bits = Expr(b, waiting[0])
+            run(self.lowest(bits))
+            bits &= bits - 1
+            return [bits.ne(0).value, bits.value]
+
+        b.loop(b.constant(self.width, i32), [self.bits(self.mask).value], trip)
+        return [result.vector() for result in results]
 
     def stride_of(self, old: Value) -> Strided | None:
         """An old value as an affine function of the lane number, if known. A uniform one has a step of 0."""

@@ -105,9 +105,8 @@ def prefetch(v: Lanes, op: k.PrefetchOp) -> Sequence[Value]:
 def prefetch_lanes(v: Lanes, address: Value) -> None:
     """Prefetch each lane's element for an atomic, since the cache misses of atomics do not overlap."""
 
-    def one_lane(lane: Value, nothing: Sequence[Value]) -> Sequence[Value]:
-        v.b.make(machine.PrefetchOp, [v.extract(v.values[address], lane)], (), {"write": UnitAttr()})
-        return nothing
+    def one_lane(lane: Value, own: Sequence[Value]) -> Sequence[Value]:
+        return v.b.make(machine.PrefetchOp, own, (), {"write": UnitAttr()})
 
     if v.mask in v.whole:  # Otherwise few lanes may be running.
-        v.b.for_(v.b.constant(v.width, i32), (), one_lane)
+        v.lane_by_lane([v.values[address]], (), one_lane)

@@ -71,7 +71,7 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
                 rows[found[0]] += [
                     RowAccess(op, address, found[1])
                     for op in uses
-                    if _moves_scalar(op, address) and k.FunctionOp not in map(type, _around(op))
+                    if _moves_scalar(op, address) and not any(map(_has_own_lanes, _around(op)))
                 ]
     gains = {row: sum(times[site.op] for site in sites if _walks(site)) for row, sites in rows.items()}
     plans, room = {}, _MOST_SITES
@@ -86,6 +86,10 @@ def plan_rows(func: k.FuncOp, varying: set[Hashable]) -> dict[Row, RowPlan]:
         if direct and bypassing.isdisjoint(map(k.outermost, own)):
             plans[row], room = RowPlan(rows[row], bypassing), room - len(own)
     return plans
+
+
+def _has_own_lanes(op: Op) -> bool:
+    return type(op) is k.FunctionOp or (type(op) is k.LoopOp and op.lanes is not None)
 
 
 def _moves_scalar(op: Op, address: k.AddressOp) -> bool:

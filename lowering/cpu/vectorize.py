@@ -1,22 +1,26 @@
 """SPMD vectorization: threads as SIMD lanes, with predication where they diverge."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine
-from kerngrad.dialects.base import integer_attr, walk
+from kerngrad.dialects.base import Value, integer_attr, walk
+from kerngrad.dialects.builder import Builder
 from kerngrad.dialects.interfaces import (
     SCALAR_CPU,
     Stage,
     Stages,
 )
 from kerngrad.dialects.rewriting import KernelPass, dce, fresh_body, rewrite, set_body
+from kerngrad.dialects.types import i32
 from kerngrad.lowering.cpu import features
 from kerngrad.lowering.cpu.compaction import line_length, obstacle
 from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.regrouping import Regrouping
-from kerngrad.lowering.cpu.vectorizer import Vectorizer
+from kerngrad.lowering.cpu.trips import live_ins
+from kerngrad.lowering.cpu.vectorizer import TripVectorizer, Vectorizer
 from kerngrad.lowering.cpu.width import MOST_STACK, choose_width, stack_bytes
 from kerngrad.lowering.outer_products import expand_outer_products
 from kerngrad.passes.analysis.uniformity import varying
@@ -35,7 +39,8 @@ class Vectorize(KernelPass):
     that `plan-compaction` has marked closes its gaps instead, as `regrouping.py` tells. Threads
     that walk along rows of their own reach those through a cache: see `rows.py`. Functions get masked
     versions, by `callees.py`. A kernel whose threads wait for one another stays as it is, and so does a
-    sequential one that does not allow lockstep.
+    sequential one that does not allow lockstep. A loop that `plan-loop-lanes` has marked runs for one thread
+    at a time, with its trips as the lanes.
 
         %i = kernel.thread_id                 %i = kernel.thread_id         // of the first lane
         %a = kernel.address %x[%i]      ->    %a = kernel.address %x[%i]
@@ -66,6 +71,9 @@ class Vectorize(KernelPass):
         for op in kinds.values():
             if not (type(op) in RULES or isinstance(op, _WITHOUT_RULES)):
                 raise self.refuse(op, f"it cannot take this {op.name}")
+        for op in walk(func.block) if k.LoopOp in kinds else ():
+            if type(op) is k.LoopOp and op.lanes and op.integer("lanes") not in (2, 4, 8, 16, 32):
+                raise self.refuse(op, "a loop's lanes must be a power of two, from 2 to 32")
         if (stack := stack_bytes(func) if k.LocalOp in kinds else 0) > MOST_STACK:
             raise self.refuse(
                 func,
@@ -79,7 +87,8 @@ class Vectorize(KernelPass):
         if width == 1 or k.PauseOp in kinds or (func.sequential and not func.lockstep):
             if k.PrefetchOp in kinds:  # One thread after another goes through memory in order.
                 rewrite(func, {k.PrefetchOp: lambda b, op: ()})
-            return expand_outer_products(func)
+            expand_outer_products(func)
+            return self._only_loops(func) if k.LoopOp in kinds else None
         expand_outer_products(func, keep_shared=True)
         b = fresh_body(func)
         v = Vectorizer(b, width, varying(func), func.lane_axis, self.long_rows)
@@ -103,3 +112,17 @@ class Vectorize(KernelPass):
         func.attributes["lanes"] = integer_attr(width)
         dce(func)
         self.advance(func, Stage.SIMD)
+
+    def _only_loops(self, func: k.FuncOp) -> None:
+        """Vectorize the marked loops of a kernel whose threads run one after another."""
+
+        def strips(b: Builder, op: k.LoopOp) -> Sequence[Value] | None:
+            if not op.lanes:
+                return None
+            v = TripVectorizer(b, op, func.lane_axis, self.gathers)
+            return v.build({value: value for value in live_ins(op)}, b.constant(0, i32))
+
+        if any(type(op) is k.LoopOp and op.lanes for op in walk(func.block)):
+            rewrite(func, {k.LoopOp: strips})
+            dce(func)
+            self.advance(func, Stage.SIMD)

@@ -17,6 +17,7 @@ from kerngrad.lowering.cpu.callees import Callee
 from kerngrad.lowering.cpu.lane_rules import RULES
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.lowering.cpu.rows import RowCache, plan_rows
+from kerngrad.lowering.cpu.trips import in_strips, live_ins, varying_by_trip
 
 _MOST_CONJUNCTS = 8
 
@@ -73,6 +74,8 @@ class Vectorizer(Lanes):
         """Vectorize one op, and give its new results. A uniform op stays scalar."""
         if type(op) is k.IfOp:
             return self.divergent_if(op) if op in self.varying else self.uniform_if(op)
+        if type(op) is k.LoopOp and op.lanes:
+            return self.loop_by_thread(op)
         if type(op) is k.LoopOp:
             return self.divergent_loop(op) if op in self.varying else self.uniform_loop(op)
         if type(op) is k.CallOp:
@@ -144,6 +147,17 @@ class Vectorizer(Lanes):
                 own.append(value)
         return (shared, own) if own else (None, [condition])
 
+    def loop_by_thread(self, op: k.LoopOp) -> Sequence[Value]:
+        """Run a loop that `plan-loop-lanes` has marked for each thread in turn."""
+        old = live_ins(op)
+
+        def one_thread(lane: Value, scalars: Sequence[Value]) -> Sequence[Value]:
+            inner = TripVectorizer(self.b, op, self.axis, self.has_gathers)
+            inner.first_thread = self.b.op(k.AddOp, self.first_thread, lane)
+            return inner.build(dict(zip(old, scalars, strict=True)), lane)
+
+        return self.lane_by_lane(self.new(old), op.outputs, one_thread)
+
     def uniform_loop(self, op: k.LoopOp) -> Sequence[Value]:
         """Copy a loop in which all lanes make the same trips, under the same mask."""
 
@@ -214,3 +228,19 @@ class Vectorizer(Lanes):
         start = [mask, *map(self.widen, initial), *(initial[slot] for slot in uniform)]
         mask, *results = b.loop(most, start, trip)
         return mask, results[: len(arguments)]
+
+
+class TripVectorizer(Vectorizer):
+    """Vectorizes a marked loop of the thread whose index is `first_thread`, with its trips as the lanes."""
+
+    def __init__(self, b: Builder, loop: k.LoopOp, axis: int, has_gathers: bool) -> None:
+        super().__init__(b, loop.integer("lanes"), varying_by_trip(loop), axis, long_rows=False)
+        self._loop, self.has_gathers = loop, has_gathers
+
+    def build(self, outside: Mapping[Value, Value], lane: Value) -> Sequence[Value]:
+        """Build the loop, and give its results. See `in_strips`."""
+        return in_strips(self, self.run, self._loop, outside, lane)
+
+    def op(self, op: Op) -> Sequence[Value]:
+        is_own = type(op) is k.ThreadIdOp and op.integer("axis") == self.axis
+        return [self.first_thread] if is_own else super().op(op)

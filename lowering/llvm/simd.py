@@ -78,6 +78,15 @@ def _fill(b: LLVMBuilder, op: Op, vector: Value, mask: Value) -> list[Value]:
     return [b.select(mask, vector, b.splat(b.extract(vector, _lane(b, vector, first)), lanes))]
 
 
+def _bits(b: LLVMBuilder, op: Op, mask: Value) -> list[Value]:
+    bits = b.bit_cast(mask, number_type("i", info(mask.type).lanes))
+    return [bits if bits.type is i64 else b.op(llvm.ZExtOp, bits, type=i64)]
+
+
+def _lowest(b: LLVMBuilder, op: Op, bits: Value) -> list[Value]:
+    return [b.op(llvm.TruncOp, b.intrinsic("llvm.cttz", bits, b.constant(0, i1)), type=i32)]
+
+
 def _shift(b: LLVMBuilder, op: Op, vector: Value) -> list[Value]:
     lanes = info(vector.type).lanes
     sources = (lane - op.integer("by") for lane in range(lanes))
@@ -369,6 +378,8 @@ RULES: dict[type[Op], Rule] = {
     simd.ExtractOp: lambda b, op, vector, lane: [b.extract(vector, _lane(b, vector, lane))],
     simd.InsertOp: lambda b, op, vector, lane, scalar: [b.insert(vector, _lane(b, vector, lane), scalar)],
     simd.FillOp: _fill,
+    simd.BitsOp: _bits,
+    simd.LowestOp: _lowest,
     simd.ShiftOp: _shift,
     simd.FoldOp: _fold,
     simd.ReduceOp: _reduce,

@@ -5,6 +5,7 @@
     exponentials               the values that an `exp` may take out of range
     liveness, numbering        dead code, and value numbering
     uniformity, quotients      the values that are equal in neighbouring threads, always or mostly
+    parallel_loops             the loops whose trips are independent
     strides                    the axis of its array along which an access moves
     ordering, races            how threads synchronize, and which accesses may race
     commutation                which writes give the same result in any order

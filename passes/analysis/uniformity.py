@@ -42,6 +42,8 @@ class Dependences:
                 graph.link(controls(op), [op])
                 # Not a loop's arguments: the lanes that remain have all made as many trips.
                 graph.link([op], op.outputs)
+                if type(op) is k.LoopOp and op.lanes:  # Each thread runs it by itself.
+                    self._always.append(op)
             elif op.EFFECTS.writes:
                 # Each thread runs it in turn, so an atomic gives each another result.
                 self._always += op.outputs

@@ -16,10 +16,12 @@ from kerngrad.dialects.types import is_float
 from kerngrad.passes.analysis.accesses import Accesses, AccessTrie
 from kerngrad.passes.analysis.cost import period
 from kerngrad.passes.analysis.footprints import Footprints
+from kerngrad.passes.analysis.parallel_loops import ParallelLoops
 from kerngrad.passes.analysis.quotients import shared_quotients
 from kerngrad.passes.analysis.repeats import Repeats
 from kerngrad.passes.legalize.atomics import demote
 from kerngrad.passes.optimize.accumulation import choose_plans
+from kerngrad.protocol.code import FEWEST_TRIPS
 from kerngrad.protocol.index_expr import Access, AccessSet
 
 
@@ -46,7 +48,12 @@ def launch_queries(func: k.FuncOp, on_cpu: bool) -> AccessSet:
         Access(0, "divisor", (footprints.divisor(op),), -1, (), ())
         for op in (shared_quotients(func) if on_cpu else ())
     ]
-    return footprints.of(unproved, also=checks + parts + loops + divisors)
+    counts = [
+        Access(0, "row" if is_row else "trips", (footprints.node(loop.count),), -1, (), ())
+        for loop, is_row in (ParallelLoops(accesses).for_lanes() if on_cpu else {}).items()
+        if (count := k.constant_value(loop.count)) is None or count >= FEWEST_TRIPS
+    ]
+    return footprints.of(unproved, also=checks + parts + loops + divisors + counts)
 
 
 def _rare_branches(func: k.FuncOp) -> list[k.IfOp]:
