@@ -73,8 +73,8 @@ class Distribution:
             return calls[0]
 
         def run(views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
-            with packing.temporaries() as allocate:
-                made = {n: x.on(allocate(x.buffer.scalar, x.nbytes)) for n, x in self.temporaries.items()}
+            with packing.Temporaries() as temporaries:
+                made = {n: temporaries.like(x) for n, x in self.temporaries.items()}
                 for part, call in zip(self.parts, calls, strict=True):
                     call([*views, *[made[n] for n in part.temporaries]], scalars + part.scalars, sink)
 
@@ -160,7 +160,7 @@ def _pays(reduction: Reduction, extents: Sequence[int]) -> bool:
 
 def _temporary(name: str, variables: Sequence[int], extents: Sequence[int]) -> View:
     scalar, shape = SCALARS[name], tuple(extents[v] for v in variables)
-    buffer = Buffer(CPU, scalar, 0, 0, None, padded=True)
+    buffer = Buffer(CPU, scalar, 0, math.prod(shape) * scalar.numpy.itemsize, None, padded=True)
     return View(buffer, 0, shape, dense_strides(shape, scalar.numpy.itemsize), len(shape))
 
 

@@ -1,9 +1,10 @@
-"""Products of stacks of matrices: by NumPy's BLAS where that may be used, and otherwise by a tiled kernel.
+"""Products of stacks of matrices: by a tiled kernel, or by NumPy's BLAS where that is allowed and better.
 
 This stands in for compiled code, so it acts on memory at once and submits no command.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,9 @@ from kerngrad.language import types
 from kerngrad.language.function import LibraryFunction
 from kerngrad.language.intrinsics import min as least
 from kerngrad.language.intrinsics import static, tid
+from kerngrad.language.library.markers import unlikely
 from kerngrad.protocol.requests import Primal
+from kerngrad.protocol.sums import MOST_ROUNDINGS
 from kerngrad.runtime import determinism, recorders
 from kerngrad.runtime.cpu import command_list
 from kerngrad.runtime.cpu.device import CPU
@@ -23,8 +26,8 @@ from kerngrad.runtime.executable import Call, ErrorSink
 from kerngrad.runtime.fenv import in_default_environment
 from kerngrad.runtime.memory import MAX_EXTENT, View
 
-_CPU_TILE, _GPU_TILE = (4, 1), (4, 4)
-"""The rows and the columns of one thread. On the CPU, the lanes of a vector are the tile's columns."""
+_CPU_TILE, _GPU_TILE = (1, 1), (4, 4)
+"""The rows and the columns of one thread. On the CPU, the launch's schedule makes the tiles."""
 _NARROW = 8
 """A result with fewer columns would leave lanes idle, so it is computed as its transpose."""
 _LONGEST_SUM, _SHORTEST_SUM = 4096, 128
@@ -33,6 +36,8 @@ _GPU_THREADS = 1 << 16
 """A sum is split until a GPU has about so many threads."""
 _LONGEST_BLAS_SUM = 1 << 15
 """BLAS sums f32 in f32. Longer sums are split, and their parts are added in f64."""
+_FEWEST_TERMS = 1 << 21
+_PANEL = 256
 _MOST_CALLS = 1024
 _COMMON_AXES = (0, 2, 1), (2, 0, 2), (1, 1, 0)
 """If the target, the left or the right matrix is shared, the axis in each other one that those two share."""
@@ -67,8 +72,18 @@ def multiply(products: Sequence[Product], views: Sequence[View], _: bytes, sink:
             continue
         target, left, right = _as_one(target, left, right) or (target, left, right)
         has_blas = is_plain and target.buffer.device is CPU and target.buffer.scalar.kind == "f"
-        if not (has_blas and _by_blas(product, target, left, right)):
-            _by_tiles(product, target, left, right, sink)
+        if not (has_blas and not _suits_tiles(target, left) and _by_blas(product, target, left, right)):
+            for n, (columns, rows) in enumerate(_panels(target, left, right)):
+                _by_tiles(product._replace(adds=True) if n else product, target, columns, rows, sink)
+
+
+def _suits_tiles(target: View, left: View) -> bool:
+    """Whether a product is large enough to pay for a compile, and is not nearly one with a vector.
+
+    The tiled kernel then does no worse than BLAS, whose threads would compete with the pool's.
+    """
+    extents = *target.shape, left.shape[2]
+    return min(extents[1:]) >= _NARROW and math.prod(extents) >= _FEWEST_TERMS
 
 
 def _as_one(target: View, left: View, right: View) -> tuple[View, View, View] | None:
@@ -150,7 +165,10 @@ def tiled_matmul(target: Any, left: Any, right: Any, span: int, across: int, til
     Its columns lie `across` apart, so that neighbouring threads load neighbouring elements. A tile that
     reaches past an edge loads the edge again.
     """
-    batch, part, down, j = tid()
+    if static("split" in mode):
+        batch, part, down, j = tid()
+    else:  # Each element is then seen to belong to one thread.
+        (batch, down, j), part = tid(), 0
     i, start = static(tile.shape[0]) * down, part * span
     stop = start + least(span, left.shape[2] - start)
     height, width = target.shape[1], target.shape[2]
@@ -159,12 +177,12 @@ def tiled_matmul(target: Any, left: Any, right: Any, span: int, across: int, til
         for c in static(range(tile.shape[1])):
             y = right[batch, k, least(j + c * across, width - 1) if c else j]
             for r in static(range(tile.shape[0])):
-                total[r, c] += left[batch, least(i + r, height - 1), k] * y
+                total[r, c] += left[batch, least(i + r, height - 1) if r else i, k] * y
     for c in static(range(tile.shape[1])):
         for r in static(range(tile.shape[0])):
-            if i + r < height and (c == 0 or j + c * across < width):
+            if (r == 0 or i + r < height) and (c == 0 or j + c * across < width):
                 value = total[r, c]
-                if static("strong_zeros" in mode) and value != value:
+                if static("strong_zeros" in mode) and unlikely(value != value):
                     value = target.dtype(0)
                     for k in range(start, stop):
                         x, y = left[batch, i + r, k], right[batch, k, j + c * across]
@@ -178,6 +196,27 @@ def tiled_matmul(target: Any, left: Any, right: Any, span: int, across: int, til
 
 _calls: dict[tuple[object, ...], list[tuple[Call, bytes]]] = {}
 """The launches of the tiled kernel, with their scalars, for a kind of product on some geometries."""
+
+
+def _panels(target: View, left: View, right: View) -> Iterator[tuple[View, View]]:
+    """Cache blocking on the CPU: the operands of a long sum, in parts whose products add up to theirs."""
+    (count, rows, columns), depth = target.shape, left.shape[2]
+    is_worth = target.buffer.device is CPU and rows * columns * _PANEL >= 4 * _FEWEST_TERMS
+    if not is_worth or not 2 * _PANEL < depth <= MOST_ROUNDINGS * _PANEL:
+        yield left, right
+        return
+    for start in range(0, depth, _PANEL):
+        length = min(depth - start, _PANEL)
+        yield (
+            View(left.buffer, left.offset + start * left.strides[2], (count, rows, length), left.strides, 3),
+            View(
+                right.buffer,
+                right.offset + start * right.strides[1],
+                (count, length, columns),
+                right.strides,
+                3,
+            ),
+        )
 
 
 def _by_tiles(product: Product, target: View, left: View, right: View, sink: ErrorSink | None) -> None:
@@ -205,11 +244,12 @@ def _bind(views: tuple[View, View, View], adds: bool, strong_zeros: bool) -> lis
     parts = max(-(-depth // span), 1)
 
     def bound(span: int, parts: int, adds: bool) -> tuple[Call, bytes]:
-        mode = " ".join(["adds"] * adds + ["strong_zeros"] * strong_zeros)
+        mode = " ".join(["split"] * (parts > 1) + ["adds"] * adds + ["strong_zeros"] * strong_zeros)
         arrays, tile = [Array(scalar, (view,)) for view in views], types.matrix((rows, columns), scalar)
-        program, scalars = resolve(tiled_matmul, 4, *arrays, span, across, tile, mode)
+        dim = (count, parts, down, across) if parts > 1 else (count, down, across)
+        program, scalars = resolve(tiled_matmul, len(dim), *arrays, span, across, tile, mode)
         variant = program.executable(device, Primal(None))
-        return variant.bind((count, parts, down, across), views, scalars), scalars
+        return variant.bind(dim, views, scalars), scalars
 
     if adds or parts == 1:
         return [bound(span, parts, adds)]

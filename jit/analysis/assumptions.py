@@ -188,6 +188,8 @@ def _stencil_reach(accesses: Sequence[Access], values: Sequence[AffineInterval],
             reach = (spread + sum(abs(w) * (dim[axis] - 1) for axis, w in steps[0].items() if axis)) // weight
     if reach is None or math.prod(n for axis, n in enumerate(dim) if axis not in stepping) > _MOST_STACKED:
         return None
+    if dim[0] < 4 and math.prod(dim) >= WORTH_A_VERSION:  # Workers share a coloured launch by that axis.
+        return None
     return None if 16 * reach > dim[0] and math.prod(dim) > 4 * WORTH_A_VERSION else reach
 
 

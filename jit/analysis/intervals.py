@@ -5,6 +5,7 @@ An `AffineInterval` bounds each integer: multiples of thread indices and loop co
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from kerngrad.runtime.memory import Region, View
 
 Box = tuple[tuple[int, int], ...]
 """The least and the greatest index along some leading axes."""
+_MOST_PERMUTATIONS = 64
 _LIMITS = {name: (0, 1) if s.kind == "b" else s.limits for name, s in types.SCALARS.items() if s.kind != "f"}
 
 
@@ -215,17 +217,44 @@ class DisjointStores(LaunchAnalysis[tuple[int, ...]]):
     """Finds the arrays in which different threads' stores are disjoint, as in `y[i * n + j]`."""
 
     def compute(self, params: LaunchParams) -> tuple[int, ...]:
-        values = intervals_of(self.nodes, params)
-        return tuple(
-            array
-            for array in self.arrays
-            if are_disjoint(
-                [access for access in self.accesses if access.array == array],
-                values,
-                params.views[array],
-                params.dim,
+        values, found = intervals_of(self.nodes, params), []
+        for array in self.arrays:
+            own, view = [access for access in self.accesses if access.array == array], params.views[array]
+            if are_disjoint(own, values, view, params.dim) or (
+                not view.layout.overlapping and self._are_permutations(own, values, params.dim)
+            ):
+                found.append(array)
+        return tuple(found)
+
+    def _are_permutations(self, stores: Sequence[Access], values: Sequence[AffineInterval], dim: Dim) -> bool:
+        """Whether each store has a part of the array to itself, and indices that tell its thread apart."""
+        distinct = list(dict.fromkeys(store.indices for store in stores))
+        threads = {axis for axis, extent in enumerate(dim) if extent > 1}
+        if len(distinct) > _MOST_PERMUTATIONS or not all(
+            threads <= {self._axis_told_by(n, values) for n in indices} for indices in distinct
+        ):
+            return False
+        return all(
+            any(
+                values[x].most < values[y].least or values[y].most < values[x].least
+                for x, y in zip(first, second, strict=False)
             )
+            for first, second in itertools.combinations(distinct, 2)
         )
+
+    def _axis_told_by(self, n: int, values: Sequence[AffineInterval]) -> int | None:
+        """The axis of the launch, if any, along which an index such as `(i + 1) % n` never repeats."""
+        node, index, period = self.nodes[n], values[n], math.inf
+        if node.op in ("mod", "and") and not index.terms:
+            index, modulus = (values[operand] for operand in node.operands)
+            is_mask = node.op == "and"
+            if not 0 < modulus.least == modulus.most or (is_mask and modulus.least & modulus.least + 1):
+                return None
+            period = modulus.least + is_mask
+        if index.low != index.high or len(index.terms) != 1:
+            return None
+        (((axis, last), weight),) = index.terms.items()
+        return axis if abs(weight) * last < period else None
 
 
 class StoredRegions(LaunchAnalysis[list[tuple[int, Region]]]):

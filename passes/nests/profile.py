@@ -23,7 +23,9 @@ _MOST_OPS = 2000
 def profile_of(func: k.FuncOp, register: int, registers: int) -> Profile | None:
     """The profile of a kernel, or None if it has no choice of schedules."""
     body = list(walk(func.block))
-    if func.integer("rank") < 2 or func.sequential or func.library or len(body) > _MOST_OPS:
+    if func.integer("rank") < 2 or func.sequential or len(body) > _MOST_OPS:
+        return None
+    if func.library and not any(type(op) is k.LoopOp for op in body):
         return None
     if any(type(op) in (k.FunctionOp, k.PauseOp) or any(shape_of(x.type) for x in op.outputs) for op in body):
         return None
@@ -50,6 +52,12 @@ class _Profiler:
         self._varies = [self._dependences.on_axis(axis) for axis in range(func.integer("rank"))]
         self._positions = {array: n for n, array in enumerate(func.arrays)}
         self.jammed = {inner for op in jammable(func) for inner in with_nested(op)}
+        self._checking = set[object]()
+        """The ops that serve only checks, which a launch mostly proves."""
+        for op in reversed(list(walk(func.block))):
+            users = [use.operation for value in op.outputs for use in value.uses]
+            if type(op) is k.CheckOp or (op.EFFECTS.pure and self._checking.issuperset(users)):
+                self._checking.add(op)
         self.copied: Counter[int] = Counter()
         self.loops: list[k.LoopOp] = []
         self.arithmetic: Counter[Place] = Counter()
@@ -84,8 +92,9 @@ class _Profiler:
                     self.arithmetic[place] += len(op.values)
                     place = place._replace(shared=fused - axes)
                 self._reference(op, place._replace(axes=axes))
-            elif isinstance(op, k.ElementwiseOp) and not (loops and self._is_hoisted(op, loops[-1])):
-                self.arithmetic[place] += op.COST
+            elif isinstance(op, k.ElementwiseOp) and op not in self._checking:
+                if not (loops and self._is_hoisted(op, loops[-1])):
+                    self.arithmetic[place] += op.COST
 
     def _is_hoisted(self, op: Op, loop: int) -> bool:
         """Whether an op on integers is invariant in the innermost loop around it."""

@@ -6,6 +6,7 @@
     packing         the temporary arrays of a launch, such as transposed copies of its operands
     partition       the chunks of a launch in deterministic mode
     command_list    the jobs that a graph replays
+    strided         strided copies and sums as jobs
     slots           where native code finds the attributes of Python objects
     pool            the thread pool, which is C in `native/`
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +13,10 @@ from kerngrad.language import types
 from kerngrad.runtime import callsites, determinism
 from kerngrad.runtime.casts import convert
 from kerngrad.runtime.cpu import allocator, pool
+from kerngrad.runtime.cpu.strided import transfer
 from kerngrad.runtime.geometry import dense_strides
 from kerngrad.runtime.memory import Buffer, CommandList, View
 from kerngrad.runtime.overlap import spans_overlap
-
-_SCALARS_PER_WORKER = 1 << 15
-_SHORT_ROW = 16
-"""Along an axis with fewer scalars, starting each row costs more than going through memory out of order."""
 
 
 class _Thread(threading.local):
@@ -102,7 +98,7 @@ class JobList(CommandList):
         if is_alike and target.is_contiguous():
             pool.submit_move(ours.address + target.start, theirs.address + source.start, target.nbytes)
         else:
-            _transfer(target, source, adds=False)
+            transfer(target, source, adds=False)
 
     def add(self, target: View, source: View) -> None:
         size, count = target.buffer.scalar.numpy.itemsize, math.prod(target.shape)
@@ -110,7 +106,7 @@ class JobList(CommandList):
             not target.layout.overlapping
             and math.prod(np.broadcast_shapes(target.shape, source.shape)) == count
         ):
-            return _transfer(
+            return transfer(
                 target, self._set_aside(source) if spans_overlap(target, source) else source, True
             )
         # Several terms go to one element, so they are summed in f64 first.
@@ -124,15 +120,15 @@ class JobList(CommandList):
             strides = tuple([scale * stride for stride in target.strides])
             wide = View(sums, scale * (target.offset - target.start), target.shape, strides, target.rank)
             target, flat = target.buffer.flat(target.start, target.stop), sums.whole()
-        _transfer(wide, source, adds=True)
-        _transfer(target, flat, adds=True)
+        transfer(wide, source, adds=True)
+        transfer(target, flat, adds=True)
 
     def _set_aside(self, view: View) -> View:
         """A dense copy of a view, which lasts until the next operation."""
         scalar = view.buffer.scalar
         strides = dense_strides(view.shape, scalar.numpy.itemsize)
         copy = View(self._temporary_of(view, scalar, view.nbytes), 0, view.shape, strides, view.rank)
-        _transfer(copy, view, adds=False)
+        transfer(copy, view, adds=False)
         return copy
 
     def _temporary_of(self, beside: View, scalar: types.ScalarType, nbytes: int) -> Buffer:
@@ -142,36 +138,3 @@ class JobList(CommandList):
             self._staged.append(memory := device.allocate(scalar, nbytes + nbytes // 4, False))
             self._temporary = memory
         return Buffer(device, scalar, memory.address, nbytes, memory.owner)
-
-
-def _transfer(target: View, source: View, adds: bool) -> None:
-    """Submit the job that copies or adds a view to another, with both broadcast to one shape."""
-    shape = np.broadcast_shapes(target.shape, source.shape)
-    if not (count := math.prod(shape)):
-        return
-    found = zip(shape, _broadcast_strides(target, shape), _broadcast_strides(source, shape), strict=True)
-    axes: list[tuple[int, int, int]] = []
-    for extent, ours, theirs in sorted(
-        (each for each in found if each[0] > 1), key=lambda each: abs(each[1])
-    ):
-        if axes and (ours, theirs) == (axes[-1][0] * axes[-1][1], axes[-1][0] * axes[-1][2]):
-            axes[-1] = extent * axes[-1][0], *axes[-1][1:]
-        else:
-            axes.append((extent, ours, theirs))
-    axes = axes or [(1, 0, 0)]
-    if axes[0][0] < _SHORT_ROW:
-        axes.insert(0, axes.pop(axes.index(max(axes))))
-    words = [view.buffer.address + view.offset for view in (target, source)]
-    for scalar in (target.buffer.scalar, source.buffer.scalar):
-        # Floats have the quickest loops, which keep every bit if they neither convert nor add.
-        is_plain = target.buffer.scalar is source.buffer.scalar and scalar.numpy.itemsize >= 4
-        words += ord("f" if is_plain else scalar.kind), scalar.numpy.itemsize
-    words += adds, count, len(axes), *(word for axis in axes for word in axis)
-    collides = target.layout.overlapping or count > math.prod(target.shape)
-    workers = 1 if collides else min(max(count // _SCALARS_PER_WORKER, 1), pool.num_threads())
-    pool.run(pool.job_function("strided", "transfer"), struct.pack(f"={len(words)}q", *words), workers)
-
-
-def _broadcast_strides(view: View, shape: tuple[int, ...]) -> list[int]:
-    strides = [stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True)]
-    return [0] * (len(shape) - len(strides)) + strides

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kerngrad.protocol.code import PARTIAL_SUMS_OFFSET, Code, Reach
@@ -21,7 +21,7 @@ from kerngrad.runtime.cpu.privatization import (
     is_worth_copies,
 )
 from kerngrad.runtime.executable import Call, ErrorSink, Executable, Parts
-from kerngrad.runtime.memory import View
+from kerngrad.runtime.memory import Region, View
 
 _FEW_THREADS = 8
 """So few threads sum on one worker. They fit in one group of lanes, and so round alike in every run."""
@@ -128,11 +128,13 @@ class _ScratchLaunch:
 class _PrivatizedLaunch(_ScratchLaunch):
     """A launch with privatization: workers sum into f64 copies, where that beats atomics."""
 
-    _whole: tuple[int, Copies, int, int] | None = None
+    _latest: tuple[object, tuple[Copies, int, int]] | None = None
 
-    def _lay_out(self, views: Sequence[View], scalars: bytes, available: int) -> tuple[int, Copies, int, int]:
-        """The `available` workers, the copies, the workers that take part, and the replicas of each."""
-        threads, parts = self._threads, self._parts(views, scalars) if self._parts else {}
+    def _lay_out(
+        self, views: Sequence[View], parts: Mapping[int, Region], available: int
+    ) -> tuple[Copies, int, int]:
+        """The copies, how many of the `available` workers take part, and the replicas of each."""
+        threads = self._threads
         copies = Copies(
             self._code.scratch,
             views,
@@ -143,16 +145,15 @@ class _PrivatizedLaunch(_ScratchLaunch):
         # Code that was compiled for fewer threads may count on a copy for each worker, however large.
         largest = max((place[0].length for place in copies.places if place and not place[2]), default=0)
         workers = min(available, max(MOST_PRIVATE_BYTES // max(8 * largest, 1), FEWEST_SHARES))
-        layout = available, copies, workers, copies.replicas(threads * self._code.scattered // workers)
-        self._whole = None if self._parts else layout
-        return layout
+        return copies, workers, copies.replicas(threads * self._code.scattered // workers)
 
     def run(self, views: Sequence[View], scalars: bytes, sink: ErrorSink | None) -> None:
         """Make the launch, and merge the workers' copies into the arrays."""
-        available, layout = min(self._max_workers, pool.num_threads()), self._whole
-        if layout is None or layout[0] != available:
-            layout = self._lay_out(views, scalars, available)
-        _, copies, workers, replicas = layout
+        available, latest = min(self._max_workers, pool.num_threads()), self._latest
+        key = self._parts(views, scalars) if self._parts else {}, available
+        if latest is None or latest[0] != key:
+            latest = self._latest = key, self._lay_out(views, *key)
+        copies, workers, replicas = latest[1]
         # It is put back only once it has been merged, and so is zero again.
         memory = allocator.take_scratch(
             copies.shared_bytes + copies.spacing * workers * replicas + CACHE_LINE
