@@ -92,13 +92,14 @@ class _Profiler:
                     self.arithmetic[place] += len(op.values)
                     place = place._replace(shared=fused - axes)
                 self._reference(op, place._replace(axes=axes))
-            elif isinstance(op, k.ElementwiseOp) and op not in self._checking:
-                if not (loops and self._is_hoisted(op, loops[-1])):
-                    self.arithmetic[place] += op.COST
+            elif isinstance(op, k.ElementwiseOp) and not self._is_free(op, loops):
+                self.arithmetic[place] += op.COST
 
-    def _is_hoisted(self, op: Op, loop: int) -> bool:
-        """Whether an op on integers is invariant in the innermost loop around it."""
-        return not is_float(op.output.type) and op.output not in self._dependences.on_loop(self.loops[loop])
+    def _is_free(self, op: Op, loops: tuple[int, ...]) -> bool:
+        """Whether an op serves only checks, or works on integers and can leave its innermost loop."""
+        is_index = bool(loops) and not is_float(op.output.type)
+        is_hoisted = is_index and op.output not in self._dependences.on_loop(self.loops[loops[-1]])
+        return is_hoisted or op in self._checking
 
     def _reference(self, op: k.AccessOp, place: Place) -> None:
         accesses, layout, position = self._accesses, k.layout(op.array), self._positions[op.array]
