@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kerngrad.jit import workspace
+from kerngrad.jit.analysis.assumptions import WORTH_A_VERSION
 from kerngrad.jit.launch import KernelLaunch
 from kerngrad.jit.program import Answers, Program, compiling
 from kerngrad.jit.variants import first_versions
 from kerngrad.language.errors import Error
-from kerngrad.protocol.requests import SignatureOf, Variant
+from kerngrad.protocol.requests import CodeOf, Extracted, Remainder, SignatureOf, Variant
 from kerngrad.runtime import background, determinism, devices, recorders
 from kerngrad.runtime.cpu import jit, pool
 from kerngrad.runtime.cpu.device import CPU
@@ -64,7 +66,10 @@ def guess(launch: KernelLaunch, variant: Variant, supersedes: Callable[[Variant]
         query = SignatureOf(variant, launch.device.target())
         if query not in program.tasks and not program.has(query):
             background.cancel([task for old, task in list(program.tasks.items()) if supersedes(old.variant)])
-            _submit(launch, query, limit)
+            if _may_be_distributed(launch):  # Its parts will be shared out, once they are known.
+                background.Task(background.WORTH_A_SERVER, _import, _import).submit(limit)
+            else:
+                _submit(launch, query, limit)
 
 
 def compile_all(needs: Sequence[tuple[KernelLaunch, Variant]]) -> None:
@@ -89,12 +94,17 @@ def compile_all(needs: Sequence[tuple[KernelLaunch, Variant]]) -> None:
             if task is None or task.withdraw():
                 launch.program.tasks.pop(query, None)
                 with contextlib.suppress(Error):  # It is raised again, in its turn.
-                    _compile(launch.program, query, _Example.of(launch))
+                    _compile(launch.program, query, _Example.of(launch), limit)
         for launch, query in missing:
             launch.program.await_task(query)
     except BaseException:
         background.cancel([task for task in tasks if task])
         raise
+
+
+def _may_be_distributed(launch: KernelLaunch) -> bool:
+    is_large = len(launch.dim) > 1 and math.prod(launch.dim) >= WORTH_A_VERSION
+    return is_large and launch.device is CPU and "kernel.loop" in launch.program.text
 
 
 def _seconds(program: Program[Any]) -> float:
@@ -109,14 +119,26 @@ def _submit(launch: KernelLaunch, query: SignatureOf, limit: int) -> background.
     return task
 
 
-def _compile(program: Program[Any], query: SignatureOf, example: _Example) -> None:
-    """Compile a variant's signature, and its code for the example."""
+def _compile(program: Program[Any], query: SignatureOf, example: _Example, limit: int = 0) -> None:
+    """Compile a variant's signature, and its code for the example. `limit` servers may share its parts."""
     signature = program.get_ahead(query)
     views = [workspace.placeholder(*each) for each in example.arrays]
     views += workspace.placeholders(views, signature.extras)
-    launch = example.dim, views, example.scalars
-    for code in first_versions(program.get_ahead, signature, query, launch, example.deterministic):
-        program.get_ahead(code)
+    launch, tasks = (example.dim, views, example.scalars), dict[CodeOf, background.Task[Answers]]()
+    try:
+        for code in first_versions(program.get_ahead, signature, query, launch, example.deterministic):
+            if limit and isinstance(code.variant, Remainder | Extracted):
+                tasks[code] = background.Task(_seconds(program), _import, _code_in_server, program.text, code)
+                tasks[code].submit(limit)
+            else:
+                program.get_ahead(code)
+        for code, task in reversed(tasks.items()):
+            if task.withdraw():
+                program.get_ahead(code)
+        for task in tasks.values():
+            program.ahead.update(task.result() or {})
+    finally:
+        background.cancel(tasks.values())
 
 
 # The server's side
@@ -130,6 +152,13 @@ def _import() -> None:
 
 
 _parse = functools.lru_cache(maxsize=8)(Program.parse)
+
+
+def _code_in_server(text: str, query: CodeOf) -> Answers:
+    program = _parse(text)
+    program.ahead = {}
+    program.get_ahead(query)
+    return program.ahead
 
 
 def _compile_in_server(text: str, query: SignatureOf, example: _Example) -> Answers:
