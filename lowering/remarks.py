@@ -55,6 +55,8 @@ def remarks(func: k.FuncOp, gpu: bool) -> Iterator[tuple[Frame, str, str]]:
             yield place[-1], "checked", op.message.data.replace("{}", "…").partition(", which has")[0]
         elif type(op) is simd.PackOp:
             yield place[-1], "loop", "threads are regrouped as others leave it"
+        elif type(op) is k.LoopOp and "in_strips" in op.attributes:
+            yield place[-1], "loop", "its trips are the lanes"
         elif "row_of" in op.attributes:
             yield place[-1], name(arrays[op.integer("row_of")]), "row cache"
         elif isinstance(op, simd.MemoryOp | simd.AddTotalsOp | machine.MemoryOp | machine.SharedAddOp):
@@ -81,6 +83,16 @@ def _array_of(address: Value) -> tuple[Value | None, bool]:
         op = producer(pending.pop())
         if op is not None and type(op) in (k.AddressOp, k.ScratchOp):
             found[type(op)] = op.inputs[0]
+        elif type(op) is machine.LoadOp and (spill := _spill_behind(op.address)) is not None:
+            pending.append(spill)
         elif op is not None and type(op) is not k.IfOp and op.EFFECTS.pure:
             pending += op.inputs
     return found.get(k.AddressOp), k.ScratchOp in found
+
+
+def _spill_behind(address: Value) -> Value | None:
+    """The vector of which an address holds one lane, if `lane_by_lane` has put that on the stack."""
+    sources = map(producer, getattr(producer(address), "inputs", ()))
+    for local in (op.inputs[0] for op in sources if type(op) is machine.AddressOfOp):
+        return next((use.operation.operands[2] for use in local.uses if type(use.operation) is k.SetOp), None)
+    return None

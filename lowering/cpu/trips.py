@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import UnitAttr
+
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects.base import Op, Value, integer_attr, ops, walk, with_nested
 from kerngrad.dialects.expr import Expr
@@ -105,7 +107,10 @@ def in_strips(
 
     shift = v.width.bit_length() - 1
     strips = (count >> shift) + (count & v.width - 1).apply(k.MinOp, 1)
-    return b.for_(strips.value, [outside[value] for value in loop.inputs[1:]], strip)
+    results = b.for_(strips.value, [outside[value] for value in loop.inputs[1:]], strip)
+    if type(made := b.anchor.prev_op if b.anchor else b.block.last_op) is k.LoopOp:
+        made.attributes["in_strips"] = UnitAttr()  # for `remarks.py`
+    return results
 
 
 class _OneLane(Rebuilder):

@@ -53,9 +53,10 @@ def flat(i, x, y, starts):
 
 def guarded(i, x, y, starts):
     row = i if i % 5 else i + 2**30
+    previous = x[0, 0]  # A loop that carried nothing would have its trips as lanes, and no cache.
     for j in range(x.shape[1]):
         if row < len(x):
-            y[row, j] = x[row, j]
+            y[row, j], previous = previous, x[row, j]
 
 
 @pytest.mark.parametrize(
