@@ -180,9 +180,11 @@ class VectorAccess:
         v, b, drift = self.v, self.v.b, Expr(self.v.b, cast(Value, stride.drift))
 
         def trip(number: Value, carried: Sequence[Value]) -> list[Value]:
-            waiting, shift = Expr(b, carried[0]), v.extract(drift.value, v.lowest(v.bits(carried[0])))
-            run = drift.eq(Expr(b, v.widen(shift)))
-            first = Expr(b, stride.first) + Expr(b, shift).convert(i64) * stride.step
+            waiting, lane = Expr(b, carried[0]), v.lowest(v.bits(carried[0]))
+            run = drift.eq(Expr(b, v.widen(v.extract(drift.value, lane))))
+            # The drift itself is no offset: it wraps around if lane 0 is idle and has a far index.
+            own = Expr(b, v.extract(v.vector(self.place).value, lane))
+            first = own - Expr(b, lane).convert(i64) * stride.step
             self._move(first.value, (run & waiting).value, self.values)
             waiting &= ~run
             return [v.reduce("any", waiting.value), waiting.value]

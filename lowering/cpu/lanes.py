@@ -20,7 +20,7 @@ class Strided(NamedTuple):
     step: int
     only_if: Value | None = None
     drift: Value | None = None
-    """Where the condition fails, if it is known: a vector of i32 to add to the lanes' numbers."""
+    """Where the condition fails, if it is known: a vector of i32, equal in lanes that keep the step."""
 
 
 class Scattered(NamedTuple):
