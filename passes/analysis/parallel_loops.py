@@ -25,7 +25,8 @@ def block_ends(loop: k.LoopOp) -> list[k.IfOp]:
     def is_end(op: k.IfOp) -> bool:
         masked, last = cast(Op, producer(op.condition)).inputs
         counter, mask = cast(Op, producer(masked)).inputs
-        return counter is loop.block.args[0] and last is mask and k.constant_value(mask) == period(op) - 1
+        is_last = counter is loop.block.args[0] and last is mask and k.constant_value(mask) == period(op) - 1
+        return is_last and len(ops(op.blocks[1])) == 1  # The other trips of a strip skip the whole op.
 
     found = [op for op in ops(loop.block) if type(op) is k.IfOp and period(op) > 1 and is_end(op)]
     end = loop.block.last_op
