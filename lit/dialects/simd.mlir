@@ -29,6 +29,10 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage
   simd.add_totals %a, %p {cached}
   // CHECK: simd.pack %a, %mask, %p
   simd.pack %a, %mask, %p
+  // CHECK: %bits = simd.bits %mask : ui64
+  %bits = simd.bits %mask : ui64
+  // CHECK: %first = simd.lowest %bits : i32
+  %first = simd.lowest %bits : i32
   kernel.yield
 }
 
@@ -136,5 +140,31 @@ kernel.func @cached_with_a_value(%a: i64, %x: f32) attributes {stage = #kernel.s
   %v = simd.splat %x : vector<4xf32>
   // expected-error @below {{unit}}
   simd.add_totals %a, %v {cached = 1}
+  kernel.yield
+}
+
+// -----
+
+kernel.func @bits_of_numbers() attributes {stage = #kernel.stage<simd>} {
+  %v = simd.iota : vector<4xi32>
+  // expected-error @below {{vector<4xi32>}}
+  %bits = simd.bits %v : ui64
+  kernel.yield
+}
+
+// -----
+
+kernel.func @narrow_bits() attributes {stage = #kernel.stage<simd>} {
+  %mask = kernel.constant 1 : vector<4xi1>
+  // expected-error @below {{the result must be (ui64), not (i32)}}
+  %bits = simd.bits %mask : i32
+  kernel.yield
+}
+
+// -----
+
+kernel.func @lowest(%bits: ui64) attributes {stage = #kernel.stage<simd>} {
+  // expected-error @below {{the result must be (i32), not (i64)}}
+  %lane = simd.lowest %bits : i64
   kernel.yield
 }

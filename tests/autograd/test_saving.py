@@ -184,3 +184,29 @@ def test_regions_hold_what_is_touched_and_disjoint_stores_are_disjoint(rng):
             proofs += 1
             assert len(dict(touched)) == len(touched)
     assert proofs > 200
+
+
+@pytest.mark.cpu_only
+def test_stores_at_wrapped_indices_are_disjoint_only_within_one_period(rng):
+    """Each store is to `y[row, (weight * i + shift) % period]`, or has a mask in place of the modulus."""
+    views, proofs = kg.zeros((2, 16)).views, 0
+    for _ in range(2000):
+        threads, nodes, stores, touched = (
+            int(rng.randint(2, 9)),
+            [IndexExpr("thread", "i32", (), (0,))],
+            [],
+            set(),
+        )
+        for _ in range(rng.randint(1, 3)):
+            numbers = row, weight, shift, bound = rng.randint([0, -2, -3, 1], [2, 3, 4, 16]).tolist()
+            op, n = ["mod", "and"][rng.randint(2)], len(nodes)
+            nodes += [IndexExpr("constant", "i32", literal=(number,)) for number in numbers]
+            steps = ("mul", (0, n + 1)), ("add", (n + 4, n + 2)), (op, (n + 5, n + 3))
+            nodes += [IndexExpr(name, "i32", operands) for name, operands in steps]
+            stores.append(Access(0, "store", (n, n + 6), -1, (), ()))
+            wrap = np.mod if op == "mod" else np.bitwise_and
+            touched |= {((row, wrap(weight * i + shift, bound)), i) for i in range(threads)}
+        if DisjointStores(AccessSet(nodes, stores))((threads,), views, b""):
+            proofs += 1
+            assert len(dict(touched)) == len(touched)
+    assert proofs > 250

@@ -262,3 +262,29 @@ os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 def test_a_process_may_fork_while_native_code_is_compiled(tmp_path):
     env = os.environ | {"KERNGRAD_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", FORK], env=env, timeout=120, check=True)
+
+
+@pytest.mark.cpu_only
+def test_servers_share_the_parts_of_a_distributed_adjoint(compiled_here, monkeypatch, rng):
+    @kg.kernel
+    def product(a: kg.Array[float], b: kg.Array[float], y: kg.Array[float]):
+        i, j = kg.tid()
+        total = 0.0
+        for k in range(a.shape[1]):
+            total += a[i, k] * b[k, j]
+        y[i, j] = total
+
+    def noting(task, limit, submit=background.Task.submit):
+        submitted.append(b"_code_in_server" in task._request)
+        submit(task, limit)
+        if submitted[-1]:  # Otherwise this process would take it back.
+            finish_tasks()
+
+    submitted, (a, b, seed) = [], rng.randint(-3, 4, (3, 131, 131)).astype("f")
+    monkeypatch.setattr(background.Task, "submit", noting)
+    x, w, y = kg.array(a, requires_grad=True), kg.array(b, requires_grad=True), kg.zeros((131, 131))
+    with kg.Tape() as tape:
+        product[131, 131](x, w, y)
+    tape.backward(grads={y: kg.array(seed)})
+    assert (x.grad.numpy() == seed @ b.T).all() and (w.grad.numpy() == a.T @ seed).all()
+    assert sum(submitted) > 1

@@ -2,6 +2,7 @@
 // RUN: not kopt %s -p 'vectorize{lanes=3}' --split-input-file 2>&1 | filecheck %s --check-prefix=ODD
 // RUN: kopt %s -p 'vectorize{lanes=4 long_rows=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=LONG
 // RUN: kopt %s -p 'vectorize{lanes=32}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=WIDE
+// RUN: not kopt %s -p 'vectorize{lanes=1}' --split-input-file | filecheck %s --check-prefix=ONE
 
 // ODD: the number of lanes must be a power of two
 
@@ -232,12 +233,14 @@ kernel.func @ragged_loop(%at: i64) attributes {stage = #kernel.stage<addressed>}
 // CHECK-NEXT:  machine.sum %at, %[[TERMS]]
 // CHECK-NEXT:  %[[TOTAL:.*]] = simd.reduce %[[TERMS]] {kind = "add"}
 // CHECK-NEXT:  machine.atomic %at, %[[TOTAL]] {kind = "add"}
-// CHECK-NEXT:  kernel.loop %[[LANE:[0-9]+]] <
-// CHECK-NEXT:    %[[ON:.*]] = simd.extract %[[MASK]], %[[LANE]]
-// CHECK-NEXT:    kernel.if %[[ON]]
-// CHECK-NEXT:      machine.atomic %at, %n {kind = "add"}
+// CHECK:       %[[BITS:.*]] = simd.bits %[[MASK]]
+// CHECK-NEXT:  kernel.loop %{{.*}} (%[[WAITING:.*]] = %[[BITS]])
+// CHECK-NEXT:    simd.lowest %[[WAITING]]
+// CHECK-NEXT:    %[[TICKET:.*]] = machine.atomic %at, %n {kind = "add"}
+// CHECK:         machine.store %{{.*}}, %[[TICKET]]
 // CHECK:       kernel.loop
-// CHECK:         kernel.print
+// CHECK:         %[[OWN:.*]] = machine.load
+// CHECK-NEXT:    kernel.print %[[OWN]]
 kernel.func @effects_of_each_thread(%at: i64, %n: i32) attributes {stage = #kernel.stage<addressed>} {
   machine.sum %at, %n
   %unused = machine.atomic %at, %n {kind = "add"} : i32
@@ -472,5 +475,66 @@ kernel.func @shared_adds(%x: !kernel.array<f32[?], [4]>, %one: i64, %origin: i64
   %at = kernel.address %x[%i] : i64
   machine.shared_add %at, %origin, %v
   machine.shared_add %one, %origin, %v
+  kernel.yield
+}
+
+// An index that wraps around adds in runs, each of which starts from the address of a running lane.
+// WIDE-LABEL: @wrapped_addition
+// WIDE:       simd.shift
+// WIDE:       kernel.loop %{{.*}} (%[[WAITING:.*]] = %{{.*}}) {
+// WIDE-NEXT:    %[[BITS:.*]] = simd.bits %[[WAITING]]
+// WIDE-NEXT:    %[[LANE:.*]] = simd.lowest %[[BITS]]
+// WIDE:         simd.extract %{{.*}}, %[[LANE]] : i64
+// WIDE:         %[[OWN:.*]] = kernel.and %{{.*}}, %[[WAITING]]
+// WIDE-NEXT:    simd.add_to %{{.*}}, %[[OWN]],
+kernel.func @wrapped_addition(%x: !kernel.array<f32[?], [4]>, %n: i32, %v: f32) attributes {stage = #kernel.stage<cpu_thread>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %j = kernel.mod %i, %n : i32
+  %at = kernel.address %x[%j] : i64
+  machine.add_to %at, %v
+  kernel.yield
+}
+
+// Each running thread in turn runs a marked loop in strips, which have the loop's width and not the kernel's.
+// CHECK-LABEL: @trips_as_lanes
+// CHECK:       simd.bits
+// CHECK:         simd.lowest
+// CHECK:         %[[ROW:.*]] = machine.load %{{.*}} : i32
+// CHECK:         kernel.loop %{{.*}} (%[[BEFORE:.*]] = %zero) {
+// CHECK:           %[[MASK:.*]] = kernel.lt %{{.*}} : vector<8xi1>
+// CHECK:           %[[AT:.*]] = kernel.address %x[%[[ROW]], %{{.*}}] : i64
+// CHECK:           simd.load %[[AT]], %[[MASK]] : vector<8xf32>
+// CHECK:           %[[TERMS:.*]] = kernel.select %[[MASK]],
+// CHECK-NEXT:      %[[STRIP:.*]] = simd.reduce %[[TERMS]] {kind = "add"}
+// CHECK-NEXT:      kernel.add %[[BEFORE]], %[[STRIP]]
+// CHECK:         } {in_strips}
+// ONE-LABEL:   @trips_as_lanes
+// ONE-SAME:    stage<simd>
+// ONE-NOT:     simd.bits
+// ONE:           simd.load %{{.*}} : vector<8xf32>
+// ONE:         } {in_strips}
+// ONE:         machine.store
+kernel.func @trips_as_lanes(%x: !kernel.array<f32[?, ?], [?, 4]>, %y: !kernel.array<f32[?], [4]>, %n: i32, %zero: f32) attributes {stage = #kernel.stage<cpu_thread>} {
+  %i = kernel.thread_id {axis = 0} : i32
+  %yes = kernel.constant 1 : i1
+  %total = kernel.loop %j < %n (%sum = %zero) {
+    %at = kernel.address %x[%i, %j] : i64
+    %v = machine.load %at : f32
+    %next = kernel.add %sum, %v : f32
+    kernel.yield %yes, %next
+  } {lanes = 8}
+  %to = kernel.address %y[%i] : i64
+  machine.store %to, %total
+  kernel.yield
+}
+
+// -----
+
+kernel.func @odd_strips(%n: i32) attributes {stage = #kernel.stage<cpu_thread>} {
+  %yes = kernel.constant 1 : i1
+  // expected-error @below {{a loop's lanes must be a power of two, from 2 to 32}}
+  kernel.loop %j < %n {
+    kernel.yield %yes
+  } {lanes = 6}
   kernel.yield
 }

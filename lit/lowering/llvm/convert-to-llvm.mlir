@@ -183,3 +183,20 @@ kernel.func @two_types(%x: f32, %y: f64) attributes {stage = #kernel.stage<cuda_
   %b = machine.function %y {callee = "f"} : f64
   machine.return
 }
+
+// -----
+
+// The count of trailing zeros is defined for no bits too.
+// CHECK-LABEL: kernel.name = "first_lane"
+// CHECK:       %[[BITS:.*]] = llvm.bitcast %{{.*}} : vector<8xi1> to i8
+// CHECK-NEXT:  llvm.zext %[[BITS]] : i8 to i64
+// CHECK:       llvm.cttz
+// CHECK:       llvm.trunc %{{.*}} : i64 to i32
+kernel.func @first_lane(%a: i64) attributes {stage = #kernel.stage<cpu_worker>} {
+  %all = kernel.constant 1 : vector<8xi1>
+  %x, %y = simd.load %a, %all : vector<8xf32>, vector<8xf32>
+  %some = kernel.lt %x, %y : vector<8xi1>
+  %bits = simd.bits %some : ui64
+  %lane = simd.lowest %bits : i32
+  machine.return %lane
+}

@@ -128,3 +128,28 @@ def test_check_nan_names_the_line():
     with pytest.raises(kg.GradientError) as raised:
         tape.backward(loss, check_nan=True)
     assert raised.value.lineno == marked_line("product")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "shapes", [((131, 129), (129, 127)), ((181, 530), (530, 183)), ((2, 1, 183, 515), (2, 515, 181))]
+)
+def test_large_products_take_the_tiled_kernel(shapes, rng, monkeypatch):
+    """The last two are summed in panels. Small integers make each sum exact."""
+    monkeypatch.delattr(gemm, "_by_blas")
+    a, b = (rng.randint(-3, 4, shape).astype(float) for shape in shapes)
+    g = rng.randint(-3, 4, (a @ b).shape).astype(float)
+    da, db = g @ b.mT, a.mT @ g
+    expected = (a @ b, da, db) if a.ndim == 2 else (a @ b, da.sum(1, keepdims=True), db.sum(0))
+    for ours, wanted in zip(gradients(operator.matmul, [a, b], g), expected, strict=True):
+        np.testing.assert_array_equal(ours.numpy(), wanted)
+
+
+@pytest.mark.cpu_only
+def test_rows_with_no_cotangent_may_hold_anything_in_any_panel(rng, monkeypatch):
+    monkeypatch.delattr(gemm, "_by_blas")
+    a, b, g = rng.randn(530, 181), rng.randn(181, 183), rng.randn(530, 183)
+    g[[4, 300, 529]] = 0
+    expected = a.T @ g
+    a[4], a[300, 7], a[529, 180] = np.nan, np.inf, -np.inf
+    assert_close(gradients(operator.matmul, [a, b], g)[2], expected, 1e-12)
