@@ -67,6 +67,18 @@ class IotaOp(LaneOp):
 
 
 @irdl_op_definition
+class RampOp(LaneOp):
+    """Evenly spaced addresses: `first + step * lane`. An access through them works out each as a scalar."""
+
+    name = "simd.ramp"
+    first = operand_def(i64)
+    step = operand_def(i64)
+
+    def verify_(self) -> None:
+        require_types(self.outputs, [with_lanes(i64, _lanes(self.output))], "the result")
+
+
+@irdl_op_definition
 class ExtractOp(LaneOp):
     """One lane of a vector."""
 

@@ -363,7 +363,8 @@ class IsActiveOp(IndexedOp):
 class PrefetchOp(IndexedOp):
     """A hint that the body uses `rows` rows at some leading indices, and its next run those after them.
 
-    It is ignored if the rows lie more than `most` bytes apart.
+    It is ignored if the rows lie more than `most` bytes apart. With an index for each outer axis, the last
+    is the number of a share of those rows, of which there are as many as a row has elements.
     """
 
     name = "kernel.prefetch"
@@ -375,7 +376,8 @@ class PrefetchOp(IndexedOp):
     def verify_(self) -> None:
         require(self.inputs and isinstance(self.array.type, ArrayType), "the first operand must be an array")
         count = self.integer("index_count")
-        require(0 < count == len(self.inputs) - 1 < layout(self.array).rank, "it takes the indices of a row")
+        rank = layout(self.array).rank
+        require(0 < count == len(self.inputs) - 1 <= rank and rank > 1, "it takes the indices of a row")
         for index in self.indices:
             require_kind(index, "iu", "an index", scalar=True)
 

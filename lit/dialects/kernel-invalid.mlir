@@ -58,9 +58,9 @@ kernel.func @mixed_guard(%d: f32, %x: f64) {
 
 // -----
 
-kernel.func @prefetch_of_an_element(%x: !kernel.array<f32[?, ?], [?, 4]>, %i: i32) {
+kernel.func @prefetch_without_rows(%x: !kernel.array<f32[?], [4]>, %i: i32) {
   // expected-error @below {{it takes the indices of a row}}
-  kernel.prefetch %x[%i, %i] {rows = 1, most = 64}
+  kernel.prefetch %x[%i] {rows = 1, most = 64}
   kernel.yield
 }
 

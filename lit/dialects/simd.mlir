@@ -33,6 +33,8 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage
   %bits = simd.bits %mask : ui64
   // CHECK: %first = simd.lowest %bits : i32
   %first = simd.lowest %bits : i32
+  // CHECK: %spaced = simd.ramp %p, %p : vector<4xi64>
+  %spaced = simd.ramp %p, %p : vector<4xi64>
   kernel.yield
 }
 
@@ -166,5 +168,13 @@ kernel.func @narrow_bits() attributes {stage = #kernel.stage<simd>} {
 kernel.func @lowest(%bits: ui64) attributes {stage = #kernel.stage<simd>} {
   // expected-error @below {{the result must be (i32), not (i64)}}
   %lane = simd.lowest %bits : i64
+  kernel.yield
+}
+
+// -----
+
+kernel.func @ramp(%p: i64) attributes {stage = #kernel.stage<simd>} {
+  // expected-error @below {{the result must be (vector<4xi64>), not (vector<4xi32>)}}
+  %spaced = simd.ramp %p, %p : vector<4xi32>
   kernel.yield
 }

@@ -1,13 +1,16 @@
 """How the vectorizer accesses memory: the shapes that addresses have across lanes, and what each allows.
 
 Addresses that follow one another move as whole vectors. Those that usually do, such as `(i + 1) % n`, are
-tested when the code runs. Any others are a vector that neighbouring accesses share, plus a scalar.
+tested when the code runs. Records that are evenly spaced get their addresses by scalar additions. Any others
+are a vector that neighbouring accesses share, plus a scalar.
 """
 
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
 from typing import cast
+
+from xdsl.ir import Attribute
 
 from kerngrad.dialects import kernel as k
 from kerngrad.dialects import machine, simd
@@ -21,6 +24,11 @@ from kerngrad.protocol.layout import PADDING
 
 _RUN, _MOST_BREAKS = 4, 4
 """The lanes that a run of contiguous records must have on average, and the most breaks between runs."""
+_SCALAR: dict[type[Op], type[Op]] = {
+    simd.LoadOp: machine.LoadOp,
+    simd.StoreOp: machine.StoreOp,
+    simd.AddToOp: machine.AddToOp,
+}
 _NEARBY = 1024
 """The largest constant that is split off an index. A larger one might make it wrap around."""
 
@@ -106,6 +114,10 @@ def address(v: Lanes, op: k.AddressOp) -> Sequence[Value]:
         step = sum(each.step * (stride or 0) for each, (_, stride) in zip(strides, axes, strict=True))
         first = at([each.first for each in strides]).value
         v.strided[op.output] = Strided(first, step, _all_of(v, strides), _drift(strides))
+    exact = [each for index in op.indices if (each := v.stride_of(index)) and not each.only_if]
+    if len(exact) == len(op.indices) and all(abs(each.step) <= _NEARBY for each in exact):
+        start, second = (at([(Expr(b, x.first) + n * x.step).value for x in exact]) for n in range(2))
+        v.ramps[op.output] = start, second - start
     vectors, scalars = zip(*(_split(v, index) for index in op.indices), strict=True)
     shift = at(scalars) - at([b.constant(0, i32)] * len(scalars))
     v.scattered[op.output] = Scattered(
@@ -146,6 +158,28 @@ def _split(v: Lanes, index: Value) -> tuple[Value, Value]:
     return b.make(simd.FillOp, [vector, v.mask], [vector.type])[0], b.constant(constant, i32)
 
 
+def along_ramp(
+    v: Lanes,
+    ramp: tuple[Expr, Expr],
+    addresses: Value,
+    kind: type[simd.MemoryOp],
+    values: Sequence[Value],
+    types: Sequence[Attribute],
+) -> Sequence[Value]:
+    """An access to `addresses` that lie on a `ramp`. A partial group goes lane by lane, in little code."""
+    b, scalars = v.b, [with_lanes(type, 0) for type in types]
+
+    def in_turn() -> Sequence[Value]:
+        like = [b.constant(0, type) for type in scalars]
+        return v.lane_by_lane([addresses, *values], like, lambda _, own: b.make(_SCALAR[kind], own, scalars))
+
+    def whole() -> Sequence[Value]:
+        (spaced,) = b.make(simd.RampOp, [each.value for each in ramp], [addresses.type])
+        return b.make(kind, [spaced, v.all_lanes, *values], types)
+
+    return b.if_(b.op(k.UnlikelyOp, b.op(k.NotOp, v.all_running())), in_turn, whole)
+
+
 class VectorAccess:
     """A load, a store or an addition by all running lanes."""
 
@@ -164,6 +198,11 @@ class VectorAccess:
             usual = self._contiguous
         elif stride and self.kind is simd.AddToOp and self._overlaps(stride.step):
             usual = self._overlapping
+        elif self.size > 8 and (ramp := self.v.ramp_of(self.place)):
+            # Four scalars move as one piece, and three as two.
+            extra = self.types[:1] if len(self.types) % 4 == 3 and self.place in self.v.padded else []
+            addresses, types = self.v.values[self.place], self.types + extra
+            return along_ramp(self.v, ramp, addresses, self.kind, self.values, types)[: len(self.types)]
         else:
             return self._gather_or_scatter()
         if stride.only_if is None:

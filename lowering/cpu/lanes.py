@@ -79,6 +79,8 @@ class Lanes:
         self.values: dict[Value, Value] = {}
         self.strided: dict[Value, Strided] = {}
         self.scattered: dict[Value, Scattered] = {}
+        self.ramps: dict[Value, tuple[Expr, Expr]] = {}
+        """For the addresses that are evenly spaced: that of lane 0, and the step."""
         self.computed: set[Value] = set()
         """The varying values that vary only with the thread's index, and not with what it has loaded."""
         self.counting: set[Value] = set()
@@ -119,7 +121,7 @@ class Lanes:
     def restart(self, values: dict[Value, Value]) -> None:
         """Go on with only these values, and no facts about them, since other threads have taken the lanes."""
         self.values = values
-        for facts in (self.strided, self.scattered, self.computed):
+        for facts in (self.strided, self.scattered, self.ramps, self.computed):
             facts.clear()
 
     def forget(self, values: Sequence[Value]) -> None:
@@ -127,6 +129,7 @@ class Lanes:
         for value in values:
             self.strided.pop(value, None)
             self.scattered.pop(value, None)
+            self.ramps.pop(value, None)
         self.computed.difference_update(values)
 
     def source(self, old: Value) -> Op | None:
@@ -228,6 +231,10 @@ class Lanes:
 
         b.loop(b.constant(self.width, i32), [self.bits(self.mask).value], trip)
         return [result.vector() for result in results]
+
+    def ramp_of(self, address: Value) -> tuple[Expr, Expr] | None:
+        """The entry in `ramps` of an old address, if all lanes are likely to be running here."""
+        return self.ramps.get(address) if self.long_rows and self.mask in self.whole else None
 
     def stride_of(self, old: Value) -> Strided | None:
         """An old value as an affine function of the lane number, if known. A uniform one has a step of 0."""

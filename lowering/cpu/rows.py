@@ -18,6 +18,7 @@ from kerngrad.dialects.base import Op, Value, integer_attr, producer, walk
 from kerngrad.dialects.expr import Expr
 from kerngrad.dialects.types import i32, i64, info, local_type, with_lanes
 from kerngrad.lowering.call_graph import runners
+from kerngrad.lowering.cpu.addressing import along_ramp
 from kerngrad.lowering.cpu.lanes import Lanes
 from kerngrad.passes.analysis.cost import frequencies
 
@@ -291,7 +292,13 @@ class RowCache:
         if self.writes:
             put(self._starts, line, starts)
         if self._reads:
-            loaded = b.make(simd.LoadOp, [starts, mask], [self._vector] * _COLUMNS, self._mark)
+            types = [self._vector] * _COLUMNS
+            if ramp := v.ramp_of(site.address.output):
+                loaded = along_ramp(
+                    v, (ramp[0] - column * self._size, ramp[1]), starts, simd.LoadOp, (), types
+                )
+            else:
+                loaded = b.make(simd.LoadOp, [starts, mask], types, self._mark)
             for n, value in enumerate(loaded):
                 put(self._columns, line * _COLUMNS + n, value)
 

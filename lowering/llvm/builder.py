@@ -95,6 +95,8 @@ class LLVMBuilder:
         self.symbols = symbols
         """The globals and declarations that the module needs."""
         self.gpu = gpu
+        self.ramps: dict[Value, tuple[Value, Value]] = {}
+        """The first address and the step of what each `simd.ramp` has become."""
         self.known: dict[Value, Number] = {}
         """The number in each constant, or in every lane of it."""
         self._constants: dict[tuple[int, object], Value] = {}

@@ -10,6 +10,7 @@ and scatters branch on every lane, on the many CPUs that have no fast instructio
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 
 from xdsl.dialects import llvm
 from xdsl.ir import Attribute
@@ -76,6 +77,13 @@ def _fill(b: LLVMBuilder, op: Op, vector: Value, mask: Value) -> list[Value]:
     first = b.intrinsic("llvm.cttz", bits, b.constant(0, i1))
     first = first if lanes == 32 else b.op(llvm.ZExtOp if lanes < 32 else llvm.TruncOp, first, type=i32)
     return [b.select(mask, vector, b.splat(b.extract(vector, _lane(b, vector, first)), lanes))]
+
+
+def _ramp(b: LLVMBuilder, op: Op, first: Value, step: Value) -> list[Value]:
+    type = op.output.type
+    offsets = b.op(llvm.MulOp, b.steps(type), b.splat(step, info(type).lanes))
+    b.ramps[addresses := b.plus(offsets, b.splat(first, info(type).lanes))] = first, step
+    return [addresses]
 
 
 def _bits(b: LLVMBuilder, op: Op, mask: Value) -> list[Value]:
@@ -255,6 +263,11 @@ class _Access:
                 first = b.pointer(addresses)
                 return lambda lane: b.offset(first, self.scalar, lane * self.length)
             addresses = self._consecutive(addresses)
+        elif self.mask is None and addresses in b.ramps:
+            start, step = b.ramps[addresses]
+            return list(
+                map(b.pointer, accumulate([step] * (self.lanes - 1), b.plus, initial=start))
+            ).__getitem__
         elif self.mask is None and (parts := _shifted(addresses)):
             addresses, shift = parts  # An instruction adds the scalar at no cost.
         if self.mask is not None:
@@ -378,6 +391,7 @@ RULES: dict[type[Op], Rule] = {
     simd.ExtractOp: lambda b, op, vector, lane: [b.extract(vector, _lane(b, vector, lane))],
     simd.InsertOp: lambda b, op, vector, lane, scalar: [b.insert(vector, _lane(b, vector, lane), scalar)],
     simd.FillOp: _fill,
+    simd.RampOp: _ramp,
     simd.BitsOp: _bits,
     simd.LowestOp: _lowest,
     simd.ShiftOp: _shift,

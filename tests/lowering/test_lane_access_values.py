@@ -8,6 +8,7 @@ from optimized import Products, assert_equal, check_products, check_step, grid, 
 
 import kerngrad as kg
 from kerngrad.lowering import accesses
+from kerngrad.lowering.cpu import addressing
 
 pytestmark = pytest.mark.cpu_only
 compiles = optimized.compiles
@@ -216,3 +217,30 @@ def test_a_thread_sees_its_own_atomics_along_a_row(compiles, rng):
     twice[70](kg.array(x), y, old)
     assert_equal(old, np.c_[np.full(70, -9), x[:, :39] - 1])
     assert "test-before-atomics" in compiles.changed
+
+
+@pytest.mark.parametrize("threads", [4096, 16411])
+@pytest.mark.parametrize(("length", "dtype"), [(3, kg.f32), (4, kg.f32), (3, kg.f64)])
+def test_evenly_spaced_records_in_full_and_partial_groups(threads, length, dtype, compiles, rng, monkeypatch):
+    ramps, along_ramp = [], addressing.along_ramp
+    monkeypatch.setenv("KERNGRAD_COMPILE_SERVERS", "0")
+    monkeypatch.setattr(addressing, "along_ramp", lambda *given: ramps.append(given) or along_ramp(*given))
+    vector = kg.vector(length, dtype)
+
+    @kg.kernel
+    def running_sums(x, y):
+        i, total = kg.tid(), vector()
+        for link in reversed(range(x.shape[1])):
+            total += x[len(x) - 1 - i, link]
+            y[2 * i, link] = total
+
+    values, seed = (whole_numbers(rng, n * threads, 9, length, dtype=dtype.numpy) for n in (1, 2))
+    x, y = kg.array(values, vector, requires_grad=True), kg.zeros((2 * threads, 9), vector)
+    with kg.Tape() as tape:
+        running_sums[threads](x, y)
+    tape.backward(grads={y: kg.array(seed, vector)})
+    expected = np.zeros_like(seed)
+    expected[::2] = values[::-1, ::-1].cumsum(1)[:, ::-1]
+    assert_equal(y, expected)
+    assert_equal(x.grad, seed[::2].cumsum(1)[::-1])
+    assert ramps

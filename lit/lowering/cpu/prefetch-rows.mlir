@@ -37,6 +37,29 @@ kernel.func @own_row(%x: !matrix, %n: i32, %d: f32) {
   kernel.yield
 }
 
+// Each trip fetches its share of the next four rows, which here is one line. Their records are evenly spaced.
+// CHECK-LABEL: @records
+// CHECK-NOT:   kernel.prefetch
+// CHECK:       kernel.loop %[[K:.*]] < %n
+// CHECK-NEXT:    kernel.prefetch %x[%{{.*}}, %[[K]]]
+// LANES-LABEL: @records
+// LANES:       kernel.loop
+// LANES-NOT:     kernel.loop
+// LANES:         machine.prefetch
+// LANES-NOT:     machine.prefetch
+// LANES:         %[[SPACED:.*]] = simd.ramp
+// LANES-NEXT:    simd.load %[[SPACED]]
+kernel.func @records(%x: !kernel.array<f32[?, ?, 4], [?, 16, 4]>, %n: i32, %y: !kernel.array<f32[?], [4]>) {
+  %true = kernel.constant 1 : i1
+  %i = kernel.thread_id {axis = 0} : i32
+  kernel.loop %k < %n {
+    %a, %b, %c, %d = kernel.load %x[%i, %k] : f32, f32, f32, f32
+    kernel.store %y[%i], %a
+    kernel.yield %true
+  }
+  kernel.yield
+}
+
 // CHECK-LABEL: @one_plane
 // CHECK:       kernel.prefetch %x[%n, %{{.*}}] {rows = 1
 kernel.func @one_plane(%x: !planes, %n: i32, %d: f32) {
