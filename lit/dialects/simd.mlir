@@ -33,8 +33,8 @@ kernel.func @all(%a: i64, %x: f32, %lane: i32) attributes {stage = #kernel.stage
   %bits = simd.bits %mask : ui64
   // CHECK: %first = simd.lowest %bits : i32
   %first = simd.lowest %bits : i32
-  // CHECK: %spaced = simd.ramp %p, %p : vector<4xi64>
-  %spaced = simd.ramp %p, %p : vector<4xi64>
+  // CHECK: %spaced = simd.ramp %a, %a : vector<4xi64>
+  %spaced = simd.ramp %a, %a : vector<4xi64>
   kernel.yield
 }
 

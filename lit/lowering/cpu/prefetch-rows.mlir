@@ -1,6 +1,6 @@
 // RUN: kopt %s -p 'prefetch-rows{long_rows=true}' --split-input-file --verify-diagnostics | filecheck %s
 // RUN: kopt %s -p prefetch-rows --split-input-file --verify-diagnostics | filecheck %s --check-prefix=SMALL
-// RUN: kopt %s -p 'prefetch-rows{long_rows=true},lower-accesses{buffered=true},vectorize{lanes=4}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=LANES
+// RUN: kopt %s -p 'prefetch-rows{long_rows=true},lower-accesses{buffered=true},vectorize{lanes=4 long_rows=true}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=LANES
 // RUN: kopt %s -p 'prefetch-rows{long_rows=true},lower-accesses{buffered=true},vectorize{lanes=1}' --split-input-file --verify-diagnostics | filecheck %s --check-prefix=SMALL
 
 // SMALL-NOT: {{kernel|machine}}.prefetch
