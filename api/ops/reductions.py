@@ -19,8 +19,11 @@ from kerngrad.ops.launching import STORE, Along, Node, Space, Whole, operation
 from kerngrad.ops.operands import device_of
 from kerngrad.protocol.expressions import Accumulate, Call, Fold, Operator, Subscript
 
-_FAN_IN = 16
-"""How many candidates for an extreme one thread compares. Each is a stream that the CPU has to prefetch."""
+_FAN_IN, _STREAMS, _CACHED = 64, 16, 1 << 17
+"""How many candidates for an extreme one thread compares.
+
+Each is a stream for the CPU to prefetch, so there are fewer along an axis that is too long for the cache.
+"""
 
 _ACCUMULATE = operation("sum", Accumulate(), ("total", "x"))
 _TEST = operation("test", Call((None,)), ("function", "x"))
@@ -90,7 +93,7 @@ def _shortened(name: str, choose: Any, x: Array, axis: int) -> Array:
 
     An atomic would make the threads take turns.
     """
-    rank, groups = len(x.shape), -(-x.shape[axis] // _FAN_IN)
+    rank, groups = len(x.shape), -(-x.shape[axis] // (_FAN_IN if x.shape[axis] <= _CACHED else _STREAMS))
     shape = (*x.shape[:axis], groups, *x.shape[axis + 1 :])
     result = allocate(shape, x.dtype, device_of((x,)), zero=False)
     fold = operation(name, Fold(axis), ("x", "choose", "groups", "extent"))
