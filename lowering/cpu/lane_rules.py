@@ -157,13 +157,16 @@ def _set(v: Lanes, op: k.SetOp) -> Sequence[Value]:
         b.set(local, own, v.insert(b.get(local, own), lane, scalar))
         return ()
 
-    if op.slot in v.varying or v.mask is not v.owners[op.local]:
+    # A lane that is off where `stream-rows` fills a line has left the loop, and reads that no more.
+    is_line = type(owner := op.local.owner) is k.LocalOp and owner.line is not None
+    keeps = v.mask is not v.owners[op.local] and not is_line
+    if op.slot in v.varying or keeps:
         v.blended.add(op.local)
     if addresses := _own_slots(v, op):
         return b.make(simd.StoreOp, [addresses, v.mask, value])
     if op.slot in v.varying:
         return v.lane_by_lane([slot, value], (), set_lane)
-    b.set(local, slot, value if v.mask is v.owners[op.local] else b.select(v.mask, value, b.get(local, slot)))
+    b.set(local, slot, b.select(v.mask, value, b.get(local, slot)) if keeps else value)
     return ()
 
 
