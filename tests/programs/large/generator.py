@@ -155,7 +155,9 @@ class _Kernel:
                 return Index(f"2 * {a.text} + {b.text}", 2 * a.extent + b.extent)
             case 2:
                 return Index(f"{a.text} * {self._number(b.extent)} + {b.text}", a.extent * b.extent)
-        text = f"{a.text} {self._dice.choice('++-')} {b.text} - 1"
+        sign = self._dice.choice("++-")
+        # The guard of `i - i - 1` would fold to false, and `backward` refuses a result with no derivative.
+        text = f"{a.text} {'+' if a.text == b.text else sign} {b.text} - 1"
         self._guards.append(f"0 <= {text} < {self._number(a.extent)}")
         return Index(text, a.extent)
 
